@@ -1,0 +1,59 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+# An active conda environment that environment.yml made from this clone takes the place of .venv.
+ifdef CONDA_PREFIX
+ifneq ($(shell grep -lsxF '$(CURDIR)/src' '$(CONDA_PREFIX)'/lib/python*/site-packages/*milepost.pth),)
+BIN := $(CONDA_PREFIX)/bin
+READY :=
+endif
+endif
+
+.PHONY: setup demo test check-wheel soak bench lint services
+
+setup: $(READY)
+
+.venv/.ready: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: setup
+	$(BIN)/python experiments/dmd2.py with cfg name=demo-dmd2
+	$(BIN)/python experiments/consistency.py with cfg name=demo-consistency
+	mkdir -p demo
+	$(BIN)/milepost sample demo-dmd2 --out demo/dmd2-samples.png
+	$(BIN)/milepost sample demo-consistency --out demo/consistency-samples.png
+	$(BIN)/milepost plot demo-dmd2 demo-consistency --out demo/curves.png \
+		-m loss/total_loss -m ema/ema_beta -m ct_schedule/stage -m grad_norm/net -m 'eval/*'
+	$(BIN)/milepost report demo-dmd2 demo-consistency --out demo/report.html
+
+# The tests that need a program which could not be installed are skipped, and pytest says why.
+services:
+	@sh tests/install-services.sh
+
+# One process more than two cores need, since many tests wait for a server.
+test: setup services
+	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal
+
+check-wheel: setup
+	$(BIN)/python -m pytest -m wheel tests/installation
+
+soak: setup services
+	$(BIN)/python -m pytest -m soak --capture no
+
+# The peers have an environment of their own. `make bench ONLY="saving reading"` runs a part.
+.tools/bench/.ready: pyproject.toml constraints.txt benchmarks/peers.txt
+	test -x .tools/bench/bin/python || $(PYTHON) -m venv .tools/bench
+	.tools/bench/bin/python -m pip install --quiet --constraint constraints.txt --editable . --requirement benchmarks/peers.txt
+	touch $@
+
+bench: .tools/bench/.ready services
+	@.tools/bench/bin/python -m benchmarks $(ONLY)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
