@@ -1,0 +1,1 @@
+"""The run store, checkpoints, the run writer and the training core."""

@@ -1,0 +1,1 @@
+"""Checkpoint files, and the way state gets into and out of them."""

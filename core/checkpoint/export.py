@@ -1,0 +1,155 @@
+"""Converts a checkpoint into the files that other tools read."""
+
+from collections import Counter, OrderedDict, deque
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from milepost.core.checkpoint.decode import load_checkpoint
+from milepost.core.checkpoint.snapshot import Copy, Snapshotter
+from milepost.core.checkpoint.state import RESERVED
+from milepost.core.checkpoint.weights import TORCH_SUFFIXES, module_paths, read_weights
+from milepost.core.checkpoint.write import write_checkpoint
+from milepost.core.errors import NotFoundError, StateError, UsageError, notice, suggest
+from milepost.core.store.checkpoint_file import read_meta
+from milepost.core.store.files import StrPath, replacing
+from milepost.core.store.packing import PackedArray, pack_branch
+from milepost.core.store.references import history_of
+
+GROUPS = ("model", "optimizer", "scheduler", "grad_scaler", "callbacks")
+
+
+def export_checkpoint(src: StrPath, out: StrPath, module: str | None = None) -> None:
+    """Write `src` to `out` atomically, in the format that the suffix names. `module` keeps that module only."""
+    out = Path(out)
+    suffix = out.suffix.lower()
+    if suffix not in (*TORCH_SUFFIXES, ".safetensors", ".h5"):
+        raise UsageError(f"cannot export to {out}: the name must end in .pth, .safetensors or .h5")
+    if suffix == ".h5" and module is not None:
+        raise UsageError("an .h5 export holds the whole state; export one module to .safetensors or .pth")
+    if suffix == ".safetensors":
+        _write_safetensors(out, read_weights(src, module))
+    elif suffix == ".h5":
+        _write_packed(Path(src), out)
+    else:
+        write_pth(out, _fastgen_groups(src, module), read_meta(src).get("step", 0))
+
+
+def _write_packed(src: Path, out: Path) -> None:
+    """A checkpoint that also carries the branch that led to it (docs/formats.md)."""
+    meta = read_meta(src)
+    if out.exists() and out.samefile(src):
+        raise UsageError(f"cannot export {src} onto itself: choose another name")
+    snapshot = Snapshotter().take(load_checkpoint(src))
+    if (history := history_of(src)) is None:
+        notice(f"warning: {src} lies in no run folder, so the export has its state but no curves, and cannot be forked")
+    else:
+        arrays = pack_branch(*history, first=len(snapshot.copies))
+        snapshot = replace(snapshot, copies=[*snapshot.copies, *map(_beside_state, arrays)])
+    out.parent.mkdir(parents=True, exist_ok=True)
+    write_checkpoint(out, snapshot, meta)
+
+
+def _beside_state(array: PackedArray) -> Copy:
+    value, places = array
+    record = {"name": "/".join(("", *places[0])), "dtype": value.dtype.str, "shape": value.shape, "strides": None}
+    return Copy(np.ravel(value).view(np.uint8), value.dtype, record, [*places], in_state=False)
+
+
+def write_pth(path: Path, groups: Mapping[str, Any], iteration: int) -> None:
+    """Write FastGen's layout atomically, in types that `weights_only=True` loads."""
+    content = _portable({**{name: groups.get(name, {}) for name in GROUPS}, "iteration": iteration})
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as temporary, open(temporary, "xb") as file:
+        try:
+            torch.save(content, file)
+        except RuntimeError as error:  # torch hides a failed write behind its own failure to finish the archive.
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
+
+
+def _fastgen_groups(src: StrPath, module: str | None) -> dict[str, Any]:
+    places = module_paths(src)
+    if module is not None:
+        if module not in places:
+            raise NotFoundError(f"{src} has no module {module!r}.{suggest(module, map(str, places))}")
+        return {"model": {module: load_checkpoint(src, only=places[module])}}
+    state = load_checkpoint(src)
+    state.pop(RESERVED, None)
+    groups: dict[str, Any] = {name: {} for name in GROUPS}
+    if any(len(place) == 2 for place in places.values()):  # Already grouped, as the trainer's state is.
+        groups.update({name: state[name] for name in GROUPS if name in state})
+        if _group_of(groups["optimizer"]) == "optimizer":
+            groups["optimizer"] = {"optimizer": groups["optimizer"]}
+        return groups
+    for name, value in state.items():
+        group = "model" if name in places else _group_of(value)
+        if group == "grad_scaler" and not groups[group]:
+            groups[group] = value
+        else:
+            groups["callbacks" if group == "grad_scaler" else group][name] = value
+    return groups
+
+
+def _group_of(value: Any) -> str:
+    """Where FastGen's layout keeps a state dict of an own loop, judging by its keys."""
+    marks = {"param_groups": "optimizer", "last_epoch": "scheduler", "_growth_tracker": "grad_scaler"}
+    return next((group for key, group in marks.items() if isinstance(value, Mapping) and key in value), "callbacks")
+
+
+def _portable(value: Any) -> Any:
+    """`value` in the few types that torch's restricted unpickler accepts."""
+    if isinstance(value, np.ndarray):
+        try:
+            return torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))
+        except TypeError:
+            return _portable(value[()] if value.ndim == 0 else list(value))
+    if isinstance(value, np.generic):
+        if isinstance(value, np.datetime64 | np.timedelta64):
+            return str(value)
+        if isinstance(value, np.void) and value.dtype.names:
+            return tuple(_portable(value[name]) for name in value.dtype.names)
+        if isinstance(value, np.inexact):  # item() leaves a long double as it is.
+            return complex(value) if isinstance(value, np.complexfloating) else float(value)
+        return _portable(value.item())
+    if isinstance(value, dict):
+        items = {_portable(key): _portable(item) for key, item in value.items()}
+        mapping: Any = type(value)(items) if type(value) in (OrderedDict, Counter) else items
+        if isinstance(mapping, OrderedDict) and hasattr(value, "_metadata"):
+            vars(mapping)["_metadata"] = _portable(value._metadata)
+        return mapping
+    if type(value) in (list, deque):
+        return [_portable(item) for item in value]
+    if type(value) in (tuple, frozenset):  # A frozenset may be a key, so it has to stay hashable.
+        return tuple(_portable(item) for item in value)
+    if type(value) is set:
+        return {_portable(item) for item in value}
+    if type(value) is bytes and not value:  # Pickled as a call of `bytes`, which is not allowed.
+        return ""
+    if type(value) is int and value.bit_length() >= 2040:  # Pickled with an opcode that is not allowed.
+        return hex(value)
+    return str(value) if isinstance(value, PurePath) else value
+
+
+def _write_safetensors(path: Path, weights: Mapping[str, Any]) -> None:
+    tensors, seen = {}, set()
+    for key, value in weights.items():
+        if not isinstance(value, torch.Tensor) or value.is_quantized:
+            raise StateError(f"safetensors holds only ordinary tensors, and {key!r} is not one. Export to .pth.")
+        tensor = value.detach().to_dense().contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        tensors[key] = tensor.clone() if storage in seen else tensor  # safetensors refuses shared memory.
+        seen.add(storage)
+    try:
+        data = safetensors.torch.save(tensors, metadata={"format": "pt"})
+    except (KeyError, ValueError, safetensors.SafetensorError) as error:
+        raise StateError(f"safetensors cannot hold these weights ({error}). Export to .pth.") from error
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as temporary:
+        temporary.write_bytes(data)

@@ -1,0 +1,163 @@
+"""Moves state between live objects and nested dicts."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from functools import reduce
+from operator import getitem
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from milepost.core.checkpoint.deferred import copied_keys
+from milepost.core.checkpoint.encode import KeyPath, describe
+from milepost.core.checkpoint.fit import holds, key_misfits, misfits
+from milepost.core.checkpoint.shards import is_sharded
+from milepost.core.checkpoint.wrappers import load_plain_state, plain_key, plain_state
+from milepost.core.errors import MilepostError, StateError
+
+RESERVED = "_milepost"
+_MAX_LISTED = 30
+
+
+def capture(objects: Mapping[Any, Any]) -> dict[Any, Any]:
+    """The state of a (nested) mapping of objects, under the same names. Its tensors are the live ones."""
+    return _capture(objects, ())
+
+
+def restore(objects: Mapping[Any, Any], saved: Mapping[Any, Any], source: str) -> None:
+    """Load what `capture` gave. If anything visibly does not fit, one StateError lists it all and nothing changes."""
+    targets = list(_objects(objects, ()))
+    if RESERVED not in objects:
+        saved = {name: value for name, value in saved.items() if name != RESERVED}
+    problems = list(_problems(objects, saved, ()))
+    if problems:
+        more = [f"and {len(problems) - _MAX_LISTED} more"] if len(problems) > _MAX_LISTED else []
+        raise StateError(
+            "\n  ".join([f"{source} does not fit, so nothing was loaded:", *problems[:_MAX_LISTED], *more])
+        )
+    for path, target in targets:
+        try:
+            _load(target, reduce(getitem, path, saved))
+        except MilepostError:
+            raise
+        except Exception as error:
+            raise StateError(f"{describe(path)} refused its state from {source}: {error!r}") from error
+
+
+def parameter_paths(objects: Mapping[Any, Any]) -> list[KeyPath]:
+    """Where the modules' floating parameters are in what `capture` gives."""
+    paths = []
+    for path, target in _objects(objects, ()):
+        if isinstance(target, nn.Module):
+            named = target.named_parameters(remove_duplicate=False)
+            floating = {plain_key(target, key) for key, p in named if p.is_floating_point() or p.is_complex()}
+            paths += [(*path, key) for key in plain_state(target) if key in floating]
+    return paths
+
+
+def sharded_places(objects: Mapping[Any, Any]) -> dict[KeyPath, torch.Tensor]:
+    """The DTensors in what `capture` gives, and each sharded parameter at the place of its optimizer's state."""
+    places: dict[KeyPath, torch.Tensor] = {}
+    if "torch.distributed.tensor" not in sys.modules:
+        return places
+    for path, target in _objects(objects, ()):
+        if isinstance(target, torch.optim.Optimizer):  # It has no state before its first step.
+            tensors = [tensor for group in target.param_groups for tensor in group["params"]]
+            places.update({(*path, "state", index): one for index, one in enumerate(tensors) if is_sharded(one)})
+        else:
+            places.update(_sharded_in(_capture(target, path), path))
+    return places
+
+
+def copied_paths(objects: Mapping[Any, Any]) -> set[KeyPath]:
+    """Where `restore` only copies from the saved tensors, so that they need not be in memory."""
+    paths: set[KeyPath] = set()
+    for path, target in _objects(objects, ()):
+        if isinstance(target, nn.Module):
+            paths.update((*path, plain_key(target, key)) for key in copied_keys(target))
+        elif getattr(type(target), "_only_copies_state", False):
+            paths.update((*path, key) for key in target.state_dict())
+    return paths
+
+
+def _sharded_in(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, torch.Tensor]]:
+    if is_sharded(value):
+        yield path, value
+    elif isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _sharded_in(item, (*path, key))
+
+
+def _is_group(target: Any, path: KeyPath) -> bool:
+    """True for a mapping of further objects, False for an object with state."""
+    if isinstance(target, torch.Generator | np.random.Generator):
+        return False
+    if all(callable(getattr(target, method, None)) for method in ("state_dict", "load_state_dict")):
+        return False
+    if isinstance(target, Mapping):
+        return True
+    raise StateError(
+        f"{describe(path)} is a {type(target).__name__}, which cannot be restored in place. "
+        "Pass an object with state_dict() and load_state_dict(), or a torch or NumPy Generator."
+    )
+
+
+def _objects(target: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
+    if _is_group(target, path):
+        for name, item in target.items():
+            yield from _objects(item, (*path, name))
+    else:
+        yield path, target
+
+
+def _capture(target: Any, path: KeyPath) -> Any:
+    if _is_group(target, path):
+        return {name: _capture(item, (*path, name)) for name, item in target.items()}
+    if isinstance(target, nn.Module):
+        return plain_state(target)
+    if isinstance(target, torch.Generator):
+        return target.get_state()
+    if isinstance(target, np.random.Generator):
+        return target.bit_generator.state
+    return target.state_dict()
+
+
+def _problems(target: Any, saved: Any, path: KeyPath) -> Iterator[str]:
+    if not _is_group(target, path):
+        yield from (f"{describe(path)}: {problem}" for problem in misfits(target, saved))
+    elif not isinstance(saved, Mapping):
+        yield f"{describe(path)}: the checkpoint has a {type(saved).__name__} here, not a mapping"
+    else:
+        yield from (f"{describe(path)}: {problem}" for problem in key_misfits(target, saved))
+        for name, item in target.items():
+            if name in saved:
+                yield from _problems(item, saved[name], (*path, name))
+
+
+def _load(target: Any, saved: Any) -> None:
+    if isinstance(target, nn.Module):
+        load_plain_state(target, saved)
+    elif isinstance(target, torch.Generator):
+        target.set_state(saved)
+    elif isinstance(target, np.random.Generator):
+        target.bit_generator.state = saved
+    else:
+        target.load_state_dict(saved)
+        if isinstance(target, torch.optim.Optimizer):
+            _undo_casts(target, saved)
+
+
+def _undo_casts(optimizer: torch.optim.Optimizer, saved: Mapping[str, Any]) -> None:
+    """torch casts all optimizer state to its parameter's dtype, which rounds float32 moments of a bfloat16 net."""
+    for own, group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+        for parameter, key in zip(own["params"], group["params"], strict=True):
+            for name, value in saved["state"].get(key, {}).items():
+                loaded = optimizer.state[parameter].get(name)
+                if not (isinstance(value, torch.Tensor) and isinstance(loaded, torch.Tensor)) or name == "step":
+                    continue
+                # Moments do follow a parameter that has been widened since; scalars never depended on it.
+                follows = value.shape == parameter.shape and holds(loaded.dtype, value.dtype)
+                if loaded.dtype != value.dtype and not follows:
+                    optimizer.state[parameter][name] = value.to(loaded.device, copy=True)

@@ -1,0 +1,116 @@
+"""Reads one module's weights from our checkpoints, FastGen's, bare state dicts and safetensors files."""
+
+import pickle
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from milepost.core.checkpoint.decode import checkpoint_keys, load_checkpoint
+from milepost.core.checkpoint.state import RESERVED
+from milepost.core.checkpoint.wrappers import without_wrappers
+from milepost.core.errors import DamageError, NotFoundError, StateError, UsageError, suggest
+from milepost.core.store.checkpoint_file import is_checkpoint_path, open_checkpoint
+from milepost.core.store.files import StrPath
+
+TORCH_SUFFIXES = (".pth", ".pt")
+
+
+def is_ours(path: Path) -> bool:
+    return path.suffix.lower() in (".h5", ".hdf5")
+
+
+def read_weights(path: StrPath, module: str | None = "net") -> dict[str, torch.Tensor]:
+    """A module's state dict. "net" also finds a file's only module; None takes "ema", else "net", else the only one."""
+    path = Path(path)
+    suffix = path.suffix.lower()
+    if suffix == ".safetensors":
+        _require(path)
+        try:
+            return safetensors.torch.load_file(path)
+        except safetensors.SafetensorError as error:
+            raise DamageError(f"{path} is damaged or is not a safetensors file: {error}") from error
+    if suffix in TORCH_SUFFIXES:
+        content = read_pth(path)
+        if _is_weights(content):
+            return _without_compile_prefix(content)
+        nested = content.get("model")
+        holder = nested if isinstance(nested, Mapping) and not _is_weights(nested) else content
+        modules = {name: value for name, value in holder.items() if _is_weights(value)}
+        return _without_compile_prefix(modules[_choose(list(modules), module, path)])
+    if not is_ours(path):
+        _require(path)
+        raise UsageError(f"cannot read weights from {path}: the name must end in .h5, .pth, .pt or .safetensors")
+    places = module_paths(path)
+    return load_checkpoint(path, only=places[_choose(list(places), module, path)])
+
+
+def read_pth(path: Path) -> dict[Any, Any]:
+    """A torch.save file's dict, on the CPU, without running anything that it names."""
+    _require(path)
+    with open(path, "rb") as file:
+        try:
+            content = torch.load(file, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            raise DamageError(
+                f"{path} is damaged, or holds objects that only unrestricted unpickling could load"
+            ) from error
+        except Exception as error:  # torch.load fails on foreign bytes in many ways.
+            raise DamageError(f"{path} is damaged or is not a PyTorch file: {error!r:.200}") from error
+    if not isinstance(content, dict):
+        raise StateError(f"{path} holds a {type(content).__name__}, not a dict")
+    return content
+
+
+def module_paths(path: StrPath) -> dict[Any, tuple[Any, ...]]:
+    """The name and key path of each module in one of our checkpoints, found without reading an array."""
+    names = checkpoint_keys(path)
+    with open_checkpoint(path) as file:
+        modules = dict(zip(names, (_is_module_node(item) for _, _, item in file.trees["state"][1]), strict=True))
+    places = {}
+    for name, is_module in modules.items():
+        if is_module and name != RESERVED:
+            places[name] = (name,)
+        elif name == "model" and (inner := checkpoint_keys(path, (name,))):
+            return {key: (name, key) for key in inner}
+    return places
+
+
+def _is_module_node(node: Any) -> bool:
+    if not isinstance(node, list) or node[0] not in ("dict", "OrderedDict"):
+        return False
+    has_module_metadata = len(node) > 2
+    tensors = [isinstance(item, list) and item[0] in ("Tensor", "Parameter") for _, _, item in node[1]]
+    return has_module_metadata or (bool(tensors) and all(tensors))
+
+
+def _is_weights(value: Any) -> bool:
+    if not isinstance(value, Mapping) or not value:
+        return False
+    return hasattr(value, "_metadata") or all(isinstance(item, torch.Tensor) for item in value.values())
+
+
+def _without_compile_prefix(weights: Any) -> dict[str, torch.Tensor]:
+    if not any("_orig_mod." in str(key) for key in weights):
+        return weights
+    return {without_wrappers(key): value for key, value in weights.items()}
+
+
+def _choose(names: Sequence[Any], module: str | None, path: Path) -> Any:
+    for name in ("ema", "net") if module is None else (module,):
+        if name in names:
+            return name
+    if len(names) == 1 and module in (None, "net"):
+        return names[0]
+    if not names:
+        raise NotFoundError(f"{path} holds no module's weights")
+    if module is None:
+        raise UsageError(f"{path} holds several modules; name one of {', '.join(map(repr, names))}")
+    raise NotFoundError(f"{path} has no module {module!r}.{suggest(module, map(str, names))}")
+
+
+def _require(path: Path) -> None:
+    if not is_checkpoint_path(path):
+        raise NotFoundError(f"there is no checkpoint file at {path}")

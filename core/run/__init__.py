@@ -1,0 +1,1 @@
+"""The run writer, which both the trainer and a user's own loop record through."""

@@ -1,0 +1,51 @@
+"""Whether an attempt can match an unbroken run bit for bit, and the switch that lets CUDA do so."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from milepost.core.ranks.group import place
+from milepost.core.store.provenance import describe_host
+from milepost.core.store.records import Attempt
+
+
+def make_deterministic() -> None:
+    """Have torch use deterministic kernels only. This holds for the whole process."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS reads it at its first use.
+    torch.use_deterministic_algorithms(True)
+    torch.backends.cudnn.benchmark = False
+
+
+def describe_machine(more: Mapping[str, Any]) -> dict[str, Any]:
+    """The host; and as its `arithmetic`, what decides the bits of a step apart from code, config and CPU."""
+    cuda = torch.cuda.is_initialized()
+    arithmetic = {
+        "world size": place()[1],
+        "torch version": str(torch.__version__),
+        "NumPy version": np.__version__,
+        "thread count": torch.get_num_threads(),
+        "instruction set": torch.backends.cpu.get_cpu_capability(),
+        "GPU": torch.cuda.get_device_name() if cuda else None,
+        "deterministic": not cuda or torch.are_deterministic_algorithms_enabled(),
+    }
+    return {**describe_host(), "arithmetic": {**arithmetic, **more}}
+
+
+def inexact_reasons(before: Attempt, host: Mapping[str, Any], code: Mapping[str, Any]) -> list[str]:
+    """Why continuing `before` on this host with this code may give other bits. Empty if nothing speaks against it."""
+    old, new = ({"CPU": one.get("cpu"), **one.get("arithmetic", {})} for one in (before.host, host))
+    reasons = [
+        f"the {key} was {old[key]} and is now {value}"
+        for key, value in new.items()
+        if key != "deterministic" and old.get(key, value) != value
+    ]
+    if not (old.get("deterministic", True) and new["deterministic"]):
+        reasons.append("CUDA runs without the deterministic switch")
+    # Only files that both have: a watching callback may bring or take a file of its own.
+    digests = dict(before.code.get("sources", ()))
+    if changed := [name for name, digest in code["sources"] if digests.get(name, digest) != digest]:
+        reasons.append(f"the code changed in {', '.join(changed[:5])}{' and more' if len(changed) > 5 else ''}")
+    return reasons

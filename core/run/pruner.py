@@ -1,0 +1,46 @@
+"""Applying retention after each save, at a cost that does not grow with the run's length."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from milepost.core.errors import notice
+from milepost.core.store.folder import RunFolder
+from milepost.core.store.records import Checkpoint, JournalId, Retention
+from milepost.core.store.retention import expendable, is_finite, remove_checkpoints, scores_in, scores_of
+
+
+class Pruner:
+    """Serves one attempt, on the saver's thread."""
+
+    def __init__(self, path: Path, policy: Retention) -> None:
+        self._folder, self._policy = RunFolder(path), policy
+        self._scores: dict[int, float] = {}
+        self._journals: list[JournalId] = []
+        self._since = 0  # The newest checkpoint's step, which may still get points.
+        self._has_pruned = False
+
+    def prune(self, attempt: int) -> None:
+        folder, policy = self._folder, self._policy
+        if policy.keep_last is None:
+            return
+        checkpoints = folder.checkpoints()
+        if policy.best_metric is not None:
+            self._update_scores(policy.best_metric, attempt, checkpoints)
+        if unprotected := expendable(checkpoints, policy, self._scores, folder.pinned(), is_finite):
+            if policy.best_metric and not (self._has_pruned or self._scores):
+                notice(
+                    f"warning: {policy.best_metric!r} has no point at a checkpoint's step so far, "
+                    "so none is kept as the best"
+                )
+            self._has_pruned = True
+            remove_checkpoints(folder, unprotected)
+
+    def _update_scores(self, metric: str, attempt: int, checkpoints: Sequence[Checkpoint]) -> None:
+        """The whole curve is read only at first, when `eval` has attached scores, or if points choose their steps."""
+        journals = self._folder.journals()
+        recent = self._folder.reader(JournalId(attempt)).points(metric, since=self._since)
+        if journals == self._journals and recent.at is None:
+            self._scores.update(scores_in(recent, [one for one in checkpoints if one.step >= self._since]))
+        else:
+            self._scores = scores_of(self._folder, metric, checkpoints)
+        self._journals, self._since = journals, checkpoints[-1].step

@@ -1,0 +1,165 @@
+"""The writer that restores and saves checkpoints. On every rank but the first, that is all there is to do."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from milepost.core.checkpoint.snapshot import Snapshot
+from milepost.core.checkpoint.state import parameter_paths
+from milepost.core.checkpoint.write_sharded import write_together
+from milepost.core.run.launch import Launch
+from milepost.core.run.origin import Origin, Start, load_start
+from milepost.core.run.saver import Saver
+from milepost.core.run.signals import Stopped
+from milepost.core.run.writer import Adapter, Writer
+from milepost.core.store.folder import RunFolder
+from milepost.core.store.names import check_run_name
+from milepost.core.store.records import Position
+
+
+class SavingWriter(Writer):
+    def __init__(self, launch: Launch, clock: Callable[[], float] = time.monotonic) -> None:
+        super().__init__(launch.name)
+        self.folder = RunFolder(launch.root / check_run_name(launch.name))
+        self.path = self.folder.path
+        self._launch, self._clock = launch, clock
+        self.before_commit: Callable[[], None] = lambda: None  # Awaits files that no checkpoint may overtake.
+        self.number: int | None = None  # The attempt's, once it is recorded.
+        self._saver = Saver()
+        self._saved_step: int | None = None
+        self._saved_at = clock()
+        self._durable: Position | None = None  # The newest checkpoint on disk.
+        self._unannounced: Position | None = None
+        self.ranks.gather(None)  # Every rank has read the run as it was, before the first one changes it.
+        self._take_run()
+        self.has_history = self.ranks.once(lambda: bool(self.folder.all_checkpoints()))
+
+    def begin(
+        self,
+        state: Mapping[Any, Any],
+        *,
+        adapt: Adapter | None = None,
+        arithmetic: Mapping[str, Any] | None = None,
+        strategies: Sequence[str] = (),
+    ) -> None:
+        super().begin(state)
+        origin = None
+        if start := self.ranks.once(self._find_start):
+            with ExitStack() as closing:
+                origin = found = load_start(self.name, start, state, self.ranks, closing)
+                forking = found.position.attempt in start.inherited
+                self.ranks.each(lambda: self._restore(found, adapt, forking=forking))
+            self._saved_step, self._durable = self.step, origin.position
+        self.number = self.ranks.once(lambda: self._begin_attempt(origin, arithmetic or {}, strategies))
+
+    def save(self) -> None:
+        self._require_open()
+        if self._log_step < self._first_step:
+            return  # Set-up code that runs again after a resume: the state has long moved on.
+        started, self._idle_until = self._clock(), 0
+        self._collect()
+        if self.listener:
+            self.listener.before_copy(self.step)
+        self._saver.copy(self._capture())
+        self._saved_step, self._saved_at = self.step, self._clock()
+        self.stall += self._saved_at - started
+        if self.listener:
+            self.listener.after_copy(self.step)
+        if not self._in_step:
+            self._release()
+
+    def wait(self) -> None:
+        self._require_open()
+        self.exchange_points()
+        self._release()
+        self._collect()
+
+    def ensure_saved(self) -> None:
+        if self._saved_step != self.step:
+            self.save()
+        self.wait()
+
+    def _take_run(self) -> None:
+        """While the first rank claims the run, it may need all of them to re-execute steps."""
+        while (job := self.ranks.once(lambda: None)) is not None and self._launch.reach is not None:
+            source, position, target = job
+            self._launch.reach(RunFolder(source), position, target)
+
+    def _find_start(self) -> Start | None:
+        raise NotImplementedError("only the first rank looks")
+
+    def _begin_attempt(self, origin: Origin | None, arithmetic: Mapping[str, Any], strategies: Sequence[str]) -> int:
+        raise NotImplementedError("only the first rank records")
+
+    def _save_is_overdue(self) -> bool:
+        minutes = self._launch.save_minutes
+        return bool(minutes and self._clock() - self._saved_at >= 60 * minutes)
+
+    def _between_steps(self, last: int, overdue: bool) -> None:
+        if self._saver.done:
+            self._collect()
+        if self._saved_step == self.step and not self._saver.holding:
+            self.exchange_points()  # This step's checkpoint went ahead of them, so no resume would log them again.
+        every = self._launch.save_every
+        if self._saved_step != self.step and (
+            self._saved_step is None or self.step == last or (every and self.step % every == 0) or overdue
+        ):
+            self.save()
+        self._release()
+        if self._pool is None and self._unannounced is None and not self._launch.save_minutes:
+            self._idle_until = min(last, self.step - self.step % every + every) if every else last
+
+    def _release(self) -> None:
+        """Let the held copy be written, now that its step has no more points to log."""
+        if self._saver.holding and self.number is not None and self._saved_step is not None:
+            self.exchange_points()
+            self._unannounced = position = Position(self.number, self._saved_step)
+            self._saver.start(partial(self._commit, position, self.describe(position), parameter_paths(self._state)))
+
+    def describe(self, position: Position) -> dict[str, Any]:
+        """What a stored state says about itself. The first rank's words count."""
+        return {**position._asdict(), "run": self.name, "method": self._launch.method, "config": self._launch.config}
+
+    def _commit(self, position: Position, meta: dict[str, Any], parameters: list[Any], snapshot: Snapshot) -> None:
+        """Runs on the saver's thread."""
+        ranks = self.ranks.lane("checkpoints")
+        ranks.each(self.before_commit)
+        ranks.each(self._sync_points)
+        path = self.folder.checkpoint_path(position)
+        write_together(path, snapshot, {**meta, "finite": snapshot.all_finite(parameters)}, ranks)
+        self._durable = position
+
+    def _sync_points(self) -> None:
+        """Make every point that has been recorded durable."""
+
+    def _collect(self) -> None:
+        """Wait for the save in flight and announce it, or raise its failure."""
+        position, self._unannounced = self._unannounced, None
+        try:
+            self._saver.wait()
+        except Exception:
+            self._saved_step = self._durable.step if self._durable else None
+            raise
+        if position is not None and self.listener:
+            self.listener.after_commit(position.step, self.folder.checkpoint_path(position))
+
+    def _close(self, error: BaseException | None) -> None:
+        if self.number is not None:
+            self._settle(error)
+
+    def _settle(self, error: BaseException | None) -> None:
+        """Bring to disk what is sound. After an exception that is no new state, only a copy taken before it."""
+        if error is None:
+            self._in_step = False
+            self.ensure_saved()
+            if number := self.ranks.highest(self._signals.received or 0)[0]:
+                raise Stopped(number)
+        elif not (isinstance(error, Stopped) and error.at_once):
+            self.wait_after_failure()
+
+    def wait_after_failure(self) -> None:
+        if self.ranks.size == 1:  # The other ranks know nothing of the failure, and would never join a new save.
+            self._release()
+        self._collect()

@@ -1,0 +1,1 @@
+"""Run folders: their records, journals and lineage. Nothing here imports torch."""

@@ -1,0 +1,287 @@
+"""The frame of a checkpoint file: sealing it, and reading it back verified, without libhdf5 or torch.
+
+docs/formats.md describes the format.
+"""
+
+import json
+import os
+import stat
+import struct
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple, NotRequired, TypedDict
+
+import xxhash
+
+from milepost.core.errors import DamageError, NewerFormatError, NotFoundError, UsageError
+from milepost.core.store.field_types import check_fields
+from milepost.core.store.files import StrPath
+
+FORMAT = 1
+MAX_DEPTH = 64
+MAX_MANIFEST_BYTES = 64 << 20
+MAX_ARRAYS = 1 << 20
+MAPPING_TAGS = ("dict", "OrderedDict", "Counter", "defaultdict")
+INDEX_ROW = struct.Struct("<QQQ")
+
+_MAGIC = b"MILEPOST"
+# Magic, format, file size, manifest offset and size, index offset and rows, frame checksum. Every format keeps the
+# trailer's size, first two fields and closing checksum, which is how a newer file is told from a damaged one.
+_TRAILER = struct.Struct("<8sQQQQQQQ")
+_TRAILER_BYTES = _TRAILER.size + 8
+_CHUNK = 1 << 20  # Small enough to be hashed while it is still in the processor's cache.
+_seeking = threading.Lock()
+
+
+class Extent(NamedTuple):
+    """A row of the index: where one array's bytes are."""
+
+    offset: int
+    size: int
+    checksum: int
+
+
+class _Ranks(TypedDict, total=False):
+    rank: int
+    world_size: int
+
+
+class _Shard(TypedDict):
+    shape: list[int]
+    offset: list[int]
+
+
+class _Borrowed(TypedDict):
+    """What an array's record may say about other ranks' files."""
+
+    shape: list[int]
+    same_as: NotRequired[int]
+    shard: NotRequired[_Shard]
+
+
+def checksum(pieces: Iterable[bytes | memoryview]) -> int:
+    """The xxh3 of the pieces, joined."""
+    hasher = xxhash.xxh3_64()
+    for piece in pieces:
+        hasher.update(piece)
+    return hasher.intdigest()
+
+
+def gaps(index: Iterable[Extent], end: int) -> list[tuple[int, int]]:
+    """The (start, stop) ranges before, between and after the arrays that have bytes. Together they are the frame."""
+    edges = [0]
+    for extent in sorted(index):
+        if extent.size:
+            edges += [extent.offset, extent.offset + extent.size]
+    edges.append(end)
+    return list(zip(edges[::2], edges[1::2], strict=True))
+
+
+def trailer(end: int, manifest: tuple[int, int], index: tuple[int, int], frame_checksum: int) -> bytes:
+    """What follows `end` bytes of HDF5, given the manifest's (offset, size) and the index's (offset, rows)."""
+    fields = _TRAILER.pack(_MAGIC, FORMAT, end + _TRAILER_BYTES, *manifest, *index, frame_checksum)
+    return fields + checksum([fields]).to_bytes(8, "little")
+
+
+def _read_at(descriptor: int, into: memoryview, position: int) -> int:
+    if hasattr(os, "preadv"):
+        return os.preadv(descriptor, [into], position)
+    with _seeking, open(descriptor, "rb", buffering=0, closefd=False) as file:  # Threads share the file's position.
+        file.seek(position)
+        return file.readinto(into)
+
+
+class CheckpointFile:
+    """An open checkpoint whose frame has been verified. Each array is verified as it is read."""
+
+    def __init__(self, path: StrPath, descriptor: int, closing: ExitStack) -> None:
+        self.path = os.fspath(path)
+        self._closing = closing
+        self._peers: dict[int, CheckpointFile] = {}
+        self._descriptor = descriptor
+        self.index, text = self._read_frame()
+        manifest = json.loads(text)
+        self.meta: dict[str, Any] = {**manifest["meta"]}
+        self.trees: dict[str, Any] = {**manifest["trees"]}
+        self.arrays: list[dict[str, Any]] = manifest["arrays"]
+        if len(self.arrays) != len(self.index):
+            raise self.damage("its manifest and its index list different arrays")
+        self._check_ranks()
+
+    def _check_ranks(self) -> None:
+        where = f"checkpoint {self.path}"
+        rank, size = check_fields(self.meta, _Ranks, where).get("rank", 0), self.meta.get("world_size", 1)
+        if rank >= size:
+            raise self.damage(f"it says that it is from rank {rank} of {size}")
+        for record in self.arrays:
+            if "same_as" in record or "shard" in record:
+                check_fields(record, _Borrowed, where)
+                if ("same_as" in record and not rank) or ("shard" in record and not _lies_within(record)):
+                    raise self.damage(f"the record of {record['name']} does not fit its rank or its whole")
+
+    def damage(self, what: str) -> DamageError:
+        """The error to raise about this file."""
+        return DamageError(f"checkpoint {self.path} is damaged: {what}")
+
+    def size_of(self, number: int) -> int:
+        holder, number = self._holder(number)
+        return holder.index[number].size
+
+    def read_array(self, number: int, into: memoryview | None = None) -> None:
+        """Verify an array's bytes, and leave them in `into` if that is given."""
+        holder, number = self._holder(number)
+        offset, size, expected = holder.index[number]
+        if checksum(holder._chunks(offset, offset + size, into)) != expected:
+            raise holder.damage(f"the bytes of {holder.arrays[number]['name']} do not match their checksum")
+
+    def peer(self, rank: int) -> "CheckpointFile":
+        """The file that a rank wrote for the same checkpoint."""
+        if rank == self.meta.get("rank", 0):
+            return self
+        if rank not in self._peers:
+            peer = _open_rank(os.path.dirname(self.path), rank, self._closing)
+            if {**peer.meta, "rank": None} != {**self.meta, "rank": None}:
+                raise peer.damage(f"it belongs to another checkpoint than {self.path}")
+            self._peers[rank] = peer
+        return self._peers[rank]
+
+    def all_ranks(self) -> Iterator["CheckpointFile"]:
+        return map(self.peer, range(self.meta.get("world_size", 1)))
+
+    def parts_of(self, number: int) -> list[tuple["CheckpointFile", int]]:
+        """Each rank's file, and the number there of its part of a sharded array."""
+        return [(peer, peer._numbers[self.arrays[number]["name"]]) for peer in self.all_ranks()]
+
+    @cached_property
+    def _numbers(self) -> dict[str, int]:
+        return {record["name"]: number for number, record in enumerate(self.arrays)}
+
+    def _holder(self, number: int) -> tuple["CheckpointFile", int]:
+        """Bytes that the first rank has too are stored only in its file."""
+        record = self.arrays[number]
+        if "same_as" not in record:
+            return self, number
+        first, number = self.peer(0), record["same_as"]
+        if number >= len(first.arrays) or first.arrays[number]["name"] != record["name"]:
+            raise self.damage(f"{first.path} does not hold {record['name']} for it")
+        return first, number
+
+    def _chunks(self, start: int, stop: int, into: memoryview | None = None) -> Iterator[memoryview]:
+        scratch = memoryview(bytearray(min(_CHUNK, stop - start))) if into is None else into
+        position = start
+        while position < stop:
+            skip = 0 if into is None else position - start
+            chunk = scratch[skip : skip + min(_CHUNK, stop - position)]
+            count = _read_at(self._descriptor, chunk, position)
+            if not count:
+                raise self.damage("it was cut short")
+            position += count
+            yield chunk[:count]
+
+    def _read(self, offset: int, size: int) -> bytes:
+        return b"".join([bytes(chunk) for chunk in self._chunks(offset, offset + size)])
+
+    def _read_frame(self) -> tuple[list[Extent], bytes]:
+        size = os.fstat(self._descriptor).st_size
+        end = size - _TRAILER_BYTES
+        tail = self._read(end, _TRAILER_BYTES) if end > 0 else b""
+        if not tail.startswith(_MAGIC):
+            raise DamageError(f"{self.path} is damaged, cut short, or not a Milepost checkpoint: it has no trailer")
+        if checksum([tail[:-8]]) != int.from_bytes(tail[-8:], "little"):
+            raise self.damage("its trailer does not match its checksum")
+        _, version, written, manifest_at, manifest_size, index_at, rows, expected = _TRAILER.unpack(tail[:-8])
+        if version > FORMAT:
+            raise NewerFormatError(f"checkpoint {self.path}", version, FORMAT)
+        if written != size:
+            raise self.damage(f"it has {size} bytes, but {written} were written")
+        if manifest_size > MAX_MANIFEST_BYTES or rows > MAX_ARRAYS:
+            raise self.damage("its manifest or index is larger than the format allows")
+        if max(manifest_at + manifest_size, index_at + rows * INDEX_ROW.size) > end:
+            raise self.damage("its trailer places the manifest or the index outside the file")
+        index = [Extent(*row) for row in INDEX_ROW.iter_unpack(self._read(index_at, rows * INDEX_ROW.size))]
+        frame = gaps(index, end)
+        if any(not start <= stop <= end for start, stop in frame):
+            raise self.damage("its index places arrays outside the file or on top of each other")
+        if checksum(chunk for gap in frame for chunk in self._chunks(*gap)) != expected:
+            raise self.damage("its HDF5 structure, manifest or index does not match the checksum")
+        return index, self._read(manifest_at, manifest_size)
+
+
+def _lies_within(record: dict[str, Any]) -> bool:
+    """A rank that has nothing of a tensor may place its empty part anywhere."""
+    sides = zip(record["shard"]["offset"], record["shape"], record["shard"]["shape"], strict=True)
+    return all(start + size <= whole or not size for start, size, whole in sides)
+
+
+def rank_file(folder: StrPath, rank: int) -> Path:
+    return Path(folder, f"rank-{rank:05d}.h5")
+
+
+def is_checkpoint_path(path: StrPath) -> bool:
+    """Whether this names one checkpoint, as a file does or a folder of ranks' files, and not a run."""
+    return os.path.isfile(path) or any(Path(path).glob("rank-*.h5") if os.path.isdir(path) else ())
+
+
+def _open(path: StrPath, closing: ExitStack) -> CheckpointFile:
+    return CheckpointFile(path, closing.enter_context(open(path, "rb", buffering=0)).fileno(), closing)
+
+
+def _open_rank(folder: StrPath, rank: int, closing: ExitStack) -> CheckpointFile:
+    if not (path := rank_file(folder, rank)).is_file():
+        raise DamageError(f"checkpoint {os.fspath(folder)} is damaged: {path.name} is missing")
+    if (file := _open(path, closing)).meta.get("rank") != rank:
+        raise file.damage(f"it holds the state of rank {file.meta.get('rank')}")
+    return file
+
+
+@contextmanager
+def open_checkpoint(path: StrPath) -> Iterator[CheckpointFile]:
+    """Open a checkpoint; of a sharded one, the first rank's file. The block runs under `trusting_manifest`."""
+    with ExitStack() as closing:
+        file = open_until(closing, path)
+        with trusting_manifest(path):
+            yield file
+
+
+def open_until(closing: ExitStack, path: StrPath) -> CheckpointFile:
+    """As `open_checkpoint`, for a file that stays open while other work is done."""
+    try:
+        mode = os.stat(path).st_mode
+    except (FileNotFoundError, NotADirectoryError):
+        raise NotFoundError(f"there is no checkpoint at {os.fspath(path)}") from None
+    sharded = stat.S_ISDIR(mode) and (os.fspath(path).endswith(".h5") or is_checkpoint_path(path))
+    if not (sharded or stat.S_ISREG(mode)):
+        raise UsageError(f"{os.fspath(path)} is not a checkpoint file")
+    with trusting_manifest(path):
+        return _open_rank(path, 0, closing) if sharded else _open(path, closing)
+
+
+@contextmanager
+def trusting_manifest(path: StrPath) -> Iterator[None]:
+    """Inside the block, tripping over a manifest that makes no sense is reported as damage."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError, struct.error) as error:
+        raise DamageError(f"checkpoint {os.fspath(path)} has a malformed manifest: {error!r:.200}") from error
+
+
+def read_meta(path: StrPath) -> dict[str, Any]:
+    """The `meta` that the checkpoint was written with. This verifies the frame, but reads no array."""
+    with open_checkpoint(path) as file:
+        return file.meta
+
+
+def verify_checkpoint(path: StrPath) -> None:
+    """Check every byte, in constant memory. Raises DamageError, which names the file and the array."""
+    with open_checkpoint(path) as file:
+        for one in file.all_ranks():
+            for number, record in enumerate(one.arrays):
+                if "same_as" in record:
+                    one.size_of(number)  # Its bytes are read in the first rank's file, if they are there.
+                else:
+                    one.read_array(number)

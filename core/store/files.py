@@ -1,0 +1,173 @@
+"""Writing files so that a kill or a power cut leaves the old content or the new, and reading records back."""
+
+import hashlib
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from milepost.core.errors import DamageError, NewerFormatError, WriteError
+
+FORMAT = 1
+MAX_RECORD_BYTES = 64 * 2**20
+_ASIDE = ".old"
+
+StrPath = str | os.PathLike[str]
+
+
+def sync_folder(folder: Path) -> None:
+    """Make the creation, renaming or removal of a folder's entries durable."""
+    if os.name != "posix":
+        return
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: StrPath) -> Iterator[Path]:
+    """Yield a temporary path to fill. It durably takes the place of `path` if the block succeeds."""
+    path = Path(path)
+    temporary = _temporary(path)
+    try:
+        with writing(path):
+            yield temporary
+            with open(temporary, "rb+") as file:
+                os.fsync(file.fileno())
+            os.replace(temporary, path)
+            sync_folder(path.parent)
+    finally:
+        with suppress(OSError):
+            temporary.unlink()
+
+
+def write_file(path: Path, data: bytes) -> None:
+    with replacing(path) as temporary:
+        temporary.write_bytes(data)
+
+
+def write_output(path: Path, data: bytes) -> None:
+    """As `write_file`, for a path that a user chose, whose folder may not exist yet."""
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    write_file(path, data)
+
+
+def md5_of(content: bytes | Path) -> str:
+    """The digest that Sacred's tools show for sources, artifacts and resources."""
+    digest = hashlib.md5(usedforsecurity=False)
+    if isinstance(content, bytes):
+        digest.update(content)
+    else:
+        with open(content, "rb") as file:
+            hashlib.file_digest(file, lambda: digest)
+    return digest.hexdigest()
+
+
+def copy_file(source: Path, target: Path) -> None:
+    with replacing(target) as temporary:
+        shutil.copyfile(source, temporary)
+
+
+def copy_path(source: Path, target: Path) -> None:
+    """Copy a file or a folder of files. It appears whole or not at all."""
+    if not source.is_dir():
+        return copy_file(source, target)
+    temporary = _temporary(target)
+    with writing(target):
+        temporary.mkdir()
+        for file in source.iterdir():
+            copy_file(file, temporary / file.name)
+        os.rename(temporary, target)
+        sync_folder(target.parent)
+
+
+def replace_folder(source: Path, target: Path) -> None:
+    """Durably rename a folder. No portable call replaces one, so an old one steps aside until the new is there."""
+    aside = target.with_name(f".{target.name}{_ASIDE}")
+    try:
+        with suppress(FileNotFoundError):
+            os.rename(target, aside)
+        os.rename(source, target)
+        sync_folder(target.parent)
+    finally:
+        _settle(aside)
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Clear up after a writer that was killed. What it was about to replace gets its name back."""
+    for aside in list(folder.glob(f".*{_ASIDE}")):
+        _settle(aside)
+    for leftover in list(folder.glob(".*.tmp")):
+        remove_path(leftover)
+
+
+def _settle(aside: Path) -> None:
+    target = aside.with_name(aside.name[1:].removesuffix(_ASIDE))
+    if target.exists():
+        remove_path(aside)
+    elif aside.exists():
+        os.rename(aside, target)
+
+
+def remove_path(path: Path) -> None:
+    """Remove a file or a folder, if it is there. A kill leaves no half of a folder under its name."""
+    with suppress(FileNotFoundError):
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path.rename(_temporary(path)))
+        else:
+            path.unlink()
+
+
+def _temporary(path: Path) -> Path:
+    return path.with_name(f".{path.name[:48]}.{secrets.token_hex(6)}.tmp")
+
+
+def write_record(path: Path, record: Mapping[str, Any]) -> None:
+    write_file(path, json.dumps({"format": FORMAT, **record}, indent=1).encode())
+
+
+def read_lines(path: Path) -> Iterator[Any]:
+    """The JSON on each line. What follows the last newline is a line that a kill has torn."""
+    with open(path, "rb") as file:
+        while (line := file.readline(MAX_RECORD_BYTES)).endswith(b"\n"):
+            yield _parse(line, path)
+    if len(line) == MAX_RECORD_BYTES:
+        raise DamageError(f"{path} is damaged: a line is longer than {MAX_RECORD_BYTES >> 20} MiB")
+
+
+def _parse(data: bytes, where: object) -> Any:
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise DamageError(f"{where} is damaged: {error}") from None
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """A JSON record without its version, once that is known to be one we read."""
+    with open(path, "rb") as file:
+        if os.fstat(file.fileno()).st_size > MAX_RECORD_BYTES:
+            raise DamageError(f"{path} is damaged: it is larger than {MAX_RECORD_BYTES >> 20} MiB")
+        record = _parse(file.read(), path)
+    if not isinstance(record, dict) or not isinstance(version := record.pop("format", None), int):
+        raise DamageError(f"{path} is damaged: it has no format version")
+    if version > FORMAT:
+        raise NewerFormatError(path, version, FORMAT)
+    return record
+
+
+@contextmanager
+def writing(what: object) -> Iterator[None]:
+    """Report an OSError as a failure to write `what`, with its cause."""
+    try:
+        yield
+    except WriteError:
+        raise
+    except OSError as error:
+        raise WriteError(error.errno, error.strerror or str(error), str(what)) from error

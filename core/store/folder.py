@@ -1,0 +1,221 @@
+"""A run folder: where each of its files lies, and reading them (docs/formats.md)."""
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from milepost.core.errors import DamageError, NotFoundError, UsageError, suggest
+from milepost.core.store import lineage
+from milepost.core.store.blocks import Points
+from milepost.core.store.files import StrPath, read_lines, read_record, write_record
+from milepost.core.store.journal_reader import JournalReader, glance_at_last_step
+from milepost.core.store.lock import RunLock
+from milepost.core.store.records import DEAD, RUNNING, Artifact, Attempt, Checkpoint, JournalId, Manifest, Position
+from milepost.core.store.source import RunSource
+
+MANIFEST_NAME = "run.json"
+# Marks a folder whose creation is not complete, so that only such a folder is ever cleared.
+CREATING_NAME = ".creating"
+_CHECKPOINT_NAME = re.compile(r"step-(\d+)-attempt-(\d+)\.h5")
+
+
+def resolve_root(root: StrPath | None = None) -> Path:
+    return Path(root or os.environ.get("MILEPOST_ROOT") or "runs").expanduser()
+
+
+def run_names(root: Path) -> list[str]:
+    return [name for name in _entries(root) if os.path.isfile(os.path.join(root, name, MANIFEST_NAME))]
+
+
+def is_stock_folder(path: Path) -> bool:
+    """Whether Sacred's `FileStorageObserver` wrote this folder. Its runs have a run.json too."""
+    folder = RunFolder(path)
+    return os.path.isfile(path / "config.json") and folder.exists() and not folder.attempt_numbers()
+
+
+def own_run_names(root: Path) -> list[str]:
+    return [name for name in run_names(root) if not is_stock_folder(root / name)]
+
+
+def find_run(root: Path, name: str) -> "RunFolder":
+    """The run with this name under `root`, or else at this path."""
+    for path in (root / name, Path(name).expanduser()):
+        if name and os.path.isfile(path / MANIFEST_NAME):
+            if is_stock_folder(path):
+                raise UsageError(f"{path} was written by Sacred's FileStorageObserver, and can only be read")
+            return RunFolder(path)
+    raise NotFoundError(f"there is no run {name!r} in {root}.{suggest(name, run_names(root))}")
+
+
+def _entries(folder: Path) -> list[str]:
+    try:
+        return sorted(name for name in os.listdir(folder) if not name.startswith("."))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def _checkpoints_in(folder: Path) -> list[Checkpoint]:
+    return checkpoints_named(folder, _entries(folder))
+
+
+def checkpoints_named(folder: Path, names: Iterable[str]) -> list[Checkpoint]:
+    matches = filter(None, map(_CHECKPOINT_NAME.fullmatch, names))
+    return [Checkpoint(int(match[2]), int(match[1]), folder / match[0]) for match in matches]
+
+
+class RunFolder(RunSource):
+    def __init__(self, path: Path) -> None:
+        self.path = Path(os.path.abspath(path))  # The training script may change directory.
+        self._readers: dict[JournalId, JournalReader] = {}
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def lock(self) -> RunLock:
+        return RunLock(self.path / "lock")
+
+    def exists(self) -> bool:
+        return (self.path / MANIFEST_NAME).is_file()
+
+    def attempt_path(self, number: int) -> Path:
+        return self.path / "attempts" / f"{number:04d}"
+
+    def journal_path(self, journal: JournalId) -> Path:
+        attempt = self.attempt_path(journal.attempt)
+        return attempt / "side" / journal.side if journal.side else attempt
+
+    def checkpoint_path(self, position: Position) -> Path:
+        return self.path / "checkpoints" / f"step-{position.step:08d}-attempt-{position.attempt:04d}.h5"
+
+    @property
+    def ema_snapshots_path(self) -> Path:
+        return self.path / "ema-snapshots"
+
+    def ema_snapshot_path(self, position: Position) -> Path:
+        return self.ema_snapshots_path / self.checkpoint_path(position).name
+
+    def output_path(self, number: int) -> Path:
+        return self.attempt_path(number) / "output.log"
+
+    def sources_path(self, digest: str) -> Path:
+        return self.inside(f"sources/{digest}.zip")
+
+    def pin_path(self, checkpoint: Checkpoint) -> Path:
+        return self.path / "pins" / checkpoint.path.stem
+
+    def inside(self, relative: str) -> Path:
+        """The path of a file that a record names. A record from elsewhere must not lead out of the folder."""
+        path = Path(os.path.normpath(self.path / relative))
+        if not relative.isprintable() or not path.is_relative_to(self.path):
+            raise DamageError(f"{self.path} is damaged: a record names {relative!r:.200}, which lies outside it")
+        return path
+
+    def manifest(self) -> Manifest:
+        path = self.path / MANIFEST_NAME
+        return Manifest.from_record(read_record(path), path)
+
+    def attempt_numbers(self) -> list[int]:
+        """Including any whose launch was killed before it wrote its record."""
+        return sorted(int(name) for name in _entries(self.path / "attempts") if name.isascii() and name.isdigit())
+
+    def attempts(self) -> list[Attempt]:
+        attempts = self._read_attempts()
+        live = attempts[-1].status == RUNNING and self.lock.is_held()
+        if attempts[-1].status == RUNNING and not live:
+            attempts = self._read_attempts()  # It may have ended well between the two looks.
+        return [
+            replace(attempt, status=DEAD)
+            if attempt.status == RUNNING and not (live and attempt is attempts[-1])
+            else attempt
+            for attempt in attempts
+        ]
+
+    def _read_attempts(self) -> list[Attempt]:
+        attempts = []
+        for number in self.attempt_numbers():
+            path = self.attempt_path(number) / "attempt.json"
+            try:
+                attempts.append(Attempt.from_record(read_record(path), path))
+            except FileNotFoundError:
+                if any(checkpoint.attempt == number for checkpoint in self.all_checkpoints()):
+                    raise DamageError(f"{path} is missing") from None
+            else:
+                if attempts[-1].number != number:
+                    raise DamageError(f"{path} is damaged: it is the record of attempt {attempts[-1].number}")
+        if not attempts:
+            self.manifest()  # A newer format would explain it.
+            raise DamageError(f"{self.path} is damaged: it has no attempt")
+        return attempts
+
+    def write_attempt(self, attempt: Attempt) -> None:
+        write_record(self.attempt_path(attempt.number) / "attempt.json", attempt.to_record())
+
+    def all_checkpoints(self) -> list[Checkpoint]:
+        return _checkpoints_in(self.path / "checkpoints")
+
+    def all_ema_snapshots(self) -> list[Checkpoint]:
+        return _checkpoints_in(self.ema_snapshots_path)
+
+    def ema_snapshots(self, end: Position | None = None) -> list[Checkpoint]:
+        """Those of the branch, oldest first."""
+        return lineage.branch_checkpoints(self.branch(end), self.all_ema_snapshots())
+
+    def pinned(self) -> set[Position]:
+        matches = filter(None, (_CHECKPOINT_NAME.fullmatch(f"{name}.h5") for name in _entries(self.path / "pins")))
+        return {Position(int(match[2]), int(match[1])) for match in matches}
+
+    def all_artifacts(self) -> list[Artifact]:
+        artifacts = []
+        for number in self.attempt_numbers():
+            path = self.attempt_path(number) / "artifacts.jsonl"
+            if path.exists():
+                artifacts += [Artifact.from_record(line, path) for line in read_lines(path)]
+        return artifacts
+
+    def read_artifact(self, artifact: Artifact) -> bytes:
+        return self.inside(artifact.file).read_bytes()
+
+    def sources_archive(self, attempt: Attempt) -> bytes | None:
+        path = self.sources_path(attempt.code.get("digest", ""))
+        return path.read_bytes() if path.exists() else None
+
+    def journals(self) -> list[JournalId]:
+        return [
+            JournalId(number, side)
+            for number in self.attempt_numbers()
+            if (self.attempt_path(number) / "attempt.json").exists()
+            for side in ["", *_entries(self.attempt_path(number) / "side")]
+        ]
+
+    def reader(self, journal: JournalId) -> JournalReader:
+        """The journal, up to date. Readers are kept, so one `RunFolder` serves one thread."""
+        if journal in self._readers:
+            self._readers[journal].refresh()
+        else:
+            self._readers[journal] = JournalReader(self.journal_path(journal))
+        return self._readers[journal]
+
+    def names_in(self, journal: JournalId) -> list[str]:
+        return self.reader(journal).names
+
+    def points_in(self, journal: JournalId, name: str) -> Points:
+        return self.reader(journal).points(name)
+
+    def step(self) -> int:
+        return self.step_of(self.attempts()[-1])
+
+    def step_of(self, attempt: Attempt, *, quick: bool = False) -> int:
+        """How far an attempt got. One that is live or was killed has not said, so its files tell.
+
+        With `quick`, the journal's end is enough, and damage before it goes unnoticed.
+        """
+        if attempt.step is not None:
+            return attempt.step
+        saved = [checkpoint.step for checkpoint in self.all_checkpoints() if checkpoint.attempt == attempt.number]
+        logged = quick and glance_at_last_step(self.attempt_path(attempt.number))
+        logged = logged or self.reader(JournalId(attempt.number)).last_step or 0
+        return max(logged, attempt.base.step if attempt.base else 0, *saved)

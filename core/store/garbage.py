@@ -1,0 +1,38 @@
+"""What a run can do without, for `milepost gc`."""
+
+import dataclasses
+from pathlib import Path
+from typing import NamedTuple
+
+from milepost.core.store.files import remove_path
+from milepost.core.store.folder import RunFolder
+from milepost.core.store.records import Retention
+from milepost.core.store.retention import expendable_in
+
+
+class Garbage(NamedTuple):
+    path: Path
+    size: int
+    reason: str
+
+
+def find_garbage(folder: RunFolder, keep_last: int | None = None, *, abandoned: bool = False) -> list[Garbage]:
+    """By the run's own retention, with `keep_last` in place of its own if given. The run must not be live."""
+    policy = Retention(**folder.attempts()[-1].retention)
+    if keep_last is not None:
+        policy = dataclasses.replace(policy, keep_last=keep_last)
+    found = [(checkpoint.path, "not retained") for checkpoint in expendable_in(folder, policy)]
+    if abandoned:
+        kept = {checkpoint.position for checkpoint in folder.checkpoints()} | folder.pinned()
+        found += [(one.path, "abandoned") for one in folder.all_checkpoints() if one.position not in kept]
+    found += [(path, "unfinished") for path in sorted((folder.path / "checkpoints").glob(".*.tmp"))]
+    return [Garbage(path, _size(path), reason) for path, reason in found]
+
+
+def remove_garbage(garbage: list[Garbage]) -> None:
+    for item in garbage:
+        remove_path(item.path)
+
+
+def _size(path: Path) -> int:
+    return sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]))

@@ -1,0 +1,105 @@
+"""Which points, checkpoints and artifacts make up a run's one true branch. Pure functions of its records."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from milepost.core.errors import DamageError
+from milepost.core.store.blocks import Points, concatenate
+from milepost.core.store.records import Artifact, Attempt, Checkpoint, JournalId, Position
+
+OPEN_END = sys.maxsize
+
+
+class Segment(NamedTuple):
+    """An attempt's share of a branch: steps `first` to `last`, both included.
+
+    Neighbours share the step of the checkpoint between them, since a resumed attempt may still log at that step
+    (a final evaluation, say). Where both have something for it, the later one counts.
+    """
+
+    attempt: int
+    first: int
+    last: int
+
+    def holds(self, attempt: int, step: int) -> bool:
+        return attempt == self.attempt and self.first <= step <= self.last
+
+
+def branch(attempts: Sequence[Attempt], end: Position | None = None) -> list[Segment]:
+    """The segments that lead to `end`, oldest first; by default to wherever the newest attempt has got."""
+    if not attempts:
+        return []
+    by_number = {attempt.number: attempt for attempt in attempts}
+    position: Position | None = end or Position(attempts[-1].number, OPEN_END)
+    segments: list[Segment] = []
+    while position is not None:
+        attempt = by_number.get(position.attempt)
+        if attempt is None or (segments and attempt.number >= segments[-1].attempt):
+            raise DamageError(f"the record of attempt {position.attempt}, which the run builds on, is missing")
+        segments.append(Segment(attempt.number, attempt.base.step if attempt.base else 0, position.step))
+        position = attempt.base
+    return segments[::-1]
+
+
+def on_branch(segments: Sequence[Segment], attempt: int, step: int) -> bool:
+    return any(segment.holds(attempt, step) for segment in segments)
+
+
+def position_of(segments: Sequence[Segment], step: int) -> Position:
+    """The attempt that executed `step` on this branch."""
+    return Position(next(segment.attempt for segment in segments if step <= segment.last), step)
+
+
+def branch_checkpoints(segments: Sequence[Segment], checkpoints: Iterable[Checkpoint]) -> list[Checkpoint]:
+    """The branch's checkpoints, oldest first, one per step."""
+    spans = {segment.attempt: segment for segment in segments}
+    ordered = sorted(checkpoints, key=lambda checkpoint: (checkpoint.step, checkpoint.attempt))
+    kept = (one for one in ordered if one.attempt in spans and spans[one.attempt].holds(one.attempt, one.step))
+    return list({checkpoint.step: checkpoint for checkpoint in kept}.values())
+
+
+def branch_artifacts(segments: Sequence[Segment], artifacts: Iterable[Artifact]) -> list[Artifact]:
+    """The branch's artifacts in the order they were added; of several with one name, the last."""
+    kept = (artifact for artifact in artifacts if on_branch(segments, artifact.attempt, artifact.step))
+    return list({(artifact.kind, artifact.name): artifact for artifact in kept}.values())
+
+
+def branch_journals(segments: Sequence[Segment], journals: Iterable[JournalId]) -> list[tuple[JournalId, Segment]]:
+    """The journals that feed a branch, in the order in which they overrule each other."""
+    spans = {segment.attempt: segment for segment in segments}
+    ordered = sorted(journals, key=lambda journal: (journal.side, journal.attempt))
+    return [(journal, spans[journal.attempt]) for journal in ordered if journal.attempt in spans]
+
+
+def cut(points: Points, first: int, last: int) -> Points:
+    """The points of steps `first` to `last`, without a copy."""
+    return points.take(slice(np.searchsorted(points.steps, first), np.searchsorted(points.steps, last, "right")))
+
+
+def join(pieces: Iterable[tuple[Points, Segment]]) -> Points:
+    """One metric's curve, from its points in each of `branch_journals`, sorted by where they are drawn."""
+    parts: list[Points] = []
+    in_order = True
+    for points, segment in pieces:
+        new = cut(points, segment.first, segment.last)
+        if not len(new.steps):
+            continue
+        for index, old in enumerate(parts):
+            if len(old.steps) and old.steps[-1] >= new.steps[0]:
+                parts[index] = _overrule(old, new)
+                in_order &= not (parts[index].steps[-1:] > new.steps[0]).any()
+        parts.append(new)
+    joined = concatenate(parts)
+    if not in_order or (joined.at is not None and (np.diff(joined.at) < 0).any()):
+        joined = joined.take(np.argsort(joined.drawn_at, kind="stable"))
+    return joined
+
+
+def _overrule(old: Points, new: Points) -> Points:
+    start = int(np.searchsorted(old.steps, new.steps[0]))
+    shared = old.take(slice(start, None))
+    replaced = np.isin(shared.steps, new.steps) & np.isin(shared.drawn_at, new.drawn_at)
+    return concatenate([old.take(slice(start)), shared.take(~replaced)])

@@ -1,0 +1,152 @@
+"""What a run folder says about the run and its attempts, as typed values."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, Self, TypedDict
+
+from milepost.core.errors import DamageError
+from milepost.core.store.field_types import check_fields
+from milepost.core.store.names import check_stored_name
+
+RUNNING, COMPLETED, INTERRUPTED, FAILED, DEAD = "RUNNING", "COMPLETED", "INTERRUPTED", "FAILED", "DEAD"
+DEAD_AFTER_SECONDS = 120  # Without a heartbeat, where there is no lock to look at. This is Omniboard's rule.
+
+
+class Position(NamedTuple):
+    """A step as one attempt reached it. A rewind can reach the same step twice."""
+
+    attempt: int
+    step: int
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    attempt: int
+    step: int
+    path: Path
+
+    @property
+    def position(self) -> Position:
+        return Position(self.attempt, self.step)
+
+
+@dataclass(frozen=True)
+class Parent:
+    """The run that a fork branched from. `request` is what the user typed, such as `a@best`."""
+
+    name: str
+    uid: str
+    step: int
+    request: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """What never changes about a run. `inputs` maps a role, such as `teacher`, to its source and digest."""
+
+    uid: str
+    name: str
+    created: float
+    experiment: str
+    method: str | None = None
+    parent: Parent | None = None
+    inputs: dict[str, dict[str, str]] = field(default_factory=dict)
+
+    def to_record(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_record(cls, record: Any, where: object) -> Self:
+        parent = check_fields(record, cls, where).get("parent")
+        return cls(**{**record, "parent": parent and Parent(**parent)})
+
+
+@dataclass(frozen=True)
+class Retention:
+    """Without `keep_last` every checkpoint is kept. The other rules protect more than the last few."""
+
+    keep_last: int | None = None
+    keep_every: int | None = None  # Steps that are multiples of this.
+    keep_best: int = 1
+    keep_first: bool = True  # The branch's first checkpoint, from which every later step can be reached.
+    best_metric: str | None = None
+    best_mode: str = "min"
+
+
+class _Code(TypedDict, total=False):
+    digest: str
+    mainfile: str | None
+    sources: list[tuple[str, str]]
+    dependencies: list[str]
+    repositories: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One launch of a run. Times are seconds since the epoch."""
+
+    number: int
+    started: float
+    base: Position | None  # The checkpoint it started from.
+    config: dict[str, Any]
+    command: list[str] = field(default_factory=list)
+    host: dict[str, Any] = field(default_factory=dict)
+    code: dict[str, Any] = field(default_factory=dict)  # digest, mainfile, sources, dependencies, repositories
+    free_keys: list[str] = field(default_factory=list)  # Config keys that do not steer training.
+    retention: dict[str, Any] = field(default_factory=dict)
+    strategies: list[str] = field(default_factory=list)
+    inexact: list[str] = field(default_factory=list)  # Why it may not match an unbroken run.
+    rewind: str | None = None  # The step, or `best`, that it was asked to go back to.
+    inherited_from: str | None = None  # In a fork's copy of its history: the run that made this attempt.
+    saved: bool = False
+    status: str = RUNNING
+    stopped: float | None = None
+    step: int | None = None  # Where it stopped; unknown after a kill.
+    result: Any = None
+    fail_trace: list[str] = field(default_factory=list)
+    info: dict[str, Any] = field(default_factory=dict)
+    meta: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def exact(self) -> bool:
+        return not self.inexact
+
+    def to_record(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    @classmethod
+    def from_record(cls, record: Any, where: object) -> Self:
+        base = check_fields(record, cls, where)["base"]
+        check_fields(record.get("retention", {}), Retention, where)
+        check_stored_name(check_fields(record.get("code", {}), _Code, where).get("digest", ""), where)
+        if base and base[0] >= record["number"]:
+            raise DamageError(f"{where} is damaged: attempt {record['number']} cannot build on attempt {base[0]}")
+        return cls(**{**record, "base": base and Position(*base)})
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """A file that an attempt stored at a step. Sacred's resources have the kind `resource`."""
+
+    name: str
+    attempt: int
+    step: int
+    file: str  # Relative to the run folder.
+    digest: str
+    kind: str = "artifact"
+    content_type: str | None = None
+    metadata: dict[str, Any] | None = None
+
+    @classmethod
+    def from_record(cls, record: Any, where: object) -> Self:
+        artifact = cls(**check_fields(record, cls, where))
+        check_stored_name(artifact.kind, where)
+        return artifact
+
+
+class JournalId(NamedTuple):
+    """An attempt's own journal (`side` is empty), or one that a replay or an evaluation attached to it."""
+
+    attempt: int
+    side: str = ""

@@ -1,0 +1,88 @@
+"""What it takes to read a run, wherever it is stored."""
+
+import io
+import zipfile
+import zlib
+from abc import ABC, abstractmethod
+
+from milepost.core.store import lineage
+from milepost.core.store.blocks import Points
+from milepost.core.store.records import Artifact, Attempt, Checkpoint, JournalId, Manifest, Position
+
+MAX_SOURCE_BYTES = 2**20  # Before credentials are replaced, which can make a file longer.
+
+
+class RunSource(ABC):
+    """A run's raw records. Every kind of storage joins them into curves with the same code, here.
+
+    Each call shows the run as it is now.
+    """
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @abstractmethod
+    def manifest(self) -> Manifest: ...
+
+    @abstractmethod
+    def attempts(self) -> list[Attempt]:
+        """Oldest first. One that was killed has the status DEAD."""
+
+    @abstractmethod
+    def all_checkpoints(self) -> list[Checkpoint]:
+        """Those of abandoned tails too."""
+
+    @abstractmethod
+    def all_artifacts(self) -> list[Artifact]:
+        """Those of abandoned tails too, in the order they were added."""
+
+    @abstractmethod
+    def read_artifact(self, artifact: Artifact) -> bytes: ...
+
+    @abstractmethod
+    def journals(self) -> list[JournalId]: ...
+
+    @abstractmethod
+    def names_in(self, journal: JournalId) -> list[str]: ...
+
+    @abstractmethod
+    def points_in(self, journal: JournalId, name: str) -> Points:
+        """Empty if the journal has no such metric."""
+
+    @abstractmethod
+    def step(self) -> int:
+        """How far the newest attempt has got."""
+
+    def sources_archive(self, attempt: Attempt) -> bytes | None:
+        """The attempt's code as a zip file, if it is stored as one."""
+        return None
+
+    def read_source(self, attempt: Attempt, name: str) -> bytes | None:
+        """One file of the attempt's code, if it is stored and readable."""
+        try:
+            with zipfile.ZipFile(io.BytesIO(self.sources_archive(attempt) or b"")) as archive:
+                return archive.read(name) if archive.getinfo(name).file_size <= 2 * MAX_SOURCE_BYTES else None
+        except (KeyError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error):
+            return None
+
+    def pinned(self) -> set[Position]:
+        """The checkpoints that `milepost pin` protects."""
+        return set()
+
+    def branch(self, end: Position | None = None) -> list[lineage.Segment]:
+        return lineage.branch(self.attempts(), end)
+
+    def checkpoints(self) -> list[Checkpoint]:
+        return lineage.branch_checkpoints(self.branch(), self.all_checkpoints())
+
+    def artifacts(self) -> list[Artifact]:
+        return lineage.branch_artifacts(self.branch(), self.all_artifacts())
+
+    def metric_names(self) -> list[str]:
+        journals = lineage.branch_journals(self.branch(), self.journals())
+        return sorted({name for journal, _ in journals for name in self.names_in(journal)})
+
+    def curve(self, name: str, end: Position | None = None) -> Points:
+        journals = lineage.branch_journals(self.branch(end), self.journals())
+        return lineage.join((self.points_in(journal, name), segment) for journal, segment in journals)
