@@ -1,0 +1,107 @@
+"""A user's images as a data set of one shape, whatever they are stored in."""
+
+import statistics
+from abc import ABC, abstractmethod
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from milepost.core.data.pixels import Shape, fit
+from milepost.core.errors import UsageError
+from milepost.core.networks.denoiser import NO_LABEL
+
+_SHAPE_SAMPLE = 256
+_LARGEST_KEPT, _REDUCED = 256, 64  # At their own size, photos would exhaust the memory in the first step.
+_MAX_CLASSES = 100_000
+
+
+class ImageStore(ABC):
+    """Images that are read one at a time, in any process. `labels` has a class for each, or is None."""
+
+    path: Path
+    labels: NDArray[np.int64] | None
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def pixels(self, index: int) -> NDArray[Any]:
+        """Height × width × channels, as uint8 or as float32 in 0…1."""
+
+    @abstractmethod
+    def shape_of(self, index: int) -> Shape:
+        """Channels, height and width, without decoding the image."""
+
+    @abstractmethod
+    def hash_into(self, digest: xxhash.xxh3_64) -> None:
+        """Add what tells these images from others, and nothing that a copy would change."""
+
+
+class Images(Dataset[dict[str, Tensor]]):
+    """Items are dicts: `real` (float32 of `image_shape`, −1…1), `condition` (the class) and `neg_condition`."""
+
+    def __init__(self, store: ImageStore, shape: Shape | None = None) -> None:
+        self._store = store
+        self.image_shape = shape or _usual_shape(store)
+        self.num_classes = 0 if store.labels is None else int(store.labels.max()) + 1
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with the images and labels, but not with their place, their dates or `image_shape`."""
+        labels = self._store.labels
+        digest = xxhash.xxh3_64(b"" if labels is None else labels.astype("<i8").tobytes())
+        self._store.hash_into(digest)
+        return digest.hexdigest()
+
+    def __len__(self) -> int:
+        return len(self._store)
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        index, labels = range(len(self))[index], self._store.labels
+        return {
+            "real": torch.from_numpy(fit(self._store.pixels(index), self.image_shape)),
+            "condition": torch.tensor(NO_LABEL if labels is None else int(labels[index])),
+            "neg_condition": torch.tensor(NO_LABEL),
+        }
+
+
+def spread(length: int, count: int) -> list[int]:
+    """`count` indices at even distances, or all if there are no more than that."""
+    count = min(length, count)
+    return [index * length // count for index in range(count)]
+
+
+def class_numbers(values: Any, count: int, where: object) -> NDArray[np.int64] | None:
+    """One class for each of `count` images, from numbers, one-hot rows or names. None if no image has one."""
+    labels = np.asarray(values)
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    elif labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all():
+        labels = labels.argmax(axis=1)
+    if labels.shape != (count,):
+        raise UsageError(f"{where} must have one class for each of {count} images, but has the shape {labels.shape}")
+    if labels.dtype.kind in "OSU" and all(isinstance(label, str | bytes) for label in labels):
+        labels = np.unique(labels, return_inverse=True)[1]
+    if labels.dtype.kind not in "buif":
+        raise UsageError(f"{where} has labels that are neither numbers nor names")
+    labels = labels.astype(np.float64)
+    wrong = labels[(labels < NO_LABEL) | (labels >= _MAX_CLASSES) | (labels != np.floor(labels))]
+    if len(wrong):
+        raise UsageError(f"{where} has the label {wrong[0]:g}. Classes are whole numbers from 0 to {_MAX_CLASSES - 1}")
+    return labels.astype(np.int64) if (labels != NO_LABEL).any() else None
+
+
+def _usual_shape(store: ImageStore) -> Shape:
+    shapes = [store.shape_of(index) for index in spread(len(store), _SHAPE_SAMPLE)]
+    sides = [min(height, width) for _, height, width in shapes]
+    side = statistics.median_low(sides)
+    if side > _LARGEST_KEPT or len(set(sides)) > 1:
+        side = min(side, _REDUCED)
+    return 3 if any(channels >= 3 for channels, _, _ in shapes) else 1, side, side

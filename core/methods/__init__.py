@@ -1,0 +1,1 @@
+"""Training methods: each owns its maths and leaves the loop to the trainer."""

@@ -1,0 +1,94 @@
+"""The denoiser D(x, σ, labels): a network under the preconditioning of EDM (Karras et al. 2022)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from milepost.core.errors import UsageError
+from milepost.core.networks.config import NetConfig
+from milepost.core.networks.edm2 import EDM2UNet
+from milepost.core.networks.sampling import SIGMA_RANGE
+from milepost.core.networks.unet import UNet
+
+NO_LABEL = -1
+
+
+def per_sample(value: Tensor | float, x: Tensor) -> Tensor:
+    """One float32 value for each image of `x`, shaped to broadcast against it."""
+    if isinstance(value, Tensor):
+        return value.float().reshape(-1, 1, 1, 1).expand(len(x), 1, 1, 1)
+    return torch.full((len(x), 1, 1, 1), value, dtype=torch.float32, device=x.device)
+
+
+def one_hot(labels: Tensor | None, num_classes: int) -> Tensor | None:
+    """Integer or one-hot labels as float32 rows. `NO_LABEL` becomes a row of zeros."""
+    if labels is None or num_classes == 0:
+        return None
+    if labels.ndim == 1 and not labels.is_floating_point():
+        return F.one_hot(labels.long() - NO_LABEL, num_classes + 1)[:, 1:].float()
+    if labels.ndim == 2 and labels.shape[1] == num_classes:
+        return labels.float()
+    raise UsageError(
+        f"labels must be integers of shape (N,) or one-hot of shape (N, {num_classes}), "
+        f"not {labels.dtype} of shape {tuple(labels.shape)}"
+    )
+
+
+class Denoiser(nn.Module):
+    """D(x, σ) = c_skip·x + c_out·F(c_in·x, ln σ / 4), in float32 whatever the precision of F.
+
+    F, the `backbone`, maps `(x, c_noise, one-hot labels or None, decode)` to `(output or None, inner features)`,
+    and has `feature_channels`. σ is a number, or a tensor with one value per image.
+    """
+
+    def __init__(self, backbone: Any, config: NetConfig) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.sigma_data = config.sigma_data
+        self.sigma_range = SIGMA_RANGE  # The least and the most noise that it is asked to remove.
+        self.num_classes = config.num_classes
+        self.image_shape = (config.img_channels, config.img_resolution, config.img_resolution)
+        self.feature_channels: int = backbone.feature_channels
+
+    def forward(
+        self,
+        x: Tensor,
+        sigma: Tensor | float,
+        labels: Tensor | None = None,
+        *,
+        return_features: bool = False,
+        features_only: bool = False,
+    ) -> Any:
+        """The denoised images; with `return_features`, those and the inner features; or the features alone."""
+        if x.shape[1:] != self.image_shape:
+            raise UsageError(
+                f"the network takes images of shape {self.image_shape}, not {tuple(x.shape[1:])}. "
+                "Set model.net.img_channels and model.net.img_resolution to match the data."
+            )
+        x, sigma = x.float(), per_sample(sigma, x)
+        c_skip, c_out, c_in, c_noise = self.preconditioning(sigma)
+        output, features = self.backbone(c_in * x, c_noise, one_hot(labels, self.num_classes), not features_only)
+        if features_only:
+            return features
+        denoised = c_skip * x + c_out * output.float()
+        return (denoised, features) if return_features else denoised
+
+    def preconditioning(self, sigma: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """c_skip, c_out, c_in and c_noise."""
+        c_in = (sigma.square() + self.sigma_data**2).rsqrt()
+        return (self.sigma_data * c_in).square(), sigma * self.sigma_data * c_in, c_in, sigma.log().flatten() / 4
+
+    def loss_weight(self, sigma: Tensor) -> Tensor:
+        """1 / c_out², which turns the squared error of D into that of F."""
+        return sigma**-2 + self.sigma_data**-2
+
+
+def build_denoiser(config: NetConfig) -> Denoiser:
+    """A denoiser with new weights, drawn from the global generator."""
+    if config.type == "diffusers":
+        from milepost.core.networks.diffusers_unet import DiffusersDenoiser  # That module imports this one.
+
+        return DiffusersDenoiser(config)
+    return Denoiser(EDM2UNet(config) if config.type == "edm2" else UNet(config), config)

@@ -1,0 +1,117 @@
+"""A diffusers `UNet2DModel` as a denoiser D(x, σ, labels).
+
+Diffusers trains on √ᾱ·x + √(1 − ᾱ)·ε at whole timesteps. Divided by √ᾱ that is x + σ·ε, with σ² = (1 − ᾱ) / ᾱ.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from milepost.core.errors import UsageError, require_extra
+from milepost.core.networks.config import NetConfig
+from milepost.core.networks.denoiser import Denoiser
+from milepost.core.networks.diffusers_config import DiffusersConfig, NoiseSchedule
+
+_LEAST_SIGNAL = 2.0**-24  # What diffusers' own σ-based samplers put in place of ᾱ = 0.
+
+
+def _diffusers() -> Any:
+    require_extra("diffusers", extra="diffusers", purpose="a diffusers network")
+    import diffusers
+
+    return diffusers
+
+
+def timestep_sigmas(schedule: NoiseSchedule) -> Tensor:
+    """The noise level of each timestep, rising."""
+    signal = _diffusers().DDPMScheduler(**schedule.model_dump()).alphas_cumprod.double()
+    signal[-1] = signal[-1] or min(_LEAST_SIGNAL, float(signal[-2]) / 4)  # It must stay the noisiest.
+    sigmas: Tensor = ((1 - signal) / signal).sqrt().float()
+    if not (sigmas.log().isfinite().all() and (sigmas.log().diff() > 0).all()):
+        raise UsageError("the scheduler's betas do not give noise levels that are finite and rise at every timestep")
+    return sigmas
+
+
+class DiffusersUNet(nn.Module):
+    """F(x, timestep, one-hot labels). Its inner features are the output of the middle block.
+
+    It calls the model's parts itself, since `UNet2DModel.forward` neither returns those features nor stops at them.
+    """
+
+    recompute_blocks = ("ResnetBlock2D", "Attention")
+
+    def __init__(self, config: DiffusersConfig, dropout: float) -> None:
+        super().__init__()
+        self.unet = _diffusers().UNet2DModel(**config.unet.model_dump(), dropout=dropout)
+        self.architecture = config.unet
+        self.null_class = config.null_class
+        self.feature_channels = config.unet.block_out_channels[-1]
+
+    def forward(
+        self, x: Tensor, timesteps: Tensor, labels: Tensor | None, decode: bool = True
+    ) -> tuple[Tensor | None, Tensor]:
+        """The output without any learned variance, or None without `decode`, and the inner features."""
+        unet, dtype = self.unet, self.unet.conv_in.bias.dtype
+        embedding = unet.time_embedding(unet.time_proj(timesteps).to(dtype))
+        if unet.class_embedding is not None:
+            embedding = embedding + self._class_rows(labels, x).to(dtype) @ unet.class_embedding.weight
+        x = unet.conv_in((2 * x - 1 if self.architecture.center_input_sample else x).to(dtype).contiguous())
+        skips = (x,)
+        for block in unet.down_blocks:
+            x, more = block(x, embedding)
+            skips += more
+        features = x = x if unet.mid_block is None else unet.mid_block(x, embedding)
+        if not decode:
+            return None, features
+        for block in unet.up_blocks:
+            count = len(block.resnets)
+            x, skips = block(x, skips[-count:], embedding), skips[:-count]
+        return unet.conv_out(unet.conv_act(unet.conv_norm_out(x)))[:, : self.architecture.in_channels], features
+
+    def _class_rows(self, labels: Tensor | None, x: Tensor) -> Tensor:
+        """One-hot rows over all class embeddings. The classes are counted without the null class."""
+        if (null := self.null_class) is None:
+            if labels is None:
+                raise UsageError("this network needs a label for every image, since it has no null class")
+            return labels
+        if labels is None:
+            labels = x.new_zeros(len(x), self.unet.class_embedding.num_embeddings - 1)
+        return torch.cat([labels[:, :null], 1 - labels.sum(dim=1, keepdim=True), labels[:, null:]], dim=1)
+
+
+class DiffusersDenoiser(Denoiser):
+    """D under the network's own preconditioning. Between two timesteps, the timestep is linear in ln σ."""
+
+    def __init__(self, config: NetConfig) -> None:
+        assert config.diffusers is not None
+        super().__init__(DiffusersUNet(config.diffusers, config.dropout), config)
+        self.prediction_type = config.diffusers.scheduler.prediction_type
+        sigmas = timestep_sigmas(config.diffusers.scheduler)
+        self.sigma_range = (float(sigmas[0]), float(sigmas[-1]))
+        self._log_sigmas = sigmas.log()  # Not a buffer, which `.to(bfloat16)` would round.
+
+    def preconditioning(self, sigma: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        known = sigma.clamp_min(self.sigma_range[0])
+        c_in = (known.square() + 1).rsqrt()
+        c_skip, c_out = self._output_scales(known)
+        # Below the first timestep D fades to x, which is the boundary condition that consistency training rests on.
+        fade = sigma / known
+        return 1 - fade + fade * c_skip, fade * c_out, c_in, self._timesteps(known.flatten())
+
+    def loss_weight(self, sigma: Tensor) -> Tensor:
+        return self._output_scales(sigma)[1] ** -2
+
+    def _output_scales(self, sigma: Tensor) -> tuple[Tensor, Tensor]:
+        if self.prediction_type == "epsilon":
+            return torch.ones_like(sigma), -sigma
+        if self.prediction_type == "sample":
+            return torch.zeros_like(sigma), torch.ones_like(sigma)
+        signal = 1 / (sigma.square() + 1)
+        return signal, -sigma * signal.sqrt()
+
+    def _timesteps(self, sigma: Tensor) -> Tensor:
+        table = self._log_sigmas = self._log_sigmas.to(sigma.device)
+        log_sigma = sigma.log()
+        above = torch.searchsorted(table, log_sigma).clamp(1, len(table) - 1)
+        return above - ((table[above] - log_sigma) / (table[above] - table[above - 1])).clamp(0, 1)

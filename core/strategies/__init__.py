@@ -1,0 +1,1 @@
+"""Ways to run the same training step: precision, recompute and quantisation."""

@@ -1,0 +1,194 @@
+"""The typed config of a training run."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SerializeAsAny,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from milepost.core.ranks.group import place
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number, not true or false")
+    # Tools that follow YAML 1.1 take 1e5 for text, and write it in quotes.
+    return float(value) if isinstance(value, str) and re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d+", value) else value
+
+
+def _lowered(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+Int = Annotated[int, Field(lt=2**63), BeforeValidator(_number)]
+Float = Annotated[float, BeforeValidator(_number), Field(allow_inf_nan=False)]
+Count = Annotated[Int, Field(ge=0)]
+PositiveInt = Annotated[Int, Field(gt=0)]
+PositiveFloat = Annotated[Float, Field(gt=0)]
+NonNegativeFloat = Annotated[Float, Field(ge=0)]
+Fraction = Annotated[Float, Field(ge=0, lt=1)]
+
+
+def checked_number(value: Any, annotation: Any) -> Any:
+    """Hold a plain `int` or `float` of a user's class to the same spellings as our own keys."""
+    return _number(value) if annotation in (int, float, int | None, float | None) else value
+
+
+class Section(BaseModel):
+    """A group of config keys: typed, frozen, and closed to keys that it does not declare."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=(), coerce_numbers_to_str=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _plain_numbers(cls, value: Any, info: ValidationInfo) -> Any:
+        return checked_number(value, cls.model_fields[str(info.field_name)].annotation)
+
+
+class OptimizerConfig(Section):
+    """An optimizer and the schedule of its learning rate."""
+
+    type: Literal["adam", "adamw", "sgd", "lars", "lamb"] = "adam"
+    lr: NonNegativeFloat = 1e-3
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    eps: PositiveFloat = 1e-8
+    momentum: Fraction = 0.9
+    weight_decay: NonNegativeFloat = 0.0
+    trust_coefficient: PositiveFloat = 0.001  # LARS's η.
+    # Patterns of the parameters that LARS and LAMB neither decay nor rescale. None: biases and norms.
+    exclude: list[str] | None = None
+    warmup_iter: Count = 0
+    decay: Literal["constant", "linear", "cosine"] = "constant"
+    decay_iter: PositiveInt | None = None  # The step where the decay ends. A new run fills in its `max_iter`.
+    final_lr_ratio: Annotated[Float, Field(ge=0, le=1)] = 0.0
+
+    _any_case = field_validator("type", "decay", mode="before")(_lowered)
+
+    @field_validator("exclude", mode="before")
+    @classmethod
+    def _one_pattern(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _excludes_only_where_it_acts(self) -> Self:
+        if self.exclude is not None and self.type not in ("lars", "lamb"):
+            raise ValueError(f"exclude is for the types lars and lamb, not {self.type}")
+        return self
+
+
+class MethodConfig(Section):
+    """The `model` group. Each method extends it with keys of its own."""
+
+    net_optimizer: OptimizerConfig = OptimizerConfig()
+
+
+class DataConfig(Section):
+    """The `dataloader_train` group."""
+
+    path: str | None = None  # None: scikit-learn's digits.
+    batch_size: PositiveInt = 64
+    num_workers: Count = 0
+
+
+class TrainerConfig(Section):
+    """The `trainer` group."""
+
+    max_iter: Count = 1000
+    save_ckpt_iter: PositiveInt | None = 500
+    save_ckpt_minutes: PositiveFloat | None = None
+    ema_snapshot_iter: PositiveInt | None = None  # How often the power EMAs are stored for `milepost ema`.
+    validation_iter: PositiveInt | None = 500
+    logging_iter: PositiveInt = 100
+    keep_last: PositiveInt | None = None
+    keep_every: PositiveInt | None = None
+    keep_best: Count = 1
+    keep_first: bool = True
+    best_metric: str | None = None
+    best_mode: Literal["min", "max"] = "min"
+    batch_size_global: PositiveInt | None = None
+    grad_accum_rounds: PositiveInt = 1
+    ddp: bool = False
+    fsdp: bool = False
+    device: str = "auto"
+    deterministic: bool = False
+    warm_start: str | None = None  # Weights that a new run's `net` starts from.
+    resume_iter: Count = 0  # Added to the step in the EMA and CT schedules, to continue another model's.
+    callbacks: dict[str, dict[str, Any]] = {}
+
+    @field_validator("callbacks", mode="before")
+    @classmethod
+    def _named(cls, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            value = {f"callback_{index}": spec for index, spec in enumerate(value)}
+        if isinstance(value, dict):
+            return {name: spec for name, spec in value.items() if spec is not None}
+        return {} if value is None else value
+
+    _any_case = field_validator("best_mode", mode="before")(_lowered)
+
+    def validates_at(self, step: int) -> bool:
+        return self.validation_iter is not None and (step % self.validation_iter == 0 or step == self.max_iter)
+
+
+class StrategyConfig(Section):
+    """The `strategy` group."""
+
+    precision: Literal["fp32", "amp_bf16", "amp_fp16", "pure_bf16", "pure_fp16"] = "fp32"
+    recompute: bool | list[str] = False  # True: the network's default blocks.
+    qat: bool = False
+
+    _any_case = field_validator("precision", mode="before")(_lowered)
+
+    @field_validator("recompute", mode="before")
+    @classmethod
+    def _one_block(cls, value: Any) -> Any:
+        is_name = isinstance(value, str) and value.lower() not in ("true", "false", "yes", "no", "on", "off")
+        return [value] if is_name else value or False
+
+
+class Config(Section):
+    """Everything that describes a training run."""
+
+    name: str | None = None
+    seed: Annotated[Count, Field(lt=2**32)] = 0
+    tags: list[str] = Field(default_factory=list)
+    trainer: TrainerConfig = TrainerConfig()
+    dataloader_train: DataConfig = DataConfig()
+    strategy: StrategyConfig = StrategyConfig()
+    model: SerializeAsAny[MethodConfig] = MethodConfig()
+
+    @field_validator("tags", mode="before")
+    @classmethod
+    def _one_tag(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            return [tag.strip() for tag in value.split(",") if tag.strip()]
+        return [] if value is None else [value] if isinstance(value, int | float) else value
+
+    @model_validator(mode="after")
+    def _split_global_batch(self) -> Self:
+        wanted, micro, ranks = self.trainer.batch_size_global, self.dataloader_train.batch_size, place()[1]
+        if wanted is None and ranks == 1:
+            return self
+        # Among ranks it is always written down, so that a resume at another world size keeps it.
+        wanted = wanted or micro * ranks * self.trainer.grad_accum_rounds
+        if wanted % (micro * ranks):
+            raise ValueError(
+                f"trainer.batch_size_global={wanted} is not a multiple of dataloader_train.batch_size={micro}"
+                + (f" times {ranks} ranks" if ranks > 1 else "")
+            )
+        split = {"batch_size_global": wanted, "grad_accum_rounds": wanted // (micro * ranks)}
+        self.__dict__["trainer"] = self.trainer.model_copy(update=split)
+        return self
+
+    @property
+    def global_batch(self) -> int:
+        """The number of samples behind one step."""
+        return self.trainer.batch_size_global or self.dataloader_train.batch_size * self.trainer.grad_accum_rounds

@@ -1,0 +1,137 @@
+"""Validation and test passes, which leave no trace in what is trained."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Subset
+
+from milepost.core.data.batches import Batches
+from milepost.core.errors import UsageError
+from milepost.core.ranks.group import place
+from milepost.core.rng import derive_seed, private_rng
+from milepost.core.run.values import Scalar
+from milepost.core.strategies.precision import Precision
+from milepost.core.training.callback_dict import CallbackDict
+from milepost.core.training.devices import size_of, to_device
+from milepost.core.training.levels import EVALUATION
+from milepost.core.training.method import Method, step_result
+from milepost.core.training.metrics import MetricLog
+
+Stage = Literal["validation", "test"]
+_PREFIXES = {"validation": "val", "test": "test"}
+_EVALUATION_STREAM = 2
+
+
+class _Share(Subset[Any]):
+    """One rank's samples. Unlike DistributedSampler, it repeats none to even the ranks out."""
+
+    def __init__(self, dataset: Any) -> None:
+        rank, size = place()
+        super().__init__(dataset, range(rank, len(dataset), size))
+
+
+def as_loaders(data: Any, batch_size: int, *, split: bool = False) -> list[Iterable[Any]]:
+    """A list of loaders, from None, a data set, an iterable of batches, or a list of data sets and loaders.
+
+    With `split`, each rank takes its share of a data set.
+    """
+    if data is None:
+        return []
+    several = isinstance(data, list | tuple) and any(isinstance(one, DataLoader) or _is_dataset(one) for one in data)
+    loaders = [
+        DataLoader(_Share(one) if split and not isinstance(one, IterableDataset) else one, batch_size)
+        if _is_dataset(one)
+        else one
+        for one in (data if several else [data])
+    ]
+    for loader in loaders:
+        if isinstance(loader, Batches | Iterator | Mapping | str | torch.Tensor) or not isinstance(loader, Iterable):
+            raise UsageError(
+                "evaluation needs a loader that ends and can start again, such as a data set or a DataLoader, "
+                f"or a list of those, not a {type(loader).__name__}"
+            )
+    return loaders
+
+
+def _is_dataset(data: Any) -> bool:
+    indexed = hasattr(data, "__getitem__") and hasattr(data, "__len__")
+    return isinstance(data, Dataset) or (indexed and not isinstance(data, Iterable))
+
+
+def _is_split(loader: Any) -> bool:
+    return isinstance(getattr(loader, "dataset", None), _Share) or isinstance(
+        getattr(loader, "sampler", None), DistributedSampler
+    )
+
+
+def _renaming(stage: Stage, model: Method) -> Callable[[str], str] | None:
+    """A step that stands in for one the method lacks must not write to the curves of its own stage."""
+
+    def defines(step: str) -> bool:
+        return getattr(getattr(model, step), "__func__", None) is not getattr(Method, step)
+
+    if defines(f"{stage}_step"):
+        return None
+    if defines("validation_step"):
+        return lambda name: re.sub(r"^val(?=[/_])", "test", name)
+    return lambda name: f"{_PREFIXES[stage]}/{name.removeprefix('train/')}"
+
+
+@contextmanager
+def eval_mode(model: nn.Module) -> Iterator[None]:
+    """No gradients, and every module in eval mode. Afterwards each has the mode that it had."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+class Evaluator:
+    def __init__(
+        self, callbacks: CallbackDict, log: MetricLog, device: torch.device, precision: Precision, seed: int
+    ) -> None:
+        self._call, self._log, self._device, self._precision, self._seed = callbacks.call, log, device, precision, seed
+
+    def run(
+        self, stage: Stage, model: Method, loaders: Sequence[Iterable[Any]], step: int, give_up: Callable[[], bool]
+    ) -> list[dict[str, Scalar]] | None:
+        """Each loader's metrics, or None if `give_up` said so between batches. With no loader, hooks fire once."""
+        results = []
+        for idx, loader in enumerate(loaders or [()]):
+            # The same random numbers every time, so that two steps' scores differ by their weights alone.
+            seed = derive_seed(self._seed, idx, _EVALUATION_STREAM, *([place()[0]] if _is_split(loader) else []))
+            suffix = f"/dataloader_idx_{idx}" if len(loaders) > 1 else ""
+            with private_rng(seed), eval_mode(model), self._log.evaluation(suffix, repeated=not _is_split(loader)):
+                self._call(f"on_{stage}_begin", model, iteration=step, idx=idx)
+                for index, batch in enumerate(loader):
+                    if give_up():
+                        return None
+                    self._batch(stage, model, batch, {"step": index, "iteration": step, "idx": idx})
+                self._log.show_evaluation()
+                self._call(f"on_{stage}_end", model, iteration=step, idx=idx)
+                results.append(self._log.close_evaluation())
+        return results
+
+    def _batch(self, stage: Stage, model: Method, batch: Any, where: dict[str, int]) -> None:
+        log, batch = self._log, self._precision.cast(model, to_device(batch, self._device))
+        log.batch_size = size_of(batch)
+        self._call(f"on_{stage}_step_begin", model, batch, **where)
+        with log.within(f"{stage}_step", EVALUATION), self._precision.forward_pass():
+            log.rename = _renaming(stage, model)
+            try:
+                result = getattr(model, f"{stage}_step")(batch, where["iteration"])
+            finally:
+                log.rename = None
+            losses, output = step_result(result, training=False)
+            for key, loss in losses.items():
+                log.log(f"{_PREFIXES[stage]}/{key}", loss)
+        self._call(f"on_{stage}_step_end", model, batch, output, losses, **where)
+        log.close_step()

@@ -1,0 +1,87 @@
+"""The base class of a training method: the modules, and the maths of one step."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+from torch import nn
+
+from milepost.core.errors import UsageError
+from milepost.core.training.config import MethodConfig, OptimizerConfig
+from milepost.core.training.config_checks import validated
+from milepost.core.training.logs import Logs
+
+if TYPE_CHECKING:
+    from milepost.core.training.schedule import Schedule
+
+StepResult = tuple[dict[str, torch.Tensor], dict[str, Any]]
+
+
+class Method(Logs, nn.Module):
+    """What the trainer trains. A subclass builds `net` (and any other modules) and defines `training_step`.
+
+    Every child module is saved in checkpoints under its attribute name.
+    """
+
+    Config: ClassVar[type[MethodConfig]] = MethodConfig
+    net: nn.Module
+    # With pure half precision the trainer casts floating batches and buffers, unless the modules see to that.
+    casts_inputs: ClassVar[bool] = False
+    unsharded: ClassVar[tuple[str, ...]] = ()  # The modules that FSDP leaves whole on every rank.
+
+    def __init__(self, config: Any = None) -> None:
+        super().__init__()
+        is_typed = isinstance(config, self.Config)
+        self.config: Any = config if is_typed else validated(self.Config, config or {}, prefix="model.")
+        self.resume_iter = 0
+        self.grad_scaler: torch.amp.GradScaler | None = None
+        self.master_weights: dict[str, dict[str, torch.Tensor]] = {}
+        self.optimizer_dict: dict[str, torch.optim.Optimizer] = {}
+        self.scheduler_dict: dict[str, Schedule] = {}
+
+    @property
+    def model_dict(self) -> dict[str, nn.Module]:
+        """The modules, by name."""
+        return {name: module for name, module in self._modules.items() if module is not None}
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def optimizer_configs(self) -> Mapping[str, OptimizerConfig]:
+        """The optimizer of each module that is trained. The trainer puts these modules in training mode."""
+        return {"net": self.config.net_optimizer}
+
+    def updated_modules(self, iteration: int) -> Sequence[str]:
+        """The modules whose optimizers step in this iteration."""
+        return tuple(self.optimizer_dict)
+
+    def split_batch(self, data_batch: Any) -> Iterable[Any]:
+        """The parts of a training batch that each get a forward and a backward pass, as in truncated BPTT."""
+        return (data_batch,)
+
+    def training_step(self, data_batch: Any, iteration: int) -> StepResult:
+        """Return `(loss_dict, output_batch)`. `loss_dict["total_loss"]` is minimised; each entry is logged."""
+        raise NotImplementedError(f"{type(self).__name__} must define training_step")
+
+    def validation_step(self, data_batch: Any, iteration: int) -> StepResult:
+        """Like `training_step`, in eval mode and without gradients. Losses are logged as `val/<key>`."""
+        return self.training_step(data_batch, iteration)
+
+    def test_step(self, data_batch: Any, iteration: int) -> StepResult:
+        """Like `validation_step`. Losses are logged as `test/<key>`."""
+        return self.validation_step(data_batch, iteration)
+
+
+def step_result(result: Any, *, training: bool) -> StepResult:
+    """What a step returned, as `(loss_dict, output_batch)`. A bare loss or a bare `loss_dict` will do."""
+    losses, output = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+    if isinstance(losses, torch.Tensor):
+        return {"total_loss": losses}, output
+    if losses is None and not training:
+        return {}, output
+    if not isinstance(losses, dict) or (training and "total_loss" not in losses):
+        raise UsageError(
+            f"a step must return (loss_dict, output_batch) with loss_dict['total_loss'], not {result!r:.200}"
+        )
+    return losses, output

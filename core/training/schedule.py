@@ -1,0 +1,60 @@
+"""Learning rates as a function of the step."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from torch.optim import Optimizer
+
+from milepost.core.errors import notice
+from milepost.core.training.config import OptimizerConfig
+
+
+def lr_factor(config: OptimizerConfig, step: int, end: int) -> float:
+    """A linear rise to 1 at `warmup_iter`, then the decay, which reaches `final_lr_ratio` at step `end`."""
+    if step < config.warmup_iter:
+        return step / config.warmup_iter
+    if config.decay == "constant":
+        return 1.0
+    progress = min((step - config.warmup_iter) / max(end - config.warmup_iter, 1), 1.0)
+    remaining = 1 - progress if config.decay == "linear" else (1 + math.cos(math.pi * progress)) / 2
+    return config.final_lr_ratio + (1 - config.final_lr_ratio) * remaining
+
+
+class Schedule:
+    """Sets an optimizer's rate. Without `decay_iter`, the decay ends at the `max_iter` that the run began with."""
+
+    def __init__(self, optimizer: Optimizer, config: OptimizerConfig, max_iter: int) -> None:
+        self.optimizer = optimizer
+        self.config = config
+        self.last_epoch = 0
+        self._first_max_iter = max_iter
+        self._applied = config.lr
+
+    @property
+    def end(self) -> int:
+        return self.config.decay_iter or self._first_max_iter
+
+    def advance_to(self, step: int) -> None:
+        self.last_epoch = step
+        lr = self.config.lr * lr_factor(self.config, step, self.end)
+        if lr != self._applied:  # A rate that a callback has set stands for as long as the schedule is flat.
+            self._applied = lr
+            for group in self.optimizer.param_groups:
+                group["lr"] = lr
+
+    def state_dict(self) -> dict[str, Any]:
+        end = None if self.config.decay == "constant" else self.end
+        kind = type(self.optimizer).__name__
+        return {"last_epoch": self.last_epoch, "lr": self._applied, "decay_iter": end, "optimizer": kind}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self.last_epoch, self._applied = state_dict["last_epoch"], state_dict["lr"]
+        self._first_max_iter = state_dict["decay_iter"] or self._first_max_iter
+
+
+def warn_if_spent(schedules: Mapping[str, Schedule], max_iter: int) -> None:
+    """A run that is extended past the end of a decay would train on without moving."""
+    for name, schedule in schedules.items():
+        if schedule.config.decay != "constant" and not schedule.config.final_lr_ratio and schedule.end < max_iter:
+            notice(f"warning: the learning rate of {name!r} is 0 from step {schedule.end} on. A fork can change that.")

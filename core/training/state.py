@@ -1,0 +1,144 @@
+"""Everything that a trainer's checkpoint holds, and how a fork's changes meet the parent's state."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+
+from milepost.core.callbacks.ema import EMACallback
+from milepost.core.checkpoint.state import RESERVED, capture
+from milepost.core.errors import StateError, notice
+from milepost.core.ranks.group import place
+from milepost.core.rng import capture_rng, derive_seed, private_rng
+from milepost.core.run.origin import Origin
+from milepost.core.store.plain import to_plain
+from milepost.core.training.callback_dict import CallbackDict
+from milepost.core.training.config import Config
+from milepost.core.training.method import Method
+from milepost.core.training.metrics import MetricLog
+from milepost.core.training.stream import DataPosition
+
+_FORK_STREAM = 3
+
+
+@dataclass
+class LoopState:
+    resume_iter: int = 0
+    should_stop: bool = False
+    validation_due: bool = False  # A stop signal cut this step's validation short.
+    steering: list[str] = field(default_factory=list)  # The callbacks that must not come or go on resume.
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        vars(self).update(state_dict)
+
+
+class MethodState:
+    """The parameters, buffers and extra state that a method holds itself, outside its modules."""
+
+    def __init__(self, model: Method) -> None:
+        self._model = model
+
+    def state_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in self._model.state_dict().items() if "." not in key}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        if (own := sorted(self.state_dict())) != sorted(state_dict):
+            raise StateError(
+                f"{type(self._model).__name__} holds {own} itself, but the checkpoint {sorted(state_dict)}"
+            )
+        torch.nn.Module.load_state_dict(self._model, state_dict, strict=False)
+
+
+def average_names(callbacks: CallbackDict) -> set[str]:
+    return {one.ema_name for one in callbacks.values() if isinstance(one, EMACallback)}
+
+
+class TrainerState:
+    def __init__(
+        self, config: Config, model: Method, callbacks: CallbackDict, log: MetricLog, masters: Mapping[str, Any]
+    ) -> None:
+        self._config, self._model, self._callbacks = config, model, callbacks
+        steering = [name for name, callback in callbacks.items() if callback.steers]
+        self.loop = LoopState(config.trainer.resume_iter, steering=steering)
+        self.data = DataPosition()
+        self.objects: dict[str, Any] = {
+            "model": model.model_dict,
+            "optimizer": model.optimizer_dict,
+            "scheduler": model.scheduler_dict,
+            "callbacks": callbacks,
+            "method": MethodState(model),
+            "data": self.data,
+            "metrics": log,
+            "trainer": self.loop,
+        }
+        self.objects |= {"grad_scaler": model.grad_scaler} if model.grad_scaler else {}
+        self.objects |= {"master_weights": masters} if masters else {}
+
+    def adapt(self, origin: Origin, forking: bool) -> None:
+        saved, before = origin.state, origin.meta["config"]
+        for name, entry in before["trainer"]["callbacks"].items():
+            if to_plain(self._config.trainer.callbacks.get(name, entry).get("_target_"), name) != entry.get("_target_"):
+                saved["callbacks"].pop(name, None)  # One class's state means nothing to another.
+        if (was := origin.meta.get("world_size", 1)) != place()[1]:
+            metrics, rank = saved["metrics"], place()[0]
+            metrics["epoch"] = {} if rank else metrics.get("epoch_of_all", metrics["epoch"])
+            metrics["objects"] = metrics["objects"] if rank < was else {}
+        if forking:
+            self._adapt_to_fork(saved, before, origin.position.step)
+        elif changed := set(saved["trainer"]["steering"]) ^ set(self.loop.steering):
+            raise StateError(
+                f"the callback {', '.join(map(repr, sorted(changed)))} steers training, so it cannot be added or "
+                "removed on resume. Fork the run, or give it `steers = False` if it only watches."
+            )
+
+    def _adapt_to_fork(self, saved: dict[str, Any], before: Mapping[str, Any], step: int) -> None:
+        config = self._config
+        if config.strategy.precision != before["strategy"]["precision"]:
+            self._change_precision(saved)
+        averages = average_names(self._callbacks)
+        for name in sorted(averages - saved["model"].keys()):
+            saved["model"][name] = saved["model"]["net"]
+            notice(f"model.{name} starts as a copy of the net")
+        for name, optimizer in self._model.optimizer_dict.items():
+            was = saved["scheduler"].get(name, {}).get("optimizer")
+            if was not in (None, type(optimizer).__name__) and {was, type(optimizer).__name__} != {"Adam", "AdamW"}:
+                del saved["optimizer"][name], saved["scheduler"][name]
+                saved[RESERVED]["optimizers"].pop(f"optimizer.{name}")
+        for group in ("model", "optimizer", "scheduler", "callbacks"):
+            own = self.objects[group]
+            for name in [name for name in {**saved[group], **own} if (name in own) != (name in saved[group])]:
+                if name in own:
+                    saved[group][name] = capture({name: own[name]})[name]
+                else:
+                    del saved[group][name]
+                if group != "scheduler":
+                    notice(f"{group}.{name} {'starts afresh' if name in own else 'is left out'}")
+        saved["trainer"].update(steering=self.loop.steering, should_stop=False)
+        if config.trainer.resume_iter != before["trainer"]["resume_iter"]:
+            saved["trainer"]["resume_iter"] = config.trainer.resume_iter
+        if config.seed != before["seed"] or config.dataloader_train.path != before["dataloader_train"]["path"]:
+            saved["data"] = {"position": saved["data"]["position"]}
+        if config.seed != before["seed"]:
+            with private_rng(derive_seed(config.seed, step, place()[0], _FORK_STREAM)):
+                saved[RESERVED]["rng"] = capture_rng()
+
+    def _change_precision(self, saved: dict[str, Any]) -> None:
+        """The best copy of each weight carries over: the master's, if the parent had one."""
+        for name, masters in saved.pop("master_weights", {}).items():
+            saved["model"][name].update(masters)
+        if self._model.master_weights:
+            saved["master_weights"] = {
+                name: {key: saved["model"][name][key] for key in masters}
+                for name, masters in self._model.master_weights.items()
+            }
+        for name, own in capture(self._model.model_dict).items():
+            for key, value in saved["model"].get(name, {}).items():
+                if isinstance(value, torch.Tensor) and key in own:
+                    saved["model"][name][key] = value.to(own[key].dtype)
+        scaler = saved.pop("grad_scaler", None)
+        if self._model.grad_scaler:
+            saved["grad_scaler"] = scaler or self._model.grad_scaler.state_dict()

@@ -1,0 +1,75 @@
+"""Stored weights in a live model: as its warm start, or for as long as an evaluation takes."""
+
+import copy
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from milepost.core.checkpoint.decode import checkpoint_keys, load_checkpoint, load_share
+from milepost.core.checkpoint.state import capture, restore, sharded_places
+from milepost.core.checkpoint.weights import is_ours, read_weights
+from milepost.core.errors import UsageError, notice
+from milepost.core.run.saving_writer import SavingWriter
+from milepost.core.run.writer import Writer
+from milepost.core.store.files import StrPath
+from milepost.core.store.folder import RunFolder
+from milepost.core.store.references import BEST, find_checkpoint, select_checkpoint
+from milepost.core.training.method import Method
+from milepost.core.training.state import MethodState
+
+
+def warm_start(model: Method, root: Path, reference: str) -> None:
+    path = find_checkpoint(root, reference)
+    restore({"net": model.net}, {"net": read_weights(path)}, str(path))
+
+
+@contextmanager
+def weights_kept(model: Method) -> Iterator[None]:
+    """Afterwards the tensors that the model had have their values again, whatever it has gained."""
+    before = {key: one.clone() for key, one in model.state_dict().items() if isinstance(one, Tensor)}
+    yield
+    for key, one in model.state_dict().items():
+        if key in before:
+            one.copy_(before[key])
+
+
+@contextmanager
+def weights_from(path: Path | None, model: Method) -> Iterator[None]:
+    """Load the whole model from a trainer's checkpoint, or its net from any other file. Afterwards it is as it was."""
+    if path is None:
+        yield
+        return
+    objects: dict[str, Any]
+    if is_ours(path) and path.exists() and {"model", "method"} <= set(checkpoint_keys(path)):
+        # The model may have gained modules without state, such as metric objects, and may lack the run's EMAs.
+        modules = {name: module for name, module in model.model_dict.items() if module.state_dict()}
+        stored = load_share(path, sharded_places({"model": modules}), only=("model",))
+        weights = {name: one for name, one in stored.items() if name in modules}
+        objects = {"model": modules, "method": MethodState(model)}
+        saved = {"model": weights, "method": load_checkpoint(path, only=("method",))}
+    else:
+        objects, saved = {"net": model.net}, {"net": read_weights(path)}
+    before = copy.deepcopy(capture(objects))
+    try:
+        restore(objects, saved, str(path))
+        yield
+    finally:
+        restore(objects, before, "the model's own state")
+
+
+def find_weights(reference: StrPath | None, root: Path, name: str | None, writer: Writer) -> Path | None:
+    """The checkpoint that `validate` or `test` was given. "best" is that of the trainer's own run."""
+    if reference == BEST:
+        if isinstance(writer, SavingWriter):
+            return select_checkpoint(RunFolder(writer.path), BEST).path
+        if writer.step:
+            notice("this run records nothing, so it has no best checkpoint; the last weights are used")
+            return None
+        if name is None:
+            raise UsageError('checkpoint="best" needs a run: train first, or write "RUN@best"')
+        reference = f"{name}@{BEST}"
+    return None if reference is None else find_checkpoint(root, os.fspath(reference))

@@ -1,0 +1,40 @@
+"""The trainer's stream of batches, and its place in a checkpoint."""
+
+from typing import Any
+
+import torch
+
+from milepost.core.data.batches import Batches
+from milepost.core.errors import UsageError
+from milepost.core.training.config import Config
+
+
+def training_batches(dataset: Any, config: Config, device: torch.device) -> Batches:
+    data = config.dataloader_train
+    if not isinstance(dataset, Batches):
+        return Batches(dataset, data.batch_size, config.seed, data.num_workers, pin_memory=device.type == "cuda")
+    if dataset.batch_size != data.batch_size:
+        raise UsageError(
+            f"the Batches hold {dataset.batch_size} samples, but dataloader_train.batch_size={data.batch_size}"
+        )
+    return dataset
+
+
+class DataPosition:
+    """Stands in for the training loader, which the order of the hooks builds only after the checkpoint is loaded."""
+
+    def __init__(self) -> None:
+        self._loader: Any = None
+        self._saved: dict[str, Any] = {}
+
+    def attach(self, loader: Any) -> None:
+        self._loader = loader
+        if self._saved:
+            # Only the position is left of a fork that has another seed or other data.
+            loader.load_state_dict({**loader.state_dict(), **self._saved} if len(self._saved) == 1 else self._saved)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._saved if self._loader is None else self._loader.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._saved = state_dict

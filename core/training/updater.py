@@ -1,0 +1,108 @@
+"""From a step's losses to new weights."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.nn.utils import get_total_norm
+
+from milepost.core.checkpoint.shards import local, whole
+from milepost.core.errors import UsageError, suggest
+from milepost.core.strategies.parallel import Parallel
+from milepost.core.strategies.precision import MasterWeights, Unscaling
+from milepost.core.training.method import Method
+from milepost.core.training.metrics import MetricLog
+from milepost.core.training.optimizers import build_optimizer
+from milepost.core.training.schedule import Schedule
+
+
+class Updater:
+    """Owns the optimizers, and takes those of one step through it together."""
+
+    def __init__(self, model: Method, max_iter: int, log: MetricLog, parallel: Parallel) -> None:
+        self._parallel = parallel
+        self.modules: Sequence[str] = ()
+        self.masters = {name: MasterWeights(model, name) for name in model.master_weights}
+        self._model, self._log, self._scaler = model, log, model.grad_scaler
+        self._norms: dict[str, Tensor] | None = None
+        self._skip: Tensor | None = None
+        self._tensors: dict[str, list[Tensor]] = {}
+        model.optimizer_dict, model.scheduler_dict = {}, {}
+        for name, config in model.optimizer_configs().items():
+            if name not in model.model_dict:
+                hint = suggest(name, model.model_dict)
+                raise UsageError(f"{type(model).__name__} has no module {name!r} to train.{hint}")
+            parameters = model.model_dict[name].named_parameters()
+            named = model.master_weights.get(name) or {key: one for key, one in parameters if one.requires_grad}
+            self._tensors[name] = list(named.values())
+            model.optimizer_dict[name] = build_optimizer(config, named)
+            model.scheduler_dict[name] = Schedule(model.optimizer_dict[name], config, max_iter)
+
+    def begin(self, step: int) -> None:
+        self.modules = self._model.updated_modules(step)
+        self._norms = self._skip = None
+        for schedule in self._model.scheduler_dict.values():
+            schedule.advance_to(step)
+        for name in self.modules:
+            for tensor in self._tensors[name]:
+                tensor.grad = None
+
+    def backward(self, loss: Tensor, parts: int, last: bool) -> None:
+        """Add the gradients of one of the step's `parts`."""
+        self._parallel.before_backward(self.modules, last=last)
+        loss = loss if parts == 1 else loss / parts
+        (loss if self._scaler is None else self._scaler.scale(loss.float())).backward()
+        for name, masters in self.masters.items():
+            masters.take_gradients() if name in self.modules else masters.drop_gradients()
+
+    def finish_gradients(self) -> None:
+        """Average, unscale and check them. The scale then moves, once for all of the step's optimizers."""
+        if self._parallel.kind:
+            self._parallel.average_gradients([tensor for name in self.modules for tensor in self._tensors[name]])
+        if self._scaler is not None and (grads := [grad for name in self.modules for grad in self._grads(name)]):
+            self._log.log("amp/loss_scale", self._scaler.scale(local(grads[0]).new_ones(())))
+            gradients = Unscaling(grads)
+            self._scaler.unscale_(cast(Any, gradients))
+            self._scaler.step(cast(Any, gradients))
+            self._scaler.update()
+            self._log.log("amp/skipped", gradients.overflowed)
+            self.skip(gradients.overflowed)
+
+    def grad_norms(self) -> dict[str, Tensor]:
+        if self._norms is None:
+            self._norms = {}
+            for name in self.modules:
+                grads = self._grads(name)
+                norm = whole(get_total_norm(grads)) if grads else local(self._tensors[name][0]).new_zeros(())
+                self._norms[name] = norm
+                self._log.log_plain(f"grad_norm/{name}", norm)
+        return self._norms
+
+    def skip(self, flag: Tensor) -> None:
+        self._skip = flag if self._skip is None else self._skip | flag
+
+    def step(self) -> None:
+        for name in self.modules:
+            optimizer = self._model.optimizer_dict[name]
+            self._log.log_plain(f"lr/{name}", optimizer.param_groups[0]["lr"])
+            _step_unless(optimizer, self._skip)
+            if name in self.masters:
+                self.masters[name].publish()
+        if self._parallel.kind:
+            self._parallel.share_buffers(self._model.model_dict[name] for name in self._model.optimizer_dict)
+
+    def _grads(self, name: str) -> list[Tensor]:
+        return [tensor.grad for tensor in self._tensors[name] if tensor.grad is not None]
+
+
+def _step_unless(optimizer: torch.optim.Optimizer, skip: Tensor | None) -> None:
+    if skip is not None and skip.is_cuda and optimizer.defaults.get("fused"):
+        # The attribute through which GradScaler, too, tells a fused optimizer to do nothing.
+        optimizer.found_inf = skip.float()  # type: ignore[attr-defined]
+        try:
+            optimizer.step()
+        finally:
+            del optimizer.found_inf  # type: ignore[attr-defined]
+    elif skip is None or not skip:
+        optimizer.step()
