@@ -1,0 +1,1 @@
+"""Callbacks that only watch, and the outlets that carry a run elsewhere."""

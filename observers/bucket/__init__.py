@@ -1,0 +1,1 @@
+"""Keeping runs in object storage, and getting them back (docs/clusters.md)."""

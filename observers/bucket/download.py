@@ -1,0 +1,184 @@
+"""Getting a run from a bucket, or what the local copy lacks of it."""
+
+import math
+import shlex
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from milepost.core.errors import DamageError, NotFoundError, UsageError, notice
+from milepost.core.store import lineage
+from milepost.core.store.checkpoint_file import read_meta, verify_checkpoint
+from milepost.core.store.files import remove_path, replacing, sync_folder, writing
+from milepost.core.store.folder import CREATING_NAME, MANIFEST_NAME, RunFolder
+from milepost.core.store.journal_reader import OPEN_NAME, SEALED_NAME
+from milepost.core.store.records import Checkpoint, Retention
+from milepost.core.store.references import LATEST
+from milepost.core.store.retention import ranked, scores_of
+from milepost.observers.bucket.client import Bucket
+from milepost.observers.bucket.index import Index, checkpoints_in, history_of, parts_of, read_index, relative
+from milepost.observers.bucket.local_files import ATTEMPT_NAME, CHECKPOINTS, PINS, SNAPSHOTS, progress_of
+
+EVERYTHING = "everything"
+_LAST_NAMES = (SEALED_NAME, OPEN_NAME, ATTEMPT_NAME, MANIFEST_NAME)  # Each is of use only with those before it.
+
+
+def download(bucket: Bucket, index: Index, root: Path, selector: str = LATEST, *, snapshots: bool = False) -> None:
+    """Get the records, the newest and the best checkpoint, and what a step as `selector` needs; or EVERYTHING."""
+    folder = RunFolder(root / index.name)
+    while True:
+        try:
+            with writing(folder.path), _target(folder) as target:
+                fetch = _Fetch(bucket, index, target)
+                fetch.run(selector, snapshots)
+            break
+        except DamageError:
+            newer = read_index(bucket, index.name, index)
+            if newer is None or newer is index:
+                raise
+            index = newer  # The run is live elsewhere, and has replaced a piece.
+    if fetch.count:
+        there = {*checkpoints_in(folder, fetch.files), *checkpoints_in(folder, fetch.files, SNAPSHOTS)}
+        command = shlex.join(["milepost", "sync", str(bucket), "--root", str(root), "--fetch", index.name])
+        partial = selector != EVERYTHING and any(not one.path.exists() for one in there)
+        rest = f". For its other checkpoints and snapshots: {command}" if partial else ""
+        notice(f"fetched run {index.name!r} from {bucket}{rest}")
+
+
+@contextmanager
+def _target(folder: RunFolder) -> Iterator[RunFolder]:
+    """The run's folder if there is one. Otherwise a hidden one, which takes its place once it is complete."""
+    hidden = RunFolder(folder.path.with_name(f".{folder.name}.fetching"))
+    with ExitStack() as stack:
+        if not folder.exists():
+            lock = hidden.lock
+            lock.acquire(patience=math.inf)  # Another launch may be fetching the same teacher.
+            stack.callback(lock.release)
+            stack.callback(remove_path, hidden.path)
+        if folder.exists():
+            yield folder
+            return
+        names = {entry.name for entry in folder.path.glob("*")}
+        if folder.lock.is_held() or (names - {"lock"} and CREATING_NAME not in names):
+            raise UsageError(f"{folder.path} is in use but holds no run. Move it away, so that the run can be fetched")
+        for leftover in hidden.path.iterdir():
+            if leftover.name != "lock":
+                remove_path(leftover)
+        yield hidden
+        remove_path(folder.path)
+        hidden.path.rename(folder.path)
+        sync_folder(folder.path.parent)
+
+
+class _Fetch:
+    def __init__(self, bucket: Bucket, index: Index, folder: RunFolder) -> None:
+        self.count, self.files = 0, index.files()
+        self._bucket, self._index, self._folder = bucket, index, folder
+        self._held = ExitStack()
+        self._locked = self._new = not folder.exists()
+
+    def run(self, selector: str, snapshots: bool) -> None:
+        folder = self._folder
+        if not self._new:
+            self._index.is_ahead_of(folder, history_of(folder.attempts()), self._bucket)
+            if selector != EVERYTHING and folder.lock.is_held():
+                return  # Its writer is here, so nothing is newer.
+        with self._held:
+            self._get_records()
+            self._get_checkpoints(selector)
+            if snapshots or selector == EVERYTHING:
+                for snapshot in checkpoints_in(folder, self.files, SNAPSHOTS):
+                    if not snapshot.path.exists():
+                        self._get_whole(snapshot)
+
+    def _get_records(self) -> None:
+        paths = [path for path in self.files if path.split("/")[0] not in (CHECKPOINTS, SNAPSHOTS)]
+        wanted = [path for path in paths if self._is_newer(path)]
+        if not self._new and all(path.startswith(f"{PINS}/") for path in wanted):
+            return  # This copy is the current one, so a pin that it lacks was taken off.
+        order = {name: number for number, name in enumerate(_LAST_NAMES, 1)}
+        for path in sorted(wanted, key=lambda path: (order.get(Path(path).name, 0), path)):
+            try:
+                self._get(path, self._folder.inside(path))
+            except DamageError as error:
+                if Path(path).name in order or read_index(self._bucket, self._index.name, self._index) != self._index:
+                    raise
+                notice(f"warning: going on without a file: {error}")
+
+    def _is_newer(self, path: str) -> bool:
+        local = self._folder.inside(path)
+        try:
+            return not local.exists() or progress_of(local) < self.files[path].progress
+        except DamageError:
+            return True
+
+    def _get_checkpoints(self, selector: str) -> None:
+        folder = self._folder
+        remote = checkpoints_in(folder, self.files)
+        branch = lineage.branch_checkpoints(folder.branch(), {*remote, *folder.all_checkpoints()})
+        if not self._get_newest_good(branch) and branch and self._new:
+            raise DamageError(f"run {self._index.name!r} has no good checkpoint left in {self._bucket}")
+        if selector.isdigit():
+            self._get_newest_good([one for one in branch if one.step <= int(selector)])
+        policy = Retention(**folder.attempts()[-1].retention)
+        best = ranked(branch, scores_of(folder, policy.best_metric, branch), policy.best_mode)[:1]
+        for checkpoint in remote if selector == EVERYTHING else best:  # Without the best, RUN@best would be wrong.
+            if not checkpoint.path.exists():
+                self._get_whole(checkpoint)
+
+    def _get_newest_good(self, checkpoints: Sequence[Checkpoint]) -> bool:
+        for checkpoint in reversed(checkpoints):
+            if (_is_intact(checkpoint) or self._get_whole(checkpoint)) and read_meta(checkpoint.path).get("finite"):
+                return True
+        return False
+
+    def _get_whole(self, checkpoint: Checkpoint) -> bool:
+        """A checkpoint or a snapshot appears with all of its files, or not at all."""
+        unit = relative(self._folder, checkpoint.path)
+        if not (paths := parts_of(unit, self.files)):
+            return False
+        self._lock()
+        hidden = checkpoint.path.with_name(f".{checkpoint.path.name}.tmp")
+        remove_path(hidden)
+        try:
+            for path in paths:
+                self._get(path, hidden / Path(path).relative_to(unit))
+            remove_path(checkpoint.path)
+            hidden.rename(checkpoint.path)
+            sync_folder(checkpoint.path.parent)
+        except DamageError as error:
+            notice(f"warning: passing over a damaged checkpoint: {error}")
+            return False
+        finally:
+            shutil.rmtree(hidden, ignore_errors=True)
+        return True
+
+    def _get(self, path: str, target: Path) -> None:
+        self._lock()
+        pieces = self.files[path].pieces
+        keys = [self._index.key(path, piece) for piece in pieces]
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(target) as temporary, open(temporary, "wb") as file:
+            for key, piece, data in zip(keys, pieces, self._bucket.read_many(keys), strict=True):
+                if data is None or not piece.matches(data):
+                    raise DamageError(f"{self._bucket}/{key} {'is missing' if data is None else 'fails its checksum'}")
+                file.write(data)
+        self.count += 1
+
+    def _lock(self) -> None:
+        """Only before the first change, since a run that is locked looks live to other launches."""
+        if not self._locked:
+            lock = self._folder.lock
+            if not lock.acquire():
+                raise UsageError(f"run {self._index.name!r} is live, and a run has one writer at a time")
+            self._held.callback(lock.release)
+            self._locked = True
+
+
+def _is_intact(checkpoint: Checkpoint) -> bool:
+    try:
+        verify_checkpoint(checkpoint.path)
+    except (DamageError, NotFoundError):
+        return False
+    return True

@@ -1,0 +1,39 @@
+"""Sending every run of a root to a bucket, and fetching one whole."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from milepost.core.errors import MilepostError, NotFoundError
+from milepost.core.store.folder import own_run_names
+from milepost.core.store.names import check_run_name
+from milepost.observers.bucket.client import Bucket, BucketError
+from milepost.observers.bucket.download import EVERYTHING, download
+from milepost.observers.bucket.index import read_index
+from milepost.observers.bucket.upload import RunUpload
+
+
+@dataclass(frozen=True)
+class Sent:
+    name: str
+    error: str | None = None
+
+
+def send_root(root: Path, bucket: Bucket) -> list[Sent]:
+    """Raises only if the bucket fails; a run's own trouble is in its result."""
+    bucket.read("index.json")  # A wrong address is an error even for an empty root.
+    results = []
+    for name in own_run_names(root):
+        try:
+            RunUpload(root / check_run_name(name), bucket).update()
+            results.append(Sent(name))
+        except BucketError:
+            raise
+        except (MilepostError, OSError) as error:
+            results.append(Sent(name, str(error)))
+    return results
+
+
+def fetch_run(root: Path, bucket: Bucket, name: str) -> None:
+    if (index := read_index(bucket, check_run_name(name))) is None:
+        raise NotFoundError(f"there is no run {name!r} in {bucket}")
+    download(bucket, index, root, EVERYTHING)

@@ -1,0 +1,1 @@
+"""Outlets that forward points and pictures to W&B and TensorBoard."""

@@ -1,0 +1,237 @@
+"""Making MongoDB equal to a run folder: the one code path of the live mirror and of `milepost sync`.
+
+Writers take no lock, so a killed one holds nobody up. Points and files are immutable and uniquely keyed. All else
+follows from the folder, and each writer looks at the folder again when it is done, so the last one leaves the truth.
+"""
+
+import secrets
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from bson import ObjectId
+from pymongo.errors import DuplicateKeyError
+
+from milepost.core.errors import DamageError, MilepostError
+from milepost.core.store.folder import own_run_names
+from milepost.core.store.records import RUNNING, Artifact, Attempt, JournalId
+from milepost.observers.mongo import display, schema
+from milepost.observers.mongo.address import Address
+from milepost.observers.mongo.chunks import ChunkWriter
+from milepost.observers.mongo.connection import Document, Store, connect, explained
+from milepost.observers.mongo.files import FileWriter
+from milepost.observers.mongo.folder_view import FolderView
+from milepost.observers.mongo.metrics import MetricWriter
+from milepost.observers.mongo.overview import Overview
+from milepost.observers.mongo.records import RecordWriter
+
+_COLUMNS = {"run_name": "info.run_name", "step": "info.step"}
+_MAX_PASSES = 3
+# The server rewrites a whole `metrics` document to add one point, which costs more than all else in a pass.
+# So while a run trains, a redraw is followed by passes without one: the more there is to draw, the more of them.
+_POINTS_PER_REST = 2000
+_MAX_REST = 14
+
+
+@dataclass(frozen=True)
+class Synced:
+    """What became of one run. A damaged run may have both an id, for its intact part, and an error."""
+
+    name: str
+    id: int | None
+    error: str | None = None
+
+
+def sync_root(root: Path, address: Address) -> list[Synced]:
+    """Mirror every run under `root`. Raises only if the database fails; a run's own trouble is in its result."""
+    database = connect(address)
+    results = []
+    with database.client, explained(address):
+        database.runs.find_one({}, {"_id": True})  # A wrong address is an error even for an empty root.
+        for name in own_run_names(root):
+            run = RunSync(root / name, database)
+            try:
+                results.append(Synced(name, run.sync()))
+            except (MilepostError, OSError) as error:
+                results.append(Synced(name, run.id, str(error)))
+            except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
+                results.append(Synced(name, run.id, f"{root / name} has a malformed record: {error!r}"))
+    return results
+
+
+class RunSync:
+    """Mirrors one run. Keep it between calls to `sync`, and each call sends only what is new."""
+
+    def __init__(self, path: Path, database: Store) -> None:
+        self.id: int | None = None
+        self._database = database
+        self._folder = FolderView(path)
+        self._overview = Overview()
+        self._writer: _Writer | None = None
+        self._metrics: MetricWriter | None = None
+        self._rest = 0
+
+    def sync(self) -> int:
+        """Returns the run's id. Damage is raised once all that is intact has been sent."""
+        fingerprint = self._folder.fingerprint()
+        for _ in range(_MAX_PASSES):
+            self.id = self._pass(fingerprint)
+            # A run that is still training has later passes to come, which mend whatever this one left stale.
+            if self._folder.is_still_training() or fingerprint == (fingerprint := self._folder.fingerprint()):
+                break
+        assert self.id is not None
+        if damage := self._damage():
+            raise DamageError(f"{'; '.join(damage[:3])}. The rest of the run is in the database.")
+        return self.id
+
+    def _pass(self, fingerprint: str) -> int:
+        folder, runs = self._folder, self._database.runs
+        uid = folder.manifest().uid
+        found = runs.find_one(
+            {"milepost.uid": uid}, ["status", "milepost.format", "milepost.writer", "milepost.fingerprint"]
+        )
+        stored = found["milepost"] if found else {}
+        if found:
+            schema.check_format(stored, f"run {found['_id']} in MongoDB")
+            if stored.get("fingerprint") == fingerprint and not folder.lock.is_held():
+                return int(found["_id"])
+        else:
+            schema.create_indexes(self._database)
+        # What a writer remembers holds only while it finishes every pass, and nobody else writes.
+        writer, self._writer = self._writer, None
+        fresh = writer is None or writer.token != stored.get("writer")
+        if writer is None or fresh:
+            writer = _Writer(self._database, folder, uid)
+        folder.refresh()
+        fields = writer.send()
+        run_id = found["_id"] if found else self._create(uid, fields)
+
+        self._metrics = self._metrics or MetricWriter(self._database, uid)
+        resting = not fresh and self._rest > 0 and folder.is_still_training()
+        self._rest -= resting
+        listed = writer.listed if resting else self._draw(self._metrics, run_id, verify=fresh)
+        fields["info"]["metrics"] = listed
+        self._add_tags(run_id, writer)
+        complete = not (resting or writer.files.damage or any(reader.damage for reader in folder.readers.values()))
+        writer.update_run(run_id, {**fields, "milepost.fingerprint": fingerprint if complete else None})
+        if listed != writer.listed and self._metrics.remove_others(run_id) and folder.is_still_training():
+            # One of them may have been new, from a writer with a later view, which has to look again.
+            runs.update_one({"_id": run_id}, {"$unset": {"milepost.writer": True}})
+        writer.listed, self._writer = listed, writer
+        return int(run_id)
+
+    def _draw(self, metrics: MetricWriter, run_id: int, *, verify: bool) -> list[Document]:
+        self._overview.update(self._folder.branch(), self._folder.readers)
+        curves = self._overview.curves()
+        self._rest = min(sum(len(curve.steps) for curve in curves.values()) // _POINTS_PER_REST, _MAX_REST)
+        return metrics.send(run_id, curves, verify=verify)
+
+    def _damage(self) -> list[str]:
+        journals = [message for reader in self._folder.readers.values() for message in reader.damage]
+        return [*journals, *(self._writer.files.damage if self._writer else ())]
+
+    def _create(self, uid: str, fields: Document) -> int:
+        runs = self._database.runs
+        if not runs.find_one({"milepost.uid": {"$exists": True}}, {"_id": True}):
+            self._add_columns()
+        document: Document = {"milepost": {"uid": uid}, "experiment": {}, "omniboard": {"tags": []}}
+        for path, value in fields.items():
+            parent, _, key = path.rpartition(".")
+            if value is not None:
+                (document[parent] if parent else document)[key] = value
+        while not (found := runs.find_one({"milepost.uid": uid}, {"_id": True})):
+            # As stock Sacred does, so that both can share a database; but an id that is text does not stop us.
+            last = runs.find_one({"_id": {"$type": "number"}}, {"_id": True}, sort=[("_id", -1)])
+            run_id = max(int(last["_id"]), 0) + 1 if last else 1
+            try:
+                runs.insert_one({"_id": run_id, **document})
+            except DuplicateKeyError as error:
+                if not {"_id", "milepost.uid"} >= set((error.details or {}).get("keyPattern", ())):
+                    raise
+        return int(found["_id"])
+
+    def _add_columns(self) -> None:
+        columns = self._database["omniboard.custom.columns"]
+        present = set(columns.distinct("name"))
+        new = {name: path for name, path in _COLUMNS.items() if name not in present}
+        schema.insert_missing(
+            columns, [{"_id": schema.derived_id(name), "name": name, "config_path": new[name]} for name in new]
+        )
+
+    def _add_tags(self, run_id: int, writer: "_Writer") -> None:
+        for tag in display.tags_of(self._folder.attempts()[-1].config):
+            if tag not in writer.tags:
+                # Each is added once in the run's life, so a tag that was removed in Omniboard stays removed.
+                change = {"$addToSet": {"omniboard.tags": tag, "milepost.tags": tag}}
+                self._database.runs.update_one({"_id": run_id, "milepost.tags": {"$ne": tag}}, change)
+                writer.tags.add(tag)
+
+
+class _Writer:
+    """Sends what the database lacks, and remembers what it has."""
+
+    def __init__(self, database: Store, folder: FolderView, uid: str) -> None:
+        self.token = secrets.token_hex(8)
+        self.files = FileWriter(database, folder, uid)
+        self.tags: set[str] = set()
+        self.listed: list[Document] | None = None
+        self._database, self._folder, self._uid = database, folder, uid
+        self._records = RecordWriter(database, uid)
+        self._chunks: dict[JournalId, ChunkWriter] = {}
+        self._attempts: list[Attempt] | None = None
+        self._artifacts: list[Artifact] | None = None
+        self._file_ids: dict[str, ObjectId] = {}
+        self._described: Document = {}
+        self._info: Document = {}
+        self._written: Document = {}
+
+    def send(self) -> Document:
+        """Send points, files and records, in that order. Returns the fields of the `runs` document."""
+        folder = self._folder
+        attempts, artifacts = folder.attempts(), folder.all_artifacts()
+        self._records.check_same_history(attempts)
+        for journal, reader in folder.readers.items():
+            if journal not in self._chunks:
+                key = schema.journal_key(self._uid, journal)
+                self._chunks[journal] = ChunkWriter(self._database, key, self._database[schema.JOURNALS].find_one(key))
+            self._chunks[journal].send(reader)
+        if artifacts is not self._artifacts:
+            self._file_ids = self.files.send_artifacts(artifacts)
+            self._records.send_artifacts(artifacts, self._file_ids)
+        if artifacts is not self._artifacts or attempts is not self._attempts:
+            self._described.update(display.describe_artifacts(folder.artifacts(), self._file_ids))
+        if attempts is not self._attempts:
+            self._described["experiment.sources"] = list(map(self.files.send_sources, attempts))[-1]
+            self._records.send_attempts(attempts)
+            self._described.update(display.describe_attempts(folder.manifest(), attempts))
+            self._info = display.displayable(attempts[-1].info)
+        self._attempts, self._artifacts = attempts, artifacts
+        name, step = display.text(folder.name), folder.step()
+        return {
+            **self._described,
+            "heartbeat": display.date(time.time() if attempts[-1].status == RUNNING else folder.last_sign_of_life()),
+            "captured_out": display.output_tail([folder.output_path(one.attempt) for one in folder.branch()]),
+            "info": {"run_name": name, "step": step, **self._info, "metrics": []},
+            "milepost.format": schema.FORMAT,
+            "milepost.name": name,
+            "milepost.step": step,
+            "milepost.folder": display.text(str(folder.path)),
+            "milepost.checkpoints": [{"attempt": one.attempt, "step": one.step} for one in folder.all_checkpoints()],
+            "milepost.pins": [position._asdict() for position in sorted(folder.pinned())],
+        }
+
+    def update_run(self, run_id: int, fields: Document) -> None:
+        """Send the fields that changed; or all, if another writer has come between."""
+        changed = {key: value for key, value in fields.items() if self._written.get(key, ...) != value}
+        where = {"_id": run_id, "milepost.uid": self._uid}
+        if not self._written or not self._update({**where, "milepost.writer": self.token}, changed):
+            self._update(where, fields)
+        self._written = fields
+
+    def _update(self, where: Document, fields: Document) -> bool:
+        # A new token each time: a server that crashes may forget its last writes, and then has an older one.
+        self.token = secrets.token_hex(8)
+        change: Document = {"$set": {**fields, "milepost.writer": self.token}}
+        if fields.get("stop_time", ...) is None:  # Sacred's tools expect a date or no such field.
+            change["$unset"] = {"stop_time": change["$set"].pop("stop_time")}
+        return bool(self._database.runs.update_one(where, change).matched_count)

@@ -1,0 +1,30 @@
+"""The size of each module."""
+
+from typing import Any
+
+from milepost.core.callbacks.modules import modules_of
+from milepost.core.checkpoint.shards import local
+from milepost.core.ranks.group import place
+from milepost.core.training.callback import Callback
+
+
+class ParamCountCallback(Callback):
+    """Prints and logs `param_count/<module>/{total,trainable}`; this rank's share goes under `system/`."""
+
+    steers = False
+
+    def on_train_begin(self, model: Any, iteration: int = 0) -> None:
+        parts = []
+        for name, module in modules_of(model).items():
+            parameters = list(module.parameters())
+            total = sum(p.numel() for p in parameters)
+            trainable = sum(p.numel() for p in parameters if p.requires_grad)
+            own = sum(local(p).numel() for p in parameters)
+            if iteration == 0:  # A resumed run must have the same points as an unbroken one.
+                self.log(f"param_count/{name}/total", total)
+                self.log(f"param_count/{name}/trainable", trainable)
+            self.log(f"system/param_count/{name}/local", own)
+            remark = "" if trainable == total else f" ({trainable:,} trainable)" if trainable else " (frozen)"
+            parts.append(f"{name} {total:,}{remark}")
+        if not place()[0]:
+            print(f"parameters: {', '.join(parts)}")

@@ -1,0 +1,147 @@
+"""Progress on the console: a bar on a terminal, plain lines elsewhere."""
+
+import sys
+import time
+import warnings
+from contextlib import suppress
+from typing import Any
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from milepost.core.callbacks.periodic import PeriodicCallback
+from milepost.core.callbacks.settings import checked, trainer_setting
+from milepost.core.training.config import PositiveInt
+
+BUILT_IN_FIELDS = ("step", "rate", "eta")
+_REDRAW_SECONDS = 0.1
+
+
+class ProgressCallback(PeriodicCallback):
+    """Shows the step, the rate, the time left and what is logged with `prog_bar=True`.
+
+    On a terminal this is one line on stderr, with prints above it. Otherwise a line goes to stdout every
+    `every_n` steps, at the last step and after each validation.
+    """
+
+    _clock = staticmethod(time.monotonic)
+    _first_rank_only = True
+
+    @checked
+    def __init__(self, every_n: PositiveInt | None = None) -> None:
+        super().__init__(every_n)
+        self._live: Live | None = None
+        self._metrics: dict[str, float] = {}
+        self._collisions: set[str] = set()
+        self._first_step = self._step = 0
+        self._began: float | None = None
+        self._stepped = self._drawn = 0.0
+
+    def on_train_begin(self, model: Any, iteration: int = 0) -> None:
+        self._close()
+        self._first_step = self._step = iteration
+        self._began = self._stepped = self._clock()
+        console = Console(file=sys.stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+        if _is_terminal(sys.stderr) and console.is_interactive:
+            # No refresh thread: it would compete for the GIL, and a data worker could fork while it holds a lock.
+            # A stdout that goes to a file must keep going there.
+            self._live = Live(console=console, auto_refresh=False, redirect_stdout=_is_terminal(sys.stdout))
+            with suppress(OSError):
+                self._live.start()
+            self._show()
+
+    def on_training_step_end(
+        self, model: Any, data_batch: Any = None, output_batch: Any = None, loss_dict: Any = None, iteration: int = 0
+    ) -> None:
+        self._step, self._stepped = iteration, self._clock()
+        if self._began is None:
+            self._first_step, self._began = iteration, self._stepped
+        due = self._due(iteration) and not self._validates_at(iteration)  # Validation prints a line of its own.
+        if due or (self._live is not None and self._stepped - self._drawn >= _REDRAW_SECONDS):
+            self._read_metrics(wait=due)
+            self._show()
+
+    def on_validation_end(self, model: Any, iteration: int = 0, idx: int = 0) -> None:
+        self._step, shown = iteration, dict(self._metrics)
+        self._read_metrics(wait=True)
+        if idx == 0 or self._metrics != shown:
+            self._show()
+
+    def on_train_end(self, model: Any, iteration: int = 0) -> None:
+        self._close()
+
+    def on_app_end(self, model: Any, iteration: int = 0) -> None:
+        self._close()
+
+    def _validates_at(self, iteration: int) -> bool:
+        every = trainer_setting(self.config, "validation_iter")
+        return bool(every) and (iteration % every == 0 or iteration == trainer_setting(self.config, "max_iter"))
+
+    def _read_metrics(self, wait: bool) -> None:
+        """Take the latest values; those on an accelerator only if we may `wait` for it."""
+        for name, value in ({} if self.trainer is None else self.trainer._progress_metrics).items():
+            if name in BUILT_IN_FIELDS:
+                if name not in self._collisions:
+                    self._collisions.add(name)
+                    warnings.warn(
+                        f"the progress bar has a field {name!r} of its own, so the metric {name!r} is not shown "
+                        "there. Log it under another name.",
+                        stacklevel=2,
+                    )
+            elif wait or getattr(value, "is_cpu", True):
+                self._metrics[name] = float(value)
+
+    def _describe(self) -> str:
+        total = trainer_setting(self.config, "max_iter")
+        fields = [f"step {self._step}" if total is None else f"step {self._step}/{total}"]
+        steps = self._step - self._first_step
+        if self._began is not None and steps > 0 and self._stepped > self._began:
+            rate = steps / (self._stepped - self._began)
+            fields.append(f"{rate:.1f} steps/s" if rate >= 1 else f"{1 / rate:.1f} s/step")
+            if total is not None:
+                fields.append(f"ETA {_duration(max(total - self._step, 0) / rate)}")
+        fields += [f"{name}={value:.4g}" for name, value in self._metrics.items()]
+        return "".join(char if char.isprintable() else " " for char in "  ".join(fields))
+
+    def _show(self) -> None:
+        with suppress(OSError, UnicodeError):  # A closed pipe or a lost terminal must not end training.
+            if self._live is None:
+                print(self._describe(), flush=True)
+            else:
+                self._drawn = self._clock()
+                self._live.update(self._bar(self._live.console), refresh=True)
+
+    def _bar(self, console: Console) -> Text:
+        words, columns = self._describe(), console.width
+        total = trainer_setting(self.config, "max_iter")
+        line = Text(no_wrap=True, end="")
+        if total:
+            width = max(8, min(30, columns - len(words) - 2))
+            done = min(width * self._step // total, width)
+            full, empty = "#-" if console.options.ascii_only else "━─"
+            line.append(full * done, "green").append(empty * (width - done) + " ", "dim")
+        line.append(words).truncate(columns - 1, overflow="crop" if console.options.ascii_only else "ellipsis")
+        return line
+
+    def _close(self) -> None:
+        if self._live is None:
+            return
+        self._show()
+        live, self._live = self._live, None
+        with suppress(OSError):
+            try:
+                sys.stdout.flush()  # The bar holds back a print that has no newline yet.
+                sys.stderr.flush()
+            finally:
+                live.stop()
+
+
+def _is_terminal(stream: Any) -> bool:
+    return hasattr(stream, "isatty") and stream.isatty()
+
+
+def _duration(seconds: float) -> str:
+    minutes, second = divmod(round(seconds), 60)
+    hours, minute = divmod(minutes, 60)
+    return f"{hours}:{minute:02}:{second:02}"

@@ -1,0 +1,117 @@
+"""How close samples are to the real images: Fréchet distance (FD) in pixels or features, and class accuracy."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional as F
+from torch.utils.data import Subset
+
+from milepost.core.data.images import spread
+from milepost.core.data.sources import reference_images
+from milepost.core.errors import UsageError
+from milepost.core.networks.denoiser import NO_LABEL
+from milepost.core.rng import private_rng
+from milepost.observers.features import feature_model, features_label
+
+_PIXEL_VALUES = 1024
+_READ_AT_ONCE = 64
+_SVM_IMAGES = 2000
+_SVM_CLASSES = 100  # It fits one classifier for each pair of classes.
+
+
+def frechet_distance(a: Any, b: Any) -> float:
+    """‖μa − μb‖² + tr(Σa + Σb − 2·(Σa·Σb)^½) between two sets of images or vectors; NaN if any is not finite."""
+    a, b = _rows(a), _rows(b)
+    if min(len(a), len(b)) < 2:
+        raise UsageError(f"FD needs at least 2 samples on each side, not {len(a)} and {len(b)}")
+    if a.shape[1] != b.shape[1]:
+        raise UsageError(f"FD needs samples of one size, but these have {a.shape[1]} and {b.shape[1]} values")
+    if not (np.isfinite(a).all() and np.isfinite(b).all()):
+        return math.nan
+    # With Σ = RᵀR, the trace of the root is the sum of the singular values of Ra·Rbᵀ. Unlike a matrix square root,
+    # this is exact for singular covariances, and some pixels of the digits never change.
+    root_a, root_b = _covariance_root(a), _covariance_root(b)
+    spread = np.square(root_a).sum() + np.square(root_b).sum() - 2 * np.linalg.norm(root_a @ root_b.T, "nuc")
+    return max(float(np.square(a.mean(axis=0) - b.mean(axis=0)).sum() + spread), 0.0)
+
+
+def fd_name(features: str | None) -> str:
+    """The metric that holds the Fréchet distance in these features, or in pixels."""
+    return "eval/fd" if features is None else f"eval/fd_{features_label(features)}"
+
+
+class QualityScorer:
+    """Scores samples against up to `num_real` images from all over a data set, which it reads at the first score."""
+
+    def __init__(
+        self, dataset: Any, num_real: int = 5000, features: str | None = None, device: torch.device | str = "cpu"
+    ) -> None:
+        self._dataset, self._num_real = dataset, num_real
+        self._spaces: dict[str, Callable[[Tensor], Tensor]] = {fd_name(None): _pixels}
+        if features is not None:
+            self._spaces[fd_name(features)] = partial(feature_model(features), device=device)
+
+    def __call__(self, images: Any, labels: Any = None) -> dict[str, float]:
+        """The distances and, given labels, `eval/class_accuracy`: how often an SVM sees the class asked for."""
+        points = {name: _rows(embed(torch.as_tensor(images))) for name, embed in self._spaces.items()}
+        scores = {name: frechet_distance(points[name], real) for name, real in self._real[0].items()}
+        if labels is not None and self._classifier is not None:
+            samples = points[fd_name(None)]
+            finite = np.isfinite(samples).all(axis=1)  # The other samples count as wrong.
+            wanted = torch.as_tensor(labels).cpu().numpy()[finite]
+            right = (self._classifier.predict(samples[finite]) == wanted).sum() if finite.any() else 0
+            scores["eval/class_accuracy"] = float(right / len(samples))
+        return scores
+
+    @cached_property
+    def _real(self) -> tuple[dict[str, Tensor], Tensor]:
+        """The real images in each space, and their labels. Only a few are ever held at their full size."""
+        chosen = list(spread(len(self._dataset), self._num_real))
+        points: dict[str, list[Tensor]] = {name: [] for name in self._spaces}
+        classes = []
+        with private_rng(0):  # A data set may augment.
+            for start in range(0, len(chosen), _READ_AT_ONCE):
+                part = Subset(self._dataset, chosen[start : start + _READ_AT_ONCE])
+                images, labels = reference_images(part, len(part))
+                labels = torch.full((len(images),), NO_LABEL) if labels is None else labels
+                classes.append(labels if labels.ndim == 1 else labels.argmax(dim=1))
+                for name, embed in self._spaces.items():
+                    points[name].append(embed(images))
+        return {name: torch.cat(parts) for name, parts in points.items()}, torch.cat(classes)
+
+    @cached_property
+    def _classifier(self) -> Any:
+        points, labels = self._real
+        labelled = (labels != NO_LABEL).nonzero().flatten()
+        # At random, since an even stride could fall in step with labels that cycle.
+        chosen = labelled[np.sort(np.random.default_rng(0).permutation(len(labelled))[:_SVM_IMAGES])]
+        if not 2 <= len(labels[chosen].unique()) <= _SVM_CLASSES:
+            return None
+        from sklearn.svm import SVC  # Slow to import.
+
+        # Without a seed of its own, fitting would draw one from NumPy's global generator.
+        return SVC(random_state=0).fit(_rows(points[fd_name(None)][chosen]), labels[chosen].numpy())
+
+
+def _pixels(images: Tensor) -> Tensor:
+    """The images, halved by averaging until each has at most `_PIXEL_VALUES` values: the cost is cubic in them."""
+    while images.ndim == 4 and images.shape[1:].numel() > _PIXEL_VALUES and images.shape[2:].numel() > 1:
+        images = F.adaptive_avg_pool2d(images.float(), (math.ceil(images.shape[2] / 2), math.ceil(images.shape[3] / 2)))
+    return images
+
+
+def _covariance_root(rows: NDArray[np.float64]) -> NDArray[np.float64]:
+    return np.asarray(np.linalg.qr(rows - rows.mean(axis=0), mode="r")) / math.sqrt(len(rows) - 1)
+
+
+def _rows(samples: Any) -> NDArray[np.float64]:
+    if isinstance(samples, torch.Tensor):
+        samples = samples.detach().cpu().double().numpy()
+    array = np.asarray(samples, dtype=np.float64)
+    return array.reshape(len(array), math.prod(array.shape[1:]))
