@@ -1,0 +1,1 @@
+"""Reading runs, from a folder or from MongoDB, and making sense of them."""
