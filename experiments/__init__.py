@@ -1,0 +1,1 @@
+"""One short Sacred script per method, and the launcher they share."""

@@ -1,0 +1,120 @@
+"""`milepost.start`: the run writer for a loop of one's own."""
+
+import os
+import shlex
+import sys
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, Literal
+
+from milepost.core.errors import UsageError
+from milepost.core.ranks import group
+from milepost.core.run.active_run import ActiveRun
+from milepost.core.run.exactness import make_deterministic
+from milepost.core.run.launch import Launch, this_command
+from milepost.core.run.naming import automatic_name
+from milepost.core.run.run_writer import open_writer
+from milepost.core.store.files import StrPath
+from milepost.core.store.folder import resolve_root
+from milepost.core.store.plain import to_plain
+from milepost.core.store.records import Retention
+from milepost.core.store.references import LATEST, parse_reference
+from milepost.core.training.config import Count, PositiveFloat, PositiveInt, Section
+from milepost.core.training.config_checks import validated
+from milepost.observers.outlets import mirrors, restorer_for
+
+
+class _Saving(Section):
+    save_every: PositiveInt | None
+    save_minutes: PositiveFloat | None
+    keep_last: PositiveInt | None
+    keep_every: PositiveInt | None
+    keep_best: Count
+    keep_first: bool
+    best_metric: str | None
+    best_mode: Literal["min", "max"]
+
+
+def start(
+    name: str | None = None,
+    config: Any = None,
+    state: Mapping[str, Any] | None = None,
+    *,
+    root: StrPath | None = None,
+    mongo: str | None = None,
+    bucket: str | None = None,
+    save_every: int | None = None,
+    save_minutes: float | None = None,
+    keep_last: int | None = None,
+    keep_every: int | None = None,
+    keep_best: int = 1,
+    keep_first: bool = True,
+    best_metric: str | None = None,
+    best_mode: Literal["min", "max"] = "min",
+    may_change: Iterable[str] = (),
+    fork: StrPath | None = None,
+    rewind: int | str | None = None,
+    deterministic: bool = False,
+    alone: bool = False,
+) -> ActiveRun:
+    """Start the run `name`, or resume it and restore `state`. Use the result in a `with` block.
+
+    `state` maps names to anything with `state_dict` and `load_state_dict`. A resume with another `config` is
+    refused, except for the dotted keys in `may_change`. `fork="a@500"` starts a new run from another's checkpoint,
+    and `rewind=500` takes this one back; repeating either call continues the branch that it began.
+    With `bucket="s3://…"` the run is mirrored there, and resumed from there if this machine lacks it.
+    Under torchrun every rank calls this, and they share one run; with `alone`, the run is this process's own.
+    """
+    saving = validated(
+        _Saving,
+        {
+            "save_every": save_every,
+            "save_minutes": save_minutes,
+            "keep_last": keep_last,
+            "keep_every": keep_every,
+            "keep_best": keep_best,
+            "keep_first": keep_first,
+            "best_metric": best_metric,
+            "best_mode": best_mode,
+        },
+    )
+    stored = to_plain({} if config is None else config, "the config")
+    if not isinstance(stored, dict):
+        raise UsageError(f"config must be a dict, a dataclass or a namespace, not a {type(config).__name__}")
+    if state is not None and (not isinstance(state, Mapping) or hasattr(state, "state_dict")):
+        raise UsageError(f"state must be a dict such as {{'model': model}}, not a {type(state).__name__}")
+    experiment = Path(sys.argv[0]).stem if sys.argv[0].endswith(".py") else "run"
+    company = group.alone if alone else nullcontext
+    command = shlex.join(this_command())
+    if name is None:
+        with company():
+            name = os.environ.get("MILEPOST_RUN") or automatic_name(resolve_root(root), experiment, stored)
+        command = f"MILEPOST_RUN={shlex.quote(name)} {command}"  # The bare command would start another run.
+    launch = Launch(
+        name=name,
+        resume_command=command,
+        root=resolve_root(root),
+        config=stored,
+        experiment=experiment,
+        free_keys=(may_change,) if isinstance(may_change, str) else tuple(may_change),
+        fork=None if fork is None else os.fspath(fork),
+        rewind=None if rewind is None else parse_reference(f"{name}@{rewind}").selector,
+        save_every=saving.save_every,
+        save_minutes=saving.save_minutes,
+        retention=Retention(**saving.model_dump(exclude={"save_every", "save_minutes"})),
+    )
+    if deterministic:
+        make_deterministic()
+    restorer = restorer_for(bucket)
+    outlets = mirrors(mongo, restorer)
+    with company():
+        if restorer and not restorer.run(launch.root, name, launch.rewind or LATEST) and launch.fork is not None:
+            restorer.reference(launch.root, launch.fork, snapshots=True)
+        writer = open_writer(launch, outlets).__enter__()
+        try:
+            writer.begin({} if state is None else state)
+        except BaseException:
+            writer.__exit__(*sys.exc_info())
+            raise
+    return ActiveRun(writer)

@@ -1,0 +1,61 @@
+"""The commands that use a checkpoint: `sample` and `export`. They find it before torch is imported, which is slow."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from milepost.cli.options import Reference, Root, root_of
+from milepost.cli.output import say, warn
+from milepost.core.errors import UsageError
+
+
+def sample(
+    context: typer.Context,
+    reference: Reference,
+    n: Annotated[int, typer.Option("--n", "-n", min=1, help="How many images.")] = 160,
+    out: Annotated[
+        Path, typer.Option("--out", "-o", help="An .npz of images and labels, or a .png with a grid of the first.")
+    ] = Path("samples.png"),
+    seed: Annotated[int, typer.Option(min=0, help="Chooses the noise.")] = 0,
+    steps: Annotated[int | None, typer.Option(min=1, help="The sampler's steps. Default: as configured.")] = None,
+    weights: Annotated[
+        str | None, typer.Option(metavar="NAME", help="net, teacher or an EMA's name. Default: the EMA, else net.")
+    ] = None,
+    root: Root = None,
+) -> None:
+    """Draw images from a checkpoint of a built-in method."""
+    from milepost.analysis.lookup import checkpoint_named
+
+    if out.suffix.lower() not in (".npz", ".png"):
+        raise UsageError(f"cannot write samples to {out}: the name must end in .npz or .png")
+    path = checkpoint_named(root_of(context, root), reference)
+
+    from milepost.analysis.sampling import sample_checkpoint, save_samples
+
+    samples = sample_checkpoint(path, n, seed, steps, weights)
+    save_samples(samples, out.expanduser())
+    if not samples.images.isfinite().all():
+        warn("warning: the samples have values that are not finite; the run may have diverged")
+    say(f"Wrote {out}, drawn with the {samples.weights} weights of step {samples.step}")
+
+
+def export(
+    context: typer.Context,
+    reference: Reference,
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="A .pth, .safetensors or .h5 file.")],
+    module: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Only this module. A .safetensors always holds one: by default the EMA."),
+    ] = None,
+    root: Root = None,
+) -> None:
+    """Convert a checkpoint for other tools, or pack it with its config and curves into one .h5 file."""
+    from milepost.analysis.lookup import checkpoint_named
+
+    path = checkpoint_named(root_of(context, root), reference)
+
+    from milepost.core.checkpoint.export import export_checkpoint
+
+    export_checkpoint(path, out.expanduser(), module)
+    say(f"Wrote {out} from {path}")

@@ -1,0 +1,63 @@
+"""The command that hands out the points of curves: `curves`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from milepost.cli.options import Root, root_of
+from milepost.cli.output import say
+from milepost.core.errors import UsageError
+
+
+def curves(
+    context: typer.Context,
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="The names or folders of the runs.")],
+    metrics: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--metric",
+            "-m",
+            metavar="PATTERN",
+            help="A name, a group (loss) or a glob ('*_beta'); may be repeated. Default: every metric.",
+        ),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option("--out", "-o", help="A .csv, .json or .h5 file. Default: print CSV.")
+    ] = None,
+    x: Annotated[
+        str, typer.Option("--x", metavar="step|images|time", help="Add the images seen or the seconds of training.")
+    ] = "step",
+    tails: Annotated[bool, typer.Option("--tails", help="Add the points that a resume or rewind abandoned.")] = False,
+    smooth: Annotated[
+        float, typer.Option(metavar="WEIGHT", help="Smooth exponentially: from 0 (not at all) to just under 1.")
+    ] = 0,
+    max_points: Annotated[
+        int | None, typer.Option(min=5, metavar="N", help="Thin each curve, keeping its spikes. Default: every point.")
+    ] = None,
+    root: Root = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of CSV.")] = False,
+) -> None:
+    """Write every point of curves as CSV, JSON or HDF5."""
+    from milepost.analysis.curve_files import check_suffix, write_csv, write_curves, write_json
+    from milepost.analysis.lookup import run_named
+    from milepost.analysis.tables import curves_of
+
+    if out is not None:
+        check_suffix(out)
+        if as_json and out.suffix.lower() != ".json":
+            raise UsageError(f"--json contradicts {out}, whose suffix chooses the format. Leave one of them out")
+    typed = {text: run_named(root_of(context, root), text) for text in runs}
+    by_name = {run.name: run for run in typed.values()}
+    named = by_name if len(by_name) == len(typed) else typed
+    if out is not None and any(out.expanduser().resolve() == Path(text).expanduser().resolve() for text in runs):
+        raise UsageError(f"{out} is the run itself. Choose another file for its curves")
+    found = curves_of(named, metrics or (), x=x, smooth=smooth, max_points=max_points, tails=tails, strict=True)
+    if out is not None:
+        write_curves(out.expanduser(), found, x, tails=tails)
+        say(f"Wrote {sum(len(curve) for _, curve in found):,} points to {out}")
+    elif as_json:
+        write_json(sys.stdout, found)
+    else:
+        write_csv(sys.stdout, found, x, tails=tails)

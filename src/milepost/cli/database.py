@@ -1,0 +1,79 @@
+"""The commands that carry runs into MongoDB or a bucket."""
+
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from milepost.cli.options import Json, Root, folder_root
+from milepost.cli.output import print_json, say, warn
+from milepost.core.errors import UsageError
+
+
+def sync(
+    context: typer.Context,
+    url: Annotated[
+        str,
+        typer.Argument(
+            metavar="URL",
+            envvar=["MILEPOST_MONGO_URL", "MILEPOST_BUCKET_URL"],
+            help="mongodb://…/db, host:port:db, or s3://bucket/prefix.",
+        ),
+    ],
+    fetch: Annotated[
+        str | None, typer.Option(metavar="RUN", help="Send nothing, but get all of this run from the bucket.")
+    ] = None,
+    root: Root = None,
+    json: Json = False,
+) -> None:
+    """Mirror every run under the root. It sends only what is missing, so it can be repeated or interrupted."""
+    address: Any
+    results: list[Any]
+    if url.lower().startswith("s3:"):
+        from milepost.observers.bucket.client import Bucket
+        from milepost.observers.bucket.sync import Sent, fetch_run, send_root
+
+        address, folder = Bucket(url), folder_root(context, root, must_exist=fetch is None)
+        if fetch is not None:
+            fetch_run(folder, address, fetch)
+            return print_json([vars(Sent(fetch))]) if json else say(f"{folder / fetch} is up to date with {address}")
+        results = send_root(folder, address)
+    elif fetch is not None:
+        raise UsageError("--fetch needs a bucket: milepost sync s3://BUCKET/PREFIX --fetch RUN")
+    else:
+        from milepost.observers.mongo.address import parse_address
+        from milepost.observers.mongo.sync import sync_root
+
+        address, folder = parse_address(url), folder_root(context, root, must_exist=True)
+        results = sync_root(folder, address)
+    if json:
+        print_json([vars(result) for result in results])
+    else:
+        say(f"{sum(result.error is None for result in results)} of {len(results)} runs in {folder} are in {address}")
+    for result in results:
+        if result.error is not None:
+            warn(f"error: run {result.name!r}: {result.error}")
+    raise typer.Exit(int(any(result.error for result in results)))
+
+
+def board(
+    context: typer.Context,
+    url: Annotated[
+        str | None,
+        typer.Argument(metavar="[URL]", envvar="MILEPOST_MONGO_URL", help="A database. Default: start a local one."),
+    ] = None,
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="Omniboard's port; 0 is any. Default: 9000 if it is free.")
+    ] = None,
+    root: Root = None,
+) -> None:
+    """Show the runs in Omniboard, on this machine only, and follow them until Ctrl-C."""
+    from milepost.observers.board.serve import serve
+    from milepost.observers.mongo.address import parse_address
+
+    def say_now(line: str) -> None:
+        say(line)
+        sys.stdout.flush()  # A pipe would hold the address back until the command ends.
+
+    address = None if url is None else parse_address(url)
+    serve(folder_root(context, root, must_exist=True), address, port, say_now, warn)

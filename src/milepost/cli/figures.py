@@ -1,0 +1,77 @@
+"""The commands that draw runs: `plot` and `report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from milepost.cli.options import Root, root_of
+from milepost.cli.output import say, warn
+from milepost.core.errors import NotFoundError
+
+Metrics = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--metric",
+        "-m",
+        metavar="PATTERN",
+        help="A name, a group (loss) or a glob ('*_beta'); may be repeated. "
+        "Default: losses, scores, grad norms, schedules and your own metrics.",
+    ),
+]
+
+
+def plot(
+    context: typer.Context,
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="The names or folders of the runs.")],
+    metrics: Metrics = None,
+    out: Annotated[Path, typer.Option("--out", "-o", help="A .png, .pdf or .svg file.")] = Path("curves.png"),
+    x: Annotated[str, typer.Option("--x", metavar="AXIS", help="step, images, or time without downtime.")] = "step",
+    smooth: Annotated[
+        float | None,
+        typer.Option(metavar="WEIGHT", help="Such as 0.9; 0 draws only the points. Default: local means if noisy."),
+    ] = None,
+    tails: Annotated[bool, typer.Option("--tails", help="Draw abandoned tails too.")] = False,
+    band: Annotated[bool, typer.Option("--band", help="Mean and range of runs that differ only in seed.")] = False,
+    log: Annotated[bool | None, typer.Option("--log/--linear", help="The y scale. Default: by the values.")] = None,
+    marks: Annotated[bool, typer.Option(help="Mark resumes, forks, checkpoints and CT stage changes.")] = True,
+    root: Root = None,
+) -> None:
+    """Draw curves: a panel per metric, a colour per run."""
+    from milepost.analysis.lookup import run_named
+
+    found = {name: run_named(root_of(context, root), name) for name in runs}
+
+    from milepost.analysis import plots
+
+    plots.figure_format(out)
+    figure = plots.plot(found, metrics or (), x=x, smooth=smooth, tails=tails, band=band, log=log, marks=marks)
+    plots.save_figure(figure, out.expanduser())
+    say(f"Wrote {out}")
+
+
+def report(
+    context: typer.Context,
+    runs: Annotated[
+        list[str] | None, typer.Argument(metavar="[RUN...]", help="The names or folders of the runs. Default: all.")
+    ] = None,
+    metrics: Metrics = None,
+    out: Annotated[Path, typer.Option("--out", "-o", help="An .html file.")] = Path("report.html"),
+    root: Root = None,
+) -> None:
+    """Write one HTML file with curves, samples, config differences, lineage and findings."""
+    from milepost.analysis.lookup import run_named
+    from milepost.analysis.runs import open_runs
+
+    place = root_of(context, root)
+    found = {name: run_named(place, name) for name in runs} if runs else dict(open_runs(place).items())
+    if not found:
+        raise NotFoundError(f"there are no runs in {open_runs(place).location}. Name another place with --root")
+
+    from milepost.analysis.report import write_report
+
+    reviews = write_report(found, out.expanduser(), metrics or ())
+    for summary in (one.summary for one in reviews if one.summary.error is not None):
+        warn(f"warning: cannot read run {summary.name!r}: {summary.error}")
+    count = sum(len(one.findings) for one in reviews)
+    say(f"Wrote {out}, with {count} finding{'' if count == 1 else 's'}")

@@ -1,0 +1,41 @@
+"""The options and arguments that several commands share."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from milepost.core.errors import NotFoundError, UsageError
+
+Root = Annotated[
+    str | None,
+    typer.Option(
+        "--root",
+        metavar="FOLDER|URL",
+        help="Where the runs are: a folder or a MongoDB URL. Default: MILEPOST_ROOT, else ./runs.",
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Reference = Annotated[
+    str, typer.Argument(metavar="REF", help="RUN (its latest checkpoint), RUN@STEP, RUN@best or a path.")
+]
+
+
+def root_of(context: typer.Context, root: str | None) -> str | None:
+    """The command's own `--root`, else the one before the command's name."""
+    return root or context.obj
+
+
+def folder_root(context: typer.Context, root: str | None, *, must_exist: bool = False) -> Path:
+    """The root, for a command that needs the run folders themselves."""
+    from milepost.core.store.folder import resolve_root
+    from milepost.observers.mongo.address import is_mongo_url
+
+    given = root_of(context, root)
+    if is_mongo_url(given or os.environ.get("MILEPOST_ROOT", "")):
+        raise UsageError(f"`milepost {context.info_name}` works on run folders, so --root must be a folder")
+    folder = resolve_root(given)
+    if must_exist and not folder.is_dir():
+        raise NotFoundError(f"there is no folder {folder}. Name the one that holds the runs with --root")
+    return folder

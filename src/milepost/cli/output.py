@@ -1,0 +1,105 @@
+"""Printing lines, tables and JSON, in which users' text stays text and credentials stay hidden."""
+
+import json
+import math
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from milepost.core.errors import notice
+from milepost.core.store.redaction import redact
+
+_STATUS_STYLES = {
+    "RUNNING": "cyan",
+    "COMPLETED": "green",
+    "INTERRUPTED": "yellow",
+    "FAILED": "red",
+    "DEAD": "red",
+    "UNREADABLE": "red",
+}
+_NUMBER_COLUMNS = ("step", "attempts", "points", "from", "to")
+_MAX_FOLDED_ROWS = 200  # Rich's layout is too slow for long lists.
+
+
+def printable(text: str) -> str:
+    """`text` without credentials, and with what a terminal would obey or cannot encode spelled out."""
+    text = redact(text)
+    if not text.isprintable():
+        text = "".join(one if one.isprintable() else one.encode("unicode_escape").decode() for one in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def say(line: str = "") -> None:
+    print(printable(line))
+
+
+def warn(line: str) -> None:
+    notice(printable(line))
+
+
+def brief(value: Any) -> str:
+    """A value for a table: nothing for None, and six digits of a float."""
+    return "" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def local_time(seconds: float | None) -> str:
+    try:
+        return "" if seconds is None else time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
+    except (OverflowError, OSError, ValueError):
+        return str(seconds)
+
+
+def print_json(data: Any) -> None:
+    """JSON has no NaN or infinity, so they become the strings that Python's `float` and JavaScript's `Number` read."""
+
+    def strict(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: strict(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [strict(item) for item in value]
+        if isinstance(value, float) and not math.isfinite(value):
+            return json.dumps(value)
+        return redact(value) if isinstance(value, str) else value
+
+    print(json.dumps(strict(data), indent=2, allow_nan=False, default=str))
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]], *, header: bool = True) -> None:
+    """Nothing is cut off: a terminal folds the long cells of a short table, and otherwise each row is one line."""
+    lines = [[printable(brief(value)) for value in row] for row in rows]
+    if sys.stdout.isatty() and len(lines) <= _MAX_FOLDED_ROWS:
+        _print_folded(columns, lines, header=header)
+    else:
+        _print_aligned(columns, [list(map(printable, columns)), *lines] if header else lines)
+
+
+def _print_aligned(columns: Sequence[str], lines: list[list[str]]) -> None:
+    from rich.cells import cell_len
+
+    widths = [max(map(cell_len, cells)) for cells in zip(*lines, strict=True)]
+    for line in lines:
+        padded = (
+            " " * (width - cell_len(cell)) + cell if name in _NUMBER_COLUMNS else cell + " " * (width - cell_len(cell))
+            for name, width, cell in zip(columns, widths, line, strict=True)
+        )
+        print("  ".join(padded).rstrip())
+
+
+def _print_folded(columns: Sequence[str], lines: list[list[str]], *, header: bool) -> None:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, pad_edge=False, show_header=header)
+    for name in columns:
+        table.add_column(Text(printable(name)), overflow="fold", justify="right" if name in _NUMBER_COLUMNS else "left")
+    for line in lines:
+        cells = zip(columns, line, strict=True)
+        table.add_row(*(Text(cell, _STATUS_STYLES.get(cell, "") if name == "status" else "") for name, cell in cells))
+    console = Console()
+    with console.capture() as captured:
+        console.print(table)
+    for text in captured.get().splitlines():
+        print(text.rstrip())

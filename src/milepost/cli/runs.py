@@ -1,0 +1,182 @@
+"""The commands that tell about runs: `ls` and `show`."""
+
+import json
+import os
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any
+
+import typer
+
+from milepost.cli.options import Json, Root, root_of
+from milepost.cli.output import local_time, print_json, print_table, say, warn
+from milepost.core.errors import UsageError
+
+_MAX_LISTED = 12
+_DEFAULT_COLUMNS = ("status", "step", "result", "experiment", "created", "tags")
+_RELATIONS = {"self": " (this run)", "missing": " (not in this root)"}
+
+
+def _repeatable(*names: str, metavar: str, meaning: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=f"{meaning} May be repeated.")
+
+
+def ls(
+    context: typer.Context,
+    patterns: Annotated[
+        list[str] | None, typer.Argument(metavar="[NAME]...", help="Names or globs ('lr-*'). Default: every run.")
+    ] = None,
+    tags: Annotated[list[str] | None, _repeatable("--tag", metavar="TAG", meaning="Only runs with this tag.")] = None,
+    statuses: Annotated[
+        list[str] | None, _repeatable("--status", metavar="STATUS", meaning="Only runs that are running, dead, ...")
+    ] = None,
+    where: Annotated[
+        list[str] | None, _repeatable("--where", metavar="KEY=VALUE", meaning="Only runs with this config value.")
+    ] = None,
+    sort: Annotated[
+        list[str] | None, _repeatable("--sort", metavar="COLUMN", meaning="Sort by this; -COLUMN descends.")
+    ] = None,
+    columns: Annotated[
+        list[str] | None,
+        _repeatable(
+            "--columns",
+            metavar="A,B,...",
+            meaning="What follows the name: status, step, result, experiment, created, attempts, tags, parent, "
+            "config keys, and metrics as METRIC (the last value), METRIC:min or METRIC:max.",
+        ),
+    ] = None,
+    root: Root = None,
+    as_json: Json = False,
+) -> None:
+    """List the runs, oldest first."""
+    from milepost.analysis.runs import runs_at
+    from milepost.analysis.selection import Selection, parse_conditions
+    from milepost.analysis.summary import FIELDS, summarize
+    from milepost.analysis.tables import rows_of
+
+    if patterns and len(patterns) == 1 and patterns[0].lower().endswith(".h5") and os.path.isfile(patterns[0]):
+        root, patterns = patterns[0], None  # An exported file.
+    wanted = tuple(map(str.upper, _parts(statuses)))
+    selection = Selection(tuple(patterns or ()), tuple(tags or ()), wanted, parse_conditions(where or ()))
+    runs = runs_at(root_of(context, root))
+    every = dict(runs.items())
+    for pattern in selection.names:
+        if pattern not in every and ("/" in pattern or os.path.isdir(pattern)):
+            raise UsageError(f"{pattern} is no run's name. To list the runs there, put --root before it")
+    selection.check_names(every, runs.location)
+    named = [summarize(name, run) for name, run in every.items() if selection.takes_name(name)]
+    selection.check_keys(named)
+    shown = list(dict.fromkeys(["name", *(_parts(columns) or (FIELDS if as_json else _DEFAULT_COLUMNS))]))
+    rows = rows_of(list(filter(selection.takes, named)), shown, _parts(sort))
+    if as_json:
+        print_json(rows)
+    elif rows:
+        print_table(shown, ([_cell(column, value) for column, value in row.items()] for row in rows))
+    else:
+        say(f"No run in {runs.location} matches." if every else f"There are no runs in {runs.location} yet.")
+    for run in named:
+        if run.error:
+            warn(f"warning: cannot read run {run.name!r}: {run.error}")
+
+
+def _parts(options: list[str] | None) -> list[str]:
+    return [part.strip() for option in options or () for part in option.split(",") if part.strip()]
+
+
+def _cell(column: str, value: Any) -> Any:
+    return local_time(value) if column == "created" else ", ".join(value) if column == "tags" else value
+
+
+def show(
+    context: typer.Context,
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run's name or folder.")],
+    root: Root = None,
+    as_json: Json = False,
+) -> None:
+    """Show a run's attempts, lineage, checkpoints, last values and config."""
+    from milepost.analysis.family import family_tree
+    from milepost.analysis.lookup import run_named, runs_beside
+    from milepost.analysis.summary import describe
+    from milepost.core.store.plain import flatten
+
+    found = run_named(root_of(context, root), run)
+    facts = describe(found)
+    facts["lineage"] = family_tree(found, runs_beside(root_of(context, root), found))
+    if as_json:
+        return print_json(facts)
+    print_table(("", ""), (row for row in _overview(facts) if row[1] not in (None, "")), header=False)
+    _section(
+        ("attempt", "status", "from", "to", "started", "host", "strategies", "exact"),
+        map(_attempt_row, facts["attempts"]),
+    )
+    if trace := facts["attempts"][-1]["fail_trace"]:
+        say()
+        for line in "\n".join(part.rstrip("\n") for part in trace).split("\n")[-_MAX_LISTED:]:
+            say(line)
+    if len(facts["lineage"]) > 1:
+        _section(("lineage",), ([_family_line(node)] for node in facts["lineage"]))
+    _show_checkpoints(facts["checkpoints"], facts["best_metric"])
+    _section(
+        ("metric", "last", "step", "points"),
+        ((name, one["last"], one["step"], one["points"]) for name, one in facts["metrics"].items()),
+    )
+    _section(
+        ("config", "value"),
+        ((key, json.dumps(value, ensure_ascii=False)) for key, value in flatten(facts["config"]).items()),
+    )
+
+
+def _section(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    if rows := list(rows):
+        say()
+        print_table(columns, rows)
+
+
+def _family_line(node: dict[str, Any]) -> str:
+    branch = "   " * (node["depth"] - 1) + "+- " if node["depth"] else ""
+    forked = "" if node["step"] is None else f", from step {node['step']}"
+    return f"{branch}{node['name']}{forked}{_RELATIONS.get(node['relation'], '')}"
+
+
+def _show_checkpoints(checkpoints: list[dict[str, Any]], best_metric: str | None) -> None:
+    recent = len(checkpoints) - _MAX_LISTED
+    listed = [one for index, one in enumerate(checkpoints) if index >= recent or one["pinned"] or one["best"]]
+    scored = [best_metric] if best_metric else []
+    _section(
+        ("checkpoint", *scored, "marks", "file"),
+        (
+            (
+                one["step"],
+                *(one["score"] for _ in scored),
+                ", ".join(mark for mark in ("best", "pinned") if one[mark]),
+                one["path"],
+            )
+            for one in listed
+        ),
+    )
+    if len(listed) < len(checkpoints):
+        say(f"and {len(checkpoints) - len(listed)} earlier ones, which --json lists")
+
+
+def _overview(facts: dict[str, Any]) -> Iterable[tuple[str, Any]]:
+    yield from ((key, facts[key]) for key in ("name", "experiment", "status", "step", "result"))
+    yield "tags", ", ".join(facts["tags"])
+    if parent := facts["parent"]:
+        yield "forked from", f"{parent['name']}@{parent['step']}"
+    for role, origin in facts["inputs"].items():
+        yield from ((role if key == "source" else f"{role} {key}", value) for key, value in origin.items())
+    if artifacts := facts["artifacts"]:
+        yield "artifacts", f"{len(artifacts)}, the newest {artifacts[-1]}"
+
+
+def _attempt_row(attempt: dict[str, Any]) -> tuple[Any, ...]:
+    origin = attempt["inherited_from"]
+    return (
+        f"{attempt['number']} (of {origin})" if origin else attempt["number"],
+        attempt["status"],
+        attempt["from_step"],
+        attempt["to_step"],
+        local_time(attempt["started"]),
+        attempt["host"],
+        ", ".join(attempt["strategies"]),
+        "yes" if attempt["exact"] else f"no: {'; '.join(attempt['inexact'])}",
+    )

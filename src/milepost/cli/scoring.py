@@ -1,0 +1,181 @@
+"""The commands that score weights after the fact: `eval` and `ema`."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from milepost.cli.options import Json, Root, folder_root, root_of
+from milepost.cli.output import brief, print_json, print_table, say, warn
+from milepost.core.errors import DamageError, NotFoundError, UsageError
+from milepost.core.store.checkpoint_file import is_checkpoint_path
+
+if TYPE_CHECKING:
+    from milepost.analysis.evaluation import Evaluation
+
+Count = Annotated[int | None, typer.Option("--n", "-n", min=2, help="How many samples. Default: as in validation.")]
+Steps = Annotated[int | None, typer.Option(min=1, help="The sampler's steps. Default: as in validation.")]
+Seed = Annotated[int | None, typer.Option(min=0, help="Chooses the noise. Default: as in validation.")]
+
+
+def evaluate(
+    context: typer.Context,
+    references: Annotated[
+        list[str], typer.Argument(metavar="REF...", help="RUN (its latest checkpoint), RUN@STEP, RUN@best or a path.")
+    ],
+    every: Annotated[bool, typer.Option("--all", help="Score every checkpoint of each RUN.")] = False,
+    weights: Annotated[
+        str | None, typer.Option(metavar="NAME", help="net or an EMA's name. Default: as in validation.")
+    ] = None,
+    n: Count = None,
+    steps: Steps = None,
+    seed: Seed = None,
+    features: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help="Add the FD in a model's features: dinov2, a hub name or a folder."),
+    ] = None,
+    mongo: Annotated[
+        str | None, typer.Option(metavar="URL", help="Send the scores there too. Default: MILEPOST_MONGO_URL.")
+    ] = None,
+    root: Root = None,
+    json: Json = False,
+) -> None:
+    """Score checkpoints, also while their run trains, and attach each score at its checkpoint's step.
+
+    Settings other than validation's get a metric of their own, such as eval/fd_net or eval/fd_steps4.
+    """
+    from milepost.observers.mongo.address import is_mongo_url
+
+    root = root_of(context, root) or os.environ.get("MILEPOST_ROOT")
+    paths = _checkpoints(root, references, every=every)
+    if mongo is None and root and is_mongo_url(root):
+        mongo = root
+
+    from milepost.analysis.evaluation import Evaluator, Settings
+    from milepost.observers.outlets import catch_up, mirrors
+
+    mirrors(mongo)  # A mistyped address must not wait for the scores.
+    evaluator, asked = Evaluator(features), Settings(weights, steps, n, seed)
+    done: list[Evaluation] = []
+    damaged = False
+    try:
+        for path in paths:
+            try:
+                done.append(evaluator.evaluate(path, asked))
+            except (NotFoundError, FileNotFoundError):
+                if path.exists():
+                    raise
+                warn(f"passing over {path}, which has been pruned meanwhile")
+            except DamageError as error:
+                warn(f"error: {error}")
+                damaged = True
+            else:
+                if not json:
+                    _say_scores(done[-1])
+    finally:
+        for folder in {one.folder.path: one.folder for one in done if one.folder}.values():
+            catch_up(folder, mongo)
+    if json:
+        print_json([_record(one) for one in done])
+    raise typer.Exit(int(damaged or not done))
+
+
+def ema(
+    context: typer.Context,
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run with EMA snapshots.")],
+    sigma_rel: Annotated[
+        list[str], typer.Option(metavar="X...", help="The EMA's length, such as 0.075. Several make a sweep.")
+    ],
+    more: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="X")] = None,
+    step: Annotated[int | None, typer.Option(min=1, help="A step with a snapshot. Default: the last.")] = None,
+    out: Annotated[
+        Path | None, typer.Option("--out", "-o", help="The .h5 to write. Default: RUN-step-STEP-ema-X.h5.")
+    ] = None,
+    plot: Annotated[Path | None, typer.Option(help="A sweep's figure. Default: RUN-step-STEP-ema.png.")] = None,
+    n: Count = None,
+    steps: Steps = None,
+    seed: Seed = None,
+    root: Root = None,
+    json: Json = False,
+) -> None:
+    """Reconstruct an EMA of any length from a run's snapshots. A sweep scores each, and writes the best."""
+    from milepost.analysis.plots import figure_format, save_figure
+    from milepost.core.store.folder import RunFolder, find_run
+    from milepost.core.store.references import LATEST, parse_reference, select_checkpoint
+
+    lengths = _lengths([*sigma_rel, *(more or ())])
+    if out is not None and out.suffix.lower() != ".h5":
+        raise UsageError(f"cannot write the EMA to {out}: the name must end in .h5. `milepost export` converts that")
+    if plot is not None:
+        figure_format(plot)
+    if len(lengths) == 1 and (plot, n, steps, seed) != (None,) * 4:
+        raise UsageError("--plot, --n, --steps and --seed are for a sweep, which needs several values of --sigma-rel")
+    name, selector = parse_reference(run)
+    place = folder_root(context, root)
+    folder = find_run(place.parent if RunFolder(place).exists() else place, name)
+    if selector != LATEST:
+        if step is not None:
+            raise UsageError(f"{run} names a step already, so leave out --step")
+        step = int(selector) if selector.isdigit() else select_checkpoint(folder, selector).step
+    if out is not None and out.expanduser().resolve().is_relative_to(folder.path.resolve()):
+        raise UsageError(f"{out} lies in the run's folder, which holds only what the run made. Choose another place")
+
+    from milepost.analysis.ema_sweep import best_of, plot_sweep, sweep
+    from milepost.analysis.evaluation import Settings
+    from milepost.analysis.posthoc_ema import PosthocEMA
+
+    averages = PosthocEMA(folder, step)
+    stem = f"{folder.name}-step-{averages.step}-ema"
+    points = sweep(averages, lengths, Settings(None, steps, n, seed)) if len(lengths) > 1 else []
+    if points and not json:
+        rows = [(point.sigma_rel, *point.scores.values(), f"{point.profile_error:.2%}") for point in points]
+        print_table(["sigma_rel", *points[0].scores, "profile error"], rows)
+    chosen = best_of(points).sigma_rel if points else lengths[0]
+    out = out or Path(f"{stem}-{chosen:g}.h5")
+    averages.write(chosen, out.expanduser())
+    if points:
+        plot = plot or Path(f"{stem}.png")
+        save_figure(plot_sweep(averages, points), plot.expanduser())
+    if json:
+        written = {"run": folder.name, "step": averages.step, "sigma_rel": chosen, "checkpoint": out, "plot": plot}
+        return print_json({**written, "sweep": [point._asdict() for point in points]})
+    say(f"Wrote {out}: sigma_rel={chosen:g} at step {averages.step}, from {averages.snapshot_count} snapshots")
+    if points:
+        say(f"Wrote {plot}")
+
+
+def _checkpoints(root: str | None, references: Sequence[str], *, every: bool) -> list[Path]:
+    from milepost.analysis.lookup import checkpoint_named, run_named
+
+    paths = []
+    for text in references:
+        paths.append(checkpoint_named(root, text))  # It explains a run that has no checkpoint, or none here.
+        if every:
+            if "@" in Path(text).name or is_checkpoint_path(Path(text).expanduser()):
+                raise UsageError(f"--all takes runs, but {text} names one checkpoint")
+            paths[-1:] = [checkpoint.path for checkpoint in run_named(root, text).checkpoints]
+    return list(dict.fromkeys(paths))
+
+
+def _record(one: "Evaluation") -> dict[str, object]:
+    run = one.folder.name if one.folder else None
+    return {"run": run, "step": one.step, "checkpoint": one.path, "weights": one.weights, "scores": one.scores}
+
+
+def _say_scores(one: "Evaluation") -> None:
+    scores = "  ".join(f"{name} {brief(value)}" for name, value in one.scores.items())
+    say(f"{one.folder.name}@{one.step}  {scores}" if one.folder else f"{one.path}  {scores}  (attached to no run)")
+
+
+def _lengths(words: Sequence[str]) -> list[float]:
+    from milepost.analysis.ema_profiles import gamma_of
+
+    try:
+        lengths = sorted({float(part) for word in words for part in word.split(",")})
+    except ValueError:
+        raise UsageError(f"--sigma-rel takes numbers such as 0.075, not {' '.join(words)!r}") from None
+    for length in lengths:
+        gamma_of(length)
+    return lengths

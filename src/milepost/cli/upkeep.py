@@ -1,0 +1,123 @@
+"""The commands that look after run folders: `verify`, `pin` and `gc`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from milepost.cli.options import Json, Reference, Root, folder_root
+from milepost.cli.output import print_json, print_table, say, warn
+from milepost.core.errors import DamageError, MilepostError, NotFoundError
+from milepost.core.store.checkpoint_file import is_checkpoint_path, verify_checkpoint
+from milepost.core.store.files import write_file
+from milepost.core.store.folder import RunFolder, find_run, own_run_names
+from milepost.core.store.garbage import Garbage, find_garbage, remove_garbage
+from milepost.core.store.references import find_checkpoint, find_position, parse_reference
+from milepost.core.store.verification import find_damage
+
+Runs = Annotated[list[str] | None, typer.Argument(metavar="[RUN]...", help="Default: every run under the root.")]
+
+
+def verify(context: typer.Context, runs: Runs = None, root: Root = None, json: Json = False) -> None:
+    """Check every byte of runs, or of single checkpoints. Names each damaged file, and then exits with 1."""
+    folder = folder_root(context, root, must_exist=not runs)
+    report = {}
+    for name in runs or own_run_names(folder):
+        if runs and (is_checkpoint_path(name) or parse_reference(name).run != name):
+            report[name] = _checkpoint_damage(find_checkpoint(folder, name))
+        else:
+            report[name] = _run_damage(find_run(folder, name))
+    if json:
+        print_json([{"name": name, "damage": damage} for name, damage in report.items()])
+    else:
+        for name, damage in report.items():
+            say(f"{name}: {'DAMAGED' if damage else 'intact'}")
+            for message in damage:
+                say(f"  {message}")
+    raise typer.Exit(int(any(report.values())))
+
+
+def _run_damage(run: RunFolder) -> list[str]:
+    found: list[str] = []
+    try:
+        found += find_damage(run)
+    except (MilepostError, OSError) as error:  # It must not keep the other runs from being checked.
+        found.append(str(error))
+    return found
+
+
+def _checkpoint_damage(path: Path) -> list[str]:
+    try:
+        verify_checkpoint(path)
+    except DamageError as error:
+        return [str(error)]
+    return []
+
+
+def pin(
+    context: typer.Context,
+    reference: Reference,
+    remove: Annotated[bool, typer.Option("--remove", help="Take the pin away.")] = False,
+    root: Root = None,
+) -> None:
+    """Keep a checkpoint from retention and from gc, also while its run is live."""
+    folder = folder_root(context, root)
+    path = find_checkpoint(folder, reference)
+    run, position = find_position(folder, str(path))
+    marker = next((run.pin_path(one) for one in run.all_checkpoints() if one.position == position), None)
+    if marker is not None and remove:
+        marker.unlink(missing_ok=True)
+    elif marker is not None:
+        marker.parent.mkdir(exist_ok=True)
+        write_file(marker, b"")
+    if not path.exists():
+        raise NotFoundError(f"{path} was pruned just now")
+    say(f"{'Unpinned' if remove else 'Pinned'} {run.name}@{position.step}")
+
+
+def gc(
+    context: typer.Context,
+    runs: Runs = None,
+    keep_last: Annotated[int | None, typer.Option(min=1, help="In place of each run's own keep_last.")] = None,
+    abandoned: Annotated[bool, typer.Option("--abandoned", help="Also the checkpoints of abandoned tails.")] = False,
+    apply: Annotated[bool, typer.Option("--apply", "--yes", "-y", help="Remove them. Default: only show.")] = False,
+    root: Root = None,
+    json: Json = False,
+) -> None:
+    """Show, or remove, the checkpoints that no rule retains. Live runs, pins and points are never touched."""
+    folder = folder_root(context, root, must_exist=not runs)
+    rows: list[dict[str, Any]] = []
+    failed = False
+    for run in [find_run(folder, name) for name in runs or own_run_names(folder)]:
+        try:
+            garbage = _collect(run, keep_last, abandoned, apply)
+        except (MilepostError, OSError) as error:
+            warn(f"error: run {run.name!r} is left alone: {error}")
+            failed = True
+            continue
+        rows += [{"run": run.name, "file": one.path.name, "bytes": one.size, "reason": one.reason} for one in garbage]
+    if json:
+        print_json({"removed": apply, "files": rows})
+    elif rows:
+        print_table(("run", "file", "reason"), [(row["run"], row["file"], row["reason"]) for row in rows])
+        amount = f"{len(rows)} files, {sum(row['bytes'] for row in rows) / 2**20:,.1f} MiB"
+        say(f"Removed {amount}." if apply else f"Would remove {amount}. Add --apply to do so.")
+    else:
+        say("Nothing to remove. --keep-last N and --abandoned look for more.")
+    raise typer.Exit(int(failed))
+
+
+def _collect(run: RunFolder, keep_last: int | None, abandoned: bool, apply: bool) -> list[Garbage]:
+    lock = run.lock
+    if not (lock.acquire(patience=0.2) if apply else not lock.is_held()):
+        warn(f"run {run.name!r} is live, and is left alone")
+        return []
+    try:
+        garbage = find_garbage(run, keep_last, abandoned=abandoned)
+        if apply:
+            for newest in run.checkpoints()[-1:]:
+                verify_checkpoint(newest.path)  # If it is damaged, the older ones are all that a resume has.
+            remove_garbage(garbage)
+        return garbage
+    finally:
+        lock.release()
