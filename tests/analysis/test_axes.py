@@ -1,0 +1,117 @@
+"""Images seen, training time and abandoned tails."""
+
+import time
+from contextlib import suppress
+
+import numpy as np
+import pytest
+
+import milepost
+from milepost.core.errors import NotFoundError, UsageError
+from milepost.core.store.records import Position
+from milepost.core.store.side_journals import attach_new
+
+
+class Crash(Exception):
+    pass
+
+
+def train(root, name, last, *, crash_at=None, batch=4, **options):
+    with suppress(Crash), milepost.start(name, {"batch_size": batch}, root=root, save_every=4, **options) as writer:
+        for step in writer.steps(last):
+            time.sleep(0.003)
+            writer.log({"m": step + writer._writer.number / 10})
+            if step % 3 == 0:
+                writer.log({"rare": step})
+            if step == crash_at:
+                raise Crash
+
+
+@pytest.fixture(params=["folder", "mongo"])
+def runs(request, tmp_path):
+    """`a` crashed at step 7 and resumed from 4. `b` is its fork at 8 with a larger batch."""
+    url = request.getfixturevalue("mongo_url") if request.param == "mongo" else None
+    train(tmp_path, "a", 12, crash_at=7, mongo=url)
+    train(tmp_path, "a", 12, mongo=url)
+    train(tmp_path, "b", 10, batch=10, fork="a@8", mongo=url)
+    return milepost.open(url or tmp_path)
+
+
+def test_images_follow_the_batch_of_each_attempt(runs):
+    assert runs["b"].curve("m", "images").x.tolist() == [4, 8, 12, 16, 20, 24, 28, 32, 42, 52]
+    assert runs["b"].to_x([0, 8, 9], "images").tolist() == [0, 32, 42]
+
+
+def test_time_leaves_out_downtime_and_abandoned_work(runs):
+    run = runs["a"]
+    first, second = run.attempts
+    ends = np.array(run.curve("m").times)
+    ends[2::3] = run.curve("rare").times
+    expected = np.r_[ends[:4] - first.started, ends[3] - first.started + ends[4:] - second.started]
+    np.testing.assert_allclose(run.curve("m", "time").x, expected, atol=1e-6)
+    np.testing.assert_allclose(run.curve("rare", "time").x, expected[2::3], atol=1e-6)
+    np.testing.assert_allclose(runs["b"].to_x(range(9), "time"), [0, *expected[:8]], atol=1e-6)
+
+
+def test_a_tail_goes_on_from_where_the_branch_left_it(runs):
+    run = runs["a"]
+    (tail,) = run.tails("m", "images")
+    assert (tail.attempt, tail.values.tolist(), tail.x.tolist()) == (1, [5.1, 6.1, 7.1], [20, 24, 28])
+    assert run.curve("m").values[3:5].tolist() == [4.1, 5.2]
+    assert run.tails("m", "time")[0].x[0] == pytest.approx(tail.times[0] - run.attempts[0].started, abs=1e-6)
+    assert runs["b"].tails("m") == []
+    with pytest.raises(NotFoundError, match="Did you mean 'rare'"):
+        run.tails("rar")
+
+
+def test_a_rewind_abandons_whole_attempts(tmp_path):
+    train(tmp_path, "a", 8)
+    train(tmp_path, "a", 10)
+    train(tmp_path, "a", 5, rewind=4)
+    tails = milepost.open(tmp_path)["a"].tails("m")
+    assert [(tail.attempt, tail.steps.tolist()) for tail in tails] == [(1, [5, 6, 7, 8]), (2, [9, 10])]
+
+
+def test_a_score_attached_later_lies_at_the_time_of_its_step(tmp_path):
+    train(tmp_path, "a", 8)
+    run = milepost.open(tmp_path)["a"]
+    before = run.curve("m", "time").x
+    attach_new(run._source, Position(1, 4), {"score": 1.0})
+    assert run.curve("score", "time").x.tolist() == [before[3]]
+    assert run.curve("m", "time").x.tolist() == before.tolist()
+
+
+def test_points_with_a_count_of_their_own_are_timed_by_when_they_were_logged(tmp_path):
+    with milepost.start("a", root=tmp_path) as writer:
+        for step in writer.steps(2):
+            writer._writer.log_at("epoch", 0.5, 100 * step)
+    run = milepost.open(tmp_path)["a"]
+    curve = run.curve("epoch", "time")
+    np.testing.assert_allclose(curve.x, curve.times - run.attempts[0].started)
+
+
+def test_a_live_run_has_its_axes(tmp_path):
+    with milepost.start("a", {"batch_size": 3}, root=tmp_path) as writer:
+        run = milepost.open(tmp_path)["a"]
+        for step in writer.steps(3):
+            writer.log({"m": step})
+            writer._writer.flush()
+            assert run.curve("m", "images").x[-1] == 3 * step
+            assert run.curve("m", "time").x[-1] == run.curve("m").times[-1] - run.attempts[0].started
+
+
+@pytest.mark.parametrize(
+    ("trainer", "expected"), [({"batch_size_global": 32, "grad_accum_rounds": 2}, 32), ({"grad_accum_rounds": 3}, 24)]
+)
+def test_the_trainers_batch_is_the_global_one(logged, trainer, expected):
+    run = logged("a", {"m": [1]}, config={"trainer": trainer, "dataloader_train": {"batch_size": 8}})
+    assert run.curve("m", "images").x.tolist() == [expected]
+
+
+@pytest.mark.parametrize(
+    ("config", "x", "message"),
+    [({}, "images", "`batch_size`"), ({"batch_size": "big"}, "images", "`batch_size`"), ({}, "epoch", "not 'epoch'")],
+)
+def test_an_axis_that_cannot_be_had_is_refused(logged, config, x, message):
+    with pytest.raises(UsageError, match=message):
+        logged("a", {"m": [1]}, config=config).curve("m", x)

@@ -1,0 +1,148 @@
+import html
+import io
+import math
+import re
+import shlex
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+
+import milepost
+from tests.observers.board import conftest as board
+from tests.support.meddlers import Signal, callback
+
+page = board.page
+
+HOSTILE = "<img src=x onerror=document.title=1> {{7*7}} \"'&amp;"
+OWN_SCRIPT = """
+import milepost
+from milepost.core.methods.edm import EDM
+from milepost.experiments.generative import GenerativeExperiment
+
+
+class Spoil(milepost.Callback):
+    def on_backward_begin(self, model, *arguments, iteration=0, **keywords):
+        if iteration >= 4:
+            self.hook = next(model.net.parameters()).register_hook(lambda grad: grad * float("nan"))
+
+
+ex = GenerativeExperiment("mine", EDM, {"spoil": {"_target_": "__main__.Spoil"}})
+
+
+@ex.automain
+def main():
+    ex.train_generator()
+"""
+QUICK = ("trainer.validation_iter=None", "trainer.callbacks.sample_quality=None", "dataloader_train.batch_size=8")
+
+
+def commands(path):
+    return [html.unescape(found) for found in re.findall("<pre>(.*?)</pre>", Path(path).read_text())]
+
+
+def kinds(path):
+    return re.findall('<div><span class="badge[^>]*>(.*?)<', Path(path).read_text())
+
+
+def png(grey):
+    content = io.BytesIO()
+    Image.new("L", (8, 8), grey).save(content, "PNG")
+    return content.getvalue()
+
+
+def test_a_printed_replay_runs_in_a_shell_and_is_the_same_from_mongodb(cli, launch, tmp_path, mongo_url):
+    name, script = "it's $HOME; #1", "experiments/edm.py"
+    words = ("with", "tiny", f"name={name}", *QUICK)
+    launch(script, *words, *callback("kill", Signal, steps=[15])).expect(-signal.SIGKILL)
+    launch(script, *words, "trainer.callbacks.kill=None").expect()
+    launch(script, "with", f"fork={name}@20", "name=b", "trainer.max_iter=22").expect()
+    assert cli("sync", mongo_url).code == 0
+
+    def timeless(path):
+        return re.sub("report of [-0-9: ]+", "", Path(path).read_text())
+
+    assert cli("report", name, "b").code == cli("report", name, "b", "--root", mongo_url, "-o", "mongo.html").code == 0
+    assert timeless("report.html") == timeless("mongo.html")
+    assert kinds("report.html") == ["lost work"]
+    assert "at step 20" in timeless("report.html") and "checkpoint 10" in timeless("report.html")
+    (tmp_path / "elsewhere").mkdir()
+    [command] = commands("report.html")
+    done = subprocess.run(command, shell=True, cwd=tmp_path / "elsewhere", capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    run = milepost.open(tmp_path / "runs")[name]
+    layer = next(metric for metric in run.metrics if metric.startswith("layer_grad/"))
+    assert run.curve(layer).steps.tolist() == list(range(11, 17))
+
+
+def test_each_finding_of_a_failed_run_replays_through_the_users_script(cli, launch, tmp_path):
+    (tmp_path / "mine.py").write_text(OWN_SCRIPT)
+    words = ("name=a", "model.net.model_channels=8", "trainer.callbacks.grad_clip.max_skips=3", *QUICK)
+    launch(tmp_path / "mine.py", "with", *words).expect(1)
+    assert cli("report").code == 0
+    assert kinds("report.html") == ["failed", "not finite", "skipped"]
+    assert len(commands("report.html")) == 3
+    for command in set(commands("report.html")):
+        _, _, script, *arguments = shlex.split(command)
+        assert "matches the record" in launch(script, *arguments).expect().output
+
+
+def test_an_own_loop_is_told_a_fork_that_works(cli, root):
+    assert cli("report", "a", "--root", root).code == 0
+    assert (kinds("report.html"), commands("report.html")) == (["not finite"], [])
+    reference = re.search("fork='(.*?)'", html.unescape(Path("report.html").read_text()))[1]
+    state = {"model": torch.nn.Linear(1, 1, bias=False)}
+    with milepost.start("again", root=root, fork=reference, state=state) as run:
+        assert list(run.steps(2)) == [1, 2]
+
+
+def test_a_damaged_run_is_named_and_hides_no_other(cli, root):
+    (root / "a" / "attempts" / "0001" / "attempt.json").write_text("[]")
+    code, _, err = cli("report", "--root", root)
+    text = Path("report.html").read_text()
+    assert code == 0 and "cannot read run 'a'" in err
+    assert text.count(">unreadable<") == 1 and "score is nan" in text and "data:image/png" in text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["report", "aa"], "Did you mean 'a'"),
+        (["report", "-m", "los"], "Did you mean 'loss'"),
+        (["report", "--out", "x.pdf"], "must end in .html"),
+        (["report", "--root", "."], "there are no runs"),
+        (["plot", "a", "--x", "epoch"], "'step', 'images' or 'time'"),
+        (["plot", "a", "--smooth", "1"], "less than 1"),
+        (["plot", "a", "--band"], "at least two runs"),
+    ],
+)
+def test_bad_usage_is_named(cli, root, arguments, message):
+    code, _, err = cli("--root", root, *arguments)
+    assert code == 2 and message in err
+
+
+def test_a_browser_shows_hostile_names_as_text_and_requests_nothing(cli, tmp_path, page):
+    for name, value in ((HOSTILE, f"</td></table>{HOSTILE}"), ("plain", 1)):
+        with milepost.start(name, {HOSTILE: value, "tags": [HOSTILE]}) as run:
+            for step in run.steps(9):
+                run.log({HOSTILE: math.nan if step == 2 else step})
+                run.add_artifact(f"{HOSTILE}{step}.png", b"<svg onload=x>" if step == 9 else png(step))
+    assert cli("report").code == 0
+    requests, complaints = [], []
+    page.on("request", lambda request: requests.append(request.url))
+    page.on("console", lambda message: complaints.append(message.text))
+    page.goto((tmp_path / "report.html").as_uri())
+    assert [url for url in requests if not url.startswith("data:")] == [page.url] and not complaints
+    assert HOSTILE in page.title() and page.locator("script, svg, [onerror]").count() == 0
+    for section in ("runs", "findings", "samples", "config", "lineage"):
+        assert HOSTILE in page.inner_text(f"#{section}")
+    assert f"</td></table>{HOSTILE}" in page.inner_text("#config")
+    assert page.locator("figcaption").all_inner_texts()[:5] == [
+        *("step 1", "step 3", "step 5", "step 7"),
+        f"Cannot read {HOSTILE}9.png.",
+    ]
+    widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
+    assert widths[0] > 500 and widths[1:] == [8] * 8

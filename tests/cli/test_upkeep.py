@@ -1,0 +1,94 @@
+import json
+
+import pytest
+import torch
+
+import milepost
+
+
+def flip(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+def steps(root, name="a"):
+    return [checkpoint.step for checkpoint in milepost.open(root)[name].checkpoints]
+
+
+def reopen(root, **options):
+    config = milepost.open(root)["a"].config
+    return milepost.start("a", config, {"model": torch.nn.Linear(1, 1, bias=False)}, root=root, **options)
+
+
+def test_verify_names_each_damaged_file_and_no_other(cli, root):
+    assert cli("verify", "--root", root)[:2] == (0, "a: intact\nb: intact\n")
+    checkpoints, journal = milepost.open(root)["a"].checkpoints, root / "a/attempts/0001/journal.sealed"
+    flip(checkpoints[1].path)
+    flip(journal)
+
+    code, out, _ = cli("verify", "--root", root)
+    assert code == 1 and "b: intact" in out
+    assert [str(path) in out for path in (checkpoints[0].path, checkpoints[1].path, journal)] == [False, True, True]
+    assert [cli("verify", name, "--root", root).code for name in ("a@2", "a@4", checkpoints[1].path, "c")] == [
+        1,
+        0,
+        1,
+        2,
+    ]
+    assert len(json.loads(cli("verify", "a", "--root", root, "--json").out)[0]["damage"]) == 2
+
+
+def test_verify_notices_a_cut_in_what_a_checkpoint_covers(cli, tmp_path):
+    with milepost.start("a", root=tmp_path) as run:
+        for step in run.steps(3):
+            run.log({"loss": step})
+        run.wait()
+        journal = tmp_path / "a/attempts/0001/journal.open"
+        whole = journal.read_bytes()
+        journal.write_bytes(whole + b"MPJF torn")
+        assert cli("verify", "a", "--root", tmp_path).code == 0
+        journal.write_bytes(whole[:-1])
+        assert "a checkpoint covers 3" in cli("verify", "a", "--root", tmp_path).out
+
+
+def test_a_pin_set_while_the_run_is_live_outlasts_retention(cli, root):
+    with reopen(root, save_every=1, keep_last=1, keep_first=False) as run:
+        assert cli("pin", "a@2", "--root", root).out == "Pinned a@2\n"
+        list(run.steps(8))
+    assert steps(root) == [2, 8]
+    assert cli("pin", "a@3", "--root", root).code == 2
+    cli("pin", "a@2", "--remove", "--root", root)
+    cli("gc", "--apply", "--root", root)
+    assert steps(root) == [8]
+
+
+def test_gc_only_shows_until_told_to_act(cli, root):
+    assert "Nothing to remove" in cli("gc", "--root", root).out
+    out = cli("gc", "a", "--keep-last", 1, "--root", root).out
+    assert "step-00000002" in out and "Would remove 1 files" in out
+    assert steps(root) == [0, 2, 4]
+    cli("gc", "a", "--keep-last", 1, "--apply", "--root", root)
+    assert (steps(root), steps(root, "b")) == ([0, 4], [0, 2, 4])
+
+
+def test_gc_takes_an_abandoned_tail_only_on_request(cli, root):
+    tail = milepost.open(root)["a"].checkpoints[-1].path
+    with reopen(root, rewind=2) as run:
+        list(run.steps(3))
+    cli("gc", "--apply", "--root", root)
+    assert tail.exists()
+    cli("gc", "--apply", "--abandoned", "--root", root)
+    assert not tail.exists() and steps(root) == [0, 2, 3]
+
+
+@pytest.mark.parametrize("trouble", ["live", "damaged"])
+def test_gc_leaves_a_run_in_trouble_alone(cli, root, trouble):
+    if trouble == "live":
+        with reopen(root):
+            outcome = cli("gc", "--keep-last", 1, "--apply", "--root", root)
+    else:
+        flip(milepost.open(root)["a"].checkpoints[-1].path)
+        outcome = cli("gc", "--keep-last", 1, "--apply", "--root", root)
+    assert trouble in outcome.err
+    assert (steps(root), steps(root, "b")) == ([0, 2, 4], [0, 4])

@@ -1,0 +1,41 @@
+import signal
+
+import pytest
+
+import milepost
+from tests.support.compare import assert_same_run
+
+SCRIPT = "tests/support/ranked_loop.py"
+SAVES = "tests/support/ranked_saves.py"
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_a_loop_with_torchs_own_wrappers_resumes_exactly(launch_ranks, tmp_path, kind):
+    launch_ranks(2, SCRIPT, "whole", kind).expect()
+    launch_ranks(2, SCRIPT, "a", kind, 5).expect(1, -signal.SIGKILL)
+    launch_ranks(2, SCRIPT, "a", kind).expect()
+    runs = milepost.open(tmp_path / "runs")
+    assert runs["a"].attempts[-1].base.step == 4
+    assert_same_run(runs["a"], runs["whole"])
+    assert runs["a"].curve("rank").values.tolist() == [0.5] * 8
+    assert runs["a"].curve("odd").values.tolist() == [1, 3, 5, 7]
+    assert [one.step for one in runs["a"].checkpoints] == [0, 6, 8]
+    assert [runs[f"a-{rank}"].curve("rank").values.tolist() for rank in (0, 1)] == [[0], [1]]
+
+
+def test_a_point_logged_after_its_steps_checkpoint_outlives_a_kill_in_the_next_step(launch_ranks, tmp_path):
+    launch_ranks(2, SAVES, "late").expect(-signal.SIGKILL)
+    launch_ranks(2, SAVES, "late").expect()
+    assert milepost.open(tmp_path / "runs")["a"].curve("late").steps.tolist() == [1, 2, 3]
+
+
+def test_wait_makes_the_ranks_points_durable(launch_ranks, tmp_path):
+    launch_ranks(2, SAVES, "waited").expect(-signal.SIGKILL)
+    assert milepost.open(tmp_path / "runs")["a"].curve("waited").steps.tolist() == [3]
+
+
+def test_a_kill_while_a_step_is_saved_again_keeps_its_first_checkpoint(launch_ranks, tmp_path):
+    launch_ranks(2, SAVES, "again").expect(-signal.SIGKILL, 1)
+    launch_ranks(2, SAVES, "late").expect()
+    assert milepost.open(tmp_path / "runs")["a"].attempts[-1].base.step == 2
+    assert len(list((tmp_path / "runs/a/checkpoints").iterdir())) == 1

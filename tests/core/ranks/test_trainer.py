@@ -1,0 +1,106 @@
+"""The trainer on real gloo ranks."""
+
+import json
+import signal
+
+import numpy as np
+import pytest
+import torch
+
+import milepost
+from tests.support.compare import assert_same_run
+
+SCRIPT = "tests/support/ranked_training.py"
+KINDS = ("ddp", "fsdp")
+
+
+def words(name, kind=None, **options):
+    return (
+        SCRIPT,
+        name,
+        *(f"{key}={json.dumps(value)}" for key, value in {**options, **({kind: True} if kind else {})}.items()),
+    )
+
+
+def assert_close_run(run, other):
+    for name in (
+        "loss/total_loss",
+        "grad_norm/net",
+        "x_sum_step",
+        "x_sum_epoch",
+        "x_max",
+        "val/total_loss",
+        "val/count",
+    ):
+        assert run.curve(name).steps.tolist() == other.curve(name).steps.tolist()
+        np.testing.assert_allclose(run.curve(name).values, other.curve(name).values, rtol=1e-4, err_msg=name)
+    ours, theirs = (milepost.load_checkpoint(one.checkpoints[-1].path) for one in (run, other))
+    torch.testing.assert_close(ours["model"], theirs["model"])
+    torch.testing.assert_close(ours["optimizer"]["net"]["state"], theirs["optimizer"]["net"]["state"])
+
+
+@pytest.mark.parametrize(("kind", "optimizer"), [("ddp", "sgd"), ("fsdp", "sgd"), ("fsdp", "lars")])
+def test_three_ranks_train_as_one_process_does(launch, launch_ranks, tmp_path, kind, optimizer):
+    launch(*words("one", optimizer=optimizer)).expect()
+    launch_ranks(3, *words("three", kind, optimizer=optimizer)).expect()
+    runs = milepost.open(tmp_path / "runs")
+    run = runs["three"]
+    assert sorted(runs) == ["one", "three"]
+    assert run.curve("grad_norm/net").values.max() > 0.005, "nothing was clipped"
+    assert_close_run(run, runs["one"])
+    for name in ("layer_grad/net/0.0", "layer_update/net/0.0"):
+        np.testing.assert_allclose(run.curve(name).values, runs["one"].curve(name).values, rtol=1e-2)
+    assert run.curve("val/count").values.tolist() == [7, 7]
+    assert run.curve("only_2").values.tolist() == [2] * 8
+    assert run.curve("ema/ema_beta").values.tolist() == [0.5] * 8
+    low, mean, high = (run.curve(f"system/process_memory_gib{end}").values for end in ("_min", "", "_max"))
+    assert (low <= mean).all() and (mean <= high).all() and (low < high).any()
+    assert run.attempts[-1].strategies[-1] == kind
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"optimizer": "adam"},
+        {"optimizer": "lamb", "precision": "amp_fp16", "recompute": True, "poison": 2},
+        {"optimizer": "adamw", "precision": "pure_fp16", "poison": 2},
+    ],
+    ids=["fp32", "amp+recompute+lamb", "pure"],
+)
+def test_a_killed_rank_leaves_no_trace(launch_ranks, tmp_path, kind, options):
+    launch_ranks(3, *words("whole", kind, noisy=True, **options)).expect()
+    line = words("a", kind, noisy=True, kill=[5], **options)
+    launch_ranks(3, *line).expect(1, -signal.SIGKILL, 1)
+    launch_ranks(3, *line).expect()
+    runs = milepost.open(tmp_path / "runs")
+    assert [(one.base and one.base.step, one.exact) for one in runs["a"].attempts] == [(None, True), (3, True)]
+    assert_same_run(runs["a"], runs["whole"])
+    if "poison" in options:  # One rank's overflow skips the update on all.
+        assert runs["a"].curve("amp/skipped").values.tolist() == [0, 1, 0, 0, 0, 0, 0, 0]
+        assert runs["a"].curve("amp/loss_scale").values[-1] == 32768
+
+
+def test_state_and_data_order_carry_over_between_world_sizes_and_kinds(launch, launch_ranks, tmp_path):
+    launch(*words("whole", validation_iter=8)).expect()
+    launch_ranks(3, *words("a", "fsdp", max_iter=1, validation_iter=None)).expect()
+    launch_ranks(2, *words("a", "fsdp", max_iter=2, validation_iter=None)).expect()
+    launch_ranks(3, *words("a", "ddp", max_iter=3, validation_iter=None)).expect()
+    launch(*words("a", max_iter=5, validation_iter=None)).expect()
+    launch_ranks(2, *words("a", "fsdp", validation_iter=8)).expect()
+    runs = milepost.open(tmp_path / "runs")
+    assert [one.exact for one in runs["a"].attempts] == [True, False, False, False, False]
+    assert "the world size was 3 and is now 2" in runs["a"].attempts[1].inexact
+    assert_close_run(runs["a"], runs["whole"])
+
+
+def test_a_signal_to_one_rank_stops_all_at_one_step(launch_ranks, tmp_path):
+    launch_ranks(2, *words("a", "fsdp", kill=[5], signal="SIGTERM")).expect(128 + signal.SIGTERM)
+    run = milepost.open(tmp_path / "runs")["a"]
+    assert (run.status, [one.step for one in run.checkpoints]) == ("INTERRUPTED", [0, 3, 5])
+    assert run.curve("loss/total_loss").steps.tolist() == [1, 2, 3, 4, 5]
+
+
+def test_ranks_without_a_kind_of_parallelism_are_refused(launch_ranks, tmp_path):
+    assert "trainer.ddp=True" in launch_ranks(2, "experiments/edm.py", "with", "tiny").expect(2).output
+    assert not (tmp_path / "runs").exists()

@@ -1,0 +1,95 @@
+import math
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import milepost
+from milepost.core.errors import StateError, UsageError
+from tests.support import own_loop
+from tests.support.compare import assert_same_run, curves, final_state
+from tests.support.own_loop import train
+
+
+def test_set_up_logs_at_step_zero_and_the_end_at_the_last_step(unbroken):
+    steps = {name: unbroken.curve(name).steps.tolist() for name in ("target", "loss", "final")}
+    assert steps == {"target": [0], "loss": list(range(1, 13)), "final": [12]}
+
+
+def test_finished_run_is_unchanged_by_a_relaunch_and_extended_by_more_steps(unbroken):
+    before = curves(train(last=7))
+    assert curves(train(last=7)) == curves(train(last=3)) == before
+    extended = train()
+    assert curves(extended, but=["final"]) == curves(unbroken, but=["final"])
+    assert final_state(extended) == final_state(unbroken)
+
+
+def test_points_never_go_back_to_an_earlier_step(stored):
+    with milepost.start("a") as run:
+        for last in (4, 2, 6):
+            list(run.steps(last))
+            run.log({"last": last})
+    assert stored().curve("last").steps.tolist() == [4, 4, 6]
+
+
+def test_break_saves_its_step(stored, saved):
+    with milepost.start("a") as run:
+        for step in run.steps(10):
+            if step == 3:
+                break
+    assert (stored().status, saved()) == ("COMPLETED", [0, 3])
+
+
+def test_exception_saves_nothing(stored, saved, unbroken):
+    with pytest.raises(ZeroDivisionError):
+        train(during=lambda run, step, state: 1 / (step - 7))
+    assert (stored().status, saved()) == ("FAILED", [0, 4])
+    assert "ZeroDivisionError" in stored().attempts[-1].fail_trace[-1]
+    assert_same_run(train(), unbroken)
+
+
+@pytest.mark.parametrize("value", [torch.ones(2), np.ones(2), [1.0], "1", None, 1j], ids=repr)
+def test_non_scalar_is_refused_at_the_call_by_name(stored, value):
+    with milepost.start("a") as run, pytest.raises(UsageError, match="'bad'"):
+        run.log({"good": 1.0, "bad": value})
+    assert stored().metrics == []
+
+
+def test_scalars_are_kept_as_they_are(stored):
+    values = [math.nan, -math.inf, 0.1, True, np.float32(0.1), torch.tensor([[0.1]], dtype=torch.bfloat16)]
+    with milepost.start("a") as run:
+        for step in run.steps(len(values)):
+            run.log({"x": values[step - 1]})
+    np.testing.assert_array_equal(stored().curve("x").values, [float(value) for value in values])
+
+
+def test_unstorable_state_is_refused_at_the_start_and_leaves_no_run():
+    optimizer = torch.optim.SGD([{"params": [torch.zeros(1)], "hook": object()}])
+    with pytest.raises(StateError, match="hook"):
+        milepost.start("a", state={"optimizer": optimizer})
+    assert os.listdir("runs") == []
+
+
+def test_state_that_does_not_fit_is_refused_and_records_no_attempt(stored):
+    train(last=2)
+    with pytest.raises(StateError, match="scheduler"):
+        train(schedule=None)
+    assert [attempt.status for attempt in stored().attempts] == ["COMPLETED"]
+
+
+def test_changed_config_is_refused_unless_it_may_change():
+    train(last=4, config={"lr": 1, "log": {"every": 1}})
+    with pytest.raises(UsageError, match=r"started with lr=1, not 2\. .*fork='a@4'"):
+        train(config={"lr": 2, "log": {"every": 5}}, may_change=["log"])
+    assert train(config={"lr": 1, "log": {"every": 5}}, may_change=["log"]).config["log"] == {"every": 5}
+
+
+def test_other_threads_or_code_are_announced_and_recorded(launch, stored):
+    script = Path(shutil.copy(own_loop.__file__, "mine.py")).resolve()
+    launch(script, '{"last": 2}').expect()
+    script.write_text(script.read_text() + "# edited\n")
+    assert "not exact" in launch(script, '{"last": 4, "threads": 2}').expect().output
+    assert stored().attempts[-1].inexact == ["the thread count was 1 and is now 2", "the code changed in mine.py"]

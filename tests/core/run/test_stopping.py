@@ -1,0 +1,53 @@
+import re
+import signal
+
+import pytest
+
+import milepost
+from tests.support.compare import assert_same_run, final_state
+from tests.support.own_loop import train
+
+
+@pytest.mark.parametrize("workers", [0, 2], ids=["process", "group with workers"])
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGUSR1"])
+def test_stop_signal_finishes_the_step_and_saves(loop, stored, saved, unbroken, name, workers):
+    process = loop(workers=workers, at=[[6, "signal", name, bool(workers)]]).expect(128 + signal.Signals[name])
+    assert (stored().status, saved()) == ("INTERRUPTED", [0, 4, 6])
+    assert re.search(rf"by {name}, and is saved at step 6. To resume it:\n  python.*own_loop.py", process.output)
+    assert "Traceback" not in process.output
+    assert_same_run(train(), unbroken)
+
+
+def test_second_sigint_stops_at_once(loop, stored, saved, unbroken):
+    loop(at=[[6, "wait"], [6, "signal", "SIGINT"], [6, "signal", "SIGINT"]]).expect(130)
+    assert (stored().status, saved()) == ("INTERRUPTED", [0, 4])
+    assert stored().curve("late").steps[-1] == 5
+    assert_same_run(train(), unbroken)
+
+
+def test_printed_command_resumes_an_unnamed_run(loop, unbroken):
+    output = loop(name=None, at=[[6, "signal", "SIGTERM"]]).expect(143).output
+    name = re.search(r"MILEPOST_RUN=(\S+) python", output)[1]
+    assert "continues from step 6" in loop(name=None, env={"MILEPOST_RUN": name}).expect().output
+    assert_same_run(milepost.open("runs")[name], unbroken)
+
+
+def test_unnamed_run_resumes_only_when_slurm_requeues_it(monkeypatch, unbroken):
+    monkeypatch.setenv("SLURM_JOB_ID", "77")
+    first, second = train(None, last=2), train(None, last=6)
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    requeued = train(None)
+    assert first.name != second.name == requeued.name
+    assert requeued.attempts[-1].base.step == 6
+    assert final_state(requeued) == final_state(unbroken)
+
+
+def test_forked_child_can_still_be_terminated(loop):
+    assert "the child ended with -15" in loop(at=[[2, "terminate_a_child"]]).expect().output
+
+
+def test_handlers_are_put_back():
+    before = signal.getsignal(signal.SIGTERM)
+    with milepost.start("a"):
+        assert signal.getsignal(signal.SIGTERM) != before
+    assert signal.getsignal(signal.SIGTERM) == before

@@ -1,0 +1,172 @@
+import math
+import shutil
+import struct
+import warnings
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from milepost.core.errors import DamageWarning, NewerFormatError
+from milepost.core.store import journal_writer, rows
+from milepost.core.store.blocks import concatenate, with_checksum
+from milepost.core.store.journal_reader import OPEN_NAME, SEALED_NAME, JournalFollower, JournalReader
+from milepost.core.store.journal_writer import JournalWriter, seal_abandoned
+
+NAMES = ("a", "b/c", "ü.$")
+calls = st.lists(
+    st.tuples(st.integers(0, 2), st.dictionaries(st.sampled_from(NAMES), st.floats(), min_size=1)), max_size=30
+)
+
+
+def write(folder, logged, block_rows=7):
+    """Log (step increment, values) pairs with a flush after each, and return every metric's (step, bits) pairs."""
+    writer, step, expected = JournalWriter(block_rows), 0, {name: [] for name in NAMES}
+    writer.start(folder)
+    for increment, values in logged:
+        step += increment
+        writer.append(step, tuple(values), values.values())
+        writer.flush()
+        for name, value in values.items():
+            expected[name].append((step, struct.pack("d", value)))
+    return writer, expected
+
+
+def pairs(points):
+    return [(step, value.tobytes()) for step, value in zip(points.steps.tolist(), points.values, strict=True)]
+
+
+def read(folder):
+    reader = JournalReader(folder, warn=False)
+    return {name: pairs(reader.points(name)) for name in NAMES}, reader
+
+
+@pytest.fixture
+def killed(tmp_path):
+    """A journal with three sealed blocks and four frames, as a kill leaves it."""
+    (tmp_path / "live").mkdir()
+    logged = [(1, {"a": n / 3, "b/c": -n} if n % 3 else {"a": math.nan, NAMES[2]: n}) for n in range(25)]
+    writer, expected = write(tmp_path / "live", logged)
+    shutil.copytree(tmp_path / "live", tmp_path / "killed")
+    writer.close()
+    return tmp_path / "killed", expected
+
+
+@settings(derandomize=True, max_examples=40, deadline=None, database=None)
+@given(calls)
+def test_every_point_comes_back_with_its_bits_before_and_after_closing(tmp_path_factory, logged):
+    folder = tmp_path_factory.mktemp("journal")
+    writer, expected = write(folder, logged)
+    assert read(folder)[0] == expected
+    writer.close()
+    found, reader = read(folder)
+    assert (found, reader.rows, reader.damage) == (expected, len(logged), [])
+
+
+def test_an_open_block_cut_at_any_byte_reads_as_a_prefix(killed):
+    folder, expected = killed
+    whole, lengths = (folder / OPEN_NAME).read_bytes(), set()
+    for size in range(len(whole) + 1):
+        (folder / OPEN_NAME).write_bytes(whole[:size])
+        found, reader = read(folder)
+        assert all(found[name] == expected[name][: len(found[name])] for name in NAMES)
+        assert bool(reader.damage) == (size < rows.HEAD_BYTES)  # The head is replaced whole, so no kill tears it.
+        lengths.add(len(found["a"]))
+    assert lengths == {21, 22, 23, 24, 25}
+
+
+def test_a_sealed_file_cut_at_any_byte_is_reported_and_gives_no_wrong_point(killed):
+    folder, expected = killed
+    whole = (folder / SEALED_NAME).read_bytes()
+    for size in range(len(whole)):
+        (folder / SEALED_NAME).write_bytes(whole[:size])
+        found, reader = read(folder)
+        assert "cut short" in reader.damage[0]
+        assert all(set(found[name]) <= set(expected[name]) for name in NAMES)
+
+
+def test_any_flipped_byte_before_the_last_frame_is_reported_and_spares_the_rest(killed):
+    folder, expected = killed
+    for name in (SEALED_NAME, OPEN_NAME):
+        whole = (folder / name).read_bytes()
+        # Damage to the frame that declares the names takes the later ones along, but is still reported.
+        for offset in range(len(whole) if name == SEALED_NAME else whole.rindex(b"MPJF")):
+            (folder / name).write_bytes(whole[:offset] + bytes([whole[offset] ^ 0x10]) + whole[offset + 1 :])
+            found, reader = read(folder)
+            assert reader.damage, (name, offset)
+            assert len(found["a"]) >= 18 and all(set(found[key]) <= set(expected[key]) for key in NAMES)
+        (folder / name).write_bytes(whole)
+
+
+def test_damage_warns_with_the_file_and_the_steps(killed):
+    folder, _ = killed
+    data = bytearray((folder / SEALED_NAME).read_bytes())
+    data[data.index(struct.pack("d", 10 / 3))] ^= 1
+    (folder / SEALED_NAME).write_bytes(data)
+    with pytest.warns(DamageWarning, match=r"journal\.sealed is damaged: points of steps 8 to 14"):
+        JournalReader(folder).points("a")
+
+
+def test_a_kill_while_sealing_loses_and_repeats_nothing(killed):
+    folder, expected = killed
+    sealed, opened = ((folder / name).read_bytes() for name in (SEALED_NAME, OPEN_NAME))
+    seal_abandoned(folder)
+    longer = (folder / SEALED_NAME).read_bytes()
+    assert len(longer) > len(sealed) and read(folder)[0] == expected
+    for size in range(len(sealed), len(longer) + 1, 29):
+        (folder / SEALED_NAME).write_bytes(longer[:size])
+        (folder / OPEN_NAME).write_bytes(opened)
+        found, reader = read(folder)
+        assert (found, reader.damage) == (expected, [])
+        seal_abandoned(folder)
+        assert read(folder)[0] == expected
+
+
+def test_a_follower_gets_each_point_once_across_seals(tmp_path):
+    writer = JournalWriter(block_rows=7)
+    writer.start(tmp_path)
+    follower, parts = JournalFollower(tmp_path), []
+    for step in range(1, 101):
+        writer.append(step, ("a", "b") if step % 2 else ("a",), [step] * (1 + step % 2))
+        if step % 3 == 0 and not 40 < step < 70:
+            writer.flush()
+            parts += [batch["a"] for batch in follower.poll()]
+    writer.close()
+    parts += [batch["a"] for batch in follower.poll()]
+    assert concatenate(parts).values.tolist() == list(range(1, 101))
+
+
+def test_the_size_does_not_depend_on_the_pace(tmp_path):
+    names, sizes = tuple(f"loss/{index}" for index in range(20)), []
+    for flush_every in (1, 10_000):
+        (folder := tmp_path / str(flush_every)).mkdir()
+        writer = JournalWriter()
+        writer.start(folder)
+        for step in range(1, 2001):
+            writer.append(step, names, np.arange(20.0))
+            if step % flush_every == 0:
+                writer.flush()
+        writer.close()
+        sizes.append(sum(path.stat().st_size for path in folder.iterdir()))
+    assert sizes[0] == sizes[1] < 9 * 20 * 2000
+
+
+@pytest.mark.parametrize(("block_rows", "block_bytes"), [(7, 10_000), (1000, 7 * 32 - 5)])
+def test_a_backlog_is_cut_into_blocks_by_rows_or_bytes(tmp_path, monkeypatch, block_rows, block_bytes):
+    monkeypatch.setattr(journal_writer, "BLOCK_BYTES", block_bytes)
+    writer = JournalWriter(block_rows)
+    for step in range(25):
+        writer.append(step, ("a",), [step])
+    writer.start(tmp_path)
+    writer.flush()
+    reader = JournalReader(tmp_path)
+    writer.close()
+    assert [(block.rows, block.sealed) for block in reader.blocks()] == [(7, True)] * 3 + [(4, False)]
+    assert reader.points("a").values.tolist() == list(range(25))
+
+
+def test_a_newer_format_is_refused(killed):
+    (killed[0] / OPEN_NAME).write_bytes(with_checksum(rows.HEAD.pack(b"MPJO", 2, 0, 0)))
+    with warnings.catch_warnings(action="error"), pytest.raises(NewerFormatError, match="format 2"):
+        JournalReader(killed[0])

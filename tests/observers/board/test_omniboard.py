@@ -1,0 +1,57 @@
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+from playwright.sync_api import expect
+from pymongo import MongoClient
+
+import milepost
+from tests.support.meddlers import Signal, callback
+from tests.support.processes import wait_until
+
+PLOTTED = "name => document.querySelector('.js-plotly-plot')?.data?.find(trace => trace.name == name)"
+
+
+def test_a_run_that_is_killed_and_resumed_beside_the_board_shows_in_a_browser(board, page, launch, tmp_path):
+    shown = board().ready()
+    line = ("experiments/edm.py", "with", "tiny", "name=phoenix", *callback("kill", Signal, steps=[14]))
+    launch(*line).expect(-signal.SIGKILL)
+    with MongoClient(shown.database) as client:
+        db = client.get_default_database()
+        wait_until(lambda: db.runs.find_one({"milepost.step": {"$gte": 10}}))
+        launch(*line).expect()
+        wait_until(lambda: db.runs.find_one({"status": "COMPLETED"}))
+        wait_until(lambda: db["omniboard.metric.columns"].find_one({"name": "fd_last"}))
+    run = milepost.open(tmp_path / "runs")["phoenix"]
+    assert run.attempts[1].base.step == 10
+
+    requested = []
+    page.on("request", lambda request: requested.append(request.url))
+    page.goto(shown.url)
+    row = page.locator(".public_fixedDataTable_bodyRow").first
+    expect(row).to_contain_text("phoenix", timeout=30_000)
+    headers = [text.strip() for text in page.get_by_role("columnheader").all_inner_texts()]
+    cells = dict(zip(headers, row.get_by_role("gridcell").all_inner_texts(), strict=True))
+    assert (cells["Run Name"], cells["Step"], cells["Status"]) == ("phoenix", "20", "COMPLETED")
+    assert float(cells["Fd Last"]) == run.curve("eval/fd").values[-1]
+
+    page.locator("[test-attr=cell-row_expander-0]").click()
+    trace = page.wait_for_function(PLOTTED, arg="loss/total_loss").json_value()
+    assert trace["x"] == list(range(1, 21))
+    assert np.array(trace["y"]) == pytest.approx(run.curve("loss/total_loss").values)
+
+    page.get_by_text("Artifacts", exact=True).click()
+    page.get_by_role("heading", name="samples_00000020.png").click()
+    page.wait_for_function("document.querySelector('img[src$=\"samples_00000020.png\"]')?.naturalWidth > 0")
+
+    page.get_by_text("Source Files", exact=True).click()
+    first = page.locator(".accordion__title h5").first
+    first.click()
+    source = Path(milepost.__file__).parents[1] / first.inner_text().strip()
+    expect(page.locator(".accordion__body:visible")).to_contain_text(source.read_text().splitlines()[0], timeout=30_000)
+
+    origin = shown.url.removesuffix("sacred")
+    assert [url for url in requested if not url.startswith((origin, "data:", "blob:"))] == []
+    answer = page.request.get(f"{shown.url}/api/v1/Runs/1")
+    assert answer.ok and "access-control-allow-origin" not in answer.headers

@@ -1,0 +1,36 @@
+import os
+import uuid
+
+import pytest
+
+from tests.support.seaweed import Seaweed, find_weed
+
+
+@pytest.fixture(scope="session")
+def seaweed(tmp_path_factory):
+    if find_weed() is None:
+        reason = "there is no weed on PATH or in .tools/seaweedfs/bin (conda-forge has it as `seaweedfs`)"
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    server = Seaweed(tmp_path_factory.mktemp("seaweed"))
+    with pytest.MonkeyPatch.context() as patch:
+        _point_at(server, patch)
+        server.__enter__()
+    yield server
+    server.__exit__()
+
+
+def _point_at(server, patch):
+    for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+        patch.delenv(name)
+    for name, value in server.environment().items():
+        patch.setenv(name, value)
+
+
+@pytest.fixture
+def url(seaweed, monkeypatch, tmp_path):
+    """An empty prefix of this test's own. The environment leads to the test's server, and nowhere else."""
+    _point_at(seaweed, monkeypatch)
+    monkeypatch.setattr("fsspec.config.conf", {})
+    monkeypatch.setenv("FSSPEC_CONFIG_DIR", str(tmp_path / "none"))
+    monkeypatch.chdir(tmp_path)
+    return f"s3://runs/{uuid.uuid4().hex[:12]}"

@@ -1,0 +1,59 @@
+import copy
+import io
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader
+
+from milepost.core.data.digits import Digits
+from milepost.core.errors import UsageError
+from milepost.core.methods.consistency import Consistency
+from milepost.core.rng import capture_rng
+from milepost.observers.quality import frechet_distance
+from milepost.observers.samples import SampleQualityCallback, draw_samples, grid_png
+from tests.support.denoisers import scramble, small_method
+
+
+def test_samples_depend_on_their_seed_alone():
+    method = small_method(Consistency, net={"dropout": 0.5}, student_sample_steps=2)
+    images, labels = draw_samples(method, method.net, 20, seed=3)
+    torch.manual_seed(99)
+    assert torch.equal(images, draw_samples(method, method.net, 20, seed=3)[0])
+    assert not torch.equal(images, draw_samples(method, method.net, 20, seed=4)[0])
+    assert labels.bincount().tolist() == [2] * 10
+
+
+def test_samples_are_drawn_without_dropout_and_the_network_goes_on_training():
+    method = small_method(Consistency, net={"dropout": 0.5})
+    images, _ = draw_samples(method, method.net, 20, seed=0, batch_size=7)
+    assert all(module.training for module in method.net.modules())
+    torch.testing.assert_close(images, draw_samples(method, method.net.eval(), 20, seed=0)[0])
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_grid_has_a_row_for_each_class(channels):
+    images = torch.tensor([-1.0, 1.0, 0.0, 0.6, 1.0, -1.0]).reshape(6, 1, 1, 1).expand(6, channels, 8, 8)
+    picture = np.asarray(Image.open(io.BytesIO(grid_png(images, torch.arange(6) % 2))))
+    assert picture[22::42, 22::42, 0].tolist() == [[0, 128, 255], [255, 204, 0]]
+
+
+@pytest.mark.parametrize("has_ema", [True, False])
+def test_callback_scores_the_ema_if_there_is_one_and_moves_no_generator(has_ema):
+    method, digits = small_method(Consistency, student_sample_steps=2), Digits()
+    method.ema = scramble(copy.deepcopy(method.net)) if has_ema else None
+    callback, before = SampleQualityCallback(num_samples=30), capture_rng()
+    callback.on_dataloader_init_end(method, DataLoader(digits), None)
+    callback.on_validation_end(method, iteration=10)
+    after = capture_rng()
+    assert torch.equal(before.pop("torch"), after.pop("torch"))
+    np.testing.assert_equal(before["numpy"], after["numpy"])
+    images, _ = draw_samples(method, method.ema if has_ema else method.net, 30, seed=0)
+    assert callback.scores["eval/fd"] == frechet_distance(images, digits.images)
+
+
+@pytest.mark.parametrize("arguments", [{"num_samples": 1}, {"num_samples": "many"}, {"steps": 0}, {"seed": -1}])
+def test_bad_arguments_are_refused_before_training(arguments):
+    with pytest.raises(UsageError, match=f"{next(iter(arguments))} must be a whole number"):
+        SampleQualityCallback(**arguments)

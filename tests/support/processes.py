@@ -1,0 +1,101 @@
+"""Real processes that start quickly: each is forked from a server that has already imported torch and Sacred."""
+
+import multiprocessing
+import os
+import runpy
+import signal
+import sys
+import time
+import uuid
+from pathlib import Path
+
+PROJECT = Path(__file__).parents[2]
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(
+    [
+        "milepost._start",
+        "milepost.experiments.generative",
+        "milepost.observers.mongo.mirror",
+        "milepost.observers.samples",
+        "sklearn.datasets",
+        "sklearn.svm",
+        "torch._dynamo",
+        "torch.distributed.checkpoint",
+        "torch.distributed.fsdp",
+    ]
+)
+
+
+def _become(script, arguments, environment, cwd, log):
+    os.setpgid(0, 0)
+    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    sys.stdout.reconfigure(line_buffering=True)
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(cwd)
+    multiprocessing.set_start_method(None, force=True)
+    sys.argv = [script, *arguments]
+    sys.orig_argv = [sys.executable, *sys.argv]
+    sys.path[:0] = [os.path.dirname(script), str(PROJECT)]
+    runpy.run_path(script, run_name="__main__")
+
+
+class Process:
+    """`python SCRIPT ARGUMENTS…` in `cwd`, as the leader of a process group. Its root is `cwd/runs`."""
+
+    def __init__(self, script, *arguments, cwd, env=None):
+        self.log = Path(cwd) / f"output-{uuid.uuid4().hex[:8]}.txt"
+        self.log.touch()
+        environment = {**os.environ, **{key: str(value) for key, value in (env or {}).items()}}
+        words = [str(argument) for argument in arguments]
+        self._process = _CONTEXT.Process(
+            target=_become, args=(str(PROJECT / script), words, environment, cwd, self.log)
+        )
+        self._process.start()
+        self.pid = self._process.pid
+
+    @property
+    def output(self):
+        return self.log.read_text()
+
+    @property
+    def code(self):
+        return self._process.exitcode
+
+    def wait(self, timeout=180):
+        self._process.join(timeout)
+        if self.code is None:
+            self.kill()
+            raise TimeoutError(f"the process did not end:\n{self.output}")
+        return self
+
+    def expect(self, code=0):
+        assert self.wait().code == code, f"exit code {self.code}:\n{self.output}"
+        return self
+
+    def wait_for(self, text):
+        wait_until(lambda: self.code is not None or text in self.output)
+        assert text in self.output, self.output
+        return self
+
+    def send(self, number):
+        os.kill(self.pid, number)
+
+    def kill(self):
+        if self.code is None:
+            self._process.kill()
+        self._process.join()
+
+    def kill_group(self, number=signal.SIGKILL):
+        os.killpg(self.pid, number)
+
+
+def wait_until(condition, timeout=120):
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"{condition} did not come true")
+        time.sleep(0.02)
+    return value
