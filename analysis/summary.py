@@ -47,8 +47,7 @@ class Summary:
 def summarize(name: str, run: Run) -> Summary:
     """Never fails on account of the run's files, so that one damaged run does not hide the others."""
     try:
-        manifest, attempts = run._source.manifest(), run.attempts
-        newest = attempts[-1]
+        manifest, (newest, attempts) = run._source.manifest(), run._source.newest_attempt()
         return Summary(
             name,
             run,
@@ -57,7 +56,7 @@ def summarize(name: str, run: Run) -> Summary:
             result=newest.result,
             experiment=manifest.experiment,
             created=float(manifest.created),
-            attempts=len(attempts),
+            attempts=attempts,
             tags=tuple(tags_in(newest.config)),
             parent=f"{manifest.parent.name}@{manifest.parent.step}" if manifest.parent else None,
             config=newest.config,

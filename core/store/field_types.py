@@ -17,28 +17,27 @@ _MAX_NUMBER = 2**63 - 1
 _LAST_SECOND = 2e11  # Dates end with the year 9999.
 
 
-def check_fields(record: Any, kind: type, where: object) -> dict[str, Any]:
+def check_fields(record: Any, kind: type, where: object, *, unchecked: str = "") -> dict[str, Any]:
     """`record`, if it has the fields of `kind`. A dataclass has no others, while a TypedDict may.
 
-    No number may be negative, and no `float` too large to be a time.
+    No number may be negative, and no `float` too large to be a time. The caller checks the field `unchecked`.
     """
-    if (problem := _problem(record, kind)) is not None:
+    if (problem := _problem(record, kind, unchecked)) is not None:
         raise DamageError(f"{where} is damaged: {problem}")
     return record
 
 
-def _problem(record: Any, kind: type) -> str | None:
+def _problem(record: Any, kind: type, unchecked: str = "") -> str | None:
     if not isinstance(record, dict):
         return f"a record is {record!r:.60}"
     tests, required = _fields(kind)
     if missing := required - record.keys():
         return f"the field {min(missing)!r} is missing"
     for name, value in record.items():
-        if name not in tests:
-            if not is_typeddict(kind):
-                return f"the field {name!r:.60} is unknown"
-        elif not tests[name](value):
-            return f"the field {name!r} " + (f"cannot be {value!r:.100}" if _is_shallow(value) else "is too deep")
+        if name not in tests and not is_typeddict(kind):
+            return f"the field {name!r:.60} is unknown"
+        if name != unchecked and not tests.get(name, _is_shallow)(value):
+            return f"the field {name!r:.60} " + (f"cannot be {value!r:.100}" if _is_shallow(value) else "is too deep")
     return None
 
 

@@ -65,6 +65,10 @@ def checkpoints_named(folder: Path, names: Iterable[str]) -> list[Checkpoint]:
     return [Checkpoint(int(match[2]), int(match[1]), folder / match[0]) for match in matches]
 
 
+def _as_ended(attempt: Attempt) -> Attempt:
+    return replace(attempt, status=DEAD) if attempt.status == RUNNING else attempt
+
+
 class RunFolder(RunSource):
     def __init__(self, path: Path) -> None:
         self.path = Path(os.path.abspath(path))  # The training script may change directory.
@@ -82,7 +86,7 @@ class RunFolder(RunSource):
         return (self.path / MANIFEST_NAME).is_file()
 
     def attempt_path(self, number: int) -> Path:
-        return self.path / "attempts" / f"{number:04d}"
+        return self.path / f"attempts/{number:04d}"
 
     def journal_path(self, journal: JournalId) -> Path:
         attempt = self.attempt_path(journal.attempt)
@@ -123,36 +127,44 @@ class RunFolder(RunSource):
         return sorted(int(name) for name in _entries(self.path / "attempts") if name.isascii() and name.isdigit())
 
     def attempts(self) -> list[Attempt]:
-        attempts = self._read_attempts()
-        live = attempts[-1].status == RUNNING and self.lock.is_held()
-        if attempts[-1].status == RUNNING and not live:
-            attempts = self._read_attempts()  # It may have ended well between the two looks.
-        return [
-            replace(attempt, status=DEAD)
-            if attempt.status == RUNNING and not (live and attempt is attempts[-1])
-            else attempt
-            for attempt in attempts
-        ]
-
-    def _read_attempts(self) -> list[Attempt]:
-        attempts = []
-        for number in self.attempt_numbers():
-            path = self.attempt_path(number) / "attempt.json"
-            try:
-                attempts.append(Attempt.from_record(read_record(path), path))
-            except FileNotFoundError:
-                if any(checkpoint.attempt == number for checkpoint in self.all_checkpoints()):
-                    raise DamageError(f"{path} is missing") from None
-            else:
-                if attempts[-1].number != number:
-                    raise DamageError(f"{path} is damaged: it is the record of attempt {attempts[-1].number}")
+        attempts = [attempt for number in self.attempt_numbers() if (attempt := self._read_attempt(number))]
         if not attempts:
             self.manifest()  # A newer format would explain it.
             raise DamageError(f"{self.path} is damaged: it has no attempt")
-        return attempts
+        return [*map(_as_ended, attempts[:-1]), self._as_it_is_now(attempts[-1])]
+
+    def newest_attempt(self) -> tuple[Attempt, int]:
+        numbers = self.attempt_numbers()
+        if not numbers or not (newest := self._read_attempt(numbers[-1])):
+            return super().newest_attempt()
+        return self._as_it_is_now(newest), 1 + sum(map(self._has_record, numbers[:-1]))
+
+    def _as_it_is_now(self, newest: Attempt) -> Attempt:
+        if newest.status != RUNNING or self.lock.is_held():
+            return newest
+        return _as_ended(self._read_attempt(newest.number) or newest)  # It may have ended well between the two looks.
+
+    def _has_record(self, number: int) -> bool:
+        return self._record_path(number).exists()
+
+    def _record_path(self, number: int) -> Path:
+        return self.attempt_path(number) / "attempt.json"
+
+    def _read_attempt(self, number: int) -> Attempt | None:
+        """None if its launch was killed before it wrote the record."""
+        path = self._record_path(number)
+        try:
+            attempt = Attempt.from_record(read_record(path), path)
+        except FileNotFoundError:
+            if any(checkpoint.attempt == number for checkpoint in self.all_checkpoints()):
+                raise DamageError(f"{path} is missing") from None
+            return None
+        if attempt.number != number:
+            raise DamageError(f"{path} is damaged: it is the record of attempt {attempt.number}")
+        return attempt
 
     def write_attempt(self, attempt: Attempt) -> None:
-        write_record(self.attempt_path(attempt.number) / "attempt.json", attempt.to_record())
+        write_record(self._record_path(attempt.number), attempt.to_record())
 
     def all_checkpoints(self) -> list[Checkpoint]:
         return _checkpoints_in(self.path / "checkpoints")
@@ -187,7 +199,7 @@ class RunFolder(RunSource):
         return [
             JournalId(number, side)
             for number in self.attempt_numbers()
-            if (self.attempt_path(number) / "attempt.json").exists()
+            if self._has_record(number)
             for side in ["", *_entries(self.attempt_path(number) / "side")]
         ]
 
@@ -206,7 +218,7 @@ class RunFolder(RunSource):
         return self.reader(journal).points(name)
 
     def step(self) -> int:
-        return self.step_of(self.attempts()[-1])
+        return self.step_of(self.newest_attempt()[0])
 
     def step_of(self, attempt: Attempt, *, quick: bool = False) -> int:
         """How far an attempt got. One that is live or was killed has not said, so its files tell.

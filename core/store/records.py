@@ -117,7 +117,7 @@ class Attempt:
 
     @classmethod
     def from_record(cls, record: Any, where: object) -> Self:
-        base = check_fields(record, cls, where)["base"]
+        base = check_fields(record, cls, where, unchecked="code")["base"]
         check_fields(record.get("retention", {}), Retention, where)
         check_stored_name(check_fields(record.get("code", {}), _Code, where).get("digest", ""), where)
         if base and base[0] >= record["number"]:

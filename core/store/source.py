@@ -29,6 +29,11 @@ class RunSource(ABC):
     def attempts(self) -> list[Attempt]:
         """Oldest first. One that was killed has the status DEAD."""
 
+    def newest_attempt(self) -> tuple[Attempt, int]:
+        """With the number of attempts. It may take less reading than all of them."""
+        attempts = self.attempts()
+        return attempts[-1], len(attempts)
+
     @abstractmethod
     def all_checkpoints(self) -> list[Checkpoint]:
         """Those of abandoned tails too."""

@@ -121,3 +121,16 @@ def test_ls_has_the_step_of_a_live_run_wherever_its_journal_is_torn(cli, tmp_pat
                     journal.write_bytes(whole[:-cut])
                     assert listed() == 39
                 journal.write_bytes(whole)
+
+
+def test_ls_takes_the_newest_attempt_that_left_a_record(cli, tmp_path):
+    train("a", 3)
+    (tmp_path / "runs/a/attempts/0002").mkdir()  # A launch that was killed at once.
+    listed = [json.loads(cli("ls", "--json").out)[0]]
+    train("a", 5)
+    listed += json.loads(cli("ls", "--json").out)
+    assert [attempt.number for attempt in milepost.open("runs")["a"].attempts] == [1, 3]
+    assert [(row["status"], row["step"], row["attempts"]) for row in listed] == [
+        ("COMPLETED", 3, 1),
+        ("COMPLETED", 5, 2),
+    ]
