@@ -88,9 +88,9 @@ def _callbacks(values: Mapping[str, Any]) -> Mapping[str, Any]:
     return callbacks if isinstance(callbacks, dict) else {}
 
 
-def config_class(model: type[MethodConfig], own_keys: Iterable[str]) -> type[Config]:
+def config_class(model: type[MethodConfig], defaults: Mapping[str, Any]) -> type[Config]:
     """`Config` with a method's `model` group, and the top-level keys that a script declares itself."""
-    fields: dict[str, Any] = {key: (Any, None) for key in own_keys if key not in Config.model_fields}
+    fields: dict[str, Any] = {key: (Any, value) for key, value in defaults.items() if key not in Config.model_fields}
     return create_model("Config", __base__=Config, model=(model, ...), **fields)
 
 

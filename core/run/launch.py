@@ -35,6 +35,8 @@ class Launch:
     experiment: str
     method: str | None = None
     free_keys: tuple[str, ...] = ()  # These keys, and all below them, may change on resume.
+    # Keys at their defaults. One that an older run lacks was added to the code since, and is no change.
+    default_keys: frozenset[str] = frozenset()
     # Values that follow from free keys and must stay the same all the same, such as the global batch.
     invariants: Callable[[Mapping[str, Any]], dict[str, Any]] = lambda config: {}
     fork: str | None = None
@@ -54,11 +56,16 @@ def is_under(key: str, prefixes: Iterable[str]) -> bool:
     return any(key == prefix or key.startswith(f"{prefix}.") for prefix in prefixes)
 
 
+def config_changes(before: Attempt, launch: Launch) -> list[Difference]:
+    changes = differences(before.config, launch.config)
+    return [change for change in changes if change.old is not ABSENT or change.key not in launch.default_keys]
+
+
 def steering_changes(before: Attempt, launch: Launch) -> list[Difference]:
     """The differences from an attempt's config that would alter training."""
     changes = [
         change
-        for change in differences(before.config, launch.config)
+        for change in config_changes(before, launch)
         if not is_under(change.key, launch.free_keys)
         and not (change.new is ABSENT and is_under(change.key, before.free_keys))
     ]

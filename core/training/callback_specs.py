@@ -39,6 +39,14 @@ def parse_spec(name: str, entry: Any, origin: Origins = lambda key: "") -> Callb
     return CallbackSpec(cls, _arguments(cls, given, f"{key}.", origin))
 
 
+def arguments_at_default(name: str, entry: Mapping[str, Any]) -> list[str]:
+    """The arguments of a checked entry that say what the class would take anyway."""
+    target = entry[TARGET]
+    cls = _import(target, f"trainer.callbacks.{name}.{TARGET}") if isinstance(target, str) else target
+    defaults = {key: one.default for key, one in inspect.signature(cls).parameters.items() if _is_plain(one.default)}
+    return [key for key, value in entry.items() if key in defaults and _is_plain(value) and value == defaults[key]]
+
+
 def check_hooks(cls: type[Callback]) -> None:
     for name in dir(cls):
         if name.startswith("on_") and name not in HOOK_LEVELS and callable(getattr(cls, name)):

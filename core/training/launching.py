@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from milepost.core.errors import DamageError
-from milepost.core.run.launch import Launch, is_new_rewind
+from milepost.core.run.launch import Launch, config_changes, is_new_rewind
 from milepost.core.run.naming import automatic_name
 from milepost.core.store.checkpoint_file import verify_checkpoint
 from milepost.core.store.folder import RunFolder
-from milepost.core.store.plain import differences, to_plain
+from milepost.core.store.plain import flatten, to_plain
 from milepost.core.store.records import COMPLETED, Retention
+from milepost.core.training.callback_specs import arguments_at_default
 from milepost.core.training.config import Config
 
 _RETENTION_KEYS = ("keep_last", "keep_every", "keep_best", "keep_first", "best_metric", "best_mode")
@@ -35,6 +36,13 @@ def _invariants(config: Mapping[str, Any]) -> dict[str, Any]:
     return {"trainer.batch_size_global": trainer["batch_size_global"] or of_one_rank}
 
 
+def _default_keys(config: Config) -> frozenset[str]:
+    keys = flatten(config.model_dump()).keys() - flatten(config.model_dump(exclude_defaults=True)).keys()
+    for name, entry in config.trainer.callbacks.items():
+        keys.update(f"trainer.callbacks.{name}.{argument}" for argument in arguments_at_default(name, entry))
+    return frozenset(keys)
+
+
 def trainer_launch(config: Config, root: Path, method: str, watchers: Iterable[str], **more: Any) -> Launch:
     """`watchers` are the names of the callbacks that do not steer."""
     plain = to_plain(config, "the config")
@@ -46,6 +54,7 @@ def trainer_launch(config: Config, root: Path, method: str, watchers: Iterable[s
         experiment=method,
         method=method,
         free_keys=(*FREE_KEYS, *(f"trainer.callbacks.{watcher}" for watcher in watchers)),
+        default_keys=_default_keys(config),
         invariants=_invariants,
         save_every=config.trainer.save_ckpt_iter,
         save_minutes=config.trainer.save_ckpt_minutes,
@@ -60,7 +69,7 @@ def is_finished(folder: RunFolder, launch: Launch) -> bool:
     last = attempts[-1]
     if last.status != COMPLETED or is_new_rewind(attempts, launch.rewind) or not checkpoints:
         return False
-    changed = {change.key for change in differences(last.config, launch.config)}
+    changed = {change.key for change in config_changes(last, launch)}
     if launch.config["trainer"]["max_iter"] <= checkpoints[-1].step:
         changed.discard("trainer.max_iter")  # The line that began a run which has been extended since.
     try:
