@@ -27,6 +27,7 @@ class Updater:
         self._model, self._log, self._scaler = model, log, model.grad_scaler
         self._norms: dict[str, Tensor] | None = None
         self._skip: Tensor | None = None
+        self._accumulating = False
         self._tensors: dict[str, list[Tensor]] = {}
         model.optimizer_dict, model.scheduler_dict = {}, {}
         for name, config in model.optimizer_configs().items():
@@ -42,6 +43,7 @@ class Updater:
     def begin(self, step: int) -> None:
         self.modules = self._model.updated_modules(step)
         self._norms = self._skip = None
+        self._accumulating = True
         for schedule in self._model.scheduler_dict.values():
             schedule.advance_to(step)
         for name in self.modules:
@@ -58,6 +60,7 @@ class Updater:
 
     def finish_gradients(self) -> None:
         """Average, unscale and check them. The scale then moves, once for all of the step's optimizers."""
+        self._accumulating = False
         if self._parallel.kind:
             self._parallel.average_gradients([tensor for name in self.modules for tensor in self._tensors[name]])
         if self._scaler is not None and (grads := [grad for name in self.modules for grad in self._grads(name)]):
@@ -71,6 +74,11 @@ class Updater:
 
     def grad_norms(self) -> dict[str, Tensor]:
         if self._norms is None:
+            if self._accumulating:  # The first answer stands for the whole step, and clipping relies on it.
+                raise UsageError(
+                    f"grad_norms() was called in {self._log.place}, before the step's gradients are complete. "
+                    "Call it in on_optimizer_step_begin or later."
+                )
             self._norms = {}
             for name in self.modules:
                 grads = self._grads(name)

@@ -184,3 +184,14 @@ def test_the_global_batch_decides_the_accumulation():
     assert milepost.Trainer(config).config.trainer.grad_accum_rounds == 4
     with pytest.raises(milepost.MilepostError, match="not a multiple"):
         milepost.Trainer({**config, "dataloader_train": {"batch_size": 5}})
+
+
+def test_gradient_norms_cannot_be_fixed_before_the_gradients_are_complete(tmp_path):
+    class Early(milepost.Callback):
+        steers = False
+
+        def on_backward_begin(self, *arguments, **keywords):
+            self.trainer.grad_norms()
+
+    with pytest.raises(milepost.UsageError, match=r"in on_backward_begin.*on_optimizer_step_begin"):
+        train(tmp_path, callbacks=[Early(), milepost.GradClipCallback()])
