@@ -87,7 +87,9 @@ class JournalReader:
         recent = self._rows.points(name)
         size = sum(entry.length for entry in entries) + len(recent.steps)
         at = np.empty(size, np.int64) if recent.at is not None or any(entry.has_at for entry in entries) else None
-        points = Points(np.empty(size, np.int64), np.empty(size), np.empty(size), at)
+        # One allocation, since fresh pages cost more than reading into them, and malloc reuses a single block.
+        steps, values, times = np.empty((3, size))
+        points = Points(steps.view(np.int64), values, times, at)
         filled = 0
         if entries:
             with FileIO(self.sealed_path) as file:
