@@ -28,7 +28,6 @@ class Updater:
         self._norms: dict[str, Tensor] | None = None
         self._skip: Tensor | None = None
         self._accumulating = False
-        self._tensors: dict[str, list[Tensor]] = {}
         model.optimizer_dict, model.scheduler_dict = {}, {}
         for name, config in model.optimizer_configs().items():
             if name not in model.model_dict:
@@ -36,7 +35,6 @@ class Updater:
                 raise UsageError(f"{type(model).__name__} has no module {name!r} to train.{hint}")
             parameters = model.model_dict[name].named_parameters()
             named = model.master_weights.get(name) or {key: one for key, one in parameters if one.requires_grad}
-            self._tensors[name] = list(named.values())
             model.optimizer_dict[name] = build_optimizer(config, named)
             model.scheduler_dict[name] = Schedule(model.optimizer_dict[name], config, max_iter)
 
@@ -47,7 +45,7 @@ class Updater:
         for schedule in self._model.scheduler_dict.values():
             schedule.advance_to(step)
         for name in self.modules:
-            for tensor in self._tensors[name]:
+            for tensor in self._tensors(name):
                 tensor.grad = None
 
     def backward(self, loss: Tensor, parts: int, last: bool) -> None:
@@ -62,7 +60,7 @@ class Updater:
         """Average, unscale and check them. The scale then moves, once for all of the step's optimizers."""
         self._accumulating = False
         if self._parallel.kind:
-            self._parallel.average_gradients([tensor for name in self.modules for tensor in self._tensors[name]])
+            self._parallel.average_gradients([tensor for name in self.modules for tensor in self._tensors(name)])
         if self._scaler is not None and (grads := [grad for name in self.modules for grad in self._grads(name)]):
             self._log.log("amp/loss_scale", self._scaler.scale(local(grads[0]).new_ones(())))
             gradients = Unscaling(grads)
@@ -82,7 +80,7 @@ class Updater:
             self._norms = {}
             for name in self.modules:
                 grads = self._grads(name)
-                norm = whole(get_total_norm(grads)) if grads else local(self._tensors[name][0]).new_zeros(())
+                norm = whole(get_total_norm(grads)) if grads else local(self._tensors(name)[0]).new_zeros(())
                 self._norms[name] = norm
                 self._log.log_plain(f"grad_norm/{name}", norm)
         return self._norms
@@ -100,8 +98,13 @@ class Updater:
         if self._parallel.kind:
             self._parallel.share_buffers(self._model.model_dict[name] for name in self._model.optimizer_dict)
 
+    def _tensors(self, name: str) -> list[Tensor]:
+        """Asked of the optimizer each time, since a callback may add a parameter group to it."""
+        groups = self._model.optimizer_dict[name].param_groups
+        return groups[0]["params"] if len(groups) == 1 else [tensor for group in groups for tensor in group["params"]]
+
     def _grads(self, name: str) -> list[Tensor]:
-        return [tensor.grad for tensor in self._tensors[name] if tensor.grad is not None]
+        return [tensor.grad for tensor in self._tensors(name) if tensor.grad is not None]
 
 
 def _step_unless(optimizer: torch.optim.Optimizer, skip: Tensor | None) -> None:

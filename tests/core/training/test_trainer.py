@@ -195,3 +195,26 @@ def test_gradient_norms_cannot_be_fixed_before_the_gradients_are_complete(tmp_pa
 
     with pytest.raises(milepost.UsageError, match=r"in on_backward_begin.*on_optimizer_step_begin"):
         train(tmp_path, callbacks=[Early(), milepost.GradClipCallback()])
+
+
+class Scaled(Regression):
+    """The gradient of `scale` is 1 in every step."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale = torch.nn.Parameter(torch.ones(()))
+
+    def training_step(self, data_batch, iteration):
+        return self.scale + self.net(data_batch[0]).mean()
+
+
+def test_a_parameter_group_that_a_callback_adds_gets_each_steps_own_gradient(tmp_path, capsys):
+    class Adding(milepost.Callback):
+        def on_optimizer_init_end(self, model):
+            model.optimizer_dict["net"].add_param_group({"params": [model.scale]})
+
+    model = Scaled()
+    train(tmp_path, model=model, callbacks=[Adding()])
+    assert model.scale.grad == 1
+    assert model.scale.item() == pytest.approx(1 - 6 * 1e-3)
+    assert "warning" not in capsys.readouterr().err
