@@ -116,6 +116,7 @@ class Trainer:
     def _train(self) -> None:
         settings, writer, log = self.config.trainer, self._writer, self._metric_log
         self._pick_up()
+        self._after_backward.append(self._after_first_backward)
         for step in writer.steps(self.step if self.should_stop else settings.max_iter):  # Saves and stops in between.
             if self._ends_epoch(step - 1):
                 self._call("on_train_epoch_begin", self.model, iteration=step)
@@ -160,8 +161,13 @@ class Trainer:
         updater.step()
         call("on_training_step_end", model, batch, output, losses, iteration=step)
 
+    def _after_first_backward(self) -> None:
+        self._after_backward = [one for one in self._after_backward if one != self._after_first_backward]
+        self._updater.warn_of_untrained()
+
     def _validate(self) -> None:
         """A stop signal cuts validation short. It then counts as not begun, and the next attempt starts with it."""
+        self._updater.warn_of_untrained()  # A callback may have unfrozen some since the first step.
         before = copy.deepcopy((self.callbacks.state_dict(), self._metric_log.state_dict(), self.should_stop))
         results = self._evaluator.run(
             "validation", self.model, self._validation, self.step, lambda: self._writer.stop_requested

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.utils import get_total_norm
 
 from milepost.core.checkpoint.shards import local, whole
-from milepost.core.errors import UsageError, suggest
+from milepost.core.errors import UsageError, listed, notice, suggest
 from milepost.core.strategies.parallel import Parallel
 from milepost.core.strategies.precision import MasterWeights, Unscaling
 from milepost.core.training.method import Method
@@ -28,6 +28,7 @@ class Updater:
         self._norms: dict[str, Tensor] | None = None
         self._skip: Tensor | None = None
         self._accumulating = False
+        self._untrained: set[str] = set()
         model.optimizer_dict, model.scheduler_dict = {}, {}
         for name, config in model.optimizer_configs().items():
             if name not in model.model_dict:
@@ -97,6 +98,22 @@ class Updater:
                 self.masters[name].publish()
         if self._parallel.kind:
             self._parallel.share_buffers(self._model.model_dict[name] for name in self._model.optimizer_dict)
+
+    def warn_of_untrained(self) -> None:
+        """Name, each once, the parameters that the loss reaches and that no optimizer holds."""
+        held = {id(tensor) for name in self._model.optimizer_dict for tensor in self._tensors(name)}
+        names = [
+            name
+            for name, one in self._model.named_parameters()
+            if one.grad is not None and id(one) not in held and name not in self._untrained
+        ]
+        if names:
+            self._untrained.update(names)
+            notice(
+                f"warning: the parameters {listed(names, 4)} get gradients, but no optimizer updates them. To train "
+                "them, have them unfrozen at set-up, in `net` or in another module that optimizer_configs() names. "
+                "Otherwise freeze them with requires_grad_(False)."
+            )
 
     def _tensors(self, name: str) -> list[Tensor]:
         """Asked of the optimizer each time, since a callback may add a parameter group to it."""

@@ -1,4 +1,5 @@
 import inspect
+import sys
 
 import pytest
 import torch
@@ -218,3 +219,16 @@ def test_a_parameter_group_that_a_callback_adds_gets_each_steps_own_gradient(tmp
     assert model.scale.grad == 1
     assert model.scale.item() == pytest.approx(1 - 6 * 1e-3)
     assert "warning" not in capsys.readouterr().err
+
+
+def test_parameters_that_get_gradients_and_no_updates_are_named_once(tmp_path, capsys):
+    class Thawing(milepost.Callback):
+        def on_training_step_begin(self, model, iteration=0):
+            print(f"step {iteration}", file=sys.stderr)
+            model.net[0].bias.requires_grad_(iteration > 2)
+
+    model = Scaled()
+    model.net[0].requires_grad_(False)
+    train(tmp_path, model=model, callbacks=[Thawing()], validation_iter=2)
+    said = [line.partition(" get gradients")[0].split()[-1] for line in capsys.readouterr().err.splitlines()]
+    assert said == ["1", "scale", "2", "3", "4", "net.0.bias", "5", "6"]
