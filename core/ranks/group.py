@@ -93,20 +93,27 @@ def current_ranks() -> Ranks:
         return ALONE
     if _joined is None or _joined[0] is not dist.group.WORLD:
         hint = "waiting for the other ranks. Each must start the run; for a run of this rank's own, pass alone=True"
-        reminder = threading.Timer(_PATIENCE_SECONDS, notice, [hint])
-        reminder.daemon = True
-        reminder.start()
-        try:
+        with reminding(hint):
             if not dist.is_initialized():
                 _init_process_group()
             ranks = Ranks(
                 dist.new_group(backend="gloo"), {name: Ranks(dist.new_group(backend="gloo")) for name in _LANES}
             )
-        finally:
-            reminder.cancel()
         _joined = dist.group.WORLD, ranks
         set_rank(ranks.rank)
     return _joined[1]
+
+
+@contextmanager
+def reminding(hint: str) -> Iterator[None]:
+    """Say `hint` if the block lasts long, as it would if the other ranks were never to come."""
+    reminder = threading.Timer(_PATIENCE_SECONDS, notice, [hint], {"every_rank": True})
+    reminder.daemon = True
+    reminder.start()
+    try:
+        yield
+    finally:
+        reminder.cancel()
 
 
 @contextmanager

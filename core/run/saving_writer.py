@@ -9,6 +9,7 @@ from typing import Any
 from milepost.core.checkpoint.snapshot import Snapshot
 from milepost.core.checkpoint.state import parameter_paths
 from milepost.core.checkpoint.write_sharded import write_together
+from milepost.core.ranks.group import reminding
 from milepost.core.run.launch import Launch
 from milepost.core.run.origin import Origin, Start, load_start
 from milepost.core.run.saver import Saver
@@ -58,6 +59,14 @@ class SavingWriter(Writer):
         self._require_open()
         if self._log_step < self._first_step:
             return  # Set-up code that runs again after a resume: the state has long moved on.
+        self._copy()
+        if not self._in_step:
+            self._write_now()
+
+    def _holds_copy(self) -> bool:
+        return self._saver.holding
+
+    def _copy(self) -> None:
         started, self._idle_until = self._clock(), 0
         self._collect()
         if self.listener:
@@ -67,13 +76,17 @@ class SavingWriter(Writer):
         self.stall += self._saved_at - started
         if self.listener:
             self.listener.after_copy(self.step)
-        if not self._in_step:
-            self._release()
+
+    def _write_now(self) -> None:
+        if self.ranks.size > 1:
+            with reminding("waiting for the other ranks. Each must call run.wait(), and run.save() outside a step"):
+                self._agree("write")
+            self.exchange_points()
+        self._release()
 
     def wait(self) -> None:
         self._require_open()
-        self.exchange_points()
-        self._release()
+        self._write_now()
         self._collect()
 
     def ensure_saved(self) -> None:
@@ -153,6 +166,7 @@ class SavingWriter(Writer):
         """Bring to disk what is sound. After an exception that is no new state, only a copy taken before it."""
         if error is None:
             self._in_step = False
+            self._agree("leave")
             self.ensure_saved()
             if number := self.ranks.highest(self._signals.received or 0)[0]:
                 raise Stopped(number)

@@ -6,7 +6,7 @@ from numbers import Real
 from operator import countOf
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Protocol, Self
+from typing import Any, Literal, Protocol, Self
 
 from milepost.core.checkpoint.encode import check_storable
 from milepost.core.checkpoint.state import RESERVED, capture, restore
@@ -21,6 +21,8 @@ from milepost.core.run.values import Scalar, scalar
 from milepost.core.training.reduction import Reduction
 
 _PLAIN = frozenset((float, int))
+_WROTE_APART = "called run.wait(), or run.save() outside a step", "Call it on every rank."
+_LEFT_APART = "left the loop", "Decide on `break` by a value that is the same on every rank."
 
 # Edits the loaded state before it is restored. The flag says whether this is where a fork leaves its parent.
 Adapter = Callable[[Origin, bool], None]
@@ -162,12 +164,25 @@ class Writer:
         finally:
             signals.deferring = False
 
-    def _agree(self) -> tuple[int, bool]:
-        """A stop signal's number or 0, and whether the clock asks for a save: the same on all ranks."""
+    def _agree(self, errand: Literal["step", "write", "leave"] = "step") -> tuple[int, bool]:
+        """A stop signal's number or 0, and whether the clock asks for a save: the same on all ranks.
+
+        Whatever a loop can do on some ranks only starts with this one call, since gloo hangs on calls that differ.
+        """
         if self._pool is None:
             return self._signals.received or 0, self._save_is_overdue()
         wishes = self._signals.received or 0, self._save_is_overdue(), self._pool.due, not self._pool.on_host
-        stop, overdue, exchange, on_gpu = self.ranks.highest(*wishes)
+        agreed = self.ranks.highest(*wishes, self._holds_copy(), errand == "step", errand == "write", errand == "leave")
+        stop, overdue, exchange, on_gpu, copied, stepping, writing, leaving = agreed
+        if stepping + writing + leaving > 1:
+            self.exchange_points()
+            self._collect()
+            what, remedy = _WROTE_APART if writing else _LEFT_APART
+            raise UsageError(
+                f"at step {self.step} of run {self.name!r} some ranks {what}, and others did not. {remedy}"
+            )
+        if copied and not self._holds_copy():
+            self._copy()
         if exchange or stop:
             self.exchange_points(but_newest=bool(on_gpu and not stop))
         return stop, bool(overdue)
@@ -211,6 +226,16 @@ class Writer:
 
     def _save_is_overdue(self) -> bool:
         return False
+
+    def _holds_copy(self) -> bool:
+        """Whether a copy of the state waits to be written."""
+        return False
+
+    def _copy(self) -> None:
+        """Copy the state, and hold the copy."""
+
+    def _collect(self) -> None:
+        """Wait for the save in flight."""
 
     def _between_steps(self, last: int, overdue: bool) -> None:
         """Called before the first step, and after each one from `_idle_until` on."""
