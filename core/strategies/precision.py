@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.utils import get_total_norm
-from torch.utils._pytree import tree_map_only
 
 from milepost.core.checkpoint.shards import is_sharded, local, spread_like, whole
+from milepost.core.training.devices import map_leaves
 from milepost.core.training.method import Method
 
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -46,7 +46,9 @@ class Precision:
     def cast(self, model: Method, batch: Any) -> Any:
         if not self.pure or model.casts_inputs:
             return batch
-        return tree_map_only(Tensor, lambda one: one.to(self.dtype) if one.is_floating_point() else one, batch)
+        return map_leaves(
+            lambda one: one.to(self.dtype) if isinstance(one, Tensor) and one.is_floating_point() else one, batch
+        )
 
     def forward_pass(self) -> AbstractContextManager[Any]:
         if self.dtype is None or self.pure:

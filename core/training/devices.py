@@ -1,9 +1,14 @@
 """Choosing the device, and getting batches onto it."""
 
+import copy
+import dataclasses
+from collections import UserDict
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils._pytree import tree_map
 
 from milepost.core.errors import UsageError
 
@@ -27,9 +32,46 @@ def choose_device(name: str) -> torch.device:
 def to_device(batch: Any, device: torch.device) -> Any:
     if device == _CPU:  # Reading `device.type` takes microseconds.
         return batch
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device, non_blocking=True), batch)
+
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.to(device, non_blocking=True)
+        return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
+
+    return map_leaves(move, batch)
 
 
 def size_of(batch: Any) -> int:
     """The length of the batch's first tensor; 1 if it has none."""
-    return next((len(leaf) for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor) and leaf.ndim), 1)
+    leaves: list[Any] = []
+
+    def note(leaf: Any) -> Any:
+        leaves.append(leaf)
+        return leaf
+
+    map_leaves(note, batch)
+    return next((len(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.ndim), 1)
+
+
+def map_leaves(convert: Callable[[Any], Any], batch: Any) -> Any:
+    """A converted copy. torch's own `tree_map` enters no dataclass, and no mapping of a class that it does not know."""
+
+    def visit(node: Any) -> Any:
+        if isinstance(node, torch.Tensor):
+            return convert(node)
+        if isinstance(node, PackedSequence):  # Its `batch_sizes` must stay on the CPU.
+            data, order, undo = map_leaves(convert, [node.data, node.sorted_indices, node.unsorted_indices])
+            return PackedSequence(data, node.batch_sizes, order, undo)
+        if isinstance(node, dict | UserDict):
+            node = copy.copy(node)
+            for key, value in list(node.items()):
+                node[key] = map_leaves(convert, value)
+            return node
+        if dataclasses.is_dataclass(node) and not isinstance(node, type):
+            node = copy.copy(node)
+            for field in dataclasses.fields(node):  # It may be frozen.
+                object.__setattr__(node, field.name, map_leaves(convert, getattr(node, field.name, None)))
+            return node
+        return convert(node)
+
+    return tree_map(visit, batch, is_leaf=lambda node: isinstance(node, PackedSequence))
