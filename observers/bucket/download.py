@@ -1,8 +1,8 @@
 """Getting a run from a bucket, or what the local copy lacks of it."""
 
 import math
+import secrets
 import shlex
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -14,7 +14,7 @@ from milepost.core.store.files import remove_path, replacing, sync_folder, writi
 from milepost.core.store.folder import CREATING_NAME, MANIFEST_NAME, RunFolder
 from milepost.core.store.journal_reader import OPEN_NAME, SEALED_NAME
 from milepost.core.store.records import Checkpoint, Retention
-from milepost.core.store.references import LATEST
+from milepost.core.store.references import BEST, LATEST
 from milepost.core.store.retention import ranked, scores_of
 from milepost.observers.bucket.client import Bucket
 from milepost.observers.bucket.index import Index, checkpoints_in, history_of, parts_of, read_index, relative
@@ -80,13 +80,15 @@ class _Fetch:
 
     def run(self, selector: str, snapshots: bool) -> None:
         folder = self._folder
-        if not self._new:
-            self._index.is_ahead_of(folder, history_of(folder.attempts()), self._bucket)
-            if selector != EVERYTHING and folder.lock.is_held():
-                return  # Its writer is here, so nothing is newer.
+        behind = self._new or self._index.is_ahead_of(folder, history_of(folder.attempts()), self._bucket)
+        # Nothing is newer than a run whose writer is here, but the bucket may have older checkpoints.
+        live = not self._new and folder.lock.is_held()
+        if live and selector in (LATEST, BEST) and not snapshots:
+            return
         with self._held:
-            self._get_records()
-            self._get_checkpoints(selector)
+            if behind or not live:
+                self._get_records()
+            self._get_checkpoints(selector, newest=not live)
             if snapshots or selector == EVERYTHING:
                 for snapshot in checkpoints_in(folder, self.files, SNAPSHOTS):
                     if not snapshot.path.exists():
@@ -99,8 +101,11 @@ class _Fetch:
             return  # This copy is the current one, so a pin that it lacks was taken off.
         order = {name: number for number, name in enumerate(_LAST_NAMES, 1)}
         for path in sorted(wanted, key=lambda path: (order.get(Path(path).name, 0), path)):
+            self._lock()
+            target = self._folder.inside(path)
+            target.parent.mkdir(parents=True, exist_ok=True)
             try:
-                self._get(path, self._folder.inside(path))
+                self._get(path, target)
             except DamageError as error:
                 if Path(path).name in order or read_index(self._bucket, self._index.name, self._index) != self._index:
                     raise
@@ -113,11 +118,11 @@ class _Fetch:
         except DamageError:
             return True
 
-    def _get_checkpoints(self, selector: str) -> None:
+    def _get_checkpoints(self, selector: str, *, newest: bool) -> None:
         folder = self._folder
         remote = checkpoints_in(folder, self.files)
         branch = lineage.branch_checkpoints(folder.branch(), {*remote, *folder.all_checkpoints()})
-        if not self._get_newest_good(branch) and branch and self._new:
+        if newest and not self._get_newest_good(branch) and branch and self._new:
             raise DamageError(f"run {self._index.name!r} has no good checkpoint left in {self._bucket}")
         if selector.isdigit():
             self._get_newest_good([one for one in branch if one.step <= int(selector)])
@@ -134,31 +139,29 @@ class _Fetch:
         return False
 
     def _get_whole(self, checkpoint: Checkpoint) -> bool:
-        """A checkpoint or a snapshot appears with all of its files, or not at all."""
+        """A checkpoint or a snapshot appears whole or not at all, and never changes, so it needs no lock."""
         unit = relative(self._folder, checkpoint.path)
         if not (paths := parts_of(unit, self.files)):
             return False
-        self._lock()
-        hidden = checkpoint.path.with_name(f".{checkpoint.path.name}.tmp")
-        remove_path(hidden)
+        hidden = checkpoint.path.with_name(f".{checkpoint.path.name}.{secrets.token_hex(6)}.tmp")
+        (hidden.parent if paths == [unit] else hidden).mkdir(parents=True, exist_ok=True)
         try:
             for path in paths:
                 self._get(path, hidden / Path(path).relative_to(unit))
-            remove_path(checkpoint.path)
-            hidden.rename(checkpoint.path)
+            if not _is_intact(checkpoint):  # Another launch may have fetched it meanwhile.
+                remove_path(checkpoint.path)
+                hidden.rename(checkpoint.path)
             sync_folder(checkpoint.path.parent)
         except DamageError as error:
             notice(f"warning: passing over a damaged checkpoint: {error}")
             return False
         finally:
-            shutil.rmtree(hidden, ignore_errors=True)
+            remove_path(hidden)
         return True
 
     def _get(self, path: str, target: Path) -> None:
-        self._lock()
         pieces = self.files[path].pieces
         keys = [self._index.key(path, piece) for piece in pieces]
-        target.parent.mkdir(parents=True, exist_ok=True)
         with replacing(target) as temporary, open(temporary, "wb") as file:
             for key, piece, data in zip(keys, pieces, self._bucket.read_many(keys), strict=True):
                 if data is None or not piece.matches(data):
@@ -167,7 +170,7 @@ class _Fetch:
         self.count += 1
 
     def _lock(self) -> None:
-        """Only before the first change, since a run that is locked looks live to other launches."""
+        """Only before a record changes, since a run that is locked looks live to other launches."""
         if not self._locked:
             lock = self._folder.lock
             if not lock.acquire():

@@ -16,6 +16,7 @@ from milepost.core.store.verification import find_damage
 from milepost.observers.bucket import mirror, upload
 from milepost.observers.bucket.client import Bucket, BucketError, OvertakenError
 from milepost.observers.bucket.index import read_index
+from milepost.observers.bucket.restore import Restorer
 from tests.support.compare import assert_same_run
 from tests.support.mongod import free_port
 from tests.support.own_loop import SCRIPT, train
@@ -132,6 +133,20 @@ def test_forks_and_rewinds_fetch_the_checkpoint_that_they_name(url):
     whole = train(root="A", bucket=url)
     assert_same_run(train("b", root="B", bucket=url, fork="a@4"), whole)
     assert train(root="C", bucket=url, rewind=8).attempts[-1].base.step == 8
+
+
+def test_a_run_that_is_live_here_can_be_forked_and_fetched_where_only_the_bucket_has_a_checkpoint(url):
+    train_until(8, root="A", bucket=url)
+
+    def during(run, step, state):
+        if step == 9:
+            Restorer(Bucket(url)).reference(Path("B"), "a@5")
+            assert [one.step for one in milepost.open("B")["a"].checkpoints] == [4, 8]
+            assert command("sync", url, "--root", "B", "--fetch", "a") == 0
+
+    run = train(root="B", bucket=url, during=during)
+    assert [one.step for one in run.checkpoints] == [0, 4, 8, 12]
+    assert list(find_damage(RunFolder(Path("B/a")))) == []
 
 
 def test_without_a_local_run_a_bucket_that_fails_starts_nothing(url, monkeypatch):
