@@ -59,7 +59,9 @@ def as_loaders(data: Any, batch_size: int, *, split: bool = False) -> list[Itera
 
 def _is_dataset(data: Any) -> bool:
     indexed = hasattr(data, "__getitem__") and hasattr(data, "__len__")
-    return isinstance(data, Dataset) or (indexed and not isinstance(data, Iterable))
+    # Hugging Face's data sets can be iterated too, but by samples. Their `__getitems__` is there for a DataLoader.
+    of_samples = hasattr(data, "__getitems__") or not isinstance(data, Iterable)
+    return isinstance(data, Dataset) or (indexed and of_samples)
 
 
 def _is_split(loader: Any) -> bool:

@@ -1,3 +1,5 @@
+from collections.abc import Sequence
+
 import pytest
 import torch
 from torchmetrics import MeanMetric
@@ -158,3 +160,20 @@ def test_another_trainer_leaves_a_trained_model_and_its_ema_alone(tmp_path):
 def test_what_is_no_loader_is_refused(tmp_path, data):
     with pytest.raises(UsageError, match=f"not a {type(data).__name__}"):
         make_trainer(tmp_path).validate(Scripted(), data)
+
+
+def test_a_data_set_that_can_also_be_iterated_is_read_in_batches(tmp_path):
+    class Table(Sequence):
+        """Like a data set of Hugging Face."""
+
+        def __len__(self):
+            return 10
+
+        def __getitem__(self, index):
+            return numbers(10)[index]
+
+        def __getitems__(self, indices):
+            return [self[index] for index in indices]
+
+    model = Scripted(validation=lambda model, x, step: model.log("largest", x.numel(), reduce_fx="max"))
+    assert make_trainer(tmp_path).validate(model, Table()) == [{"largest": 4}]
