@@ -160,6 +160,10 @@ class MetricLog:
             values.update(span.values() if span else {})
         return values
 
+    def names(self) -> set[str]:
+        """The curves that have a point, or get one when the epoch ends."""
+        return {*self._latest, *self._epoch.pending, *self._epoch.objects}
+
     def on_bar(self) -> dict[str, Scalar]:
         latest = self.latest()
         return {name: latest[name] for name in self._on_bar if name in latest}

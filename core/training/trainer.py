@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from milepost.core.data.batches import Batches
-from milepost.core.errors import UsageError, notice
+from milepost.core.errors import UsageError, notice, suggest
 from milepost.core.rng import branched_rng, capture_rng, derive_seed, restore_rng, seed_all
 from milepost.core.run.exactness import make_deterministic
 from milepost.core.run.run_writer import open_writer
@@ -115,6 +115,7 @@ class Trainer:
 
     def _train(self) -> None:
         settings, writer, log = self.config.trainer, self._writer, self._metric_log
+        self._unchecked_metric = settings.best_metric
         self._pick_up()
         self._after_backward.append(self._after_first_backward)
         for step in writer.steps(self.step if self.should_stop else settings.max_iter):  # Saves and stops in between.
@@ -177,6 +178,18 @@ class Trainer:
             self.callbacks.load_state_dict(before[0])
             self._metric_log.load_state_dict(before[1])
             self.should_stop = before[2]
+        else:
+            self._check_best_metric()
+
+    def _check_best_metric(self) -> None:
+        """Once, and only a warning: a later step may log the metric, or `milepost eval` attach it."""
+        metric, self._unchecked_metric = self._unchecked_metric, None
+        if metric is not None and metric not in (names := self._metric_log.names()):
+            alike = [name for name in names if name[:3] == metric[:3]]  # Or `val_loss` gets a training loss.
+            notice(
+                f"warning: trainer.best_metric={metric!r} has not been logged by step {self.step}. Unless it comes "
+                f"later, or from `milepost eval`, no checkpoint is the best.{suggest(metric, alike or names)}"
+            )
 
     def _evaluate(self, stage: Stage, model: Method, data: Any, checkpoint: StrPath | None) -> list[dict[str, float]]:
         if model is not self._prepared:

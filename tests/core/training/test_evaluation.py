@@ -19,8 +19,9 @@ def make_trainer(root, name="a", **settings):
     return milepost.Trainer(config, root=root)
 
 
-def best_at_two(**modules):
+def best_at_two(training=None, **modules):
     return Scripted(
+        training,
         validation=lambda model, x, step: model.log("val/gap", abs(model.weight - 2) + x.mean()),
         test=lambda model, x, step: model.log("test/weight", model.weight),
         **modules,
@@ -177,3 +178,12 @@ def test_a_data_set_that_can_also_be_iterated_is_read_in_batches(tmp_path):
 
     model = Scripted(validation=lambda model, x, step: model.log("largest", x.numel(), reduce_fx="max"))
     assert make_trainer(tmp_path).validate(model, Table()) == [{"largest": 4}]
+
+
+@pytest.mark.parametrize(("metric", "warnings"), [("val/gapp", 1), ("val/gap", 0), ("x_epoch", 0)])
+def test_a_best_metric_that_nothing_logs_is_named_at_the_first_validation(tmp_path, capsys, metric, warnings):
+    model = best_at_two(training=lambda model, x, step: model.log("x", 1, on_epoch=True))
+    make_trainer(tmp_path, **{**BEST, "best_metric": metric, "max_iter": 2}).run(model, numbers(12), numbers(1))
+    said = capsys.readouterr().err
+    assert said.count("trainer.best_metric") == warnings
+    assert ("by step 1" in said and "Did you mean 'val/gap'" in said) == bool(warnings)
