@@ -4,6 +4,7 @@ import atexit
 import os
 import pickle
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
@@ -68,6 +69,33 @@ class Ranks:
         """The result or the failure of `action`, which only the first rank runs."""
         result: Any = self.each(action if self.first else lambda: None)
         return self.gather(result)[0]
+
+    def hand_in(self, key: str, make: Callable[[], _Value], seconds: float) -> list[_Value] | None:
+        """On the first rank, each rank's result of `make`, if all come within `seconds`. It never takes longer.
+
+        This is for ranks that are failing. The values go through torch's store, where they outlive their senders,
+        and which no collective that was left half done can block.
+        """
+        keys, deadline = [f"{key}/{rank}" for rank in range(1, self.size)], time.monotonic() + seconds
+        values: list[list[_Value]] = []
+
+        def send() -> None:
+            with suppress(RuntimeError):  # The store may have gone with its host.
+                store, own = self._group.get_group_store(), make()
+                if not self.first:
+                    store.set(keys[self.rank - 1], pickle.dumps(own))
+                    store.check(keys)  # `set` alone does not wait for the store.
+                    return
+                while not store.check(keys):
+                    if time.monotonic() > deadline:
+                        return
+                    time.sleep(0.01)
+                values.append([own, *(pickle.loads(store.get(one)) for one in keys)])
+
+        sender = threading.Thread(target=send, name="milepost-hand-in", daemon=True)  # A GPU or a host may be stuck.
+        sender.start()
+        sender.join(seconds + 1)
+        return values[0] if values else None
 
 
 ALONE = Ranks()

@@ -1,6 +1,7 @@
 """The writer that restores and saves checkpoints. On every rank but the first, that is all there is to do."""
 
 import time
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -33,7 +34,8 @@ class SavingWriter(Writer):
         self._saved_at = clock()
         self._durable: Position | None = None  # The newest checkpoint on disk.
         self._unannounced: Position | None = None
-        self.ranks.gather(None)  # Every rank has read the run as it was, before the first one changes it.
+        # After this gather every rank has read the run as it was, before the first one changes it.
+        self._token = self.ranks.gather(uuid.uuid4().hex)[0]
         self._take_run()
         self.has_history = self.ranks.once(lambda: bool(self.folder.all_checkpoints()))
 
@@ -171,7 +173,11 @@ class SavingWriter(Writer):
             if number := self.ranks.highest(self._signals.received or 0)[0]:
                 raise Stopped(number)
         elif not (isinstance(error, Stopped) and error.at_once):
-            self.wait_after_failure()
+            try:
+                self.wait_after_failure()
+            finally:
+                for row in self._pool.salvage(self._token) if self._pool else ():
+                    self._record_row(row)
 
     def wait_after_failure(self) -> None:
         if self.ranks.size == 1:  # The other ranks know nothing of the failure, and would never join a new save.

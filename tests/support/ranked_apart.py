@@ -1,9 +1,11 @@
 """Ranks that do not all do the same, in several runs of one launch."""
 
 import os
+import sys
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import milepost
 from milepost.core.errors import UsageError
@@ -11,6 +13,7 @@ from milepost.core.ranks import points
 
 rank = int(os.environ["RANK"])
 points.FLUSH_SECONDS = float("inf")  # As if every step were quick, so that the clock never sends the points.
+points.SALVAGE_SECONDS = 60
 own = torch.Generator()
 
 with milepost.start("saves", state={"own": own}) as run:
@@ -31,3 +34,22 @@ with pytest.raises(UsageError, match=r"some ranks called run\.wait"), milepost.s
     for _ in run.steps(4):
         if rank == 1:
             run.wait()
+
+with pytest.raises(SystemExit), milepost.start("exits") as run:
+    list(run.steps(1))
+    run.log({"final": rank})
+    sys.exit(0)
+
+with pytest.raises(ZeroDivisionError), milepost.start("fails") as run:
+    for step in run.steps(4):
+        run.log({"x": 1 / (3 - step) + rank})
+
+points.SALVAGE_SECONDS = 0
+with pytest.raises(ZeroDivisionError), milepost.start("fails-alone") as run:
+    for _ in run.steps(4):
+        run.log({"x": rank})
+        if rank == 1:
+            dist.barrier()  # Where the gradients would cross.
+        raise ZeroDivisionError
+if rank == 0:
+    dist.barrier()

@@ -41,9 +41,13 @@ def test_a_kill_while_a_step_is_saved_again_keeps_its_first_checkpoint(launch_ra
     assert len(list((tmp_path / "runs/a/checkpoints").iterdir())) == 1
 
 
-def test_ranks_that_save_or_leave_apart_do_not_hang(launch_ranks, tmp_path):
-    launch_ranks(2, "tests/support/ranked_apart.py").expect()
+def test_ranks_that_save_or_leave_apart_do_not_hang_and_keep_their_points(launch_ranks, tmp_path):
+    output = launch_ranks(2, "tests/support/ranked_apart.py").expect().output
     runs = milepost.open(tmp_path / "runs")
     assert [one.step for one in runs["saves"].checkpoints] == [0, 1, 2, 4]
     assert runs["saves"].curve("x").values.tolist() == [1.5, 2.5, 3.5, 4.5]
     assert (runs["breaks"].status, len(runs["breaks"].checkpoints)) == ("FAILED", 1)
+    assert runs["exits"].curve("final").values.tolist() == [0.5]
+    assert runs["fails"].curve("x").values.tolist() == [1.0, 1.5]
+    assert runs["fails-alone"].metrics == []
+    assert output.count("are lost") == output.count("the points from step 1 on are lost") == 1
