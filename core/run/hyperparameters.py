@@ -11,13 +11,15 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import CosineAnnealingWarmRestarts, LRScheduler
 
 # A path in the state, then a dict per parameter group of an optimizer, or one dict for a scheduler.
 Settings = dict[str, list[dict[str, Any]]]
 _NOT_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable")
 # A scheduler's progress, and the rates that it takes from its optimizer.
 _PROGRESS = ("last_epoch", "base_lrs", "best", "num_bad_epochs", "cooldown_counter", "T_cur", "T_i")
+# Settings that SequentialLR and OneCycleLR keep only under private names.
+_PRIVATE = ("_milestones", "_schedule_phases", "_anneal_func_type")
 
 
 class Change(NamedTuple):
@@ -34,7 +36,7 @@ def constructed_settings(state: Mapping[Any, Any]) -> Settings:
         if isinstance(target, Optimizer):
             settings[path] = [_settings_in(group, _NOT_SETTINGS) for group in target.param_groups]
         elif isinstance(target, LRScheduler):
-            public = {key: value for key, value in vars(target).items() if key[0] != "_" or key == "_milestones"}
+            public = {key: value for key, value in vars(target).items() if key[0] != "_" or key in _PRIVATE}
             settings[path] = [_settings_in(public, _PROGRESS)]
     return settings
 
@@ -56,6 +58,8 @@ def apply_changes(state: Mapping[Any, Any], changes: list[Change]) -> None:
         owner = leaves[change.owner]
         if isinstance(owner, LRScheduler):
             setattr(owner, change.key, copy.copy(change.new))
+            if isinstance(owner, CosineAnnealingWarmRestarts) and change.key == "T_0":  # It steps by T_i alone.
+                owner.T_i = owner.T_i // change.old * change.new
             continue
         group = owner.param_groups[change.group]
         if change.key != "lr":
@@ -103,4 +107,6 @@ def _leaves(state: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, A
 def _is_plain(value: Any) -> bool:
     if isinstance(value, tuple | list | Counter):
         return all(map(_is_plain, value))
+    if type(value) is dict:
+        return all(map(_is_plain, value.items()))
     return value is None or isinstance(value, bool | int | float | str)

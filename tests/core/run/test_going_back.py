@@ -1,5 +1,6 @@
 import os
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -50,6 +51,20 @@ def test_fork_applies_a_changed_scheduler_and_resume_does_not(capsys):
     assert rates(train("b", fork="a", schedule=steeper))[::3] == pytest.approx([0.01, 0.005, 0.0005, 0.00005])
     assert rates(train(schedule=steeper))[::3] == pytest.approx([0.01, 0.005, 0.0025, 0.00125])
     assert "settings replace gamma=0.1" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        lambda optimizer, more: lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=20 + more),
+        lambda optimizer, more: lr_scheduler.CosineAnnealingWarmRestarts(optimizer, 5 + more),
+    ],
+    ids=["one cycle", "warm restarts"],
+)
+def test_fork_applies_a_longer_schedule(schedule):
+    train(last=4, schedule=partial(schedule, more=0))
+    longer = partial(schedule, more=6)
+    assert rates(train("b", fork="a", schedule=longer))[5:] == rates(train("fresh", schedule=longer))[5:]
 
 
 @pytest.mark.parametrize("step", [6, 10], ids=["before its first save", "after it"])
