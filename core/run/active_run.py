@@ -1,6 +1,8 @@
 """What `milepost.start` returns."""
 
+import atexit
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import TracebackType
@@ -20,14 +22,25 @@ class ActiveRun:
     def __init__(self, writer: SavingWriter) -> None:
         self._writer = writer
         self.log = writer.log  # Not a method of its own, whose call every step would pay for.
+        self._pid = os.getpid()
+        atexit.register(self._close_at_exit)
 
     def __enter__(self) -> Self:
+        atexit.unregister(self._close_at_exit)
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
+        atexit.unregister(self._close_at_exit)
         self._writer.__exit__(kind, error, trace)
+
+    def _close_at_exit(self) -> None:
+        """Without a `with` block, the save in flight and the last points would end with their threads."""
+        if os.getpid() == self._pid:
+            uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)  # A prompt outlives errors.
+            error = uncaught or self._writer.stopped or SystemExit()
+            self._writer.__exit__(type(error), error, error.__traceback__)
 
     def __repr__(self) -> str:
         return f"ActiveRun({self.name!r}, step={self.step})"

@@ -74,6 +74,10 @@ class Writer:
         """Never true among several ranks, which agree on stopping only between steps."""
         return self._signals.received is not None and self.ranks.size == 1
 
+    @property
+    def stopped(self) -> Stopped | None:
+        return Stopped(self._signals.received) if self._signals.received else None
+
     def begin(
         self,
         state: Mapping[Any, Any],
@@ -155,6 +159,7 @@ class Writer:
                     self._between_steps(last, overdue)
                     if stop := stop or (self.stop_requested and signals.received) or 0:
                         self.ensure_saved()
+                        self._signals.received = stop  # It may have come to another rank.
                         raise Stopped(stop)
                     if self.step >= last:
                         return

@@ -43,6 +43,13 @@ def test_break_saves_its_step(stored, saved):
     assert (stored().status, saved()) == ("COMPLETED", [0, 3])
 
 
+def test_run_without_a_with_block_is_closed_at_exit(launch, stored, saved):
+    launch("tests/support/bare_loop.py").expect()
+    assert (stored("whole").status, saved("whole")) == ("COMPLETED", [0, 3])
+    assert (stored("cut").status, saved("cut")) == ("INTERRUPTED", [0])
+    assert stored("whole").metrics == stored("cut").metrics == ["final", "x"]
+
+
 def test_exception_saves_nothing(stored, saved, unbroken):
     with pytest.raises(ZeroDivisionError):
         train(during=lambda run, step, state: 1 / (step - 7))

@@ -1,0 +1,15 @@
+"""A script that starts runs without `with`, and just ends."""
+
+import atexit
+
+import milepost
+
+atexit._clear()  # Those of the server that this was forked from.
+for name in ("whole", "cut"):
+    run = milepost.start(name)
+    for step in run.steps(3):
+        run.log({"x": step})
+        if (name, step) == ("cut", 2):
+            break
+    run.log({"final": 1})
+atexit._run_exitfuncs()  # A forked process ends without this.
