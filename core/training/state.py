@@ -108,14 +108,15 @@ class TrainerState:
             if was not in (None, type(optimizer).__name__) and {was, type(optimizer).__name__} != {"Adam", "AdamW"}:
                 del saved["optimizer"][name], saved["scheduler"][name]
                 saved[RESERVED]["optimizers"].pop(f"optimizer.{name}")
-        for group in ("model", "optimizer", "scheduler", "callbacks"):
-            own = self.objects[group]
+        for group in ("model", "optimizer", "scheduler", "callbacks", "master_weights"):
+            if (own := self.objects.get(group)) is None:
+                continue
             for name in [name for name in {**saved[group], **own} if (name in own) != (name in saved[group])]:
                 if name in own:
                     saved[group][name] = capture({name: own[name]})[name]
                 else:
                     del saved[group][name]
-                if group != "scheduler":
+                if group not in ("scheduler", "master_weights"):
                     notice(f"{group}.{name} {'starts afresh' if name in own else 'is left out'}")
         saved["trainer"].update(steering=self.loop.steering, should_stop=False)
         if config.trainer.resume_iter != before["trainer"]["resume_iter"]:
@@ -134,6 +135,7 @@ class TrainerState:
             saved["master_weights"] = {
                 name: {key: saved["model"][name][key] for key in masters}
                 for name, masters in self._model.master_weights.items()
+                if name in saved["model"]
             }
         for name, own in capture(self._model.model_dict).items():
             for key, value in saved["model"].get(name, {}).items():
