@@ -77,6 +77,7 @@ class StudentMethod(GenerativeMethod):
 
     Config: ClassVar[type[StudentConfig]] = StudentConfig
     teacher: Denoiser
+    _pretrained = ("teacher",)
 
     def keep_teacher(self) -> None:
         """Add the frozen `teacher`. As a child module it is saved in checkpoints, so a resume needs no other file."""

@@ -28,6 +28,7 @@ class Method(Logs, nn.Module):
     # With pure half precision the trainer casts floating batches and buffers, unless the modules see to that.
     casts_inputs: ClassVar[bool] = False
     unsharded: ClassVar[tuple[str, ...]] = ()  # The modules that FSDP leaves whole on every rank.
+    _pretrained: ClassVar[tuple[str, ...]] = ()  # The modules that only a new run loads, so no fork can add them.
 
     def __init__(self, config: Any = None) -> None:
         super().__init__()

@@ -8,7 +8,7 @@ import torch
 
 from milepost.core.callbacks.ema import EMACallback
 from milepost.core.checkpoint.state import RESERVED, capture
-from milepost.core.errors import StateError, notice
+from milepost.core.errors import StateError, UsageError, notice
 from milepost.core.ranks.group import place
 from milepost.core.rng import capture_rng, derive_seed, private_rng
 from milepost.core.run.origin import Origin
@@ -97,6 +97,12 @@ class TrainerState:
 
     def _adapt_to_fork(self, saved: dict[str, Any], before: Mapping[str, Any], step: int) -> None:
         config = self._config
+        for name in self._model._pretrained:
+            if name in self._model.model_dict and name not in saved["model"]:
+                raise UsageError(
+                    f"this fork needs the trained weights of model.{name}, and its parent has not kept them. "
+                    "Start a new run instead, and name the parent's checkpoint in trainer.warm_start"
+                )
         if config.strategy.precision != before["strategy"]["precision"]:
             self._change_precision(saved)
         averages = average_names(self._callbacks)

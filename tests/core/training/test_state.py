@@ -4,6 +4,7 @@ import pytest
 
 import milepost
 from milepost.core.data.digits import Digits
+from milepost.core.methods.consistency import Consistency
 from milepost.core.methods.dmd2 import DMD2
 from tests.support.denoisers import SMALL_NET
 
@@ -37,3 +38,11 @@ def test_a_fork_in_pure_precision_may_drop_and_add_a_trained_module(runs):
         ex.run(config_updates={"fork": parent, "name": name, **changes})
         state = milepost.load_checkpoint(runs[name].checkpoints[-1].path)
         assert set(state["master_weights"]) == {"net", "fake_score", *(["discriminator"] if gan else [])}
+
+
+def test_a_fork_is_not_distilled_from_an_untrained_teacher(runs):
+    ex = experiment(Consistency)
+    ex.run(config_updates={"name": "a"})
+    with pytest.raises(milepost.UsageError, match=r"model\.teacher.*trainer\.warm_start"):
+        ex.run(config_updates={"fork": "a", "name": "b", "model.mode": "distillation"})
+    assert list(runs) == ["a"]
