@@ -10,8 +10,9 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from milepost.core.callbacks.modules import modules_of
 from milepost.core.data.blanks import Blanks
-from milepost.core.errors import UsageError, require_whole
+from milepost.core.errors import UsageError, require_whole, suggest
 from milepost.core.methods.generative import GenerativeMethod
 from milepost.core.rng import derive_seed, private_rng
 from milepost.core.training.callback import Callback
@@ -72,7 +73,7 @@ def grid_png(images: Tensor, labels: Tensor) -> bytes:
 class SampleQualityCallback(Callback):
     """At each validation, logs `eval/fd` and `eval/class_accuracy` and stores a grid of the samples.
 
-    It samples from `model.<ema_name>`, or from `net` if there is none, and always from the same noise.
+    It samples from `model.<ema_name>`, or from `net` if it has no `ema`, and always from the same noise.
     `features` is `dinov2`, or a model's hub name or folder, and adds the FD in its features.
     `scores` holds the latest result.
     """
@@ -105,6 +106,12 @@ class SampleQualityCallback(Callback):
         self.scores: dict[str, float] = {}
         self._scorer: QualityScorer | None = None
         self._only_grid = False  # There are no real images to score against.
+
+    def on_optimizer_init_end(self, model: Any) -> None:
+        """The model has its EMAs, and the run is not recorded yet."""
+        if self.ema_name != "ema" and not hasattr(model, self.ema_name):
+            hint = suggest(self.ema_name, modules_of(model))
+            raise UsageError(f"SampleQualityCallback: ema_name={self.ema_name!r} is no module of the model.{hint}")
 
     def on_dataloader_init_end(
         self, model: Any, dataloader_train: Any, dataloader_val: Any, iteration: int = 0

@@ -57,3 +57,12 @@ def test_callback_scores_the_ema_if_there_is_one_and_moves_no_generator(has_ema)
 def test_bad_arguments_are_refused_before_training(arguments):
     with pytest.raises(UsageError, match=f"{next(iter(arguments))} must be a whole number"):
         SampleQualityCallback(**arguments)
+
+
+def test_a_mistyped_ema_name_is_refused_rather_than_the_net_scored():
+    method = small_method(Consistency)
+    SampleQualityCallback().on_optimizer_init_end(method)
+    method.ema_short = copy.deepcopy(method.net)
+    SampleQualityCallback(ema_name="ema_short").on_optimizer_init_end(method)
+    with pytest.raises(UsageError, match="Did you mean 'ema_short'"):
+        SampleQualityCallback(ema_name="ema_shrot").on_optimizer_init_end(method)
