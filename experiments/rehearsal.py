@@ -51,8 +51,9 @@ def rehearse(plan: Plan, build: Callable[[Any], Method], dataset: Any, validatio
         return scores if isinstance(one, SampleQualityCallback) else one.steers and _is_ours(one)
 
     entries = {name: entry for name, entry in config.trainer.callbacks.items() if takes_part(name)}
-    changes = {"callbacks": entries, "max_iter": int(bool(monitors)), "validation_iter": 1, "deterministic": False}
+    changes = {"callbacks": entries, "max_iter": int(bool(monitors)), "validation_iter": 1}
     if not monitors:
+        changes["deterministic"] = False  # A step must keep it, since cuBLAS is set up once, at its first use.
         changes["device"] = "cpu"  # The whole model may not fit on one GPU.
     if not all(map(_is_ours, callbacks.values())):
         changes["ema_snapshot_iter"] = None  # One that is left out may be the power EMA.

@@ -226,6 +226,8 @@ class Trainer:
     def _adopt(self, model: Method) -> None:
         if not isinstance(model, Method):
             raise UsageError(f"the Trainer takes a subclass of milepost.Method, not a {type(model).__name__}")
+        if self.config.trainer.deterministic:
+            make_deterministic()
         self.model = model
         self.config = self.config.model_copy(update={"model": model.config})
         model._metric_log = self._metric_log
@@ -237,8 +239,6 @@ class Trainer:
 
     def _set_up(self, dataset: Any, validation: Any) -> None:
         config, model, call = self.config, self.model, self._call
-        if config.trainer.deterministic:
-            make_deterministic()
         seed_all(derive_seed(config.seed))
         call("on_app_begin")
         self._init_model()
