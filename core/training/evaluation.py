@@ -92,8 +92,10 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
         with torch.no_grad():
             yield
     finally:
-        for module, training in modes:
-            module.training = training
+        for module, training in modes:  # Parents come first.
+            if module.training != training:
+                module.train(training)  # An override may have more to undo than the flag, as a merged LoRA layer has.
+                module.training = training
 
 
 class Evaluator:

@@ -187,3 +187,21 @@ def test_a_best_metric_that_nothing_logs_is_named_at_the_first_validation(tmp_pa
     said = capsys.readouterr().err
     assert said.count("trainer.best_metric") == warnings
     assert ("by step 1" in said and "Did you mean 'val/gap'" in said) == bool(warnings)
+
+
+def test_a_module_that_acts_on_a_change_of_mode_is_told_that_training_goes_on(tmp_path):
+    class Adapter(torch.nn.Module):
+        """Like a LoRA layer, which does not learn while it is merged."""
+
+        merged = False
+
+        def train(self, mode=True):
+            self.merged = not mode
+            return super().train(mode)
+
+    seen = []
+    model = Scripted(*[lambda model, x, step: seen.append(model.adapter.merged)] * 2, adapter=Adapter())
+    model.frozen = Adapter().eval()
+    make_trainer(tmp_path, max_iter=2, validation_iter=1).run(model, numbers(12), numbers(1))
+    assert seen == [False, True, False, True]
+    assert model.frozen.merged and not model.frozen.training
