@@ -17,14 +17,19 @@ class Restorer:
 
     def __init__(self, bucket: Bucket) -> None:
         self.bucket = bucket
-        self._found: dict[Path, bool] = {}
+        self._found: dict[tuple[Path, str, bool], bool] = {}
 
     def run(self, root: Path, name: str, selector: str = LATEST, *, snapshots: bool = False) -> bool:
-        """Make the run in `root` as new as the bucket's. Returns whether there is such a run."""
+        """Make the run in `root` as new as the bucket's. Returns whether it has a checkpoint.
+
+        One that has none yet still needs what it starts from, such as its teacher.
+        """
         folder = RunFolder(root / check_run_name(name))
-        if folder.path not in self._found:
-            self._found[folder.path] = current_ranks().once(lambda: self._restore(folder, selector, snapshots))
-        return self._found[folder.path]
+        key = folder.path, selector, snapshots
+        if key not in self._found:
+            self._found[key] = current_ranks().once(lambda: self._restore(folder, selector, snapshots))
+            self._found[folder.path, LATEST, False] = self._found[key]  # Every fetch includes that.
+        return self._found[key]
 
     def reference(self, root: Path, text: str, *, selector: str | None = None, snapshots: bool = False) -> None:
         """The run that `RUN`, `RUN@STEP` or `RUN@best` names. A path is no matter for the bucket."""
@@ -46,7 +51,7 @@ class Restorer:
                     "started. To start it afresh, launch without the bucket"
                 ) from None
             notice(f"warning: {error}. Run {folder.name!r} goes on from this machine's copy")
-            return True
+            return bool(folder.all_checkpoints())
         if index is not None:
             download(self.bucket, index, folder.path.parent, selector, snapshots=snapshots)
-        return folder.exists()
+        return bool(folder.all_checkpoints())

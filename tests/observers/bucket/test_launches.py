@@ -12,6 +12,13 @@ STOP = callback("stop", Signal, steps=[3], name="SIGTERM")
 STOPPED = 128 + signal.SIGTERM
 
 
+class FailsToBegin(milepost.Callback):
+    steers = False
+
+    def on_train_begin(self, model, iteration=0):
+        raise SystemExit(1)
+
+
 def test_an_experiment_resumes_forks_and_requeues_on_empty_machines_with_one_teacher(url, launch):
     def on(machine, *words, code=0, **env):
         return launch(*words, "--bucket", url, env={"MILEPOST_ROOT": machine, **env}).expect(code).output
@@ -32,6 +39,12 @@ def test_an_experiment_resumes_forks_and_requeues_on_empty_machines_with_one_tea
     on("E", *TINY[:2], "fork=a@3", "name=b")
     assert_same_run(milepost.open("E")["b"], resumed)
     assert "fetched run 'a'" not in on("F", *TINY[:2], "fork=a@3", "name=b")
+
+    assert "The replay matches" in on("G", *TINY[:2], "replay=a@2..2")
+    student = (*TINY, "name=c", "trainer.max_iter=1", "model.teacher=a@3", "trainer.warm_start=a@0")
+    on("H", *student, f"trainer.callbacks.early._target_={__name__}.FailsToBegin", code=1)
+    assert not milepost.open("H")["c"].checkpoints
+    assert "fetched run 'c'" in on("I", *student, "trainer.callbacks.early=None")
 
 
 @pytest.mark.soak
