@@ -3,9 +3,11 @@
 import shlex
 import threading
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from milepost.core.store.folder import RunFolder
+from milepost.core.store.records import Checkpoint
 from milepost.observers.background import BackgroundMirror
 from milepost.observers.bucket.client import Bucket
 from milepost.observers.bucket.index import ConflictError
@@ -44,7 +46,7 @@ class BucketMirror(BackgroundMirror):
             last, saved = self._closing.is_set(), None
             try:
                 saved = folder.all_checkpoints()
-                upload.update()
+                upload.update(give_way=partial(_is_outdated, folder, None if last else saved))
             except Exception as error:
                 self._refused = isinstance(error, ConflictError)
                 self._report(error, "has stopped" if self._refused else "keeps trying")
@@ -54,5 +56,10 @@ class BucketMirror(BackgroundMirror):
             self._report(None)
             with suppress(OSError):
                 for _ in range(int(UPDATE_SECONDS / _LOOK_SECONDS)):
-                    if self._closing.wait(_LOOK_SECONDS) or folder.all_checkpoints() != saved:
+                    if self._closing.wait(_LOOK_SECONDS) or _is_outdated(folder, saved):
                         break
+
+
+def _is_outdated(folder: RunFolder, saved: list[Checkpoint] | None) -> bool:
+    """A new checkpoint waits neither for the next update nor for a backlog: the machine may be about to go."""
+    return saved is not None and folder.all_checkpoints() != saved

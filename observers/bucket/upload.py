@@ -1,7 +1,7 @@
 """Bringing a bucket's copy of one run up to date."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -42,18 +42,20 @@ class RunUpload:
         self._index = Index(self._folder.name, "")
         self._stamps: dict[str, tuple[int, int, int]] = {}
         self._passed_over: set[Checkpoint] = set()
+        self._verified: dict[Checkpoint, bool] = {}  # Those that wait to be sent, and whether each is finite.
         self._tidy = False  # Whether no update that was cut short can have left pieces behind.
 
-    def update(self) -> None:
+    def update(self, give_way: Callable[[], bool] = lambda: False) -> None:
+        """Once `give_way` says so, the older of the unsent checkpoints are left to the next call."""
         for tries_left in reversed(range(_TRIES)):
             try:
-                return self._update()
+                return self._update(give_way)
             except BaseException as error:
                 self._stamps, self._tidy = {}, False
                 if not (tries_left and isinstance(error, OvertakenError)):
                     raise
 
-    def _update(self) -> None:
+    def _update(self, give_way: Callable[[], bool]) -> None:
         folder, bucket = self._folder, self._bucket
         index = read_index(bucket, folder.name, self._index) or Index(folder.name, folder.manifest().uid)
         if index is not self._index:
@@ -65,16 +67,23 @@ class RunUpload:
                 "A new launch continues from the bucket"
             )
         # One commit each, so that the newest is safe before time is spent on older ones.
-        committed = [self._commit(attempts, checkpoint) for checkpoint in self._unsent(attempts)]
-        if not any(committed):
+        committed = False
+        for checkpoint in self._unsent(attempts):
+            committed |= self._commit(attempts, checkpoint)
+            if give_way():
+                break
+        if not committed:
             self._commit(attempts, None)
 
     def _unsent(self, attempts: Sequence[Attempt]) -> list[Checkpoint]:
         sent = checkpoints_in(self._folder, self._index.files())
         unsent = {}
         for checkpoint in set(self._folder.all_checkpoints()) - sent.keys() - self._passed_over:
-            if checkpoint.attempt <= attempts[-1].number and (finite := self._examine(checkpoint)) is not None:
+            if checkpoint in self._verified:
+                unsent[checkpoint] = self._verified[checkpoint]
+            elif checkpoint.attempt <= attempts[-1].number and (finite := self._examine(checkpoint)) is not None:
                 unsent[checkpoint] = finite
+        self._verified = unsent
         if unsent:
             self._passed_over.update(self._expendable(attempts, {**sent, **unsent}))
         branch = lineage.branch(attempts)
