@@ -18,7 +18,7 @@ from milepost.core.store.references import BEST, LATEST
 from milepost.core.store.retention import ranked, scores_of
 from milepost.observers.bucket.client import Bucket
 from milepost.observers.bucket.index import Index, checkpoints_in, history_of, parts_of, read_index, relative
-from milepost.observers.bucket.local_files import ATTEMPT_NAME, CHECKPOINTS, PINS, SNAPSHOTS, progress_of
+from milepost.observers.bucket.local_files import ATTEMPT_NAME, CHECKPOINTS, PINS, SNAPSHOTS, decides_pins, progress_of
 
 EVERYTHING = "everything"
 _LAST_NAMES = (SEALED_NAME, OPEN_NAME, ATTEMPT_NAME, MANIFEST_NAME)  # Each is of use only with those before it.
@@ -97,7 +97,7 @@ class _Fetch:
     def _get_records(self) -> None:
         paths = [path for path in self.files if path.split("/")[0] not in (CHECKPOINTS, SNAPSHOTS)]
         wanted = [path for path in paths if self._is_newer(path)]
-        if not self._new and all(path.startswith(f"{PINS}/") for path in wanted):
+        if decides_pins(self._folder) and all(path.startswith(f"{PINS}/") for path in wanted):
             return  # This copy is the current one, so a pin that it lacks was taken off.
         order = {name: number for number, name in enumerate(_LAST_NAMES, 1)}
         for path in sorted(wanted, key=lambda path: (order.get(Path(path).name, 0), path)):

@@ -26,6 +26,11 @@ def small_files(folder: RunFolder) -> Iterator[str]:
                 yield path
 
 
+def decides_pins(folder: RunFolder) -> bool:
+    """Whether a pin that this copy lacks was taken off. If it never had one, the pin was set on another machine."""
+    return (folder.path / PINS).is_dir()
+
+
 def progress_of(path: Path) -> int:
     """A number that only grows as the run writes this file. A journal's two files have the same."""
     if path.name in (OPEN_NAME, SEALED_NAME):

@@ -26,7 +26,15 @@ from milepost.observers.bucket.index import (
     read_index,
     relative,
 )
-from milepost.observers.bucket.local_files import APPEND_ONLY, ARTIFACTS_NAME, PINS, SNAPSHOTS, progress_of, small_files
+from milepost.observers.bucket.local_files import (
+    APPEND_ONLY,
+    ARTIFACTS_NAME,
+    PINS,
+    SNAPSHOTS,
+    decides_pins,
+    progress_of,
+    small_files,
+)
 
 PIECE_BYTES = 8 * 2**20
 # A shorter last piece is sent again with what follows it, so that a growing file does not end up in crumbs.
@@ -107,7 +115,11 @@ class RunUpload:
             return []
         checkpoints = lineage.branch_checkpoints(lineage.branch(attempts), finite)
         scores = scores_of(self._folder, policy.best_metric, checkpoints)
-        return expendable(checkpoints, policy, scores, self._folder.pinned(), finite.__getitem__)
+        folder, pinned = self._folder, self._folder.pinned()
+        if not decides_pins(folder):
+            files = self._index.files()
+            pinned = {one.position for one in checkpoints if relative(folder, folder.pin_path(one)) in files}
+        return expendable(checkpoints, policy, scores, pinned, finite.__getitem__)
 
     def _commit(self, attempts: Sequence[Attempt], checkpoint: Checkpoint | None) -> bool:
         """The checkpoint is read first, so that the snapshots and the journal that are read after it cover it."""
@@ -165,7 +177,8 @@ class RunUpload:
             elif not path.endswith((f"/{ARTIFACTS_NAME}", f"/{SEALED_NAME}")):
                 with suppress(FileNotFoundError):
                     changes.update(self._send_changed([path], files))
-        return changes | {path: None for path in files if path.startswith(f"{PINS}/") and path not in paths}
+        lacking = [path for path in files if path.startswith(f"{PINS}/") and path not in paths]
+        return changes | dict.fromkeys(lacking if decides_pins(self._folder) else ())
 
     def _send_changed(self, paths: Sequence[str], files: Mapping[str, Entry]) -> Changes:
         first = self._folder.path / paths[0]

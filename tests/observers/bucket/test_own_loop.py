@@ -1,6 +1,7 @@
 """Each root stands for a machine."""
 
 import json
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -113,6 +114,24 @@ def test_an_upload_that_is_cut_short_commits_nothing_and_pruning_during_one_is_h
     upload.RunUpload(Path("A/a"), bucket).update()
     assert command("sync", url, "--root", "B", "--fetch", "a") == 0
     assert milepost.open("B")["a"].checkpoints[-1].path.read_bytes() == whole
+
+
+def test_a_new_checkpoint_goes_before_the_backlog(url):
+    sent = []
+
+    class Slow(Bucket):
+        def swap(self, key, old, new):
+            super().swap(key, old, new)
+            sent.extend({int(step) for step in re.findall(rb"checkpoints/step-(\d+)", new)} - set(sent))
+            if sent == [8]:
+                held_back.rename(newest)
+
+    newest = train(root="A").checkpoints[-1].path
+    held_back, outlet = newest.rename("later.h5"), mirror.BucketMirror(Slow(url))
+    outlet.start(RunFolder(Path("A/a")))
+    wait_until(newest.exists)
+    outlet.close()
+    assert sent == [8, 12, 4, 0]
 
 
 def test_another_run_of_the_same_name_and_a_split_history_are_refused(url):
@@ -267,6 +286,18 @@ def test_a_write_between_the_look_and_the_swap_is_not_overwritten(url):
         with pytest.raises(OvertakenError):
             Racing(url).swap("x", old, b"mine")
     assert Bucket(url).read("x") == b"theirstheirs"
+
+
+def test_a_pin_from_another_machine_holds_until_it_is_taken_off(url):
+    keep = {"root": "A", "bucket": url, "keep_last": 1, "keep_first": False}
+    train_until(4, **keep)
+    for words in (("sync", url, "--fetch", "a"), ("pin", "a@4"), ("sync", url)):
+        assert command(*words, "--root", "laptop") == 0
+    assert command("sync", url, "--root", "A") == 0
+    assert [one.step for one in train(last=8, **keep).checkpoints] == saved_steps(url) == [4, 8]
+    assert command("pin", "a@4", "--remove", "--root", "A") == 0
+    train(**keep)
+    assert saved_steps(url) == [12]
 
 
 def test_snapshots_and_pins_that_a_resume_does_not_need_are_kept(url):
