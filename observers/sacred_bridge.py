@@ -2,8 +2,10 @@
 
 import datetime
 import operator
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
 from sacred.metrics_logger import MetricsLogger, ScalarMetricLogEntry
 from sacred.observers import RunObserver
 from sacred.run import Run
@@ -13,7 +15,7 @@ from milepost.core.run.capture import clean
 from milepost.core.run.run_writer import RunWriter
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.journal_reader import JournalFollower
-from milepost.core.store.plain import to_plain
+from milepost.core.store.plain import MAX_DEPTH, to_plain
 
 
 class SacredBridge(RunObserver):
@@ -25,6 +27,7 @@ class SacredBridge(RunObserver):
         self._follower: JournalFollower | None = None
         self._from_sacred: set[str] = set()
         self._artifacts_sent = 0
+        self._refused: set[str] = set()
         if writer.folder.exists():
             run.info.update({**writer.folder.attempts()[-1].info, **run.info})
         run.observers = [self, *self._others]
@@ -36,7 +39,7 @@ class SacredBridge(RunObserver):
     def call(self) -> None:
         """Execute the Sacred run, and keep its result and its last `info`."""
         try:
-            self._writer.result = self._run()
+            self._writer.result = self._storable(self._run(), "the result")
         finally:
             self._store_info()
 
@@ -64,12 +67,22 @@ class SacredBridge(RunObserver):
         self._writer.add_artifact(filename, filename, kind="resource")
 
     def _store_info(self) -> None:
+        with suppress(RuntimeError):  # The training thread changed it just now; the next heartbeat has it.
+            kept: dict[str, Any] = {}
+            for key, value in dict(self._run.info).items():
+                kept.update(self._storable({key: value}, f"the run's info[{key!r}]") or {})
+            if (info := self._storable(kept, "the run's info")) is not None:
+                self._writer.update(info=info)
+
+    def _storable(self, value: Any, what: str) -> Any:
+        """Plain data, or None with one warning: a run does not fail over what it merely reports."""
         try:
-            self._writer.update(info=to_plain(dict(self._run.info), "the run's info"))
+            return to_plain(_without_tables(value, what), what)
         except UsageError as error:
-            notice(f"warning: {error}, so it is not stored")
-        except RuntimeError:
-            pass  # The training thread changed it just now; the next heartbeat has it.
+            if what not in self._refused:
+                self._refused.add(what)
+                notice(f"warning: {error}, so it is not stored")
+            return None
 
     def new_points(self) -> list[ScalarMetricLogEntry]:
         """What the journal has gained, apart from the points that came through `log_scalar`."""
@@ -89,6 +102,19 @@ class SacredBridge(RunObserver):
         ]
 
 
+def _without_tables(value: Any, what: str, depth: int = 0) -> Any:
+    """Sacred stores pandas' tables in full. Their text, which any other object is stored as, leaves most rows out."""
+    if depth > MAX_DEPTH:
+        raise UsageError(f"{what} is nested deeper than {MAX_DEPTH} levels")
+    if isinstance(value, dict):
+        return {key: _without_tables(item, what, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_tables(item, what, depth + 1) for item in value]
+    if type(value).__module__.startswith("pandas") and type(value).__name__ in ("DataFrame", "Series"):
+        return (value if value.index.is_unique else value.reset_index(drop=True)).to_dict()
+    return value
+
+
 class _Metrics(MetricsLogger):
     """Writes each `log_scalar` to the journal at once, where Sacred would hold it until the next heartbeat."""
 
@@ -101,7 +127,7 @@ class _Metrics(MetricsLogger):
             at = (
                 None
                 if step is None
-                else operator.index(int(step) if isinstance(step, float) and not step % 1 else step)
+                else operator.index(int(step) if isinstance(step, float | np.floating) and not step % 1 else step)
             )
         except TypeError:
             raise UsageError(f"cannot log {metric_name!r} at step {step!r}, which is not a whole number") from None

@@ -3,7 +3,10 @@ import os
 import signal
 import textwrap
 
+import numpy as np
+import pandas as pd
 import pytest
+import sacred
 
 import milepost
 
@@ -153,6 +156,24 @@ def test_a_stock_experiment_that_ends_badly_says_so_and_keeps_its_points(launch,
     launch(script(STOCK), "with", word).expect(code)
     (run,) = milepost.open(tmp_path / "runs").values()
     assert (run.status, len(run.curve("loss"))) == (status, 5)
+
+
+def test_tables_in_info_keep_their_numbers_and_what_is_too_large_costs_nothing_else(tmp_path, capsys):
+    ex = sacred.Experiment("stock", interactive=True, save_git_info=False)
+    milepost.track(ex, root=tmp_path)
+    huge = "x" * 5_000_000
+
+    @ex.main
+    def main(_run):
+        _run.info.update(huge=huge, scores={"table": pd.DataFrame({"fd": np.arange(100) / 7})})
+        _run.log_scalar("loss", 1, np.float32(2))
+        return huge
+
+    assert ex.run().result is huge
+    (run,) = milepost.open(tmp_path).values()
+    assert (run.status, run.result, run.curve("loss").steps.tolist()) == ("COMPLETED", None, [2])
+    assert run.attempts[-1].info == {"scores": {"table": {"fd": {str(row): row / 7 for row in range(100)}}}}
+    assert capsys.readouterr().err.count("so it is not stored") == 2
 
 
 def test_a_stock_experiments_unobserved_commands_record_nothing(launch, script, tmp_path):
