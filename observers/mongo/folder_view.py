@@ -55,6 +55,9 @@ class FolderView(RunFolder):
     def attempts(self) -> list[Attempt]:
         return self._attempts
 
+    def step(self) -> int:
+        return self.step_of(self._attempts[-1])
+
     def all_artifacts(self) -> list[Artifact]:
         return self._artifacts
 
