@@ -16,6 +16,7 @@ from sacred.utils import TimeoutInterrupt
 import milepost
 from milepost.cli import main
 from milepost.core.errors import DamageError
+from milepost.observers.mongo.schema import create_indexes
 
 
 class Shelf:
@@ -47,6 +48,8 @@ class Shelf:
             experiment.run(options={"--capture": "no", **options})
 
     def ours(self, name):
+        if self.url:  # Beside busy tests, this alone can use up the mirror's wait at exit.
+            create_indexes(self.db)
         with milepost.start(name, root=self.folder / "runs", mongo=self.url) as run:
             for step in run.steps(2):
                 run.log({"loss": step})

@@ -22,17 +22,17 @@ ex.run_commandline()
 """
 
 
-def test_million_steps_read_back_equal_without_the_folder(tmp_path, mongo_url, db):
+def test_million_steps_read_back_equal_without_the_folder(tmp_path, used_url, db):
     values = np.random.default_rng(0).normal(size=1_000_000)
     values[654_320] = 99
     logged = values.tolist()
-    with milepost.start("a", root=tmp_path / "runs", mongo=mongo_url) as run:
+    with milepost.start("a", root=tmp_path / "runs", mongo=used_url) as run:
         for step in run.steps(len(logged)):
             run.log({"loss": logged[step - 1]})
     times = milepost.open(tmp_path / "runs")["a"].curve("loss").times
     shutil.rmtree(tmp_path / "runs")
 
-    curve = milepost.open(mongo_url)["a"].curve("loss")
+    curve = milepost.open(used_url)["a"].curve("loss")
     assert np.array_equal(curve.steps, np.arange(1, 1_000_001))
     assert (curve.values.tobytes(), curve.times.tobytes()) == (values.tobytes(), times.tobytes())
     [document] = db.metrics.find()
@@ -43,9 +43,9 @@ def test_million_steps_read_back_equal_without_the_folder(tmp_path, mongo_url, d
     assert (drawn[0][0], drawn[-1][0]) == (1, 1_000_000)
 
 
-def test_resumed_forked_and_rewound_runs_each_draw_the_curve_of_an_unbroken_run(tmp_path, mongo_url, db):
+def test_resumed_forked_and_rewound_runs_each_draw_the_curve_of_an_unbroken_run(tmp_path, used_url, db):
     unbroken = own_loop.train(root=tmp_path / "plain").curve("loss").values.tolist()
-    options = {"root": tmp_path / "runs", "mongo": mongo_url}
+    options = {"root": tmp_path / "runs", "mongo": used_url}
 
     def drawn(name):
         [run] = db.runs.find({"milepost.name": name})

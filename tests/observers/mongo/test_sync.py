@@ -306,6 +306,7 @@ def test_stale_heartbeat_reads_as_dead_and_a_newer_format_is_refused(tmp_path, a
     assert "Upgrade" in sync_root(tmp_path, address)[0].error
 
 
+@pytest.mark.usefixtures("used_url")
 def test_mirror_sends_everything_by_close_and_leaves_the_global_generator_alone(tmp_path, address, capsys):
     launch, mirror = Launch(tmp_path / "a"), Mirror(address)
     state = random.getstate()
