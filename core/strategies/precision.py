@@ -98,6 +98,12 @@ class MasterWeights:
         for half in self._halves:
             half.grad = None
 
+    @torch.no_grad()
+    def take_changes(self) -> None:
+        """Keep what has been written to the halves, which the next `publish` would undo."""
+        for half, master in zip(map(local, self._halves), map(local, self.masters.values()), strict=True):
+            master.copy_(master.where(master.to(half.dtype) == half, half))
+
     def publish(self) -> None:
         with torch.no_grad():
             torch._foreach_copy_(list(map(local, self._halves)), list(map(local, self.masters.values())))

@@ -279,6 +279,8 @@ class Trainer:
             self._metric_log.drop_step()
         else:
             self._metric_log.close_step()
+            for masters in self._updater.masters.values():
+                masters.take_changes()  # A set-up hook may have loaded weights.
 
     def _init_model(self) -> None:
         self._call("on_model_init_start", self.model)

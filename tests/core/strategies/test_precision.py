@@ -97,3 +97,17 @@ def test_a_resume_after_an_overflow_is_exact(tmp_path, precision):
     go("a", 3)
     assert_same_run(go("a", 6), go("whole", 6))
     assert final_state(go("a", 6), "model") != final_state(train(tmp_path, "fp32", "full", TwoModules()), "model")
+
+
+def test_weights_that_a_callback_loads_during_set_up_reach_the_masters(tmp_path):
+    class Loading(milepost.Callback):
+        def on_model_init_end(self, model):
+            nn.init.constant_(model.net[0].bias, 7)
+
+    model = Regression()
+    untouched = model.net[0].weight.detach().clone()
+    run = train(tmp_path, "pure_bf16", model=model, callbacks=[Loading()], max_iter=1)
+    assert model.net[0].bias.tolist() == [7] * 8
+    assert torch.equal(
+        milepost.load_checkpoint(run.checkpoints[0].path)["master_weights"]["net"]["0.weight"], untouched
+    )
