@@ -46,6 +46,11 @@ def restore(objects: Mapping[Any, Any], saved: Mapping[Any, Any], source: str) -
             raise StateError(f"{describe(path)} refused its state from {source}: {error!r}") from error
 
 
+def objects_in(objects: Mapping[Any, Any]) -> Iterator[tuple[KeyPath, Any]]:
+    """Each object of a (nested) mapping, with its path."""
+    return _objects(objects, ())
+
+
 def parameter_paths(objects: Mapping[Any, Any]) -> list[KeyPath]:
     """Where the modules' floating parameters are in what `capture` gives."""
     paths = []

@@ -184,6 +184,11 @@ class RunWriter(SavingWriter):
         for outlet in self._outlets:
             outlet.start(self.folder)
 
+    def _mark_inexact(self, reason: str) -> None:
+        super()._mark_inexact(reason)
+        if self.attempt is not None:
+            self.update(inexact=[*self.attempt.inexact, reason])
+
     def _record(self, names: Sequence[str], values: Sequence[Scalar], plain: bool) -> None:
         journal = self._journal
         if journal.error is not None:

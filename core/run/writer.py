@@ -16,6 +16,7 @@ from milepost.core.ranks.points import PointPool, Row
 from milepost.core.rng import branched_rng, capture_rng, restore_rng
 from milepost.core.run.hyperparameters import apply_changes, changed_settings, constructed_settings
 from milepost.core.run.origin import Origin
+from milepost.core.run.progress import moved_since, progress_of
 from milepost.core.run.signals import Stopped, StopSignals
 from milepost.core.run.values import Scalar, scalar
 from milepost.core.training.reduction import Reduction
@@ -48,6 +49,7 @@ class Writer:
         self._state: Mapping[Any, Any] = {}
         self._signals = StopSignals()
         self._rng: dict[str, Any] | None = None
+        self._restored_progress: dict[str, int] = {}
         self._first_step = 0
         self._log_step = 0  # Set-up code runs again in every attempt, and always logs at step 0.
         self._in_step = self.closed = False
@@ -152,6 +154,11 @@ class Writer:
             if self._rng is not None and last >= self.step:
                 restore_rng(self._rng)  # Only now, so that set-up code draws the same numbers in every attempt.
                 self._rng = None
+                if moved := moved_since(self._restored_progress, self._state):
+                    self._mark_inexact(
+                        f"code outside the steps has advanced {', '.join(moved)} since the restore. "
+                        "Do that within a step, or before `start`"
+                    )
             while True:
                 if self.step >= self._idle_until or signals.received:
                     self._in_step = False
@@ -214,7 +221,11 @@ class Writer:
         if self._pool is not None:
             self._pool.clear()  # The set-up values logged so far are in the run already.
         self.step = self._first_step = origin.position.step
+        self._restored_progress = progress_of(self._state)
         self.resumed = True
+
+    def _mark_inexact(self, reason: str) -> None:
+        notice(f"warning: this attempt is not exact, and may not match an unbroken run: {reason}")
 
     def _capture(self) -> dict[Any, Any]:
         return {**capture(self._state), RESERVED: {"rng": self._rng or capture_rng(), "optimizers": self._settings}}
