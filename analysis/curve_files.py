@@ -13,7 +13,7 @@ import numpy as np
 from milepost.analysis.axes import X_COLUMNS
 from milepost.analysis.curves import Curve
 from milepost.core.errors import UsageError
-from milepost.core.store.files import replacing
+from milepost.core.store.files import replacing, writing
 
 Named = Sequence[tuple[str, Curve]]
 
@@ -32,6 +32,8 @@ def write_curves(path: Path, curves: Named, x: str, *, tails: bool) -> None:
     """The suffix chooses the format. The file appears whole or not at all."""
     check_suffix(path)
     suffix = path.suffix.lower()
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as temporary:
         if suffix in _HDF5:
             return _write_hdf5(temporary, curves)

@@ -18,6 +18,7 @@ from milepost.core.store.source import RunSource
 MANIFEST_NAME = "run.json"
 # Marks a folder whose creation is not complete, so that only such a folder is ever cleared.
 CREATING_NAME = ".creating"
+_OWN_NAMES = (MANIFEST_NAME, "lock", "attempts", "checkpoints", "ema-snapshots", "pins", "sources")
 _CHECKPOINT_NAME = re.compile(r"step-(\d+)-attempt-(\d+)\.h5")
 
 
@@ -84,6 +85,12 @@ class RunFolder(RunSource):
 
     def exists(self) -> bool:
         return (self.path / MANIFEST_NAME).is_file()
+
+    def owns(self, path: Path) -> bool:
+        """Whether a path inside the folder belongs to the run's record, unlike a figure that a user puts beside it."""
+        if is_stock_folder(self.path):
+            return path.parent == self.path and path.exists()
+        return path.relative_to(self.path).parts[0] in _OWN_NAMES and self.exists() and bool(self.attempt_numbers())
 
     def attempt_path(self, number: int) -> Path:
         return self.path / f"attempts/{number:04d}"

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from milepost.cli.destination import destination
 from milepost.cli.options import Reference, Root, root_of
 from milepost.cli.output import say, warn
 from milepost.core.errors import UsageError
@@ -29,12 +30,13 @@ def sample(
 
     if out.suffix.lower() not in (".npz", ".png"):
         raise UsageError(f"cannot write samples to {out}: the name must end in .npz or .png")
+    target = destination(out)
     path = checkpoint_named(root_of(context, root), reference)
 
     from milepost.analysis.sampling import sample_checkpoint, save_samples
 
     samples = sample_checkpoint(path, n, seed, steps, weights)
-    save_samples(samples, out.expanduser())
+    save_samples(samples, target)
     if not samples.images.isfinite().all():
         warn("warning: the samples have values that are not finite; the run may have diverged")
     say(f"Wrote {out}, drawn with the {samples.weights} weights of step {samples.step}")
@@ -53,9 +55,9 @@ def export(
     """Convert a checkpoint for other tools, or pack it with its config and curves into one .h5 file."""
     from milepost.analysis.lookup import checkpoint_named
 
-    path = checkpoint_named(root_of(context, root), reference)
+    path, target = checkpoint_named(root_of(context, root), reference), destination(out, is_export=True)
 
     from milepost.core.checkpoint.export import export_checkpoint
 
-    export_checkpoint(path, out.expanduser(), module)
+    export_checkpoint(path, target, module)
     say(f"Wrote {out} from {path}")

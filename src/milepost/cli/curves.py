@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from milepost.cli.destination import destination
 from milepost.cli.options import Root, root_of
 from milepost.cli.output import say
 from milepost.core.errors import UsageError
@@ -46,16 +47,15 @@ def curves(
 
     if out is not None:
         check_suffix(out)
+        out = destination(out)
         if as_json and out.suffix.lower() != ".json":
             raise UsageError(f"--json contradicts {out}, whose suffix chooses the format. Leave one of them out")
     typed = {text: run_named(root_of(context, root), text) for text in runs}
     by_name = {run.name: run for run in typed.values()}
     named = by_name if len(by_name) == len(typed) else typed
-    if out is not None and any(out.expanduser().resolve() == Path(text).expanduser().resolve() for text in runs):
-        raise UsageError(f"{out} is the run itself. Choose another file for its curves")
     found = curves_of(named, metrics or (), x=x, smooth=smooth, max_points=max_points, tails=tails, strict=True)
     if out is not None:
-        write_curves(out.expanduser(), found, x, tails=tails)
+        write_curves(out, found, x, tails=tails)
         say(f"Wrote {sum(len(curve) for _, curve in found):,} points to {out}")
     elif as_json:
         write_json(sys.stdout, found)

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from milepost.cli.destination import destination
 from milepost.cli.options import Root, root_of
 from milepost.cli.output import say, warn
 from milepost.core.errors import NotFoundError
@@ -45,8 +46,9 @@ def plot(
     from milepost.analysis import plots
 
     plots.figure_format(out)
+    target = destination(out)
     figure = plots.plot(found, metrics or (), x=x, smooth=smooth, tails=tails, band=band, log=log, marks=marks)
-    plots.save_figure(figure, out.expanduser())
+    plots.save_figure(figure, target)
     say(f"Wrote {out}")
 
 
@@ -70,7 +72,7 @@ def report(
 
     from milepost.analysis.report import write_report
 
-    reviews = write_report(found, out.expanduser(), metrics or ())
+    reviews = write_report(found, destination(out), metrics or ())
     for summary in (one.summary for one in reviews if one.summary.error is not None):
         warn(f"warning: cannot read run {summary.name!r}: {summary.error}")
     count = sum(len(one.findings) for one in reviews)

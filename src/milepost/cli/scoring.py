@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from milepost.cli.destination import destination
 from milepost.cli.options import Json, Root, folder_root, root_of
 from milepost.cli.output import brief, print_json, print_table, say, warn
 from milepost.core.errors import DamageError, NotFoundError, UsageError
@@ -121,6 +122,7 @@ def ema(
         step = int(selector) if selector.isdigit() else select_checkpoint(folder, selector).step
     if out is not None and out.expanduser().resolve().is_relative_to(folder.path.resolve()):
         raise UsageError(f"{out} lies in the run's folder, which holds only what the run made. Choose another place")
+    out, plot = out and destination(out), plot and destination(plot)
 
     from milepost.analysis.ema_sweep import best_of, plot_sweep, sweep
     from milepost.analysis.evaluation import Settings
@@ -134,10 +136,10 @@ def ema(
         print_table(["sigma_rel", *points[0].scores, "profile error"], rows)
     chosen = best_of(points).sigma_rel if points else lengths[0]
     out = out or Path(f"{stem}-{chosen:g}.h5")
-    averages.write(chosen, out.expanduser())
+    averages.write(chosen, out)
     if points:
         plot = plot or Path(f"{stem}.png")
-        save_figure(plot_sweep(averages, points), plot.expanduser())
+        save_figure(plot_sweep(averages, points), plot)
     if json:
         written = {"run": folder.name, "step": averages.step, "sigma_rel": chosen, "checkpoint": out, "plot": plot}
         return print_json({**written, "sweep": [point._asdict() for point in points]})

@@ -1,0 +1,23 @@
+"""Where a command may write its result: anywhere but over a run."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from milepost.core.errors import DamageError, UsageError
+from milepost.core.store.folder import RunFolder
+
+
+def destination(out: Path, *, is_export: bool = False) -> Path:
+    """`out`, unless writing it would destroy what no command can make again. Only an export replaces an export."""
+    from milepost.core.store.packed_run import is_packed
+
+    path = out.expanduser()
+    real = Path(os.path.realpath(path.parent), path.name)  # A link by that name is replaced, not followed.
+    for folder in map(RunFolder, real.parents):
+        if folder.owns(real):
+            raise UsageError(f"{out} lies where run {folder.name!r} keeps its own files. Choose another place")
+    with suppress(DamageError):  # As which any other kind of file reads.
+        if not is_export and is_packed(path):
+            raise UsageError(f"{out} is an exported run, which would be lost. Choose another name, or remove it first")
+    return path
