@@ -11,13 +11,12 @@ from PIL import Image
 
 from milepost.analysis import findings
 from milepost.analysis.findings import Finding
-from milepost.analysis.metrics import interesting
 from milepost.analysis.replay_advice import Advice, replay_advice
 from milepost.analysis.run import Run
-from milepost.analysis.summary import DAMAGE, UNREADABLE, Summary, damage_reason, summarize
+from milepost.analysis.summary import DAMAGE, UNREADABLE, Summary, damage_reason, last_step, summarize
 from milepost.core.errors import DamageWarning, MilepostError
 from milepost.core.store.names import MACHINE_METRICS
-from milepost.core.store.records import Artifact, Attempt, JournalId, Parent
+from milepost.core.store.records import Artifact, Attempt, Parent
 
 MAX_FINDINGS = 12
 _MAX_SERIES, _MAX_PICTURES = 3, 5
@@ -58,7 +57,7 @@ def review(name: str, run: Run) -> Review:
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", DamageWarning)
-            spans = [Span(one, one.base.step if one.base else 0, _reached(run, one)) for one in run.attempts]
+            spans = _spans(run)
             found = _findings(run, spans)
         damage = dict.fromkeys(str(one.message) for one in caught if issubclass(one.category, DamageWarning))
         found += [Finding("damage", text, grave=True) for text in list(damage)[: findings.MAX_OF_A_KIND]]
@@ -99,6 +98,12 @@ def _picture(run: Run, artifact: Artifact) -> Picture:
     return Picture(artifact.name, artifact.step, png.getvalue())
 
 
+def _spans(run: Run) -> list[Span]:
+    attempts = run.attempts
+    reached = [*(last_step(run, one) for one in attempts[:-1]), run.step]
+    return [Span(one, one.base.step if one.base else 0, last) for one, last in zip(attempts, reached, strict=True)]
+
+
 def _findings(run: Run, spans: list[Span]) -> list[Finding]:
     names = run.metrics
     # Every curve is read, one at a time, so damage shows here and not when all runs are drawn together.
@@ -113,13 +118,3 @@ def _findings(run: Run, spans: list[Span]) -> list[Finding]:
         *findings.inexact_attempts(one for one in attempts if one.number in on_branch),
         *(spike for name in names if name.startswith("grad_norm") for spike in findings.spikes(run.curve(name))),
     ]
-
-
-def _reached(run: Run, attempt: Attempt) -> int:
-    """A killed attempt never said how far it got, so its journal tells."""
-    if attempt.step is not None:
-        return attempt.step
-    journal = JournalId(attempt.number)
-    names = interesting(run._source.names_in(journal))[:3] if journal in run._source.journals() else []
-    ends = (run._source.points_in(journal, name).drawn_at[-1:].tolist() for name in names)
-    return max([attempt.base.step if attempt.base else 0, *(step for end in ends for step in end)])

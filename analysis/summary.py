@@ -104,7 +104,7 @@ def describe(run: Run) -> dict[str, Any]:
         "tags": tags_in(newest.config),
         "parent": dataclasses.asdict(manifest.parent) if manifest.parent else None,
         "inputs": manifest.inputs,
-        "attempts": [_describe_attempt(one, step if one is newest else _last_step(run, one)) for one in attempts],
+        "attempts": [_describe_attempt(one, step if one is newest else last_step(run, one)) for one in attempts],
         "checkpoints": _describe_checkpoints(run, Retention(**newest.retention)),
         "best_metric": newest.retention.get("best_metric"),
         "artifacts": list(run.artifacts),
@@ -117,12 +117,15 @@ def describe(run: Run) -> dict[str, Any]:
     }
 
 
-def _last_step(run: Run, attempt: Attempt) -> int:
+def last_step(run: Run, attempt: Attempt) -> int:
     """An attempt that was killed never said where it stopped, so its points and checkpoints tell."""
     if attempt.step is not None:
         return attempt.step
     source, journal = run._source, JournalId(attempt.number)
-    logged = [int(source.points_in(journal, name).steps.max(initial=0)) for name in source.names_in(journal)]
+    if isinstance(source, RunFolder):
+        return source.step_of(attempt)
+    names = source.names_in(journal) if journal in source.journals() else []
+    logged = [int(source.points_in(journal, name).steps.max(initial=0)) for name in names]
     saved = [checkpoint.step for checkpoint in source.all_checkpoints() if checkpoint.attempt == attempt.number]
     return max([attempt.base.step if attempt.base else 0, *logged, *saved])
 

@@ -3,6 +3,7 @@ import io
 import math
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -146,3 +147,16 @@ def test_a_browser_shows_hostile_names_as_text_and_requests_nothing(cli, tmp_pat
     ]
     widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
     assert widths[0] > 500 and widths[1:] == [8] * 8
+
+
+def test_a_killed_attempt_got_as_far_as_any_of_its_metrics(cli, tmp_path):
+    with milepost.start("a", state={"model": torch.nn.Linear(1, 1)}, save_every=4) as run:
+        for step in run.steps(8):
+            run.log({"train/loss": 1} | ({f"eval/{name}": 1 for name in "abc"} if step == 4 else {}))
+            if step == 7:
+                run.wait()
+                shutil.copytree(run.path, tmp_path / "left" / "a")  # As a kill leaves it.
+    with milepost.start("a", state={"model": torch.nn.Linear(1, 1)}, root="left") as run:
+        list(run.steps(8))
+    assert cli("report", "--root", "left").code == 0
+    assert kinds("report.html") == ["lost work"] and "had reached step 7" in Path("report.html").read_text()
