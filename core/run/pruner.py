@@ -5,8 +5,8 @@ from pathlib import Path
 
 from milepost.core.errors import notice
 from milepost.core.store.folder import RunFolder
-from milepost.core.store.records import Checkpoint, JournalId, Retention
-from milepost.core.store.retention import expendable, is_finite, remove_checkpoints, scores_in, scores_of
+from milepost.core.store.records import Checkpoint, JournalId, Position, Retention
+from milepost.core.store.retention import expendable, is_finite, remove_checkpoints, scores_in, scores_of, unjudged
 
 
 class Pruner:
@@ -15,6 +15,7 @@ class Pruner:
     def __init__(self, path: Path, policy: Retention) -> None:
         self._folder, self._policy = RunFolder(path), policy
         self._scores: dict[int, float] = {}
+        self._unjudged: set[Position] = set()
         self._journals: list[JournalId] = []
         self._since = 0  # The newest checkpoint's step, which may still get points.
         self._has_pruned = False
@@ -26,7 +27,7 @@ class Pruner:
         checkpoints = folder.checkpoints()
         if policy.best_metric is not None:
             self._update_scores(policy.best_metric, attempt, checkpoints)
-        if unprotected := expendable(checkpoints, policy, self._scores, folder.pinned(), is_finite):
+        if unprotected := expendable(checkpoints, policy, self._scores, folder.pinned() | self._unjudged, is_finite):
             if policy.best_metric and not (self._has_pruned or self._scores):
                 notice(
                     f"warning: {policy.best_metric!r} has no point at a checkpoint's step so far, "
@@ -43,4 +44,5 @@ class Pruner:
             self._scores.update(scores_in(recent, [one for one in checkpoints if one.step >= self._since]))
         else:
             self._scores = scores_of(self._folder, metric, checkpoints)
+            self._unjudged = unjudged(self._folder, self._policy, checkpoints, self._scores)
         self._journals, self._since = journals, checkpoints[-1].step

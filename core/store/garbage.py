@@ -4,10 +4,11 @@ import dataclasses
 from pathlib import Path
 from typing import NamedTuple
 
+from milepost.core.store.checkpoint_file import verify_checkpoint
 from milepost.core.store.files import remove_path
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.records import Retention
-from milepost.core.store.retention import expendable_in
+from milepost.core.store.retention import expendable_in, is_finite
 
 
 class Garbage(NamedTuple):
@@ -27,6 +28,15 @@ def find_garbage(folder: RunFolder, keep_last: int | None = None, *, abandoned: 
         found += [(one.path, "abandoned") for one in folder.all_checkpoints() if one.position not in kept]
     found += [(path, "unfinished") for path in sorted((folder.path / "checkpoints").glob(".*.tmp"))]
     return [Garbage(path, _size(path), reason) for path, reason in found]
+
+
+def check_resumable(folder: RunFolder) -> None:
+    """Raise if the newest checkpoint, or the newest with finite parameters, is damaged: a resume needs older ones."""
+    checkpoints = folder.checkpoints()
+    finite = next(filter(is_finite, reversed(checkpoints)), None)
+    for checkpoint in checkpoints:
+        if checkpoint in (finite, checkpoints[-1]):
+            verify_checkpoint(checkpoint.path)
 
 
 def remove_garbage(garbage: list[Garbage]) -> None:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from milepost.core.errors import DamageError
+from milepost.core.store import lineage
 from milepost.core.store.blocks import Points
 from milepost.core.store.checkpoint_file import read_meta
 from milepost.core.store.files import remove_path
@@ -60,7 +61,26 @@ def expendable_in(folder: RunFolder, policy: Retention) -> list[Checkpoint]:
         return []
     checkpoints = folder.checkpoints()
     scores = scores_of(folder, policy.best_metric, checkpoints)
-    return expendable(checkpoints, policy, scores, folder.pinned(), is_finite)
+    spared = folder.pinned() | unjudged(folder, policy, checkpoints, scores)
+    return expendable(checkpoints, policy, scores, spared, is_finite)
+
+
+def unjudged(
+    folder: RunFolder, policy: Retention, checkpoints: Sequence[Checkpoint], scores: Mapping[int, float]
+) -> set[Position]:
+    """The checkpoints whose score a damaged journal may have lost. Any of them could be the best.
+
+    Damage shows as points are read, so `scores` must come from this `folder`.
+    """
+    if policy.best_metric is None or not policy.keep_best:
+        return set()
+    journals = lineage.branch_journals(folder.branch(), folder.journals())
+    damaged = [segment for journal, segment in journals if folder.reader(journal).damage]
+    return {
+        one.position
+        for one in checkpoints
+        if one.step not in scores and any(segment.first <= one.step <= segment.last for segment in damaged)
+    }
 
 
 def remove_checkpoints(folder: RunFolder, checkpoints: Sequence[Checkpoint]) -> None:

@@ -1,4 +1,5 @@
 import json
+import math
 
 import pytest
 import torch
@@ -92,3 +93,33 @@ def test_gc_leaves_a_run_in_trouble_alone(cli, root, trouble):
         outcome = cli("gc", "--keep-last", 1, "--apply", "--root", root)
     assert trouble in outcome.err
     assert (steps(root), steps(root, "b")) == ([0, 2, 4], [0, 4])
+
+
+def test_gc_keeps_what_a_diverged_run_would_resume_from(cli, tmp_path):
+    model = torch.nn.Linear(64, 64)
+    with milepost.start("a", state={"model": model}, save_every=1) as run:
+        for step in run.steps(3):
+            model.weight.data.fill_(step if step < 3 else math.nan)
+    last_finite = milepost.open()["a"].checkpoints[2].path
+    data = last_finite.read_bytes()
+    last_finite.write_bytes(data.replace(torch.full((64,), 2.0).numpy().tobytes(), bytes(256), 1))
+    outcome = cli("gc", "--keep-last", 1, "--apply")
+    assert outcome.code == 1 and last_finite.name in outcome.err
+    assert steps(tmp_path / "runs") == [0, 1, 2, 3]
+
+
+@pytest.mark.filterwarnings("ignore::milepost.core.errors.DamageWarning")
+@pytest.mark.parametrize("remover", ["gc", "retention"])
+def test_a_checkpoint_whose_score_is_lost_to_damage_may_be_the_best(cli, tmp_path, remover):
+    def train(until, **options):
+        state = {"model": torch.nn.Linear(1, 1)}
+        with milepost.start("a", state=state, save_every=1, best_metric="score", **options) as run:
+            for step in run.steps(until):
+                run.log({"score": step})
+
+    train(2)
+    (tmp_path / "runs/a/attempts/0001/journal.sealed").write_bytes(b"")
+    train(6, keep_last=1 if remover == "retention" else None)
+    if remover == "gc":
+        cli("gc", "--keep-last", 1, "--apply")
+    assert steps(tmp_path / "runs") == [0, 1, 2, 3, 6]

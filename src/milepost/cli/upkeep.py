@@ -11,7 +11,7 @@ from milepost.core.errors import DamageError, MilepostError, NotFoundError
 from milepost.core.store.checkpoint_file import is_checkpoint_path, verify_checkpoint
 from milepost.core.store.files import write_file
 from milepost.core.store.folder import RunFolder, find_run, own_run_names
-from milepost.core.store.garbage import Garbage, find_garbage, remove_garbage
+from milepost.core.store.garbage import Garbage, check_resumable, find_garbage, remove_garbage
 from milepost.core.store.references import find_checkpoint, find_position, parse_reference
 from milepost.core.store.verification import find_damage
 
@@ -113,10 +113,10 @@ def _collect(run: RunFolder, keep_last: int | None, abandoned: bool, apply: bool
         warn(f"run {run.name!r} is live, and is left alone")
         return []
     try:
+        if apply:
+            check_resumable(run)  # First, since it can take minutes, in which a pin may be set.
         garbage = find_garbage(run, keep_last, abandoned=abandoned)
         if apply:
-            for newest in run.checkpoints()[-1:]:
-                verify_checkpoint(newest.path)  # If it is damaged, the older ones are all that a resume has.
             remove_garbage(garbage)
         return garbage
     finally:
