@@ -40,6 +40,16 @@ def own_run_names(root: Path) -> list[str]:
     return [name for name in run_names(root) if not is_stock_folder(root / name)]
 
 
+def headless_run_names(root: Path) -> list[str]:
+    """The runs that have lost their run.json, and which therefore no list shows."""
+    folders = (RunFolder(root / name) for name in _entries(root))
+    return [
+        folder.name
+        for folder in folders
+        if os.path.isdir(folder.attempt_path(1)) and not (folder.path / CREATING_NAME).exists() and not folder.exists()
+    ]
+
+
 def find_run(root: Path, name: str) -> "RunFolder":
     """The run with this name under `root`, or else at this path."""
     for path in (root / name, Path(name).expanduser()):

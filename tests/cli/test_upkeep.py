@@ -123,3 +123,21 @@ def test_a_checkpoint_whose_score_is_lost_to_damage_may_be_the_best(cli, tmp_pat
     if remover == "gc":
         cli("gc", "--keep-last", 1, "--apply")
     assert steps(tmp_path / "runs") == [0, 1, 2, 3, 6]
+
+
+def test_upkeep_takes_one_runs_folder_as_the_root(cli, root):
+    assert cli("pin", "a@0", "--root", root / "a").code == 0
+    cli("gc", "--keep-last", 1, "--apply", "--root", root / "a")
+    assert (steps(root), steps(root, "b")) == ([0, 4], [0, 2, 4])
+    flip(milepost.open(root)["a"].checkpoints[0].path)
+    code, out, _ = cli("verify", "--root", root / "a")
+    assert code == 1 and "a: DAMAGED" in out and "b: " not in out
+
+
+def test_verify_never_passes_what_it_has_not_looked_at(cli, root):
+    code, _, err = cli("verify", "--root", root.parent)
+    assert code == 2 and "there are no runs" in err
+    (root / "a/run.json").unlink()
+    for names in ([], ["a"]):
+        code, out, _ = cli("verify", *names, "--root", root)
+        assert code == 1 and str(root / "a/run.json") in out

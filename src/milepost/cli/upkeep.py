@@ -10,7 +10,7 @@ from milepost.cli.output import print_json, print_table, say, warn
 from milepost.core.errors import DamageError, MilepostError, NotFoundError
 from milepost.core.store.checkpoint_file import is_checkpoint_path, verify_checkpoint
 from milepost.core.store.files import write_file
-from milepost.core.store.folder import RunFolder, find_run, own_run_names
+from milepost.core.store.folder import MANIFEST_NAME, RunFolder, find_run, headless_run_names, own_run_names
 from milepost.core.store.garbage import Garbage, check_resumable, find_garbage, remove_garbage
 from milepost.core.store.references import find_checkpoint, find_position, parse_reference
 from milepost.core.store.verification import find_damage
@@ -20,10 +20,16 @@ Runs = Annotated[list[str] | None, typer.Argument(metavar="[RUN]...", help="Defa
 
 def verify(context: typer.Context, runs: Runs = None, root: Root = None, json: Json = False) -> None:
     """Check every byte of runs, or of single checkpoints. Names each damaged file, and then exits with 1."""
-    folder = folder_root(context, root, must_exist=not runs)
+    folder, only = _place(folder_root(context, root, must_exist=not runs))
+    headless = headless_run_names(folder)
+    names = runs or only or sorted([*own_run_names(folder), *headless])
+    if not names:
+        raise NotFoundError(f"there are no runs to verify in {folder}. Name their folder with --root")
     report = {}
-    for name in runs or own_run_names(folder):
-        if runs and (is_checkpoint_path(name) or parse_reference(name).run != name):
+    for name in names:
+        if name in headless:
+            report[name] = [f"{folder / name / MANIFEST_NAME} is missing"]
+        elif runs and (is_checkpoint_path(name) or parse_reference(name).run != name):
             report[name] = _checkpoint_damage(find_checkpoint(folder, name))
         else:
             report[name] = _run_damage(find_run(folder, name))
@@ -35,6 +41,12 @@ def verify(context: typer.Context, runs: Runs = None, root: Root = None, json: J
             for message in damage:
                 say(f"  {message}")
     raise typer.Exit(int(any(report.values())))
+
+
+def _place(root: Path) -> tuple[Path, list[str]]:
+    """The folder in which names are looked up; and if `root` is one run's own folder, that run's name."""
+    run = RunFolder(root)
+    return (run.path.parent, [run.name]) if run.exists() else (root, [])
 
 
 def _run_damage(run: RunFolder) -> list[str]:
@@ -61,7 +73,7 @@ def pin(
     root: Root = None,
 ) -> None:
     """Keep a checkpoint from retention and from gc, also while its run is live."""
-    folder = folder_root(context, root)
+    folder, _ = _place(folder_root(context, root))
     path = find_checkpoint(folder, reference)
     run, position = find_position(folder, str(path))
     marker = next((run.pin_path(one) for one in run.all_checkpoints() if one.position == position), None)
@@ -85,10 +97,10 @@ def gc(
     json: Json = False,
 ) -> None:
     """Show, or remove, the checkpoints that no rule retains. Live runs, pins and points are never touched."""
-    folder = folder_root(context, root, must_exist=not runs)
+    folder, only = _place(folder_root(context, root, must_exist=not runs))
     rows: list[dict[str, Any]] = []
     failed = False
-    for run in [find_run(folder, name) for name in runs or own_run_names(folder)]:
+    for run in [find_run(folder, name) for name in runs or only or own_run_names(folder)]:
         try:
             garbage = _collect(run, keep_last, abandoned, apply)
         except (MilepostError, OSError) as error:
