@@ -16,10 +16,10 @@ from sacred.dependencies import gather_sources_and_dependencies
 from sacred.run import Run
 from sacred.utils import SacredInterrupt
 
-from milepost.core.errors import UsageError, listed
+from milepost.core.errors import UsageError, listed, notice
 from milepost.core.ranks.group import place
 from milepost.core.rng import seed_all
-from milepost.core.run.launch import Launch
+from milepost.core.run.launch import Launch, is_new_rewind
 from milepost.core.run.replay_writer import ReplayWriter
 from milepost.core.run.run_writer import RunWriter, open_writer
 from milepost.core.run.signals import Stopped
@@ -33,7 +33,7 @@ from milepost.core.store.references import find_checkpoint
 from milepost.core.strategies.parallel import parallelism
 from milepost.core.training.callback_dict import CallbackDict
 from milepost.core.training.config import Config
-from milepost.core.training.launching import is_finished, trainer_launch
+from milepost.core.training.launching import is_finished, is_outgrown, trainer_launch
 from milepost.core.training.method import Method
 from milepost.core.training.trainer import Trainer
 from milepost.experiments import messages
@@ -198,8 +198,16 @@ class Experiment(sacred.Experiment):
         run.config["name"] = launch.name
         with open_writer(launch, outlets) as recorder:
             folder = recorder.folder
+            if (
+                launch.rewind
+                and isinstance(recorder, RunWriter)
+                and not is_new_rewind(folder.attempts(), launch.rewind)
+            ):
+                notice(messages.repeated_rewind(launch))
             if finished := recorder.ranks.once(lambda: folder.exists() and is_finished(folder, launch)):
                 run.status, run.result = COMPLETED, folder.attempts()[-1].result
+            elif recorder.ranks.once(lambda: folder.exists() and is_outgrown(folder, launch)):
+                notice(messages.outgrown(launch))  # An attempt would store the old length, and so end the extension.
             else:
                 self._call_main(plan, recorder, run)
         if not isinstance(recorder, RunWriter):

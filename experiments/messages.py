@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from milepost.core.run.launch import Launch
 from milepost.core.store.folder import RunFolder, resolve_root
 from milepost.core.store.plain import ABSENT, Difference
 from milepost.experiments.config_files import parse_value
@@ -39,6 +40,20 @@ def fork_command(root: Path, reference: str, changes: Sequence[Difference]) -> s
     }
     return _script(
         f"fork={_reference(root, reference)}", "name=NEW_NAME", *words, *(f"{key}=None" for key in sorted(removed))
+    )
+
+
+def repeated_rewind(launch: Launch) -> str:
+    return (
+        f"run {launch.name!r} was last rewound to {launch.name}@{launch.rewind}, so it stays on that branch and is not "
+        "rewound again. To start from there once more, fork it."
+    )
+
+
+def outgrown(launch: Launch) -> str:
+    return (
+        f"run {launch.name!r} has reached trainer.max_iter={launch.config['trainer']['max_iter']} and was extended "
+        f"since, so this line changes nothing. To continue or change the run:\n  {launch.resume_command}"
     )
 
 

@@ -77,3 +77,12 @@ def is_finished(folder: RunFolder, launch: Launch) -> bool:
     except DamageError:
         return False
     return not changed and checkpoints[-1].step == last.step
+
+
+def is_outgrown(folder: RunFolder, launch: Launch) -> bool:
+    """Whether this repeats an earlier line of a run that has reached that line's last step and been extended since."""
+    attempts, checkpoints = folder.attempts(), folder.checkpoints()
+    asked = launch.config["trainer"]["max_iter"]
+    lengths = [attempt.config["trainer"]["max_iter"] for attempt in attempts if attempt.inherited_from is None]
+    reached = bool(checkpoints) and asked <= checkpoints[-1].step
+    return reached and asked in lengths and asked < lengths[-1] and not is_new_rewind(attempts, launch.rewind)

@@ -96,8 +96,8 @@ def test_a_fork_of_a_fork_re_executes_with_the_first_forks_changes(launch, runs)
 def test_a_rewind_keeps_the_tail_and_everything_follows_the_new_branch(launch, runs, unbroken, step):
     tail = runs["dmd2"].checkpoints[-1].path
     line = (DMD2, "with", f"resume=dmd2@{step}", "trainer.max_iter=14", "trainer.save_ckpt_iter=4")
-    for code in (KILLED, 0, 0):
-        launch(*line, *callback("kill", Signal, steps=[14])).expect(code)
+    outputs = [launch(*line, *callback("kill", Signal, steps=[14])).expect(code).output for code in (KILLED, 0, 0)]
+    assert ["is not rewound again" in output for output in outputs] == [False, True, True]
     run = runs["dmd2"]
     assert [attempt.base.step for attempt in run.attempts[1:]] == [step, 12]
     assert losses(run) == losses(unbroken["dmd2"])[:14]
@@ -146,3 +146,11 @@ def test_a_replay_that_diverges_names_the_step_and_metric_and_attaches_nothing(l
 def test_a_step_that_the_run_never_took_is_refused(launch, runs, words):
     assert " 20" in launch(DMD2, "with", words).expect(2).output
     assert len(runs) == 3 and len(runs["dmd2"].attempts) == 1
+
+
+def test_the_line_that_began_a_run_does_not_cancel_its_extension(launch, runs):
+    stop = callback("stop", Signal, steps=[22], name="SIGTERM")
+    launch(CT, "with", "resume=consistency", "trainer.max_iter=24", *stop).expect(143)
+    assert "resume=consistency" in launch(CT, "with", "tiny", "name=consistency").expect().output
+    run = runs["consistency"]
+    assert (run.status, run.config["trainer"]["max_iter"], len(run.attempts)) == ("INTERRUPTED", 24, 2)
