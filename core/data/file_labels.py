@@ -1,6 +1,7 @@
 """The classes of image files: from EDM's `dataset.json` if there is one, and else from their subfolders."""
 
 import posixpath
+import re
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from milepost.core.data.images import class_numbers
 from milepost.core.errors import UsageError
 from milepost.core.json_text import load_json
 
-_SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation"}
+_TRAINING = {"train", "training"}
+_HELD_OUT = {"test", "testing", "val", "valid", "validation", "dev", "eval", "pred"}
 _FORM = '{"labels": [["00000/img00000000.png", 6], …]} or {"labels": null}'
 
 
@@ -36,13 +38,22 @@ def _by_subfolder(tree: FileTree, images: list[str], top: str) -> NDArray[np.int
             'Move it, or do without classes by adding a dataset.json that says {"labels": null}'
         )
     folders = [image.partition("/")[0] for image in images]
-    if {folder.lower() for folder in folders} <= _SPLITS:
+    if _are_splits({folder.lower() for folder in folders}):
         raise UsageError(f"{tree.path} holds the splits {', '.join(sorted(set(folders)))}. Name the one to train on")
     classes = sorted(set(folders))
     if all(name.isdecimal() for name in classes):
         classes.sort(key=int)
     numbers = {name: number for number, name in enumerate(classes)}
     return class_numbers([numbers[folder] for folder in folders], len(images), tree.path)
+
+
+def _are_splits(folders: set[str]) -> bool:
+    """As in `train2017` and `val2017`. Classes may be called `train`, or `bullet_train` and `test_tube`, too."""
+    if folders <= _TRAINING | _HELD_OUT or (folders & _TRAINING and folders & _HELD_OUT):
+        return True
+    words = [{word.removesuffix("set") for word in re.findall("[a-z]+", folder)} for folder in folders]
+    found = set().union(*words)
+    return all(one & (_TRAINING | _HELD_OUT) for one in words) and bool(found & _TRAINING and found & _HELD_OUT)
 
 
 def _listed(tree: FileTree, name: str, images: list[str]) -> NDArray[np.int64] | None:

@@ -111,9 +111,18 @@ def test_faults_are_named(files, words, stored):
         read_back(stored({"cat/a.png": PNG, **files}))
 
 
-def test_splits_are_not_taken_for_classes(stored):
-    with pytest.raises(UsageError, match="splits train, val"):
-        read_back(stored({"train/cat/a.png": PNG, "val/cat/a.png": PNG}))
+@pytest.mark.parametrize(
+    "folders", ["train, val", "train2017, val2017", "seg_pred, seg_test, seg_train", "TestSet, Training", "dev, train"]
+)
+def test_splits_are_not_taken_for_classes(folders, stored):
+    with pytest.raises(UsageError, match=f"splits {folders}"):
+        read_back(stored({f"{folder}/cat/a.png": PNG for folder in folders.split(", ")}))
+
+
+@pytest.mark.parametrize("folders", ["bus, train", "bullet_train, freight_train", "bullet_train, cat, test_tube"])
+def test_classes_that_sound_like_splits_are_classes(folders, stored):
+    names = folders.split(", ")
+    assert load_dataset(str(stored({f"{name}/a.png": PNG for name in names}))).num_classes == len(names)
 
 
 def test_a_small_file_with_a_huge_image_is_not_decoded(stored):
