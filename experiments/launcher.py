@@ -122,9 +122,11 @@ class Experiment(sacred.Experiment):
     ) -> Run:
         options = dict(options or {})
         bucket = options.pop("--bucket", None)
+        updates = dict(config_updates or {})
+        filename = updates.pop("config_filename", None) if command_name == "save_config" else None
         self._restorer = None if options.get("--unobserved") else restorer_for(bucket)
         try:
-            plan = self._plan(resolve_root(), named_configs, config_updates or {})
+            plan = self._plan(resolve_root(), named_configs, updates)
         finally:
             self._restorer = None
         if place()[0]:  # The first rank speaks for all.
@@ -132,6 +134,8 @@ class Experiment(sacred.Experiment):
         mongo = options.pop("--mongo_db", None)  # Ours to handle: Sacred would attach its MongoObserver.
         meta = {"named_configs": list(named_configs), "config_updates": config_updates or {}, **(meta_info or {})}
         run = self._sacred_run(plan, command_name, info, meta, options)
+        if filename is not None:  # Sacred's command takes its argument from the config, but it is no key of a run.
+            run.main_function.config = {**run.main_function.config, "config_filename": str(filename)}
         if run.meta_info["command"] != self.default_command or run.queue_only:
             run()
         else:

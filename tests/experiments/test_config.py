@@ -111,3 +111,9 @@ def test_a_rehearsal_leaves_the_run_as_it_would_be_without(tmp_path):
     runs = milepost.open(tmp_path / "runs")
     assert sorted(runs) == ["a", "b"]
     assert_same_run(runs["a"], runs["b"])
+
+
+@pytest.mark.parametrize("name", ["saved.json", "saved.yaml"])
+def test_save_config_writes_the_file_that_it_is_told_to(name):
+    config = command("edm", "save_config", "with", "tiny", "seed=3", f"config_filename={name}").config
+    assert command("edm", "print_config", "with", name).config == config
