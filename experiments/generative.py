@@ -17,12 +17,12 @@ from milepost.core.methods.generative import GenerativeMethod, StudentMethod
 from milepost.core.ranks.group import alone, current_ranks
 from milepost.core.run.launch import Launch
 from milepost.core.store.folder import RunFolder
-from milepost.core.store.plain import to_plain
+from milepost.core.store.plain import differences, flatten, to_plain
 from milepost.core.training.callback_dict import CallbackDict
 from milepost.core.training.config import Config
 from milepost.core.training.method import Method
 from milepost.experiments import teachers
-from milepost.experiments.config_layers import merge, parse_arguments
+from milepost.experiments.config_layers import merge, parse_arguments, stack
 from milepost.experiments.image_data import fingerprint_at, fitted_dataset, has_moved, with_data
 from milepost.experiments.implied import WEIGHT_NORM, with_best_metric, with_weight_norm
 from milepost.experiments.launcher import Experiment
@@ -66,6 +66,8 @@ class GenerativeExperiment(Experiment):
         if isinstance(dataset, Images):
             shape = "×".join(map(str, dataset.image_shape))
             notice(f"the data is {len(dataset):,} images in {dataset.num_classes or 'no'} classes, read as {shape}")
+            for doubt in dataset.doubts():
+                notice(f"warning: {doubt}")
             validated = spread(len(dataset), _VALIDATION_IMAGES)  # Files are sorted by class.
         trainer = self.train(dataset, Subset(dataset, validated))
         score = trainer.callback_metrics.get(fd_name(configured_features(trainer.config.model_dump())))
@@ -94,7 +96,13 @@ class GenerativeExperiment(Experiment):
         net = stored["model"]["net"] if stored else teachers.teacher_network(root, model["teacher"], null_class)
         if net is None:
             return plan
-        return plan.with_values({"model": {"net": {**net, "dropout": model["net"]["dropout"]}}})
+        net = {**net, "dropout": model["net"]["dropout"]}
+        asked = flatten(stack([layer for layer in plan.layers if not layer.is_preset]))
+        theirs, ours = (to_plain({"model": {"net": one}}, "the config") for one in (net, model["net"]))
+        for change in differences(theirs, ours):
+            if change.key in asked:
+                notice(f"warning: the student is like its teacher and has {change.key}={change.old}, not {change.new}")
+        return plan.with_values({"model": {"net": net}})
 
     def _prepare(self, plan: Plan, mongo: str | None, *, record: bool) -> dict[str, dict[str, str]]:
         if (features := configured_features(plan.config.model_dump())) is not None:

@@ -18,6 +18,7 @@ from milepost.core.errors import UsageError
 # Pillow knows more, but for some it starts other programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".pbm")
+_UNREAD = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".tga", ".exr", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".dcm")
 
 
 class ImageFiles(ImageStore):
@@ -28,6 +29,7 @@ class ImageFiles(ImageStore):
             other = f" It has other files, such as {tree.names[0]!r}." if tree.names else ""
             raise UsageError(f"{self.path} holds no images ({', '.join(_SUFFIXES)}).{other}")
         self.labels = file_labels(tree, self._names)
+        self.unread = [name for name in tree.names if name.lower().endswith(_UNREAD)]
 
     def __len__(self) -> int:
         return len(self._names)

@@ -2,6 +2,7 @@
 
 import statistics
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from milepost.core.networks.denoiser import NO_LABEL
 _SHAPE_SAMPLE = 256
 _LARGEST_KEPT, _REDUCED = 256, 64  # At their own size, photos would exhaust the memory in the first step.
 _MAX_CLASSES = 100_000
+_DARK = -0.8  # A tenth of the range. 12-bit values stored as 16-bit reach a sixteenth.
 
 
 class ImageStore(ABC):
@@ -27,6 +29,7 @@ class ImageStore(ABC):
 
     path: Path
     labels: NDArray[np.int64] | None
+    unread: Sequence[str] = ()  # Files among them that are images too, but in a format that is not read.
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -59,6 +62,22 @@ class Images(Dataset[dict[str, Tensor]]):
         digest = xxhash.xxh3_64(b"" if labels is None else labels.astype("<i8").tobytes())
         self._store.hash_into(digest)
         return digest.hexdigest()
+
+    def doubts(self) -> list[str]:
+        """Signs that these images are not read as their owner means them."""
+        path, unread, doubts = self._store.path, self._store.unread, []
+        if unread:
+            doubts.append(
+                f"passing over {len(unread):,} of the images in {path}, such as {unread[0]!r}, "
+                "since their format is not read. Convert them to PNG or JPEG"
+            )
+        # The first image that is bright ends this, so ordinary data pays for one.
+        if all(self[index]["real"].max() < _DARK for index in spread(len(self), 16)):
+            doubts.append(
+                f"the images in {path} are nearly black as they are read. "
+                "If their values use only a part of their type's range, such as 0…1 in uint8, rescale them"
+            )
+        return doubts
 
     def __len__(self) -> int:
         return len(self._store)

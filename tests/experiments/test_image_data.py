@@ -30,14 +30,16 @@ def shape(run):
     return [run.config["model"]["net"][key] for key in ("img_channels", "img_resolution", "num_classes")]
 
 
-def test_shape_and_classes_are_inferred_unless_set_or_a_teachers(train, tmp_path):
+def test_shape_and_classes_are_inferred_unless_set_or_a_teachers(train, tmp_path, capfd):
     write_set("folder", tmp_path / "photos", COLOUR)
     inferred = train(edm, "inferred", "photos", **{"model.net.attn_resolutions": [6]})
     assert shape(inferred) == [3, 12, 3]
     assert inferred.config["dataloader_train"]["path"] == str(tmp_path / "photos")
     given = {"model.net.img_resolution": 4, "model.net.img_channels": 1}
     assert shape(train(edm, "given", "photos", **given)) == [1, 4, 3]
-    assert shape(train(dmd2, "student", "photos", **{"model.teacher": "given"})) == [1, 4, 3]
+    student = {"model.teacher": "given", "model.net.img_resolution": 8}
+    assert shape(train(dmd2, "student", "photos", **student)) == [1, 4, 3]
+    assert "has model.net.img_resolution=4, not 8" in capfd.readouterr().err
 
 
 def test_unlabelled_images_train_an_unconditional_network(train):
@@ -80,3 +82,17 @@ def test_changed_data_is_refused_on_resume_and_gets_its_own_teacher(train, tmp_p
         train(dmd2, "copy", path, **{"trainer.max_iter": 4})
     train(dmd2, "changed", path)
     assert teachers() == 2
+
+
+def test_photos_in_a_format_that_is_not_read_are_named(train, tmp_path, capfd):
+    write_set("folder", tmp_path / "photos")
+    (tmp_path / "photos/IMG_1.HEIC").write_bytes(b"?")
+    train(edm, "phone", "photos", **{"trainer.validation_iter": None})
+    output = capfd.readouterr().err
+    assert output.count("IMG_1.HEIC") == 1 and "nearly black" not in output
+
+
+def test_images_that_use_little_of_their_types_range_get_a_warning(train, capfd):
+    np.savez("binary.npz", (PIXELS > 127).astype(np.uint8))
+    train(edm, "binary", "binary.npz", **{"trainer.validation_iter": None})
+    assert "nearly black" in capfd.readouterr().err
