@@ -12,7 +12,7 @@ from milepost.core.store.checkpoint_file import read_meta, verify_checkpoint
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.journal_reader import OPEN_NAME, SEALED_NAME
 from milepost.core.store.records import Attempt, Checkpoint, Retention
-from milepost.core.store.retention import expendable, scores_of
+from milepost.core.store.retention import expendable, scores_of, unjudged
 from milepost.observers.bucket.client import Bucket, OvertakenError
 from milepost.observers.bucket.index import (
     Changes,
@@ -119,7 +119,8 @@ class RunUpload:
         if not decides_pins(folder):
             files = self._index.files()
             pinned = {one.position for one in checkpoints if relative(folder, folder.pin_path(one)) in files}
-        return expendable(checkpoints, policy, scores, pinned, finite.__getitem__)
+        spared = pinned | unjudged(folder, policy, checkpoints, scores)
+        return expendable(checkpoints, policy, scores, spared, finite.__getitem__)
 
     def _commit(self, attempts: Sequence[Attempt], checkpoint: Checkpoint | None) -> bool:
         """The checkpoint is read first, so that the snapshots and the journal that are read after it cover it."""
