@@ -64,7 +64,9 @@ def _draw_trace(axes: Axes, name: str, trace: Trace, colour: str, width: float, 
 
     x, y = trace.points.x, on_scale(trace.points.y)
     style: dict[str, Any] = {"color": colour, "drawstyle": "steps-post" if name.startswith("ct_schedule/") else None}
-    dots: dict[str, Any] = {"marker": "o" if len(x) <= FEW_POINTS else "", "markersize": 3.2}
+    gaps = np.r_[True, np.isnan(y), True]
+    dotted = ~gaps[1:-1] & ((gaps[:-2] & gaps[2:]) | (len(x) <= FEW_POINTS))  # No line leads to a point between gaps.
+    dots: dict[str, Any] = {"marker": "o", "markersize": 3.2, "markevery": dotted} if dotted.any() else {}
     faint = trace.trend is not None
     axes.plot(x, y, linewidth=0.7 if faint else width, alpha=0.35 if faint else 1, **style, **dots)
     if trace.trend is not None:

@@ -156,3 +156,10 @@ def test_a_damaged_run_is_left_out_with_a_warning(logged, tmp_path):
     with pytest.warns(DamageWarning, match="cannot read run 'a'"):
         figure = plot(milepost.open(tmp_path))
     assert [text.get_text() for text in figure.legends[0].get_texts()] == [runs[1].name]
+
+
+def test_a_value_between_two_gaps_can_be_seen(logged):
+    figure = plot({"a": logged("a", {"x": [math.nan] * 20 + [1] + [math.nan] * 20})}, marks=False)
+    pixels = np.asarray(Image.open(io.BytesIO(figure_bytes(figure, "png", dpi=figure.dpi))))
+    left, up = figure.axes[0].transData.transform((21, 1))
+    assert tuple(pixels[-round(up), round(left), :3]) == (31, 119, 180)
