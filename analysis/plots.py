@@ -256,4 +256,4 @@ def _add_legend(figure: Figure, entries: Sequence[tuple[str, Artist]], place: An
     handles = [handle for _, handle in entries]
     legend = figure.legend(handles, [" "] * len(handles), loc=place, ncols=columns, frameon=False, fontsize=points)
     for text, (label, _) in zip(legend.get_texts(), entries, strict=True):
-        text.set(text=label, **LITERAL)
+        text.set(text=label.encode(errors="backslashreplace").decode(), **LITERAL)  # A folder's name is any bytes.

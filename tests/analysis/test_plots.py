@@ -163,3 +163,7 @@ def test_a_value_between_two_gaps_can_be_seen(logged):
     pixels = np.asarray(Image.open(io.BytesIO(figure_bytes(figure, "png", dpi=figure.dpi))))
     left, up = figure.axes[0].transData.transform((21, 1))
     assert tuple(pixels[-round(up), round(left), :3]) == (31, 119, 180)
+
+
+def test_a_folder_name_that_is_not_utf8_can_be_drawn(logged):
+    assert b"caf\\udce9" in figure_bytes(plot({"caf\udce9": logged("a", {"x": [1]})}), "svg")
