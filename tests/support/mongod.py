@@ -1,12 +1,15 @@
 """A real mongod for tests, on a free loopback port."""
 
+import os
 import shutil
 import socket
 import subprocess
+import sys
 import time
 from pathlib import Path
 
 INSTALLED = Path(__file__).parents[2] / ".tools" / "mongodb" / "bin"
+TETHER = Path(__file__).parents[2] / "observers" / "board" / "tether.py"
 
 
 def find_mongod():
@@ -35,8 +38,10 @@ class Mongod:
         command = [find_mongod(), "--dbpath", self.folder / "data", "--bind_ip", "127.0.0.1", "--port", str(self.port)]
         command += ["--nounixsocket", "--wiredTigerCacheSizeGB", "0.25", *self.options]
         command += ["--setParameter", "diagnosticDataCollectionEnabled=false"]
+        # mongod often yields the processor, and Linux hands it to the busy tests if they share its session.
+        command = [sys.executable, "-I", "-S", TETHER, str(os.getpid()), *command]
         with open(log, "wb") as output:
-            self.process = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT)
+            self.process = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT, start_new_session=True)
         deadline = time.monotonic() + 60
         while b"Waiting for connections" not in log.read_bytes():
             if self.process.poll() is not None or time.monotonic() > deadline:
