@@ -33,9 +33,10 @@ demo: setup
 services:
 	@sh tests/install-services.sh
 
-# One process more than two cores need, since many tests wait for a server.
+# One process more than two cores need, since many tests wait for a server. They start Python hundreds of times, which
+# must not compile the package anew each time, as it would in the many containers that forbid caching bytecode.
 test: setup services
-	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 3 --dist worksteal
 
 check-wheel: setup
 	$(BIN)/python -m pytest -m wheel tests/installation
