@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Protocol, Self
 
 from milepost.core.checkpoint.snapshot import Snapshot
-from milepost.core.errors import NotFoundError, notice
+from milepost.core.errors import NotFoundError, UsageError, notice
 from milepost.core.ranks.group import current_ranks
 from milepost.core.ranks.points import Row
 from milepost.core.run.capture import OutputCapture
@@ -255,8 +255,8 @@ class RunWriter(SavingWriter):
         else:
             status = INTERRUPTED if left_cleanly or isinstance(error, self.interruptions) else FAILED
         trace = [redact(line) for line in traceback.format_exception(error)] if status == FAILED else []
+        result = _storable(self.result) if status == COMPLETED else None
         try:
-            result = to_plain(self.result, "the result") if status == COMPLETED else None
             self.update(status=status, stopped=time.time(), step=self.step, result=result, fail_trace=trace)
         except OSError:
             if error is None:
@@ -267,6 +267,14 @@ class RunWriter(SavingWriter):
             notice(
                 f"run {self.name!r} was stopped{cause}, and is {saved}. To resume it:\n  {self._launch.resume_command}"
             )
+
+
+def _storable(result: Any) -> Any:
+    try:
+        return to_plain(result, "the result")
+    except UsageError as error:
+        notice(f"warning: {error}, so it is not stored")
+        return None
 
 
 def open_writer(launch: Launch, outlets: Sequence[Outlet] = ()) -> SavingWriter:

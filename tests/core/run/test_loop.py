@@ -116,3 +116,12 @@ def test_other_threads_or_code_are_announced_and_recorded(launch, stored):
     script.write_text(script.read_text() + "# edited\n")
     assert "not exact" in launch(script, '{"last": 4, "threads": 2}').expect().output
     assert stored().attempts[-1].inexact == ["the thread count was 1 and is now 2", "the code changed in mine.py"]
+
+
+def test_a_result_too_large_to_store_leaves_the_run_complete(tmp_path, capfd):
+    with milepost.start("a", root=tmp_path) as run:
+        list(run.steps(1))
+        run.result = "x" * 5 * 2**20
+    stored = milepost.open(tmp_path)["a"]
+    assert (stored.status, stored.result) == ("COMPLETED", None)
+    assert "the result is larger than 4 MiB" in capfd.readouterr().err
