@@ -62,7 +62,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         # A bad command line. Typer's versions share no public class for it, and would echo a password in it.
         if not hasattr(error, "format_message"):
             raise
-        warn(f"error: {error.format_message().rstrip('.')}. See `milepost --help`.")
+        message = error.format_message()
+        warn(f"error: {message}{'' if message.endswith(('.', '?')) else '.'} See `milepost --help`.")
         code = 2
     sys.exit(code or 0)
 

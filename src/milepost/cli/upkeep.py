@@ -100,7 +100,7 @@ def gc(
     folder, only = _place(folder_root(context, root, must_exist=not runs))
     rows: list[dict[str, Any]] = []
     failed = False
-    for run in [find_run(folder, name) for name in runs or only or own_run_names(folder)]:
+    for run in [find_run(folder, name) for name in dict.fromkeys(runs or only or own_run_names(folder))]:
         try:
             garbage = _collect(run, keep_last, abandoned, apply)
         except (MilepostError, OSError) as error:
