@@ -58,7 +58,7 @@ class GenerativeExperiment(Experiment):
             self.add_config(teacher_config="cfg")  # The words after `with` that edm.py trains the teacher by.
 
     def train_generator(self) -> float | None:
-        """Train on `dataloader_train.path`, and return the last Fréchet distance."""
+        """Train on `dataloader_train.path`, and return the last step's Fréchet distance if it was validated."""
         assert self._current is not None
         config = self._current[0].config
         dataset = blanks_for(config) or fitted_dataset(config)
@@ -70,6 +70,8 @@ class GenerativeExperiment(Experiment):
                 notice(f"warning: {doubt}")
             validated = spread(len(dataset), _VALIDATION_IMAGES)  # Files are sorted by class.
         trainer = self.train(dataset, Subset(dataset, validated))
+        if config.trainer.validation_iter is None:
+            return None  # A restored score would be that of other weights.
         score = trainer.callback_metrics.get(fd_name(configured_features(trainer.config.model_dump())))
         return None if score is None else float(score)
 

@@ -59,6 +59,11 @@ def test_a_fork_of_the_best_checkpoint_may_run_longer(launch, runs):
     assert losses(runs["b"])[:20] == losses(runs["dmd2"])
 
 
+def test_a_fork_that_never_validates_does_not_report_its_parents_score(launch, runs):
+    launch(DMD2, "with", "fork=dmd2@20", "name=b", "trainer.max_iter=21", "trainer.validation_iter=None").expect()
+    assert runs["dmd2"].result is not None and runs["b"].result is None
+
+
 def test_an_ema_that_a_fork_adds_starts_from_the_net(launch, runs):
     ema = "trainer.callbacks.slow={'_target_': 'milepost.EMACallback', 'ema_name': 'slow', 'beta': 1.0}"
     launch(CT, "with", "fork=consistency@10", "name=b", ema, *QUICK).expect()
