@@ -23,7 +23,8 @@ from tests.support.processes import PROJECT
 LISTED = Path(__file__).with_name("surface.txt")
 RETURNED = (ActiveRun, Runs, Run, Curve, Band, Attempt, Checkpoint, Parent, Position)  # Never constructed by users.
 SCRIPTS = ("edm", "dmd2", "consistency", "classify")
-STORAGE = ("to_record", "from_record", "model_config")
+STORAGE = ("to_record", "from_record")
+PYDANTIC = ("model_config", "model_fields", "model_computed_fields")  # Some versions put theirs on each subclass.
 
 
 def signature(function):
@@ -42,7 +43,7 @@ def members(title, cls):
     names |= {
         name for base in ours for name in re.findall(r"self\.(\w+)(?=(?::.*)? = |, self.* = )", inspect.getsource(base))
     }
-    for name in sorted(names - inherited - set(STORAGE)):
+    for name in sorted(names - inherited - {*STORAGE, *PYDANTIC}):
         if not name.startswith("_"):
             member = inspect.getattr_static(cls, name, None)
             yield f"{title}.{name}{signature(member) if inspect.isfunction(member) else ''}"
