@@ -64,6 +64,8 @@ class SavingWriter(Writer):
         self._copy()
         if not self._in_step:
             self._write_now()
+        if self._in_set_up:
+            self._saved_step = None  # Step 0 is saved again when set-up is over.
 
     def _holds_copy(self) -> bool:
         return self._saver.holding

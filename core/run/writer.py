@@ -49,9 +49,11 @@ class Writer:
         self._state: Mapping[Any, Any] = {}
         self._signals = StopSignals()
         self._rng: dict[str, Any] | None = None
+        self._rng_after_loop: dict[str, Any] | None = None
         self._restored_progress: dict[str, int] = {}
         self._first_step = 0
         self._log_step = 0  # Set-up code runs again in every attempt, and always logs at step 0.
+        self._in_set_up = True
         self._in_step = self.closed = False
         self._idle_until = 0  # Before this step, only a signal leaves anything to do between steps.
         self.ranks = current_ranks()
@@ -148,7 +150,7 @@ class Writer:
     def _steps(self, last: int) -> Iterator[int]:
         signals = self._signals
         signals.deferring = True
-        self._idle_until = 0
+        self._idle_until, self._in_set_up = 0, False
         try:
             self._log_step = max(self._log_step, min(self.step, last))
             if self._rng is not None and last >= self.step:
@@ -169,8 +171,9 @@ class Writer:
                         self._signals.received = stop  # It may have come to another rank.
                         raise Stopped(stop)
                     if self.step >= last:
+                        self._rng_after_loop = self._rng_after_loop or capture_rng()
                         return
-                    self._in_step = True
+                    self._in_step, self._rng_after_loop = True, None
                 self._log_step = self.step = self.step + 1
                 yield self.step
         finally:
@@ -217,7 +220,7 @@ class Writer:
             listed = ", ".join(f"{change.key}={change.new!r} of {change.owner!r}" for change in changes)
             notice(f"warning: the checkpoint's settings replace {listed}. To change them, fork the run.")
         is_new_rank = self.ranks.rank >= origin.meta.get("world_size", 1)
-        self._rng = branched_rng(own["rng"], self.ranks.rank) if is_new_rank else own["rng"]
+        self._rng = branched_rng(own["rng"], self.ranks.rank) if is_new_rank and own["rng"] else own["rng"]
         if self._pool is not None:
             self._pool.clear()  # The set-up values logged so far are in the run already.
         self.step = self._first_step = origin.position.step
@@ -228,7 +231,9 @@ class Writer:
         notice(f"warning: this attempt is not exact, and may not match an unbroken run: {reason}")
 
     def _capture(self) -> dict[Any, Any]:
-        return {**capture(self._state), RESERVED: {"rng": self._rng or capture_rng(), "optimizers": self._settings}}
+        # A resume runs the code outside the steps again, so what that code has drawn must not count twice.
+        rng = self._rng or self._rng_after_loop or (None if self._in_set_up else capture_rng())
+        return {**capture(self._state), RESERVED: {"rng": rng, "optimizers": self._settings}}
 
     def _require_open(self) -> None:
         if self.closed:

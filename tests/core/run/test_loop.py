@@ -51,6 +51,43 @@ def test_state_that_a_resume_advances_outside_the_steps_is_named(stored, capsys,
     assert second.inexact[0] in capsys.readouterr().err
 
 
+def draw_in_epochs(name, dies_at=None):
+    """Random numbers are drawn around each save outside a step, as a validation's `DataLoader` does."""
+
+    def reach(place):
+        if place == dies_at:
+            raise ZeroDivisionError
+
+    torch.manual_seed(0)
+    with milepost.start(name) as run:
+        run.save()
+        reach("set-up")
+        torch.rand(1)
+        for last in (2, 4):
+            for step in run.steps(last):
+                run.log({"x": torch.rand(1)})
+                reach(step)
+            torch.rand(1)
+            run.save()
+    return milepost.open("runs")[name].curve("x").values.tolist()
+
+
+@pytest.mark.parametrize("dies_at", ["set-up", 1, 3])
+def test_save_outside_a_step_keeps_the_random_numbers_exact(dies_at):
+    with pytest.raises(ZeroDivisionError):
+        draw_in_epochs("a", dies_at)
+    assert draw_in_epochs("a") == draw_in_epochs("unbroken")
+
+
+def test_save_during_set_up_does_not_stand_in_for_the_one_before_the_first_step(stored):
+    model = torch.nn.Linear(1, 1)
+    with milepost.start("a", state={"model": model}) as run:
+        run.save()
+        torch.nn.init.constant_(model.bias, 7)
+        list(run.steps(1))
+    assert milepost.load_checkpoint(stored().checkpoints[0].path)["model"]["bias"].item() == 7
+
+
 def test_break_saves_its_step(stored, saved):
     with milepost.start("a") as run:
         for step in run.steps(10):
