@@ -81,7 +81,7 @@ class Updater:
             self._norms = {}
             for name in self.modules:
                 grads = self._grads(name)
-                norm = whole(get_total_norm(grads)) if grads else local(self._tensors(name)[0]).new_zeros(())
+                norm = _total_norm(grads) if grads else local(self._tensors(name)[0]).new_zeros(())
                 self._norms[name] = norm
                 self._log.log_plain(f"grad_norm/{name}", norm)
         return self._norms
@@ -122,6 +122,14 @@ class Updater:
 
     def _grads(self, name: str) -> list[Tensor]:
         return [tensor.grad for tensor in self._tensors(name) if tensor.grad is not None]
+
+
+@torch.no_grad()
+def _total_norm(grads: list[Tensor]) -> Tensor:
+    """The bits of `get_total_norm`, which spends over a third of its time on grouping and moving tensors."""
+    if {(type(grad), grad.dtype, grad.device) for grad in grads} == {(Tensor, grads[0].dtype, grads[0].device)}:
+        return cast(Tensor, torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads))))
+    return whole(get_total_norm(grads))
 
 
 def _step_unless(optimizer: torch.optim.Optimizer, skip: Tensor | None) -> None:
