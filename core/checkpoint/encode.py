@@ -219,6 +219,8 @@ class _Encoder:
 
     def _dense(self, tensor: torch.Tensor, path: KeyPath) -> dict[str, int]:
         shape, strides = tuple(tensor.shape), tensor.stride()
+        if tensor.numel() and not tensor.untyped_storage().nbytes():  # Copying it would crash the process.
+            raise _refusal(path, "a tensor whose storage has been freed")
         view = (tensor.device, tensor.data_ptr(), tensor.dtype, shape, strides, tensor.is_conj(), tensor.is_neg())
         return self._leaf(tensor, view if tensor.numel() else id(tensor), short_name(tensor.dtype), strides, path)
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from milepost.core.checkpoint.copying import copy_flat, lies_flat
 from milepost.core.checkpoint.decode import as_bits
 from milepost.core.checkpoint.encode import KeyPath, Leaf, describe, encode
 from milepost.core.errors import StateError
@@ -107,7 +108,7 @@ class Snapshotter:
     def take(self, state: Mapping[Any, Any]) -> Snapshot:
         """Copy `state`, overwriting the previous snapshot."""
         tree, leaves = encode(state)
-        copies, transfers = {}, []
+        copies, transfers, flat = {}, [], []
         with torch.inference_mode(False):  # Buffers made in inference mode could not be reused outside it.
             self._hold(_bins(leaves))
             for one, buffer in self._held:
@@ -122,12 +123,16 @@ class Snapshotter:
                         if value.dtype.names:  # Padding between fields must not keep an earlier snapshot's bytes.
                             data.fill(0)
                         np.ndarray(value.shape, value.dtype, data)[...] = value
+                        continue
+                    source = as_bits(value.resolve_conj().resolve_neg())
+                    if lies_flat(source):
+                        flat.append((data, source))
                     else:
-                        source = as_bits(value.resolve_conj().resolve_neg())
                         transfers.append((buffer[start:stop].view(source.dtype).view(source.shape), source, one.pinned))
             # Apart from the rest, because each copy sweeps the interpreter out of the processor's cache.
             for target, source, pinned in transfers:
                 target.copy_(source, non_blocking=pinned)
+            copy_flat(flat)
         # On the training stream, so that no later kernel can overtake them. A side stream would need the same wait:
         # even a forward pass changes state, such as a BatchNorm's.
         devices = {source.device for _, source, pinned in transfers if pinned}

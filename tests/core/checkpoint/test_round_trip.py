@@ -152,6 +152,15 @@ def test_state_larger_than_one_write_or_one_reading_thread(save):
     assert_same(load_checkpoint(save(state)), state)
 
 
+def test_copy_by_several_threads_is_whole_and_leaves_tensors_resizable(save, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    large = torch.arange(14_000_001, dtype=torch.int32)
+    state = {"large": large, "inner": large[3:-1], "strided": large[:99:2]}
+    path = save(state)
+    large.resize_(len(large) + 1).resize_(len(large) - 1)
+    assert_same(load_checkpoint(path), state)
+
+
 def test_plain_h5py_browses_the_state_in_logical_order(save):
     weight = torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last)
     state = {"net": {"conv.weight": weight, "a/b": weight.bfloat16()}, "adam": {0: [torch.tensor(True)]}}
@@ -176,6 +185,12 @@ def cycle():
     return items
 
 
+def freed():
+    tensor = torch.ones(4)
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
 @pytest.mark.parametrize(
     ("value", "named"),
     [
@@ -187,6 +202,7 @@ def cycle():
         (torch.empty(1, device="meta"), "meta tensor"),
         ({torch.ones(1): 1}, "tensor as a key"),
         (cycle(), "contains itself"),
+        (freed(), "freed"),
     ],
 )
 def test_what_needs_pickle_is_refused_by_path_and_type(value, named):
