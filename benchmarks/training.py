@@ -2,8 +2,10 @@
 
 import copy
 import csv
+import statistics
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +17,14 @@ from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
 import milepost
-from benchmarks.measure import Row, listed, rounded
+from benchmarks.measure import Row, listed, rounded, side_by_side
 from benchmarks.turns import Turns
 
 NAMES = [f"metric_{index}" for index in range(20)]
 BATCH, LR = 8, 1e-3
-OUR_TURN, OUR_STEPS = 500, 30_000
-THEIR_TURN, THEIR_STEPS = 100, 1000
+OUR_TURN, OUR_STEPS = 500, 10_000
+THEIR_TURN, THEIR_STEPS = 100, 400
+ROUNDS = 5
 
 
 class Task:
@@ -126,17 +129,25 @@ def theirs(folder: Path, tensors: bool) -> Turns:
     return task.turns
 
 
+def _overhead(train: Callable[[Path, bool], Turns], tensors: bool, bare_steps: list[float]) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        turns = train(Path(folder), tensors)
+    bare_steps.append(turns.bare / turns.steps)
+    return turns.overhead
+
+
 def rows() -> Iterator[Row]:
     torch.set_num_threads(1)
+    trainers = {"Milepost": ours, "Lightning": theirs}
     for kind, tensors in (("floats", False), ("tensors", True)):
-        with tempfile.TemporaryDirectory() as folder:
-            milepost_, lightning_ = ours(Path(folder, "ours"), tensors), theirs(Path(folder, "theirs"), tensors)
-        ratio = lightning_.overhead / milepost_.overhead
-        overheads = {"Milepost": milepost_.overhead, "Lightning": lightning_.overhead}
+        bare_steps: list[float] = []
+        contenders = {name: partial(_overhead, train, tensors, bare_steps) for name, train in trainers.items()}
+        overheads = side_by_side(contenders, ROUNDS)
+        ratio = overheads["Lightning"] / overheads["Milepost"]
         yield Row(
             f"trainer overhead a step with 20 `self.log` calls of {kind}, tiny model",
             f"{rounded(ratio)}× less than Lightning",
             "100× less",
             ratio >= 100,
-            listed(overheads, f"µs over a bare step of {rounded(1e6 * milepost_.bare / milepost_.steps)}", 1e6),
+            listed(overheads, f"µs over a bare step of {rounded(1e6 * statistics.median(bare_steps))}", 1e6),
         )
