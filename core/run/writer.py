@@ -109,7 +109,7 @@ class Writer:
         if self.closed:
             self._require_open()
         try:
-            numbers: Any = values.values()
+            numbers: Any = [*values.values()]
         except AttributeError:
             raise UsageError(f"log() takes a dict of names and values, not a {type(values).__name__}") from None
         plain = countOf(map(type, numbers), float) == len(numbers)

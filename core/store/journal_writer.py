@@ -4,7 +4,6 @@ import os
 import struct
 import threading
 from bisect import bisect_left
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
@@ -32,7 +31,7 @@ class JournalWriter:
         self._packers: dict[object, tuple[Callable[..., bytes], int]] = {}
         self._latest: tuple[Sequence[str], Callable[..., bytes], int] | None = None
         self._layouts: dict[int, Layout] = {}
-        self._pending: deque[bytes | Callable[[], bytes]] = deque()
+        self._pending: list[bytes | Callable[[], bytes]] = []
         self._open_rows: list[bytes] = []
         self._open_bytes = 0
         self._declared: set[int] = set()
@@ -115,7 +114,8 @@ class JournalWriter:
                 self._closing = True  # The training thread finds the cause in `error`.
 
     def _write_pending(self, durable: bool, seal: bool) -> None:
-        items = [self._pending.popleft() for _ in range(len(self._pending))]
+        items = self._pending[:]
+        del self._pending[: len(items)]  # Other threads only ever append.
         rows = [item if isinstance(item, bytes) else item() for item in items]
         self._open_rows += rows
         self._open_bytes += sum(map(len, rows))
