@@ -1,5 +1,6 @@
 """A loop of one's own with every source of randomness. As a script it takes the arguments of `train` as JSON."""
 
+import ctypes
 import json
 import multiprocessing
 import os
@@ -89,15 +90,10 @@ def signal_self(name, group=False):
 
 
 def die_in_copy(run):
-    from torch.utils._python_dispatch import TorchDispatchMode
-
-    class Fatal(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            result = function(*args, **(kwargs or {}))
-            return die() if "copy" in str(function) else result
-
-    with Fatal():
-        run.save()
+    """Once the first tensor is copied."""
+    memmove = ctypes.memmove
+    ctypes.memmove = lambda *arguments: (memmove(*arguments), die())
+    run.save()
 
 
 def hold():
