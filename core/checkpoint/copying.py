@@ -9,14 +9,12 @@ import numpy as np
 import torch
 
 _PIECE_BYTES = 16 << 20
-_MAX_THREADS = 16  # More gain no bandwidth.
+_MAX_THREADS = 16
 
 
 def lies_flat(tensor: torch.Tensor) -> bool:
-    """Whether its bytes are in host memory, all there and in logical order."""
-    if not (tensor.is_cpu and tensor.is_contiguous() and tensor.data_ptr()):
-        return False
-    return tensor.storage_offset() * tensor.itemsize + tensor.nbytes <= tensor.untyped_storage().nbytes()
+    """Whether its bytes are in host memory and in logical order. That they are all there, `encode` has checked."""
+    return tensor.is_cpu and tensor.is_contiguous() and bool(tensor.data_ptr())
 
 
 def copy_flat(pairs: Sequence[tuple[np.ndarray, torch.Tensor]]) -> None:

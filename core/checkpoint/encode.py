@@ -10,6 +10,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from operator import mul
 from pathlib import PosixPath, PurePosixPath, PureWindowsPath, WindowsPath
 from typing import Any
 
@@ -219,8 +220,9 @@ class _Encoder:
 
     def _dense(self, tensor: torch.Tensor, path: KeyPath) -> dict[str, int]:
         shape, strides = tuple(tensor.shape), tensor.stride()
-        if tensor.numel() and not tensor.untyped_storage().nbytes():  # Copying it would crash the process.
-            raise _refusal(path, "a tensor whose storage has been freed")
+        last = tensor.storage_offset() + sum(map(mul, shape, strides)) - sum(strides)
+        if tensor.numel() and (last + 1) * tensor.itemsize > tensor.untyped_storage().nbytes():
+            raise _refusal(path, "a tensor whose storage has been freed or cut short")  # A copy could crash.
         view = (tensor.device, tensor.data_ptr(), tensor.dtype, shape, strides, tensor.is_conj(), tensor.is_neg())
         return self._leaf(tensor, view if tensor.numel() else id(tensor), short_name(tensor.dtype), strides, path)
 

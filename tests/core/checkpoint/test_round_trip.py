@@ -185,9 +185,9 @@ def cycle():
     return items
 
 
-def freed():
-    tensor = torch.ones(4)
-    tensor.untyped_storage().resize_(0)
+def with_storage_of(size):
+    tensor = torch.ones(8)[1::2]
+    tensor.untyped_storage().resize_(size)
     return tensor
 
 
@@ -202,7 +202,8 @@ def freed():
         (torch.empty(1, device="meta"), "meta tensor"),
         ({torch.ones(1): 1}, "tensor as a key"),
         (cycle(), "contains itself"),
-        (freed(), "freed"),
+        (with_storage_of(0), "freed"),
+        (with_storage_of(31), "cut short"),
     ],
 )
 def test_what_needs_pickle_is_refused_by_path_and_type(value, named):
