@@ -8,13 +8,13 @@ from tempfile import TemporaryDirectory
 
 from milepost.core.errors import MilepostError
 from milepost.core.store.folder import RunFolder
-from milepost.core.store.known_mirrors import known_mirrors
-from milepost.core.store.repair import Spare, is_same_run, repair
-from milepost.core.store.verification import find_damage, records_without_checksum
-from milepost.observers.bucket.client import Bucket
-from milepost.observers.bucket.index import read_index
-from milepost.observers.bucket.remote_copy import BucketCopy
-from milepost.observers.mongo.address import Address, parse_address
+from milepost.core.store.upkeep.known_mirrors import known_mirrors
+from milepost.core.store.upkeep.repair import Spare, is_same_run, repair
+from milepost.core.store.upkeep.verification import find_damage, records_without_checksum
+from milepost.observers.outlets.bucket.client import Bucket
+from milepost.observers.outlets.bucket.index import read_index
+from milepost.observers.outlets.bucket.remote_copy import BucketCopy
+from milepost.observers.outlets.mongo.address import Address, parse_address
 
 Mirror = Bucket | Address
 
@@ -89,7 +89,7 @@ def _copy_in(mirror: Mirror, folder: RunFolder) -> Iterator[Spare]:
                     yield copy
                     return
     else:
-        from milepost.analysis.mongo import MongoRuns
+        from milepost.analysis.reading.mongo import MongoRuns
 
         runs = MongoRuns(mirror)
         try:

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import milepost
-from milepost.analysis.plots import figure_bytes
+from milepost.analysis.figures.plots import figure_bytes
 
 
 def with_milepost(root: str) -> bytes:

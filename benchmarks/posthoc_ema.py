@@ -10,8 +10,8 @@ import torch
 from torch.utils.data import TensorDataset
 
 import milepost
-from milepost.analysis.ema_profiles import gamma_of
-from milepost.analysis.posthoc_ema import PosthocEMA
+from milepost.analysis.scoring.ema_profiles import gamma_of
+from milepost.analysis.scoring.posthoc_ema import PosthocEMA
 from milepost.core.checkpoint.weights import read_weights
 from milepost.core.data.digits import Digits
 from milepost.core.methods.edm import EDM

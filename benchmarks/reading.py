@@ -14,9 +14,9 @@ import milepost
 from benchmarks.measure import Row, listed, rounded, seconds, side_by_side
 from benchmarks.scratch import Scratch, scratch
 from benchmarks.trackers import METRICS, Milepost, Mlflow, Sacred, Trackio, random_rows, require_points
-from milepost.core.store.journal_writer import BLOCK_ROWS
-from milepost.observers.mongo.address import parse_address
-from milepost.observers.mongo.sync import sync_root
+from milepost.core.store.journal.journal_writer import BLOCK_ROWS
+from milepost.observers.outlets.mongo.address import parse_address
+from milepost.observers.outlets.mongo.sync import sync_root
 
 SHORT, LONG = 100_000, 1_000_000
 COLUMN, COLUMNS = "h5py column", "h5py steps, values and times"

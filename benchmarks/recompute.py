@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from milepost.core.networks.config import NetConfig
 from milepost.core.networks.denoiser import build_denoiser
-from milepost.core.strategies.recompute import apply_recompute
+from milepost.core.training.strategies.recompute import apply_recompute
 
 Loss = Callable[[nn.Module], Tensor]
 

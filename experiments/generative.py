@@ -15,21 +15,27 @@ from milepost.core.data.images import Images, spread
 from milepost.core.errors import UsageError, notice
 from milepost.core.methods.generative import GenerativeMethod, StudentMethod
 from milepost.core.ranks.group import alone, current_ranks
-from milepost.core.run.launch import Launch
+from milepost.core.run.opening.launch import Launch
 from milepost.core.store.folder import RunFolder
-from milepost.core.store.plain import differences, flatten, to_plain
-from milepost.core.training.callback_dict import CallbackDict
+from milepost.core.store.plain_data.plain import differences, flatten, to_plain
 from milepost.core.training.config import Config
+from milepost.core.training.hooks.callback_dict import CallbackDict
 from milepost.core.training.method import Method
-from milepost.experiments import teachers
-from milepost.experiments.config_layers import merge, parse_arguments, stack
-from milepost.experiments.image_data import fingerprint_at, fitted_dataset, has_moved, stored_fingerprint, with_data
-from milepost.experiments.implied import WEIGHT_NORM, with_best_metric, with_weight_norm
-from milepost.experiments.launcher import Experiment
-from milepost.experiments.planning import Plan
-from milepost.experiments.rehearsal import rehearse
-from milepost.experiments.request import Request
-from milepost.experiments.without_data import blanks_for, fitted_to_no_data, lacks_data
+from milepost.experiments.launch.config_layers import merge, parse_arguments, stack
+from milepost.experiments.launch.experiment import Experiment
+from milepost.experiments.launch.generative import teachers
+from milepost.experiments.launch.generative.image_data import (
+    fingerprint_at,
+    fitted_dataset,
+    has_moved,
+    stored_fingerprint,
+    with_data,
+)
+from milepost.experiments.launch.generative.implied import WEIGHT_NORM, with_best_metric, with_weight_norm
+from milepost.experiments.launch.generative.without_data import blanks_for, fitted_to_no_data, lacks_data
+from milepost.experiments.launch.planning import Plan
+from milepost.experiments.launch.rehearsal import rehearse
+from milepost.experiments.launch.request import Request
 from milepost.observers.features import feature_model
 from milepost.observers.quality import fd_name
 from milepost.observers.samples import configured_features

@@ -6,11 +6,11 @@ from typing import Any
 import psutil
 import torch
 
-from milepost.core.callbacks.periodic import PeriodicCallback
-from milepost.core.callbacks.settings import checked
 from milepost.core.errors import notice
 from milepost.core.ranks.group import place
 from milepost.core.training.config import PositiveInt
+from milepost.core.training.hooks.periodic import PeriodicCallback
+from milepost.core.training.hooks.settings import checked
 
 _GIB = 2**30
 

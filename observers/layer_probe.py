@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils import get_total_norm
 
 from milepost.core.checkpoint.shards import whole
-from milepost.core.training.callback import Callback
+from milepost.core.training.hooks.callback import Callback
 
 
 class LayerNormsProbe(Callback):

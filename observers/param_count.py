@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from milepost.core.callbacks.modules import modules_of
 from milepost.core.checkpoint.shards import local
 from milepost.core.ranks.group import place
-from milepost.core.training.callback import Callback
+from milepost.core.training.callbacks.modules import modules_of
+from milepost.core.training.hooks.callback import Callback
 
 
 class ParamCountCallback(Callback):

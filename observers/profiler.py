@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from milepost.core.callbacks.periodic import PeriodicCallback
-from milepost.core.callbacks.settings import checked
 from milepost.core.training.config import PositiveInt
+from milepost.core.training.hooks.periodic import PeriodicCallback
+from milepost.core.training.hooks.settings import checked
 
 _PHASES = ("data", "forward", "backward", "optimizer", "checkpoint_stall", "other")
 _MOST_MARKS = 10_000

@@ -10,9 +10,9 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from milepost.core.callbacks.periodic import PeriodicCallback
-from milepost.core.callbacks.settings import checked, trainer_setting
 from milepost.core.training.config import PositiveInt
+from milepost.core.training.hooks.periodic import PeriodicCallback
+from milepost.core.training.hooks.settings import checked, trainer_setting
 
 BUILT_IN_FIELDS = ("step", "rate", "eta")
 _REDRAW_SECONDS = 0.1

@@ -10,13 +10,13 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from milepost.core.callbacks.modules import modules_of
 from milepost.core.data.blanks import Blanks
 from milepost.core.errors import UsageError, require_whole, suggest
 from milepost.core.methods.generative import GenerativeMethod
 from milepost.core.rng import derive_seed, private_rng
-from milepost.core.training.callback import Callback
+from milepost.core.training.callbacks.modules import modules_of
 from milepost.core.training.evaluation import eval_mode
+from milepost.core.training.hooks.callback import Callback
 from milepost.observers.features import to_picture
 from milepost.observers.quality import QualityScorer
 

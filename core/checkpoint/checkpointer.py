@@ -16,7 +16,7 @@ from milepost.core.checkpoint.state import capture, restore
 from milepost.core.checkpoint.weights import TORCH_SUFFIXES, read_pth
 from milepost.core.checkpoint.write import write_checkpoint
 from milepost.core.errors import UsageError
-from milepost.core.store.checkpoint_file import read_meta
+from milepost.core.store.checkpoints.checkpoint_file import read_meta
 from milepost.core.store.files import StrPath
 
 _NUMBERED = re.compile(r"([0-9]+)\.(h5|pth|pt)", re.IGNORECASE)

@@ -15,7 +15,7 @@ from milepost.core.checkpoint.deferred import Deferred
 from milepost.core.checkpoint.encode import FACTORIES, PATHS, SPARSE_PARTS, KeyPath, dense_strides, describe, short_name
 from milepost.core.checkpoint.shards import read_part, whole_shape
 from milepost.core.errors import NotFoundError, suggest
-from milepost.core.store.checkpoint_file import MAPPING_TAGS, CheckpointFile, open_until, trusting_manifest
+from milepost.core.store.checkpoints.checkpoint_file import MAPPING_TAGS, CheckpointFile, open_until, trusting_manifest
 from milepost.core.store.files import StrPath
 
 DTYPES = {short_name(value): value for value in list(vars(torch).values()) if type(value) is torch.dtype}

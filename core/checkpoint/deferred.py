@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from milepost.core.store.checkpoint_file import CheckpointFile
+from milepost.core.store.checkpoints.checkpoint_file import CheckpointFile
 
 
 class Deferred(torch.Tensor):

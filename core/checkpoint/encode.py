@@ -19,7 +19,7 @@ import torch
 
 from milepost.core.checkpoint.shards import chunk_of, is_sharded, local
 from milepost.core.errors import StateError
-from milepost.core.store.checkpoint_file import MAX_ARRAYS, MAX_DEPTH, MAX_MANIFEST_BYTES
+from milepost.core.store.checkpoints.checkpoint_file import MAX_ARRAYS, MAX_DEPTH, MAX_MANIFEST_BYTES
 
 KeyPath = tuple[Any, ...]
 

@@ -16,10 +16,10 @@ from milepost.core.checkpoint.state import RESERVED
 from milepost.core.checkpoint.weights import TORCH_SUFFIXES, module_paths, read_weights
 from milepost.core.checkpoint.write import write_checkpoint
 from milepost.core.errors import NotFoundError, StateError, UsageError, notice, suggest
-from milepost.core.store.checkpoint_file import read_meta
+from milepost.core.store.checkpoints.checkpoint_file import read_meta
 from milepost.core.store.files import StrPath, replacing
-from milepost.core.store.packing import PackedArray, pack_branch
-from milepost.core.store.redaction import redact_data
+from milepost.core.store.history.packing import PackedArray, pack_branch
+from milepost.core.store.plain_data.redaction import redact_data
 from milepost.core.store.references import history_of
 
 GROUPS = ("model", "optimizer", "scheduler", "grad_scaler", "callbacks")

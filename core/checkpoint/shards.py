@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from milepost.core.store.checkpoint_file import CheckpointFile
+from milepost.core.store.checkpoints.checkpoint_file import CheckpointFile
 
 
 def is_sharded(value: Any) -> bool:

@@ -18,7 +18,7 @@ import torch
 
 from milepost.core.checkpoint.encode import KeyPath, key_text
 from milepost.core.checkpoint.snapshot import Copy
-from milepost.core.store.checkpoint_file import FORMAT, Extent
+from milepost.core.store.checkpoints.checkpoint_file import FORMAT, Extent
 
 _PAGE = 4096
 _MAX_RANK = 32

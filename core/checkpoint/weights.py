@@ -12,7 +12,7 @@ from milepost.core.checkpoint.decode import checkpoint_keys, load_checkpoint
 from milepost.core.checkpoint.state import RESERVED
 from milepost.core.checkpoint.wrappers import without_wrappers
 from milepost.core.errors import DamageError, NotFoundError, StateError, UsageError, suggest
-from milepost.core.store.checkpoint_file import is_checkpoint_path, open_checkpoint
+from milepost.core.store.checkpoints.checkpoint_file import is_checkpoint_path, open_checkpoint
 from milepost.core.store.files import StrPath
 
 TORCH_SUFFIXES = (".pth", ".pt")

@@ -12,7 +12,7 @@ from typing import Any
 from milepost.core.checkpoint.encode import manifest_bytes
 from milepost.core.checkpoint.skeleton import Skeleton, build_skeleton
 from milepost.core.checkpoint.snapshot import Snapshot
-from milepost.core.store.checkpoint_file import INDEX_ROW, checksum, gaps, trailer
+from milepost.core.store.checkpoints.checkpoint_file import INDEX_ROW, checksum, gaps, trailer
 from milepost.core.store.files import StrPath, replacing
 
 _MAX_PIECES = 1024  # IOV_MAX on Linux and macOS.

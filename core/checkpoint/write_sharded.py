@@ -9,7 +9,7 @@ from typing import Any
 from milepost.core.checkpoint.snapshot import Copy, Snapshot
 from milepost.core.checkpoint.write import array_checksums, write_checkpoint
 from milepost.core.ranks.group import Ranks
-from milepost.core.store.checkpoint_file import checksum, rank_file
+from milepost.core.store.checkpoints.checkpoint_file import checksum, rank_file
 from milepost.core.store.files import replace_folder, writing
 
 

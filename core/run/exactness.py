@@ -9,7 +9,7 @@ import torch
 
 from milepost.core.ranks.group import place
 from milepost.core.store.provenance import describe_host
-from milepost.core.store.records import Attempt
+from milepost.core.store.records import AttemptRecord
 
 
 def make_deterministic() -> None:
@@ -34,7 +34,7 @@ def describe_machine(more: Mapping[str, Any]) -> dict[str, Any]:
     return {**describe_host(), "arithmetic": {**arithmetic, **more}}
 
 
-def inexact_reasons(before: Attempt, host: Mapping[str, Any], code: Mapping[str, Any]) -> list[str]:
+def inexact_reasons(before: AttemptRecord, host: Mapping[str, Any], code: Mapping[str, Any]) -> list[str]:
     """Why continuing `before` on this host with this code may give other bits. Empty if nothing speaks against it."""
     old, new = ({"CPU": one.get("cpu"), **one.get("arithmetic", {})} for one in (before.host, host))
     reasons = [

@@ -12,18 +12,18 @@ from milepost.core.checkpoint.snapshot import Snapshotter
 from milepost.core.checkpoint.state import parameter_paths
 from milepost.core.checkpoint.write_sharded import write_together
 from milepost.core.errors import MilepostError, NotFoundError, notice
-from milepost.core.ranks.points import Row
 from milepost.core.run.exactness import describe_machine, inexact_reasons
-from milepost.core.run.origin import Start, load_start
-from milepost.core.run.values import Scalar
+from milepost.core.run.recording.points import Row
+from milepost.core.run.recording.values import Scalar
+from milepost.core.run.saving.origin import Start, load_start
 from milepost.core.run.writer import Adapter, Writer
 from milepost.core.store import lineage
-from milepost.core.store.blocks import Points
 from milepost.core.store.folder import RunFolder
+from milepost.core.store.journal.blocks import Points
 from milepost.core.store.names import MACHINE_METRICS, check_metric_name
+from milepost.core.store.plain_data.redaction import redact_data
 from milepost.core.store.provenance import gather_code
 from milepost.core.store.records import JournalId, Position
-from milepost.core.store.redaction import redact_data
 from milepost.core.store.side_journals import SideJournals
 
 

@@ -15,27 +15,27 @@ from typing import Any, Protocol, Self
 from milepost.core.checkpoint.snapshot import Snapshot
 from milepost.core.errors import DamageError, NotFoundError, UsageError, notice
 from milepost.core.ranks.group import current_ranks
-from milepost.core.ranks.points import Row
 from milepost.core.run.capture import OutputCapture
-from milepost.core.run.claim import Claim
-from milepost.core.run.disk_space import DiskWatch
 from milepost.core.run.exactness import describe_machine, inexact_reasons
-from milepost.core.run.launch import Launch, this_command
-from milepost.core.run.origin import Origin, Start
-from milepost.core.run.pruner import Pruner
+from milepost.core.run.opening.claim import Claim
+from milepost.core.run.opening.launch import Launch, this_command
+from milepost.core.run.recording.points import Row
+from milepost.core.run.recording.values import Scalar, scalar, start_transfer
+from milepost.core.run.saving.disk_space import DiskWatch
+from milepost.core.run.saving.origin import Origin, Start
+from milepost.core.run.saving.pruner import Pruner
 from milepost.core.run.saving_writer import SavingWriter
 from milepost.core.run.signals import Stopped
-from milepost.core.run.values import Scalar, scalar, start_transfer
 from milepost.core.store import lineage
 from milepost.core.store.artifacts import ArtifactWriter
 from milepost.core.store.code_archive import zip_code
 from milepost.core.store.files import sync_folder, writing
 from milepost.core.store.folder import RunFolder
-from milepost.core.store.journal_writer import JournalWriter
-from milepost.core.store.plain import to_plain
+from milepost.core.store.journal.journal_writer import JournalWriter
+from milepost.core.store.plain_data.plain import to_plain
+from milepost.core.store.plain_data.redaction import redact_text
 from milepost.core.store.provenance import gather_code
-from milepost.core.store.records import COMPLETED, FAILED, INTERRUPTED, Attempt, Position
-from milepost.core.store.redaction import redact_text
+from milepost.core.store.records import COMPLETED, FAILED, INTERRUPTED, AttemptRecord, Position
 from milepost.core.store.side_journals import attach_new
 
 
@@ -56,7 +56,7 @@ class RunWriter(SavingWriter):
     ) -> None:
         super().__init__(launch, clock)
         self._outlets = outlets
-        self.attempt: Attempt | None = None
+        self.attempt: AttemptRecord | None = None
         self._journal, self._output = JournalWriter(), OutputCapture()
         self._artifacts: ArtifactWriter | None = None
         self._early_artifacts: list[Callable[[], None]] = []
@@ -156,7 +156,7 @@ class RunWriter(SavingWriter):
             if inexact := inexact_reasons(before, host, code):
                 notice(f"warning: this attempt is not exact, and may not match an unbroken run: {'; '.join(inexact)}")
         launch = self._launch
-        attempt = Attempt(
+        attempt = AttemptRecord(
             number=max(self.folder.attempt_numbers(), default=0) + 1,
             started=time.time(),
             base=self._durable,
@@ -174,7 +174,7 @@ class RunWriter(SavingWriter):
         self._record_attempt(attempt, sources)
         return attempt.number
 
-    def _record_attempt(self, attempt: Attempt, sources: Mapping[str, bytes]) -> None:
+    def _record_attempt(self, attempt: AttemptRecord, sources: Mapping[str, bytes]) -> None:
         path = self.folder.attempt_path(attempt.number)
         with writing(self.path):
             path.mkdir(parents=True)

@@ -11,10 +11,10 @@ from milepost.core.checkpoint.snapshot import Snapshot
 from milepost.core.checkpoint.state import parameter_paths
 from milepost.core.checkpoint.write_sharded import write_together
 from milepost.core.ranks.group import reminding
-from milepost.core.run.cadence import saves_automatically, seconds_to_next_save
-from milepost.core.run.launch import Launch
-from milepost.core.run.origin import Origin, Start, load_start
-from milepost.core.run.saver import Saver
+from milepost.core.run.opening.launch import Launch
+from milepost.core.run.saving.cadence import saves_automatically, seconds_to_next_save
+from milepost.core.run.saving.origin import Origin, Start, load_start
+from milepost.core.run.saving.saver import Saver
 from milepost.core.run.signals import Stopped
 from milepost.core.run.writer import Adapter, Writer
 from milepost.core.store.folder import RunFolder

@@ -14,14 +14,14 @@ from milepost.core.checkpoint.encode import check_storable
 from milepost.core.checkpoint.state import RESERVED, capture, restore
 from milepost.core.errors import UsageError, notice
 from milepost.core.ranks.group import current_ranks
-from milepost.core.ranks.points import PointPool, Row
 from milepost.core.rng import branched_rng, capture_rng, restore_rng
-from milepost.core.run.hyperparameters import apply_changes, changed_settings, constructed_settings
-from milepost.core.run.origin import Origin
-from milepost.core.run.progress import moved_since, progress_of
+from milepost.core.run.recording.points import PointPool, Row
+from milepost.core.run.recording.reduction import Reduction
+from milepost.core.run.recording.values import Scalar, scalar
+from milepost.core.run.saving.hyperparameters import apply_changes, changed_settings, constructed_settings
+from milepost.core.run.saving.origin import Origin
+from milepost.core.run.saving.progress import moved_since, progress_of
 from milepost.core.run.signals import Stopped, StopSignals
-from milepost.core.run.values import Scalar, scalar
-from milepost.core.training.reduction import Reduction
 
 _PLAIN = frozenset((float, int))
 _WROTE_APART = "called run.wait(), or run.save() outside a step", "Call it on every rank."

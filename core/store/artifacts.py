@@ -14,9 +14,9 @@ from typing import Any, BinaryIO, NamedTuple
 from milepost.core.errors import DamageError, UsageError
 from milepost.core.store.files import replacing, sync_folder, writing
 from milepost.core.store.names import artifact_file_name
-from milepost.core.store.plain import to_plain
+from milepost.core.store.plain_data.plain import to_plain
 from milepost.core.store.record_files import MAX_RECORD_BYTES, decode_record, encode_record
-from milepost.core.store.records import Artifact, Attempt
+from milepost.core.store.records import Artifact, AttemptRecord
 
 INDEX_NAME = "artifacts.jsonl"
 _CHUNK_BYTES = 2**20
@@ -121,7 +121,7 @@ class ArtifactIndex(NamedTuple):
     damage: list[str]
 
 
-def read_artifact_index(path: Path, attempt: Attempt) -> ArtifactIndex:
+def read_artifact_index(path: Path, attempt: AttemptRecord) -> ArtifactIndex:
     """Read `attempt` first: the index may have grown since, but must have all that the record counts."""
     artifacts, damage = [], []
     for number, line in enumerate(_lines(path), 1):

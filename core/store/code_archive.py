@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from milepost.core.errors import DamageError
 from milepost.core.store.files import md5_of
-from milepost.core.store.records import Attempt
+from milepost.core.store.records import AttemptRecord
 
 MAX_SOURCE_BYTES = 2**20  # Before credentials are replaced, which can make a file longer.
 
@@ -19,7 +19,7 @@ def zip_code(contents: Mapping[str, bytes]) -> bytes:
     return buffer.getvalue()
 
 
-def unzip_code(data: bytes, attempt: Attempt, where: object) -> dict[str, bytes]:
+def unzip_code(data: bytes, attempt: AttemptRecord, where: object) -> dict[str, bytes]:
     """The files that the attempt's record lists, each verified."""
     contents = {}
     try:

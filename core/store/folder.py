@@ -12,11 +12,11 @@ from typing import BinaryIO
 from milepost.core.errors import DamageError, DamageWarning, NotFoundError, UsageError, suggest
 from milepost.core.store import lineage
 from milepost.core.store.artifacts import INDEX_NAME, ArtifactIndex, read_artifact_index
-from milepost.core.store.blocks import Block, Points
-from milepost.core.store.checkpoint_file import read_meta
+from milepost.core.store.checkpoints.checkpoint_file import read_meta
 from milepost.core.store.code_archive import unzip_code
 from milepost.core.store.files import StrPath, md5_of, write_file
-from milepost.core.store.journal_reader import JournalReader, glance_at_last_step
+from milepost.core.store.journal.blocks import Block, Points
+from milepost.core.store.journal.journal_reader import JournalReader, glance_at_last_step
 from milepost.core.store.lock import RunLock
 from milepost.core.store.record_files import read_record, write_record
 from milepost.core.store.records import (
@@ -24,7 +24,7 @@ from milepost.core.store.records import (
     DEAD,
     RUNNING,
     Artifact,
-    Attempt,
+    AttemptRecord,
     Checkpoint,
     JournalId,
     Manifest,
@@ -94,7 +94,7 @@ def checkpoints_named(folder: Path, names: Iterable[str]) -> list[Checkpoint]:
     return [Checkpoint(int(match[2]), int(match[1]), folder / match[0]) for match in matches]
 
 
-def _as_ended(attempt: Attempt) -> Attempt:
+def _as_ended(attempt: AttemptRecord) -> AttemptRecord:
     return replace(attempt, status=DEAD) if attempt.status == RUNNING else attempt
 
 
@@ -117,7 +117,7 @@ class RunFolder(RunSource):
         self.path = Path(os.path.abspath(path))  # The training script may change directory.
         self._warn = warn
         self._readers: dict[JournalId, JournalReader] = {}
-        self._last_read: dict[int, Attempt] = {}
+        self._last_read: dict[int, AttemptRecord] = {}
 
     @property
     def name(self) -> str:
@@ -183,20 +183,20 @@ class RunFolder(RunSource):
         """Including any whose launch was killed before it wrote its record."""
         return sorted(int(name) for name in _entries(self.path / "attempts") if name.isascii() and name.isdigit())
 
-    def attempts(self) -> list[Attempt]:
+    def attempts(self) -> list[AttemptRecord]:
         attempts = [attempt for number in self.attempt_numbers() if (attempt := self.read_attempt(number))]
         if not attempts:
             self.manifest()  # A newer format would explain it.
             raise DamageError(f"{self.path} is damaged: it has no attempt")
         return [*map(_as_ended, attempts[:-1]), self._as_it_is_now(attempts[-1])]
 
-    def newest_attempt(self) -> tuple[Attempt, int]:
+    def newest_attempt(self) -> tuple[AttemptRecord, int]:
         numbers = self.attempt_numbers()
         if not numbers or not (newest := self.read_attempt(numbers[-1])):
             return super().newest_attempt()
         return self._as_it_is_now(newest), 1 + sum(map(self._has_record, numbers[:-1]))
 
-    def _as_it_is_now(self, newest: Attempt) -> Attempt:
+    def _as_it_is_now(self, newest: AttemptRecord) -> AttemptRecord:
         if newest.status != RUNNING or self.lock.is_held():
             return newest
         return _as_ended(self.read_attempt(newest.number) or newest)  # It may have ended well between the two looks.
@@ -204,11 +204,11 @@ class RunFolder(RunSource):
     def _has_record(self, number: int) -> bool:
         return self.record_path(number).exists()
 
-    def read_attempt(self, number: int) -> Attempt | None:
+    def read_attempt(self, number: int) -> AttemptRecord | None:
         """None if its launch was killed before it wrote the record."""
         path = self.record_path(number)
         try:
-            attempt = Attempt.from_record(read_record(path), path)
+            attempt = AttemptRecord.from_record(read_record(path), path)
         except FileNotFoundError:
             if any(checkpoint.attempt == number for checkpoint in self.all_checkpoints()):
                 raise DamageError(f"{path} is missing") from None
@@ -218,7 +218,7 @@ class RunFolder(RunSource):
         self._last_read[number] = attempt
         return attempt
 
-    def write_attempt(self, attempt: Attempt) -> None:
+    def write_attempt(self, attempt: AttemptRecord) -> None:
         if attempt.status == DEAD:  # Readers tell that from the lock.
             attempt = replace(attempt, status=RUNNING)
         write_record(self.record_path(attempt.number), attempt.to_record())
@@ -237,7 +237,7 @@ class RunFolder(RunSource):
         matches = filter(None, (_CHECKPOINT_NAME.fullmatch(f"{name}.h5") for name in _entries(self.path / "pins")))
         return {Position(int(match[2]), int(match[1])) for match in matches}
 
-    def artifact_index(self, attempt: Attempt) -> ArtifactIndex:
+    def artifact_index(self, attempt: AttemptRecord) -> ArtifactIndex:
         return read_artifact_index(self.index_path(attempt.number), attempt)
 
     def all_artifacts(self) -> list[Artifact]:
@@ -265,7 +265,7 @@ class RunFolder(RunSource):
         with self.open_artifact(artifact) as file:
             return file.read()
 
-    def sources_archive(self, attempt: Attempt) -> bytes | None:
+    def sources_archive(self, attempt: AttemptRecord) -> bytes | None:
         if "digest" not in attempt.code:
             return None
         path = self.sources_path(attempt.code["digest"])
@@ -276,7 +276,7 @@ class RunFolder(RunSource):
         unzip_code(data, attempt, path)
         return data
 
-    def write_sources(self, attempt: Attempt, archive: bytes) -> None:
+    def write_sources(self, attempt: AttemptRecord, archive: bytes) -> None:
         path = self.sources_path(attempt.code["digest"])
         path.parent.mkdir(exist_ok=True)
         write_file(path, archive)
@@ -303,7 +303,7 @@ class RunFolder(RunSource):
             reader.refresh()
         return reader
 
-    def promised_rows(self, attempt: Attempt) -> int:
+    def promised_rows(self, attempt: AttemptRecord) -> int:
         """How many rows of an attempt's journal are known to have been durable."""
         if attempt.journal_rows or attempt.inherited_from or attempt.status == COMPLETED:
             return attempt.journal_rows
@@ -326,7 +326,7 @@ class RunFolder(RunSource):
     def step(self) -> int:
         return self.step_of(self.newest_attempt()[0])
 
-    def step_of(self, attempt: Attempt, *, quick: bool = False) -> int:
+    def step_of(self, attempt: AttemptRecord, *, quick: bool = False) -> int:
         """How far an attempt got. One that is live or was killed has not said, so its files tell.
 
         With `quick`, the journal's end is enough, and damage before it goes unnoticed.

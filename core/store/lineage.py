@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from milepost.core.errors import DamageError
-from milepost.core.store.blocks import Points, concatenate
-from milepost.core.store.records import Artifact, Attempt, Checkpoint, JournalId, Position
+from milepost.core.store.journal.blocks import Points, concatenate
+from milepost.core.store.records import Artifact, AttemptRecord, Checkpoint, JournalId, Position
 
 OPEN_END = sys.maxsize
 
@@ -28,7 +28,7 @@ class Segment(NamedTuple):
         return attempt == self.attempt and self.first <= step <= self.last
 
 
-def branch(attempts: Sequence[Attempt], end: Position | None = None) -> list[Segment]:
+def branch(attempts: Sequence[AttemptRecord], end: Position | None = None) -> list[Segment]:
     """The segments that lead to `end`, oldest first; by default to wherever the newest attempt has got."""
     if not attempts:
         return []
@@ -67,7 +67,7 @@ def branch_artifacts(segments: Sequence[Segment], artifacts: Iterable[Artifact])
     return list({(artifact.kind, artifact.name): artifact for artifact in kept}.values())
 
 
-def branch_holes(segments: Sequence[Segment], attempts: Iterable[Attempt]) -> list[str]:
+def branch_holes(segments: Sequence[Segment], attempts: Iterable[AttemptRecord]) -> list[str]:
     """What the branch had lost before it was forked or exported."""
     numbers = {segment.attempt for segment in segments}
     return [hole for attempt in attempts if attempt.number in numbers for hole in attempt.holes]

@@ -12,7 +12,7 @@ from typing import Any
 
 from milepost.core.store.code_archive import MAX_SOURCE_BYTES
 from milepost.core.store.files import md5_of
-from milepost.core.store.redaction import redact
+from milepost.core.store.plain_data.redaction import redact
 
 _PACKAGE = Path(__file__).parents[2]  # The installed package, or src/milepost with its links.
 

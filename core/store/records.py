@@ -83,7 +83,7 @@ class _Code(TypedDict, total=False):
 
 
 @dataclass(frozen=True)
-class Attempt:
+class AttemptRecord:
     """One launch of a run. Times are seconds since the epoch."""
 
     number: int

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from milepost.core.errors import NotFoundError, UsageError
 from milepost.core.store import lineage
-from milepost.core.store.checkpoint_file import is_checkpoint_path
+from milepost.core.store.checkpoints.checkpoint_file import is_checkpoint_path
 from milepost.core.store.folder import RunFolder, find_run
-from milepost.core.store.packed_run import PackedRun, is_packed
+from milepost.core.store.history.packed_run import PackedRun, is_packed
 from milepost.core.store.records import Checkpoint, Position, Retention
 from milepost.core.store.retention import ranked, scores_of
 from milepost.core.store.source import RunSource

@@ -5,11 +5,11 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from milepost.core.errors import DamageError
 from milepost.core.store import lineage
-from milepost.core.store.blocks import Points
-from milepost.core.store.checkpoint_file import read_meta
+from milepost.core.store.checkpoints.checkpoint_file import read_meta
+from milepost.core.store.checkpoints.holding import remove_unless_held
 from milepost.core.store.folder import RunFolder
-from milepost.core.store.holding import remove_unless_held
-from milepost.core.store.records import Attempt, Checkpoint, Position, Retention
+from milepost.core.store.journal.blocks import Points
+from milepost.core.store.records import AttemptRecord, Checkpoint, Position, Retention
 from milepost.core.store.source import RunSource
 
 KEPT_AUTOSAVES = 2
@@ -51,7 +51,7 @@ def expendable(
     ]
 
 
-def autosaves_of(attempts: Iterable[Attempt]) -> set[Position]:
+def autosaves_of(attempts: Iterable[AttemptRecord]) -> set[Position]:
     return {Position(attempt.number, step) for attempt in attempts for step in attempt.autosaves}
 
 

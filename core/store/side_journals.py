@@ -11,7 +11,7 @@ from milepost.core.errors import notice
 from milepost.core.store import lineage
 from milepost.core.store.files import sync_folder, writing
 from milepost.core.store.folder import RunFolder
-from milepost.core.store.journal_writer import JournalWriter
+from milepost.core.store.journal.journal_writer import JournalWriter
 from milepost.core.store.records import JournalId, Position
 
 

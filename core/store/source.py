@@ -5,9 +5,9 @@ from abc import ABC, abstractmethod
 
 from milepost.core.errors import DamageError, DamageWarning
 from milepost.core.store import lineage
-from milepost.core.store.blocks import Points
 from milepost.core.store.code_archive import unzip_code
-from milepost.core.store.records import Artifact, Attempt, Checkpoint, JournalId, Manifest, Position
+from milepost.core.store.journal.blocks import Points
+from milepost.core.store.records import Artifact, AttemptRecord, Checkpoint, JournalId, Manifest, Position
 
 
 class RunSource(ABC):
@@ -24,10 +24,10 @@ class RunSource(ABC):
     def manifest(self) -> Manifest: ...
 
     @abstractmethod
-    def attempts(self) -> list[Attempt]:
+    def attempts(self) -> list[AttemptRecord]:
         """Oldest first. One that was killed has the status DEAD."""
 
-    def newest_attempt(self) -> tuple[Attempt, int]:
+    def newest_attempt(self) -> tuple[AttemptRecord, int]:
         """With the number of attempts. It may take less reading than all of them."""
         attempts = self.attempts()
         return attempts[-1], len(attempts)
@@ -58,11 +58,11 @@ class RunSource(ABC):
     def step(self) -> int:
         """How far the newest attempt has got."""
 
-    def sources_archive(self, attempt: Attempt) -> bytes | None:
+    def sources_archive(self, attempt: AttemptRecord) -> bytes | None:
         """The attempt's code as a zip file, if it is stored as one. Raises DamageError unless it is intact."""
         return None
 
-    def read_source(self, attempt: Attempt, name: str) -> bytes | None:
+    def read_source(self, attempt: AttemptRecord, name: str) -> bytes | None:
         """One file of the attempt's code, if it is stored and intact."""
         try:
             archive = self.sources_archive(attempt)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 
 from milepost.core.errors import UsageError, suggest
-from milepost.core.store.redaction import redact_data
+from milepost.core.store.plain_data.redaction import redact_data
 
 _Model = TypeVar("_Model", bound=BaseModel)
 _UNION_MEMBER = re.compile(r"bool|int|float|str|.*\[.*")  # Pydantic puts the type that it tried among the keys.

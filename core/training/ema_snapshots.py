@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from milepost.core.callbacks.ema import EMACallback
 from milepost.core.checkpoint.snapshot import Snapshot, Snapshotter
 from milepost.core.checkpoint.state import capture, parameter_paths
 from milepost.core.checkpoint.write_sharded import write_together
@@ -15,8 +14,9 @@ from milepost.core.run.saving_writer import SavingWriter
 from milepost.core.run.writer import Writer
 from milepost.core.store.files import remove_leftovers, sync_folder, writing
 from milepost.core.store.records import Position
-from milepost.core.training.callback_dict import CallbackDict
+from milepost.core.training.callbacks.ema import EMACallback
 from milepost.core.training.config import TrainerConfig
+from milepost.core.training.hooks.callback_dict import CallbackDict
 from milepost.core.training.method import Method
 
 

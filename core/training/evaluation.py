@@ -9,17 +9,17 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Subset
 
-from milepost.core.data.batches import Batches
 from milepost.core.errors import UsageError
 from milepost.core.ranks.group import place
 from milepost.core.rng import derive_seed, private_rng
-from milepost.core.run.values import Scalar
-from milepost.core.strategies.precision import Precision
-from milepost.core.training.callback_dict import CallbackDict
+from milepost.core.run.batches.batches import Batches
+from milepost.core.run.recording.values import Scalar
 from milepost.core.training.devices import size_of, to_device
-from milepost.core.training.levels import EVALUATION
+from milepost.core.training.hooks.callback_dict import CallbackDict
 from milepost.core.training.method import Method, step_result
-from milepost.core.training.metrics import MetricLog
+from milepost.core.training.metrics.levels import EVALUATION
+from milepost.core.training.metrics.metric_log import MetricLog
+from milepost.core.training.strategies.precision import Precision
 
 Stage = Literal["validation", "test"]
 _PREFIXES = {"validation": "val", "test": "test"}

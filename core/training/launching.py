@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from milepost.core.errors import DamageError
-from milepost.core.run.launch import Launch, config_changes, is_new_rewind
-from milepost.core.run.naming import automatic_name
-from milepost.core.store.checkpoint_file import verify_checkpoint
+from milepost.core.run.opening.launch import Launch, config_changes, is_new_rewind
+from milepost.core.run.opening.naming import automatic_name
+from milepost.core.store.checkpoints.checkpoint_file import verify_checkpoint
 from milepost.core.store.folder import RunFolder
-from milepost.core.store.plain import flatten, to_plain
+from milepost.core.store.plain_data.plain import flatten, to_plain
 from milepost.core.store.records import COMPLETED, Retention
-from milepost.core.training.callback_specs import arguments_at_default
 from milepost.core.training.config import Config
+from milepost.core.training.hooks.callback_specs import arguments_at_default
 
 _RETENTION_KEYS = ("keep_last", "keep_every", "keep_best", "keep_first", "best_metric", "best_mode")
 _CADENCE_KEYS = (

@@ -9,10 +9,10 @@ from torch import nn
 from milepost.core.errors import UsageError
 from milepost.core.training.config import MethodConfig, OptimizerConfig
 from milepost.core.training.config_checks import validated
-from milepost.core.training.logs import Logs
+from milepost.core.training.metrics.logs import Logs
 
 if TYPE_CHECKING:
-    from milepost.core.training.schedule import Schedule
+    from milepost.core.training.optimization.schedule import Schedule
 
 StepResult = tuple[dict[str, torch.Tensor], dict[str, Any]]
 

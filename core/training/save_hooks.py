@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from milepost.core.rng import private_rng
-from milepost.core.training.callback_dict import CallbackDict
+from milepost.core.training.hooks.callback_dict import CallbackDict
 from milepost.core.training.method import Method
 
 

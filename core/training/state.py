@@ -6,17 +6,17 @@ from typing import Any
 
 import torch
 
-from milepost.core.callbacks.ema import EMACallback
 from milepost.core.checkpoint.state import RESERVED, capture
 from milepost.core.errors import StateError, UsageError, notice
 from milepost.core.ranks.group import place
 from milepost.core.rng import capture_rng, derive_seed, private_rng
-from milepost.core.run.origin import Origin
-from milepost.core.store.plain import to_plain
-from milepost.core.training.callback_dict import CallbackDict
+from milepost.core.run.saving.origin import Origin
+from milepost.core.store.plain_data.plain import to_plain
+from milepost.core.training.callbacks.ema import EMACallback
 from milepost.core.training.config import Config
+from milepost.core.training.hooks.callback_dict import CallbackDict
 from milepost.core.training.method import Method
-from milepost.core.training.metrics import MetricLog
+from milepost.core.training.metrics.metric_log import MetricLog
 from milepost.core.training.stream import DataPosition
 
 _FORK_STREAM = 3

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from milepost.core.data.batches import Batches
 from milepost.core.errors import UsageError
+from milepost.core.run.batches.batches import Batches
 from milepost.core.training.config import Config
 
 

@@ -7,35 +7,35 @@ from typing import Any
 
 from torch import Tensor
 
-from milepost.core.data.batches import Batches
 from milepost.core.errors import UsageError, notice, suggest
 from milepost.core.rng import branched_rng, capture_rng, derive_seed, restore_rng, seed_all
+from milepost.core.run.batches.batches import Batches
 from milepost.core.run.exactness import make_deterministic
+from milepost.core.run.recording.values import Scalar
 from milepost.core.run.run_writer import open_writer
-from milepost.core.run.values import Scalar
 from milepost.core.run.writer import Writer
 from milepost.core.store.files import StrPath
 from milepost.core.store.folder import resolve_root
-from milepost.core.strategies.parallel import Parallel
-from milepost.core.strategies.plan import apply_strategies
-from milepost.core.strategies.precision import Precision
-from milepost.core.training.callback import Callback
-from milepost.core.training.callback_dict import CallbackDict
 from milepost.core.training.config import Config
 from milepost.core.training.config_checks import validated
 from milepost.core.training.devices import choose_device, to_device
 from milepost.core.training.ema_snapshots import EMASnapshots
 from milepost.core.training.evaluation import Evaluator, Stage, as_loaders
+from milepost.core.training.hooks.callback import Callback
+from milepost.core.training.hooks.callback_dict import CallbackDict
 from milepost.core.training.launching import trainer_launch
-from milepost.core.training.levels import TRAINING
 from milepost.core.training.method import Method, step_result
-from milepost.core.training.metric_objects import find_metric_objects
-from milepost.core.training.metrics import MetricLog
+from milepost.core.training.metrics.levels import TRAINING
+from milepost.core.training.metrics.metric_log import MetricLog
+from milepost.core.training.metrics.metric_objects import find_metric_objects
+from milepost.core.training.metrics.shared_metrics import SharedMetricLog
+from milepost.core.training.optimization.schedule import warn_if_spent
 from milepost.core.training.save_hooks import SaveHooks
-from milepost.core.training.schedule import warn_if_spent
-from milepost.core.training.shared_metrics import SharedMetricLog
 from milepost.core.training.state import LoopState, TrainerState, average_names
 from milepost.core.training.stored_weights import find_weights, warm_start, weights_from, weights_kept
+from milepost.core.training.strategies.parallel import Parallel
+from milepost.core.training.strategies.plan import apply_strategies
+from milepost.core.training.strategies.precision import Precision
 from milepost.core.training.stream import training_batches
 from milepost.core.training.updater import Updater
 

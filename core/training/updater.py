@@ -9,12 +9,12 @@ from torch.nn.utils import get_total_norm
 
 from milepost.core.checkpoint.shards import local, whole
 from milepost.core.errors import UsageError, listed, notice, suggest
-from milepost.core.strategies.parallel import Parallel
-from milepost.core.strategies.precision import MasterWeights, Unscaling
 from milepost.core.training.method import Method
-from milepost.core.training.metrics import MetricLog
-from milepost.core.training.optimizers import build_optimizer
-from milepost.core.training.schedule import Schedule
+from milepost.core.training.metrics.metric_log import MetricLog
+from milepost.core.training.optimization.optimizers import build_optimizer
+from milepost.core.training.optimization.schedule import Schedule
+from milepost.core.training.strategies.parallel import Parallel
+from milepost.core.training.strategies.precision import MasterWeights, Unscaling
 
 
 class Updater:

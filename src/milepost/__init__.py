@@ -9,30 +9,30 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from milepost._start import start
-    from milepost.analysis.plots import plot
-    from milepost.analysis.runs import open_runs as open
-    from milepost.core.callbacks.ct_schedule import CTScheduleCallback
-    from milepost.core.callbacks.early_stopping import EarlyStopping
-    from milepost.core.callbacks.ema import EMACallback
-    from milepost.core.callbacks.forced_weight_norm import ForcedWeightNormCallback
-    from milepost.core.callbacks.grad_clip import GradClipCallback
+    from milepost.analysis.figures.plots import plot
+    from milepost.analysis.reading.runs import open_runs as open
     from milepost.core.checkpoint.checkpointer import Checkpointer
     from milepost.core.checkpoint.decode import load_checkpoint
-    from milepost.core.data.batches import Batches
     from milepost.core.errors import MilepostError, UsageError
-    from milepost.core.training.callback import Callback
-    from milepost.core.training.callback_dict import CallbackDict
+    from milepost.core.run.batches.batches import Batches
+    from milepost.core.training.callbacks.ct_schedule import CTScheduleCallback
+    from milepost.core.training.callbacks.early_stopping import EarlyStopping
+    from milepost.core.training.callbacks.ema import EMACallback
+    from milepost.core.training.callbacks.forced_weight_norm import ForcedWeightNormCallback
+    from milepost.core.training.callbacks.grad_clip import GradClipCallback
     from milepost.core.training.config import MethodConfig
+    from milepost.core.training.hooks.callback import Callback
+    from milepost.core.training.hooks.callback_dict import CallbackDict
     from milepost.core.training.method import Method
     from milepost.core.training.trainer import Trainer
-    from milepost.experiments.launcher import Experiment
-    from milepost.observers.forwarding.callbacks import TensorBoardCallback, WandbCallback
+    from milepost.experiments.launch.experiment import Experiment
     from milepost.observers.gpu_stats import GPUStatsCallback
     from milepost.observers.layer_probe import LayerNormsProbe
+    from milepost.observers.outlets.forwarding.callbacks import TensorBoardCallback, WandbCallback
+    from milepost.observers.outlets.sacred.tracking import track
     from milepost.observers.param_count import ParamCountCallback
     from milepost.observers.profiler import TrainProfilerCallback
     from milepost.observers.progress import ProgressCallback
-    from milepost.observers.sacred_tracking import track
     from milepost.observers.samples import SampleQualityCallback
 
 __version__ = "0.1.0"
@@ -41,17 +41,17 @@ __version__ = "0.1.0"
 warnings.filterwarnings("ignore", message="pkg_resources is deprecated", module="sacred")
 
 _HOMES = {
-    "Batches": "core.data.batches",
-    "CTScheduleCallback": "core.callbacks.ct_schedule",
-    "Callback": "core.training.callback",
-    "CallbackDict": "core.training.callback_dict",
+    "Batches": "core.run.batches.batches",
+    "CTScheduleCallback": "core.training.callbacks.ct_schedule",
+    "Callback": "core.training.hooks.callback",
+    "CallbackDict": "core.training.hooks.callback_dict",
     "Checkpointer": "core.checkpoint.checkpointer",
-    "EMACallback": "core.callbacks.ema",
-    "EarlyStopping": "core.callbacks.early_stopping",
-    "Experiment": "experiments.launcher",
-    "ForcedWeightNormCallback": "core.callbacks.forced_weight_norm",
+    "EMACallback": "core.training.callbacks.ema",
+    "EarlyStopping": "core.training.callbacks.early_stopping",
+    "Experiment": "experiments.launch.experiment",
+    "ForcedWeightNormCallback": "core.training.callbacks.forced_weight_norm",
     "GPUStatsCallback": "observers.gpu_stats",
-    "GradClipCallback": "core.callbacks.grad_clip",
+    "GradClipCallback": "core.training.callbacks.grad_clip",
     "LayerNormsProbe": "observers.layer_probe",
     "Method": "core.training.method",
     "MethodConfig": "core.training.config",
@@ -59,16 +59,16 @@ _HOMES = {
     "ParamCountCallback": "observers.param_count",
     "ProgressCallback": "observers.progress",
     "SampleQualityCallback": "observers.samples",
-    "TensorBoardCallback": "observers.forwarding.callbacks",
+    "TensorBoardCallback": "observers.outlets.forwarding.callbacks",
     "TrainProfilerCallback": "observers.profiler",
     "Trainer": "core.training.trainer",
     "UsageError": "core.errors",
-    "WandbCallback": "observers.forwarding.callbacks",
+    "WandbCallback": "observers.outlets.forwarding.callbacks",
     "load_checkpoint": "core.checkpoint.decode",
-    "open": "analysis.runs:open_runs",
-    "plot": "analysis.plots",
+    "open": "analysis.reading.runs:open_runs",
+    "plot": "analysis.figures.plots",
     "start": "_start",
-    "track": "observers.sacred_tracking",
+    "track": "observers.outlets.sacred.tracking",
 }
 
 __all__ = [

@@ -12,17 +12,17 @@ from milepost.core.errors import UsageError
 from milepost.core.ranks import group
 from milepost.core.run.active_run import ActiveRun
 from milepost.core.run.exactness import make_deterministic
-from milepost.core.run.launch import Launch, this_command
-from milepost.core.run.naming import automatic_name
+from milepost.core.run.opening.launch import Launch, this_command
+from milepost.core.run.opening.naming import automatic_name
 from milepost.core.run.run_writer import open_writer
 from milepost.core.store.files import StrPath
 from milepost.core.store.folder import resolve_root
-from milepost.core.store.plain import config_to_plain
+from milepost.core.store.plain_data.plain import config_to_plain
 from milepost.core.store.records import Retention
 from milepost.core.store.references import LATEST, parse_reference
 from milepost.core.training.config import Count, PositiveFloat, PositiveInt, Section
 from milepost.core.training.config_checks import validated
-from milepost.observers.outlets import mirrors, restorer_for
+from milepost.observers.outlets.mirrors import mirrors, restorer_for
 
 
 class _Saving(Section):

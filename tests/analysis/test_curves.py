@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from milepost import UsageError
-from milepost.analysis.bands import band
-from milepost.analysis.curves import Curve
+from milepost.analysis.reading.bands import band
+from milepost.analysis.reading.curves import Curve
 
 NAN, INF = math.nan, math.inf
 

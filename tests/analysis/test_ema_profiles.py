@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from milepost.analysis.ema_profiles import Profile, gamma_of, mixing_weights, profile_error, sigma_rel_of
+from milepost.analysis.scoring.ema_profiles import Profile, gamma_of, mixing_weights, profile_error, sigma_rel_of
 
 STORED = [Profile(step, gamma_of(length)) for step in (500, 1000) for length in (0.05, 0.10)]
 

@@ -3,9 +3,9 @@ import math
 import numpy as np
 import pytest
 
-from milepost.analysis import findings
-from milepost.analysis.curves import Curve
-from milepost.core.store.records import DEAD, FAILED, Attempt, Position
+from milepost.analysis.pages import findings
+from milepost.analysis.reading.curves import Curve
+from milepost.core.store.records import DEAD, FAILED, AttemptRecord, Position
 
 
 def curve(name, values):
@@ -14,7 +14,7 @@ def curve(name, values):
 
 
 def attempt(number, base=None, **more):
-    return Attempt(number, 0.0, base and Position(*base), {}, **more)
+    return AttemptRecord(number, 0.0, base and Position(*base), {}, **more)
 
 
 def noise(sigma, count=20_000):

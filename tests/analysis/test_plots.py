@@ -6,9 +6,9 @@ import pytest
 from PIL import Image
 
 import milepost
-from milepost.analysis.metrics import interesting, matching
-from milepost.analysis.plots import figure_bytes, plot, save_figure
-from milepost.analysis.traces import MAX_POINTS
+from milepost.analysis.figures.plots import figure_bytes, plot, save_figure
+from milepost.analysis.figures.traces import MAX_POINTS
+from milepost.analysis.reading.metrics import interesting, matching
 from milepost.core.errors import DamageWarning, NotFoundError, UsageError
 
 

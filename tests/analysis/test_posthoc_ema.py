@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import milepost
-from milepost.analysis.posthoc_ema import PosthocEMA
+from milepost.analysis.scoring.posthoc_ema import PosthocEMA
 from milepost.core.checkpoint.weights import read_weights
 from milepost.core.errors import MilepostError, NotFoundError
 from milepost.core.store.folder import RunFolder

@@ -23,10 +23,10 @@ from sacred.serializer import flatten
 from sacred.utils import TimeoutInterrupt
 
 import milepost
-from milepost.analysis.stock_values import Decoder
+from milepost.analysis.reading.stock.values import Decoder
 from milepost.cli import main
 from milepost.core.errors import DamageError
-from milepost.observers.mongo.schema import create_indexes
+from milepost.observers.outlets.mongo.schema import create_indexes
 
 
 class Shelf:

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 import milepost
-from milepost.analysis.lookup import checkpoint_named
+from milepost.analysis.reading.lookup import checkpoint_named
 from milepost.core.errors import DamageError, DamageWarning, NewerFormatError, WriteError
-from milepost.core.store.holding import holding
+from milepost.core.store.checkpoints.holding import holding
 from tests.support.damage import cut, eventful, flip, killed, loop, reading
 
 RELEASED = Path(__file__).parents[1] / "release/format-1/runs"

@@ -10,7 +10,7 @@ import pytest
 import milepost
 from milepost.core.checkpoint import export
 from milepost.core.errors import DamageError, DamageWarning, NewerFormatError, NotFoundError, UsageError
-from milepost.core.store import packing
+from milepost.core.store.history import packing
 from milepost.core.store.records import Position
 from milepost.core.store.side_journals import attach_new
 from tests.support.compare import assert_same_run, curves, leaves

@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 
 import milepost
-from tests.observers.board import conftest as board
+from tests.observers.outlets.board import conftest as board
 from tests.support.meddlers import Signal, callback
 
 page = board.page

@@ -9,11 +9,11 @@ from PIL import Image
 from torch.utils.data import Subset
 
 import milepost
-from milepost.analysis.evaluation import Evaluator
+from milepost.analysis.scoring.evaluation import Evaluator
 from milepost.core.checkpoint.weights import read_weights
 from milepost.core.data.digits import Digits
 from milepost.core.methods.edm import EDM
-from milepost.core.store.checkpoint_digest import checkpoint_digest
+from milepost.core.store.checkpoints.checkpoint_digest import checkpoint_digest
 from milepost.core.store.folder import RunFolder
 from tests.support.compare import leaves
 from tests.support.denoisers import SMALL_NET

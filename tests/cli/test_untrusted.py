@@ -16,14 +16,14 @@ from hypothesis import strategies as st
 from typer.main import get_command
 
 import milepost
-from milepost.analysis.lookup import run_named
-from milepost.analysis.summary import describe
+from milepost.analysis.reading.lookup import run_named
+from milepost.analysis.reading.summary import describe
 from milepost.cli import app, main
 from milepost.core.checkpoint.snapshot import Snapshotter
 from milepost.core.checkpoint.write import write_checkpoint
 from milepost.core.errors import MilepostError
 from milepost.core.methods.edm import EDM
-from milepost.core.store.checkpoint_file import read_meta
+from milepost.core.store.checkpoints.checkpoint_file import read_meta
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.record_files import decode_record, encode_record, read_record, write_record
 from milepost.core.store.side_journals import attach_new

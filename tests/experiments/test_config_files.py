@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from milepost.core.errors import UsageError
-from milepost.experiments.config_files import parse_value, read_config_file
-from milepost.experiments.config_layers import parse_arguments
+from milepost.experiments.launch.config_files import parse_value, read_config_file
+from milepost.experiments.launch.config_layers import parse_arguments
 
 VALUES = {"name": "café", "trainer": {"max_iter": 1e5, "ddp": False}, "model": {"lr": 1e-4, "betas": [0, 0.5]}}
 SAMPLES = {

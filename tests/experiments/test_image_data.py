@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import milepost
-from milepost.analysis.evaluation import Evaluator, Settings
+from milepost.analysis.scoring.evaluation import Evaluator, Settings
 from milepost.core.errors import StateError, UsageError
-from milepost.core.store.checkpoint_digest import checkpoint_digest
+from milepost.core.store.checkpoints.checkpoint_digest import checkpoint_digest
 from milepost.core.store.references import find_checkpoint
 from milepost.experiments import dmd2, edm
 from tests.support.pictures import PIXELS, write_set

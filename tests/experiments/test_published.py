@@ -9,13 +9,14 @@ import torch
 import xxhash
 
 import milepost
-from milepost.analysis.evaluation import Evaluator, Settings
-from milepost.analysis.sampling import sample_checkpoint
+from milepost.analysis.scoring.evaluation import Evaluator, Settings
+from milepost.analysis.scoring.sampling import sample_checkpoint
 from milepost.core.checkpoint.weights import read_weights
 from milepost.core.errors import DamageError, NotFoundError, UsageError
 from milepost.core.methods.edm import EDM
-from milepost.experiments import consistency, dmd2, teachers
-from milepost.experiments.published import Published, find_published
+from milepost.experiments import consistency, dmd2
+from milepost.experiments.launch.generative import teachers
+from milepost.experiments.launch.generative.published import Published, find_published
 from milepost.observers.samples import draw_samples
 from tests.support.compare import assert_same_run, leaves
 from tests.support.meddlers import Signal, callback

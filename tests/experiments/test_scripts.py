@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import milepost
-from milepost.core.store.checkpoint_digest import checkpoint_digest
+from milepost.core.store.checkpoints.checkpoint_digest import checkpoint_digest
 from tests.support.compare import assert_same_run, leaves
 from tests.support.processes import PROJECT
 

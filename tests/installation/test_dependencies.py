@@ -12,9 +12,9 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 import milepost
-from milepost.experiments.published import find_published
-from milepost.observers.bucket.client import Bucket
+from milepost.experiments.launch.generative.published import find_published
 from milepost.observers.features import FeatureModel
+from milepost.observers.outlets.bucket.client import Bucket
 from tests.support.processes import PROJECT
 
 DECLARED = tomllib.loads((PROJECT / "pyproject.toml").read_text())["project"]

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import milepost
-from milepost.observers.board.serve import serve
+from milepost.observers.outlets.board.serve import serve
 from tests.support import own_loop
 from tests.support.compare import assert_same_run
 from tests.support.processes import PROJECT

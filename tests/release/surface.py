@@ -10,18 +10,28 @@ import pydantic
 import typer.main
 
 import milepost
-from milepost.analysis.bands import Band
-from milepost.analysis.run import Curve, Run
-from milepost.analysis.runs import Runs
+from milepost.analysis.reading.bands import Band
+from milepost.analysis.reading.run import Curve, Run
+from milepost.analysis.reading.runs import Runs
 from milepost.cli import app
 from milepost.core.run.active_run import ActiveRun
-from milepost.core.store.records import Attempt, Checkpoint, Parent, Position
+from milepost.core.store.records import AttemptRecord, Checkpoint, Parent, Position
 from milepost.core.training.config import Config
-from milepost.experiments.config_layers import REQUESTS
+from milepost.experiments.launch.config_layers import REQUESTS
 from tests.support.processes import PROJECT
 
 LISTED = Path(__file__).with_name("surface.txt")
-RETURNED = (ActiveRun, Runs, Run, Curve, Band, Attempt, Checkpoint, Parent, Position)  # Never constructed by users.
+RETURNED = (
+    ActiveRun,
+    Runs,
+    Run,
+    Curve,
+    Band,
+    AttemptRecord,
+    Checkpoint,
+    Parent,
+    Position,
+)  # Never constructed by users.
 SCRIPTS = ("edm", "dmd2", "consistency", "classify")
 STORAGE = ("to_record", "from_record")
 PYDANTIC = ("model_config", "model_fields", "model_computed_fields")  # Some versions put theirs on each subclass.

@@ -10,7 +10,7 @@ import pytest
 
 import milepost
 from milepost.core.store.folder import RunFolder
-from milepost.core.store.verification import find_damage
+from milepost.core.store.upkeep.verification import find_damage
 from tests.support.compare import assert_same_run
 
 pytestmark = pytest.mark.soak

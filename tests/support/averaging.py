@@ -7,7 +7,7 @@ import sys
 import time
 
 import milepost
-from milepost.analysis.ema_profiles import gamma_of
+from milepost.analysis.scoring.ema_profiles import gamma_of
 
 
 def power_ema(name, sigma_rel, **more):

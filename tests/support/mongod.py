@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 INSTALLED = Path(__file__).parents[2] / ".tools" / "mongodb" / "bin"
-TETHER = Path(__file__).parents[2] / "observers" / "board" / "tether.py"
+TETHER = Path(__file__).parents[2] / "observers" / "outlets" / "board" / "tether.py"
 
 
 def find_mongod():

@@ -7,7 +7,7 @@ import inspect
 for name in (
     "milepost._start",
     "milepost.experiments.generative",
-    "milepost.observers.mongo.mirror",
+    "milepost.observers.outlets.mongo.mirror",
     "milepost.observers.samples",
     "sklearn.datasets",
     "sklearn.svm",

@@ -4,7 +4,7 @@ import torch
 from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 
 from milepost.core.methods.registry import generator_from_checkpoint
-from milepost.experiments.published import Published
+from milepost.experiments.launch.generative.published import Published
 
 TINY_UNET = {
     "sample_size": 8,

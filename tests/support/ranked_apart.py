@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import milepost
 from milepost.core.errors import UsageError
-from milepost.core.ranks import points
+from milepost.core.run.recording import points
 
 rank = int(os.environ["RANK"])
 points.FLUSH_SECONDS = float("inf")  # As if every step were quick, so that the clock never sends the points.

@@ -10,8 +10,8 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import milepost
-from milepost.core.ranks import points
 from milepost.core.rng import seed_all
+from milepost.core.run.recording import points
 from tests.support.toys import regression_data
 
 name, kind, *kill = sys.argv[1:]

@@ -6,7 +6,7 @@ import sys
 import torch.distributed as dist
 
 import milepost
-from milepost.core.ranks import points
+from milepost.core.run.recording import points
 from tests.support.own_loop import die, die_at_call
 
 [moment] = sys.argv[1:]

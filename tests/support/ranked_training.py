@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import milepost
-from milepost.core.ranks import points
+from milepost.core.run.recording import points
 from tests.support.meddlers import Signal
 from tests.support.toys import regression_data
 

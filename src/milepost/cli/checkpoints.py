@@ -10,7 +10,7 @@ from milepost.cli.destination import destination
 from milepost.cli.options import Reference, Root, root_of
 from milepost.cli.output import say, warn
 from milepost.core.errors import UsageError
-from milepost.core.store.holding import holding
+from milepost.core.store.checkpoints.holding import holding
 
 
 def sample(
@@ -28,13 +28,13 @@ def sample(
     root: Root = None,
 ) -> None:
     """Draw images from a checkpoint of a built-in method."""
-    from milepost.analysis.lookup import checkpoint_named
+    from milepost.analysis.reading.lookup import checkpoint_named
 
     if out.suffix.lower() not in (".npz", ".png"):
         raise UsageError(f"cannot write samples to {out}: the name must end in .npz or .png")
     target = destination(out)
     with holding(partial(checkpoint_named, root_of(context, root), reference)) as path:
-        from milepost.analysis.sampling import sample_checkpoint, save_samples
+        from milepost.analysis.scoring.sampling import sample_checkpoint, save_samples
 
         samples = sample_checkpoint(path, n, seed, steps, weights)
     save_samples(samples, target)
@@ -54,7 +54,7 @@ def export(
     root: Root = None,
 ) -> None:
     """Convert a checkpoint for other tools, or pack it with its config and curves into one .h5 file."""
-    from milepost.analysis.lookup import checkpoint_named
+    from milepost.analysis.reading.lookup import checkpoint_named
 
     with holding(partial(checkpoint_named, root_of(context, root), reference)) as path:
         target = destination(out, is_export=True)

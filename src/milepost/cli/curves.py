@@ -41,9 +41,9 @@ def curves(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of CSV.")] = False,
 ) -> None:
     """Write every point of curves as CSV, JSON or HDF5."""
-    from milepost.analysis.curve_files import check_suffix, write_csv, write_curves, write_json
-    from milepost.analysis.lookup import run_named
-    from milepost.analysis.tables import curves_of
+    from milepost.analysis.reading.curve_files import check_suffix, write_csv, write_curves, write_json
+    from milepost.analysis.reading.lookup import run_named
+    from milepost.analysis.reading.tables import curves_of
 
     if out is not None:
         check_suffix(out)

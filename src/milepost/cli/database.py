@@ -30,8 +30,8 @@ def sync(
     address: Any
     results: list[Any]
     if url.lower().startswith("s3:"):
-        from milepost.observers.bucket.client import Bucket
-        from milepost.observers.bucket.sync import Sent, fetch_run, send_root
+        from milepost.observers.outlets.bucket.client import Bucket
+        from milepost.observers.outlets.bucket.sync import Sent, fetch_run, send_root
 
         address, folder = Bucket(url), folder_root(context, root, must_exist=fetch is None)
         if fetch is not None:
@@ -41,8 +41,8 @@ def sync(
     elif fetch is not None:
         raise UsageError("--fetch needs a bucket: milepost sync s3://BUCKET/PREFIX --fetch RUN")
     else:
-        from milepost.observers.mongo.address import parse_address
-        from milepost.observers.mongo.sync import sync_root
+        from milepost.observers.outlets.mongo.address import parse_address
+        from milepost.observers.outlets.mongo.sync import sync_root
 
         address, folder = parse_address(url), folder_root(context, root, must_exist=True)
         results = sync_root(folder, address)
@@ -68,8 +68,8 @@ def board(
     root: Root = None,
 ) -> None:
     """Show the runs in Omniboard, on this machine only, and follow them until Ctrl-C."""
-    from milepost.observers.board.serve import serve
-    from milepost.observers.mongo.address import parse_address
+    from milepost.observers.outlets.board.serve import serve
+    from milepost.observers.outlets.mongo.address import parse_address
 
     def say_now(line: str) -> None:
         say(line)

@@ -10,7 +10,7 @@ from milepost.core.store.folder import RunFolder
 
 def destination(out: Path, *, is_export: bool = False) -> Path:
     """`out`, unless writing it would destroy what no command can make again. Only an export replaces an export."""
-    from milepost.core.store.packed_run import is_packed
+    from milepost.core.store.history.packed_run import is_packed
 
     path = out.expanduser()
     real = Path(os.path.realpath(path.parent), path.name)  # A link by that name is replaced, not followed.

@@ -10,7 +10,7 @@ import typer
 
 from milepost.cli.options import Json, Root, root_of
 from milepost.cli.output import print_json, print_table, say
-from milepost.core.store.holding import holding
+from milepost.core.store.checkpoints.holding import holding
 
 _SIDE = "A run, or a checkpoint: RUN@STEP, RUN@latest, RUN@best or a path."
 
@@ -23,8 +23,8 @@ def diff(
     as_json: Json = False,
 ) -> None:
     """Compare two runs (config, code, where the curves part) or two checkpoints (tensor by tensor)."""
-    from milepost.analysis.lookup import checkpoint_named, run_named
-    from milepost.analysis.run_diff import diff_runs
+    from milepost.analysis.diffs.run_diff import diff_runs
+    from milepost.analysis.reading.lookup import checkpoint_named, run_named
 
     root, kinds = root_of(context, root), {_kind(a), _kind(b)}
     found: dict[str, Any] = {"a": a, "b": b}
@@ -33,7 +33,7 @@ def diff(
     if "checkpoint" in kinds or kinds == {"export"}:
         paths = [context.with_resource(holding(partial(checkpoint_named, root, side))) for side in (a, b)]
 
-        from milepost.analysis.checkpoint_diff import diff_checkpoints
+        from milepost.analysis.diffs.checkpoint_diff import diff_checkpoints
 
         found |= diff_checkpoints(*paths)
     if as_json:
@@ -50,8 +50,8 @@ def diff(
 
 def _kind(text: str) -> str:
     """`run`, `checkpoint`, or `export`, which is both."""
-    from milepost.core.store.checkpoint_file import is_checkpoint_path
-    from milepost.core.store.packed_run import is_packed
+    from milepost.core.store.checkpoints.checkpoint_file import is_checkpoint_path
+    from milepost.core.store.history.packed_run import is_packed
     from milepost.core.store.references import parse_reference
 
     path = Path(os.path.expanduser(text))

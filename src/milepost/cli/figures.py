@@ -39,11 +39,11 @@ def plot(
     root: Root = None,
 ) -> None:
     """Draw curves: a panel per metric, a colour per run."""
-    from milepost.analysis.lookup import run_named
+    from milepost.analysis.reading.lookup import run_named
 
     found = {name: run_named(root_of(context, root), name) for name in runs}
 
-    from milepost.analysis import plots
+    from milepost.analysis.figures import plots
 
     plots.figure_format(out)
     target = destination(out)
@@ -62,15 +62,15 @@ def report(
     root: Root = None,
 ) -> None:
     """Write one HTML file with curves, samples, config differences, lineage and findings."""
-    from milepost.analysis.lookup import run_named
-    from milepost.analysis.runs import open_runs
+    from milepost.analysis.reading.lookup import run_named
+    from milepost.analysis.reading.runs import open_runs
 
     place = root_of(context, root)
     found = {name: run_named(place, name) for name in runs} if runs else dict(open_runs(place).items())
     if not found:
         raise NotFoundError(f"there are no runs in {open_runs(place).location}. Name another place with --root")
 
-    from milepost.analysis.report import write_report
+    from milepost.analysis.pages.report import write_report
 
     reviews = write_report(found, destination(out), metrics or ())
     for summary in (one.summary for one in reviews if one.summary.error is not None):

@@ -30,7 +30,7 @@ def root_of(context: typer.Context, root: str | None) -> str | None:
 def folder_root(context: typer.Context, root: str | None, *, must_exist: bool = False) -> Path:
     """The root, for a command that needs the run folders themselves."""
     from milepost.core.store.folder import resolve_root
-    from milepost.observers.mongo.address import is_mongo_url
+    from milepost.observers.outlets.mongo.address import is_mongo_url
 
     given = root_of(context, root)
     if is_mongo_url(given or os.environ.get("MILEPOST_ROOT", "")):

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from milepost.core.errors import notice
-from milepost.core.store.redaction import redact
+from milepost.core.store.plain_data.redaction import redact
 
 _STATUS_STYLES = {
     "RUNNING": "cyan",

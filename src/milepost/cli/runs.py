@@ -49,10 +49,10 @@ def ls(
     as_json: Json = False,
 ) -> None:
     """List the runs, oldest first."""
-    from milepost.analysis.runs import runs_at
-    from milepost.analysis.selection import Selection, parse_conditions
-    from milepost.analysis.summary import FIELDS, summarize
-    from milepost.analysis.tables import rows_of
+    from milepost.analysis.reading.runs import runs_at
+    from milepost.analysis.reading.selection import Selection, parse_conditions
+    from milepost.analysis.reading.summary import FIELDS, summarize
+    from milepost.analysis.reading.tables import rows_of
 
     if patterns and len(patterns) == 1 and patterns[0].lower().endswith(".h5") and os.path.isfile(patterns[0]):
         root, patterns = patterns[0], None  # An exported file.
@@ -100,10 +100,10 @@ def show(
     as_json: Json = False,
 ) -> None:
     """Show a run's attempts, lineage, checkpoints, last values and config."""
-    from milepost.analysis.family import family_tree
-    from milepost.analysis.lookup import run_named, runs_beside
-    from milepost.analysis.summary import describe
-    from milepost.core.store.plain import flatten
+    from milepost.analysis.reading.family import family_tree
+    from milepost.analysis.reading.lookup import run_named, runs_beside
+    from milepost.analysis.reading.summary import describe
+    from milepost.core.store.plain_data.plain import flatten
 
     found = run_named(root_of(context, root), run)
     facts = describe(found)

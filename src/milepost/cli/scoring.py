@@ -12,11 +12,11 @@ from milepost.cli.destination import destination
 from milepost.cli.options import Json, Root, folder_root, root_of
 from milepost.cli.output import brief, print_json, print_table, say, warn
 from milepost.core.errors import DamageError, NotFoundError, UsageError
-from milepost.core.store.checkpoint_file import is_checkpoint_path
-from milepost.core.store.holding import holding
+from milepost.core.store.checkpoints.checkpoint_file import is_checkpoint_path
+from milepost.core.store.checkpoints.holding import holding
 
 if TYPE_CHECKING:
-    from milepost.analysis.evaluation import Evaluation
+    from milepost.analysis.scoring.evaluation import Evaluation
 
 Count = Annotated[int | None, typer.Option("--n", "-n", min=2, help="How many samples. Default: as in validation.")]
 Steps = Annotated[int | None, typer.Option(min=1, help="The sampler's steps. Default: as in validation.")]
@@ -49,15 +49,15 @@ def evaluate(
 
     Settings other than validation's get a metric of their own, such as eval/fd_net or eval/fd_steps4.
     """
-    from milepost.observers.mongo.address import is_mongo_url
+    from milepost.observers.outlets.mongo.address import is_mongo_url
 
     root = root_of(context, root) or os.environ.get("MILEPOST_ROOT")
     paths = _checkpoints(context, root, references, every=every)
     if mongo is None and root and is_mongo_url(root):
         mongo = root
 
-    from milepost.analysis.evaluation import Evaluator, Settings
-    from milepost.observers.outlets import catch_up, mirrors
+    from milepost.analysis.scoring.evaluation import Evaluator, Settings
+    from milepost.observers.outlets.mirrors import catch_up, mirrors
 
     mirrors(mongo)  # A mistyped address must not wait for the scores.
     evaluator, asked = Evaluator(features), Settings(weights, steps, n, seed)
@@ -104,7 +104,7 @@ def ema(
     json: Json = False,
 ) -> None:
     """Reconstruct an EMA of any length from a run's snapshots. A sweep scores each, and writes the best."""
-    from milepost.analysis.plots import figure_format, save_figure
+    from milepost.analysis.figures.plots import figure_format, save_figure
     from milepost.core.store.folder import RunFolder, find_run
     from milepost.core.store.references import LATEST, parse_reference, select_checkpoint
 
@@ -126,9 +126,9 @@ def ema(
         raise UsageError(f"{out} lies in the run's folder, which holds only what the run made. Choose another place")
     out, plot = out and destination(out), plot and destination(plot)
 
-    from milepost.analysis.ema_sweep import best_of, plot_sweep, sweep
-    from milepost.analysis.evaluation import Settings
-    from milepost.analysis.posthoc_ema import PosthocEMA
+    from milepost.analysis.scoring.ema_sweep import best_of, plot_sweep, sweep
+    from milepost.analysis.scoring.evaluation import Settings
+    from milepost.analysis.scoring.posthoc_ema import PosthocEMA
 
     averages = PosthocEMA(folder, step)
     stem = f"{folder.name}-step-{averages.step}-ema"
@@ -151,7 +151,7 @@ def ema(
 
 
 def _checkpoints(context: typer.Context, root: str | None, references: Sequence[str], *, every: bool) -> list[Path]:
-    from milepost.analysis.lookup import checkpoint_named, run_named
+    from milepost.analysis.reading.lookup import checkpoint_named, run_named
 
     paths = []
     for text in references:
@@ -175,7 +175,7 @@ def _say_scores(one: "Evaluation") -> None:
 
 
 def _lengths(words: Sequence[str]) -> list[float]:
-    from milepost.analysis.ema_profiles import gamma_of
+    from milepost.analysis.scoring.ema_profiles import gamma_of
 
     try:
         lengths = sorted({float(part) for word in words for part in word.split(",")})

@@ -12,7 +12,7 @@ from milepost.core.checkpoint.export import export_checkpoint
 from milepost.core.checkpoint.snapshot import Snapshot, Snapshotter
 from milepost.core.checkpoint.write import write_checkpoint
 from milepost.core.errors import DamageError, NewerFormatError, NotFoundError, UsageError
-from milepost.core.store.checkpoint_file import read_meta, verify_checkpoint
+from milepost.core.store.checkpoints.checkpoint_file import read_meta, verify_checkpoint
 
 
 @pytest.fixture

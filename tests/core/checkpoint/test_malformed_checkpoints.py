@@ -11,8 +11,8 @@ from milepost.core.checkpoint.snapshot import Snapshotter
 from milepost.core.checkpoint.weights import read_weights
 from milepost.core.checkpoint.write import write_checkpoint
 from milepost.core.errors import DamageError, MilepostError
-from milepost.core.store.checkpoint_digest import checkpoint_digest
-from milepost.core.store.checkpoint_file import rank_file, verify_checkpoint
+from milepost.core.store.checkpoints.checkpoint_digest import checkpoint_digest
+from milepost.core.store.checkpoints.checkpoint_file import rank_file, verify_checkpoint
 from tests.support.mangling import checkpoint_parts, mangled_bytes, mangled_json, seal_checkpoint, seeded
 
 WHOLE = torch.arange(8.0).view(4, 2)

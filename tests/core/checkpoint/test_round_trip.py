@@ -18,8 +18,8 @@ from milepost.core.checkpoint.encode import check_storable
 from milepost.core.checkpoint.snapshot import Snapshotter
 from milepost.core.checkpoint.write import write_checkpoint
 from milepost.core.errors import NotFoundError, StateError
-from milepost.core.store.checkpoint_digest import checkpoint_digest
-from milepost.core.store.checkpoint_file import MAX_DEPTH
+from milepost.core.store.checkpoints.checkpoint_digest import checkpoint_digest
+from milepost.core.store.checkpoints.checkpoint_file import MAX_DEPTH
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

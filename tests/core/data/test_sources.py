@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from milepost.core.data.batches import Batches
 from milepost.core.data.sources import load_dataset, reference_images
 from milepost.core.errors import UsageError
+from milepost.core.run.batches.batches import Batches
 from tests.support.pictures import KINDS, LABELS, PIXELS, read_back, write_set
 
 every_kind = pytest.mark.parametrize("kind", KINDS)

@@ -9,7 +9,7 @@ from milepost.core.errors import UsageError
 from milepost.core.networks.config import NetConfig
 from milepost.core.networks.denoiser import NO_LABEL, build_denoiser
 from milepost.core.networks.discriminator import Discriminator
-from milepost.core.strategies.recompute import matching_blocks
+from milepost.core.training.strategies.recompute import matching_blocks
 from tests.support.denoisers import SMALL_NET, image_batch, record_calls, scramble
 
 X, LABELS = image_batch()["real"], image_batch()["condition"]

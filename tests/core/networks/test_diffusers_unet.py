@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from milepost.core.errors import UsageError
 from milepost.core.methods.dmd2 import DMD2
 from milepost.core.networks.sampling import sigma_ladder
-from milepost.core.strategies.recompute import apply_recompute, matching_blocks
+from milepost.core.training.strategies.recompute import apply_recompute, matching_blocks
 from tests.support.denoisers import record_calls
 from tests.support.published import publish, sampler_of
 

@@ -9,7 +9,7 @@ import torch
 import milepost
 from milepost.core.errors import DamageError
 from milepost.core.store.folder import RunFolder
-from milepost.core.store.verification import find_damage
+from milepost.core.store.upkeep.verification import find_damage
 from tests.support.compare import assert_same_run
 
 SCRIPT = "tests/support/ranked_training.py"

@@ -10,9 +10,9 @@ import torch
 
 import milepost
 from milepost.core.errors import DamageError, WriteError
-from milepost.core.run.cadence import seconds_to_next_save
-from milepost.core.run.launch import Launch
+from milepost.core.run.opening.launch import Launch
 from milepost.core.run.run_writer import RunWriter
+from milepost.core.run.saving.cadence import seconds_to_next_save
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.records import Retention
 from tests.support.compare import assert_same_run

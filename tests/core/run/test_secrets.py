@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 
 import milepost
 from milepost.cli import main
-from milepost.core.run.launch import Launch
+from milepost.core.run.opening.launch import Launch
 from milepost.core.run.run_writer import open_writer
 
 OWN_LOOP = """

@@ -8,7 +8,7 @@ import milepost
 from milepost.core.checkpoint.snapshot import Snapshotter
 from milepost.core.checkpoint.write import write_checkpoint
 from milepost.core.errors import DamageWarning, MilepostError
-from milepost.core.store.verification import find_damage
+from milepost.core.store.upkeep.verification import find_damage
 from tests.support.compare import leaves
 from tests.support.damage import eventful, flip, killed, reading
 

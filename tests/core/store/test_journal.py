@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from milepost.core.errors import DamageWarning, NewerFormatError
-from milepost.core.store import journal_writer, rows
-from milepost.core.store.blocks import concatenate, with_checksum
-from milepost.core.store.journal_reader import OPEN_NAME, SEALED_NAME, JournalFollower, JournalReader
-from milepost.core.store.journal_writer import JournalWriter, seal_abandoned
+from milepost.core.store.journal import journal_writer, rows
+from milepost.core.store.journal.blocks import concatenate, with_checksum
+from milepost.core.store.journal.journal_reader import OPEN_NAME, SEALED_NAME, JournalFollower, JournalReader
+from milepost.core.store.journal.journal_writer import JournalWriter, seal_abandoned
 
 NAMES = ("a", "b/c", "ü.$")
 calls = st.lists(

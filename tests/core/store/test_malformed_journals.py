@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from xxhash import xxh3_64_intdigest as checksum
 
-from milepost.core.store.journal_reader import JournalReader, glance_at_last_step
+from milepost.core.store.journal.journal_reader import JournalReader, glance_at_last_step
 from tests.support.mangling import mangled_bytes, mangled_json, seeded
 
 LAYOUTS, ROWS = [[0, ["a", "b"], False]], struct.pack("<qqddd", 0, 3, 0.0, 30.0, -30.0)

@@ -19,7 +19,7 @@ import transformers
 from omegaconf import OmegaConf
 
 from milepost import UsageError
-from milepost.core.store.plain import config_to_plain, differences, flatten, to_plain
+from milepost.core.store.plain_data.plain import config_to_plain, differences, flatten, to_plain
 
 
 def plain(value):

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from milepost.core.store.redaction import redact, redact_command, redact_data, redact_text
+from milepost.core.store.plain_data.redaction import redact, redact_command, redact_data, redact_text
 
 RANDOM = "9f3b1c7e5a2d4e6f8a0b"
 
@@ -174,7 +174,7 @@ def test_redacting_twice_changes_nothing(words):
 def test_long_lines_do_not_hang():
     # Work that grew with the square of the length would take hours here.
     script = """if True:
-        from milepost.core.store.redaction import redact, redact_data
+        from milepost.core.store.plain_data.redaction import redact, redact_data
         for piece in ("a://b:c,", ":", "a", "1", "?a", "'"):
             redact("a://b:" + piece * 300_000)
         for piece in ("a_key=", "a_key=[", "password='", " ", ")", "aB", ";a", "\\\\"):

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence
 
-from milepost.core.strategies.precision import Precision
 from milepost.core.training.devices import size_of, to_device
+from milepost.core.training.strategies.precision import Precision
 from tests.support.toys import Regression
 
 META = torch.device("meta")  # It stands in for a GPU.

@@ -5,10 +5,10 @@ import pytest
 
 import milepost
 from milepost.core.errors import UsageError, WriteError
-from milepost.core.store.checkpoint_digest import checkpoint_digest
+from milepost.core.store.checkpoints.checkpoint_digest import checkpoint_digest
 from milepost.core.store.folder import RunFolder
-from milepost.core.store.garbage import find_garbage, remove_garbage
-from milepost.core.store.verification import find_damage
+from milepost.core.store.upkeep.garbage import find_garbage, remove_garbage
+from milepost.core.store.upkeep.verification import find_damage
 from tests.support.averaging import snapshot_files, two_emas
 from tests.support.compare import leaves
 from tests.support.toys import train

@@ -5,7 +5,7 @@ import pytest
 
 import milepost
 from milepost.core.errors import UsageError
-from milepost.core.training.callback import HOOK_LEVELS
+from milepost.core.training.hooks.callback import HOOK_LEVELS
 from tests.support.counting import Scripted, numbers
 
 HOOKS = [name for name in vars(milepost.Callback) if name.startswith("on_")]

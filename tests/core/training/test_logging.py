@@ -9,7 +9,7 @@ import torch
 
 import milepost
 from milepost.core.errors import UsageError
-from milepost.core.run.values import start_transfer
+from milepost.core.run.recording.values import start_transfer
 from milepost.core.run.writer import Writer
 from tests.support.compare import assert_same_run
 from tests.support.counting import Scripted, StopAt, loader, numbers, points

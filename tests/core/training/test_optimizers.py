@@ -5,7 +5,7 @@ from numpy.linalg import norm
 
 import milepost
 from milepost.core.training.config import OptimizerConfig
-from milepost.core.training.optimizers import build_optimizer
+from milepost.core.training.optimization.optimizers import build_optimizer
 from tests.support.compare import assert_same_run
 from tests.support.toys import Regression, train
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import milepost
-from milepost.core.training.callback import HOOK_LEVELS
+from milepost.core.training.hooks.callback import HOOK_LEVELS
 from tests.support.compare import curves, final_state, leaves
 from tests.support.toys import Regression, regression_data, train
 

@@ -1,0 +1,144 @@
+"""How two checkpoints differ, value by value. They are read a tensor at a time."""
+
+import math
+import reprlib
+from collections import deque
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from milepost.analysis.diffs.run_diff import diff_values
+from milepost.core.checkpoint.decode import StoredState
+from milepost.core.checkpoint.encode import KeyPath, key_text, short_name
+from milepost.core.store.checkpoints.checkpoint_file import read_meta
+
+_CHUNK = 2**18
+_SEQUENCES = (list, tuple, deque)
+
+
+def diff_checkpoints(a: Path, b: Path) -> dict[str, Any]:
+    """Plain data: the differences in `config` and in `state`."""
+    first, second = read_meta(a), read_meta(b)
+    comparison = _Comparison()
+    with ExitStack() as closing:
+        comparison.stored((), StoredState(a, closing), StoredState(b, closing))
+    return {
+        "config": diff_values(first.get("config") or {}, second.get("config") or {}),
+        "state": {"step_a": first.get("step"), "step_b": second.get("step"), **vars(comparison)},
+    }
+
+
+class _Comparison:
+    def __init__(self) -> None:
+        self.tensors: list[dict[str, Any]] = []
+        self.layouts: list[dict[str, Any]] = []
+        self.plain: list[dict[str, Any]] = []
+        self.only_a: list[str] = []
+        self.only_b: list[str] = []
+        self.same_tensors = 0
+
+    def stored(self, path: KeyPath, a: StoredState, b: StoredState) -> None:
+        if (first := a.keys(path)) and (second := b.keys(path)):
+            for key in self._shared(path, dict.fromkeys(first), dict.fromkeys(second)):
+                self.stored((*path, key), a, b)
+        else:
+            self.values(path, a.load(path), b.load(path))
+
+    def values(self, path: KeyPath, a: Any, b: Any) -> None:
+        if isinstance(a, _SEQUENCES) and isinstance(b, _SEQUENCES) and any(map(_has_parts, (*a, *b))):
+            a, b = dict(enumerate(a)), dict(enumerate(b))
+        if isinstance(a, dict) and isinstance(b, dict):
+            for key in self._shared(path, a, b):
+                self.values((*path, key), a[key], b[key])
+        elif (first := _as_tensor(a)) is not None and (second := _as_tensor(b)) is not None:
+            if same_layout := _layout(a) == _layout(b):
+                self.same_tensors += 1
+            else:
+                self.layouts.append({"key": _name(path), "a": _layout(a), "b": _layout(b)})
+            if first.shape == second.shape and (distance := _distance(first, second))["differing"]:
+                self.tensors.append({"key": _name(path), **distance})
+                self.same_tensors -= same_layout
+        elif not _same(a, b):
+            self.plain.append({"key": _name(path), "a": _shown(a), "b": _shown(b)})
+
+    def _shared(self, path: KeyPath, a: dict[Any, Any], b: dict[Any, Any]) -> list[Any]:
+        self.only_a += [_name((*path, key)) for key in a if key not in b]
+        self.only_b += [_name((*path, key)) for key in b if key not in a]
+        return [key for key in a if key in b]
+
+
+def _name(path: KeyPath) -> str:
+    return "/".join(key if isinstance(key, str) else key_text(key) for key in path)
+
+
+def _has_parts(value: Any) -> bool:
+    return isinstance(value, (dict, torch.Tensor, np.ndarray, *_SEQUENCES))
+
+
+def _as_tensor(value: Any) -> torch.Tensor | None:
+    """An array of numbers as a dense tensor, and None for anything else."""
+    if isinstance(value, np.ndarray):
+        try:
+            return torch.from_numpy(value.astype(value.dtype.newbyteorder("="), copy=False))
+        except (TypeError, ValueError):
+            return None
+    if not isinstance(value, torch.Tensor):
+        return None
+    return value.dequantize() if value.is_quantized else value.detach().to_dense()
+
+
+def _layout(value: torch.Tensor | np.ndarray) -> str:
+    dtype = f"numpy.{value.dtype}" if isinstance(value, np.ndarray) else short_name(value.dtype)
+    return f"{dtype}{list(value.shape)}"
+
+
+def _distance(a: torch.Tensor, b: torch.Tensor) -> dict[str, Any]:
+    """Elements that are NaN or infinite on either side are counted apart, so that they hide no other difference."""
+    wide = torch.complex128 if a.is_complex() or b.is_complex() else torch.float64
+    differing = non_finite = finite = 0
+    largest = error = size = 0.0
+    for one, other in zip(a.reshape(-1).split(_CHUNK), b.reshape(-1).split(_CHUNK), strict=True):
+        if not len(one):
+            continue
+        x, y = one.to(wide), other.to(wide)
+        # By bits, since float64 cannot tell large integers apart, nor `!=` the two zeros.
+        differs = (_bytes(one) != _bytes(other)).any(1) if a.dtype == b.dtype else x != y
+        differs &= ~(x.isnan() & y.isnan())
+        usable = x.isfinite() & y.isfinite()
+        gaps = torch.where(usable, x - y, 0).abs()
+        differing += int(differs.sum())
+        non_finite += int((differs & ~usable).sum())
+        finite += int(usable.sum())
+        largest = max(largest, float(gaps.max()))
+        error = math.hypot(error, float(gaps.norm()))
+        size = math.hypot(size, float(torch.where(usable, x, 0).norm()))
+    return {
+        "elements": a.numel(),
+        "differing": differing,
+        "non_finite": non_finite,
+        "max_abs": largest,
+        "rms": error / math.sqrt(max(finite, 1)),
+        "relative": error / size if size else math.inf if error else 0.0,
+    }
+
+
+def _bytes(vector: torch.Tensor) -> torch.Tensor:
+    return vector.unsqueeze(1).clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+
+def _same(a: Any, b: Any) -> bool:
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, np.ndarray):
+        return a.dtype == b.dtype and a.shape == b.shape and a.tobytes() == b.tobytes()
+    return bool(a == b) or repr(a) == repr(b)  # The second test lets NaN equal NaN.
+
+
+def _shown(value: Any) -> Any:
+    """A JSON scalar as it is, and anything else as a short text."""
+    if isinstance(value, torch.Tensor):
+        return _layout(value)
+    return value if value is None or type(value) in (bool, int, float, str) else reprlib.repr(value)

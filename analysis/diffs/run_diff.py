@@ -1,0 +1,99 @@
+"""How two runs differ: in config, in code, and from which step on in their curves."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from milepost.analysis.reading.run import Curve, Run
+from milepost.core.store.names import MACHINE_METRICS
+from milepost.core.store.plain_data.plain import ABSENT, differences
+from milepost.core.store.plain_data.redaction import redact_data
+from milepost.core.store.records import AttemptRecord
+
+
+class Parting(NamedTuple):
+    """The first point at which one metric differs."""
+
+    metric: str
+    step: int
+    a: float
+    b: float
+    difference: float  # b - a
+
+
+def diff_runs(a: Run, b: Run) -> dict[str, Any]:
+    """Plain data. Config and code are those of each run's newest attempt."""
+    return {"config": diff_values(a.config, b.config), "code": _diff_code(a, b), "curves": _diff_curves(a, b)}
+
+
+def diff_values(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Each dotted key that differs, with its value as `a` and as `b`. A side that lacks the key is left out."""
+    return [
+        {"key": key, **{side: value for side, value in (("a", old), ("b", new)) if value is not ABSENT}}
+        for key, old, new in differences(redact_data(a), redact_data(b))  # Format 1 let more secrets through.
+    ]
+
+
+def _diff_code(a: Run, b: Run) -> dict[str, Any]:
+    first, second = a.attempts[-1], b.attempts[-1]
+    old, new = (dict(attempt.code.get("sources", ())) for attempt in (first, second))
+    files = []
+    for name in sorted(name for name in old | new if old.get(name) != new.get(name)):
+        before = a._source.read_source(first, name) if name in old else b""
+        after = b._source.read_source(second, name) if name in new else b""
+        change = "only_b" if name not in old else "only_a" if name not in new else "changed"
+        text = None if before is None or after is None else _unified(name, before, after)
+        files.append({"file": name, "change": change, "diff": text})
+    return {"files": files, "versions": diff_values(_versions(first), _versions(second))}
+
+
+def _unified(name: str, before: bytes, after: bytes) -> str:
+    old, new = (
+        content.decode(errors="replace").removesuffix("\n").split("\n") if content else []
+        for content in (before, after)
+    )
+    return "\n".join(difflib.unified_diff(old, new, f"a/{name}", f"b/{name}", lineterm=""))
+
+
+def _versions(attempt: AttemptRecord) -> dict[str, Any]:
+    versions = {"python": attempt.host.get("python_version")}
+    for repository in attempt.code.get("repositories", [])[:1]:
+        versions["git commit"] = f"{repository.get('commit')}{' (dirty)' if repository.get('dirty') else ''}"
+    return versions | dict(str(line).partition("==")[::2] for line in attempt.code.get("dependencies", ()))
+
+
+def _diff_curves(a: Run, b: Run) -> dict[str, Any]:
+    old, new = ({name for name in run.metrics if not name.startswith(MACHINE_METRICS)} for run in (a, b))
+    partings, last_steps, compared, uncompared = [], [], 0, []
+    for name in sorted(old & new):
+        steps, first, second = _paired(a.curve(name), b.curve(name))
+        if not len(steps):
+            uncompared.append(name)
+            continue
+        compared += len(steps)
+        last_steps.append(int(steps[-1]))
+        differs = (first.view(np.int64) != second.view(np.int64)) & ~(np.isnan(first) & np.isnan(second))
+        if differs.any():
+            index = int(differs.argmax())
+            one, other = float(first[index]), float(second[index])
+            partings.append(Parting(name, int(steps[index]), one, other, other - one))
+    partings.sort(key=lambda parting: parting.step)
+    return {
+        "part_at": partings[0].step if partings else None,
+        "partings": [parting._asdict() for parting in partings],
+        "points_compared": compared,
+        "last_step_compared": max(last_steps, default=None),
+        "only_a": sorted(old - new),
+        "only_b": sorted(new - old),
+        "no_shared_step": uncompared,
+    }
+
+
+def _paired(a: Curve, b: Curve) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The steps that both logged, and each one's values there. Several points at one step pair up in order."""
+    nth = np.arange(len(a)) - np.searchsorted(a.steps, a.steps)
+    partner = np.searchsorted(b.steps, a.steps) + nth
+    shared = partner < np.searchsorted(b.steps, a.steps, "right")
+    return a.steps[shared], a.values[shared], b.values[partner[shared]]

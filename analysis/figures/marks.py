@@ -1,0 +1,80 @@
+"""A run's resumes, fork, checkpoints and CT stage changes: where they lie, and how a figure shows them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from milepost.analysis.figures.traces import sparse
+from milepost.analysis.reading.run import Run
+
+STYLES: dict[str, dict[str, Any]] = {
+    "checkpoint": {"marker": "|", "markersize": 4.5, "markeredgewidth": 0.9},
+    "CT stage": {"marker": "o", "markersize": 2.8, "markerfacecolor": "white", "markeredgewidth": 0.7},
+    "resume": {"marker": ">", "markersize": 5.5, "markeredgecolor": "white", "markeredgewidth": 0.4},
+    "fork": {"marker": "D", "markersize": 5.5, "markeredgecolor": "white", "markeredgewidth": 0.4},
+}
+GUIDES: dict[str, Any] = {"CT stage": ":", "resume": "--", "fork": "-."}
+_OFFSETS = {"checkpoint": 0.14, "CT stage": -0.28}  # Below and above the line, so that no kind hides another.
+_MAX_IN_LANE = 50
+_MAX_GUIDES = 10
+_STAGE = "ct_schedule/stage"
+
+
+@dataclass(frozen=True)
+class Lane:
+    """A run's extent on the axis, and the places of each kind of event that it has."""
+
+    first: float
+    last: float
+    events: dict[str, np.ndarray]
+    colour: str
+
+
+def read_lane(run: Run, x: str, since: int, colour: str) -> Lane:
+    """The events from step `since` on."""
+    attempts, segments = {one.number: one for one in run.attempts}, run._source.branch()
+    steps: dict[str, Any] = {"checkpoint": [one.step for one in run.checkpoints], "CT stage": []}
+    if _STAGE in run.metrics:
+        stage = run.curve(_STAGE)
+        steps["CT stage"] = stage.steps[1:][stage.values[1:] != stage.values[:-1]]
+    steps |= {"resume": [], "fork": []}
+    for before, after in pairwise(segments):
+        same_run = attempts[before.attempt].inherited_from == attempts[after.attempt].inherited_from
+        steps["resume" if same_run else "fork"].append(after.first)
+    kept = {kind: np.array([step for step in found if step >= since], np.int64) for kind, found in steps.items()}
+    places = run.to_x(np.concatenate([[since, run.step], *kept.values()]), x)
+    parts = np.split(places[2:], np.cumsum([len(found) for found in kept.values()])[:-1])
+    return Lane(places[0], places[1], {kind: part for kind, part in zip(kept, parts, strict=True) if len(part)}, colour)
+
+
+def draw_lanes(axes: Axes, lanes: Sequence[Lane]) -> None:
+    """A line per run with its events. Events of one kind that would overlap are drawn once."""
+    width = max(lane.last for lane in lanes) - min(lane.first for lane in lanes)
+    for row, lane in enumerate(lanes):
+        axes.plot([lane.first, lane.last], [row, row], color=lane.colour, linewidth=0.8, alpha=0.6)
+        for kind, places in lane.events.items():
+            shown = places[sparse(places, _MAX_IN_LANE, width)]
+            heights = np.full(len(shown), row + _OFFSETS.get(kind, 0))
+            axes.plot(shown, heights, color=lane.colour, linestyle="none", label=kind, **STYLES[kind])
+    axes.set_ylim(len(lanes) - 0.5, -0.5)
+    axes.set_axis_off()
+
+
+def guided(lanes: Sequence[Lane]) -> list[str]:
+    """The kinds of event that are few enough for a line through the panels."""
+    return [kind for kind in GUIDES if 0 < len(_places(lanes, kind)) <= _MAX_GUIDES]
+
+
+def draw_guides(axes: Axes, kinds: Sequence[str], lanes: Sequence[Lane]) -> None:
+    style: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "colors": "0.65", "linewidth": 0.7, "zorder": 1.8}
+    for kind in kinds:
+        if places := _places(lanes, kind):
+            axes.vlines(places, 0, 1, linestyles=GUIDES[kind], label=kind, **style)
+
+
+def _places(lanes: Sequence[Lane], kind: str) -> list[float]:
+    return sorted({place for lane in lanes for place in lane.events.get(kind, ())})

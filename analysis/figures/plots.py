@@ -1,0 +1,259 @@
+"""Figures of curves: a panel per metric, a colour per run."""
+
+import io
+import math
+import os
+import textwrap
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.colors import to_hex
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from milepost.analysis.figures.marks import GUIDES, STYLES, Lane, draw_guides, draw_lanes, guided, read_lane
+from milepost.analysis.figures.panel import LITERAL, OFF_SCALE, TAIL, draw_panel
+from milepost.analysis.figures.traces import EMPTY, Trace, band_trace, reduced, trace
+from milepost.analysis.reading.axes import check_axis
+from milepost.analysis.reading.curves import Curve, check_weight
+from milepost.analysis.reading.metrics import interesting, matching
+from milepost.analysis.reading.run import Run
+from milepost.analysis.reading.summary import passing_over_damage
+from milepost.core.errors import NotFoundError, UsageError, notice
+from milepost.core.store import lineage
+from milepost.core.store.files import StrPath, write_output
+from milepost.core.store.plain_data.plain import differences
+
+FORMATS = ("png", "pdf", "svg")
+MAX_PANELS = 24
+_PANEL_INCHES = (4.2, 2.7)
+_LANE_INCHES = 0.22
+_MAX_LANES = 12  # More share the height of this many.
+_X_LABELS = {"step": "step", "images": "images seen", "time": "training time (s)"}
+
+Panels = dict[str, dict[str, Trace]]
+
+
+class _ShownFigure(Figure):
+    """A notebook shows a plain Figure only once pyplot has been used."""
+
+    def _repr_png_(self) -> bytes:
+        return figure_bytes(self, "png", dpi=100)
+
+
+def plot(
+    runs: Run | Iterable[Run] | Mapping[str, Run],
+    metrics: str | Iterable[str] = (),
+    *,
+    x: str = "step",
+    smooth: float | None = None,
+    tails: bool = False,
+    band: bool = False,
+    log: bool | None = None,
+    marks: bool = True,
+) -> Figure:
+    """Draw the metrics that these names, groups or globs match, or else the interesting ones.
+
+    `x` is "step", "images" or "time". `smooth` is a weight as in `Curve.smooth`; by default only noisy curves get
+    a trend. `tails` adds abandoned tails. `band` joins runs that differ only in their seed into a mean and a range.
+    `log` sets the y scale, which by default follows the values. `marks` shows resumes, forks, checkpoints and CT
+    stage changes. The keys of a mapping label its runs.
+    """
+    check_axis(x)
+    check_weight(smooth or 0)
+    named = _labelled(runs)
+    known: dict[str, list[str]] = {}
+    for label, run in named.items():
+        with _reading(label, named):
+            run._source.manifest()  # Later steps read it outside this guard.
+            known[label] = run.metrics
+    named = {label: named[label] for label in known}
+    names = _choose(sorted(set[str]().union(*known.values())), [metrics] if isinstance(metrics, str) else [*metrics])
+    groups = _seed_groups(named) if band else {label: [label] for label in named}
+    colours = run_colours(groups)
+    panels: Panels = {name: {} for name in names}
+    lanes = []
+    for title, labels in groups.items():
+        since = 0 if band else _own_steps_since(named[title], named)
+        for name in names:
+            having = {label: named[label] for label in labels if name in known[label]}
+            curves, abandoned = _read_curves(having, named, name, x, tails)
+            if curves or abandoned:
+                one = band_trace(curves, smooth) if curves[1:] else trace(curves[0], smooth, since) if curves else EMPTY
+                panels[name][title] = replace(one, tails=[reduced(tail.x, tail.values) for tail in abandoned])
+        for label in labels if marks else ():
+            with _reading(label, named):
+                lanes.append(read_lane(named[label], x, since, colours[title]))
+    if not (panels := {name: traces for name, traces in panels.items() if traces}):
+        raise NotFoundError(f"there are no points to draw in {', '.join(map(repr, named)) or 'these runs'} yet")
+    return _draw(panels, lanes if any(lane.events for lane in lanes) else [], colours, x, log, smooth)
+
+
+def run_colours(labels: Iterable[str]) -> dict[str, str]:
+    labels = list(labels)
+    if len(labels) <= 10:
+        return {label: to_hex(mpl.colormaps["tab10"](index)) for index, label in enumerate(labels)}
+    return dict(zip(labels, map(to_hex, mpl.colormaps["turbo"](np.linspace(0.03, 0.97, len(labels)))), strict=True))
+
+
+def figure_format(path: StrPath) -> str:
+    suffix = Path(path).suffix.lower().removeprefix(".")
+    if suffix not in FORMATS:
+        raise UsageError(f"cannot draw to {path}: the name must end in .png, .pdf or .svg")
+    return suffix
+
+
+def figure_bytes(figure: Figure, kind: str, dpi: int = 150) -> bytes:
+    content = io.BytesIO()
+    with mpl.rc_context({"pdf.fonttype": 42}):  # Publishers refuse the default, Type 3 fonts.
+        figure.savefig(content, format=kind, dpi=dpi)
+    return content.getvalue()
+
+
+def save_figure(figure: Figure, path: StrPath) -> None:
+    """Write the figure atomically, in the format that the suffix names."""
+    content = figure_bytes(figure, figure_format(path))
+    write_output(Path(path), content)
+
+
+def _labelled(runs: Run | Iterable[Run] | Mapping[str, Run]) -> dict[str, Run]:
+    given = [runs] if isinstance(runs, Run | str) else list(runs.values() if isinstance(runs, Mapping) else runs)
+    if not given or not all(isinstance(run, Run) for run in given):
+        raise UsageError("plot needs at least one run, and runs rather than names: milepost.open(ROOT)[NAME]")
+    if isinstance(runs, Mapping):
+        return {str(label): run for label, run in runs.items()}
+    named = {run.name: run for run in given if isinstance(run, Run)}
+    if len(named) < len(given):
+        raise UsageError("two of these runs have the same name. Give them as a dict, whose keys label them")
+    return named
+
+
+def _reading(label: str, runs: Mapping[str, Run]) -> AbstractContextManager[None]:
+    """One damaged run does not hide the others, but alone it is an error."""
+    return passing_over_damage(label) if len(runs) > 1 else nullcontext()
+
+
+def _choose(names: list[str], patterns: Sequence[str]) -> list[str]:
+    names = matching(names, patterns) if patterns else interesting(names)
+    if len(names) > MAX_PANELS:
+        notice(f"drawing the first {MAX_PANELS} of {len(names)} metrics; name the others to see them")
+    return names[:MAX_PANELS]
+
+
+def _read_curves(
+    runs: Mapping[str, Run], among: Mapping[str, Run], name: str, x: str, tails: bool
+) -> tuple[list[Curve], list[Curve]]:
+    curves, abandoned = [], []
+    for label, run in runs.items():
+        with _reading(label, among):
+            curves.append(run.curve(name, x))
+            abandoned += run.tails(name, x) if tails else []
+    return [curve for curve in curves if len(curve)], abandoned
+
+
+def _own_steps_since(run: Run, runs: Mapping[str, Run]) -> int:
+    """A fork is drawn from where it branched, if its parent draws the history that they share."""
+    if parent := run.parent:
+        position = lineage.position_of(run._source.branch(), parent.step)
+        for other in (one._source for one in runs.values()):
+            if other.manifest().uid == parent.uid and lineage.on_branch(other.branch(), *position):
+                return parent.step
+    return 0
+
+
+def _seed_groups(runs: Mapping[str, Run]) -> dict[str, list[str]]:
+    """The labels of the runs whose configs differ only in seeds, name and tags, under a title."""
+    configs = {label: run.config for label, run in runs.items()}
+
+    def settings_between(one: str, other: str) -> list[str]:
+        keys = (change.key for change in differences(configs[one], configs[other]))
+        return [key for key in keys if key not in ("name", "tags") and key.rpartition(".")[2] != "seed"]
+
+    groups: dict[str, list[str]] = {}
+    for label in runs:
+        groups.setdefault(next((first for first in groups if not settings_between(first, label)), label), []).append(
+            label
+        )
+    if len(groups) == len(runs):
+        apart = f", and these differ in {', '.join(settings_between(*[*runs][:2])[:5])}" if len(runs) > 1 else ""
+        raise UsageError(f"a band needs at least two runs that differ only in their seed{apart}")
+    titled: dict[str, list[str]] = {}
+    for first, labels in groups.items():
+        stem = os.path.commonprefix(labels)  # noqa: RUF071 These are names, not paths.
+        alone = stem and not any(label.startswith(stem) for label in runs if label not in labels)
+        titled[f"{f'{stem}*' if alone else f'{first}, …'} ({len(labels)} runs)" if labels[1:] else first] = labels
+    return titled
+
+
+def _draw(
+    panels: Panels, lanes: Sequence[Lane], colours: Mapping[str, str], x: str, log: bool | None, smooth: float | None
+) -> Figure:
+    columns = len(panels) if len(panels) <= 3 else 2 if len(panels) == 4 else 3
+    rows = math.ceil(len(panels) / columns)
+    width, height = (side * (1.6 if len(panels) == 1 else 1) for side in _PANEL_INCHES)
+    # Axes take about three quarters of a panel's height, and the ratios are those of the axes.
+    above = [_LANE_INCHES * min(len(lanes), _MAX_LANES) + 0.04] if lanes else []
+    figure = _ShownFigure(figsize=(width * columns, height * rows + sum(above)), layout="constrained")
+    grid = figure.add_gridspec(rows + len(above), columns, height_ratios=[*above, *[0.75 * height] * rows])
+    crosses, guides = False, guided(lanes)
+    for index, (name, traces) in enumerate(panels.items()):
+        axes = figure.add_subplot(grid[index + columns * len(above)], sharex=figure.axes[0] if index else None)
+        crosses |= draw_panel(axes, name, traces, colours, log)
+        draw_guides(axes, guides, [lane for lane in lanes if lane.colour in map(colours.get, traces)])
+        if index + columns >= len(panels):
+            axes.set_xlabel(_X_LABELS[x])
+    for column in range(columns if lanes else 0):
+        draw_lanes(figure.add_subplot(grid[column], sharex=figure.axes[0]), lanes)
+    axis = figure.axes[0].xaxis
+    axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=x != "time", min_n_ticks=1))
+    if axis.get_view_interval()[1] >= 1000:
+        axis.set_major_formatter(EngFormatter(sep=""))
+    entries: list[tuple[str, Artist]] = [
+        (textwrap.fill(label, 60), Line2D([], [], color=colour, lw=2.5)) for label, colour in colours.items()
+    ]
+    _add_legend(figure, entries, "outside upper center", 10)
+    _add_legend(figure, _key(panels, lanes, smooth, crosses), "outside lower center", 8.5)
+    return figure
+
+
+def _key(panels: Panels, lanes: Sequence[Lane], smooth: float | None, crosses: bool) -> list[tuple[str, Artist]]:
+    """What each kind of line and mark in the figure means."""
+    traces, lines = [one for traces in panels.values() for one in traces.values()], guided(lanes)
+    entries: list[tuple[str, Artist]] = [
+        (kind, Line2D([], [], color="0.35", lw=0.7, linestyle=GUIDES[kind] if kind in lines else "none", **style))
+        for kind, style in STYLES.items()
+        if any(kind in lane.events for lane in lanes)
+    ]
+    trend = f"smoothed by {smooth:g}" if smooth else "local mean"
+    if any(one.trend for one in traces):
+        entries.append((f"faint: points; bold: {trend}", Line2D([], [], color="0.3", alpha=0.35, lw=0.9)))
+    if any(one.envelope for one in traces):
+        label = f"mean and range, {trend}" if smooth else "mean and range"
+        entries.append((label, Patch(color="0.3", alpha=0.2, lw=0)))
+    if any(one.tails for one in traces):
+        entries.append(("abandoned tail", Line2D([], [], color="0.3", **TAIL)))
+    if crosses:
+        entries.append(("not finite, or off the scale", Line2D([], [], color="0.3", **OFF_SCALE)))
+    return entries
+
+
+def _add_legend(figure: Figure, entries: Sequence[tuple[str, Artist]], place: Any, points: float) -> None:
+    if not entries:
+        return
+    width, height = figure.get_size_inches()
+    inches = [(0.062 + 0.0075 * min(len(label), 60)) * points for label, _ in entries]
+    columns = len(entries) if sum(inches) <= width else max(1, int(width / max(inches)))
+    figure.set_size_inches(width, height + 0.1 + 0.022 * points * math.ceil(len(entries) / columns))
+    # The labels are set afterwards, because a legend leaves out any that starts with an underscore.
+    handles = [handle for _, handle in entries]
+    legend = figure.legend(handles, [" "] * len(handles), loc=place, ncols=columns, frameon=False, fontsize=points)
+    for text, (label, _) in zip(legend.get_texts(), entries, strict=True):
+        text.set(text=label.encode(errors="backslashreplace").decode(), **LITERAL)  # A folder's name is any bytes.

@@ -1,0 +1,1 @@
+"""The HTML report, and what it says about each run."""

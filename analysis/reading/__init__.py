@@ -1,0 +1,1 @@
+"""Runs and their curves, from a folder or from MongoDB."""

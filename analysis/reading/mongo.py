@@ -1,0 +1,214 @@
+"""Reading mirrored runs from MongoDB, as the same records and numbers that their folders hold."""
+
+import time
+import warnings
+import weakref
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC
+from pathlib import Path
+
+from gridfs import GridFSBucket
+from gridfs.errors import CorruptGridFile, NoFile
+
+from milepost.analysis.reading.stock.mongo_storage import StockMongoRun
+from milepost.analysis.reading.stock.stock_run import well_formed
+from milepost.core.errors import DamageError, DamageWarning, MilepostError, NotFoundError
+from milepost.core.store import lineage
+from milepost.core.store.code_archive import zip_code
+from milepost.core.store.files import md5_of
+from milepost.core.store.folder import RunFolder
+from milepost.core.store.journal.blocks import Block, Points, concatenate
+from milepost.core.store.record_files import decode_record
+from milepost.core.store.records import (
+    DEAD,
+    DEAD_AFTER_SECONDS,
+    RUNNING,
+    Artifact,
+    AttemptRecord,
+    Checkpoint,
+    JournalId,
+    Manifest,
+    Position,
+)
+from milepost.core.store.source import RunSource
+from milepost.observers.outlets.mongo import schema
+from milepost.observers.outlets.mongo.address import Address
+from milepost.observers.outlets.mongo.connection import Document, connect, explained
+from milepost.observers.outlets.mongo.display import text
+from milepost.observers.outlets.mongo.identity import of_any_copy
+from milepost.observers.outlets.mongo.records import record_in
+
+_READ_TRIES = 20
+_FIELDS = ["milepost.format", "milepost.uid", "milepost.name", "milepost.manifest", "experiment.name"]
+
+
+class MongoRuns:
+    """The runs of one database, ours and stock. The connection lasts until `close`, or while this or a run is used."""
+
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self.database = connect(address)
+        self.close = weakref.finalize(self, self.database.client.close)
+
+    def sources(self) -> "list[MongoRun | StockMongoRun]":
+        """In the order of their ids. Nothing is checked until a run is read, so a malformed one hides no other."""
+        with explained(self.address):
+            found = list(self.database.runs.find({}, _FIELDS).sort("_id"))
+        return [MongoRun(self, one) if "milepost" in one else StockMongoRun(self, one) for one in found]
+
+    def copies_of(self, folder: RunFolder) -> "list[MongoRun]":
+        """The runs that may be this folder's, those of its name first."""
+        queries = [{"milepost.name": text(folder.name)}]
+        with suppress(DamageError, FileNotFoundError):
+            queries.append(of_any_copy(folder.manifest().uid))
+        with explained(self.address):
+            return [MongoRun(self, one) for query in queries for one in self.database.runs.find(query, _FIELDS)]
+
+
+class MongoRun(RunSource):
+    def __init__(self, runs: MongoRuns, document: Document) -> None:
+        self.id: int = document["_id"]
+        self._runs, self._database = runs, runs.database
+        self._where = f"run {self.id} in {runs.address}"
+        self._stored = document["milepost"] if isinstance(document["milepost"], dict) else {}
+
+    @property
+    def name(self) -> str:
+        return str(self._stored.get("name", self.id))
+
+    def manifest(self) -> Manifest:
+        with well_formed(self._where):
+            schema.check_format(self._stored, self._where)
+            return Manifest.from_record(decode_record(self._stored["manifest"], self._where), self._where)
+
+    @property
+    def _uid(self) -> str:
+        """The manifest's, but for a copied folder."""
+        with well_formed(self._where):
+            schema.check_format(self._stored, self._where)
+            return str(self._stored["uid"])
+
+    def attempts(self) -> list[AttemptRecord]:
+        with well_formed(self._where):
+            records = self._records({"kind": "attempt"})
+            attempts = [AttemptRecord.from_record(record_in(one, self._where), self._where) for one in records]
+        if not attempts:
+            raise DamageError(f"{self._where} is damaged: it has no attempt")
+        live = attempts[-1].status == RUNNING and self._has_heartbeat()
+        return [
+            replace(one, status=DEAD) if one.status == RUNNING and not (live and one is attempts[-1]) else one
+            for one in attempts
+        ]
+
+    def all_checkpoints(self) -> list[Checkpoint]:
+        """Their paths are those on the machine that wrote them."""
+        stored = self._run("milepost.folder", "milepost.checkpoints")["milepost"]
+        folder = RunFolder(Path(stored["folder"]))
+        positions = (Position(one["attempt"], one["step"]) for one in stored["checkpoints"])
+        return [Checkpoint(*position, folder.checkpoint_path(position)) for position in positions]
+
+    def pinned(self) -> set[Position]:
+        return {Position(**one) for one in self._run("milepost.pins")["milepost"].get("pins", ())}
+
+    def all_artifacts(self) -> list[Artifact]:
+        records = self._records({"kind": "artifact"})
+        return [Artifact.from_record(record_in(one, self._where), self._where) for one in records]
+
+    def artifacts(self) -> list[Artifact]:
+        promised = sum(attempt.artifact_count for attempt in self.attempts())
+        listed = self.all_artifacts()
+        if len(listed) < promised:
+            warnings.warn(f"{self._where} lists {len(listed)} of {promised} artifacts", DamageWarning, stacklevel=2)
+        return lineage.branch_artifacts(self.branch(), listed)
+
+    def read_artifact(self, artifact: Artifact) -> bytes:
+        """If it was added again in its step, the new content."""
+        where = {"kind": "artifact", "attempt": artifact.attempt}
+        stored = [one for one in self._records({**where, "file": artifact.file}) if one["file_id"]]
+        for document in reversed(stored or self._records(where)):
+            version = Artifact.from_record(record_in(document, self._where), self._where)
+            if version.slot == artifact.slot:
+                return self._read_file(document["file_id"], version.digest, f"artifact {artifact.name!r}")
+        raise DamageError(f"artifact {artifact.name!r} of {self._where} is missing")
+
+    def sources_archive(self, attempt: AttemptRecord) -> bytes:
+        return zip_code({name: self._read_source(name, digest) for name, digest in attempt.code.get("sources", ())})
+
+    def read_source(self, attempt: AttemptRecord, name: str) -> bytes | None:
+        try:
+            return self._read_source(name, dict(attempt.code["sources"])[name])
+        except DamageError as error:
+            warnings.warn(str(error), DamageWarning, stacklevel=2)
+            return None
+
+    def _read_source(self, name: str, digest: str) -> bytes:
+        return self._read_file(schema.derived_id("source", name, digest), digest, f"the source file {name!r}")
+
+    def _read_file(self, file_id: object, digest: str, what: str) -> bytes:
+        with explained(self._runs.address):
+            try:
+                with GridFSBucket(self._database).open_download_stream(file_id) as file:
+                    content = file.read()
+            except (NoFile, CorruptGridFile):
+                raise DamageError(f"{what} of {self._where} is missing or cut short") from None
+        if md5_of(content) != digest:
+            raise DamageError(f"{what} of {self._where} is damaged: it fails its checksum")
+        return content
+
+    def journals(self) -> list[JournalId]:
+        found = self._find(schema.JOURNALS, {"run": self._uid}, {"names": False})
+        return sorted(JournalId(one["attempt"], one["side"]) for one in found)
+
+    def names_in(self, journal: JournalId) -> list[str]:
+        found = self._find(schema.JOURNALS, schema.journal_key(self._uid, journal))
+        return found[0]["names"] if found else []
+
+    def points_in(self, journal: JournalId, name: str) -> Points:
+        key = schema.journal_key(self._uid, journal)
+        before = self._find(schema.JOURNALS, key, {"names": False})
+        if not before:
+            return concatenate([])
+        where = f"the journal of attempt {journal.attempt} of {self._where}"
+        if before[0]["damaged"]:
+            warnings.warn(f"{where} lacks points that its folder had lost", DamageWarning, stacklevel=2)
+        for _ in range(_READ_TRIES):
+            chunks = self._find(schema.CHUNKS, {**key, "name": name, "block": {"$lte": before[0]["block"]}})
+            # A writer that replaces small chunks by a large one could have made the query miss both.
+            if before == (before := self._find(schema.JOURNALS, key, {"names": False})):
+                if not all(map(schema.is_intact, chunks)):
+                    warnings.warn(f"{where} is damaged: points of {name!r} are left out", DamageWarning, stacklevel=2)
+                return schema.assemble(chunks)
+        raise MilepostError(f"{self._where} is being synced faster than it can be read. Try again in a moment.")
+
+    def blocks(self, journal: JournalId) -> list[Block]:
+        return schema.assemble_blocks(self._find(schema.CHUNKS, schema.journal_key(self._uid, journal)))
+
+    def fetch_checkpoint(self, checkpoint: Checkpoint) -> bool:
+        return False  # MongoDB holds no weights.
+
+    def step(self) -> int:
+        return int(self._run("milepost.step")["milepost"]["step"])
+
+    def _has_heartbeat(self) -> bool:
+        heartbeat = self._run("heartbeat")["heartbeat"].replace(tzinfo=UTC)
+        return bool(time.time() - heartbeat.timestamp() <= DEAD_AFTER_SECONDS)
+
+    def _run(self, *fields: str) -> Document:
+        with explained(self._runs.address):
+            found = self._database.runs.find_one({"milepost.uid": self._uid}, [*fields, "milepost.format"])
+        if found is None:
+            raise NotFoundError(f"{self._where} has been deleted")
+        schema.check_format(found["milepost"], self._where)
+        return found
+
+    def _records(self, where: Document) -> list[Document]:
+        found = self._find(schema.RECORDS, {"run": self._uid, **where})
+        return sorted(found, key=lambda one: (one["attempt"], one["index"]))
+
+    def _find(self, collection: str, where: Document, projection: Document | None = None) -> list[Document]:
+        with explained(self._runs.address):
+            found = list(self._database[collection].find(where, projection))
+        for document in found:
+            schema.check_format(document, self._where)
+        return found

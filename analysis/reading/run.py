@@ -1,0 +1,167 @@
+"""One run as a reader sees it, wherever it is stored."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from milepost.analysis.reading.axes import place_points, place_steps
+from milepost.analysis.reading.curves import Curve
+from milepost.core.errors import NotFoundError, suggest
+from milepost.core.store import lineage
+from milepost.core.store.journal.blocks import Floats, Integers
+from milepost.core.store.records import AttemptRecord, Checkpoint, Parent, Position
+from milepost.core.store.source import RunSource
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Artifacts(Mapping[str, bytes]):
+    """A run's artifacts by name. Content is read when it is asked for."""
+
+    def __init__(self, source: RunSource) -> None:
+        self._source = source
+        self._records = {record.name: record for record in source.artifacts() if record.kind == "artifact"}
+
+    def __getitem__(self, name: str) -> bytes:
+        if name not in self._records:
+            hint = suggest(str(name), self._records)
+            raise NotFoundError(f"run {self._source.name!r} has no artifact {name!r}.{hint}")
+        return self._source.read_artifact(self._records[name])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._records
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._records)
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def __repr__(self) -> str:
+        return f"Artifacts({list(self)})"
+
+
+class Run:
+    """A run's branch: its attempts joined, without abandoned tails. Each access shows the run as it is now."""
+
+    def __init__(self, source: RunSource) -> None:
+        self._source = source
+
+    def __repr__(self) -> str:
+        return f"Run({self.name!r})"
+
+    @property
+    def name(self) -> str:
+        return self._source.name
+
+    @property
+    def experiment(self) -> str:
+        return self._source.manifest().experiment
+
+    @property
+    def parent(self) -> Parent | None:
+        """Where a fork branched off."""
+        return self._source.manifest().parent
+
+    @property
+    def inputs(self) -> dict[str, dict[str, str]]:
+        """The source and digest of each checkpoint that the run was made from, by role, such as `teacher`."""
+        return self._source.manifest().inputs
+
+    @property
+    def attempts(self) -> list[AttemptRecord]:
+        """Oldest first."""
+        return self._source.attempts()
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The newest attempt's."""
+        return self.attempts[-1].config
+
+    @property
+    def tags(self) -> list[str]:
+        return tags_in(self.config)
+
+    @property
+    def status(self) -> str:
+        """RUNNING, COMPLETED, INTERRUPTED, FAILED or DEAD. A stock Sacred run can also be QUEUED."""
+        return self.attempts[-1].status
+
+    @property
+    def result(self) -> Any:
+        return self.attempts[-1].result
+
+    @property
+    def step(self) -> int:
+        """How far the newest attempt has got."""
+        return self._source.step()
+
+    @property
+    def checkpoints(self) -> list[Checkpoint]:
+        """Oldest first."""
+        return self._source.checkpoints()
+
+    @property
+    def artifacts(self) -> Mapping[str, bytes]:
+        return Artifacts(self._source)
+
+    @property
+    def metrics(self) -> list[str]:
+        return self._source.metric_names()
+
+    def curve(self, name: str, x: str = "step", max_points: int | None = None) -> Curve:
+        """Every point of a metric, unless `max_points` thins it. It is empty if all of them lie in abandoned tails.
+
+        `x` is "step", "images" (seen so far) or "time" (seconds of training, without downtime and abandoned work).
+        """
+        points = self._source.curve(name)
+        if not len(points.steps):
+            self._require_metric(name)
+        curve = Curve(name, points.drawn_at, points.values, points.times, place_points(self._source, points, x), x)
+        return curve.thin(max_points)
+
+    def tails(self, name: str, x: str = "step", max_points: int | None = None) -> list[Curve]:
+        """What attempts logged beyond where the branch left them, oldest first. Each curve has its `attempt`."""
+        source = self._source
+        attempts, journals = source.attempts(), source.journals()
+        kept = {segment.attempt: segment.last for segment in lineage.branch(attempts)}
+        tails = []
+        for number in (attempt.number for attempt in attempts[:-1]):
+            beyond = [lineage.Segment(number, kept.get(number, -1) + 1, lineage.OPEN_END)]
+            pieces = lineage.branch_journals(beyond, journals)
+            points = lineage.join((source.points_in(journal, name), segment) for journal, segment in pieces)
+            if len(points.steps):
+                places = place_points(source, points, x, Position(number, lineage.OPEN_END))
+                tails.append(Curve(name, points.drawn_at, points.values, points.times, places, x, number))
+        if not tails:
+            self._require_metric(name)
+        return [tail.thin(max_points) for tail in tails]
+
+    def to_x(self, steps: ArrayLike, x: str) -> Integers | Floats:
+        """Where steps of the branch lie on an axis. Time is interpolated between the steps that logged something."""
+        return place_steps(self._source, steps, x)
+
+    def _require_metric(self, name: str) -> None:
+        known = {found for journal in self._source.journals() for found in self._source.names_in(journal)}
+        if name not in known:
+            raise NotFoundError(f"run {self.name!r} has no metric {name!r}.{suggest(str(name), known)}")
+
+    def frame(self, metrics: str | Iterable[str] | None = None) -> "pd.DataFrame":
+        """A row per step and a column per metric. Of several points at one step, the last is taken."""
+        import pandas as pd
+
+        names = self.metrics if metrics is None else [metrics] if isinstance(metrics, str) else metrics
+        columns = {}
+        for curve in map(self.curve, names):
+            column = pd.Series(curve.values, index=curve.steps)
+            columns[curve.name] = column[~column.index.duplicated(keep="last")]
+        frame = pd.DataFrame(columns).sort_index()
+        return frame.set_axis(pd.Index(frame.index, dtype=np.int64, name="step"))
+
+
+def tags_in(config: Mapping[str, Any]) -> list[str]:
+    tags = config.get("tags")
+    return [str(tag) for tag in tags] if isinstance(tags, list) else []

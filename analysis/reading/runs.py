@@ -1,0 +1,219 @@
+"""Finding runs by name, in a folder or in MongoDB."""
+
+import os
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import ItemsView, Iterator, Mapping, ValuesView
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from milepost.analysis.reading.bands import Band, band
+from milepost.analysis.reading.run import Run
+from milepost.analysis.reading.selection import Selection, Words, words
+from milepost.analysis.reading.stock.file_storage import StockFolderRun
+from milepost.analysis.reading.summary import FIELDS, summarize, warn_unreadable
+from milepost.analysis.reading.tables import curves_of, differing_keys, rows_of, tidy_frame
+from milepost.core.errors import NotFoundError, UsageError, suggest
+from milepost.core.store.files import StrPath
+from milepost.core.store.folder import RunFolder, is_stock_folder, resolve_root, run_names
+from milepost.core.store.history.packed_run import PackedRun
+from milepost.core.store.plain_data.plain import flatten
+from milepost.core.store.plain_data.redaction import redact
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Runs(Mapping[str, Run]):
+    """Runs by name. Each access looks again, so runs that start later are seen."""
+
+    location: str  # Without credentials.
+
+    @abstractmethod
+    def _current(self) -> dict[str, Run]: ...
+
+    @abstractmethod
+    def __getitem__(self, key: str | int) -> Run: ...
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._current())
+
+    def __len__(self) -> int:
+        return len(self._current())
+
+    # Mapping's own views would list the runs again for every name.
+    def items(self) -> ItemsView[str, Run]:
+        return self._current().items()
+
+    def values(self) -> ValuesView[Run]:
+        return self._current().values()
+
+    def __repr__(self) -> str:
+        return f"Runs({self.location!r})"
+
+    def select(
+        self, name: Words = None, *, tag: Words = None, status: Words = None, config: Mapping[str, Any] | None = None
+    ) -> "Runs":
+        """The runs that match one of the names or globs, have all the tags, one of the statuses and all the values."""
+        values = {key: [value] for key, value in flatten(config or {}).items()}
+        selection = Selection(words(name), words(tag), tuple(map(str.upper, words(status))), values)
+        runs = self._current()
+        selection.check_names(runs, self.location)
+        selection.check_keys(summarize(*item) for item in runs.items())
+        return _SelectedRuns(self, selection)
+
+    def table(self, columns: Words = None, *, sort: Words = None) -> "pd.DataFrame":
+        """A row per run, under its name. By default: what `milepost ls` shows and the config keys that differ.
+
+        A column can be a config key, or a metric with `:last`, `:min` or `:max`. `sort="-step"` descends.
+        """
+        import pandas as pd
+
+        summaries = [summarize(*item) for item in self.items()]
+        for summary in summaries:
+            if summary.error:
+                warn_unreadable(summary.name, summary.error)
+        shown = list(dict.fromkeys(["name", *(words(columns) or [*FIELDS, *differing_keys(summaries)])]))
+        table = pd.DataFrame(rows_of(summaries, shown, words(sort)), columns=shown).set_index("name")
+        if "created" in table:
+            table["created"] = pd.to_datetime(table["created"].astype(float), unit="s", utc=True, errors="coerce")
+        return table
+
+    def frame(
+        self,
+        metrics: Words = None,
+        x: str = "step",
+        *,
+        smooth: float = 0,
+        max_points: int | None = None,
+        tails: bool = False,
+    ) -> "pd.DataFrame":
+        """A row per point: run, metric, step, value, time. A metric is a name, a group (`loss`) or a glob.
+
+        `x` adds the column `images` or `seconds`. `tails` adds `tail`: 0 on the branch, else the attempt's number.
+        """
+        curves = curves_of(self._current(), words(metrics), x=x, smooth=smooth, max_points=max_points, tails=tails)
+        return tidy_frame(curves, x, tails=tails)
+
+    def band(self, metric: str, x: str = "step", *, smooth: float = 0) -> Band:
+        """The mean and spread of a metric over the runs that have it. Each run is smoothed first."""
+        curves = [curve for _, curve in curves_of(self._current(), [metric], x=x, smooth=smooth)]
+        if len(names := sorted({curve.name for curve in curves})) > 1:
+            raise UsageError(f"a band is of one metric, but {metric!r} matches {', '.join(names)}")
+        return band(curves)
+
+    def _unknown(self, key: object) -> NoReturn:
+        raise NotFoundError(f"there is no run {key!r} in {self.location}.{suggest(str(key), self)}")
+
+
+class _SelectedRuns(Runs):
+    def __init__(self, runs: Runs, selection: Selection) -> None:
+        self._runs, self._selection = runs, selection
+        self.location = f"a selection from {runs.location}"
+
+    def _current(self) -> dict[str, Run]:
+        return {name: run for name, run in self._runs.items() if self._takes(name, run)}
+
+    def __getitem__(self, key: str | int) -> Run:
+        run = self._runs[key]
+        return run if self._takes(str(key), run) or self._takes(run.name, run) else self._unknown(key)
+
+    def _takes(self, name: str, run: Run) -> bool:
+        if not self._selection.takes_name(name):
+            return False
+        if not self._selection.reads_records:
+            return True
+        summary = summarize(name, run)
+        taken = self._selection.takes(summary)
+        if summary.error and not taken:
+            warn_unreadable(name, summary.error)
+        return taken
+
+
+class FolderRuns(Runs):
+    """The runs under a root, or the one run whose folder this is. The folder need not exist yet."""
+
+    def __init__(self, path: Path) -> None:
+        if path.exists() and not path.is_dir():
+            raise UsageError(f"{path} is a file, not a folder of runs")
+        self.path = Path(os.path.abspath(path))
+        self.location = str(path)
+
+    def _current(self) -> dict[str, Run]:
+        if (folder := RunFolder(self.path)).exists():
+            return {folder.name: run_in(self.path)}
+        return {name: run_in(self.path / name) for name in run_names(self.path)}
+
+    def __getitem__(self, key: str | int) -> Run:
+        folder = RunFolder(self.path)
+        if not folder.exists():
+            folder = RunFolder(self.path / str(key))
+        # Comparing the names also turns away keys that are paths.
+        return run_in(folder.path) if folder.name == str(key) and folder.exists() else self._unknown(key)
+
+
+class MirroredRuns(Runs):
+    """The runs in a database. Any can be named `name#id` or by its id, and those that share a name must be."""
+
+    def __init__(self, url: str) -> None:
+        from milepost.analysis.reading.mongo import MongoRuns
+        from milepost.observers.outlets.mongo.address import parse_address
+
+        address = parse_address(url)
+        self._database = MongoRuns(address)
+        self.location = str(address)
+
+    def _current(self) -> dict[str, Run]:
+        sources = self._database.sources()
+        uses = Counter(source.name for source in sources)
+        return {one.name if uses[one.name] == 1 else f"{one.name}#{one.id}": Run(one) for one in sources}
+
+    def __getitem__(self, key: str | int) -> Run:
+        sources = self._database.sources()
+        found = [source for source in sources if source.name == key]
+        found = found or [source for source in sources if str(key) in (f"{source.name}#{source.id}", str(source.id))]
+        if len(found) > 1:
+            choices = ", ".join(repr(f"{source.name}#{source.id}") for source in found)
+            raise NotFoundError(f"{len(found)} runs in {self.location} are named {key!r}. Choose one of {choices}")
+        return Run(found[0]) if found else self._unknown(key)
+
+
+class ExportedRun(Run, Runs):  # type: ignore[misc]  # `frame` is the single run's.
+    """The one run in an exported file. It can be looked up by name, like any other, or be read directly."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(PackedRun(path))
+        self.location = str(path)
+
+    def _current(self) -> dict[str, Run]:
+        return {self.name: Run(self._source)}
+
+    def __getitem__(self, key: str | int) -> Run:
+        return Run(self._source) if str(key) == self.name else self._unknown(key)
+
+
+def run_in(path: Path) -> Run:
+    """The run in this folder, whether Milepost or Sacred's `FileStorageObserver` wrote it."""
+    return Run(StockFolderRun(path) if is_stock_folder(path) else RunFolder(path))
+
+
+def runs_at(root: StrPath | None = None) -> Runs:
+    """As `open_runs`, but a folder that does not exist simply has no runs."""
+    text = root or os.environ.get("MILEPOST_ROOT")
+    if isinstance(text, str) and ":" in text and not os.path.exists(text):
+        from milepost.observers.outlets.mongo.address import is_mongo_url
+
+        if is_mongo_url(text):
+            return MirroredRuns(text)
+        if "://" in text:
+            raise UsageError(f"cannot read runs from {redact(text)}: give a folder or a mongodb:// URL")
+    path = resolve_root(root)
+    return ExportedRun(path) if path.suffix.lower() == ".h5" and path.is_file() else FolderRuns(path)
+
+
+def open_runs(root: StrPath | None = None) -> Runs:
+    """The runs in a root folder (by default `MILEPOST_ROOT`, else ./runs), one run's folder or a MongoDB URL."""
+    runs = runs_at(root)
+    if isinstance(runs, FolderRuns) and not runs.path.exists():
+        raise NotFoundError(f"there is no folder {runs.location}. Give the root of the runs, or set MILEPOST_ROOT")
+    return runs

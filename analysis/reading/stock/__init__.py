@@ -1,0 +1,1 @@
+"""Runs that stock Sacred recorded."""

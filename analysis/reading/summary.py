@@ -1,0 +1,165 @@
+"""What there is to say about a run: briefly for a list, and in full."""
+
+import dataclasses
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from milepost.analysis.reading.run import Run, tags_in
+from milepost.core.errors import DamageWarning, MilepostError, UsageError
+from milepost.core.store.folder import RunFolder
+from milepost.core.store.plain_data.plain import flatten
+from milepost.core.store.plain_data.redaction import redact_data
+from milepost.core.store.records import AttemptRecord, JournalId, Retention
+from milepost.core.store.retention import ranked, scores_of
+
+UNREADABLE = "UNREADABLE"
+FIELDS = ("name", "status", "step", "result", "experiment", "created", "attempts", "tags", "parent", "error")
+
+# All but the first two come of valid JSON of the wrong shape.
+DAMAGE = (MilepostError, OSError, AttributeError, LookupError, TypeError, ValueError)
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A row of the runs table. An UNREADABLE run has only its name and the `error`."""
+
+    name: str
+    run: Run
+    status: str
+    step: int | None = None
+    result: Any = None
+    experiment: str | None = None
+    created: float | None = None
+    attempts: int | None = None
+    tags: tuple[str, ...] = ()
+    parent: str | None = None
+    error: str | None = None
+    config: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def leaves(self) -> dict[str, Any]:
+        return flatten(redact_data(self.config))  # Format 1 let more secrets through.
+
+
+def summarize(name: str, run: Run) -> Summary:
+    """Never fails on account of the run's files, so that one damaged run does not hide the others."""
+    try:
+        manifest, (newest, attempts) = run._source.manifest(), run._source.newest_attempt()
+        return Summary(
+            name,
+            run,
+            newest.status,
+            step=_reached(run, newest),
+            result=newest.result,
+            experiment=manifest.experiment,
+            created=float(manifest.created),
+            attempts=attempts,
+            tags=tuple(tags_in(newest.config)),
+            parent=f"{manifest.parent.name}@{manifest.parent.step}" if manifest.parent else None,
+            config=newest.config,
+        )
+    except DAMAGE as error:
+        return Summary(name, run, UNREADABLE, error=damage_reason(error))
+
+
+@contextmanager
+def passing_over_damage(name: str) -> Iterator[None]:
+    """Leave a run that cannot be read out of work on many runs, with a warning."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except DAMAGE as error:
+        warn_unreadable(name, damage_reason(error))
+
+
+def _reached(run: Run, newest: AttemptRecord) -> int:
+    if isinstance(run._source, RunFolder):
+        return run._source.step_of(newest, quick=True)
+    return run.step if newest.step is None else newest.step
+
+
+def warn_unreadable(name: str, reason: str) -> None:
+    warnings.warn(f"cannot read run {name!r}: {reason}", DamageWarning, stacklevel=2)
+
+
+def damage_reason(error: Exception) -> str:
+    return str(error) if isinstance(error, MilepostError | OSError) else f"its records are damaged: {error!r}"
+
+
+def describe(run: Run) -> dict[str, Any]:
+    """Everything but the curves themselves, as plain data."""
+    manifest, attempts = run._source.manifest(), run.attempts
+    newest, step = attempts[-1], run.step
+    return {
+        "name": run.name,
+        "experiment": manifest.experiment,
+        "status": newest.status,
+        "step": step,
+        "result": newest.result,
+        "created": manifest.created,
+        "tags": tags_in(newest.config),
+        "parent": dataclasses.asdict(manifest.parent) if manifest.parent else None,
+        "inputs": manifest.inputs,
+        "attempts": [_describe_attempt(one, step if one is newest else last_step(run, one)) for one in attempts],
+        "checkpoints": _describe_checkpoints(run, Retention(**newest.retention)),
+        "best_metric": newest.retention.get("best_metric"),
+        "artifacts": list(run.artifacts),
+        "metrics": {
+            curve.name: {"last": float(curve.values[-1]), "step": int(curve.steps[-1]), "points": len(curve)}
+            for curve in map(run.curve, run.metrics)
+            if len(curve)
+        },
+        "config": redact_data(newest.config),
+    }
+
+
+def last_step(run: Run, attempt: AttemptRecord) -> int:
+    """An attempt that was killed never said where it stopped, so its points and checkpoints tell."""
+    if attempt.step is not None:
+        return attempt.step
+    source, journal = run._source, JournalId(attempt.number)
+    if isinstance(source, RunFolder):
+        return source.step_of(attempt)
+    names = source.names_in(journal) if journal in source.journals() else []
+    logged = [int(source.points_in(journal, name).steps.max(initial=0)) for name in names]
+    saved = [checkpoint.step for checkpoint in source.all_checkpoints() if checkpoint.attempt == attempt.number]
+    return max([attempt.base.step if attempt.base else 0, *logged, *saved])
+
+
+def _describe_checkpoints(run: Run, policy: Retention) -> list[dict[str, Any]]:
+    checkpoints, pinned = run.checkpoints, run._source.pinned()
+    scores = scores_of(run._source, policy.best_metric, checkpoints)
+    best = ranked(checkpoints, scores, policy.best_mode)[:1]
+    return [
+        {
+            "step": one.step,
+            "attempt": one.attempt,
+            "path": str(one.path),
+            "pinned": one.position in pinned,
+            "best": one in best,
+            "score": scores.get(one.step),
+        }
+        for one in checkpoints
+    ]
+
+
+def _describe_attempt(attempt: AttemptRecord, step: int) -> dict[str, Any]:
+    return {
+        "number": attempt.number,
+        "status": attempt.status,
+        "from_step": attempt.base.step if attempt.base else 0,
+        "to_step": step,
+        "started": attempt.started,
+        "stopped": attempt.stopped,
+        "host": attempt.host.get("hostname"),
+        "exact": attempt.exact,
+        "inexact": attempt.inexact,
+        "strategies": attempt.strategies,
+        "inherited_from": attempt.inherited_from,
+        "fail_trace": attempt.fail_trace,
+    }

@@ -1,0 +1,145 @@
+"""Tables over many runs: a row per run, or a row per point."""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from milepost.analysis.reading.axes import X_COLUMNS, check_axis
+from milepost.analysis.reading.curves import Curve, check_weight
+from milepost.analysis.reading.metrics import matching
+from milepost.analysis.reading.run import Run
+from milepost.analysis.reading.selection import suggest_key
+from milepost.analysis.reading.summary import FIELDS, Summary, passing_over_damage
+from milepost.core.errors import NotFoundError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_Guard = Callable[[str], AbstractContextManager[object]]
+
+_STATISTICS: dict[str, Callable[[np.ndarray], Any]] = {
+    "last": lambda values: values[-1],
+    "min": np.fmin.reduce,
+    "max": np.fmax.reduce,
+}
+_CONFIG = "config."
+
+
+def rows_of(runs: Sequence[Summary], columns: Iterable[str], sort: Sequence[str] = ()) -> list[dict[str, Any]]:
+    """A row per run, oldest first unless `sort` names columns; `-column` descends. What a run lacks is None.
+
+    A column is one of `FIELDS`, else a config key, else `METRIC`, `METRIC:last`, `METRIC:min` or `METRIC:max`.
+    """
+    shown = list(dict.fromkeys(columns))
+    needed = dict.fromkeys([*shown, *(key.removeprefix("-") for key in sort)])
+    runs = sorted(runs, key=lambda run: run.created or 0)
+    cells = {column: _column(runs, column) for column in needed}
+    order = list(range(len(runs)))
+    for key in reversed(sort):
+        order = _sorted(order, cells[key.removeprefix("-")], descending=key.startswith("-"))
+    return [{column: cells[column][index] for column in shown} for index in order]
+
+
+def differing_keys(runs: Sequence[Summary]) -> list[str]:
+    """The columns of the config keys in which these runs differ."""
+    configs = [run.leaves for run in runs if not run.error]
+    keys = sorted({key for config in configs for key in config} - {"name", "tags"})
+    differing = [key for key in keys if len({json.dumps(config.get(key)) for config in configs}) > 1]
+    return [_CONFIG + key if key in FIELDS else key for key in differing]
+
+
+def _column(runs: Sequence[Summary], column: str) -> list[Any]:
+    if column in FIELDS:
+        return [getattr(run, column) for run in runs]
+    for key in (column, column.removeprefix(_CONFIG)):
+        if any(key in run.leaves for run in runs):
+            return [run.leaves.get(key) for run in runs]
+    metric, colon, statistic = column.rpartition(":")
+    if not colon or statistic not in _STATISTICS:
+        metric, statistic = column, "last"
+    cells: list[Any] = [None] * len(runs)
+    for index, run in enumerate(runs):
+        with passing_over_damage(run.name):
+            if not run.error and len(values := run.run._source.curve(metric).values):
+                cells[index] = float(_STATISTICS[statistic](values))
+    if all(cell is None for cell in cells) and (readable := [run for run in runs if not run.error]):
+        known = {*FIELDS, *(key for run in readable for key in run.leaves)}
+        known.update(*_metric_names({run.name: run.run for run in readable}).values())
+        if metric not in known:
+            raise NotFoundError(
+                f"{column!r} is no column, config key or metric of these runs.{suggest_key(metric, known)} "
+                "A metric can be followed by :last, :min or :max."
+            )
+    return cells
+
+
+def _sorted(order: list[int], cells: list[Any], *, descending: bool) -> list[int]:
+    """Numbers sort as numbers, and runs without a value come last either way."""
+
+    def rank(index: int) -> tuple[bool, Any]:
+        cell = cells[index]
+        return (False, cell) if isinstance(cell, int | float) else (True, str(cell))
+
+    blank = [cell is None or (isinstance(cell, float) and math.isnan(cell)) for cell in cells]
+    filled = sorted((index for index in order if not blank[index]), key=rank, reverse=descending)
+    return filled + [index for index in order if blank[index]]
+
+
+def _metric_names(runs: Mapping[str, Run], guard: _Guard = passing_over_damage) -> dict[str, list[str]]:
+    names = {}
+    for name, run in runs.items():
+        with guard(name):
+            names[name] = run.metrics
+    return names
+
+
+def curves_of(
+    runs: Mapping[str, Run],
+    patterns: Sequence[str],
+    *,
+    x: str = "step",
+    smooth: float = 0,
+    max_points: int | None = None,
+    tails: bool = False,
+    strict: bool = False,
+) -> list[tuple[str, Curve]]:
+    """Each run's name with its curves of the metrics that the patterns pick, or of all. Tails follow their curve.
+
+    A run that cannot be read is left out with a warning, unless `strict`.
+    """
+    check_axis(x)
+    check_weight(smooth)
+    guard: _Guard = nullcontext if strict else passing_over_damage
+    names = _metric_names(runs, guard)
+    known = sorted(set().union(*names.values()))
+    metrics = matching(known, patterns) if patterns and names else known
+    found = []
+    for name, own in names.items():
+        with guard(name):
+            curves = []
+            for metric in (metric for metric in metrics if metric in own):
+                pieces = [runs[name].curve(metric, x), *(runs[name].tails(metric, x) if tails else ())]
+                curves += [(name, curve.smooth(smooth).thin(max_points)) for curve in pieces]
+            found += curves
+    return found
+
+
+def tidy_frame(curves: Sequence[tuple[str, Curve]], x: str, *, tails: bool) -> "pd.DataFrame":
+    import pandas as pd
+
+    def joined(field: str, dtype: type) -> np.ndarray:
+        return np.concatenate([np.empty(0, dtype), *(getattr(curve, field) for _, curve in curves)])
+
+    lengths = [len(curve) for _, curve in curves]
+    labels = {"run": [name for name, _ in curves], "metric": [curve.name for _, curve in curves]}
+    columns: dict[str, Any] = {key: pd.Categorical(names).repeat(lengths) for key, names in labels.items()}
+    columns |= {"step": joined("steps", np.int64), "value": joined("values", float), "time": joined("times", float)}
+    if x != "step":
+        columns[X_COLUMNS[x]] = joined("x", np.int64)
+    if tails:
+        columns["tail"] = np.repeat(np.array([curve.attempt or 0 for _, curve in curves], np.int64), lengths)
+    return pd.DataFrame(columns)

@@ -1,0 +1,1 @@
+"""Samples, scores and post-hoc EMAs from stored weights."""

@@ -1,0 +1,117 @@
+"""Scoring checkpoints as their run's validation does, and attaching the scores to the run."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from milepost.analysis.scoring.sampling import generator_with, sampled_meta
+from milepost.core.checkpoint.decode import checkpoint_keys, load_checkpoint
+from milepost.core.checkpoint.weights import module_paths, read_weights
+from milepost.core.data.sources import load_dataset
+from milepost.core.errors import UsageError
+from milepost.core.methods.generative import GenerativeMethod
+from milepost.core.run.batches.batches import Batches
+from milepost.core.store.folder import RunFolder
+from milepost.core.store.records import JournalId
+from milepost.core.store.references import home_of
+from milepost.core.store.side_journals import attach_new
+from milepost.observers.quality import QualityScorer, fd_name
+from milepost.observers.samples import SampleQualityCallback, configured_scorer, draw_samples
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What to do otherwise than the run's validation. None keeps the run's own."""
+
+    weights: str | None = None
+    steps: int | None = None
+    n: int | None = None
+    seed: int | None = None
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """`folder` is the run that has the scores now; a file that is none of a run's checkpoints has none."""
+
+    path: Path
+    folder: RunFolder | None
+    step: int
+    weights: str
+    scores: dict[str, float]
+
+
+class Evaluator:
+    """Keeps each data set's scorer, since making one may cost more than a score."""
+
+    def __init__(self, features: str | None = None) -> None:
+        self._features = features  # None keeps each run's own.
+        self._datasets: dict[tuple[Any, ...], Any] = {}
+        self._scorers: dict[tuple[Any, ...], QualityScorer] = {}
+
+    def evaluate(self, path: Path, asked: Settings) -> Evaluation:
+        """Score a checkpoint. If it is one of a run's, the scores are attached at its step and branch."""
+        meta = sampled_meta(path)
+        config, home = meta["config"], home_of(path)
+        if home is not None and "dataloader_train" in config:  # The data may have moved since this checkpoint.
+            config = {**config, "dataloader_train": home[0].attempts()[-1].config["dataloader_train"]}
+        own, modules = _own_scorer(config), module_paths(path)
+        usual = next((name for name in (own.ema_name, "net") if name in modules), "ema")
+        weights = asked.weights or usual
+        method = generator_with(meta, weights, read_weights(path, weights))
+        trained = load_checkpoint(path, only=("data",)) if "data" in checkpoint_keys(path) else {}
+        trained_on = trained.get("fingerprint")
+        self._check_data(path, trained, self._dataset(method, config, trained_on))
+        default = Settings(usual, own.steps, own.num_samples, own.seed)
+        undescribed = configured_scorer(config) is None
+        if home is not None and undescribed and fd_name(None) in home[0].names_in(JournalId(home[1].attempt)):
+            # A callback that the config does not describe made the run's points, with settings that nobody knows.
+            default, asked = dataclasses.replace(default, n=None), dataclasses.replace(asked, n=asked.n or default.n)
+        suffix = _suffix(asked, default)
+        scores = {name + suffix: value for name, value in self.score(method, config, asked, trained_on).items()}
+        if home is not None:
+            attach_new(*home, scores)
+        return Evaluation(path, home[0] if home else None, meta["step"], weights, scores)
+
+    def score(
+        self, method: GenerativeMethod, config: Mapping[str, Any], asked: Settings, trained_on: str | None = None
+    ) -> dict[str, float]:
+        """The scores of `method.net`, against the data of the run that has this config."""
+        own, dataset = _own_scorer(config), self._dataset(method, config, trained_on)
+        features = own.features if self._features is None else self._features
+        key = id(dataset), own.num_real, features
+        if key not in self._scorers:
+            self._scorers[key] = QualityScorer(dataset, own.num_real, features, method.device)
+        seed = own.seed if asked.seed is None else asked.seed
+        n, steps = asked.n or own.num_samples, asked.steps or own.steps
+        images, labels = draw_samples(method, method.net, n, seed, steps, own.batch_size)
+        return self._scorers[key](images, labels if method.net.num_classes else None)
+
+    def _dataset(self, method: GenerativeMethod, config: Mapping[str, Any], trained_on: str | None) -> Any:
+        key = config.get("dataloader_train", {}).get("path"), method.net.image_shape, trained_on
+        if key[0] is None and method.config.net.type == "diffusers":
+            raise UsageError("this run has no dataloader_train.path, so there are no real images to score against")
+        if key not in self._datasets:
+            self._datasets[key] = load_dataset(*key)
+        return self._datasets[key]
+
+    def _check_data(self, path: Path, trained: Mapping[str, Any], dataset: Any) -> None:
+        """`Trainer.run` takes any data set, whatever the config says."""
+        named = Batches(dataset, 1).state_dict()
+        for key in ("length", "fingerprint"):
+            if key in trained and trained[key] != named.get(key):
+                raise UsageError(
+                    f"cannot score {path}: it was trained on other data than its dataloader_train.path names now. "
+                    f"The {key} was {trained[key]}, and is {named.get(key)}"
+                )
+
+
+def _own_scorer(config: Mapping[str, Any]) -> SampleQualityCallback:
+    return configured_scorer(config) or SampleQualityCallback()
+
+
+def _suffix(asked: Settings, default: Settings) -> str:
+    """What sets these scores apart from the run's own, as in `_net_steps4`."""
+    changed = {key: value for key, value in vars(asked).items() if value not in (None, getattr(default, key))}
+    return "".join(f"_{value}" if key == "weights" else f"_{key}{value}" for key, value in changed.items())

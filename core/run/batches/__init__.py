@@ -1,0 +1,1 @@
+"""Batches that resume at any position."""

@@ -1,0 +1,175 @@
+"""An endless, shuffled stream of batches that resumes at any position."""
+
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, IterableDataset, TensorDataset, default_collate
+from torch.utils.data._utils.pin_memory import pin_memory as pinned
+
+from milepost.core.errors import StateError, UsageError, require_whole
+from milepost.core.ranks.group import place
+from milepost.core.rng import derive_seed, private_rng
+from milepost.core.run.batches.workers import Workers
+
+_Request = tuple[int, list[int]]  # The position of a batch in the stream, and the indices of its samples.
+_AUGMENTATION = 1  # Sets the seeds of batches apart from those of epochs.
+# `index_select` has no kernel for a vector of some others, such as the uint16 in which tokens are often kept.
+_SELECTABLE = {
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+}
+
+
+class Batches:
+    """Full batches from a map-style dataset, for ever, collated as `DataLoader` does.
+
+    The stream is one permutation of the dataset after another, so the order of samples depends on the seed alone.
+    Random augmentations depend on the seed and on the batch's position, whatever the number of workers.
+    Under torchrun the ranks take turns, so that together they read the stream of one process.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int,
+        seed: int = 0,
+        num_workers: int = 0,
+        *,
+        shuffle: bool = True,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+    ) -> None:
+        if isinstance(dataset, IterableDataset) or not all(hasattr(dataset, m) for m in ("__len__", "__getitem__")):
+            raise UsageError(
+                f"Batches needs a map-style dataset, with __len__ and __getitem__, to resume without rereading. "
+                f"{type(dataset).__name__} is not one."
+            )
+        self._length = len(dataset)
+        if not self._length:
+            raise UsageError(f"Batches needs at least one sample, but the {type(dataset).__name__} is empty.")
+        self.dataset = dataset
+        self.batch_size = require_whole("Batches: batch_size", batch_size, least=1)
+        self.seed = require_whole("Batches: seed", seed, least=0)
+        self.num_workers = require_whole("Batches: num_workers", num_workers, least=0)
+        self.shuffle = bool(shuffle)
+        self._pin = pin_memory and torch.cuda.is_available()
+        self._loader = _BatchLoader(dataset, collate_fn or default_collate, self.seed)
+        self._position = 0
+        self._rank, self._world_size = place()
+        self._requests: Iterator[_Request] | None = None
+        self._workers: Workers | None = None
+
+    @property
+    def position(self) -> int:
+        """The number of samples handed out, on all ranks together."""
+        return self._position
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            batch = self._load()
+        except BaseException:
+            self.close()  # The failed batch was not handed out, so the next call starts from it again.
+            raise
+        self._position += self.batch_size * self._world_size
+        return batch
+
+    def close(self) -> None:
+        """End the workers. They start again if another batch is asked for."""
+        workers, self._workers, self._requests = self._workers, None, None
+        if workers is not None:
+            workers.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {"position": self._position, "seed": self.seed, "shuffle": self.shuffle, "length": self._length}
+        fingerprint = getattr(self.dataset, "fingerprint", None)
+        if fingerprint is not None:
+            state["fingerprint"] = fingerprint() if callable(fingerprint) else fingerprint
+        return state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Continue the same stream at the saved position, with any batch size and number of workers."""
+        position, now = state_dict.get("position"), self.state_dict()
+        if not isinstance(position, int | np.integer) or position < 0:
+            raise StateError(f"this is not a state of Batches: its position is {position!r}")
+        changes = [
+            f"{key} was {state_dict.get(key)!r} and is now {now.get(key)!r}"
+            for key in ("seed", "shuffle", "length", "fingerprint")
+            if state_dict.get(key) != now.get(key)
+        ]
+        if changes:
+            raise StateError(
+                f"the saved position belongs to another stream of data: {'; '.join(changes)}. "
+                "Use the same dataset and seed, or start a new run."
+            )
+        self.close()
+        self._position = int(position)
+
+    def _load(self) -> Any:
+        if self._requests is None:
+            requests = _requests(self._length, self.batch_size, self.seed, self.shuffle, self._position)
+            self._requests = islice(requests, self._rank, None, self._world_size)
+            if self.num_workers:
+                self._workers = Workers(self._loader, self._requests, self.num_workers, self._pin)
+        if self._workers is not None:
+            return next(self._workers)
+        batch = self._loader[next(self._requests)]
+        return pinned(batch) if self._pin else batch
+
+
+class _BatchLoader(Dataset[Any]):
+    """Turns a request into a batch, the same in any process."""
+
+    def __init__(self, dataset: Any, collate: Callable[[Any], Any], seed: int) -> None:
+        self.dataset = dataset
+        self.collate = collate
+        self.seed = seed
+
+    def __getitem__(self, request: _Request) -> Any:
+        position, indices = request
+        if self.collate is default_collate and (batch := _selected(self.dataset, indices)) is not None:
+            return batch
+        with private_rng(derive_seed(self.seed, position, _AUGMENTATION), cuda=False):
+            try:
+                fetch = getattr(self.dataset, "__getitems__", None)
+                return self.collate(fetch(indices) if fetch else [self.dataset[index] for index in indices])
+            except StopIteration as error:
+                raise RuntimeError("the dataset raised StopIteration, which would end a loop silently") from error
+
+
+def _selected(dataset: Any, indices: list[int]) -> Any:
+    """The collated batch in one go, if the data set only holds tensors and so draws no random numbers. Else None."""
+    if "_collated_rows" in vars(type(dataset)):  # Here and below, not a subclass, which may augment.
+        return dataset._collated_rows(torch.from_numpy(np.array(indices)))
+    if type(dataset) is TensorDataset and all(map(_is_plain, dataset.tensors)):
+        rows = torch.from_numpy(np.array(indices))
+        return [tensor.index_select(0, rows) for tensor in dataset.tensors]
+    return None
+
+
+def _is_plain(tensor: Any) -> bool:
+    dense = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout is torch.strided
+    return dense and tensor.is_contiguous() and tensor.dtype in _SELECTABLE
+
+
+def _requests(length: int, batch_size: int, seed: int, shuffle: bool, position: int) -> Iterator[_Request]:
+    epoch, offset = divmod(position, length)
+    indices: list[int] = []
+    # NumPy promises that the streams of RandomState never change, and makes no such promise for Generator.
+    shuffler = np.random.RandomState()
+    while True:
+        shuffler.seed(derive_seed(seed, epoch))
+        order = shuffler.permutation(length) if shuffle else np.arange(length)
+        while offset < length:
+            part = order[offset : offset + batch_size - len(indices)]
+            indices += part.tolist()
+            offset += len(part)
+            if len(indices) == batch_size:
+                yield position, indices
+                position, indices = position + batch_size, []
+        epoch, offset = epoch + 1, 0

@@ -1,0 +1,1 @@
+"""From a launch to an attempt: the run's name, its lock, and where it continues."""

@@ -1,0 +1,1 @@
+"""The recorder: where an attempt's points and artifacts go."""

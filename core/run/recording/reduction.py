@@ -1,0 +1,70 @@
+"""Several logged values on their way to becoming one point."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from milepost.core.errors import UsageError
+from milepost.core.run.recording.values import Scalar
+
+REDUCTIONS = ("mean", "sum", "min", "max", "last")
+
+
+def reduction_name(metric: str, reduce_fx: Any) -> str:
+    """The name of a reduction given as text or, as in Lightning, as `torch.max` and the like."""
+    name = reduce_fx.lower() if isinstance(reduce_fx, str) else getattr(reduce_fx, "__name__", None)
+    if name == "avg":
+        return "mean"
+    if name not in REDUCTIONS:
+        raise UsageError(f"cannot log {metric!r} with reduce_fx={reduce_fx!r}: use one of {', '.join(REDUCTIONS)}")
+    return str(name)
+
+
+class Reduction:
+    """A running reduction in float64. Values that are on a GPU stay there."""
+
+    __slots__ = ("kind", "value", "weight")
+
+    def __init__(self, kind: str, value: Scalar, weight: float) -> None:
+        self.kind, self.value, self.weight = kind, value, weight
+
+    def add(self, value: Scalar, weight: float) -> None:
+        old, total = self.value, self.weight + weight
+        if self.kind == "mean":
+            if not self.weight:  # An empty batch's mean is NaN, and must count for nothing.
+                self.value = value
+            # A value that repeats, such as a learning rate, must come out with the same bits.
+            elif weight and not (isinstance(old, float) and isinstance(value, float) and old == value):
+                self.value = (old * self.weight + value * weight) / total
+        elif self.kind == "sum":
+            self.value = old + value
+        elif self.kind == "last":
+            self.value = value
+        else:
+            self.value = _extreme(self.kind, old, value)
+        self.weight = total
+
+
+def _extreme(kind: str, one: Scalar, other: Scalar) -> Scalar:
+    """The minimum or maximum; NaN if either is, where Python's would depend on the order."""
+    if isinstance(one, torch.Tensor):
+        return one.clamp(**{"max" if kind == "min" else "min": other})  # type: ignore[arg-type]
+    if isinstance(other, torch.Tensor):
+        return _extreme(kind, other, one)
+    if math.isnan(one) or math.isnan(other):
+        return math.nan
+    return min(one, other) if kind == "min" else max(one, other)
+
+
+def merged(parts: Iterable[Mapping[str, Reduction]]) -> dict[str, Reduction]:
+    """Each name reduced over the parts that have it, in their order."""
+    total: dict[str, Reduction] = {}
+    for part in parts:
+        for name, one in part.items():
+            if name in total:
+                total[name].add(one.value, one.weight)
+            else:
+                total[name] = Reduction(one.kind, one.value, one.weight)
+    return total

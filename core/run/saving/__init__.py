@@ -1,0 +1,1 @@
+"""An attempt's checkpoints: copying, writing, restoring and pruning them."""

@@ -1,0 +1,64 @@
+"""Finding and loading the checkpoint that an attempt starts from."""
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from milepost.core.checkpoint.decode import StoredState
+from milepost.core.checkpoint.encode import KeyPath
+from milepost.core.checkpoint.state import copied_paths, sharded_places
+from milepost.core.errors import DamageError, notice
+from milepost.core.ranks.group import Ranks
+from milepost.core.store.checkpoints.checkpoint_file import read_meta
+from milepost.core.store.records import Checkpoint, Position
+
+
+class Origin(NamedTuple):
+    position: Position
+    path: Path
+    meta: dict[str, Any]
+    state: dict[Any, Any]
+
+
+class Start(NamedTuple):
+    """The checkpoints that an attempt may start from, oldest first. One that was `chosen` has no substitute."""
+
+    checkpoints: Sequence[Checkpoint]
+    chosen: bool = False
+    inherited: Collection[int] = ()  # The attempts that a fork has from its parent.
+
+
+def load_start(run: str, start: Start, state: Mapping[Any, Any], ranks: Ranks, closing: ExitStack) -> Origin:
+    """This rank's share of the newest checkpoint that is intact and has finite parameters. Others are named.
+
+    All of it is verified now, but weights stay in the file until they are restored. `closing` ends the loaded state.
+    """
+    places = sharded_places(state)  # This may be collective, so it comes before all that can fail on one rank alone.
+    for checkpoint in reversed(start.checkpoints):
+        try:
+            if start.chosen or ranks.once(partial(read_meta, checkpoint.path)).get("finite"):
+                return ranks.each(partial(_load, checkpoint, state, places, ranks.rank, closing))
+            notice(f"warning: passing over {checkpoint.path}: its parameters are not finite")
+        except DamageError as error:
+            if start.chosen:
+                raise
+            notice(f"warning: passing over a damaged checkpoint: {error}")
+    raise DamageError(
+        f"run {run!r} has no good checkpoint left to continue from. "
+        "Restore one from a backup, or start afresh under another name."
+    )
+
+
+def _load(
+    checkpoint: Checkpoint, state: Mapping[Any, Any], places: Mapping[KeyPath, Tensor], rank: int, closing: ExitStack
+) -> Origin:
+    position, path, meta = checkpoint.position, checkpoint.path, read_meta(checkpoint.path)
+    if meta.get("attempt") != position.attempt or meta.get("step") != position.step:
+        raise DamageError(f"{path} holds step {meta.get('step')} of attempt {meta.get('attempt')}, against its name")
+    saved = StoredState(path, closing, rank).load(places=places, deferred=copied_paths(state))
+    closing.callback(saved.clear)
+    return Origin(position, path, meta, saved)

@@ -1,0 +1,67 @@
+"""Applying retention after each save, at a cost that does not grow with the run's length."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from milepost.core.errors import DamageError, notice
+from milepost.core.store import lineage
+from milepost.core.store.folder import RunFolder
+from milepost.core.store.records import AttemptRecord, Checkpoint, JournalId, Position, Retention
+from milepost.core.store.retention import (
+    autosaves_of,
+    expendable,
+    is_finite,
+    remove_checkpoints,
+    scores_in,
+    scores_of,
+    unjudged,
+)
+
+
+class Pruner:
+    """Serves one attempt, on the saver's thread."""
+
+    def __init__(self, path: Path, policy: Retention) -> None:
+        self._folder, self._policy = RunFolder(path), policy
+        self._scores: dict[int, float] = {}
+        self._unjudged: set[Position] = set()
+        self._journals: list[JournalId] = []
+        self._since = 0  # The newest checkpoint's step, which may still get points.
+        self._has_pruned = False
+        self._has_met_damage = False
+
+    def prune(self, attempt: AttemptRecord) -> None:
+        folder, policy = self._folder, self._policy
+        if policy.keep_last is None and not attempt.autosaves:
+            return
+        try:
+            attempts = folder.attempts()
+        except DamageError as error:  # Training can go on without an old record, but nobody can tell the branch.
+            if not self._has_met_damage:
+                notice(f"warning: no checkpoint is pruned, since {error}")
+            self._has_met_damage = True
+            return
+        checkpoints = lineage.branch_checkpoints(lineage.branch(attempts), folder.all_checkpoints())
+        if policy.best_metric is not None:
+            self._update_scores(policy.best_metric, attempt.number, checkpoints)
+        spared = folder.pinned() | self._unjudged
+        unprotected = expendable(checkpoints, policy, self._scores, spared, is_finite, autosaves_of(attempts))
+        if unprotected:
+            if policy.best_metric and not (self._has_pruned or self._scores):
+                notice(
+                    f"warning: {policy.best_metric!r} has no point at a checkpoint's step so far, "
+                    "so none is kept as the best"
+                )
+            self._has_pruned = True
+            remove_checkpoints(folder, unprotected)
+
+    def _update_scores(self, metric: str, attempt: int, checkpoints: Sequence[Checkpoint]) -> None:
+        """The whole curve is read only at first, when `eval` has attached scores, or if points choose their steps."""
+        journals = self._folder.journals()
+        recent = self._folder.reader(JournalId(attempt)).points(metric, since=self._since)
+        if journals == self._journals and recent.at is None:
+            self._scores.update(scores_in(recent, [one for one in checkpoints if one.step >= self._since]))
+        else:
+            self._scores = scores_of(self._folder, metric, checkpoints)
+            self._unjudged = unjudged(self._folder, self._policy, checkpoints, self._scores)
+        self._journals, self._since = journals, checkpoints[-1].step

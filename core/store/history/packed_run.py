@@ -1,0 +1,178 @@
+"""Reading the run that an exported checkpoint carries beside its state (docs/formats.md)."""
+
+import json
+import os
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple, NotRequired, TypedDict
+
+import numpy as np
+
+from milepost.core.errors import DamageError, DamageWarning, NewerFormatError, UsageError
+from milepost.core.store.checkpoints.checkpoint_file import open_checkpoint
+from milepost.core.store.field_types import check_fields
+from milepost.core.store.files import StrPath
+from milepost.core.store.journal.blocks import Block, Group, Points, concatenate
+from milepost.core.store.journal.journal_writer import BLOCK_BYTES, BLOCK_ROWS
+from milepost.core.store.names import check_stored_name
+from milepost.core.store.records import Artifact, AttemptRecord, Checkpoint, JournalId, Manifest, Position
+from milepost.core.store.source import RunSource
+
+PACK_FORMAT = 2
+RECORD_NAME = "/run/record"
+
+
+class Columns(NamedTuple):
+    """The numbers of the arrays that hold one metric of one journal."""
+
+    steps: int
+    values: int
+    times: int
+    at: int | None
+
+
+class _Journal(TypedDict):
+    attempt: int
+    side: str
+    metrics: dict[str, Columns]
+
+
+class _Record(TypedDict):
+    name: str
+    fork_config: dict[str, Any]
+    journals: list[_Journal]
+    files: dict[str, int]
+    damage: NotRequired[list[str]]  # Format 1 kept here what attempts now have as `holes`.
+
+
+class _Meta(TypedDict):
+    attempt: int
+    step: int
+
+
+def is_packed(path: StrPath) -> bool:
+    """Whether this checkpoint carries its run."""
+    if not os.path.isfile(path):
+        return False
+    with open_checkpoint(path) as file:
+        return any(record["name"] == RECORD_NAME for record in file.arrays[-1:])
+
+
+class PackedRun(RunSource):
+    """A run's branch up to one checkpoint, which is this file."""
+
+    def __init__(self, path: StrPath) -> None:
+        self.path = Path(os.path.abspath(path))
+        if not is_packed(path):
+            raise UsageError(
+                f"{os.fspath(path)} is a checkpoint without curves. Name its run, or pack one with its curves: "
+                "milepost export RUN x.h5"
+            )
+        with open_checkpoint(self.path) as file:
+            self._index = file.index
+            record = json.loads(self._read(len(file.index) - 1, np.uint8).tobytes())
+            if record["format"] > PACK_FORMAT:
+                raise NewerFormatError(f"the run in {self.path}", record["format"], PACK_FORMAT)
+            check_fields(record, _Record, self.path)
+            check_fields(file.meta, _Meta, self.path)
+            self.position = Position(file.meta["attempt"], file.meta["step"])
+            self.fork_config: dict[str, Any] = record["fork_config"]
+            self._name: str = record["name"]
+            self._manifest = Manifest.from_record(record["manifest"], self.path)
+            self._attempts = [AttemptRecord.from_record(one, self.path) for one in record["attempts"]]
+            self._journals = {
+                JournalId(one["attempt"], one["side"]): {name: Columns(*at) for name, at in one["metrics"].items()}
+                for one in record["journals"]
+            }
+            self._artifacts = [Artifact.from_record(one, self.path) for one in record["artifacts"]]
+            self._files: dict[str, int] = record["files"]
+            self._check_content()
+            if record.get("damage"):
+                self._attempts[-1] = replace(self._attempts[-1], holes=record["damage"])
+        for message in (hole for attempt in self._attempts for hole in attempt.holes):
+            warnings.warn(f"{self.path} was packed from a damaged run: {message}", DamageWarning, stacklevel=2)
+
+    def _check_content(self) -> None:
+        arrays = [*self._files.values()]
+        for journal, metrics in self._journals.items():
+            check_stored_name(journal.side, self.path)
+            arrays += [number for columns in metrics.values() for number in columns if number is not None]
+        if (
+            self._attempts[-1].number != self.position.attempt
+            or any(artifact.file not in self._files for artifact in self._artifacts)
+            or any(number >= len(self._index) for number in arrays)
+        ):
+            raise DamageError(f"{self.path} is damaged: its records do not fit its content")
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    def manifest(self) -> Manifest:
+        return self._manifest
+
+    def attempts(self) -> list[AttemptRecord]:
+        return list(self._attempts)
+
+    def step(self) -> int:
+        return self.position.step
+
+    def all_checkpoints(self) -> list[Checkpoint]:
+        return [Checkpoint(*self.position, self.path)]
+
+    def all_artifacts(self) -> list[Artifact]:
+        return list(self._artifacts)
+
+    def read_artifact(self, artifact: Artifact) -> bytes:
+        return self._read(self._files[artifact.file], np.uint8).tobytes()
+
+    def sources_archive(self, attempt: AttemptRecord) -> bytes | None:
+        number = self._files.get(f"sources/{attempt.code.get('digest')}.zip")
+        return None if number is None else self._read(number, np.uint8).tobytes()
+
+    def journals(self) -> list[JournalId]:
+        return list(self._journals)
+
+    def names_in(self, journal: JournalId) -> list[str]:
+        return list(self._journals.get(journal, ()))
+
+    def points_in(self, journal: JournalId, name: str) -> Points:
+        columns = self._journals.get(journal, {}).get(name)
+        return concatenate([]) if columns is None else self._points([columns])[0]
+
+    def blocks(self, journal: JournalId) -> Iterator[Block]:
+        """The journal's points in blocks of the usual size, in the order of their last steps."""
+        metrics, together = self._journals[journal], defaultdict(list)
+        for name, columns in metrics.items():
+            together[columns.steps, columns.times, columns.at].append(name)
+        groups = []
+        for names in together.values():
+            whole = self._points([metrics[name] for name in names])
+            rows = max(1, min(BLOCK_ROWS, BLOCK_BYTES // (8 * len(names))))
+            for start in range(0, len(whole[0].steps), rows):
+                parts = [points.take(slice(start, start + rows)) for points in whole]
+                values = np.stack([part.values for part in parts])
+                groups.append(Group(tuple(names), parts[0].steps, parts[0].times, parts[0].at, values))
+        for number, group in enumerate(sorted(groups, key=lambda group: int(group.steps[-1]))):
+            yield Block(number, len(group.steps), (group,), sealed=True)
+
+    def _points(self, metrics: list[Columns]) -> list[Points]:
+        """Metrics that share their steps and times."""
+        shared = metrics[0]
+        steps, times = self._read(shared.steps, np.int64), self._read(shared.times, np.float64)
+        at = None if shared.at is None else self._read(shared.at, np.int64)
+        found = [Points(steps, self._read(columns.values, np.float64), times, at) for columns in metrics]
+        if any(column is not None and len(column) != len(steps) for points in found for column in points):
+            raise DamageError(f"{self.path} is damaged: the columns of a metric differ in length")
+        return found
+
+    def _read(self, number: int, dtype: type[np.generic]) -> np.ndarray:
+        data = np.empty(self._index[number].size, np.uint8)
+        with open_checkpoint(self.path) as file:
+            if file.index != self._index:
+                raise UsageError(f"{self.path} has been replaced since it was opened. Open it again")
+            file.read_array(number, data.data)
+            return data.view(dtype)

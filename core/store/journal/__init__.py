@@ -1,0 +1,1 @@
+"""The journal: the files that hold an attempt's points."""

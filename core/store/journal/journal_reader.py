@@ -1,0 +1,298 @@
+"""Reading a journal, also while it is being written."""
+
+import math
+import os
+import re
+import struct
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+from io import FileIO
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from xxhash import xxh3_64_intdigest as checksum
+
+from milepost.core.errors import DamageWarning, NewerFormatError
+from milepost.core.store.journal import blocks
+from milepost.core.store.journal.blocks import EXPLICIT, JOURNAL_FORMAT, Block, Group, GroupEntry, Points
+from milepost.core.store.journal.rows import HEAD_BYTES, Head, Rows, decode_head, last_step_in
+
+SEALED_NAME = "journal.sealed"
+OPEN_NAME = "journal.open"
+MAX_OPEN_BYTES = 128 * 2**20
+_SEARCH_BYTES = 2**20
+
+
+class _BlockEntry(NamedTuple):
+    number: int
+    rows: int
+    groups: list[GroupEntry]
+
+
+class JournalReader:
+    """The journal in `folder`, as of the last `refresh`, which reads only what is new.
+
+    Damaged parts are left out, listed in `damage` and reported with a `DamageWarning`. So is the lack of rows
+    that were `promised`: a journal that has lost its end looks like one that a kill has torn.
+    """
+
+    def __init__(self, folder: Path, *, warn: bool = True, promised: int = 0) -> None:
+        self.sealed_path, self.open_path = folder / SEALED_NAME, folder / OPEN_NAME
+        self.damage: list[str] = []
+        self.lost_from = math.inf  # The damage that has been found spares all steps before this one.
+        self.promised = promised
+        self.head: Head | None = None
+        self._warn = warn
+        self._entries: list[_BlockEntry] = []
+        self._names: dict[str, object] = {}
+        self._scanned = 0
+        self._open_block: Block | None = None
+        self._reset_open_block()
+        self.refresh()
+
+    def refresh(self) -> None:
+        # The open block comes first: its head says how much of the sealed file is committed.
+        problem = self._read_open_block()
+        if self.head is None or self.head.sealed_bytes > self._scanned:
+            try:
+                with FileIO(self.sealed_path) as file:
+                    self._scan(file)
+            except FileNotFoundError:
+                self._report(self.sealed_path, "it is missing", 0)
+        if problem is not None:
+            self._open_is_whole = False
+            self._open_block = None
+        elif not self.damage and self.rows < self.promised:
+            problem = f"the journal has {self.rows} rows, but a checkpoint covers {self.promised}"
+        if problem is not None:
+            intact = self._rows.gaps[0] if self._rows.gaps else len(self._rows)
+            self._report(self.open_path, problem, self._rows.moment_of(intact - 1)[0] if intact else self._sealed_until)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._names | dict.fromkeys(self._rows.names))
+
+    @property
+    def rows(self) -> int:
+        """The number of calls to `log` that it holds."""
+        return sum(entry.rows for entry in self._entries) + len(self._rows)
+
+    @property
+    def last_step(self) -> int | None:
+        if self._rows:
+            return self._rows.last_step
+        return self._sealed_until if self._entries else None
+
+    @property
+    def _sealed_until(self) -> int:
+        return max((group.last for entry in self._entries[-1:] for group in entry.groups), default=0)
+
+    @property
+    def intact_from(self) -> tuple[int, float] | None:
+        """The step and time of the first open row that follows all lost frames, if frames are lost and one does."""
+        gaps = self._rows.gaps
+        return self._rows.moment_of(gaps[-1]) if gaps and gaps[-1] < len(self._rows) else None
+
+    def names_in_block(self, number: int) -> set[str]:
+        """Of a sealed block, with those whose points are damaged."""
+        groups = (group for entry in self._entries if entry.number == number for group in entry.groups)
+        return {name for group in groups for name in group.columns}
+
+    @property
+    def open_block(self) -> Block:
+        if self._open_block is None:
+            number = self.head.blocks if self.head else len(self._entries)
+            self._open_block = replace(self._rows.to_block(number, sealed=False), whole=self._open_is_whole)
+        return self._open_block
+
+    def points(self, name: str, since: int = 0) -> Points:
+        """One metric's intact points, but for blocks that end before step `since`. No other metric is read."""
+        groups = (group for entry in self._entries for group in entry.groups if group.last >= since)
+        entries = [group for group in groups if name in group.columns]
+        recent = self._rows.points(name)
+        size = sum(entry.length for entry in entries) + len(recent.steps)
+        at = np.empty(size, np.int64) if recent.at is not None or any(entry.has_at for entry in entries) else None
+        # One allocation, since fresh pages cost more than reading into them, and malloc reuses a single block.
+        steps, values, times = np.empty((3, size))
+        points = Points(steps.view(np.int64), values, times, at)
+        filled = 0
+        if entries:
+            with FileIO(self.sealed_path) as file:
+                for entry in entries:
+                    part = points.take(slice(filled, filled + entry.length))
+                    index = entry.times_index + 1 + entry.columns[name]
+                    if self._read_axes(file, entry, part) and self._read_array(file, entry, index, part.values):
+                        filled += entry.length
+        end = filled + len(recent.steps)
+        for column, rest in zip(points, (*recent[:3], recent.drawn_at), strict=True):
+            if column is not None:
+                column[filled:end] = rest
+        return points.take(slice(end))
+
+    def blocks(self, start: int = 0) -> Iterator[Block]:
+        """The blocks from number `start` on, one in memory at a time. The last is the open one, maybe empty."""
+        for entry in [entry for entry in self._entries if entry.number >= start]:
+            with FileIO(self.sealed_path) as file:
+                groups = [group for found in entry.groups if (group := self._read_group(file, found))]
+            whole = sum(len(group.names) for group in groups) == sum(len(found.columns) for found in entry.groups)
+            yield Block(entry.number, entry.rows, tuple(groups), sealed=True, whole=whole)
+        if self.open_block.number >= start:
+            yield self.open_block
+
+    def _reset_open_block(self) -> None:
+        self._rows = Rows({})
+        self._open_offset = HEAD_BYTES
+        self._open_is_whole = True
+        self._open_block = None
+
+    def _read_open_block(self) -> str | None:
+        """Returns what is wrong with its file, if anything is."""
+        try:
+            with FileIO(self.open_path) as file:
+                head = decode_head(file.read(HEAD_BYTES))
+                if head != self.head:
+                    self.head = head
+                    self._reset_open_block()
+                if head is None:
+                    return "it does not start with an intact journal head"
+                if head.format > JOURNAL_FORMAT:
+                    raise NewerFormatError(self.open_path, head.format, JOURNAL_FORMAT)
+                size = os.fstat(file.fileno()).st_size
+                file.seek(self._open_offset)
+                data = file.read(max(min(size, MAX_OPEN_BYTES) - self._open_offset, 0))
+        except FileNotFoundError:
+            return "it is missing"
+        end = self._rows.add_frames(data)
+        if end:
+            self._open_offset += end
+            self._open_block = None
+        if size > MAX_OPEN_BYTES:
+            return f"it is larger than {MAX_OPEN_BYTES >> 20} MiB"
+        return "a frame fails its checksum" if self._rows.gaps else None
+
+    def _scan(self, file: FileIO) -> None:
+        size = os.fstat(file.fileno()).st_size
+        committed = self.head.sealed_bytes if self.head else size
+        end = min(size, committed)
+        while self._scanned < end:
+            try:
+                self._scanned = self._index_block(file, self._scanned, end)
+            except (ValueError, TypeError, RecursionError, struct.error):
+                start, self._scanned = self._scanned, _find_block(file, self._scanned + 1, end)
+                if self._scanned < end or size >= committed:  # Else it is the block that the cut goes through.
+                    self._report(self.sealed_path, f"the block at byte {start} is unreadable", self._sealed_until)
+        if size < committed:
+            self._report(self.sealed_path, f"it is cut short, at {size} of {committed} bytes", self._sealed_until)
+
+    def _index_block(self, file: FileIO, offset: int, end: int) -> int:
+        file.seek(offset)
+        data = file.read(1024)
+        if not blocks.is_intact(data, blocks.HEADER.size):
+            raise ValueError
+        _, version, number, rows, directory_bytes, body_bytes, expected = blocks.HEADER.unpack_from(data)
+        if version > JOURNAL_FORMAT:
+            raise NewerFormatError(self.sealed_path, version, JOURNAL_FORMAT)
+        body = offset + blocks.HEADER_BYTES + directory_bytes
+        if body + body_bytes > end or directory_bytes > blocks.MAX_DIRECTORY_BYTES:
+            raise ValueError
+        directory = data[blocks.HEADER_BYTES : blocks.HEADER_BYTES + directory_bytes]
+        directory += file.read(directory_bytes - len(directory)) if len(directory) < directory_bytes else b""
+        if checksum(directory) != expected:
+            raise ValueError
+        groups, block_end = blocks.decode_directory(directory, body)
+        if block_end != body + body_bytes:
+            raise ValueError
+        self._entries.append(_BlockEntry(number, rows, groups))
+        for group in groups:
+            self._names.update(group.columns)
+        return block_end
+
+    def _read_group(self, file: FileIO, entry: GroupEntry) -> Group | None:
+        at = np.empty(entry.length, np.int64) if entry.has_at else None
+        axes = Points(np.empty(entry.length, np.int64), np.empty(0), np.empty(entry.length), at)
+        if not self._read_axes(file, entry, axes):
+            return None
+        columns, names = np.empty((len(entry.columns), entry.length)), list[str]()
+        for name, index in entry.columns.items():
+            if self._read_array(file, entry, entry.times_index + 1 + index, columns[len(names)]):
+                names.append(name)
+        return Group(tuple(names), axes.steps, axes.times, at, columns[: len(names)])
+
+    def _read_axes(self, file: FileIO, entry: GroupEntry, into: Points) -> bool:
+        if entry.stride != EXPLICIT:
+            np.add(_ramp(entry.length, entry.stride), entry.first, out=into.steps)
+        elif not self._read_array(file, entry, 0, into.steps):
+            return False
+        if into.at is not None:
+            into.at[:] = into.steps
+            if entry.has_at and not self._read_array(file, entry, entry.times_index - 1, into.at):
+                return False
+        return self._read_array(file, entry, entry.times_index, into.times)
+
+    def _read_array(self, file: FileIO, entry: GroupEntry, index: int, into: np.ndarray) -> bool:
+        file.seek(entry.offset + 8 * entry.length * index)
+        if file.readinto(data := into.data) == into.nbytes and checksum(data) == entry.checksums[index]:
+            return True
+        self._report(
+            self.sealed_path, f"points of steps {entry.first} to {entry.last} fail their checksum", entry.first
+        )
+        return False
+
+    def _report(self, path: Path, problem: str, lost_from: int) -> None:
+        self.lost_from = min(self.lost_from, lost_from)
+        message = f"{path} is damaged: {problem}"
+        if message not in self.damage:
+            self.damage.append(message)
+            if self._warn:
+                warnings.warn(f"{message}. The points there are left out.", DamageWarning, stacklevel=2)
+
+
+def glance_at_last_step(folder: Path) -> int | None:
+    """A reader's `last_step` without decoding every open row, or None where it takes a reader to tell."""
+    try:
+        with open(folder / OPEN_NAME, "rb") as file:
+            return last_step_in(file.read()) if os.fstat(file.fileno()).st_size <= MAX_OPEN_BYTES else None
+    except FileNotFoundError:
+        return None
+
+
+@lru_cache(maxsize=16)
+def _ramp(length: int, stride: int) -> np.ndarray:
+    # Nearly every block has the same one, and adding to it saves a pass over the steps.
+    return np.arange(length) * stride
+
+
+def _find_block(file: FileIO, offset: int, end: int) -> int:
+    """Where the next block may start, so that one bad block does not hide those after it."""
+    while offset < end:
+        file.seek(offset)
+        data = file.read(_SEARCH_BYTES + blocks.HEADER_BYTES)
+        for start in (match.start() for match in re.finditer(blocks.MAGIC, data)):
+            if blocks.is_intact(data[start : start + blocks.HEADER_BYTES], blocks.HEADER.size):
+                return min(offset + start, end)
+        offset += _SEARCH_BYTES
+    return end
+
+
+class JournalFollower:
+    """Hands out each point of a growing journal once."""
+
+    def __init__(self, folder: Path) -> None:
+        self._reader = JournalReader(folder)
+        self._block = 0
+        self._seen: dict[str, int] = {}
+
+    def poll(self) -> Iterator[dict[str, Points]]:
+        """The points that are new since the last call, at most a block at a time."""
+        self._reader.refresh()
+        for block in self._reader.blocks(self._block):
+            seen = self._seen if block.number == self._block else {}
+            points = dict(block.points())
+            self._block = block.number + block.sealed
+            self._seen = {} if block.sealed else {name: len(part.steps) for name, part in points.items()}
+            new = {name: part.take(slice(seen.get(name, 0), None)) for name, part in points.items()}
+            if new := {name: part for name, part in new.items() if len(part.steps)}:
+                yield new

@@ -1,0 +1,1 @@
+"""Turning users' values into JSON data that holds no secret."""

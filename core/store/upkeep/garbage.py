@@ -1,0 +1,45 @@
+"""What a run can do without, for `milepost gc`."""
+
+import dataclasses
+from pathlib import Path
+from typing import NamedTuple
+
+from milepost.core.store.checkpoints.checkpoint_file import verify_checkpoint
+from milepost.core.store.checkpoints.holding import remove_unless_held
+from milepost.core.store.files import size_of
+from milepost.core.store.folder import RunFolder
+from milepost.core.store.records import Retention
+from milepost.core.store.retention import expendable_in, is_finite
+
+
+class Garbage(NamedTuple):
+    path: Path
+    size: int
+    reason: str
+
+
+def find_garbage(folder: RunFolder, keep_last: int | None = None, *, abandoned: bool = False) -> list[Garbage]:
+    """By the run's own retention, with `keep_last` in place of its own if given. The run must not be live."""
+    policy = Retention(**folder.attempts()[-1].retention)
+    if keep_last is not None:
+        policy = dataclasses.replace(policy, keep_last=keep_last)
+    found = [(checkpoint.path, "not retained") for checkpoint in expendable_in(folder, policy)]
+    if abandoned:
+        kept = {checkpoint.position for checkpoint in folder.checkpoints()} | folder.pinned()
+        found += [(one.path, "abandoned") for one in folder.all_checkpoints() if one.position not in kept]
+    found += [(path, "unfinished") for path in sorted((folder.path / "checkpoints").glob(".*.tmp"))]
+    return [Garbage(path, size_of(path), reason) for path, reason in found]
+
+
+def check_resumable(folder: RunFolder) -> None:
+    """Raise if the newest checkpoint, or the newest with finite parameters, is damaged: a resume needs older ones."""
+    checkpoints = folder.checkpoints()
+    finite = next(filter(is_finite, reversed(checkpoints)), None)
+    for checkpoint in checkpoints:
+        if checkpoint in (finite, checkpoints[-1]):
+            verify_checkpoint(checkpoint.path)
+
+
+def remove_garbage(garbage: list[Garbage]) -> list[Garbage]:
+    """Returns what is gone: not a checkpoint that another process is reading."""
+    return [item for item in garbage if remove_unless_held(item.path)]

@@ -1,0 +1,58 @@
+"""The stages of consistency tuning, which bring the two noise levels of its loss ever closer."""
+
+from fractions import Fraction
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from milepost.core.training.config import Float, PositiveFloat, PositiveInt
+from milepost.core.training.hooks.callback import Callback
+from milepost.core.training.hooks.settings import checked, global_batch
+
+
+class CTScheduleCallback(Callback):
+    """Sets `model.ratio` to min(1 − q^−(stage+1), `ratio_limit`), with a new stage every `kimg_per_stage`·1000 images.
+
+    What is set after step n is used by step n+1, and is logged there. `batch_size` stands in when there is no config.
+    """
+
+    @checked
+    def __init__(
+        self,
+        q: Annotated[Float, Field(gt=1)] = 2.0,
+        ratio_limit: Annotated[Float, Field(gt=0, le=1)] = 0.999,
+        kimg_per_stage: PositiveFloat = 12500,
+        batch_size: PositiveInt = 1,
+    ) -> None:
+        self.q = q
+        self.ratio_limit = ratio_limit
+        self.kimg_per_stage = kimg_per_stage
+        self.batch_size = batch_size
+        self.stage = 0
+        self._images = 0
+        # The decimal as it was written: in floats 1000 * 16.1 exceeds 16100, and a stage would start a step late.
+        self._images_per_stage = 1000 * Fraction(str(kimg_per_stage))
+
+    @property
+    def ratio(self) -> float:
+        exponent = min(self.stage + 1, 2**64)  # Beyond this the power is 0 for any q, and the int may not fit a float.
+        return min(1 - self.q**-exponent, self.ratio_limit)
+
+    def on_train_begin(self, model: Any, iteration: int = 0) -> None:
+        self._advance(model, iteration)
+
+    def on_training_step_begin(self, model: Any, iteration: int = 0) -> None:
+        self.log("ct_schedule/stage", self.stage)
+        self.log("ct_schedule/ratio", self.ratio)
+        self.log("ct_schedule/kimg", self._images / 1000)
+
+    def on_training_step_end(
+        self, model: Any, data_batch: Any = None, output_batch: Any = None, loss_dict: Any = None, iteration: int = 0
+    ) -> None:
+        self._advance(model, iteration)
+
+    def _advance(self, model: Any, iteration: int) -> None:
+        n = int(iteration + getattr(model, "resume_iter", 0))
+        self._images = n * global_batch(self.config, self.batch_size)
+        self.stage = self._images // self._images_per_stage
+        model.ratio = self.ratio

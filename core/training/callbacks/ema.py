@@ -1,0 +1,142 @@
+"""An exponential moving average of the network's weights."""
+
+import copy
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+from torch import nn
+
+from milepost.core.checkpoint.wrappers import unwrap
+from milepost.core.errors import StateError, UsageError
+from milepost.core.training.callbacks.roles import claim, release
+from milepost.core.training.callbacks.weight_pairs import WeightPairs
+from milepost.core.training.config import Count, Float, NonNegativeFloat, PositiveFloat, PositiveInt
+from milepost.core.training.hooks.callback import Callback
+from milepost.core.training.hooks.settings import checked, global_batch
+
+
+def power_beta(n: int, gamma: float) -> float:
+    """The power profile of Karras et al. 2024."""
+    return (1 - 1 / n) ** (gamma + 1) if n > 0 else 0.0
+
+
+def halflife_beta(n: int, batch: int, halflife_kimg: float, rampup_ratio: float | None) -> float:
+    """A half-life in images, held to `rampup_ratio` of the images seen so far."""
+    halflife = 1000 * halflife_kimg
+    if rampup_ratio is not None:
+        halflife = min(halflife, n * batch * rampup_ratio)
+    return 0.5 ** (batch / halflife) if halflife > 0 else 0.0
+
+
+class EMACallback(Callback):
+    """Keeps `model.<ema_name>`, a float32 average of `model.net`, and logs each β as `ema/<ema_name>_beta`.
+
+    The schedule and `start_iter` count n = iteration + `model.resume_iter`. With `only_on_net_update`, only the
+    steps that update `net` move the average and count. `batch_size` stands in when there is no config.
+    """
+
+    @checked
+    def __init__(
+        self,
+        type: Literal["constant", "power", "halflife"] = "constant",
+        beta: Annotated[Float, Field(ge=0, le=1)] = 0.9999,
+        gamma: NonNegativeFloat = 16.97,
+        ema_halflife_kimg: PositiveFloat = 500,
+        ema_rampup_ratio: PositiveFloat | None = 0.05,
+        start_iter: Count = 0,
+        ema_name: str = "ema",
+        batch_size: PositiveInt = 1,
+        fsdp: bool = False,
+        only_on_net_update: bool = False,
+    ) -> None:
+        if not ema_name.isidentifier() or ema_name in ("net", "teacher"):
+            raise UsageError(f"EMACallback: ema_name={ema_name!r} must be a free attribute name, such as 'ema_slow'")
+        self.type = type
+        self.beta = beta
+        self.gamma = gamma
+        self.ema_halflife_kimg = ema_halflife_kimg
+        self.ema_rampup_ratio = ema_rampup_ratio
+        self.start_iter = start_iter
+        self.ema_name = ema_name
+        self.batch_size = batch_size
+        self.fsdp = fsdp
+        self.only_on_net_update = only_on_net_update
+        self._net_updates = 0
+        self._pairs: WeightPairs | None = None
+
+    def beta_at(self, n: int) -> float:
+        """The β that the schedule gives to step n."""
+        if self.type == "power":
+            return power_beta(n, self.gamma)
+        if self.type == "halflife":
+            batch = global_batch(self.config, self.batch_size)
+            return halflife_beta(n, batch, self.ema_halflife_kimg, self.ema_rampup_ratio)
+        return self.beta
+
+    def _count(self, model: Any, iteration: int) -> int:
+        """The schedule's n at the end of this step."""
+        return (self._net_updates if self.only_on_net_update else iteration) + getattr(model, "resume_iter", 0)
+
+    def reset(self, model: Any) -> None:
+        """Make the average an exact copy of the net."""
+        self._pairs = None
+        if (pairs := self._paired(model)) is not None:
+            pairs.update(0.0)
+
+    def on_model_init_end(self, model: Any) -> None:
+        if not claim(self, f"average {self.ema_name}"):
+            raise UsageError(f"two EMA callbacks have ema_name={self.ema_name!r}. Give each a name of its own.")
+        if self.trainer is not None and not hasattr(model, self.ema_name):
+            setattr(model, self.ema_name, copy.deepcopy(unwrap(model.net)))
+        self.reset(model)
+
+    def on_train_begin(self, model: Any, iteration: int = 0) -> None:
+        self._pairs = None  # Set-up may have replaced or cast parameters since they were paired.
+
+    def on_training_step_end(
+        self, model: Any, data_batch: Any = None, output_batch: Any = None, loss_dict: Any = None, iteration: int = 0
+    ) -> None:
+        pairs = self._paired(model)
+        if pairs is None:
+            return
+        if self.only_on_net_update:
+            if not self._updates_net(model, iteration):
+                return
+            self._net_updates += 1
+        n = self._count(model, iteration)
+        if n < self.start_iter:
+            return
+        beta = 0.0 if 0 < n == self.start_iter else self.beta_at(n)  # The copy for step 0 is made at set-up.
+        pairs.update(beta)
+        self.log(f"ema/{self.ema_name}_beta", beta)
+
+    def on_app_end(self, model: Any, iteration: int = 0) -> None:
+        release(self)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"net_updates": self._net_updates} if self.only_on_net_update else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self.only_on_net_update and "net_updates" not in state_dict:
+            raise StateError(f"{self.ema_name!r} was saved without only_on_net_update, so its step count is unknown")
+        self._net_updates = int(state_dict.get("net_updates", 0))
+        self._pairs = None
+
+    def _updates_net(self, model: Any, iteration: int) -> bool:
+        if self.trainer is not None:
+            return "net" in self.trainer.updated_modules
+        return not hasattr(model, "updated_modules") or "net" in model.updated_modules(iteration)
+
+    def _paired(self, model: Any) -> WeightPairs | None:
+        ema = getattr(model, self.ema_name, None)
+        if ema is None:
+            return None
+        masters = (getattr(model, "master_weights", None) or {}).get("net")
+        if self._pairs is None or not self._pairs.made_from(ema, model.net, masters):
+            trained = model.optimizer_configs() if hasattr(model, "optimizer_configs") else ()
+            if not isinstance(ema, nn.Module) or unwrap(ema) is unwrap(model.net) or self.ema_name in trained:
+                raise UsageError(f"model.{self.ema_name} is in use for something else. Choose another ema_name.")
+            # In half precision, (1 − β)·(net − ema) is rounded away and the average never moves.
+            ema.float().eval().requires_grad_(False)
+            self._pairs = WeightPairs(self.ema_name, ema, model.net, masters)
+        return self._pairs

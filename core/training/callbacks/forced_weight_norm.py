@@ -1,0 +1,59 @@
+"""Forced weight normalisation (Karras et al. 2024), which keeps the effective learning rate from decaying by itself."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from milepost.core.errors import notice
+from milepost.core.training.hooks.callback import Callback
+from milepost.core.training.strategies.precision import MasterWeights
+
+
+class ForcedWeightNormCallback(Callback):
+    """Before each micro-batch, calls `forced_weight_normalization()` of `net` and of every other trained module.
+
+    A module without that method stands for the modules inside it that have it.
+    """
+
+    _warned = False
+
+    def on_training_accum_step_begin(
+        self, model: Any, data_batch: Any = None, iteration: int = 0, accum_iter: int = 0
+    ) -> None:
+        names = dict.fromkeys(["net", *getattr(model, "optimizer_dict", ())])
+        found = {name: _normalisers(getattr(model, name, None)) for name in names}
+        if not any(found.values()) and not self._warned:
+            self._warned = True
+            notice("warning: the net has no forced_weight_normalization(), so ForcedWeightNormCallback does nothing")
+        for name in filter(found.get, found):
+            with _on_master_weights(model, name):
+                for normalise in found[name]:
+                    normalise()
+
+
+def _normalisers(module: Any) -> list[Callable[[], None]]:
+    if hasattr(module, "forced_weight_normalization"):
+        return [module.forced_weight_normalization]
+    children = module.children() if isinstance(module, nn.Module) else ()
+    return [normalise for child in children for normalise in _normalisers(child)]
+
+
+@contextmanager
+def _on_master_weights(model: Any, name: str) -> Iterator[None]:
+    """With pure precision the optimizer steps float32 masters, which would overwrite a change to the halves."""
+    masters: Mapping[str, Tensor] = getattr(model, "master_weights", {}).get(name, {})
+    slots = []
+    for key, master in masters.items():
+        path, _, leaf = key.rpartition(".")
+        parameters = getattr(model, name).get_submodule(path)._parameters
+        slots.append((parameters, leaf, parameters[leaf]))
+        parameters[leaf] = master
+    try:
+        yield
+    finally:
+        for parameters, leaf, half in slots:
+            parameters[leaf] = half
+    if masters:
+        MasterWeights(model, name).publish()

@@ -1,0 +1,1 @@
+"""What a callback is, how it is built from the config, and how it is called."""

@@ -1,0 +1,1 @@
+"""`self.log`: from the values that methods and callbacks log to points."""

@@ -1,0 +1,53 @@
+"""`self.log`, as methods and callbacks see it."""
+
+import warnings
+from typing import Any
+
+from milepost.core.training.metrics.metric_log import MetricLog
+from milepost.core.training.metrics.metric_objects import named_values
+
+
+class Logs:
+    """Gives a class `log` and `log_dict`. Without a trainer they do nothing, so the class also works alone."""
+
+    _metric_log: MetricLog | None = None
+
+    def log(
+        self,
+        name: str,
+        value: Any,
+        on_step: bool | None = None,
+        on_epoch: bool | None = None,
+        prog_bar: bool = False,
+        reduce_fx: Any = "mean",
+        batch_size: int | None = None,
+    ) -> None:
+        """Record a number, a one-element tensor or a torchmetrics object.
+
+        By default that is per step in training, and per epoch in validation and test.
+        """
+        if (log := self._metric_log) is None:
+            return
+        if name == "loss/total_loss" and not on_epoch:
+            warnings.warn(
+                f"the trainer logs {name!r} and shows it on the progress bar itself, so this value is mixed with "
+                "its own. Log it under another name.",
+                stacklevel=2,
+            )
+        if on_step is None and on_epoch is None and batch_size is None and reduce_fx == "mean":
+            log.log_plain(name, value, prog_bar)
+        else:
+            log.log(name, value, on_step, on_epoch, prog_bar, reduce_fx, batch_size)
+
+    def log_dict(
+        self,
+        values: Any,
+        on_step: bool | None = None,
+        on_epoch: bool | None = None,
+        prog_bar: bool = False,
+        reduce_fx: Any = "mean",
+        batch_size: int | None = None,
+    ) -> None:
+        """Call `log` for each entry of a mapping or a `MetricCollection`, with the same options."""
+        for name, value in named_values(values):
+            self.log(name, value, on_step, on_epoch, prog_bar, reduce_fx, batch_size)

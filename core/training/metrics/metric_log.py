@@ -1,0 +1,303 @@
+"""What happens to the values given to `self.log`: one point per step, per epoch or per evaluation."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from milepost.core.errors import UsageError, notice
+from milepost.core.run.recording.reduction import REDUCTIONS, Reduction, reduction_name
+from milepost.core.run.recording.values import Scalar, scalar
+from milepost.core.store.names import MACHINE_METRICS, check_metric_name
+from milepost.core.training.metrics.levels import NOTHING, TRAINING, Level
+from milepost.core.training.metrics.metric_objects import (
+    accumulated,
+    batch_value,
+    is_metric_object,
+    restore_accumulated,
+    with_parts,
+)
+
+Record = Callable[[dict[str, Scalar]], None]
+
+
+class Span:
+    """What has been logged for a step, an epoch or an evaluation that is not over yet."""
+
+    def __init__(self, kind: str, *, repeated: bool = False) -> None:
+        self.kind = kind
+        self.repeated = repeated  # Every rank sees the same batches.
+        self.pending: dict[str, Reduction] = {}
+        self.single: dict[str, Scalar] = {}  # A step's values from `log_plain`, which so far need no reduction.
+        self.objects: dict[str, Any] = {}  # torchmetrics objects, which do their own accumulating.
+        self.used: dict[int, Any] = {}  # These, and those logged per step only: all are reset when the span ends.
+
+    def values(self) -> dict[str, Scalar]:
+        values = self.single.copy()
+        for name, reduction in self.pending.items():
+            values[name] = reduction.value
+        return values
+
+    def compute(self) -> None:
+        for name, metric in self.objects.items():
+            self.pending[name] = Reduction("last", scalar(name, metric.compute()), 1)
+
+    def clear(self) -> None:
+        for metric in self.used.values():
+            metric.reset()
+        self.pending, self.objects, self.used = {}, {}, {}
+
+
+class MetricLog:
+    """Collects logged values until the trainer closes their step, epoch or evaluation, then hands them to `record`."""
+
+    _short_cuts = True
+
+    def __init__(self, record: Record) -> None:
+        self.place = "this place, outside any hook or step"
+        self.level: Level = NOTHING
+        self.batch_size = 1
+        self.objects: dict[str, Any] = {}  # The torchmetrics objects that the method and the callbacks hold, by path.
+        self.rename: Callable[[str], str] | None = None
+        self._record = record
+        self._suffix = ""
+        self.clear()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copied or pickled method belongs to no trainer."""
+        return type(None), ()
+
+    def clear(self) -> None:
+        self._step, self._epoch = Span("step"), Span("epoch")
+        self._evaluation: Span | None = None
+        self._batch_points: dict[str, Scalar] = {}  # What an evaluation's latest batch logged on_step.
+        self._epoch_visible = False
+        self._latest: dict[str, Scalar] = {}
+        self._kinds: dict[str, str | None] = {}
+        self._on_bar: dict[str, None] = {}
+        self._routine: set[str] = set()  # The curves that a training step has had points for.
+
+    def within(self, place: str, level: Level) -> "_Within":
+        return _Within(self, place, level)
+
+    @contextmanager
+    def diverted(self) -> Iterator[dict[str, Scalar]]:
+        """Meanwhile points go into the dict that this yields, and not to `record`."""
+        points: dict[str, Scalar] = {}
+        record, self._record = self._record, points.update
+        try:
+            yield points
+        finally:
+            self._record = record
+
+    def log_plain(self, name: str, value: Any, prog_bar: bool = False) -> None:
+        """`log` with the defaults. A float that a training step logs once, as earlier steps did, takes a short cut."""
+        step = self._step
+        if (
+            self.level is TRAINING
+            and type(name) is str
+            and name in self._routine
+            and name not in step.single
+            and name not in step.pending
+            and (not prog_bar or name in self._on_bar)
+        ):
+            number = value.item() if type(value) is Tensor and value.is_cpu and not value.ndim else value
+            if type(number) is float:
+                step.single[name] = number
+                return
+        self.log(name, value, prog_bar=prog_bar)
+
+    def log(
+        self,
+        name: str,
+        value: Any,
+        on_step: bool | None = None,
+        on_epoch: bool | None = None,
+        prog_bar: bool = False,
+        reduce_fx: Any = "mean",
+        batch_size: int | None = None,
+    ) -> None:
+        level = self.level
+        if on_step is None:
+            on_step = level.step_by_default
+        if on_epoch is None:
+            on_epoch = not level.step_by_default
+        if (on_step and not level.step) or (on_epoch and not level.epoch) or not (on_step or on_epoch):
+            raise UsageError(
+                f"cannot log {name!r} with on_step={on_step} and on_epoch={on_epoch} in {self.place}, "
+                f"which {level.describe()}"
+            )
+        if not isinstance(name, str) or name not in self._latest:
+            check_metric_name(name)
+        if self.rename is not None:
+            name = self.rename(name)
+        kind = reduce_fx if reduce_fx in REDUCTIONS else reduction_name(name, reduce_fx)
+        weight = self.batch_size if batch_size is None else _weight(name, batch_size)
+        long, metric = self._evaluation or self._epoch, None
+        if type(value) is not float:
+            if not isinstance(value, Tensor) and is_metric_object(value):
+                metric = self._use(long, name, value)
+                value = scalar(name, batch_value(name, metric)) if on_step else None
+            else:
+                value = scalar(name, value)
+        if on_step:
+            step, curve = self._step, self._curve(f"{name}_step" if on_epoch else name, prog_bar)
+            if curve in step.single:
+                step.pending[curve] = Reduction("mean", step.single.pop(curve), self.batch_size)
+            _add(step, curve, kind, value, weight)
+        if on_epoch:
+            curve = self._curve(f"{name}_epoch" if on_step else name, prog_bar)
+            if metric is None:
+                _add(long, curve, kind, value, weight)
+            elif long.objects.setdefault(curve, metric) is not metric:
+                raise UsageError(f"{curve!r} is logged with two metric objects. Keep one, and update it on each batch.")
+
+    def latest(self) -> dict[str, Scalar]:
+        """The last point of every metric, and the points that the current hook is about to get."""
+        values = {**self._latest, **self._batch_points}
+        for span in (self._epoch if self._epoch_visible else None, self._evaluation, self._step):
+            values.update(span.values() if span else {})
+        return values
+
+    def names(self) -> set[str]:
+        """The curves that have a point, or get one when the epoch ends."""
+        return {*self._latest, *self._epoch.pending, *self._epoch.objects}
+
+    def on_bar(self) -> dict[str, Scalar]:
+        latest = self.latest()
+        return {name: latest[name] for name in self._on_bar if name in latest}
+
+    def close_step(self) -> None:
+        self.batch_size = 1
+        if self._evaluation is None:
+            self._publish(self._step)
+        else:
+            self._batch_points.update(self._step.values())  # A curve has one point at a step, so the last batch's.
+        self.drop_step()
+
+    def drop_step(self) -> None:
+        self._step.pending.clear()
+        self._step.single.clear()
+
+    def show_epoch(self) -> None:
+        """The epoch's steps are over, so its values are final for the hooks that end it."""
+        self._epoch_visible = True
+        self._epoch.compute()
+
+    def close_epoch(self) -> None:
+        self._epoch_visible = False
+        self._publish(self._epoch)
+        self._epoch.clear()
+
+    @contextmanager
+    def evaluation(self, suffix: str, *, repeated: bool = False) -> Iterator[None]:
+        """One loader's pass. The objects that training is filling start empty, and get their state back after it."""
+        held = [(metric, accumulated(metric)) for metric in with_parts(self._epoch.used.values())]
+        for metric, _ in held:
+            metric.reset()
+        outer = self._step, self.batch_size
+        span = self._evaluation = Span("evaluation", repeated=repeated)
+        self._step, self.batch_size, self._suffix = Span("step"), 1, suffix
+        try:
+            yield
+        finally:
+            span.clear()
+            self._step, self.batch_size = outer
+            self._evaluation, self._suffix, self._batch_points = None, "", {}
+            for metric, saved in held:
+                restore_accumulated(metric, saved)
+
+    def show_evaluation(self) -> None:
+        """The batches are over, so the values are final for the hooks that end the evaluation."""
+        assert self._evaluation is not None
+        self._evaluation.compute()
+
+    def close_evaluation(self) -> dict[str, Scalar]:
+        assert self._evaluation is not None
+        for name, value in self._batch_points.items():
+            self._evaluation.pending.setdefault(name, Reduction("last", value, 1))
+        return self._publish(self._evaluation)
+
+    def state_dict(self) -> dict[str, Any]:
+        def kept(values: Mapping[str, Any]) -> list[tuple[str, Any]]:
+            return sorted((name, value) for name, value in values.items() if not name.startswith(MACHINE_METRICS))
+
+        epoch, paths = self._epoch, {id(metric): path for path, metric in self.objects.items()}
+        return {
+            "objects": {path: accumulated(metric) for path, metric in self.objects.items()},
+            "used": sorted(paths[key] for key in epoch.used),
+            "logged": {name: paths[id(metric)] for name, metric in kept(epoch.objects)},
+            "epoch": {name: (one.kind, float(one.value), one.weight) for name, one in kept(epoch.pending)},
+            "latest": {name: float(value) for name, value in kept(self._latest)},
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        epoch, objects = self._epoch, self.objects  # A watching callback may have been removed with its objects.
+        epoch.pending = {name: Reduction(*fields) for name, fields in state_dict["epoch"].items()}
+        epoch.used = {id(objects[path]): objects[path] for path in state_dict["used"] if path in objects}
+        epoch.objects = {name: objects[path] for name, path in state_dict["logged"].items() if path in objects}
+        self._latest = dict(state_dict["latest"])
+        for path in objects.keys() & state_dict["objects"].keys():
+            restore_accumulated(objects[path], state_dict["objects"][path])
+
+    def _use(self, span: Span, name: str, metric: Any) -> Any:
+        if id(metric) not in span.used:
+            if span is self._epoch and not any(metric is one for one in self.objects.values()):
+                raise UsageError(
+                    f"cannot log {name!r}: make its metric object an attribute of the method or the callback in "
+                    "__init__, so that a checkpoint can hold a half-finished epoch"
+                )
+            span.used[id(metric)] = metric
+        return metric
+
+    def _curve(self, name: str, prog_bar: bool) -> str:
+        name += self._suffix
+        if prog_bar:
+            self._on_bar[name] = None
+        return name
+
+    def _publish(self, span: Span) -> dict[str, Scalar]:
+        span.compute()
+        if values := span.values():
+            for name in span.pending:
+                if (kind := self._kinds.setdefault(name, span.kind)) not in (span.kind, None):
+                    self._kinds[name] = None
+                    notice(f"warning: {name!r} is logged per {kind} and per {span.kind}, in one curve. Use two names.")
+            if span.kind == "step" and self._short_cuts:
+                self._routine.update(span.pending)
+            self._latest.update(values)
+            self._send(span, values)
+        return values
+
+    def _send(self, span: Span, values: dict[str, Scalar]) -> None:
+        self._record(values)
+
+
+class _Within:
+    """A class, since every step enters one, and a `contextmanager` costs several times as much."""
+
+    def __init__(self, log: MetricLog, place: str, level: Level) -> None:
+        self._log, self._inner, self._outer = log, (place, level), (log.place, log.level)
+
+    def __enter__(self) -> None:
+        self._log.place, self._log.level = self._inner
+
+    def __exit__(self, *exception: object) -> None:
+        self._log.place, self._log.level = self._outer
+
+
+def _add(span: Span, name: str, kind: str, value: Scalar, weight: float) -> None:
+    reduction = span.pending.get(name)
+    if reduction is None:
+        span.pending[name] = Reduction(kind, value, weight)
+    elif reduction.kind == kind:
+        reduction.add(value, weight)
+    else:
+        raise UsageError(f"{name!r} is logged with reduce_fx={reduction.kind!r} and with {kind!r}. Choose one.")
+
+
+def _weight(name: str, batch_size: Any) -> float:
+    if isinstance(weight := scalar(f"{name}'s batch_size", batch_size), float) and 0 <= weight < float("inf"):
+        return weight
+    raise UsageError(f"cannot log {name!r} with batch_size={batch_size!r}: it must be a number on the host, at least 0")

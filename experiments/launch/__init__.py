@@ -1,0 +1,1 @@
+"""From a Sacred command line and config files to an opened run."""

@@ -1,0 +1,131 @@
+"""Laying named configs, files and command-line values over each other, and checking the result."""
+
+import copy
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from pydantic import create_model
+
+from milepost.core.errors import UsageError, notice, suggest
+from milepost.core.store.plain_data.plain import flatten
+from milepost.core.training.config import Config, MethodConfig, OptimizerConfig
+from milepost.core.training.config_checks import validated
+from milepost.core.training.hooks.callback_specs import TARGET, parse_spec
+from milepost.experiments.launch.config_files import REQUESTS, is_config_file, nested, parse_value
+
+
+class Layer(NamedTuple):
+    source: str
+    values: dict[str, Any]
+    is_preset: bool = False  # A named config, as opposed to what the user wrote.
+
+
+def parse_arguments(words: Iterable[str]) -> tuple[dict[str, Any], list[str]]:
+    """The assignments among the words after `with`, and the rest. Of two assignments to a key, the later counts."""
+    values: dict[str, Any] = {}
+    names = []
+    for word in filter(None, words):
+        key, equals, text = (part.strip() for part in word.partition("="))
+        if not equals or (is_config_file(word) and os.path.isfile(word)):  # Sweeps write files such as lr=0.1.yaml.
+            names.append(word)
+            continue
+        if not key:
+            raise UsageError("an = has no key before it. Write KEY=VALUE without spaces.")
+        values = merge(values, nested({key: parse_value(text, key)}, "the command line"))
+    return values, names
+
+
+def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    merged = copy.deepcopy(dict(base))
+    for key, value in over.items():
+        old = merged.get(key)
+        both_groups = isinstance(old, dict) and isinstance(value, dict)
+        # Arguments of one callback class mean nothing to another.
+        if both_groups and (TARGET not in value or old.get(TARGET) in (None, value[TARGET])):  # type: ignore[union-attr]
+            merged[key] = merge(merged[key], value)
+        else:
+            merged[key] = copy.deepcopy(value)
+    return merged
+
+
+def stack(layers: Sequence[Layer]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for layer in layers:
+        values = merge(values, layer.values)
+    return values
+
+
+def check_removals(layers: Sequence[Layer], defaults: Mapping[str, Any], stored: Mapping[str, Any] | None) -> None:
+    """A misspelt name in `trainer.callbacks.NAME=None` would leave the callback in place."""
+    known = {*_callbacks(defaults), *_callbacks(stored or {})}
+    for layer in layers:
+        for name, entry in _callbacks(layer.values).items():
+            if entry is None and name not in known and not layer.is_preset:
+                problem = (
+                    f"trainer.callbacks.{name} (in {layer.source}) is no callback to remove.{suggest(name, known)}"
+                )
+                if stored is None:
+                    raise UsageError(problem)
+                notice(f"warning: {problem}")  # The same line may have removed it in an earlier attempt.
+        known.update(_callbacks(layer.values))
+
+
+def check_own_groups(given: Mapping[str, Any], declared: Mapping[str, Any], source: str, prefix: str = "") -> None:
+    """A group that a script declares with keys takes no others. One that it leaves empty takes any."""
+    for key, value in given.items():
+        if not prefix and (key in Config.model_fields or key not in declared):
+            continue  # The schema speaks for these.
+        if key not in declared:
+            raise UsageError(f"unknown key {prefix + key!r:.200} (in {source}).{suggest(key, declared)}")
+        if isinstance(value, dict) and isinstance(declared[key], dict) and declared[key]:
+            check_own_groups(value, declared[key], source, f"{prefix}{key}.")
+
+
+def _callbacks(values: Mapping[str, Any]) -> Mapping[str, Any]:
+    trainer = values.get("trainer")
+    callbacks = trainer.get("callbacks") if isinstance(trainer, dict) else None
+    return callbacks if isinstance(callbacks, dict) else {}
+
+
+def config_class(model: type[MethodConfig], defaults: Mapping[str, Any]) -> type[Config]:
+    """`Config` with a method's `model` group, and the top-level keys that a script declares itself."""
+    fields: dict[str, Any] = {key: (Any, value) for key, value in defaults.items() if key not in Config.model_fields}
+    return create_model("Config", __base__=Config, model=(model, ...), **fields)
+
+
+def typed_config(schema: type[Config], values: Mapping[str, Any], layers: Sequence[Layer]) -> Config:
+    """The checked config, with everything that it leaves open filled in. `layers` are what the user gave."""
+
+    def origin(key: str) -> str:
+        for layer in reversed(layers):
+            if any(f"{leaf}.".startswith(f"{key}.") or key.startswith(f"{leaf}.") for leaf in flatten(layer.values)):
+                return f" (in {layer.source})"
+        return ""
+
+    config = validated(schema, {"model": {}, **values}, origin=origin, other_keys=REQUESTS)
+    rounds = flatten(stack(layers)).get("trainer.grad_accum_rounds")
+    if rounds is not None and float(rounds) != config.trainer.grad_accum_rounds:
+        raise UsageError(
+            f"trainer.grad_accum_rounds={rounds}{origin('trainer.grad_accum_rounds')} contradicts "
+            f"trainer.batch_size_global={config.trainer.batch_size_global}, from which it follows"
+        )
+    complete = [name for name, entry in config.trainer.callbacks.items() if TARGET in entry]
+    callbacks = {}
+    for name, entry in config.trainer.callbacks.items():
+        if TARGET not in entry:
+            key = f"trainer.callbacks.{name}"
+            if misspelt := [inner for inner in entry if "target" in inner.lower()]:
+                raise UsageError(f"unknown key '{key}.{misspelt[0]}'{origin(key)}. Did you mean {TARGET!r}?")
+            raise UsageError(f"{key}{origin(key)} is no callback yet, and has no {TARGET}.{suggest(name, complete)}")
+        callbacks[name] = {TARGET: entry[TARGET], **parse_spec(name, entry, origin).arguments}
+    schedules = {
+        name: value.model_copy(update={"decay_iter": max(config.trainer.max_iter, 1)})
+        for name, value in config.model
+        if isinstance(value, OptimizerConfig) and value.decay != "constant" and value.decay_iter is None
+    }
+    trainer, model = (
+        config.trainer.model_copy(update={"callbacks": callbacks}),
+        config.model.model_copy(update=schedules),
+    )
+    return config.model_copy(update={"trainer": trainer, "model": model})

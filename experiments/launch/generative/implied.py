@@ -1,0 +1,33 @@
+"""What follows from other keys in the config of an experiment that generates images, unless the user says otherwise."""
+
+from milepost.core.errors import UsageError
+from milepost.core.store.plain_data.plain import flatten
+from milepost.core.training.callbacks.forced_weight_norm import ForcedWeightNormCallback
+from milepost.core.training.hooks.callback_specs import TARGET, parse_spec
+from milepost.experiments.launch.config_layers import stack
+from milepost.experiments.launch.planning import Plan
+from milepost.observers.quality import fd_name
+from milepost.observers.samples import configured_features
+
+WEIGHT_NORM = "forced_weight_norm"
+
+
+def with_best_metric(plan: Plan) -> Plan:
+    """The best checkpoint is judged in the features that validation scores in, also after a resume has changed them."""
+    followed = plan.config.trainer.best_metric == fd_name(configured_features(plan.request.stored or {}))
+    if not followed or "trainer.best_metric" in flatten(stack(plan.layers)):
+        return plan
+    return plan.with_values({"trainer": {"best_metric": fd_name(configured_features(plan.config.model_dump()))}})
+
+
+def with_weight_norm(plan: Plan) -> Plan:
+    """A new run of the EDM2 network gets its callback."""
+    if plan.config.model_dump()["model"]["net"]["type"] != "edm2":
+        return plan
+    if plan.config.strategy.qat:
+        raise UsageError("strategy.qat cannot quantise the layers of model.net.type=edm2. Leave out one of the two")
+    classes = [parse_spec(name, entry).cls for name, entry in plan.config.trainer.callbacks.items()]
+    decided = f"trainer.callbacks.{WEIGHT_NORM}" in flatten(stack(plan.layers)) or plan.request.stored is not None
+    if decided or any(issubclass(one, ForcedWeightNormCallback) for one in classes):
+        return plan
+    return plan.with_values({"trainer": {"callbacks": {WEIGHT_NORM: {TARGET: "milepost.ForcedWeightNormCallback"}}}})

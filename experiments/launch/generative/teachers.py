@@ -1,0 +1,103 @@
+"""Finding a student's teacher, or training one."""
+
+import json
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import xxhash
+
+from milepost.core.checkpoint.weights import is_ours, read_weights
+from milepost.core.errors import MilepostError, UsageError, notice
+from milepost.core.run.opening.launch import RunIsLiveError, is_under
+from milepost.core.store.checkpoints.checkpoint_digest import checkpoint_digest
+from milepost.core.store.checkpoints.checkpoint_file import read_meta
+from milepost.core.store.folder import RunFolder
+from milepost.core.store.plain_data.plain import flatten
+from milepost.core.store.records import COMPLETED
+from milepost.core.store.references import find_checkpoint
+from milepost.core.training.launching import FREE_KEYS
+from milepost.experiments.launch.generative.published import Published, find_published
+
+_DECISIVE_KEYS = ("trainer.max_iter", "dataloader_train.batch_size", "trainer.grad_accum_rounds")
+
+
+class Teacher(NamedTuple):
+    weights: dict[str, torch.Tensor]
+    record: dict[str, str]  # What the student's run keeps about it.
+    always_labelled: bool = False  # Whether it is known never to have been trained without a label.
+    data: str | None = None  # Its `dataloader_train.path`, if that is known.
+
+
+def find_teacher(root: Path, text: str) -> Path | Published:
+    return find_published(root, text) or find_checkpoint(root, text)
+
+
+def teacher_network(root: Path, text: str, null_class: int | None) -> dict[str, Any] | None:
+    """The `model.net` that a teacher was trained with, if its files say."""
+    path = find_teacher(root, text)
+    if isinstance(path, Published):
+        return path.network(null_class)
+    if null_class is not None:
+        raise UsageError(f"model.teacher_null_class is for a diffusers teacher, which {text} is not")
+    return read_meta(path).get("config", {}).get("model", {}).get("net") if is_ours(path) else None
+
+
+def load_teacher(place: Path | Published) -> Teacher:
+    """A published model's weights; a checkpoint's EMA weights if it has them, and else its net's."""
+    if isinstance(place, Published):
+        weights, digest = place.weights()
+        teacher = Teacher(weights, {"source": place.name, "digest": digest})
+    else:
+        teacher = _from_checkpoint(place)
+    if not all(tensor.isfinite().all() for tensor in teacher.weights.values()):
+        raise UsageError(f"the teacher {teacher.record['source']} has weights that are not finite")
+    return teacher
+
+
+def _from_checkpoint(path: Path) -> Teacher:
+    weights = read_weights(path, module=None)
+    if not is_ours(path):
+        return Teacher(weights, {"source": path.name, "digest": xxhash.xxh3_128_hexdigest(path.read_bytes())})
+    meta = read_meta(path)
+    source = f"{meta['run']}@{meta['step']}" if "run" in meta else path.name
+    config = meta.get("config", {})
+    always_labelled = config.get("model", {}).get("label_dropout") == 0
+    data = config.get("dataloader_train", {}).get("path")
+    return Teacher(weights, {"source": source, "digest": checkpoint_digest(path)}, always_labelled, data)
+
+
+def teacher_name(config: Mapping[str, Any], watchers: list[str]) -> str:
+    """A name that depends on all that decides the teacher's weights, and on nothing else."""
+    free = (*FREE_KEYS, *(f"trainer.callbacks.{name}" for name in watchers))
+    decisive = {
+        key: value for key, value in flatten(config).items() if key in _DECISIVE_KEYS or not is_under(key, free)
+    }
+    return f"teacher-{xxhash.xxh3_64_hexdigest(json.dumps(decisive, sort_keys=True).encode())[:10]}"
+
+
+def finished_checkpoint(folder: RunFolder, step: int) -> Path | None:
+    if not folder.exists() or not any(attempt.status == COMPLETED for attempt in folder.attempts()):
+        return None
+    return next((checkpoint.path for checkpoint in folder.checkpoints() if checkpoint.step == step), None)
+
+
+def trained_teacher(folder: RunFolder, step: int, train: Callable[[], object]) -> Path:
+    """The teacher's last checkpoint: there already, trained now, or awaited from a launch that is training it."""
+    waiting = False
+    while (path := finished_checkpoint(folder, step)) is None:
+        if folder.lock.is_held():
+            if not waiting:
+                notice(f"waiting for another launch to finish training the teacher {folder.name!r}")
+            waiting = True
+            time.sleep(0.2)
+            continue
+        try:
+            train()
+        except RunIsLiveError:
+            continue
+        if finished_checkpoint(folder, step) is None:
+            raise MilepostError(f"the teacher {folder.name!r} ended without a checkpoint at step {step}")
+    return path

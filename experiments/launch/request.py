@@ -1,0 +1,102 @@
+"""What a command line asks for: a new run, a resume, a rewind, a fork or a replay, and the config it starts from."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from milepost.core.errors import UsageError
+from milepost.core.store import lineage
+from milepost.core.store.checkpoints.checkpoint_file import is_checkpoint_path
+from milepost.core.store.folder import RunFolder, find_run
+from milepost.core.store.history.inheritance import Forkable, fork_config
+from milepost.core.store.names import check_run_name
+from milepost.core.store.plain_data.plain import flatten
+from milepost.core.store.records import Position
+from milepost.core.store.references import LATEST, find_fork_point, find_position, parse_reference, parse_step
+from milepost.experiments.launch.config_files import REQUESTS
+from milepost.experiments.launch.config_layers import merge
+from milepost.observers.outlets.bucket.download import EVERYTHING
+from milepost.observers.outlets.bucket.restore import Restorer
+
+
+class Replay(NamedTuple):
+    folder: RunFolder
+    first: int
+    end: Position
+
+
+@dataclass(frozen=True)
+class Request:
+    root: Path
+    stored: dict[str, Any] | None = None  # The config that it starts from, unless the run is new.
+    source: Forkable | None = None  # Where that config is from.
+    fork: str | None = None
+    rewind: str | None = None
+    replay: Replay | None = None
+
+
+def stored_config(folder: RunFolder, position: Position) -> dict[str, Any]:
+    """The config that a step was trained with, but with the place that its data has moved to since."""
+    attempts = folder.attempts()
+    attempt = next(attempt for attempt in attempts if attempt.number == position.attempt)
+    if attempt.inherited_from or "dataloader_train" not in attempt.config:
+        return attempt.config
+    return merge(attempt.config, {"dataloader_train": {"path": attempts[-1].config["dataloader_train"]["path"]}})
+
+
+def restore_request(restorer: Restorer, root: Path, given: dict[str, Any]) -> None:
+    """Get the runs that `given` names from the bucket. One that exists needs nothing that it started from."""
+    values = {key: str(value) for key, value in flatten(given).items() if value is not None}
+    if "resume" in values:
+        restorer.reference(root, values["resume"])
+    elif "replay" in values:
+        restorer.reference(root, values["replay"].rsplit("@", 1)[0], selector=EVERYTHING)
+    elif "name" not in values or not restorer.run(root, values["name"]):
+        for key in ("fork", "model.teacher", "trainer.warm_start"):
+            if key in values:
+                restorer.reference(root, values[key], snapshots=key == "fork")
+
+
+def parse_request(root: Path, given: dict[str, Any]) -> Request:
+    """`given` are the top-level values that the user set."""
+    asked = {key: str(given[key]) for key in REQUESTS if given.get(key) is not None}
+    name = None if given.get("name") is None else check_run_name(str(given["name"]))
+    if len(asked) > 1:
+        raise UsageError(f"{' and '.join(f'{key}=' for key in asked)} exclude each other")
+    if "resume" in asked:
+        return _resume(root, asked["resume"], name)
+    if "replay" in asked:
+        return _replay(root, asked["replay"])
+    if name is not None and (folder := RunFolder(root / name)).exists():
+        return Request(root, folder.attempts()[-1].config, folder, fork=asked.get("fork"))
+    if "fork" in asked:
+        parent, position = find_fork_point(root, asked["fork"])
+        return Request(root, {**fork_config(parent, position), "name": None}, parent, fork=asked["fork"])
+    return Request(root)
+
+
+def _resume(root: Path, text: str, name: str | None) -> Request:
+    if is_checkpoint_path(text):
+        folder, position = find_position(root, text)
+        if not lineage.on_branch(folder.branch(), *position):
+            raise UsageError(f"{text} lies on an abandoned tail. Fork from it: fork={text} name=…")
+        selector = str(position.step)
+    else:
+        run, selector = parse_reference(text)
+        folder = find_run(root, run)
+    if name not in (None, folder.name):
+        raise UsageError(f"resume={text} keeps the name {folder.name!r}. For a new run: fork={text} name={name}")
+    config = {**folder.attempts()[-1].config, "name": folder.name}
+    return Request(folder.path.parent, config, folder, rewind=None if selector == LATEST else selector)
+
+
+def _replay(root: Path, text: str) -> Request:
+    run, at, span = text.rpartition("@")
+    folder = find_run(root, run if at else text)
+    start, dots, stop = span.partition("..") if at else ("", "..", "")
+    first = parse_step(start) if start else 0
+    last = first if not dots else parse_step(stop) if stop else folder.step()
+    if not max(first, 1) <= last <= folder.step():
+        raise UsageError(f"replay={text} is not a range within steps 1 to {folder.step()}. Write RUN@FIRST..LAST")
+    end = lineage.position_of(folder.branch(), last)
+    return Request(root, stored_config(folder, end), folder, replay=Replay(folder, first, end))

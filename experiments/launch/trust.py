@@ -1,0 +1,73 @@
+"""Keeping the code that an exported run names from being imported, unless the user has named it too.
+
+Anyone can have written an exported file. A fork copies its attempts, configs included, so the fork's own attempts note
+how many those are. Later forks and replays of the copied steps are then held to the same rule.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import milepost
+from milepost.core.errors import UsageError
+from milepost.core.store.history.inheritance import Forkable
+from milepost.core.store.history.packed_run import PackedRun
+from milepost.core.training.hooks.callback import Callback
+from milepost.core.training.hooks.callback_specs import TARGET
+
+EXPORTED_ATTEMPTS = "exported_attempts"  # A key of an attempt's `meta`.
+
+
+def exported_attempts(source: Forkable | None) -> int:
+    """The number of the last attempt that came out of an exported file, or 0."""
+    if source is None:
+        return 0
+    attempts = source.attempts()
+    if isinstance(source, PackedRun):
+        return max(attempt.number for attempt in attempts)
+    noted = attempts[-1].meta.get(EXPORTED_ATTEMPTS, 0)
+    # A fork of an early step has inherited fewer attempts than its parent had.
+    inherited = max((attempt.number for attempt in attempts if attempt.inherited_from is not None), default=0)
+    return int(min(noted, inherited))
+
+
+def check_targets(config: Mapping[str, Any], source: Forkable, named: Collection[Mapping[str, Any]]) -> None:
+    """Refuse a `_target_` that only an export vouches for. `named` are the values from the script and the command."""
+    last = exported_attempts(source)
+    if not last:
+        return
+    own = [attempt.config for attempt in source.attempts() if attempt.number > last]
+    allowed = {_dotted(target) for values in (*named, *own) for _, target in _targets(values)}
+    refused = [
+        f"{key:.200}={target!r:.200}"
+        for key, target in _targets(config)
+        if target is not None and _dotted(target) not in allowed and not _is_built_in(_dotted(target))
+    ]
+    if refused:
+        raise UsageError(
+            f"the config of run {source.name!r:.200} comes from an exported file, and names code that is not built in: "
+            f"{', '.join(refused[:8])}. Nothing of it was imported. If you trust that code, name it yourself: give the "
+            "same key and value after `with`, in a config file or in the script. "
+            "To do without a callback, give trainer.callbacks.NAME=None"
+        )
+
+
+def _targets(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Each `_target_` with its dotted key. A script's own groups count, since it may hand them to Hydra."""
+    if key.rpartition(".")[2] == TARGET:
+        yield repr(key)[1:-1], value  # A stranger's key must not reach the terminal raw.
+    elif isinstance(value, Mapping | list | tuple):
+        for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _targets(item, f"{key}.{name}" if key else str(name))
+
+
+def _dotted(target: Any) -> str:
+    return str(target).replace(":", ".")
+
+
+def _is_built_in(target: str) -> bool:
+    """Told by comparing names. Following one would reach whatever a module of ours has imported."""
+    module, _, name = target.rpartition(".")
+    if name not in milepost.__all__:
+        return False
+    ours = getattr(milepost, name)
+    return isinstance(ours, type) and issubclass(ours, Callback) and module in ("milepost", ours.__module__)

@@ -1,0 +1,44 @@
+"""Keeping a database equal to all the runs under a root, while they train and new ones appear."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from milepost.core.errors import MilepostError
+from milepost.core.store.folder import RunFolder, own_run_names
+from milepost.observers.outlets.board.columns import seed_columns
+from milepost.observers.outlets.mongo.address import Address
+from milepost.observers.outlets.mongo.connection import Store, explained
+from milepost.observers.outlets.mongo.sync import RunSync
+
+
+class Follower:
+    """A run's own trouble is reported once, and holds up no other run."""
+
+    def __init__(self, root: Path, database: Store, address: Address, warn: Callable[[str], None]) -> None:
+        self._root, self._database, self._address, self._warn = root, database, address, warn
+        self._runs: dict[tuple[str, str], RunSync] = {}
+        self._reported: dict[str, str] = {}
+
+    def sync(self) -> None:
+        """Send what is new. Raises `DatabaseError`, after which it can be called again."""
+        present = {}
+        with explained(self._address):
+            for name in own_run_names(self._root):
+                path = self._root / name
+                try:
+                    key = (name, RunFolder(path).manifest().uid)  # A deleted run's name may be used again.
+                    present[key] = self._runs.get(key) or RunSync(path, self._database)
+                    present[key].sync()
+                    if present[key].damage:
+                        self._report(name, "; ".join(present[key].damage[:3]))
+                except (MilepostError, OSError) as error:
+                    self._report(name, str(error))
+                except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
+                    self._report(name, f"{path} has a malformed record: {error!r}")
+            self._runs = present
+            seed_columns(self._database)
+
+    def _report(self, name: str, problem: str) -> None:
+        if self._reported.get(name) != problem:
+            self._reported[name] = problem
+            self._warn(f"run {name!r}: {problem}")

@@ -1,0 +1,193 @@
+"""The index of a run in a bucket. Only what it names counts, and replacing it is what commits an update."""
+
+import json
+import re
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import xxhash
+
+from milepost.core.errors import DamageError, NewerFormatError, UsageError
+from milepost.core.store.folder import RunFolder, checkpoints_named
+from milepost.core.store.records import AttemptRecord, Checkpoint
+from milepost.observers.outlets.bucket.client import Bucket
+
+INDEX_FORMAT = 1
+_PAGE_ENTRIES = 32
+
+
+class ConflictError(UsageError):
+    """The bucket's run and the local one cannot be taken for each other."""
+
+
+class Piece(NamedTuple):
+    """A stretch of a file, as an object that is never written twice."""
+
+    offset: int
+    size: int
+    checksum: str
+    token: str
+
+    @classmethod
+    def of(cls, offset: int, data: bytes) -> Self:
+        return cls(offset, len(data), xxhash.xxh3_64_hexdigest(data), secrets.token_hex(6))
+
+    def matches(self, data: bytes) -> bool:
+        return len(data) == self.size and xxhash.xxh3_64_hexdigest(data) == self.checksum
+
+
+class Entry(NamedTuple):
+    pieces: tuple[Piece, ...]
+    progress: int = 0  # Of two copies of a file, the one with less never replaces the other.
+    finite: bool = True  # Whether a checkpoint's parameters are.
+
+
+Changes = dict[str, Entry | None]  # By path in the run folder. None is a removal.
+
+
+def is_mirrored(path: str) -> bool:
+    """Whether a path may be in an index. None that may leads out of a run folder."""
+    plain = not re.search(r"[\\:?\x00-\x1f\ud800-\udfff]", path)
+    return plain and path != "lock" and all(part and not part.startswith(".") for part in path.split("/"))
+
+
+@dataclass(frozen=True)
+class Index:
+    """The files are those of the `pages`, each overruling the ones before, and then the `recent` changes."""
+
+    name: str
+    uid: str
+    history: dict[str, float] = field(default_factory=dict)  # When each attempt started, by its number.
+    pages: tuple[tuple[Piece, Changes], ...] = ()
+    recent: Changes = field(default_factory=dict)
+    stored: bytes | None = None  # As it is in the bucket.
+
+    def files(self) -> dict[str, Entry]:
+        merged: Changes = {}
+        for changes in (*(page for _, page in self.pages), self.recent):
+            merged.update(changes)
+        return {path: entry for path, entry in merged.items() if entry is not None}
+
+    def entry(self, path: str) -> Entry:
+        """One without pieces if the bucket has no such file."""
+        for changes in (self.recent, *(page for _, page in reversed(self.pages))):
+            if path in changes:
+                return changes[path] or Entry(())
+        return Entry(())
+
+    def key(self, path: str | None, piece: Piece) -> str:
+        """Where a piece of a file lies, or without a path a page."""
+        return f"{self.name}/data/{'.pages' if path is None else path}/{piece.offset:012d}-{piece.token}"
+
+    def keys(self) -> set[str]:
+        keys = {self.key(path, piece) for path, entry in self.files().items() for piece in entry.pieces}
+        return keys | {self.key(None, piece) for piece, _ in self.pages}
+
+    def commit(self, bucket: Bucket, changes: Changes, history: dict[str, float]) -> Self:
+        """Older changes move into pages, which merge when they are of a size, so the index itself stays small."""
+        pages, recent = list(self.pages), {**self.recent, **changes}
+        if len(recent) > _PAGE_ENTRIES:
+            while pages and len(pages[-1][1]) <= len(recent):
+                recent = {**pages.pop()[1], **recent}
+            page = {path: entry for path, entry in recent.items() if pages or entry is not None}
+            data = _encode(page)
+            piece = Piece.of(0, data)
+            bucket.write_many([(self.key(None, piece), data)])
+            pages, recent = [*pages, (piece, page)], {}
+        body = {"uid": self.uid, "history": history, "pages": [piece for piece, _ in pages], "recent": recent}
+        body["token"] = secrets.token_hex(6)  # No two commits are equal, or a swap could miss one.
+        stored = _encode({"format": INDEX_FORMAT, "checksum": xxhash.xxh3_64_hexdigest(_encode(body)), **body})
+        bucket.swap(index_key(self.name), self.stored, stored)
+        return replace(self, history=history, pages=tuple(pages), recent=recent, stored=stored)
+
+    def is_ahead_of(self, folder: RunFolder, history: Mapping[str, float], bucket: Bucket) -> bool:
+        """Whether the bucket has attempts that the folder lacks. Raises unless one history continues the other."""
+        if folder.manifest().uid != self.uid:
+            problem = f"{bucket} holds another run named {self.name!r}"
+        elif history.items() >= self.history.items():
+            return False
+        elif history.items() <= self.history.items():
+            return True
+        else:
+            problem = f"run {self.name!r} was continued both here and, apart from that, in {bucket}"
+        raise ConflictError(
+            f"{problem}. To go on with the bucket's, move {folder.path} away. "
+            "To keep both, rename that folder: the run is then mirrored under its new name"
+        )
+
+
+def index_key(name: str) -> str:
+    return f"{name}/index.json"
+
+
+def history_of(attempts: Sequence[AttemptRecord]) -> dict[str, float]:
+    return {str(attempt.number): attempt.started for attempt in attempts}
+
+
+def parts_of(unit: str, paths: Iterable[str]) -> list[str]:
+    """The files of a checkpoint or a snapshot, which is one file or a folder of them."""
+    return [path for path in paths if path == unit or path.startswith(f"{unit}/")]
+
+
+def relative(folder: RunFolder, path: Path) -> str:
+    return path.relative_to(folder.path).as_posix()
+
+
+def checkpoints_in(folder: RunFolder, files: Mapping[str, Entry], kind: str = "checkpoints") -> dict[Checkpoint, Entry]:
+    """The checkpoints among `files`, with the paths that they have in `folder`, each with the entry of one rank."""
+    entries = {path.split("/")[1]: entry for path, entry in files.items() if path.startswith(f"{kind}/")}
+    return {one: entries[one.path.name] for one in checkpoints_named(folder.path / kind, entries)}
+
+
+def read_index(bucket: Bucket, name: str, known: Index | None = None) -> Index | None:
+    """None if the bucket has no such run."""
+    stored = bucket.read(index_key(name))
+    if stored is None:
+        return None
+    if known is not None and known.stored == stored:
+        return known
+    try:
+        return _decode(bucket, name, stored)
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
+        if bucket.read(index_key(name)) != stored:
+            return read_index(bucket, name)  # A page was merged away while it was read.
+        raise DamageError(f"{bucket}/{index_key(name)} is damaged: {error}") from None
+
+
+def _encode(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def _decode(bucket: Bucket, name: str, stored: bytes) -> Index:
+    body = json.loads(stored)
+    if (version := body.pop("format")) > INDEX_FORMAT:
+        raise NewerFormatError(f"{bucket}/{index_key(name)}", version, INDEX_FORMAT)
+    if body.pop("checksum") != xxhash.xxh3_64_hexdigest(_encode(body)):
+        raise ValueError("it fails its checksum")
+    history = {number: float(started) for number, started in body["history"].items()}
+    index = Index(name, str(body["uid"]), history, (), _decode_changes(body["recent"]), stored)
+    pieces, pages = [_decode_piece(*piece) for piece in body["pages"]], []
+    for piece, data in zip(pieces, bucket.read_many([index.key(None, piece) for piece in pieces]), strict=True):
+        if data is None or not piece.matches(data):
+            raise ValueError(f"its page {piece.token} is missing or fails its checksum")
+        pages.append((piece, _decode_changes(json.loads(data))))
+    return replace(index, pages=tuple(pages))
+
+
+def _decode_piece(offset: int, size: int, checksum: str, token: str) -> Piece:
+    if not re.fullmatch(r"[0-9a-f]+", token):
+        raise ValueError(f"{token!r:.80} is no name of a piece")
+    return Piece(int(offset), int(size), checksum, token)
+
+
+def _decode_changes(record: dict[str, Any]) -> Changes:
+    changes: Changes = dict.fromkeys(record)
+    for path, entry in record.items():
+        if not is_mirrored(path):
+            raise ValueError(f"it names {path!r:.200}, which is no file of a run")
+        if entry is not None:
+            changes[path] = Entry(tuple(_decode_piece(*piece) for piece in entry[0]), int(entry[1]), bool(entry[2]))
+    return changes

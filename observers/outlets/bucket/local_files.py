@@ -1,0 +1,74 @@
+"""The files of a run folder that are mirrored, and how far each has got."""
+
+import os
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+
+from milepost.core.errors import DamageError, NotFoundError
+from milepost.core.store.artifacts import INDEX_NAME
+from milepost.core.store.checkpoints.checkpoint_file import read_meta, verify_checkpoint
+from milepost.core.store.folder import ATTEMPT_NAME, RunFolder
+from milepost.core.store.journal.journal_reader import OPEN_NAME, SEALED_NAME, JournalReader
+from milepost.core.store.record_files import read_record
+from milepost.core.store.records import RUNNING, Checkpoint, JournalId
+from milepost.observers.outlets.bucket.index import is_mirrored, relative
+
+CHECKPOINTS, SNAPSHOTS, PINS = "checkpoints", "ema-snapshots", "pins"
+OUTPUT_NAME = "output.log"
+_JOURNAL_FILE = re.compile(r"attempts/([0-9]+)/(?:side/([^/]+)/)?journal\.(?:open|sealed)")
+
+
+def small_files(folder: RunFolder) -> Iterator[str]:
+    """All but checkpoints and snapshots. Links are not followed."""
+    for place, folders, names in os.walk(folder.path):
+        here = Path(place)
+        left_out = (CHECKPOINTS, SNAPSHOTS) if here == folder.path else ()
+        folders[:] = [name for name in folders if not name.startswith(".") and name not in left_out]
+        for name in names:
+            if is_mirrored(path := relative(folder, here / name)) and not (here / name).is_symlink():
+                yield path
+
+
+def decides_pins(folder: RunFolder) -> bool:
+    """Whether a pin that this copy lacks was taken off. If it never had one, the pin was set on another machine."""
+    return (folder.path / PINS).is_dir()
+
+
+def progress_of(path: Path) -> int:
+    """A number that only grows as the run writes this file. A journal's two files have the same."""
+    if path.name in (OPEN_NAME, SEALED_NAME):
+        return JournalReader(path.parent, warn=False).rows
+    if path.name == ATTEMPT_NAME:
+        record = read_record(path)
+        return 2 * (record["status"] != RUNNING) + record["saved"]
+    return path.stat().st_size if path.name in (OUTPUT_NAME, INDEX_NAME) else 0
+
+
+def save_number(path: Path) -> int:
+    """The progress of a checkpoint, which grows when its step is saved again. 0 if it is gone or damaged."""
+    try:
+        status = path.stat()
+        return _save_number(path, status.st_ino, status.st_mtime_ns)
+    except (DamageError, NotFoundError, FileNotFoundError):
+        return 0
+
+
+@lru_cache(maxsize=65_536)
+def _save_number(path: Path, *version: int) -> int:
+    return int(read_meta(path).get("save_number", 0))
+
+
+def journal_at(path: str) -> JournalId | None:
+    """The journal that a path in the run folder belongs to, if any."""
+    match = _JOURNAL_FILE.fullmatch(path)
+    return None if match is None else JournalId(int(match[1]), match[2] or "")
+
+
+def is_intact(checkpoint: Checkpoint) -> bool:
+    try:
+        verify_checkpoint(checkpoint.path)
+    except (DamageError, NotFoundError):
+        return False
+    return True

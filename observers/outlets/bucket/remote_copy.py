@@ -1,0 +1,121 @@
+"""The bucket's copy of a run, fetched piece by piece into a scratch folder."""
+
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import BinaryIO
+
+from milepost.core.errors import DamageError, notice
+from milepost.core.store.artifacts import INDEX_NAME, read_artifact_index
+from milepost.core.store.checkpoints.checkpoint_file import verify_checkpoint
+from milepost.core.store.files import remove_path, replacing, sync_folder
+from milepost.core.store.folder import ATTEMPT_NAME, MANIFEST_NAME, RunFolder
+from milepost.core.store.journal.blocks import Block
+from milepost.core.store.journal.journal_reader import OPEN_NAME, SEALED_NAME
+from milepost.core.store.records import Artifact, AttemptRecord, Checkpoint, JournalId
+from milepost.observers.outlets.bucket.client import Bucket
+from milepost.observers.outlets.bucket.index import Index, checkpoints_in, parts_of, read_index, relative
+from milepost.observers.outlets.bucket.local_files import is_intact, journal_at, save_number
+
+
+class BucketCopy(RunFolder):
+    """Reads as the run does in the bucket. The records are fetched at once, and any other file when it is read."""
+
+    def __init__(self, bucket: Bucket, index: Index, scratch: Path) -> None:
+        super().__init__(scratch, warn=False)
+        self._bucket = bucket
+        self._index = index
+        self._files = index.files()
+        for path in self._files:
+            if Path(path).name in (MANIFEST_NAME, ATTEMPT_NAME, INDEX_NAME):
+                self.fetch(path)
+
+    def fetch(self, path: str) -> None:
+        target = self.inside(path)
+        if path in self._files and not target.exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            _fetch_file(self._bucket, self._index, path, target)
+
+    def explain(self, message: str) -> str:
+        """A message about the scratch folder, as one about the bucket."""
+        return message.replace(str(self.path), f"{self._bucket}/{self._index.name}")
+
+    def open_artifact(self, artifact: Artifact) -> BinaryIO:
+        self.fetch(artifact.file)
+        return super().open_artifact(artifact)
+
+    def sources_archive(self, attempt: AttemptRecord) -> bytes | None:
+        self.fetch(relative(self, self.sources_path(attempt.code.get("digest", ""))))
+        return super().sources_archive(attempt)
+
+    def all_checkpoints(self) -> list[Checkpoint]:
+        return list(checkpoints_in(self, self._files))
+
+    def journals(self) -> list[JournalId]:
+        return list(filter(None, (journal_at(path) for path in self._files if path.endswith(OPEN_NAME))))
+
+    def blocks(self, journal: JournalId) -> Iterator[Block]:
+        for name in (SEALED_NAME, OPEN_NAME):
+            self.fetch(relative(self, self.journal_path(journal) / name))
+        return super().blocks(journal)
+
+    def fetch_checkpoint(self, checkpoint: Checkpoint) -> bool:
+        return fetch_checkpoint(self._bucket, self._index, checkpoint)
+
+
+def fetch_checkpoint(bucket: Bucket, index: Index, checkpoint: Checkpoint) -> bool:
+    """A checkpoint or a snapshot appears whole or not at all, and never replaces a later one, so it needs no lock."""
+    unit = "/".join(checkpoint.path.parts[-2:])
+    paths = parts_of(unit, index.files())
+    if not paths:
+        return False
+    hidden = checkpoint.path.with_name(f".{checkpoint.path.name}.{secrets.token_hex(6)}.tmp")
+    (hidden.parent if paths == [unit] else hidden).mkdir(parents=True, exist_ok=True)
+    try:
+        for path in paths:
+            _fetch_file(bucket, index, path, hidden / Path(path).relative_to(unit))
+        verify_checkpoint(hidden)  # The pieces' checksums only tell that they are what was sent.
+        # Another launch may have fetched it meanwhile.
+        if save_number(checkpoint.path) < save_number(hidden) or not is_intact(checkpoint):
+            remove_path(checkpoint.path)
+            hidden.rename(checkpoint.path)
+        sync_folder(checkpoint.path.parent)
+    except DamageError as error:
+        message = str(error).replace(str(hidden), f"{bucket}/{index.name}/{unit}")
+        notice(f"warning: passing over a damaged checkpoint: {message}")
+        return False
+    finally:
+        remove_path(hidden)
+    return True
+
+
+def fetch_artifact_list(bucket: Bucket, index: Index, path: str, attempt: AttemptRecord) -> list[Artifact]:
+    """What is intact of the bucket's copy of an index of artifacts."""
+    with TemporaryDirectory() as scratch:
+        _fetch_file(bucket, index, path, Path(scratch, INDEX_NAME))
+        return read_artifact_index(Path(scratch, INDEX_NAME), attempt).artifacts
+
+
+def _fetch_file(bucket: Bucket, index: Index, path: str, target: Path) -> None:
+    """A bad piece is an error, except in a file whose readers lose only its damaged part, and say so."""
+    pieces = index.entry(path).pieces
+    keys = [index.key(path, piece) for piece in pieces]
+    name = Path(path).name
+    with replacing(target) as temporary, open(temporary, "wb") as file:
+        for key, piece, data in zip(keys, pieces, bucket.read_many(keys), strict=True):
+            if data is None or not piece.matches(data):
+                problem = f"{bucket}/{key} {'is missing' if data is None else 'fails its checksum'}"
+                is_replaced = read_index(bucket, index.name, index) != index  # The run is live elsewhere.
+                if is_replaced or name not in (INDEX_NAME, OPEN_NAME, SEALED_NAME):
+                    raise DamageError(problem)
+                notice(f"warning: {problem}")
+                data = _spoilt(piece.size, None if name == INDEX_NAME else data)
+            file.write(data)
+
+
+def _spoilt(size: int, data: bytes | None) -> bytes:
+    """Give `data` only if all of it has checksums of its own, which the lines of a format 1 index do not."""
+    if data is not None and len(data) == size:
+        return data
+    return b"\n".rjust(size, b"\0")

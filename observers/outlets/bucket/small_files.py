@@ -1,0 +1,193 @@
+"""Sending a run's records, journals and artifacts. A damaged file never replaces what the bucket has."""
+
+import io
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from milepost.core.store.artifacts import INDEX_NAME, absent_from, encode_index, joined, newest_versions
+from milepost.core.store.folder import ATTEMPT_NAME, RunFolder
+from milepost.core.store.journal.journal_reader import OPEN_NAME, SEALED_NAME, JournalReader
+from milepost.core.store.journal.rows import HEAD_BYTES, Rows, decode_head
+from milepost.core.store.records import JournalId
+from milepost.core.store.upkeep.verification import journal_damage
+from milepost.observers.outlets.bucket.client import Bucket
+from milepost.observers.outlets.bucket.index import Changes, Entry, Index, Piece, relative
+from milepost.observers.outlets.bucket.local_files import OUTPUT_NAME, PINS, decides_pins, progress_of, small_files
+from milepost.observers.outlets.bucket.remote_copy import fetch_artifact_list
+from milepost.observers.outlets.bucket.vetting import Vetting
+
+PIECE_BYTES = 8 * 2**20
+# A shorter last piece is sent again with what follows it, so that a growing file does not end up in crumbs.
+TAIL_BYTES = 64 * 2**10
+_SENT_FIRST = (ATTEMPT_NAME, INDEX_NAME, OPEN_NAME, SEALED_NAME)
+
+
+class SmallFiles:
+    """Reads only the files that have changed since it sent them. Make a new one unless all that it sent counts."""
+
+    def __init__(self, path: Path, bucket: Bucket) -> None:
+        self.damage: dict[str, list[str]] = {}  # By file.
+        self._folder = RunFolder(path, warn=False)
+        self._bucket = bucket
+        self._stamps: dict[str, tuple[int, int, int]] = {}
+        self._unchecked_block: dict[JournalId, int] = {}
+
+    def send(self, index: Index) -> Changes:
+        """What refers to a file is read before it: an attempt's record, its index, and then all that they count."""
+        folder = self._folder
+        changes: Changes = {}
+        for number in folder.attempt_numbers():
+            changes.update(self._send_file(index, relative(folder, folder.record_path(number)), Vetting(folder)))
+            changes.update(self._send_index(index, number))
+        for journal in folder.journals():
+            changes.update(self._send_journal(index, journal))
+        paths = sorted(small_files(folder))
+        vetting = Vetting(folder)
+        for path in paths:
+            is_sent = path.startswith("attempts/") and Path(path).name in _SENT_FIRST
+            if not is_sent:
+                changes.update(self._send_file(index, path, vetting))
+        files = index.files()
+        if decides_pins(folder):
+            pins = {path for path in files if path.startswith(f"{PINS}/")}
+            changes.update(dict.fromkeys(pins.difference(paths)))
+        return {path: entry for path, entry in changes.items() if entry != files.get(path)}
+
+    def _send_file(self, index: Index, path: str, vetting: Vetting) -> Changes:
+        stored = index.entry(path)
+        with suppress(FileNotFoundError):
+            stamp = self._stamp(path)
+            if stamp == self._stamps.get(path):
+                return {}
+            progress = progress_of(self._folder.path / path)
+            if progress < stored.progress:
+                return {}
+            with open(self._folder.path / path, "rb") as file:
+                size = os.fstat(file.fileno()).st_size
+                # A log has no checksum, but it only grows. So where the two differ, the bucket's is right.
+                kept = stored.pieces if Path(path).name == OUTPUT_NAME else _still_valid(file, stored.pieces)
+                is_there = bool(kept) and kept == stored.pieces and _size(kept) == size
+                damage = [] if is_there else vetting.damage(path)
+                if damage is None:
+                    return {}
+                self._stamps[path] = stamp
+                self.damage[path] = damage
+                if not damage:
+                    return {path: Entry(send_pieces(self._bucket, index, path, file, size, kept), progress)}
+        return {}
+
+    def _send_index(self, index: Index, number: int) -> Changes:
+        folder = self._folder
+        path = relative(folder, folder.index_path(number))
+        stamp = self._stamp(path)
+        attempt = None if stamp == self._stamps.get(path) else folder.read_attempt(number)
+        if attempt is None:
+            return {}
+        self._stamps[path] = stamp
+        listed, damage = folder.artifact_index(attempt)
+        self.damage[path] = damage
+        stored = index.entry(path)
+        if damage or not listed:
+            data = encode_index(listed)
+        else:
+            data = folder.index_path(number).read_bytes()
+            data = data[: data.rfind(b"\n") + 1]  # A torn line may yet be written over.
+        if _still_valid(io.BytesIO(data), stored.pieces) != stored.pieces:
+            given = fetch_artifact_list(self._bucket, index, path, attempt)
+            lost = absent_from(listed, given)
+            is_only_behind = not attempt.stopped and not absent_from(given, listed)
+            if lost and not damage and not is_only_behind:
+                damage.append(f"{folder.index_path(number)} is damaged: it has lost {len(lost)} of its artifacts")
+            listed = joined(given, listed)
+            data = encode_index(listed)
+        if not data:
+            return {}
+        file = io.BytesIO(data)
+        pieces = send_pieces(self._bucket, index, path, file, len(data), _still_valid(file, stored.pieces))
+        replaced = {one.file for one in listed} - {one.file for one in newest_versions(listed)}
+        return {path: Entry(pieces, len(data)), **dict.fromkeys(replaced)}
+
+    def _send_journal(self, index: Index, journal: JournalId) -> Changes:
+        place = relative(self._folder, self._folder.journal_path(journal))
+        open_path, sealed_path = f"{place}/{OPEN_NAME}", f"{place}/{SEALED_NAME}"
+        stamp, before = self._stamp(open_path), self._stamps.get(open_path)
+        if stamp == before:
+            return {}
+        self._folder.read_attempt(journal.attempt)  # It says how many rows there must be.
+        reader = self._folder.reader(journal)
+        damage = self.damage[open_path] = journal_damage(reader, self._unchecked_block.get(journal, 0))
+        stored = index.entry(open_path)
+        # Where the bucket has no point of it, a damaged journal is better than none. Its checksums go with it.
+        if reader.rows < stored.progress or (damage and stored.progress):
+            return {}
+        with suppress(FileNotFoundError), open(reader.sealed_path, "rb") as sealed:
+            rows = reader.open_path.read_bytes()
+            head = decode_head(rows)
+            if not damage and not _still_holds(rows, reader):
+                self.damage[open_path] = [f"{reader.open_path} is damaged: it has lost rows that it had before"]
+                return {}
+            # What lies beyond the head's count is not committed, and may be written over.
+            size = min(os.fstat(sealed.fileno()).st_size, head.sealed_bytes if head else 2**63)
+            # Blocks that were checked and sent are not read again, so damage that comes to them later stays here.
+            kept = index.entry(sealed_path).pieces
+            if before is None:
+                kept = _still_valid(sealed, [piece for piece in kept if piece.offset + piece.size <= size])
+            blocks = send_pieces(self._bucket, index, sealed_path, sealed, size, kept)
+            file = io.BytesIO(rows)
+            frames = send_pieces(self._bucket, index, open_path, file, len(rows), _still_valid(file, stored.pieces))
+            self._stamps[open_path] = stamp
+            self._unchecked_block[journal] = reader.open_block.number
+            return {sealed_path: Entry(blocks, reader.rows), open_path: Entry(frames, reader.rows)}
+        return {}
+
+    def _stamp(self, path: str) -> tuple[int, int, int]:
+        try:
+            status = os.stat(self._folder.path / path)
+        except FileNotFoundError:
+            return 0, 0, 0
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def send_pieces(
+    bucket: Bucket, index: Index, path: str, file: BinaryIO, size: int, kept: Sequence[Piece] = ()
+) -> tuple[Piece, ...]:
+    """Send what follows `kept`, up to `size`."""
+    pieces = list(kept)
+    start = _size(pieces)
+    if pieces and start < size and pieces[-1].size < TAIL_BYTES and _still_valid(file, pieces[-1:]):
+        start = pieces.pop().offset
+
+    def objects() -> Iterator[tuple[str, bytes]]:
+        file.seek(start)
+        for offset in range(start, size, PIECE_BYTES):
+            data = file.read(min(PIECE_BYTES, size - offset))
+            pieces.append(Piece.of(offset, data))
+            yield index.key(path, pieces[-1]), data
+
+    bucket.write_many(objects())
+    return tuple(pieces)
+
+
+def _still_holds(data: bytes, reader: JournalReader) -> bool:
+    """Whether these bytes of an open block have all rows that the reader took from it, which looks at each once."""
+    head = decode_head(data)
+    rows = Rows({})
+    rows.add_frames(data[HEAD_BYTES:])
+    is_sealed_since = head is not None and head != reader.head
+    return head is not None and not rows.gaps and (is_sealed_since or len(rows) >= reader.open_block.rows)
+
+
+def _size(pieces: Sequence[Piece]) -> int:
+    return sum(piece.size for piece in pieces)
+
+
+def _still_valid(file: BinaryIO, pieces: Sequence[Piece]) -> tuple[Piece, ...]:
+    """The leading pieces that the file still has."""
+    for number, piece in enumerate(pieces):
+        file.seek(piece.offset)
+        if not piece.matches(file.read(piece.size)):
+            return tuple(pieces[:number])
+    return tuple(pieces)

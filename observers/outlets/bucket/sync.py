@@ -1,0 +1,47 @@
+"""Sending every run of a root to a bucket, and fetching one whole."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from milepost.core.errors import DamageError, MilepostError, NotFoundError
+from milepost.core.store.folder import own_run_names
+from milepost.core.store.names import check_run_name
+from milepost.core.store.upkeep.verification import refusal
+from milepost.observers.outlets.bucket.client import Bucket, BucketError
+from milepost.observers.outlets.bucket.download import EVERYTHING, download
+from milepost.observers.outlets.bucket.index import read_index
+from milepost.observers.outlets.bucket.upload import RunUpload
+
+
+@dataclass(frozen=True)
+class Sent:
+    name: str
+    error: str | None = None
+
+
+def send_root(root: Path, bucket: Bucket) -> list[Sent]:
+    """Raises only if the bucket fails; a run's own trouble is in its result."""
+    bucket.read("index.json")  # A wrong address is an error even for an empty root.
+    results = []
+    for name in own_run_names(root):
+        upload = RunUpload(root / name, bucket)
+        problems = []
+        try:
+            check_run_name(name)
+            upload.update()
+        except BucketError:
+            raise
+        except DamageError as error:
+            problems.append(refusal([str(error)], name))
+        except (MilepostError, OSError) as error:
+            problems.append(str(error))
+        if upload.damage:
+            problems.append(refusal(upload.damage, name))
+        results.append(Sent(name, ". ".join(problems) or None))
+    return results
+
+
+def fetch_run(root: Path, bucket: Bucket, name: str) -> None:
+    if (index := read_index(bucket, check_run_name(name))) is None:
+        raise NotFoundError(f"there is no run {name!r} in {bucket}")
+    download(bucket, index, root, EVERYTHING)

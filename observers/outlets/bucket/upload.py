@@ -1,0 +1,197 @@
+"""Bringing a bucket's copy of one run up to date."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from milepost.core.errors import DamageError, NotFoundError
+from milepost.core.store import lineage
+from milepost.core.store.checkpoints.checkpoint_file import read_meta, verify_checkpoint
+from milepost.core.store.folder import RunFolder
+from milepost.core.store.records import AttemptRecord, Checkpoint, Retention
+from milepost.core.store.retention import autosaves_of, expendable, scores_of, unjudged
+from milepost.core.store.upkeep.known_mirrors import note_mirror
+from milepost.core.store.upkeep.verification import altered_records, records_without_checksum, refuse_altered
+from milepost.observers.outlets.bucket.client import Bucket, OvertakenError
+from milepost.observers.outlets.bucket.index import (
+    Changes,
+    ConflictError,
+    Entry,
+    Index,
+    checkpoints_in,
+    history_of,
+    parts_of,
+    read_index,
+    relative,
+)
+from milepost.observers.outlets.bucket.local_files import SNAPSHOTS, decides_pins, save_number
+from milepost.observers.outlets.bucket.remote_copy import BucketCopy
+from milepost.observers.outlets.bucket.small_files import SmallFiles, send_pieces
+
+_TRIES = 3
+
+
+class RunUpload:
+    """Keep it between calls to `update`, and each call reads only the files that have changed."""
+
+    def __init__(self, path: Path, bucket: Bucket) -> None:
+        self._folder, self._bucket = RunFolder(path, warn=False), bucket
+        self._index = Index(self._folder.name, "")
+        self._small_files = SmallFiles(self._folder.path, bucket)
+        self._passed_over: set[Checkpoint] = set()
+        self._damaged: list[str] = []
+        self._verified: dict[Checkpoint, bool] = {}  # Those that wait to be sent, and whether each is finite.
+        self._tidy = False  # Whether no update that was cut short can have left pieces behind.
+
+    @property
+    def damage(self) -> list[str]:
+        """What has been found damaged, and has replaced nothing in the bucket."""
+        return [*self._damaged, *(message for found in self._small_files.damage.values() for message in found)]
+
+    def update(self, give_way: Callable[[], bool] = lambda: False) -> None:
+        """Once `give_way` says so, the older of the unsent checkpoints are left to the next call."""
+        for tries_left in reversed(range(_TRIES)):
+            try:
+                return self._update(give_way)
+            except BaseException as error:
+                self._forget()
+                if not (tries_left and isinstance(error, OvertakenError)):
+                    raise
+
+    def _forget(self) -> None:
+        """What was sent may not count: an update was cut short, or another process has written."""
+        self._small_files = SmallFiles(self._folder.path, self._bucket)
+        self._tidy = False
+
+    def _update(self, give_way: Callable[[], bool]) -> None:
+        folder, bucket = self._folder, self._bucket
+        index = read_index(bucket, folder.name, self._index) or Index(folder.name, folder.manifest().uid)
+        attempts = folder.attempts()
+        if index.is_ahead_of(folder, history_of(attempts), bucket):
+            raise ConflictError(
+                f"run {folder.name!r} was continued elsewhere, so {bucket} is ahead of {folder.path}. "
+                "A new launch continues from the bucket"
+            )
+        if index is not self._index:
+            self._check_unaltered(index)
+            self._index = index
+            self._forget()
+            note_mirror(folder.path, str(bucket))
+        # One commit each, so that the newest is safe before time is spent on older ones.
+        committed = False
+        for checkpoint in self._unsent(attempts):
+            committed |= self._commit(attempts, checkpoint)
+            if give_way():
+                break
+        if not committed:
+            self._commit(attempts, None)
+
+    def _check_unaltered(self, index: Index) -> None:
+        if index.stored is None or not records_without_checksum(self._folder):
+            return
+        with TemporaryDirectory() as scratch:
+            try:
+                copy = BucketCopy(self._bucket, index, Path(scratch))
+                given = copy.manifest(), copy.attempts(), copy.all_artifacts()
+            except DamageError:
+                return  # The bucket has nothing good to lose.
+        refuse_altered(altered_records(self._folder, *given), self._bucket)
+
+    def _unsent(self, attempts: Sequence[AttemptRecord]) -> list[Checkpoint]:
+        sent = checkpoints_in(self._folder, self._index.files())
+        unsent = {}
+        for checkpoint in set(self._folder.all_checkpoints()) - self._passed_over:
+            if checkpoint in sent and save_number(checkpoint.path) <= sent[checkpoint].progress:
+                continue
+            if checkpoint in self._verified:
+                unsent[checkpoint] = self._verified[checkpoint]
+            elif checkpoint.attempt <= attempts[-1].number and (finite := self._examine(checkpoint)) is not None:
+                unsent[checkpoint] = finite
+        self._verified = unsent
+        if unsent:
+            self._passed_over.update(self._expendable(attempts, {**_finite(sent), **unsent}))
+        branch = lineage.branch(attempts)
+        wanted = unsent.keys() - self._passed_over
+        return sorted(wanted, key=lambda one: (lineage.on_branch(branch, *one.position), one.step), reverse=True)
+
+    def _examine(self, checkpoint: Checkpoint) -> bool | None:
+        """Whether it is finite. None if it is gone, or damaged: then it must not displace a good one."""
+        try:
+            verify_checkpoint(checkpoint.path)
+            return bool(read_meta(checkpoint.path).get("finite"))
+        except (DamageError, NotFoundError, FileNotFoundError) as error:
+            if checkpoint.path.exists():
+                self._damaged.append(str(error))
+                self._passed_over.add(checkpoint)
+            return None
+
+    def _expendable(self, attempts: Sequence[AttemptRecord], finite: Mapping[Checkpoint, bool]) -> list[Checkpoint]:
+        policy = Retention(**attempts[-1].retention)
+        automatic = autosaves_of(attempts)
+        if policy.keep_last is None and not automatic:
+            return []
+        checkpoints = lineage.branch_checkpoints(lineage.branch(attempts), finite)
+        scores = scores_of(self._folder, policy.best_metric, checkpoints)
+        folder, pinned = self._folder, self._folder.pinned()
+        if not decides_pins(folder):
+            files = self._index.files()
+            pinned = {one.position for one in checkpoints if relative(folder, folder.pin_path(one)) in files}
+        spared = pinned | unjudged(folder, policy, checkpoints, scores)
+        return expendable(checkpoints, policy, scores, spared, finite.__getitem__, automatic)
+
+    def _commit(self, attempts: Sequence[AttemptRecord], checkpoint: Checkpoint | None) -> bool:
+        """The checkpoint is read first, so that the snapshots and the journal that are read after it cover it."""
+        folder, index = self._folder, self._index
+        files = index.files()
+        changes: Changes = {}
+        if checkpoint is not None:
+            changes.update(self._send_whole(checkpoint.path))
+            if not changes:
+                return False
+        snapshots = set(folder.all_ema_snapshots()) - checkpoints_in(folder, files, SNAPSHOTS).keys()
+        for snapshot in snapshots - self._passed_over:
+            if self._examine(snapshot) is not None:
+                changes.update(self._send_whole(snapshot.path))
+        changes.update(self._small_files.send(index))
+        files = {path: entry for path, entry in {**files, **changes}.items() if entry is not None}
+        held, now = checkpoints_in(folder, files), folder.attempts()
+        resumable = lineage.branch_checkpoints(lineage.branch(now), held)
+        if len(now) != len(attempts) or (not resumable and any(one.saved or one.base for one in now)):
+            raise OvertakenError(f"run {folder.name!r} has no checkpoint yet that {self._bucket} could resume from")
+        if checkpoint is not None:  # By what the bucket holds, of which this machine may have only a part.
+            for one in self._expendable(attempts, _finite(held)):
+                changes.update(dict.fromkeys(parts_of(relative(folder, one.path), files)))
+        if changes:
+            # Listed before the commit: whoever is still uploading one of these will fail to commit, and start over.
+            present = set() if self._tidy else self._bucket.keys_under(f"{folder.name}/data")
+            present |= {index.key(path, piece) for path, entry in files.items() for piece in entry.pieces}
+            self._index = index.commit(self._bucket, changes, history_of(attempts))
+            self._bucket.remove((present | index.keys()) - self._index.keys())
+            self._tidy = True
+        return True
+
+    def _send_whole(self, path: Path) -> dict[str, Entry]:
+        """A checkpoint or a snapshot; nothing if it is gone or just replaced. Pruning cannot take open files."""
+        with ExitStack() as stack:
+            try:
+                progress = save_number(path)
+                paths = sorted(path.glob("rank-*.h5")) if path.is_dir() else [path]
+                files = {relative(self._folder, one): stack.enter_context(open(one, "rb")) for one in paths}
+                finite = bool(read_meta(path).get("finite"))
+            except (DamageError, NotFoundError, FileNotFoundError):
+                if path.exists():
+                    raise
+                return {}
+            if save_number(path) != progress:
+                return {}  # The ranks' files may be of two saves.
+            entries = {}
+            for name, file in files.items():
+                pieces = send_pieces(self._bucket, self._index, name, file, os.fstat(file.fileno()).st_size)
+                entries[name] = Entry(pieces, progress, finite)
+            return entries
+
+
+def _finite(checkpoints: Mapping[Checkpoint, Entry]) -> dict[Checkpoint, bool]:
+    return {checkpoint: entry.finite for checkpoint, entry in checkpoints.items()}

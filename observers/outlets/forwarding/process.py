@@ -1,0 +1,114 @@
+"""The process that brings an outlet to an attempt's branch, and then follows the attempt.
+
+Apart from the trainer, a sink can neither take its time, draw from its random generators, nor fail it.
+Its argument is an order in JSON. Its standard input gives a line with the attempt's outcome, or the end of the file.
+"""
+
+import json
+import os
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from milepost.core.errors import DamageWarning, notice
+from milepost.core.store.files import md5_of
+from milepost.core.store.folder import RunFolder
+from milepost.core.store.lock import RunLock
+from milepost.core.store.plain_data.redaction import redact
+from milepost.observers.outlets.forwarding.feed import Feed, Row
+from milepost.observers.outlets.forwarding.sinks import SINKS, Sink, Source
+
+POLL_SECONDS = 2.0
+HANDOVER_SECONDS = 10
+DONE = "done"
+# SLURM sends these to every process of a job. This one has to outlive the trainer, which still logs its last step.
+JOB_SIGNALS = [
+    getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)
+]
+
+
+class Forwarder:
+    def __init__(self, folder: RunFolder, number: int) -> None:
+        self._folder = folder
+        self._number = number
+        self._outcome = ""
+        self._ending = threading.Event()
+        self._found_damage = False
+
+    def await_outcome(self) -> None:
+        self._outcome = os.read(0, 64).decode().strip()  # A thread that waits in `sys.stdin` would abort the exit.
+        self._ending.set()
+
+    def show_warning(self, message: Warning | str, category: type[Warning], *where: Any) -> None:
+        self._found_damage |= issubclass(category, DamageWarning)
+        _tell(f"warning: {message}")
+
+    def forward(self, sink_name: str, options: dict[str, Any]) -> None:
+        folder = self._folder
+        attempt = next(one for one in folder.attempts() if one.number == self._number)
+        past = -1
+        if attempt.base is not None:
+            # The attempt may log at its checkpoint's step again, and overrule what is there.
+            past = attempt.base.step
+            while folder.step() <= past and not self._ending.wait(POLL_SECONDS):
+                pass
+        if self._is_superseded():
+            return
+
+        sink = SINKS[sink_name](Source(folder.path, folder.manifest().uid, attempt), options)
+        feed = Feed(folder, self._number, past, sink.holds)
+        if not self._send(feed.history(), sink):
+            return
+        # What the journal has lost may now be nowhere else.
+        sink.caught_up(keep_earlier=self._found_damage)
+        ended = False
+        while not ended:
+            ended = self._ending.wait(POLL_SECONDS)
+            if not self._send(feed.news(ended=ended), sink):
+                return
+            sink.flush()
+        sink.close(failed=self._outcome != DONE)
+
+    def _send(self, rows: Iterable[Row], sink: Sink) -> bool:
+        """Whether to go on. A later attempt sends all that counts, and what is sent beside it would undo its work."""
+        if self._is_superseded():
+            return False
+        for row in rows:
+            sink.write(row)
+        return not self._is_superseded()
+
+    def _is_superseded(self) -> bool:
+        return max(self._folder.attempt_numbers()) > self._number
+
+
+def _tell(message: str) -> None:
+    with suppress(OSError):  # The terminal may be gone.
+        notice(redact(message))
+
+
+def main() -> None:
+    for number in JOB_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    order = json.loads(sys.argv[1])
+    folder = RunFolder(Path(order["folder"]))
+    forwarder = Forwarder(folder, order["attempt"])
+    threading.Thread(target=forwarder.await_outcome, daemon=True).start()
+    warnings.showwarning = forwarder.show_warning  # type: ignore[assignment]
+    warnings.simplefilter("default", DamageWarning)  # Whatever PYTHONWARNINGS says.
+    try:
+        # The last attempt's process may still be finishing. One that hangs is not waited for.
+        outlet = md5_of(json.dumps(order["options"]).encode())[:8]
+        RunLock(folder.path / f".{order['sink']}-{outlet}.lock").acquire(patience=HANDOVER_SECONDS)
+        forwarder.forward(order["sink"], order["options"])
+    except Exception as error:
+        _tell(f"forwarding to {order['sink']} has stopped, and is tried again later: {error}")
+        os._exit(1)  # At a usual exit, W&B would print a traceback for each try to reach its dead service.
+
+
+if __name__ == "__main__":
+    main()

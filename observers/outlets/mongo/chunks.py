@@ -1,0 +1,111 @@
+"""Sending a journal's points at full resolution. A damaged block never replaces what the database has."""
+
+from collections.abc import Iterable
+
+from pymongo import DeleteMany
+
+from milepost.core.store.journal.blocks import Block, Points
+from milepost.core.store.journal.journal_reader import JournalReader
+from milepost.core.store.journal.mending import mend
+from milepost.observers.outlets.mongo.connection import Document, Store
+from milepost.observers.outlets.mongo.schema import (
+    CHUNKS,
+    FORMAT,
+    JOURNALS,
+    assemble,
+    assemble_blocks,
+    encode_points,
+    insert_missing,
+)
+
+# After this many small chunks the open block is sent whole, so that a slow run reads as fast as a quick one.
+MAX_PIECES = 64
+
+
+class ChunkWriter:
+    """Continues one journal from where `stored`, its document in the database, says that it has got."""
+
+    def __init__(self, database: Store, key: Document, stored: Document | None) -> None:
+        self._chunks, self._journals, self._key = database[CHUNKS], database[JOURNALS], key
+        # What was damaged may have been restored since.
+        self._block = stored["block"] if stored and not stored["damaged"] else 0
+        self.names: set[str] = set(stored["names"] if stored else ())
+        self._announced = (stored["block"], stored["damaged"]) if stored else None
+        self._sent: dict[str, int] = {}
+        self._pieces = 0
+        self._lacks_points = bool(stored and stored["damaged"])
+        self._judged_damage = -1
+
+    def send(self, reader: JournalReader) -> None:
+        for block in reader.blocks(self._block):
+            if block.whole:
+                self._send_block(block)
+            elif block.groups and not self._chunks.find_one({**self._key, "block": block.number}, {"_id": True}):
+                # Better than nothing; and not as sealed, so that the block can take its place once it is restored.
+                self._lacks_points = True
+                insert_missing(self._chunks, self._new_chunks(block, {}))
+                self._announce(dict(block.points()), block.number, replaces=False)
+        if len(reader.damage) != self._judged_damage:
+            self._lacks_points = bool(reader.damage) and not self._has_all_of(reader)
+            self._judged_damage = len(reader.damage)
+            self._announce(reader.names, reader.open_block.number, replaces=False)
+
+    def points(self, name: str) -> Points:
+        """What the database has, for a journal that has lost some."""
+        return assemble(self._chunks.find({**self._key, "name": name}))
+
+    def _has_all_of(self, reader: JournalReader) -> bool:
+        stored = [block for block in assemble_blocks(self._chunks.find(self._key)) if block.whole]
+        mended = mend(reader, stored)
+        return mended is not None and _count(stored) >= _count(mended)
+
+    def _send_block(self, block: Block) -> None:
+        anew = block.sealed or block.number != self._block or not self._sent or self._pieces >= MAX_PIECES
+        chunks = self._new_chunks(block, {} if anew else self._sent)
+        insert_missing(self._chunks, chunks)
+        replaces = anew and bool(chunks)
+        self._announce(dict(block.points()), block.number + block.sealed, replaces)
+        if replaces:
+            self._remove_covered(block)
+        self._block = block.number + block.sealed
+        self._sent = {} if block.sealed else {name: len(points.steps) for name, points in block.points()}
+        self._pieces = 0 if anew else self._pieces + bool(chunks)
+
+    def _new_chunks(self, block: Block, sent: dict[str, int]) -> list[Document]:
+        place = {"format": FORMAT, **self._key, "block": block.number, "sealed": block.sealed and block.whole}
+        if not block.whole:
+            place["whole"] = False
+        return [
+            {**place, "name": name, "start": start, "stop": stop, **encode_points(points.take(slice(start, None)))}
+            for name, points in block.points()
+            if (start := sent.get(name, 0)) < (stop := len(points.steps))
+        ]
+
+    def _announce(self, metrics: Iterable[str], open_block: int, replaces: bool) -> None:
+        """Readers look at `revision` before and after, and so notice chunks that were replaced under them."""
+        names = [name for name in metrics if name not in self.names]
+        state = (open_block, self._lacks_points)
+        if names or replaces or state != self._announced:
+            change = {
+                "$set": {"format": FORMAT, "damaged": self._lacks_points},
+                "$max": {"block": open_block},
+                "$addToSet": {"names": {"$each": names}},
+                "$inc": {"revision": 1},
+            }
+            self._journals.update_one(self._key, change, upsert=True)
+            self.names.update(names)
+            self._announced = state
+
+    def _remove_covered(self, block: Block) -> None:
+        removals = []
+        for group in block.groups:
+            covered = {**self._key, "name": {"$in": group.names}, "block": block.number, "sealed": False}
+            if not block.sealed:
+                size = len(group.steps)
+                covered["$or"] = [{"stop": {"$lt": size}}, {"stop": size, "start": {"$gt": 0}}]
+            removals.append(DeleteMany(covered))
+        self._chunks.bulk_write(removals, ordered=False)
+
+
+def _count(blocks: list[Block]) -> int:
+    return sum(group.columns.size for block in blocks for group in block.groups)

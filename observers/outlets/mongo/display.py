@@ -1,0 +1,125 @@
+"""The `runs` document: a run as Sacred's tools and Omniboard expect it. The exact records are stored elsewhere."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import bson
+from bson import ObjectId
+
+from milepost.core.store.record_files import encode_record
+from milepost.core.store.records import DEAD, RUNNING, Artifact, AttemptRecord, Manifest
+from milepost.observers.outlets.mongo.connection import Document
+
+# Together these keep the document well under MongoDB's 16 MB.
+MAX_VALUE_BYTES = 2**20
+MAX_OUTPUT_BYTES = 64 * 2**10
+MAX_LISTED = 1000
+_TOO_LARGE = "(too large to show here; see milepost.records)"
+
+
+def describe_attempts(manifest: Manifest, attempts: Sequence[AttemptRecord]) -> Document:
+    """The fields that follow from the records, under the dotted names that an update takes."""
+    newest = attempts[-1]
+    experiment = {key: newest.code.get(key, []) for key in ("dependencies", "repositories")}
+    return {
+        "format": "MongoObserver-0.7.0",
+        # Sacred has no such status. Its tools take RUNNING with an old heartbeat to mean the same.
+        "status": RUNNING if newest.status == DEAD else newest.status,
+        "start_time": date(manifest.created),
+        "stop_time": date(newest.stopped) if newest.stopped else None,
+        "command": text(str(newest.meta.get("command", "main"))),
+        "experiment.name": text(manifest.experiment),
+        "experiment.base_dir": "",
+        "experiment.mainfile": displayable(newest.code.get("mainfile")),
+        **{f"experiment.{key}": displayable(value) for key, value in experiment.items()},
+        "host": displayable(newest.host),
+        "config": displayable(newest.config),
+        "meta": displayable(newest.meta),
+        "result": displayable(newest.result),
+        "fail_trace": [text(line[-4000:]) for line in newest.fail_trace[-200:]],
+        "milepost.manifest": encode_record(manifest.to_record()),
+        "milepost.parent": displayable(manifest.to_record()["parent"]),
+        "milepost.attempts": [_summary(attempt) for attempt in attempts[-MAX_LISTED:]],
+    }
+
+
+def describe_artifacts(artifacts: Sequence[Artifact], ids: Mapping[str, ObjectId]) -> Document:
+    """Only stored files are listed: a reference to a missing one ends Omniboard's server."""
+    stored = [artifact for artifact in artifacts if artifact.file in ids]
+    shown = [one for one in stored if one.kind != "resource"][-MAX_LISTED:]
+    resources = [one for one in stored if one.kind == "resource"][-MAX_LISTED:]
+    return {
+        "artifacts": [{"name": text(one.name[-500:]).replace("/", "_"), "file_id": ids[one.file]} for one in shown],
+        "resources": [[text(one.name[-1000:]), one.digest] for one in resources],
+    }
+
+
+def tags_of(config: Mapping[str, Any]) -> list[str]:
+    tags = config.get("tags")
+    return [text(tag) for tag in (tags if isinstance(tags, list) else [tags]) if isinstance(tag, str) and tag]
+
+
+def output_tail(paths: Sequence[Path]) -> str:
+    """The end of these logs, joined, from the start of a line."""
+    data = b""
+    for path in reversed(paths):
+        if not path.exists():
+            continue
+        with open(path, "rb") as file:
+            room = MAX_OUTPUT_BYTES - len(data)
+            start = file.seek(max(file.seek(0, os.SEEK_END) - room, 0))
+            data = file.read(room) + data
+        if start:
+            return f"[… the rest is in {text(str(path))}]\n" + data[data.find(b"\n") + 1 :].decode(errors="replace")
+    return data.decode(errors="replace")
+
+
+def displayable(value: Any) -> Any:
+    """Plain data as both BSON and a browser's JSON can hold it, and of a bounded size."""
+    shown = _convert(value)
+    if _size(shown) <= MAX_VALUE_BYTES:
+        return shown
+    if not isinstance(shown, dict):
+        return _TOO_LARGE
+    shown = {key: item if _size(item) <= MAX_VALUE_BYTES // 64 else _TOO_LARGE for key, item in shown.items()}
+    return shown if _size(shown) <= MAX_VALUE_BYTES else {"note": _TOO_LARGE}
+
+
+def text(value: str) -> str:
+    """Without the lone surrogates that stand for undecodable bytes in a path, which BSON refuses."""
+    return value.encode(errors="backslashreplace").decode()
+
+
+def date(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)
+
+
+def _summary(attempt: AttemptRecord) -> Document:
+    return {
+        "number": attempt.number,
+        "status": attempt.status,
+        "start_time": date(attempt.started),
+        "base": attempt.base._asdict() if attempt.base else None,
+        "step": attempt.step,
+        "hostname": displayable(attempt.host.get("hostname")),
+    }
+
+
+def _convert(value: Any) -> Any:
+    if isinstance(value, dict):
+        # The same stand-ins as Sacred's.
+        keys = (text(key).replace(".", ",").replace("$", "@").replace("\0", "\\0") for key in value)
+        return dict(zip(keys, map(_convert, value.values()), strict=True))
+    if isinstance(value, list | tuple):
+        return [_convert(item) for item in value]
+    if (isinstance(value, float) and not math.isfinite(value)) or (isinstance(value, int) and abs(value) >= 2**63):
+        return str(value)
+    return text(value) if isinstance(value, str) else value
+
+
+def _size(value: Any) -> int:
+    return len(bson.encode({"": value}))

@@ -1,0 +1,1 @@
+"""Sacred's runs and observers, joined to a run folder."""

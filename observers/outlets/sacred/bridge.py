@@ -1,0 +1,131 @@
+"""The bridge between a Sacred run and a run folder, in both directions."""
+
+import datetime
+import operator
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from sacred.metrics_logger import MetricsLogger, ScalarMetricLogEntry
+from sacred.observers import RunObserver
+from sacred.run import Run
+
+from milepost.core.errors import UsageError
+from milepost.core.run.capture import clean
+from milepost.core.run.run_writer import RunWriter
+from milepost.core.store.artifacts import newest_versions
+from milepost.core.store.folder import RunFolder
+from milepost.core.store.journal.journal_reader import JournalFollower
+from milepost.observers.outlets.sacred.omissions import Omissions
+
+# Stores a metric's value at a step, and returns the value and the step that other observers get.
+_Log = Callable[[Any, Any, Any], tuple[Any, Any]]
+
+
+class SacredBridge(RunObserver):
+    """`log_scalar`, `info`, artifacts and resources go into the run; its points and artifacts go to other observers."""
+
+    def __init__(self, run: Run, writer: RunWriter, log: _Log | None = None) -> None:
+        self._run, self._writer = run, writer
+        self._others = [observer for observer in run.observers if observer is not self]
+        self._follower: JournalFollower | None = None
+        self._from_sacred: set[str] = set()
+        self._artifacts_sent = 0
+        self._omissions = Omissions()
+        if writer.folder.exists():
+            run.info.update({**writer.folder.attempts()[-1].info, **run.info})
+        run.observers = [*self._others, self]  # Scripts reach for their own as `_run.observers[0]`.
+        run._metrics = _Metrics(self, log or self._log_whole_step, forward=bool(self._others))
+        # Sacred's own capture serves the other observers. Its default, by file descriptor, can fail a finished run.
+        run.capture_mode = run.capture_mode or ("sys" if self._others else "no")
+        run.captured_out_filter = run.captured_out_filter or clean
+
+    def call(self) -> None:
+        """Execute the Sacred run, and keep its result and its last `info`."""
+        try:
+            self._writer.result = self._omissions.plain(self._run(), "the result")
+        finally:
+            self._store_info()
+
+    def started_event(self, *unused: Any, **details: Any) -> str | None:
+        return None if self._others else self._writer.name  # `_run._id`, unless another observer has one to give.
+
+    def heartbeat_event(self, info: dict[str, Any], captured_out: str, beat_time: Any, result: Any) -> None:
+        self._store_info()
+        if self._others and self._writer.attempt is not None:
+            folder = RunFolder(self._writer.path)
+            artifacts = [one for one in folder.all_artifacts() if one.attempt == self._writer.attempt.number]
+            for artifact in newest_versions(artifacts[self._artifacts_sent :]):
+                if artifact.kind == "artifact" and artifact.name not in self._from_sacred:
+                    details = {"metadata": artifact.metadata, "content_type": artifact.content_type}
+                    path = str(folder.inside(artifact.file))
+                    for observer in self._others:
+                        self._run._safe_call(observer, "artifact_event", name=artifact.name, filename=path, **details)
+            self._artifacts_sent = len(artifacts)
+
+    # Sacred drops an observer at its first error, and with it every later file.
+    def artifact_event(self, name: Any, filename: str, metadata: Any = None, content_type: Any = None) -> None:
+        what = f"the artifact {name!r:.80}"
+        with self._omissions.storing(what):
+            self._from_sacred.add(str(name))
+            if metadata is not None:
+                metadata = self._omissions.entries(metadata, f"the metadata of {what}")
+            kind = None if content_type is None else str(content_type)
+            self._writer.add_artifact(str(name), os.fsdecode(filename), metadata=metadata, content_type=kind)
+
+    def resource_event(self, filename: str) -> None:
+        path = os.fsdecode(filename)
+        with self._omissions.storing(f"the resource {path!r}"):
+            self._writer.add_artifact(path, path, kind="resource")
+
+    def _store_info(self) -> None:
+        with self._omissions.storing("the run's info"):
+            self._writer.update(info=self._omissions.entries(self._run.info, "the run's info"))
+
+    def _log_whole_step(self, name: str, value: Any, step: Any) -> tuple[float, int]:
+        if isinstance(step, float | np.floating) and not step % 1:
+            step = int(step)
+        try:
+            at = None if step is None else operator.index(step)
+        except TypeError:
+            raise UsageError(f"cannot log {name!r} at step {step!r}, which is not a whole number") from None
+        return self._writer.log_at(name, value, at)
+
+    def new_points(self) -> list[ScalarMetricLogEntry]:
+        """What the journal has gained, apart from the points that came through `log_scalar`."""
+        if not self._others or self._writer.attempt is None:
+            return []
+        # An error would end Sacred's heartbeat for all observers. The training thread learns of it from the journal.
+        with suppress(OSError):
+            self._writer.flush()
+        if self._follower is None:
+            self._follower = JournalFollower(self._writer.folder.attempt_path(self._writer.attempt.number))
+        return [
+            ScalarMetricLogEntry(
+                name, step, datetime.datetime.fromtimestamp(time, datetime.UTC).replace(tzinfo=None), value
+            )
+            for batch in self._follower.poll()
+            for name, points in batch.items()
+            if points.at is None
+            for step, value, time in zip(*(column.tolist() for column in points[:3]), strict=True)
+        ]
+
+
+class _Metrics(MetricsLogger):
+    """Writes each `log_scalar` to the journal at once, where Sacred would hold it until the next heartbeat."""
+
+    def __init__(self, bridge: SacredBridge, log: _Log, *, forward: bool) -> None:
+        super().__init__()
+        self._bridge = bridge
+        self._log = log
+        self._forward = forward
+
+    def log_scalar_metric(self, metric_name: str, value: Any, step: Any = None) -> None:
+        point = self._log(metric_name, value, step)
+        if self._forward:
+            super().log_scalar_metric(metric_name, *point)
+
+    def get_last_metrics(self) -> list[ScalarMetricLogEntry]:
+        return [*super().get_last_metrics(), *self._bridge.new_points()]

@@ -1,0 +1,224 @@
+import json
+import signal
+import subprocess
+import sys
+import warnings
+from collections import defaultdict
+from contextlib import suppress
+from urllib.request import ProxyHandler, build_opener
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from tensorboard.backend.event_processing import plugin_event_accumulator
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils.tensorboard import SummaryWriter
+
+import milepost
+from milepost.observers.outlets.forwarding.wandb_log import last_row
+from tests.support.compare import curves
+from tests.support.forwarded import Pictures
+from tests.support.mongod import free_port
+from tests.support.processes import wait_until
+from tests.support.toys import train
+
+WANDB = "trainer.callbacks.wandb._target_=milepost.WandbCallback"
+LOSS = "loss/total_loss"
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch, tmp_path):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for name in ("CACHE", "CONFIG", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "wandb-home"))
+
+
+@pytest.fixture
+def attempt(launch):
+    def start(*words, name="a", **blow):
+        blow = {"at": 0, "own": "SIGKILL", "theirs": None, "logs": 0, **blow}  # A resume would keep the last ones.
+        blow = [f"trainer.callbacks.blow.{key}={value}" for key, value in blow.items()]
+        return launch("tests/support/forwarded.py", "with", f"name={name}", *words, *blow)
+
+    return start
+
+
+def wandb_rows(log):
+    """Read with W&B's own message types from its log of 32 KiB blocks."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, position, message, rows = log.read_bytes(), 7, b"", []
+    while position + 7 <= len(data):
+        if (left := 32768 - position % 32768) < 7:
+            position += left
+            continue
+        size, kind = int.from_bytes(data[position + 4 : position + 6], "little"), data[position + 6]
+        message, position = message + data[position + 7 : position + 7 + size], position + 7 + size
+        if kind in (1, 4) and position <= len(data):  # A whole message, or its last part.
+            items, message = Record.FromString(message).history.item, b""
+            rows.append({item.key or "/".join(item.nested_key): json.loads(item.value_json) for item in items})
+    return [row for row in rows if row]
+
+
+def wandb_history(folder):
+    rows = [row for log in folder.glob("wandb/offline-run-*/*.wandb") for row in wandb_rows(log)]
+    rows.sort(key=lambda row: row["_step"])
+    assert [row["_step"] for row in rows] == list(range(len(rows)))  # Or syncing them all would lose some.
+    return rows
+
+
+def in_wandb(folder, name):
+    return [(row["iteration"], row[name]) for row in wandb_history(folder) if name in row]
+
+
+def points(run, name):
+    curve = run.curve(name)
+    return list(zip(curve.steps.tolist(), curve.values.tolist(), strict=True))
+
+
+def as_float32(run):
+    names = [name for name in run.metrics if points(run, name)]
+    return {name: [(step, float(np.float32(value))) for step, value in points(run, name)] for name in names}
+
+
+def loader(folder):
+    return plugin_event_accumulator.EventAccumulator(str(folder / "tensorboard"), size_guidance={"tensors": 0})
+
+
+def assert_shows(events, run):
+    """That the Python loader of TensorBoard's server has the run's branch, and nothing else."""
+    shown = defaultdict(list)
+    for tag in events.Reload().Tags()["tensors"]:
+        for event in events.Tensors(tag):
+            tensor = event.tensor_proto
+            shown[tag].append((event.step, tensor.string_val[2] if tag == "samples" else tensor.float_val[0]))
+    images = sorted((int(name[8:-4]), run.artifacts[name]) for name in run.artifacts)
+    assert shown == {**as_float32(run), "samples": images}
+
+
+def forwarders(folder):
+    found = psutil.process_iter(["cmdline"])
+    return [one for one in found if f'"folder": "{folder}"' in " ".join(one.info["cmdline"] or [])]
+
+
+def test_signals_and_kills_of_the_whole_job_leave_each_point_once_in_both_outlets(attempt, tmp_path):
+    folder = tmp_path / "runs/a"
+    # The forwarders are still starting at the first of these. At the second, W&B's own process is up, and dies.
+    for name, last, logs in [("SIGUSR1", 1, 0), ("SIGTERM", 4, 2)]:
+        stopped = attempt(WANDB, at=last, own=name, theirs=name, logs=logs).expect(128 + signal.Signals[name])
+        assert [step for step, _ in in_wandb(folder, LOSS)] == list(range(1, last + 1))
+        assert [event.step for event in loader(folder).Reload().Tensors(LOSS)] == list(range(1, last + 1))
+        assert "failed" not in stopped.output and "Traceback" not in stopped.output
+    attempt(WANDB, at=8, theirs="SIGKILL").expect(-signal.SIGKILL)  # Step 6 is saved, and was never forwarded.
+    attempt(WANDB, at=9, own="SIGHUP", theirs="SIGHUP").expect(-signal.SIGHUP)
+    wait_until(lambda: not forwarders(folder))
+    assert [step for step, _ in in_wandb(folder, LOSS)] == list(range(1, 9))  # The last two are abandoned.
+    attempt(WANDB).expect()
+
+    run = milepost.open(tmp_path / "runs")["a"]
+    assert_shows(loader(folder), run)
+    assert in_wandb(folder, LOSS) == points(run, LOSS) and len(points(run, LOSS)) == 10
+    assert [step for step, _ in in_wandb(folder, "samples/path")] == [3, 6, 9]
+    assert len(list(folder.glob("wandb/offline-run-*/files/media/images/samples_*.png"))) == 3
+    # W&B cannot drop what differs, but is told of the branch's.
+    assert set(points(run, "attempt")) < set(in_wandb(folder, "attempt"))
+
+
+def test_tensorboard_follows_a_rewind_while_it_is_open_and_a_fork_brings_its_history(attempt, tmp_path):
+    root = tmp_path / "runs"
+
+    def go(*words, name="a"):
+        attempt(*words, name=name).expect()
+        return milepost.open(root)[name]
+
+    events = loader(root / "a")
+    go("trainer.max_iter=3")
+    assert_shows(events, go("trainer.max_iter=9"))
+    port = free_port()
+    command = [sys.executable, "-m", "tensorboard.main", "--logdir", root / "a/tensorboard", "--load_fast=true"]
+    server = subprocess.Popen([*command, "--host=127.0.0.1", f"--port={port}", "--reload_interval=1"])
+
+    def served():
+        url = f"http://127.0.0.1:{port}/data/plugin/scalars/scalars?run=.&tag={LOSS}"
+        with suppress(OSError), build_opener(ProxyHandler({})).open(url) as response:
+            return [step for _, step, _ in json.load(response)]
+
+    try:
+        wait_until(lambda: served() == list(range(1, 10)), timeout=60)
+        run = go("resume=a@3", "trainer.max_iter=3")  # No step is trained, so no new point would displace the tail.
+        wait_until(lambda: served() == [1, 2, 3], timeout=60)
+    finally:
+        server.terminate()
+        server.wait()
+    assert_shows(events, run)
+    assert sum(path.stat().st_size > 0 for path in (root / "a/tensorboard").iterdir()) == 1
+    fork = go("fork=a@3", "trainer.max_iter=3", "trainer.callbacks.last.lingers=True", name="b")
+    assert points(run, "last") == [(3, 3)] and points(fork, "last") == [(3, 2)]  # Each overrules attempt 1's.
+    assert_shows(loader(root / "b"), fork)
+
+
+def test_added_at_a_resume_they_get_the_past_but_for_an_image_that_cannot_be_read(tmp_path, capfd):
+    train(tmp_path, callbacks=[Pictures()], max_iter=400)
+    (lost,) = tmp_path.glob("a/attempts/0001/artifacts/00000003-*")
+    lost.unlink()
+    with SummaryWriter(tmp_path / "a/tensorboard") as earlier:  # Its file is named and unmarked like those of 0.1.
+        earlier.add_scalar(LOSS, 1.0, 500)
+    outlets = [milepost.TensorBoardCallback(), milepost.WandbCallback(project="test")]
+    run = train(tmp_path, callbacks=[Pictures(), *outlets], max_iter=402)
+    assert "'samples_00000003.png' is not forwarded" in capfd.readouterr().err
+    events = loader(tmp_path / "a").Reload()
+    assert [event.step for event in events.Tensors(LOSS)] == list(range(1, 403))
+    assert [event.step for event in events.Tensors("samples")] == [6, 9]
+    assert in_wandb(tmp_path / "a", LOSS) == points(run, LOSS)
+
+    (log,) = tmp_path.glob("a/wandb/offline-run-*/*.wandb")
+    whole = log.read_bytes()
+    for size in (len(whole), 2 * 32768, 40_000):  # As a kill leaves it.
+        log.write_bytes(whole[:size])
+        assert last_row(log) == wandb_rows(log)[-1]
+
+
+def test_a_damaged_journal_does_not_cost_tensorboard_its_good_file(tmp_path):
+    train(tmp_path, callbacks=[milepost.TensorBoardCallback()])
+    (good,) = (tmp_path / "a/tensorboard").iterdir()
+    before = good.read_bytes()
+    (tmp_path / "a/attempts/0001/journal.sealed").write_bytes(b"")
+    with warnings.catch_warnings(action="ignore"):
+        train(tmp_path, callbacks=[milepost.TensorBoardCallback()], max_iter=7)
+    assert good.read_bytes() == before and len(list(good.parent.iterdir())) == 2
+
+
+def test_a_forwarder_that_wakes_after_the_next_attempt_undoes_nothing(attempt, tmp_path):
+    folder = tmp_path / "runs/a"
+    attempt(at=3, theirs="SIGSTOP").expect(-signal.SIGKILL)  # Before any checkpoint past step 0.
+    (frozen,) = forwarders(folder)
+    try:
+        attempt().expect()
+    finally:
+        frozen.resume()
+    wait_until(lambda: not forwarders(folder))
+    assert_shows(loader(folder), milepost.open(tmp_path / "runs")["a"])
+
+
+def test_disabled_wandb_writes_nothing(tmp_path, capsys):
+    train(tmp_path, callbacks=[milepost.WandbCallback(mode="disabled")])
+    assert not list(tmp_path.rglob("*.wandb")) and "failed" not in capsys.readouterr().err
+
+
+def test_an_outlet_that_fails_changes_nothing(tmp_path, capsys):
+    (tmp_path / "file").touch()
+    run = train(tmp_path, callbacks=[milepost.TensorBoardCallback(str(tmp_path / "file"))])
+    assert "forwarding to tensorboard failed" in capsys.readouterr().err
+    assert run.status == "COMPLETED" and curves(run) == curves(train(tmp_path, "b"))
+
+
+def test_called_by_hand_it_forwards_the_losses(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    callback = milepost.TensorBoardCallback()
+    callback.on_train_begin(None)
+    callback.on_training_step_end(None, None, None, {"total_loss": torch.tensor(0.25)}, iteration=7)
+    callback.on_app_end(None)
+    (event,) = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("loss/total_loss")
+    assert (event.step, event.value) == (7, 0.25)
