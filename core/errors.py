@@ -1,13 +1,10 @@
-"""The errors that Milepost raises on purpose, and the notices it gives."""
+"""The errors that Milepost raises on purpose, and help with their wording."""
 
 import difflib
 import importlib.util
 import shlex
-import sys
 from collections.abc import Iterable, Sequence
 from numbers import Integral
-
-_rank = 0
 
 
 class MilepostError(Exception):
@@ -97,19 +94,3 @@ def _requirements(extra: str) -> list[str]:
     except metadata.PackageNotFoundError:
         return []
     return [line.partition(";")[0].strip() for line in lines if line.replace('"', "'").endswith(f"extra == '{extra}'")]
-
-
-def notice(message: str, *, every_rank: bool = False) -> None:
-    """Tell the person at the terminal. Unlike a warning, this cannot be filtered away or shown only once.
-
-    The first rank speaks for all, unless this is something that only one of them may know.
-    """
-    if not _rank or every_rank:
-        print(f"milepost{f' (rank {_rank})' if _rank else ''}: {message}", file=sys.stderr, flush=True)
-
-
-def set_rank(rank: int) -> int:
-    """Tell `notice` which rank this process is. Returns what it took it for before."""
-    global _rank
-    before, _rank = _rank, rank
-    return before

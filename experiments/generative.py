@@ -12,8 +12,9 @@ from sacred.run import Run
 from torch.utils.data import Subset
 
 from milepost.core.data.images import Images, spread
-from milepost.core.errors import UsageError, notice
+from milepost.core.errors import UsageError
 from milepost.core.methods.generative import GenerativeMethod, StudentMethod
+from milepost.core.notices import logger
 from milepost.core.ranks.group import alone, current_ranks
 from milepost.core.run.opening.launch import Launch
 from milepost.core.store.folder import RunFolder
@@ -72,9 +73,11 @@ class GenerativeExperiment(Experiment):
         validated: Sequence[int] = range(min(len(dataset), _VALIDATION_IMAGES))
         if isinstance(dataset, Images):
             shape = "×".join(map(str, dataset.image_shape))
-            notice(f"the data is {len(dataset):,} images in {dataset.num_classes or 'no'} classes, read as {shape}")
+            logger.info(
+                f"the data is {len(dataset):,} images in {dataset.num_classes or 'no'} classes, read as {shape}"
+            )
             for doubt in dataset.doubts():
-                notice(f"warning: {doubt}")
+                logger.warning(doubt)
             validated = spread(len(dataset), _VALIDATION_IMAGES)  # Files are sorted by class.
         trainer = self.train(dataset, Subset(dataset, validated))
         if config.trainer.validation_iter is None:
@@ -110,7 +113,7 @@ class GenerativeExperiment(Experiment):
         theirs, ours = (to_plain({"model": {"net": one}}, "the config") for one in (net, model["net"]))
         for change in differences(theirs, ours):
             if change.key in asked:
-                notice(f"warning: the student is like its teacher and has {change.key}={change.old}, not {change.new}")
+                logger.warning(f"the student is like its teacher and has {change.key}={change.old}, not {change.new}")
         return plan.with_values({"model": {"net": net}})
 
     def _prepare(self, plan: Plan, mongo: str | None, *, record: bool) -> dict[str, dict[str, str]]:
@@ -135,9 +138,9 @@ class GenerativeExperiment(Experiment):
                 f"the teacher was trained on {self._teacher.data}, and the student would get the digits. "
                 "Set dataloader_train.path."
             )
-        notice(f"the teacher is {self._teacher.record['source']}")
+        logger.info(f"the teacher is {self._teacher.record['source']}")
         if self._teacher.always_labelled and model.get("guidance_scale", 1) != 1:
-            notice("warning: the teacher was trained without model.label_dropout, so its guidance is unreliable")
+            logger.warning("the teacher was trained without model.label_dropout, so its guidance is unreliable")
         return {"teacher": self._teacher.record}
 
     def _build_model(self, config: Config) -> Method:
@@ -187,7 +190,7 @@ def _own_teacher(
         def train() -> None:
             dataset = fitted_dataset(student.config)
             rehearse(student, method, dataset, Subset(dataset, [0]))  # A typo must not wait for this training.
-            notice(f"no teacher was given, so run {name!r} trains one first. Later launches reuse it.")
+            logger.info(f"no teacher was given, so run {name!r} trains one first. Later launches reuse it.")
             plan = ex._plan(Path(place), names, {**updates, "name": name})
             plan = dataclasses.replace(plan, restorer=student.restorer)
             ex._execute(plan, ex._sacred_run(plan), mongo if record else "", closing_words=False)

@@ -6,7 +6,7 @@ from typing import Any
 import psutil
 import torch
 
-from milepost.core.errors import notice
+from milepost.core.notices import logger
 from milepost.core.ranks.group import place
 from milepost.core.training.config import PositiveInt
 from milepost.core.training.hooks.periodic import PeriodicCallback
@@ -53,7 +53,7 @@ class GPUStatsCallback(PeriodicCallback):
             import pynvml
         except ImportError:
             self._has_sensors = False
-            notice("GPU utilisation, temperature and power are not logged. To get them: pip install nvidia-ml-py")
+            logger.info("GPU utilisation, temperature and power are not logged. To get them: pip install nvidia-ml-py")
             return readings
         # torch's wrappers find the card behind CUDA_VISIBLE_DEVICES, which NVML's own indices ignore.
         for name, read, scale in (

@@ -3,6 +3,7 @@
 from typing import Any
 
 from milepost.core.checkpoint.shards import local
+from milepost.core.notices import logger
 from milepost.core.ranks.group import place
 from milepost.core.training.callbacks.modules import modules_of
 from milepost.core.training.hooks.callback import Callback
@@ -27,4 +28,4 @@ class ParamCountCallback(Callback):
             remark = "" if trainable == total else f" ({trainable:,} trainable)" if trainable else " (frozen)"
             parts.append(f"{name} {total:,}{remark}")
         if not place()[0]:
-            print(f"parameters: {', '.join(parts)}")
+            logger.info(f"parameters: {', '.join(parts)}")

@@ -27,7 +27,8 @@ from milepost.analysis.reading.curves import Curve, check_weight
 from milepost.analysis.reading.metrics import interesting, matching
 from milepost.analysis.reading.run import Run
 from milepost.analysis.reading.summary import passing_over_damage
-from milepost.core.errors import NotFoundError, UsageError, notice
+from milepost.core.errors import NotFoundError, UsageError
+from milepost.core.notices import logger
 from milepost.core.store import lineage
 from milepost.core.store.files import StrPath, write_output
 from milepost.core.store.plain_data.plain import differences
@@ -144,7 +145,7 @@ def _reading(label: str, runs: Mapping[str, Run]) -> AbstractContextManager[None
 def _choose(names: list[str], patterns: Sequence[str]) -> list[str]:
     names = matching(names, patterns) if patterns else interesting(names)
     if len(names) > MAX_PANELS:
-        notice(f"drawing the first {MAX_PANELS} of {len(names)} metrics; name the others to see them")
+        logger.info(f"drawing the first {MAX_PANELS} of {len(names)} metrics; name the others to see them")
     return names[:MAX_PANELS]
 
 

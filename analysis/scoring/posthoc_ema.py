@@ -12,7 +12,8 @@ from milepost.analysis.scoring.ema_profiles import Profile, gamma_of, mixing_wei
 from milepost.core.checkpoint.decode import load_checkpoint
 from milepost.core.checkpoint.snapshot import Snapshotter
 from milepost.core.checkpoint.write import write_checkpoint
-from milepost.core.errors import DamageError, MilepostError, NotFoundError, UsageError, notice
+from milepost.core.errors import DamageError, MilepostError, NotFoundError, UsageError
+from milepost.core.notices import logger
 from milepost.core.store import lineage
 from milepost.core.store.checkpoints.ema_snapshots import snapshot_meta
 from milepost.core.store.files import writing
@@ -74,8 +75,8 @@ class PosthocEMA:
     def write(self, sigma_rel: float, path: Path) -> None:
         """A checkpoint whose only module is `ema`. It names no attempt, since it is no state that the run was in."""
         if (error := self.error(sigma_rel)) > _POOR_FIT:
-            notice(
-                f"warning: the snapshots fit sigma_rel={sigma_rel:g} poorly: the profile is off by {error:.0%}. "
+            logger.warning(
+                f"the snapshots fit sigma_rel={sigma_rel:g} poorly: the profile is off by {error:.0%}. "
                 "More snapshots, or a tracked EMA of nearer length, would fit better"
             )
         meta = {key: self.meta[key] for key in ("step", "method", "config")}
@@ -135,7 +136,7 @@ def _comparable_averages(folder: RunFolder, snapshots: Sequence[Checkpoint]) -> 
         )
     chosen = max(current, key=len)
     if others := sorted({one.name for group in groups.values() if group is not chosen for one in group}):
-        notice(
+        logger.info(
             f"passing over snapshots of {', '.join(others)}, which started at another step, count other steps, "
             "or had their schedule changed by a fork"
         )

@@ -15,7 +15,8 @@ from milepost.core.checkpoint.snapshot import Copy, Snapshotter
 from milepost.core.checkpoint.state import RESERVED
 from milepost.core.checkpoint.weights import TORCH_SUFFIXES, module_paths, read_weights
 from milepost.core.checkpoint.write import write_checkpoint
-from milepost.core.errors import NotFoundError, StateError, UsageError, notice, suggest
+from milepost.core.errors import NotFoundError, StateError, UsageError, suggest
+from milepost.core.notices import logger
 from milepost.core.store.checkpoints.checkpoint_file import read_meta
 from milepost.core.store.files import StrPath, replacing
 from milepost.core.store.history.packing import PackedArray, pack_branch
@@ -50,7 +51,7 @@ def _write_packed(src: Path, out: Path) -> None:
         raise UsageError(f"cannot export {src} onto itself: choose another name")
     snapshot = Snapshotter().take(load_checkpoint(src))
     if (history := history_of(src)) is None:
-        notice(f"warning: {src} lies in no run folder, so the export has its state but no curves, and cannot be forked")
+        logger.warning(f"{src} lies in no run folder, so the export has its state but no curves, and cannot be forked")
     else:
         arrays = pack_branch(*history, first=len(snapshot.copies))
         snapshot = replace(snapshot, copies=[*snapshot.copies, *map(_beside_state, arrays)])

@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from milepost.core.errors import MilepostError, notice, set_rank
+from milepost.core.errors import MilepostError
+from milepost.core.notices import EVERY_RANK, logger, set_rank
 
 _Value = TypeVar("_Value")
 _PATIENCE_SECONDS = 60
@@ -135,7 +136,7 @@ def current_ranks() -> Ranks:
 @contextmanager
 def reminding(hint: str) -> Iterator[None]:
     """Say `hint` if the block lasts long, as it would if the other ranks were never to come."""
-    reminder = threading.Timer(_PATIENCE_SECONDS, notice, [hint], {"every_rank": True})
+    reminder = threading.Timer(_PATIENCE_SECONDS, logger.info, [hint], {"extra": EVERY_RANK})
     reminder.daemon = True
     reminder.start()
     try:

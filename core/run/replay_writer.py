@@ -11,7 +11,8 @@ import numpy as np
 from milepost.core.checkpoint.snapshot import Snapshotter
 from milepost.core.checkpoint.state import parameter_paths
 from milepost.core.checkpoint.write_sharded import write_together
-from milepost.core.errors import MilepostError, NotFoundError, notice
+from milepost.core.errors import MilepostError, NotFoundError
+from milepost.core.notices import logger
 from milepost.core.run.exactness import describe_machine, inexact_reasons
 from milepost.core.run.recording.points import Row
 from milepost.core.run.recording.values import Scalar
@@ -82,7 +83,7 @@ class ReplayWriter(Writer):
         for segment in self._segments:
             if segment.first > self.step and (reasons := attempts[segment.attempt].inexact):
                 self._inexact.append(f"from step {segment.first} on, {', '.join(reasons)}")
-        notice(f"re-executing steps {self.step + 1} to {self._end.step} of run {self.name!r}")
+        logger.info(f"re-executing steps {self.step + 1} to {self._end.step} of run {self.name!r}")
 
     def steps(self, last: int) -> Iterator[int]:
         return super().steps(last if last == self.step else self._end.step)

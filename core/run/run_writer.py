@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any, Protocol, Self
 
 from milepost.core.checkpoint.snapshot import Snapshot
-from milepost.core.errors import DamageError, NotFoundError, UsageError, notice
+from milepost.core.errors import DamageError, NotFoundError, UsageError
+from milepost.core.notices import logger
 from milepost.core.ranks.group import current_ranks
 from milepost.core.run.capture import OutputCapture
 from milepost.core.run.exactness import describe_machine, inexact_reasons
@@ -152,9 +153,9 @@ class RunWriter(SavingWriter):
             self._journal = JournalWriter()  # The set-up values logged so far are in the run already.
             self._early_artifacts.clear()
             self.result = before.result if before.step == self.step else None
-            notice(f"run {self.name!r} continues from step {self.step}")
+            logger.info(f"run {self.name!r} continues from step {self.step}")
             if inexact := inexact_reasons(before, host, code):
-                notice(f"warning: this attempt is not exact, and may not match an unbroken run: {'; '.join(inexact)}")
+                logger.warning(f"this attempt is not exact, and may not match an unbroken run: {'; '.join(inexact)}")
         launch = self._launch
         attempt = AttemptRecord(
             number=max(self.folder.attempt_numbers(), default=0) + 1,
@@ -266,7 +267,7 @@ class RunWriter(SavingWriter):
                     self._finish(failure)
                     raise
                 if failure is not error:
-                    notice(f"warning: while closing the run: {failure}")
+                    logger.warning(f"while closing the run: {failure}")
             self._finish(error)
 
     def _settle(self, error: BaseException | None) -> None:
@@ -292,7 +293,7 @@ class RunWriter(SavingWriter):
         if status == INTERRUPTED and self._launch.resume_command:
             cause = f" by {error.signal_name}" if isinstance(error, Stopped) else ""
             saved = f"saved at step {self._durable.step}" if self._durable else "not saved yet"
-            notice(
+            logger.info(
                 f"run {self.name!r} was stopped{cause}, and is {saved}. To resume it:\n  {self._launch.resume_command}"
             )
 
@@ -301,7 +302,7 @@ def _storable(result: Any) -> Any:
     try:
         return to_plain(result, "the result")
     except UsageError as error:
-        notice(f"warning: {error}, so it is not stored")
+        logger.warning(f"{error}, so it is not stored")
         return None
 
 

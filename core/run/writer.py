@@ -12,7 +12,8 @@ from typing import Any, Literal, Protocol, Self
 
 from milepost.core.checkpoint.encode import check_storable
 from milepost.core.checkpoint.state import RESERVED, capture, restore
-from milepost.core.errors import UsageError, notice
+from milepost.core.errors import UsageError
+from milepost.core.notices import logger
 from milepost.core.ranks.group import current_ranks
 from milepost.core.rng import branched_rng, capture_rng, restore_rng
 from milepost.core.run.recording.points import PointPool, Row
@@ -222,7 +223,7 @@ class Writer:
         elif changes:
             self._settings = own["optimizers"]
             listed = ", ".join(f"{change.key}={change.new!r} of {change.owner!r}" for change in changes)
-            notice(f"warning: the checkpoint's settings replace {listed}. To change them, fork the run.")
+            logger.warning(f"the checkpoint's settings replace {listed}. To change them, fork the run.")
         is_new_rank = self.ranks.rank >= origin.meta.get("world_size", 1)
         self._rng = branched_rng(own["rng"], self.ranks.rank) if is_new_rank and own["rng"] else own["rng"]
         if self._pool is not None:
@@ -232,7 +233,7 @@ class Writer:
         self.resumed = True
 
     def _mark_inexact(self, reason: str) -> None:
-        notice(f"warning: this attempt is not exact, and may not match an unbroken run: {reason}")
+        logger.warning(f"this attempt is not exact, and may not match an unbroken run: {reason}")
 
     def _capture(self) -> dict[Any, Any]:
         # A resume runs the code outside the steps again, so what that code has drawn must not count twice.

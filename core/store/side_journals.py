@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from milepost.core.errors import notice
+from milepost.core.notices import logger
 from milepost.core.store import lineage
 from milepost.core.store.files import sync_folder, writing
 from milepost.core.store.folder import RunFolder
@@ -65,7 +65,7 @@ def attach_new(folder: RunFolder, position: Position, scores: Mapping[str, float
         elif repr(there[-1]) != repr(score):
             withheld.append(name)
     if withheld:
-        notice(f"run {folder.name!r} keeps its own {', '.join(withheld)} at step {position.step}, not this pass's")
+        logger.info(f"run {folder.name!r} keeps its own {', '.join(withheld)} at step {position.step}, not this pass's")
     if new:
         side = SideJournals(folder, "eval")
         side.append(position, new)

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from milepost.core.checkpoint.state import RESERVED, capture
-from milepost.core.errors import StateError, UsageError, notice
+from milepost.core.errors import StateError, UsageError
+from milepost.core.notices import logger
 from milepost.core.ranks.group import place
 from milepost.core.rng import capture_rng, derive_seed, private_rng
 from milepost.core.run.saving.origin import Origin
@@ -108,7 +109,7 @@ class TrainerState:
         averages = average_names(self._callbacks)
         for name in sorted(averages - saved["model"].keys()):
             saved["model"][name] = saved["model"]["net"]
-            notice(f"model.{name} starts as a copy of the net")
+            logger.info(f"model.{name} starts as a copy of the net")
         for name, optimizer in self._model.optimizer_dict.items():
             was = saved["scheduler"].get(name, {}).get("optimizer")
             if was not in (None, type(optimizer).__name__) and {was, type(optimizer).__name__} != {"Adam", "AdamW"}:
@@ -123,7 +124,7 @@ class TrainerState:
                 else:
                     del saved[group][name]
                 if group not in ("scheduler", "master_weights"):
-                    notice(f"{group}.{name} {'starts afresh' if name in own else 'is left out'}")
+                    logger.info(f"{group}.{name} {'starts afresh' if name in own else 'is left out'}")
         saved["trainer"].update(steering=self.loop.steering, should_stop=False)
         if config.trainer.resume_iter != before["trainer"]["resume_iter"]:
             saved["trainer"]["resume_iter"] = config.trainer.resume_iter

@@ -12,7 +12,8 @@ from torch import Tensor
 from milepost.core.checkpoint.decode import checkpoint_keys, load_checkpoint, load_share
 from milepost.core.checkpoint.state import capture, restore, sharded_places
 from milepost.core.checkpoint.weights import is_ours, read_weights
-from milepost.core.errors import UsageError, notice
+from milepost.core.errors import UsageError
+from milepost.core.notices import logger
 from milepost.core.run.saving_writer import SavingWriter
 from milepost.core.run.writer import Writer
 from milepost.core.store.files import StrPath
@@ -67,7 +68,7 @@ def find_weights(reference: StrPath | None, root: Path, name: str | None, writer
         if isinstance(writer, SavingWriter):
             return select_checkpoint(RunFolder(writer.path), BEST).path
         if writer.step:
-            notice("this run records nothing, so it has no best checkpoint; the last weights are used")
+            logger.info("this run records nothing, so it has no best checkpoint; the last weights are used")
             return None
         if name is None:
             raise UsageError('checkpoint="best" needs a run: train first, or write "RUN@best"')

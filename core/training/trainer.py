@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from milepost.core.errors import UsageError, notice, suggest
+from milepost.core.errors import UsageError, suggest
+from milepost.core.notices import logger
 from milepost.core.rng import branched_rng, capture_rng, derive_seed, restore_rng, seed_all
 from milepost.core.run.batches.batches import Batches
 from milepost.core.run.exactness import make_deterministic
@@ -186,8 +187,8 @@ class Trainer:
         metric, self._unchecked_metric = self._unchecked_metric, None
         if metric is not None and metric not in (names := self._metric_log.names()):
             alike = [name for name in names if name[:3] == metric[:3]]  # Or `val_loss` gets a training loss.
-            notice(
-                f"warning: trainer.best_metric={metric!r} has not been logged by step {self.step}. Unless it comes "
+            logger.warning(
+                f"trainer.best_metric={metric!r} has not been logged by step {self.step}. Unless it comes "
                 f"later, or from `milepost eval`, no checkpoint is the best.{suggest(metric, alike or names)}"
             )
 
@@ -221,7 +222,7 @@ class Trainer:
             self._validate()
             self._writer.save()
         if self._writer.resumed and self.step >= (last := self.config.trainer.max_iter):
-            notice(f"no step is left to train: trainer.max_iter={last}, and the run is at step {self.step}")
+            logger.info(f"no step is left to train: trainer.max_iter={last}, and the run is at step {self.step}")
 
     def _adopt(self, model: Method) -> None:
         if not isinstance(model, Method):

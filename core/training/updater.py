@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn.utils import get_total_norm
 
 from milepost.core.checkpoint.shards import local, whole
-from milepost.core.errors import UsageError, listed, notice, suggest
+from milepost.core.errors import UsageError, listed, suggest
+from milepost.core.notices import logger
 from milepost.core.training.method import Method
 from milepost.core.training.metrics.metric_log import MetricLog
 from milepost.core.training.optimization.optimizers import build_optimizer
@@ -109,8 +110,8 @@ class Updater:
         ]
         if names:
             self._untrained.update(names)
-            notice(
-                f"warning: the parameters {listed(names, 4)} get gradients, but no optimizer updates them. To train "
+            logger.warning(
+                f"the parameters {listed(names, 4)} get gradients, but no optimizer updates them. To train "
                 "them, have them unfrozen at set-up, in `net` or in another module that optimizer_configs() names. "
                 "Otherwise freeze them with requires_grad_(False)."
             )

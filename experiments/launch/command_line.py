@@ -10,7 +10,7 @@ from sacred import Experiment
 from sacred.run import Run
 from sacred.utils import ensure_wellformed_argv, print_filtered_stacktrace
 
-from milepost.core.errors import MilepostError, UsageError, notice
+from milepost.core.errors import MilepostError, UsageError
 from milepost.core.store.plain_data.redaction import redact
 from milepost.experiments.launch.config_layers import parse_arguments
 from milepost.experiments.launch.planning import naming_files
@@ -39,7 +39,7 @@ def run_command_line(experiment: Experiment, argv: Any) -> Run:
             traceback.print_exc()
             pdb.post_mortem()
         elif isinstance(error, MilepostError):
-            notice(f"error: {error}", every_rank=True)
+            print(f"milepost: error: {error}", file=sys.stderr)
         else:
             print_filtered_stacktrace()
         sys.exit(getattr(error, "exit_code", 1))

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from pydantic import create_model
 
-from milepost.core.errors import UsageError, notice, suggest
+from milepost.core.errors import UsageError, suggest
+from milepost.core.notices import logger
 from milepost.core.store.plain_data.plain import flatten
 from milepost.core.training.config import Config, MethodConfig, OptimizerConfig
 from milepost.core.training.config_checks import validated
@@ -67,7 +68,7 @@ def check_removals(layers: Sequence[Layer], defaults: Mapping[str, Any], stored:
                 )
                 if stored is None:
                     raise UsageError(problem)
-                notice(f"warning: {problem}")  # The same line may have removed it in an earlier attempt.
+                logger.warning(f"{problem}")  # The same line may have removed it in an earlier attempt.
         known.update(_callbacks(layer.values))
 
 

@@ -17,7 +17,8 @@ from sacred.dependencies import gather_sources_and_dependencies
 from sacred.run import Run
 from sacred.utils import SacredInterrupt
 
-from milepost.core.errors import UsageError, listed, notice
+from milepost.core.errors import UsageError, listed
+from milepost.core.notices import logger
 from milepost.core.ranks.group import place
 from milepost.core.rng import seed_all
 from milepost.core.run.opening.launch import Launch, is_new_rewind
@@ -222,11 +223,13 @@ class Experiment(sacred.Experiment):
                 and isinstance(recorder, RunWriter)
                 and not is_new_rewind(folder.attempts(), launch.rewind)
             ):
-                notice(messages.repeated_rewind(launch))
+                logger.info(messages.repeated_rewind(launch))
             if finished := recorder.ranks.once(lambda: folder.exists() and is_finished(folder, launch)):
                 run.status, run.result = COMPLETED, folder.attempts()[-1].result
             elif recorder.ranks.once(lambda: folder.exists() and is_outgrown(folder, launch)):
-                notice(messages.outgrown(launch))  # An attempt would store the old length, and so end the extension.
+                logger.info(
+                    messages.outgrown(launch)
+                )  # An attempt would store the old length, and so end the extension.
             else:
                 self._call_main(plan, recorder, run)
         if not isinstance(recorder, RunWriter):

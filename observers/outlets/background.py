@@ -3,10 +3,10 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
-from milepost.core.errors import MilepostError, notice
+from milepost.core.errors import MilepostError
+from milepost.core.notices import logger
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.upkeep.verification import refusal
 
@@ -37,7 +37,7 @@ class BackgroundMirror(ABC):
             self._wait_for(thread, path)
         finally:
             self._abandoned.set()
-            self._tell(self._last_words(path))
+            logger.info(self._last_words(path))
 
     @abstractmethod
     def _follow(self, path: Path) -> None:
@@ -59,22 +59,18 @@ class BackgroundMirror(ABC):
         problem = None if error is None else type(error)
         if problem != self._problem and not self._abandoned.is_set():
             if error is None:
-                self._tell(f"the mirror has caught up with {self._place}")
+                logger.info(f"the mirror has caught up with {self._place}")
             else:
                 cause = str(error) if isinstance(error, MilepostError) else self._describe(error)
-                self._tell(f"{cause.rstrip('.')}. Training is not affected, and the mirror {outlook}.")
+                logger.warning(f"{cause.rstrip('.')}. Training is not affected, and the mirror {outlook}.")
         self._problem = problem
 
     def _name_damage(self, damage: Sequence[str], path: Path) -> None:
         new = [message for message in damage if message not in self._damage]
         if new:
             self._damage.update(new)
-            self._tell(f"warning: {refusal(new, path.name)}")
+            logger.warning(refusal(new, path.name))
 
     @property
     def _but_for_damage(self) -> str:
         return ", but for what is damaged" if self._damage else ""
-
-    def _tell(self, message: str) -> None:
-        with suppress(OSError, ValueError):  # The terminal may be gone.
-            notice(message)

@@ -11,7 +11,7 @@ def test_counts_are_printed_and_a_resume_adds_only_system_points(capsys):
     model.net.bias.requires_grad_(False)
     points = logged_by(callback)
     callback.on_train_begin(model)
-    assert capsys.readouterr().out == "parameters: net 1,010 (1,000 trainable)\n"
+    assert capsys.readouterr().err == "milepost: parameters: net 1,010 (1,000 trainable)\n"
     callback.on_train_begin(model, iteration=5)
     assert points == {
         "param_count/net/total": [1010],

@@ -9,7 +9,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from milepost.core.errors import DamageError, NotFoundError, UsageError, notice
+from milepost.core.errors import DamageError, NotFoundError, UsageError
+from milepost.core.notices import logger
 from milepost.core.run.opening.launch import Launch, RunIsLiveError, check_resumable, is_new_rewind
 from milepost.core.run.saving.origin import Start
 from milepost.core.store.checkpoints.checkpoint_file import verify_checkpoint
@@ -152,7 +153,7 @@ class Claim:
     def check_journal(self, start: Position) -> None:
         if self._new is None and self.folder.reader(JournalId(start.attempt)).damage:
             path = self.folder.attempt_path(start.attempt)
-            notice(f"warning: points are missing from {path}. See: milepost verify {self.folder.name} --repair")
+            logger.warning(f"points are missing from {path}. See: milepost verify {self.folder.name} --repair")
 
     def _strays(self) -> list[str]:
         names = set(os.listdir(self.folder.path))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from milepost.core.errors import notice
+from milepost.core.notices import logger
 from milepost.core.ranks.group import Ranks
 from milepost.core.run.recording.reduction import Reduction, merged
 from milepost.core.run.recording.values import start_transfer
@@ -67,7 +67,7 @@ class PointPool:
         # A rank that the failure caught within an exchange holds other steps than the rest, and must not count.
         rows_by_rank = self._ranks.hand_in(f"{key}/{self._exchanges}", partial(_on_host, held), SALVAGE_SECONDS)
         if rows_by_rank is None and held:  # A mean over some ranks would pass for the mean over all.
-            notice(f"warning: the points from step {held[0][0].step} on are lost, since not every rank sent its share")
+            logger.warning(f"the points from step {held[0][0].step} on are lost, since not every rank sent its share")
         return join_rows(rows_by_rank or ())
 
 

@@ -3,7 +3,7 @@
 import shutil
 from contextlib import suppress
 
-from milepost.core.errors import notice
+from milepost.core.notices import logger
 from milepost.core.run.opening.launch import Launch
 from milepost.core.store.files import size_of
 from milepost.core.store.folder import RunFolder
@@ -51,8 +51,8 @@ class DiskWatch:
             needed = size * checkpoints_to_come(self._launch.retention, saves, steps_left, held)
             if needed > free:
                 self._has_warned = True
-                notice(
-                    f"warning: at this rate the checkpoints of run {self._folder.name!r} take {_gib(needed)} more by "
+                logger.warning(
+                    f"at this rate the checkpoints of run {self._folder.name!r} take {_gib(needed)} more by "
                     f"step {position.step + steps_left}, and the disk has {_gib(free)} free. "
                     "Set keep_last, or save less often"
                 )

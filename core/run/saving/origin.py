@@ -11,7 +11,8 @@ from torch import Tensor
 from milepost.core.checkpoint.decode import StoredState
 from milepost.core.checkpoint.encode import KeyPath
 from milepost.core.checkpoint.state import copied_paths, sharded_places
-from milepost.core.errors import DamageError, notice
+from milepost.core.errors import DamageError
+from milepost.core.notices import logger
 from milepost.core.ranks.group import Ranks
 from milepost.core.store.checkpoints.checkpoint_file import read_meta
 from milepost.core.store.records import Checkpoint, Position
@@ -42,11 +43,11 @@ def load_start(run: str, start: Start, state: Mapping[Any, Any], ranks: Ranks, c
         try:
             if start.chosen or ranks.once(partial(read_meta, checkpoint.path)).get("finite"):
                 return ranks.each(partial(_load, checkpoint, state, places, ranks.rank, closing))
-            notice(f"warning: passing over {checkpoint.path}: its parameters are not finite")
+            logger.warning(f"passing over {checkpoint.path}: its parameters are not finite")
         except DamageError as error:
             if start.chosen:
                 raise
-            notice(f"warning: passing over a damaged checkpoint: {error}")
+            logger.warning(f"passing over a damaged checkpoint: {error}")
     raise DamageError(
         f"run {run!r} has no good checkpoint left to continue from. "
         "Restore one from a backup, or start afresh under another name."

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from milepost.core.errors import DamageError, notice
+from milepost.core.errors import DamageError
+from milepost.core.notices import logger
 from milepost.core.store import lineage
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.records import AttemptRecord, Checkpoint, JournalId, Position, Retention
@@ -38,7 +39,7 @@ class Pruner:
             attempts = folder.attempts()
         except DamageError as error:  # Training can go on without an old record, but nobody can tell the branch.
             if not self._has_met_damage:
-                notice(f"warning: no checkpoint is pruned, since {error}")
+                logger.warning(f"no checkpoint is pruned, since {error}")
             self._has_met_damage = True
             return
         checkpoints = lineage.branch_checkpoints(lineage.branch(attempts), folder.all_checkpoints())
@@ -48,9 +49,8 @@ class Pruner:
         unprotected = expendable(checkpoints, policy, self._scores, spared, is_finite, autosaves_of(attempts))
         if unprotected:
             if policy.best_metric and not (self._has_pruned or self._scores):
-                notice(
-                    f"warning: {policy.best_metric!r} has no point at a checkpoint's step so far, "
-                    "so none is kept as the best"
+                logger.warning(
+                    f"{policy.best_metric!r} has no point at a checkpoint's step so far, so none is kept as the best"
                 )
             self._has_pruned = True
             remove_checkpoints(folder, unprotected)

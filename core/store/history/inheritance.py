@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from milepost.core.errors import DamageError, notice
+from milepost.core.errors import DamageError
+from milepost.core.notices import logger
 from milepost.core.store import lineage
 from milepost.core.store.artifacts import ArtifactWriter
 from milepost.core.store.checkpoints.ema_snapshots import verify_snapshot
@@ -83,7 +84,7 @@ def leaving_out_damage() -> Iterator[None]:
     try:
         yield
     except DamageError as error:
-        notice(f"warning: left out of the copy: {error}")
+        logger.warning(f"left out of the copy: {error}")
 
 
 def listed_artifacts(run: Forkable, segments: Sequence[lineage.Segment]) -> list[Artifact]:
@@ -92,7 +93,7 @@ def listed_artifacts(run: Forkable, segments: Sequence[lineage.Segment]) -> list
     for attempt in run.attempts():
         if isinstance(run, RunFolder) and attempt.number in numbers:
             for message in run.artifact_index(attempt).damage:
-                notice(f"warning: left out of the copy: {message}")
+                logger.warning(f"left out of the copy: {message}")
     return lineage.branch_artifacts(segments, run.all_artifacts())
 
 
@@ -118,7 +119,7 @@ def record_for_copy(
             if reader.lost_from <= segment.last:
                 holes += [message.replace(str(run.path), run.name) for message in reader.damage]
     for hole in holes:
-        notice(f"warning: the copy's curves will lack points: {hole}")
+        logger.warning(f"the copy's curves will lack points: {hole}")
     code = dict(attempt.code)
     if code.get("digest") not in archives:
         code.pop("digest", None)

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from milepost.core.errors import DamageError, notice
+from milepost.core.errors import DamageError
+from milepost.core.notices import logger
 from milepost.core.store import lineage
 from milepost.core.store.files import md5_of
 from milepost.core.store.folder import RunFolder
@@ -129,5 +130,5 @@ def _affordable(run: Forkable, artifacts: list[Artifact]) -> list[Artifact]:
             left_out[artifact.file] = artifact.name
     if left_out:
         names = ", ".join(map(repr, left_out.values()))
-        notice(f"warning: an export holds {MAX_ARTIFACT_BYTES >> 20} MiB of artifacts, so these are left out: {names}")
+        logger.warning(f"an export holds {MAX_ARTIFACT_BYTES >> 20} MiB of artifacts, so these are left out: {names}")
     return [artifact for artifact in artifacts if artifact.file not in left_out]

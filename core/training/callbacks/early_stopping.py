@@ -3,7 +3,8 @@
 import math
 from typing import Any, Literal
 
-from milepost.core.errors import NotFoundError, notice, suggest
+from milepost.core.errors import NotFoundError, suggest
+from milepost.core.notices import logger
 from milepost.core.training.config import NonNegativeFloat, PositiveInt
 from milepost.core.training.evaluation import as_loaders
 from milepost.core.training.hooks.callback import Callback
@@ -44,10 +45,10 @@ class EarlyStopping(Callback):
     def on_train_begin(self, model: Any, iteration: int = 0) -> None:
         every = trainer_setting(self.config, "validation_iter")
         if every is None:
-            notice("warning: trainer.validation_iter=None, so EarlyStopping will never stop this run")
+            logger.warning("trainer.validation_iter=None, so EarlyStopping will never stop this run")
         elif self._counted_every not in (None, every):
-            notice(
-                f"warning: trainer.validation_iter was {self._counted_every} and is now {every}. "
+            logger.warning(
+                f"trainer.validation_iter was {self._counted_every} and is now {every}. "
                 "EarlyStopping counts validations, so this changes when the run stops."
             )
 
@@ -66,7 +67,7 @@ class EarlyStopping(Callback):
             return  # The extra validation at `max_iter`. Counting it would set an extended run apart from a longer one.
         self._counted_every = every
         if reason := self._count(float(metrics[self.monitor])):
-            notice(f"stopping early at step {iteration}: {self.monitor} {reason}")
+            logger.info(f"stopping early at step {iteration}: {self.monitor} {reason}")
             self.trainer.should_stop = True
 
     def on_app_end(self, model: Any, iteration: int = 0) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from milepost.core.errors import notice
+from milepost.core.notices import logger
 from milepost.core.training.hooks.callback import Callback
 from milepost.core.training.strategies.precision import MasterWeights
 
@@ -26,7 +26,7 @@ class ForcedWeightNormCallback(Callback):
         found = {name: _normalisers(getattr(model, name, None)) for name in names}
         if not any(found.values()) and not self._warned:
             self._warned = True
-            notice("warning: the net has no forced_weight_normalization(), so ForcedWeightNormCallback does nothing")
+            logger.warning("the net has no forced_weight_normalization(), so ForcedWeightNormCallback does nothing")
         for name in filter(found.get, found):
             with _on_master_weights(model, name):
                 for normalise in found[name]:

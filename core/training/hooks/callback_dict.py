@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partialmethod
 from typing import TYPE_CHECKING, Any
 
-from milepost.core.errors import MilepostError, StateError, UsageError, notice
+from milepost.core.errors import MilepostError, StateError, UsageError
+from milepost.core.notices import EVERY_RANK, logger
 from milepost.core.ranks.group import place
 from milepost.core.rng import private_rng
 from milepost.core.training.hooks.callback import HOOK_LEVELS, Callback
@@ -83,9 +84,9 @@ class CallbackDict(Mapping[str, Callback]):
             raise StateError(f"the saved state has nothing for the callback {', '.join(map(repr, missing))}")
         for name in {**state_dict, **self}:
             if name not in self:
-                notice(f"the callback {name!r} has been removed")
+                logger.info(f"the callback {name!r} has been removed")
             elif name not in state_dict:
-                notice(f"the callback {name!r} has been added")
+                logger.info(f"the callback {name!r} has been added")
             else:
                 self[name].load_state_dict(state_dict[name])
 
@@ -106,10 +107,10 @@ class CallbackDict(Mapping[str, Callback]):
                 if isinstance(error, MilepostError | Warning) or not self._tolerant:
                     raise
                 self._failed.add(name)
-                notice(
-                    f"warning: the callback {name!r} failed. It only watches, so training goes on without it.\n"
+                logger.warning(
+                    f"the callback {name!r} failed. It only watches, so training goes on without it.\n"
                     + traceback.format_exc().rstrip(),
-                    every_rank=True,
+                    extra=EVERY_RANK,
                 )
 
         return call

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from milepost.core.errors import UsageError, notice
+from milepost.core.errors import UsageError
+from milepost.core.notices import logger
 from milepost.core.run.recording.reduction import REDUCTIONS, Reduction, reduction_name
 from milepost.core.run.recording.values import Scalar, scalar
 from milepost.core.store.names import MACHINE_METRICS, check_metric_name
@@ -263,7 +264,7 @@ class MetricLog:
             for name in span.pending:
                 if (kind := self._kinds.setdefault(name, span.kind)) not in (span.kind, None):
                     self._kinds[name] = None
-                    notice(f"warning: {name!r} is logged per {kind} and per {span.kind}, in one curve. Use two names.")
+                    logger.warning(f"{name!r} is logged per {kind} and per {span.kind}, in one curve. Use two names.")
             if span.kind == "step" and self._short_cuts:
                 self._routine.update(span.pending)
             self._latest.update(values)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from milepost.core.errors import notice
+from milepost.core.notices import logger
 from milepost.core.training.config import OptimizerConfig
 
 
@@ -57,4 +57,4 @@ def warn_if_spent(schedules: Mapping[str, Schedule], max_iter: int) -> None:
     """A run that is extended past the end of a decay would train on without moving."""
     for name, schedule in schedules.items():
         if schedule.config.decay != "constant" and not schedule.config.final_lr_ratio and schedule.end < max_iter:
-            notice(f"warning: the learning rate of {name!r} is 0 from step {schedule.end} on. A fork can change that.")
+            logger.warning(f"the learning rate of {name!r} is 0 from step {schedule.end} on. A fork can change that.")

@@ -9,7 +9,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from milepost.core.checkpoint.shards import is_sharded, spread_like
-from milepost.core.errors import UsageError, notice
+from milepost.core.errors import UsageError
+from milepost.core.notices import logger
 from milepost.core.ranks.group import Ranks
 from milepost.core.training.config import TrainerConfig
 from milepost.core.training.method import Method
@@ -38,9 +39,9 @@ class Parallel:
         self._ranks, self._device = ranks, device
         self._sharded: dict[str, Any] = {}
         if (config.ddp or config.fsdp) and self.kind is None:
-            notice("there is one process, so trainer.ddp and trainer.fsdp do nothing. Launch with torchrun for more.")
+            logger.info("trainer.ddp and trainer.fsdp do nothing in one process. Launch with torchrun for more.")
         elif config.ddp and config.fsdp:
-            notice("trainer.ddp and trainer.fsdp are both set, and FSDP is used. For DDP, add trainer.fsdp=False.")
+            logger.info("trainer.ddp and trainer.fsdp are both set, and FSDP is used. For DDP, add trainer.fsdp=False.")
 
     def spread(self, model: Method) -> list[str]:
         """Start every rank from the first one's weights, and shard them if that was asked for. Returns what it did."""

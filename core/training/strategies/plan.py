@@ -2,7 +2,8 @@
 
 from collections.abc import Collection
 
-from milepost.core.errors import UsageError, listed, notice, suggest
+from milepost.core.errors import UsageError, listed, suggest
+from milepost.core.notices import logger
 from milepost.core.training.config import StrategyConfig
 from milepost.core.training.method import Method
 from milepost.core.training.strategies.precision import Precision
@@ -33,7 +34,7 @@ def _quantise(model: Method, averages: Collection[str]) -> None:
     if not apply_qat(model.net):
         raise UsageError("strategy.qat=True, but the net has no layer that can be quantised")
     if rest := unquantised(model.net):
-        notice(f"strategy.qat leaves these layers as they are: {listed(rest)}")
+        logger.info(f"strategy.qat leaves these layers as they are: {listed(rest)}")
     for name in model.model_dict.keys() & set(averages):
         apply_qat(model.model_dict[name])
 

@@ -11,7 +11,8 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
-from milepost.core.errors import UsageError, listed, notice
+from milepost.core.errors import UsageError, listed
+from milepost.core.notices import logger
 
 _MARK = "_milepost_recomputed"
 
@@ -45,7 +46,7 @@ def apply_recompute(module: nn.Module, blocks: bool | Sequence[str]) -> None:
     new = {name: block for name, block in found.items() if block not in inside}
     if new and blocks is True and not _declares(module):
         names = listed([name or "the whole module" for name in new])
-        notice(f"{type(module).__name__} declares no recompute_blocks, so strategy.recompute takes: {names}")
+        logger.info(f"{type(module).__name__} declares no recompute_blocks, so strategy.recompute takes: {names}")
     for block in new.values():
         # No wrapper module, which would change the keys; and no closure, which a deep copy would share.
         block.forward = partial(_forward, block, block.forward)

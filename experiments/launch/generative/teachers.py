@@ -10,7 +10,8 @@ import torch
 import xxhash
 
 from milepost.core.checkpoint.weights import is_ours, read_weights
-from milepost.core.errors import MilepostError, UsageError, notice
+from milepost.core.errors import MilepostError, UsageError
+from milepost.core.notices import logger
 from milepost.core.run.opening.launch import RunIsLiveError, is_under
 from milepost.core.store.checkpoints.checkpoint_digest import checkpoint_digest
 from milepost.core.store.checkpoints.checkpoint_file import read_meta
@@ -90,7 +91,7 @@ def trained_teacher(folder: RunFolder, step: int, train: Callable[[], object]) -
     while (path := finished_checkpoint(folder, step)) is None:
         if folder.lock.is_held():
             if not waiting:
-                notice(f"waiting for another launch to finish training the teacher {folder.name!r}")
+                logger.info(f"waiting for another launch to finish training the teacher {folder.name!r}")
             waiting = True
             time.sleep(0.2)
             continue

@@ -1,9 +1,10 @@
 """A diffusers teacher without `dataloader_train.path`: it was not trained on the digits, so the run has no data."""
 
 from milepost.core.data.blanks import Blanks
-from milepost.core.errors import UsageError, notice
+from milepost.core.errors import UsageError
 from milepost.core.methods.dmd2 import DMD2Config
 from milepost.core.methods.generative import GenerativeConfig
+from milepost.core.notices import logger
 from milepost.core.store.plain_data.plain import flatten
 from milepost.core.training.config import Config
 from milepost.experiments.launch.planning import Plan
@@ -37,7 +38,7 @@ def fitted_to_no_data(plan: Plan) -> Plan:
     if asked and model.gan_loss_weight_gen:
         raise _needs_data(f"{_GAN_WEIGHT}={model.gan_loss_weight_gen}")
     if plan.request.stored is None:
-        notice(
+        logger.info(
             "there is no dataloader_train.path, so the student learns from the teacher alone: "
             "without the GAN term, and with sample grids but no scores"
         )

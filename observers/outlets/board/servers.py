@@ -14,7 +14,8 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from milepost.core.errors import MilepostError, UsageError, notice
+from milepost.core.errors import MilepostError, UsageError
+from milepost.core.notices import logger
 from milepost.observers.outlets.mongo.address import Address
 
 HOST = "127.0.0.1"
@@ -168,5 +169,5 @@ def open_entrance(wanted: int | None) -> Entrance:
         if wanted is not None:
             raise UsageError(f"port {wanted} cannot be used: {error.strerror}. Choose another with --port") from None
     entrance = Entrance(socket.create_server((HOST, 0)))
-    notice(f"port {DEFAULT_PORT} is in use, so the board takes {entrance.port}")
+    logger.info(f"port {DEFAULT_PORT} is in use, so the board takes {entrance.port}")
     return entrance

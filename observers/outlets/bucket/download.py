@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from milepost.core.errors import DamageError, UsageError, notice
+from milepost.core.errors import DamageError, UsageError
+from milepost.core.notices import logger
 from milepost.core.store import lineage
 from milepost.core.store.artifacts import INDEX_NAME
 from milepost.core.store.checkpoints.checkpoint_file import read_meta
@@ -61,7 +62,7 @@ def download(bucket: Bucket, index: Index, root: Path, selector: str = LATEST, *
         command = shlex.join(["milepost", "sync", str(bucket), "--root", str(root), "--fetch", index.name])
         partial = selector != EVERYTHING and any(not one.path.exists() for one in there)
         rest = f". For its other checkpoints and snapshots: {command}" if partial else ""
-        notice(f"fetched run {index.name!r} from {bucket}{rest}")
+        logger.info(f"fetched run {index.name!r} from {bucket}{rest}")
 
 
 @contextmanager
@@ -171,7 +172,7 @@ class _Fetch:
 
     def _name_damage(self, copy: BucketCopy, damage: Sequence[str]) -> None:
         for message in damage:
-            notice(f"warning: going on without what the bucket has lost: {copy.explain(message)}")
+            logger.warning(f"going on without what the bucket has lost: {copy.explain(message)}")
 
     def _is_newer(self, path: str) -> bool:
         local = self._folder.inside(path)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from milepost.core.notices import logger
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.records import Checkpoint
 from milepost.observers.outlets.background import BackgroundMirror
@@ -29,7 +30,7 @@ class BucketMirror(BackgroundMirror):
         """For as long as the server keeps answering."""
         thread.join(2)
         if thread.is_alive():
-            self._tell(f"waiting for run {path.name!r} to reach {self._bucket}")
+            logger.info(f"waiting for run {path.name!r} to reach {self._bucket}")
         while thread.is_alive() and self._bucket.silence < SILENCE_SECONDS:
             thread.join(_LOOK_SECONDS)
 

@@ -6,7 +6,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import BinaryIO
 
-from milepost.core.errors import DamageError, notice
+from milepost.core.errors import DamageError
+from milepost.core.notices import logger
 from milepost.core.store.artifacts import INDEX_NAME, read_artifact_index
 from milepost.core.store.checkpoints.checkpoint_file import verify_checkpoint
 from milepost.core.store.files import remove_path, replacing, sync_folder
@@ -83,7 +84,7 @@ def fetch_checkpoint(bucket: Bucket, index: Index, checkpoint: Checkpoint) -> bo
         sync_folder(checkpoint.path.parent)
     except DamageError as error:
         message = str(error).replace(str(hidden), f"{bucket}/{index.name}/{unit}")
-        notice(f"warning: passing over a damaged checkpoint: {message}")
+        logger.warning(f"passing over a damaged checkpoint: {message}")
         return False
     finally:
         remove_path(hidden)
@@ -109,7 +110,7 @@ def _fetch_file(bucket: Bucket, index: Index, path: str, target: Path) -> None:
                 is_replaced = read_index(bucket, index.name, index) != index  # The run is live elsewhere.
                 if is_replaced or name not in (INDEX_NAME, OPEN_NAME, SEALED_NAME):
                     raise DamageError(problem)
-                notice(f"warning: {problem}")
+                logger.warning(f"{problem}")
                 data = _spoilt(piece.size, None if name == INDEX_NAME else data)
             file.write(data)
 

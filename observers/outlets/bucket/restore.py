@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from milepost.core.errors import UsageError, notice
+from milepost.core.errors import UsageError
+from milepost.core.notices import logger
 from milepost.core.ranks.group import current_ranks
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.names import check_run_name
@@ -50,7 +51,7 @@ class Restorer:
                     f"{error}. Run {folder.name!r} is not on this machine and may be in the bucket, so nothing was "
                     "started. To start it afresh, launch without the bucket"
                 ) from None
-            notice(f"warning: {error}. Run {folder.name!r} goes on from this machine's copy")
+            logger.warning(f"{error}. Run {folder.name!r} goes on from this machine's copy")
             return bool(folder.all_checkpoints())
         if index is not None:
             download(self.bucket, index, folder.path.parent, selector, snapshots=snapshots)

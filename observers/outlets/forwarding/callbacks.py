@@ -9,7 +9,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Literal
 
-from milepost.core.errors import notice, require_extra
+from milepost.core.errors import require_extra
+from milepost.core.notices import logger
 from milepost.core.run.run_writer import RunWriter
 from milepost.core.training.hooks.callback import Callback
 from milepost.observers.outlets.forwarding import process
@@ -78,9 +79,9 @@ class _Forwarding(Callback):
                 forwarder = _start(forwarder.args)
                 forwarder.communicate(outcome, timeout=deadline - time.monotonic())
         except subprocess.TimeoutExpired:
-            notice(f"{self._sink_name} is still being sent points, by process {forwarder.pid}")
+            logger.info(f"{self._sink_name} is still being sent points, by process {forwarder.pid}")
         if forwarder.returncode:
-            notice(f"warning: forwarding to {self._sink_name} failed. The run folder has every point.")
+            logger.warning(f"forwarding to {self._sink_name} failed. The run folder has every point.")
 
 
 def _start(command: Any) -> "subprocess.Popen[bytes]":

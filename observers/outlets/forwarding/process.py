@@ -11,11 +11,11 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from milepost.core.errors import DamageWarning, notice
+from milepost.core.errors import DamageWarning
+from milepost.core.notices import logger
 from milepost.core.store.files import md5_of
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.lock import RunLock
@@ -46,7 +46,7 @@ class Forwarder:
 
     def show_warning(self, message: Warning | str, category: type[Warning], *where: Any) -> None:
         self._found_damage |= issubclass(category, DamageWarning)
-        _tell(f"warning: {message}")
+        logger.warning(redact(message))
 
     def forward(self, sink_name: str, options: dict[str, Any]) -> None:
         folder = self._folder
@@ -86,11 +86,6 @@ class Forwarder:
         return max(self._folder.attempt_numbers()) > self._number
 
 
-def _tell(message: str) -> None:
-    with suppress(OSError):  # The terminal may be gone.
-        notice(redact(message))
-
-
 def main() -> None:
     for number in JOB_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
@@ -106,7 +101,7 @@ def main() -> None:
         RunLock(folder.path / f".{order['sink']}-{outlet}.lock").acquire(patience=HANDOVER_SECONDS)
         forwarder.forward(order["sink"], order["options"])
     except Exception as error:
-        _tell(f"forwarding to {order['sink']} has stopped, and is tried again later: {error}")
+        logger.warning(redact(f"forwarding to {order['sink']} has stopped, and is tried again later: {error}"))
         os._exit(1)  # At a usual exit, W&B would print a traceback for each try to reach its dead service.
 
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from milepost.core.errors import MilepostError, UsageError, notice
+from milepost.core.errors import MilepostError, UsageError
+from milepost.core.notices import logger
 from milepost.core.store.plain_data.plain import MAX_BYTES, MAX_DEPTH, to_plain
 from milepost.core.store.plain_data.redaction import redact
 
@@ -18,7 +19,7 @@ class Omissions:
         """Only the first message about `what` is given."""
         if what not in self._named:
             self._named.add(what)
-            notice(f"warning: {redact(message)}")
+            logger.warning(f"{redact(message)}")
 
     @contextmanager
     def storing(self, what: str) -> Iterator[None]:

@@ -14,7 +14,8 @@ from sacred.experiment import gather_command_line_options
 from sacred.observers import FileStorageObserver, SqlObserver
 from sacred.run import Run
 
-from milepost.core.errors import UsageError, notice, suggest
+from milepost.core.errors import UsageError, suggest
+from milepost.core.notices import logger
 from milepost.core.store.plain_data.redaction import redact
 
 _CAPTURE_MODES = ("no", "sys", "fd")
@@ -48,7 +49,7 @@ def check_queue(run: Run) -> None:
     if not run.queue_only or run.unobserved:
         return
     if not run.observers:
-        notice("warning: --queue records nothing here: a run folder and its mirrors hold only runs that have started")
+        logger.warning("--queue records nothing here: a run folder and its mirrors hold only runs that have started")
     copies_sources = any(isinstance(one, FileStorageObserver) and one.copy_sources for one in run.observers)
     if copies_sources and not all(os.path.isfile(name) for name, _ in run.experiment_info["sources"]):
         raise UsageError(

@@ -7,7 +7,6 @@ import time
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from milepost.core.errors import notice
 from milepost.core.store.plain_data.redaction import redact
 
 _STATUS_STYLES = {
@@ -39,7 +38,7 @@ def say(line: str = "") -> None:
 
 
 def warn(line: str) -> None:
-    notice(printable(line))
+    print(f"milepost: {printable(line)}", file=sys.stderr, flush=True)
 
 
 def brief(value: Any) -> str:
