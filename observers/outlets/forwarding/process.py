@@ -46,7 +46,7 @@ class Forwarder:
 
     def show_warning(self, message: Warning | str, category: type[Warning], *where: Any) -> None:
         self._found_damage |= issubclass(category, DamageWarning)
-        logger.warning(redact(message))
+        logger.warning(redact(str(message)))
 
     def forward(self, sink_name: str, options: dict[str, Any]) -> None:
         folder = self._folder
