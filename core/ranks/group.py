@@ -17,7 +17,6 @@ from milepost.core.notices import EVERY_RANK, logger, set_rank
 
 _Value = TypeVar("_Value")
 _PATIENCE_SECONDS = 60
-_LANES = ("checkpoints", "ema snapshots")
 
 
 class Ranks:
@@ -26,15 +25,17 @@ class Ranks:
     The values travel between hosts through gloo, so that agreeing never waits for a GPU.
     """
 
-    def __init__(self, group: Any = None, lanes: "dict[str, Ranks] | None" = None) -> None:
+    def __init__(self, group: Any = None, background_group: Any = None) -> None:
         self.rank: int = 0 if group is None else group.rank()
         self.size: int = 1 if group is None else group.size()
         self.first = self.rank == 0
-        self._group, self._lanes = group, lanes or {}
+        self._group = group
+        self._background_group = background_group
 
-    def lane(self, name: str) -> "Ranks":
-        """The same ranks for one of `_LANES`, a background thread whose calls would mix with the loop's."""
-        return self._lanes[name] if self.size > 1 else self
+    @property
+    def in_background(self) -> "Ranks":
+        """The same ranks for the thread that writes checkpoints, whose calls must not mix with the loop's."""
+        return Ranks(self._background_group)
 
     def gather(self, value: _Value) -> list[_Value]:
         """Each rank's value."""
@@ -77,12 +78,14 @@ class Ranks:
         This is for ranks that are failing. The values go through torch's store, where they outlive their senders,
         and which no collective that was left half done can block.
         """
-        keys, deadline = [f"{key}/{rank}" for rank in range(1, self.size)], time.monotonic() + seconds
+        keys = [f"{key}/{rank}" for rank in range(1, self.size)]
+        deadline = time.monotonic() + seconds
         values: list[list[_Value]] = []
 
         def send() -> None:
             with suppress(RuntimeError):  # The store may have gone with its host.
-                store, own = self._group.get_group_store(), make()
+                store = self._group.get_group_store()
+                own = make()
                 if not self.first:
                     store.set(keys[self.rank - 1], pickle.dumps(own))
                     store.check(keys)  # `set` alone does not wait for the store.
@@ -125,9 +128,7 @@ def current_ranks() -> Ranks:
         with reminding(hint):
             if not dist.is_initialized():
                 _init_process_group()
-            ranks = Ranks(
-                dist.new_group(backend="gloo"), {name: Ranks(dist.new_group(backend="gloo")) for name in _LANES}
-            )
+            ranks = Ranks(dist.new_group(backend="gloo"), dist.new_group(backend="gloo"))
         _joined = dist.group.WORLD, ranks
         set_rank(ranks.rank)
     return _joined[1]
@@ -149,7 +150,9 @@ def reminding(hint: str) -> Iterator[None]:
 def alone() -> Iterator[None]:
     """Within this block the process counts as the only one."""
     global _working_alone
-    outer, _working_alone, rank = _working_alone, True, set_rank(0)
+    outer = _working_alone
+    _working_alone = True
+    rank = set_rank(0)
     try:
         yield
     finally:

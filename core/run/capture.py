@@ -1,15 +1,19 @@
-"""A clean copy of what an attempt prints."""
+"""A clean copy of what an attempt prints, and printing that outlives its reader."""
 
+import errno
+import logging
+import os
 import re
 import sys
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from milepost.core.store.plain_data.redaction import redact_text
 
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)|[\x00-\x08\x0b-\x1f\x7f]")
 _MAX_LINE = 2**16
+_READER_IS_GONE = (errno.EPIPE, errno.EIO, errno.ECONNRESET)  # A closed pipe, terminal or socket.
 
 
 def clean(text: str) -> str:
@@ -19,61 +23,97 @@ def clean(text: str) -> str:
 
 
 class OutputCapture:
-    """Copies `sys.stdout` and `sys.stderr`, line by line, to a file that is named later.
+    """Stands in for `sys.stdout` and `sys.stderr` until `stop`. With `keep`, it holds their lines for `send_to`.
 
     The file descriptors are left alone: a pipe in their place would outlive the run in its worker processes.
     """
 
-    def __init__(self) -> None:
-        self._early: list[str] | None = []
-        self._path: Path | None = None
-        self._tees: dict[str, _Tee] = {}
+    def __init__(self, *, keep: bool) -> None:
+        self._held: list[str] = []
+        self._store: Callable[[str], None] | None = self._held.append if keep else None
+        self._stdout = _Tee(sys.stdout, self._record)
+        self._stderr = _Tee(sys.stderr, self._record)
+        # Without a console, the streams are None.
+        if sys.stdout is not None:
+            sys.stdout = self._stdout
+            _redirect_handlers(self._stdout.stream, self._stdout)
+        if sys.stderr is not None:
+            sys.stderr = self._stderr
+            _redirect_handlers(self._stderr.stream, self._stderr)
 
-    def start(self) -> None:
-        for name in ("stdout", "stderr"):
-            if getattr(sys, name) is not None:
-                self._tees[name] = _Tee(getattr(sys, name), self)
-                setattr(sys, name, self._tees[name])
-
-    def write_to(self, path: Path) -> None:
-        early, self._early, self._path = self._early, None, path
-        self.record("".join(early or ()))
-
-    def record(self, lines: str) -> None:
-        if self._early is not None:
-            self._early.append(lines)
-        elif self._path is not None:
-            # The journal reports a folder that cannot be written; a print must not be where that surfaces.
-            with suppress(OSError), open(self._path, "a", encoding="utf-8", errors="replace") as file:
-                file.write(clean(lines))
+    def send_to(self, store: Callable[[str], None]) -> None:
+        self._store = store
+        store("".join(self._held))
+        self._held.clear()
 
     def stop(self) -> None:
-        for name, tee in self._tees.items():
+        for tee in (self._stdout, self._stderr):
+            if tee.stream is None:
+                continue
             if clean(tee.unfinished):
-                self.record(tee.unfinished + "\n")
-            if getattr(sys, name) is tee:
-                setattr(sys, name, tee.stream)
-        self._early = self._path = None
+                self._record(tee.unfinished + "\n")
+            with suppress(OSError, ValueError):
+                tee.flush()  # Or Python would find the reader gone as it exits, and change the exit code to 120.
+            _redirect_handlers(tee, tee.stream)
+        if sys.stdout is self._stdout:
+            sys.stdout = self._stdout.stream
+        if sys.stderr is self._stderr:
+            sys.stderr = self._stderr.stream
+        self._store = None
+
+    def _record(self, lines: str) -> None:
+        store = self._store
+        if store is not None:
+            store(clean(lines))
+
+
+def _redirect_handlers(old: Any, new: Any) -> None:
+    """A `logging` handler holds on to the stream that it was made with."""
+    root = logging.getLogger()
+    for logger in [root, *root.manager.loggerDict.values()]:
+        if isinstance(logger, logging.PlaceHolder):
+            continue
+        for handler in logger.handlers:
+            # Some handlers have `stream` as a property that looks at `sys` each time, and need no help.
+            if isinstance(handler, logging.StreamHandler) and vars(handler).get("stream") is old:
+                handler.stream = new
 
 
 class _Tee:
-    def __init__(self, stream: TextIO, capture: OutputCapture) -> None:
+    def __init__(self, stream: Any, record: Callable[[str], None]) -> None:
         self.stream = stream
         self.unfinished = ""
-        self._capture = capture
+        self._record = record
 
     def write(self, text: str) -> int:
-        with suppress(BrokenPipeError):  # Losing whoever was reading must not end training.
+        try:
             self.stream.write(text)
+        except OSError as error:
+            self._outlive_reader(error)
         lines, newline, rest = (self.unfinished + text).rpartition("\n")
-        self.unfinished = rest[max(rest.rstrip("\r").rfind("\r"), 0) :][-_MAX_LINE:]
+        # Of a line that is redrawn, only the newest drawing counts.
+        redrawn_at = max(rest.rstrip("\r").rfind("\r"), 0)
+        self.unfinished = rest[redrawn_at:][-_MAX_LINE:]
         if newline:
-            self._capture.record(lines + newline)
+            self._record(lines + newline)
         return len(text)
 
+    def writelines(self, lines: Iterable[str]) -> None:
+        for line in lines:
+            self.write(line)
+
     def flush(self) -> None:
-        with suppress(BrokenPipeError):
+        try:
             self.stream.flush()
+        except OSError as error:
+            self._outlive_reader(error)
+
+    def _outlive_reader(self, error: OSError) -> None:
+        """Send all further output to nowhere, also what is buffered, printed by C code or printed after the run."""
+        if error.errno not in _READER_IS_GONE:
+            raise error
+        with suppress(OSError), open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), self.stream.fileno())
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.stream, name)

@@ -1,4 +1,4 @@
-"""Stop signals: noted during a step and acted on at its end."""
+"""Stop signals: noted during a step, and acted on at its end. A process has one handler for all its open runs."""
 
 import os
 import signal
@@ -6,7 +6,19 @@ import threading
 from types import FrameType
 from typing import Any
 
-STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
+
+def _signals(*names: str) -> list[signal.Signals]:
+    return [one for one in signal.Signals if one.name in names]  # Windows lacks some.
+
+
+STOP_SIGNALS = _signals("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2")
+# nohup ignores SIGHUP on purpose. A shell ignores SIGINT for every job in the background, which says nothing.
+_MAY_STAY_IGNORED = _signals("SIGHUP", "SIGUSR2")
+
+_open: list["StopSignals"] = []
+_deferring: list["StopSignals"] = []  # In the order in which they began to.
+_replaced: dict[int, Any] = {}  # The handlers that were there before ours.
+_owed: dict[int, FrameType | None] = {}  # The signals that those handlers have yet to get.
 
 
 class Stopped(SystemExit):
@@ -19,34 +31,98 @@ class Stopped(SystemExit):
 
 
 class StopSignals:
-    """While `deferring`, a signal only sets `received`. Otherwise, and at a second SIGINT, it raises `Stopped`."""
+    """The stop signals of one open run, from construction to `close`.
 
-    def __init__(self) -> None:
+    While any run defers them, a signal only sets `received`. Otherwise, and at a second SIGINT, it raises `Stopped`.
+    A run with nothing to save takes only the signals that would end the process, and leaves it all other handlers.
+    """
+
+    def __init__(self, *, has_state: bool) -> None:
         self.received: int | None = None
-        self.deferring = False
-        self._interrupted = False
-        self._pid = os.getpid()
-        self._previous: dict[int, Any] = {}
-
-    def install(self) -> None:
-        if threading.current_thread() is threading.main_thread():  # Python lets no other thread handle signals.
-            self._previous = {number: signal.signal(number, self._handle) for number in STOP_SIGNALS}
-
-    def uninstall(self) -> None:
-        for number, handler in self._previous.items():
-            if signal.getsignal(number) == self._handle:
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
-        self._previous = {}
-
-    def _handle(self, number: int, frame: FrameType | None) -> None:
-        if os.getpid() != self._pid:
-            # A forked child has inherited this handler. It serves the step to its end, but `terminate` must end it.
-            if number == signal.SIGTERM:
-                signal.signal(number, signal.SIG_DFL)
-                signal.raise_signal(number)
+        self.interrupted = False
+        self.numbers: list[int] = []
+        self._has_given_way = False
+        self._listens = threading.current_thread() is threading.main_thread()  # No other thread can handle signals.
+        if not self._listens:
             return
-        again = self._interrupted and number == signal.SIGINT
-        self._interrupted |= number == signal.SIGINT
-        first, self.received = self.received is None, self.received or number
-        if again or (first and not self.deferring):
-            raise Stopped(number, at_once=again)
+        _open.append(self)
+        for number in STOP_SIGNALS:
+            handler = signal.getsignal(number)
+            stays_ignored = handler == signal.SIG_IGN and number in _MAY_STAY_IGNORED
+            if stays_ignored or not (has_state or handler in (signal.SIG_DFL, _handle)):
+                continue
+            self.numbers.append(number)
+            if handler is not _handle:
+                _replaced[number] = signal.signal(number, _handle)
+
+    def defer(self) -> None:
+        if self._listens and self not in _deferring:
+            _deferring.append(self)
+
+    def stop_deferring(self) -> None:
+        if self in _deferring:
+            _deferring.remove(self)
+
+    @property
+    def ours_to_raise(self) -> int:
+        """The signal received, or 0. Also 0 while another run is in a step, at whose end that run raises it."""
+        if any(other is not self for other in _deferring):
+            return 0
+        return self.received or 0
+
+    def gives_way(self) -> bool:
+        """True once, if a loop that began later is still in its step, as in `zip(a.steps(n), b.steps(n))`.
+
+        That loop gets to its own save next, and raises the stop for both.
+        """
+        if self._has_given_way or self not in _deferring[:-1]:
+            return False
+        self._has_given_way = True
+        return True
+
+    def close(self) -> None:
+        """Put back the handlers that no open run needs to replace, and call those whose signal has come."""
+        self.stop_deferring()
+        if self not in _open:
+            return
+        _open.remove(self)
+        calls = []
+        for number in self.numbers:
+            if any(number in other.numbers for other in _open):
+                continue
+            handler = _replaced.pop(number, None)  # None is also a handler that C code has installed.
+            if signal.getsignal(number) is _handle:
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+            if number in _owed:
+                calls.append((handler, number, _owed.pop(number)))
+        # Last of all, since such a handler may requeue the job or end the process on the spot.
+        for handler, number, frame in calls:
+            if callable(handler) and handler is not signal.default_int_handler:
+                handler(number, frame)
+
+
+def _handle(number: int, frame: FrameType | None) -> None:
+    if not _open:
+        # A forked child has inherited this handler. It serves the step to its end, but `terminate` must end it.
+        if number == signal.SIGTERM:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        return
+    is_news = any(run.received is None for run in _open)
+    is_second_interrupt = number == signal.SIGINT and all(run.interrupted for run in _open)
+    _owed[number] = frame
+    for run in _open:
+        run.received = run.received or number
+        run.interrupted |= number == signal.SIGINT
+    if is_second_interrupt or (is_news and not _deferring):
+        raise Stopped(number, at_once=is_second_interrupt)
+
+
+def _forget_in_child() -> None:
+    _open.clear()
+    _deferring.clear()
+    _owed.clear()
+
+
+if os.name == "posix":
+    os.register_at_fork(after_in_child=_forget_in_child)

@@ -1,9 +1,12 @@
 """The lock that lets one trainer hold a run. The kernel frees it when the process dies, however it dies."""
 
+import errno
 import os
 import sys
 import time
 from pathlib import Path
+
+from milepost.core.errors import WriteError
 
 _held: set["RunLock"] = set()
 
@@ -55,6 +58,21 @@ class RunLock:
             if time.monotonic() >= deadline:
                 return False
             time.sleep(0.05)
+
+    def confirm(self) -> None:
+        """Raise if the path now leads to another lock. Call it before each write to the run.
+
+        A lock cannot keep its folder from being removed or moved, and a new run may then take the name.
+        """
+        descriptor = self._descriptor
+        if descriptor is None:
+            return
+        try:
+            is_ours = os.path.samestat(os.stat(self._path), os.fstat(descriptor))
+        except FileNotFoundError:  # Any other launch would have made one. Cleaners of scratch disks remove old files.
+            return
+        if not is_ours:
+            raise WriteError(errno.ESTALE, "another run has taken this folder's place", str(self._path.parent))
 
     def release(self) -> None:
         if self._descriptor is not None:

@@ -1,38 +1,51 @@
-"""Choosing the mirrors that a launch asks for."""
+"""The mirrors of a launch. Every way in chooses them here, and only here is the environment read for them."""
 
 import os
+from dataclasses import dataclass
 
-from milepost.core.run.run_writer import Outlet
-from milepost.core.store.folder import RunFolder
+from milepost.core.run.launch import Launch
+from milepost.core.run.mirroring import Outlet
+from milepost.core.store.references import LATEST
 from milepost.observers.outlets.bucket.client import Bucket
 from milepost.observers.outlets.bucket.mirror import BucketMirror
 from milepost.observers.outlets.bucket.restore import Restorer
-from milepost.observers.outlets.mongo.address import parse_address
+from milepost.observers.outlets.mongo.address import Address, parse_address
 
 
-def mongo_target(given: str | None) -> str | None:
-    """The database that was given, or else the environment's. An empty text means none."""
-    return (os.environ.get("MILEPOST_MONGO_URL") if given is None else given) or None
+@dataclass(frozen=True)
+class ChosenMirrors:
+    database: Address | None = None
+    restorer: Restorer | None = None  # If there is a bucket.
+
+    def fetch(self, launch: Launch, name: str) -> None:
+        if self.restorer is None or self.restorer.run(launch.root, name, launch.rewind or LATEST):
+            return
+        if launch.fork is not None:
+            self.restorer.reference(launch.root, launch.fork, snapshots=True)
+        elif launch.warm_start is not None:
+            self.restorer.reference(launch.root, launch.warm_start)
+
+    def outlets(self) -> list[Outlet]:
+        outlets: list[Outlet] = []
+        if self.database is not None:
+            from milepost.observers.outlets.mongo.mirror import Mirror  # Only those who use MongoDB pay for pymongo.
+
+            outlets.append(Mirror(self.database))
+        if self.restorer is not None:
+            # Last, so that it is closed first: it may hold the only checkpoint that outlives the machine.
+            outlets.append(BucketMirror(self.restorer.bucket))
+        return outlets
 
 
-def restorer_for(given: str | None) -> Restorer | None:
-    """For the bucket that was given, or else the environment's. An empty text means none."""
-    url = os.environ.get("MILEPOST_BUCKET_URL") if given is None else given
-    return Restorer(Bucket(url)) if url else None
+NO_MIRRORS = ChosenMirrors()
 
 
-def mirrors(mongo: str | None, restorer: Restorer | None = None) -> list[Outlet]:
-    """A bucket's comes last, so it is closed first: it may hold the only checkpoint that outlives the machine."""
-    in_bucket: list[Outlet] = [] if restorer is None else [BucketMirror(restorer.bucket)]
-    if (target := mongo_target(mongo)) is None:
-        return in_bucket
-    from milepost.observers.outlets.mongo.mirror import Mirror  # Only those who use MongoDB pay for importing pymongo.
-
-    return [Mirror(parse_address(target)), *in_bucket]
-
-
-def catch_up(folder: RunFolder, mongo: str | None, restorer: Restorer | None = None) -> None:
-    """Send what a run has gained without a writer, if a mirror is asked for."""
-    for outlet in mirrors(mongo, restorer):
-        outlet.start(folder)
-        outlet.close()
+def choose_mirrors(mongo: str | None = None, bucket: str | None = None) -> ChosenMirrors:
+    """Those that were given, or else the environment's. An empty text means none."""
+    if mongo is None:
+        mongo = os.environ.get("MILEPOST_MONGO_URL")
+    if bucket is None:
+        bucket = os.environ.get("MILEPOST_BUCKET_URL")
+    database = parse_address(mongo) if mongo else None
+    restorer = Restorer(Bucket(bucket)) if bucket else None
+    return ChosenMirrors(database, restorer)

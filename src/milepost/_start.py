@@ -1,4 +1,4 @@
-"""`milepost.start`: the run writer for a loop of one's own."""
+"""`milepost.start`: the way in for a loop of one's own."""
 
 import os
 import shlex
@@ -12,9 +12,8 @@ from milepost.core.errors import UsageError
 from milepost.core.ranks import group
 from milepost.core.run.active_run import ActiveRun
 from milepost.core.run.exactness import make_deterministic
-from milepost.core.run.opening.launch import Launch, this_command
-from milepost.core.run.opening.naming import automatic_name
-from milepost.core.run.run_writer import open_writer
+from milepost.core.run.launch import Launch
+from milepost.core.run.opening.claim import claim
 from milepost.core.store.files import StrPath
 from milepost.core.store.folder import resolve_root
 from milepost.core.store.plain_data.plain import config_to_plain
@@ -22,7 +21,7 @@ from milepost.core.store.records import Retention
 from milepost.core.store.references import LATEST, parse_reference
 from milepost.core.training.config import Count, PositiveFloat, PositiveInt, Section
 from milepost.core.training.config_checks import validated
-from milepost.observers.outlets.mirrors import mirrors, restorer_for
+from milepost.observers.outlets.mirrors import choose_mirrors
 
 
 class _Saving(Section):
@@ -82,38 +81,28 @@ def start(
     stored = config_to_plain(config)
     if state is not None and (not isinstance(state, Mapping) or hasattr(state, "state_dict")):
         raise UsageError(f"state must be a dict such as {{'model': model}}, not a {type(state).__name__}")
-    experiment = Path(sys.argv[0]).stem if sys.argv[0].endswith(".py") else "run"
-    company = group.alone if alone else nullcontext
-    command = shlex.join(this_command())
-    if name is None:
-        with company():
-            name = os.environ.get("MILEPOST_RUN") or automatic_name(resolve_root(root), experiment, stored)
-        command = f"MILEPOST_RUN={shlex.quote(name)} {command}"  # The bare command would start another run.
+    script = Path(sys.argv[0])
     launch = Launch(
         name=name,
-        resume_command=command,
         root=resolve_root(root),
         config=stored,
         given_config=config,
-        experiment=experiment,
+        experiment=script.stem if script.suffix == ".py" else "run",
         free_keys=(may_change,) if isinstance(may_change, str) else tuple(may_change),
         fork=None if fork is None else os.fspath(fork),
-        rewind=None if rewind is None else parse_reference(f"{name}@{rewind}").selector,
+        rewind=None if rewind is None else parse_reference(f"{name or 'RUN'}@{rewind}").selector,
         save_every=saving.save_every,
         save_minutes=saving.save_minutes,
         retention=Retention(**saving.model_dump(exclude={"save_every", "save_minutes"})),
     )
     if deterministic:
         make_deterministic()
-    restorer = restorer_for(bucket)
-    outlets = mirrors(mongo, restorer)
-    with company():
-        if restorer and not restorer.run(launch.root, name, launch.rewind or LATEST) and launch.fork is not None:
-            restorer.reference(launch.root, launch.fork, snapshots=True)
-        writer = open_writer(launch, outlets).__enter__()
+    with group.alone() if alone else nullcontext():
+        claimed = claim(launch, choose_mirrors(mongo, bucket))
         try:
-            writer.begin({} if state is None else state)
-        except BaseException:
-            writer.__exit__(*sys.exc_info())
+            attempt = claimed.begin({} if state is None else state)
+        except BaseException as error:
+            claimed.close(error)
             raise
-    return ActiveRun(writer)
+    assert claimed.folder is not None
+    return ActiveRun(attempt, claimed.folder.path)

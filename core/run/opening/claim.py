@@ -1,176 +1,146 @@
-"""Taking hold of a run folder: creating, forking, rewinding or resuming it."""
+"""The one way to open a run: `claim` it, build the state, and `begin` the attempt."""
 
+import dataclasses
 import os
-import shlex
-import shutil
-import time
 import uuid
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
 
-from milepost.core.errors import DamageError, NotFoundError, UsageError
-from milepost.core.notices import logger
-from milepost.core.run.opening.launch import Launch, RunIsLiveError, check_resumable, is_new_rewind
-from milepost.core.run.saving.origin import Start
-from milepost.core.store.checkpoints.checkpoint_file import verify_checkpoint
-from milepost.core.store.checkpoints.holding import holding
-from milepost.core.store.files import copy_path, remove_leftovers, remove_path, sync_folder, writing
-from milepost.core.store.folder import CREATING_NAME, MANIFEST_NAME, RunFolder
-from milepost.core.store.history.inheritance import Forkable, inherit
-from milepost.core.store.journal.journal_writer import seal_abandoned
-from milepost.core.store.names import check_run_name
-from milepost.core.store.record_files import write_record
-from milepost.core.store.records import AttemptRecord, Checkpoint, JournalId, Manifest, Parent, Position
-from milepost.core.store.references import find_fork_point, find_position
+from milepost.core.errors import UsageError
+from milepost.core.ranks.group import Ranks, current_ranks
+from milepost.core.run.attempt import Attempt, Holdings, Parts, artifact_source
+from milepost.core.run.capture import OutputCapture
+from milepost.core.run.launch import Launch
+from milepost.core.run.mirroring import Mirrors
+from milepost.core.run.opening.naming import resume_command, settle_name
+from milepost.core.run.opening.purpose import Purpose, SetUp
+from milepost.core.run.opening.recorded import RecordedRun
+from milepost.core.run.opening.replayed import ReplayedRun
+from milepost.core.run.recording.recorder import DiscardingRecorder
+from milepost.core.run.saving.checkpoints import UnsavedCheckpoints
+from milepost.core.run.saving.run_state import Adapter, RunState
+from milepost.core.run.saving.saved_checkpoints import SaveListener
+from milepost.core.run.signals import StopSignals
+from milepost.core.store.files import StrPath
+from milepost.core.store.folder import RunFolder
+
+
+def claim(launch: Launch, mirrors: Mirrors) -> "Claim":
+    """Settle the run's name, take its lock, and find where it continues. Every rank calls this.
+
+    What cannot be granted is refused here, before the caller has built any state. Use the result in a `with` block.
+    """
+    ranks = current_ranks()
+    name = settle_name(launch)
+    command = resume_command(launch, name)
+    if launch.name_key is not None:
+        launch = dataclasses.replace(launch, config={**launch.config, launch.name_key: name})
+    is_recorded = launch.recorded and launch.replay is None
+    if is_recorded and launch.has_state:
+        mirrors.fetch(launch, name)
+    key = _agree_on_key(ranks)
+
+    with ExitStack() as resources:
+        signals = StopSignals(has_state=launch.has_state)
+        resources.callback(signals.close)
+        purpose: Purpose | None = None
+        if launch.replay is not None:
+            purpose = ReplayedRun(launch.replay, ranks)
+        elif is_recorded:
+            purpose = RecordedRun(launch, name, ranks, resources)
+        output = OutputCapture(keep=is_recorded and ranks.first)
+        resources.callback(output.stop)
+        holdings = Holdings(name, launch, mirrors, ranks, key, signals, command, output, resources.pop_all())
+    return Claim(holdings, purpose)
+
+
+def _agree_on_key(ranks: Ranks) -> str:
+    # After this gather every rank has read the run as it was, before the first one changes it.
+    return ranks.gather(uuid.uuid4().hex)[0]
 
 
 class Claim:
-    """The lock on a run, and all that must be settled before an attempt can be recorded in it."""
+    """A run that this launch holds. Leaving its `with` block closes the attempt, or gives the run back as it was."""
 
-    def __init__(self, launch: Launch) -> None:
-        self.launch = launch
-        self.folder = RunFolder(launch.root / check_run_name(launch.name), warn=False)
-        self.attempts: list[AttemptRecord] = []
-        self.rewind: str | None = None
-        self._wanted: Position | None = None
-        self._new: Manifest | None = None
-        self._lock = self.folder.lock
-        if self.folder.path.is_dir() and not self.folder.exists() and (strays := self._strays()):
-            raise UsageError(
-                f"{self.folder.path} holds {strays[0]!r} but no {MANIFEST_NAME}, so it is no run or a damaged one. "
-                "Choose another name, or move it away."
-            )
-        with writing(self.folder.path):
-            if not self._lock.acquire():
-                raise RunIsLiveError(f"run {launch.name!r} is live{self._holder()}, and a run has one writer at a time")
-            try:
-                self._resume() if self.folder.exists() else self._create()
-            except BaseException:
-                self.release()
-                raise
+    def __init__(self, holdings: Holdings, purpose: Purpose | None) -> None:
+        self.name = holdings.name
+        self.launch = holdings.launch
+        self.ranks = holdings.ranks
+        self.folder = None if purpose is None else purpose.folder  # None if nothing is recorded or replayed.
+        self.has_history = purpose is not None and purpose.has_history  # Whether `begin` will restore a checkpoint.
+        self.attempt: Attempt | None = None
+        self._holdings = holdings
+        self._purpose = purpose
+        self._waiting: list[Callable[[Attempt], object]] = []
+        self._process = os.getpid()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.close(error)
 
     @property
-    def manifest(self) -> Manifest:
-        return self._new or self.folder.manifest()
+    def is_inherited(self) -> bool:
+        """Whether this process is a forked child of the one that holds the run."""
+        return os.getpid() != self._process
 
-    def start(self) -> Start | None:
-        """Where this launch continues. None only if the run was stopped before it had saved anything."""
-        inherited = {attempt.number for attempt in self.attempts if attempt.inherited_from is not None}
-        if self._wanted is not None:
-            return Start([Checkpoint(*self._wanted, self.folder.checkpoint_path(self._wanted))], True, inherited)
-        checkpoints = self.folder.checkpoints() if self.attempts else []
-        if not checkpoints and not any(attempt.saved or attempt.base for attempt in self.attempts):
-            return None
-        return Start(checkpoints, False, inherited)
+    def begin(
+        self,
+        objects: Mapping[Any, Any],
+        *,
+        adapt: Adapter | None = None,
+        listener: SaveListener | None = None,
+        arithmetic: Mapping[str, Any] | None = None,
+        strategies: Sequence[str] = (),
+    ) -> Attempt:
+        """Register what checkpoints hold, restore it if there is something to continue, and start the attempt.
 
-    def publish(self) -> None:
-        """Make a new run visible, now that it has an attempt."""
-        if self._new is not None:
-            write_record(self.folder.path / MANIFEST_NAME, self._new.to_record())
-            (self.folder.path / CREATING_NAME).unlink()
-            sync_folder(self.folder.path.parent)
-
-    def release(self) -> None:
-        if (self.folder.path / CREATING_NAME).exists() and not self.folder.exists():
-            with suppress(OSError):
-                self._clear()
-            shutil.rmtree(self.folder.path, ignore_errors=True)
-        self._lock.release()
-
-    def _create(self) -> None:
-        launch = self.launch
-        if launch.rewind is not None:
-            raise NotFoundError(f"there is no run {launch.name!r} in {launch.root} to rewind")
-        (self.folder.path / CREATING_NAME).touch()
-        self._clear()
-        (self.folder.path / "checkpoints").mkdir()
-        parent, inputs = None, launch.inputs
-        if launch.fork is not None:
-            source, self._wanted = self._copy_fork_point(launch.fork)
-            manifest = source.manifest()
-            inherit(source, self._wanted, self.folder)
-            self.attempts = self.folder.attempts()
-            parent, inputs = Parent(source.name, manifest.uid, self._wanted.step, launch.fork), manifest.inputs
-        self._new = Manifest(
-            uuid.uuid4().hex, launch.name, time.time(), launch.experiment, launch.method, parent, inputs
-        )
-
-    def _copy_fork_point(self, reference: str) -> tuple[Forkable, Position]:
-        found = []
-
-        def find() -> Path:
-            source, position = find_fork_point(self.launch.root, reference)
-            found.append((source, position))
-            return source.checkpoint_path(position) if isinstance(source, RunFolder) else source.path
-
-        with holding(find):  # The parent may be training, and pruning.
-            source, position = found[-1]
-            manifest = source.manifest()
-            if manifest.method != self.launch.method:
-                raise UsageError(f"run {source.name!r} belongs to the experiment {manifest.experiment!r}")
-            if isinstance(source, RunFolder):
-                self._provide(source, position)
-            else:
-                _copy_verified(source.path, self.folder.checkpoint_path(position))
-        return source, position
-
-    def _resume(self) -> None:
-        check_resumable(self.folder, self.launch)
-        self.attempts = self.folder.attempts()
-        newest = max((checkpoint.attempt for checkpoint in self.folder.all_checkpoints()), default=0)
-        if newest > self.attempts[-1].number:  # The next attempt would get its number, and pass for their maker.
-            raise DamageError(
-                f"{self.folder.record_path(newest)} is missing, but its checkpoints are there. "
-                f"Remove them, or bring it back: milepost verify {shlex.quote(self.folder.name)} --repair"
-            )
-        (self.folder.path / CREATING_NAME).unlink(missing_ok=True)
-        (self.folder.path / "checkpoints").mkdir(exist_ok=True)
-        remove_leftovers(self.folder.path / "checkpoints")
-        for attempt in self.attempts:
-            # In format 1 only checkpoints tell of a journal that has lost its end, and they may be pruned from now on.
-            rows = self.folder.promised_rows(attempt)
-            if rows != attempt.journal_rows and self.folder.reader(JournalId(attempt.number)).damage:
-                self.folder.write_attempt(replace(attempt, journal_rows=rows))
-        seal_abandoned(self.folder.reader(JournalId(self.attempts[-1].number)))
-        if is_new_rewind(self.attempts, self.launch.rewind):
-            self.rewind = self.launch.rewind
-            _, self._wanted = find_position(self.launch.root, f"{self.launch.name}@{self.rewind}")
-            self._provide(self.folder, self._wanted)
-
-    def _provide(self, source: RunFolder, position: Position) -> None:
-        """See to it that this run has the checkpoint of a position in `source`."""
-        stored, target = source.checkpoint_path(position), self.folder.checkpoint_path(position)
-        if stored.exists():
-            if stored != target:
-                _copy_verified(stored, target)
-        elif self.launch.reach is not None:
-            self.launch.reach(source, position, target)
+        `arithmetic` is what decides the bits of a step, apart from the code, the config and the machine.
+        """
+        if self.attempt is not None:
+            raise UsageError(f"run {self.name!r} has been trained by this launch already. Start another run")
+        state = RunState(objects)
+        restored = None
+        if self._purpose is None:
+            parts = Parts(DiscardingRecorder(), UnsavedCheckpoints(state))
         else:
-            steps = ", ".join(str(checkpoint.step) for checkpoint in source.checkpoints()[-12:])
-            raise NotFoundError(f"run {source.name!r} has no checkpoint at step {position.step}. It has: {steps}")
+            start = self._purpose.find_start()
+            if start is not None:
+                restored = state.restore(self.name, start, self.ranks, adapt)
+            set_up = SetUp(state, restored, listener, arithmetic or {}, strategies)
+            parts = self._purpose.build_parts(self._holdings, set_up)
+        self._holdings.resources.callback(parts.checkpoints.close)
+        # From here on, a failure is the attempt's to record.
+        self.attempt = Attempt(self._holdings, parts, restored)
+        self.ranks.once(self.attempt.appear)
+        for action in self._waiting:
+            action(self.attempt)
+        self._waiting.clear()
+        return self.attempt
 
-    def check_journal(self, start: Position) -> None:
-        if self._new is None and self.folder.reader(JournalId(start.attempt)).damage:
-            path = self.folder.attempt_path(start.attempt)
-            logger.warning(f"points are missing from {path}. See: milepost verify {self.folder.name} --repair")
+    def when_begun(self, action: Callable[[Attempt], object]) -> None:
+        """Call `action` with the attempt, now or once there is one. Set-up code may log before it has a state."""
+        if self.attempt is None:
+            self._waiting.append(action)
+        else:
+            action(self.attempt)
 
-    def _strays(self) -> list[str]:
-        names = set(os.listdir(self.folder.path))
-        return [] if names & {CREATING_NAME, MANIFEST_NAME} else sorted(names - {"lock"})
+    def add_artifact(self, name: str, content: bytes | StrPath, **details: Any) -> None:
+        """As the attempt's method, also before there is one."""
+        source = artifact_source(name, content)
+        # The script may change or remove its file meanwhile. A resource is an input, and may be a whole data set.
+        if self.attempt is None and isinstance(source, Path) and details.get("kind") != "resource":
+            source = source.read_bytes()
+        self.when_begun(lambda attempt: attempt.add_artifact(name, source, **details))
 
-    def _clear(self) -> None:
-        for entry in self.folder.path.iterdir():
-            if entry.name not in ("lock", CREATING_NAME):
-                remove_path(entry)
-
-    def _holder(self) -> str:
-        if not self.folder.exists():
-            return ""
-        host = self.folder.attempts()[-1].host
-        return f" (process {host.get('pid')} on {host.get('hostname')})"
-
-
-def _copy_verified(checkpoint: Path, target: Path) -> None:
-    verify_checkpoint(checkpoint)
-    copy_path(checkpoint, target)
+    def close(self, error: BaseException | None) -> None:
+        if self.attempt is not None:
+            self.attempt.close(error)
+        elif not self.is_inherited:
+            self._holdings.resources.close()

@@ -4,7 +4,7 @@ import shutil
 from contextlib import suppress
 
 from milepost.core.notices import logger
-from milepost.core.run.opening.launch import Launch
+from milepost.core.run.launch import Launch
 from milepost.core.store.files import size_of
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.records import Position

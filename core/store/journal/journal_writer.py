@@ -22,14 +22,15 @@ BLOCK_BYTES = 16 * 2**20
 
 
 class JournalWriter:
-    """A new journal. Rows may be appended before `start` creates its files."""
+    """A new journal. Rows may be appended before `start` creates its files. `guard` may refuse a write by raising."""
 
-    def __init__(self, block_rows: int = BLOCK_ROWS) -> None:
+    def __init__(self, block_rows: int = BLOCK_ROWS, guard: Callable[[], None] = lambda: None) -> None:
         self.rows = 0
         self.durable_rows = 0
         self._written_rows = 0
         self.error: BaseException | None = None
         self._block_rows = block_rows
+        self._guard = guard
         self._packers: dict[object, tuple[Callable[..., bytes], int]] = {}
         self._latest: tuple[Sequence[str], Callable[..., bytes], int] | None = None
         self._layouts: dict[int, Layout] = {}
@@ -37,9 +38,12 @@ class JournalWriter:
         self._open_rows: list[bytes] = []
         self._open_bytes = 0
         self._declared: set[int] = set()
-        self._blocks = self._sealed_bytes = 0
-        self._files, self._declaring = threading.Lock(), threading.Lock()
-        self._wake, self._closing = threading.Event(), False
+        self._blocks = 0
+        self._sealed_bytes = 0
+        self._files = threading.Lock()
+        self._declaring = threading.Lock()
+        self._wake = threading.Event()
+        self._closing = False
         self._thread = threading.Thread(target=self._keep_flushing, name="milepost-journal", daemon=True)
 
     def start(self, folder: Path) -> None:
@@ -122,13 +126,16 @@ class JournalWriter:
         self._open_rows += rows
         self._open_bytes += sum(map(len, rows))
         if self._is_full() or (seal and self._open_rows):
+            self._guard()
             self._sealed_bytes = _commit_blocks(self._folder, self._cut_blocks(seal), self._sealed_bytes)
-            rows, self._declared = self._open_rows, set()
+            rows = self._open_rows
+            self._declared = set()
         if rows or durable:
             keys = {int.from_bytes(key, "little") for key in {row[:8] for row in rows}}
             new = {key: self._layouts[key] for key in keys - self._declared}
             self._declared.update(new)
             with open(self._folder / OPEN_NAME, "rb+") as file:
+                self._guard()  # Once the file is open, no later change of the folder can redirect the write.
                 file.seek(0, os.SEEK_END)
                 file.write(encode_frame(new, rows) if rows else b"")
                 file.flush()

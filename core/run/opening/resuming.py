@@ -1,58 +1,17 @@
-"""What one launch asks for, and whether a stored run can grant it."""
+"""Whether a stored run can grant a launch, and whether that launch has anything left to do."""
 
-import shlex
-import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import dataclasses
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from milepost.core.errors import UsageError
+from milepost.core.run.launch import Launch
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.plain_data.plain import ABSENT, Difference, differences, to_format_1
-from milepost.core.store.plain_data.redaction import HIDDEN, redact_command, redact_data
-from milepost.core.store.records import AttemptRecord, Position, Retention
+from milepost.core.store.plain_data.redaction import HIDDEN, redact_data
+from milepost.core.store.records import COMPLETED, AttemptRecord, Checkpoint, Parent
 from milepost.core.store.references import parse_reference
-
-
-class RunIsLiveError(UsageError):
-    """Another writer holds the run."""
-
-
-def this_command() -> list[str]:
-    return redact_command([Path(sys.executable).name, *sys.orig_argv[1:]])
-
-
-def _fork_in_code(reference: str, changes: Sequence[Difference]) -> str:
-    return f"milepost.start(NEW_NAME, fork={reference!r}, …). If it does not alter training, name it in `may_change`"
-
-
-@dataclass(frozen=True)
-class Launch:
-    name: str
-    root: Path
-    config: dict[str, Any]
-    experiment: str
-    method: str | None = None
-    # What `config` was made from, for the comparison with a run that stored its objects as text.
-    given_config: Any = field(default=None, repr=False)
-    free_keys: tuple[str, ...] = ()  # These keys, and all below them, may change on resume.
-    # Keys at their defaults. One that an older run lacks was added to the code since, and is no change.
-    default_keys: frozenset[str] = frozenset()
-    # Values that follow from free keys and must stay the same all the same, such as the global batch.
-    invariants: Callable[[Mapping[str, Any]], dict[str, Any]] = lambda config: {}
-    fork: str | None = None
-    rewind: str | None = None  # A step's digits, or `best`.
-    # Re-executes a run up to a step that has no checkpoint, and writes one to the path.
-    reach: Callable[[RunFolder, Position, Path], None] | None = None
-    save_every: int | None = None
-    save_minutes: float | None = None
-    retention: Retention = field(default_factory=Retention)
-    inputs: dict[str, dict[str, str]] = field(default_factory=dict)
-    meta: dict[str, Any] = field(default_factory=dict)
-    resume_command: str | None = field(default_factory=lambda: shlex.join(this_command()))
-    fork_command: Callable[[str, Sequence[Difference]], str] = _fork_in_code
 
 
 def is_under(key: str, prefixes: Iterable[str]) -> bool:
@@ -115,23 +74,53 @@ def _is_hidden(value: Any) -> bool:
 def check_resumable(folder: RunFolder, launch: Launch) -> None:
     """Refuse a launch that would continue this run as something else."""
     manifest = folder.manifest()
-    if manifest.method != launch.method:
+    if manifest.method != launch.method or not launch.has_state:
         raise UsageError(f"run {folder.name!r} belongs to the experiment {manifest.experiment!r}. Choose another name.")
     parent = manifest.parent
-    if launch.fork is not None and (
-        parent is None
-        or (launch.fork != parent.request and parse_reference(launch.fork) != (parent.name, str(parent.step)))
-    ):
-        origin = f"a fork of {parent.name}@{parent.step}" if parent else "no fork"
+    if launch.fork is not None and not _is_forked_at(parent, launch.fork):
+        origin = "no fork" if parent is None else f"a fork of {parent.name}@{parent.step}"
         raise UsageError(f"run {folder.name!r} exists and is {origin}, so the fork of {launch.fork} needs another name")
-    if changes := steering_changes(folder.attempts()[-1], launch):
+    changes = steering_changes(folder.attempts()[-1], launch)
+    if changes:
         listed = "; ".join(f"{change.key}={change.old!r}, not {change.new!r}" for change in changes)
-        latest = [str(checkpoint.step) for checkpoint in folder.checkpoints()[-1:]]
-        reference = "@".join([folder.name, *([launch.rewind] if launch.rewind else latest)])
-        command = launch.fork_command(reference, changes)
+        command = launch.fork_command(_where_it_continues(folder, launch), changes)
         raise UsageError(f"run {folder.name!r} was started with {listed}. To change it, fork: {command}")
+
+
+def _is_forked_at(parent: Parent | None, reference: str) -> bool:
+    if parent is None:
+        return False
+    return reference == parent.request or parse_reference(reference) == (parent.name, str(parent.step))
+
+
+def _where_it_continues(folder: RunFolder, launch: Launch) -> str:
+    if launch.rewind is not None:
+        return f"{folder.name}@{launch.rewind}"
+    checkpoints = folder.checkpoints()
+    if not checkpoints:
+        return folder.name
+    return f"{folder.name}@{checkpoints[-1].step}"
 
 
 def is_new_rewind(attempts: Sequence[AttemptRecord], rewind: str | None) -> bool:
     """False if the latest rewind asked for the same, as when a job is requeued: its branch then continues."""
-    return rewind is not None and rewind != next((one.rewind for one in reversed(attempts) if one.rewind), None)
+    earlier = [attempt.rewind for attempt in attempts if attempt.rewind is not None]
+    return rewind is not None and rewind not in earlier[-1:]
+
+
+def finished_at(folder: RunFolder, launch: Launch) -> Checkpoint | None:
+    """The run's last checkpoint, if the run is complete there and the launch's settings ask for nothing new."""
+    if not folder.exists():
+        return None
+    attempts = folder.attempts()
+    last = attempts[-1]
+    if last.status != COMPLETED or is_new_rewind(attempts, launch.rewind):
+        return None
+    checkpoints = folder.checkpoints()
+    if not checkpoints or checkpoints[-1].step != last.step or last.retention != dataclasses.asdict(launch.retention):
+        return None
+    for change in config_changes(last, launch):
+        # A shorter length is the line that began a run which has been extended since.
+        if change.key != launch.length_key or change.new > checkpoints[-1].step:
+            return None
+    return checkpoints[-1]

@@ -1,0 +1,336 @@
+"""An open attempt: its three parts, its status, and the order in which it closes."""
+
+import os
+import threading
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from operator import countOf
+from pathlib import Path
+from typing import Any
+
+from milepost.core.errors import NotFoundError, UsageError
+from milepost.core.notices import logger
+from milepost.core.ranks.group import Ranks
+from milepost.core.run.attempt_files import AttemptFiles, AttemptView
+from milepost.core.run.capture import OutputCapture
+from milepost.core.run.launch import Launch
+from milepost.core.run.loop_exit import LoopExit
+from milepost.core.run.mirroring import Mirrors, catch_up
+from milepost.core.run.recording.pooling import PooledRecorder
+from milepost.core.run.recording.recorder import Recorder
+from milepost.core.run.recording.reduction import Reduction
+from milepost.core.run.recording.values import scalar
+from milepost.core.run.saving.checkpoints import Checkpoints
+from milepost.core.run.saving.run_state import Restored
+from milepost.core.run.signals import Stopped, StopSignals
+from milepost.core.run.step_loop import StepLoop
+from milepost.core.store import lineage
+from milepost.core.store.files import StrPath
+from milepost.core.store.folder import RunFolder
+from milepost.core.store.plain_data.plain import differences, to_plain
+from milepost.core.store.plain_data.redaction import redact_text
+from milepost.core.store.records import COMPLETED, FAILED, INTERRUPTED
+from milepost.core.store.side_journals import attach_new
+
+_HOST_NUMBERS = frozenset((float, int))
+_open: set["Attempt"] = set()
+
+
+@dataclass(frozen=True)
+class Holdings:
+    """What `claim` has taken, and the attempt gives back."""
+
+    name: str
+    launch: Launch
+    mirrors: Mirrors
+    ranks: Ranks
+    key: str  # Unique to this launch, and the same on all ranks.
+    signals: StopSignals
+    resume_command: str | None
+    output: OutputCapture
+    # Closing it gives all back, the last taken first: mirrors, captured output, the lock, and the signal handlers.
+    resources: ExitStack
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What differs between attempts. The step loop is built on these."""
+
+    recorder: Recorder
+    checkpoints: Checkpoints
+    files: AttemptFiles | None = None  # Only the first rank of a recorded run has them.
+    result: Any = None  # That of the last attempt, if it stopped where this one begins.
+    is_finished: bool = False  # Whether the run is complete, and gets this attempt only if it adds something.
+    forced_last: int | None = None
+    conclude: Callable[[StepLoop], None] | None = None  # Called if the attempt ends well.
+
+
+class Attempt:
+    """Drive it through `loop`. Points and artifacts may come from any thread of the process that opened it."""
+
+    def __init__(self, holdings: Holdings, parts: Parts, restored: Restored | None) -> None:
+        self.name = holdings.name
+        self.ranks = holdings.ranks
+        self.resumed = restored is not None
+        self.result = parts.result
+        self.view: AttemptView | None = parts.files
+        self._holdings = holdings
+        self._parts = parts
+        self._files = parts.files
+        self._recorder = parts.recorder
+        self._pool = None
+        if self.ranks.size > 1:
+            self._pool = PooledRecorder(self.ranks, holdings.key, parts.recorder)
+            self._recorder = self._pool
+        self.loop = StepLoop(
+            self.name,
+            restored,
+            parts.checkpoints,
+            holdings.signals,
+            self.ranks,
+            self._pool,
+            self._mark_inexact,
+            parts.forced_last,
+        )
+        # Held from reading the step to appending the row, so that steps never go back. A signal handler may log too.
+        self._logging = threading.RLock()
+        _open.add(self)
+
+    @property
+    def is_open(self) -> bool:
+        return self.loop.refusal is None
+
+    @property
+    def stall(self) -> float:
+        """The seconds that training has waited for saves."""
+        return self._parts.checkpoints.stall
+
+    @property
+    def stop_signal(self) -> int | None:
+        return self._holdings.signals.received
+
+    def appear(self) -> None:
+        """Show in the run folder, and start the mirrors."""
+        if self._files is not None and not self._parts.is_finished:
+            self._files.create()
+
+    # Recording.
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        """Record numbers, NumPy scalars or one-element tensors at the current step."""
+        try:
+            numbers: Any = [*values.values()]
+        except AttributeError:
+            raise UsageError(f"log() takes a dict of names and values, not a {type(values).__name__}") from None
+        on_host = countOf(map(type, numbers), float) == len(numbers)
+        if not on_host:
+            numbers = [one if type(one) in _HOST_NUMBERS else scalar(name, one) for name, one in values.items()]
+            on_host = _HOST_NUMBERS.issuperset(map(type, numbers))
+        loop = self.loop
+        with self._logging:
+            if loop.refusal is not None:
+                raise UsageError(loop.refusal)
+            step = loop.point_step
+            if numbers and step >= loop.first_step:  # Spelled out, since every step pays for a call.
+                self._recorder.record(step, [*values], numbers, on_host)
+
+    def log_shares(self, values: Mapping[str, Reduction]) -> None:
+        """Among several ranks: log this one's share of each point."""
+        assert self._pool is not None
+        with self._logging:
+            if values and not self.loop.repeats_set_up:
+                self._pool.record_shares(self.loop.point_step, values)
+
+    def log_at(self, name: str, value: float, at: int | None) -> int | None:
+        """Record a point that is drawn at `at`, by default one past the metric's last. Returns where, if known."""
+        with self._logging:
+            self.loop.require_open()
+            if self.loop.repeats_set_up:
+                return at
+            return self._recorder.record_at(self.loop.point_step, name, value, at)
+
+    def add_artifact(self, name: str, content: bytes | StrPath, **details: Any) -> None:
+        """Store bytes, or a copy of the file at a path, with the current step."""
+        self.loop.require_open()
+        source = artifact_source(name, content)
+        if not self.loop.repeats_set_up:
+            self._recorder.add_artifact(self.loop.point_step, name, source, **details)
+
+    def store_info(self, info: dict[str, Any]) -> None:
+        if self._files is not None and self.is_open:
+            self._files.update(info=info)
+
+    def attach_scores(self, values: Mapping[str, Any], checkpoint: Path | None) -> None:
+        """Add scores at the step of one of the run's checkpoints, or at its last, replacing none. Also when closed."""
+        if self._files is None:
+            return
+        if self.is_open:
+            self._files.flush()
+        folder = RunFolder(self._files.folder.path)
+        if checkpoint is None:
+            positions = [lineage.position_of(folder.branch(), self.loop.step)]
+        else:
+            positions = [one.position for one in folder.checkpoints() if one.path.resolve() == checkpoint.resolve()]
+        if not positions:  # The weights are another run's.
+            return
+        attach_new(folder, positions[0], {name: float(value) for name, value in values.items()})
+        if not self.is_open:
+            catch_up(self._holdings.mirrors, folder)
+
+    # Saving.
+
+    def wait(self) -> None:
+        """Return once every save so far, and every point logged, is durable."""
+        self.loop.wait()
+        if self._files is not None:
+            self._files.sync()
+
+    def save_snapshot(self, state: Mapping[str, Any], meta: Mapping[str, Any]) -> None:
+        """Store a part of the state as this step's EMA snapshot. Every rank calls this."""
+        self.loop.exchange_points()
+        self._parts.checkpoints.save_snapshot(self.loop.step, state, meta)
+
+    # Closing.
+
+    def close(self, error: BaseException | None) -> None:
+        """End the attempt. `error` is what ends the script's `with` block, and the caller raises it again."""
+        if not self.is_open:  # Also in a forked child, whose exit must leave its parent's run alone.
+            return
+        signals = self._holdings.signals
+        signals.defer()
+        with self._holdings.resources:
+            try:
+                status = self._settle(error)
+            except BaseException as failure:
+                if error is None or isinstance(error, Stopped):
+                    self._record_end(self._status_after(failure), failure)
+                    raise
+                if failure is not error:
+                    logger.warning(f"while closing the run: {failure}")
+                status = self._status_after(error)
+            self._record_end(status, error)
+        if error is None and signals.ours_to_raise:  # It came too late for the save, but must still end the script.
+            raise Stopped(signals.ours_to_raise)
+
+    def _settle(self, error: BaseException | None) -> str:
+        """Bring to disk what is sound, and return the status."""
+        try:
+            if self._ends_whole(error):
+                self.loop.finish()
+                if self._parts.conclude is not None:
+                    self._parts.conclude(self.loop)
+                return COMPLETED
+            if not (isinstance(error, Stopped) and error.at_once):
+                self._salvage()
+        finally:
+            with self._logging:
+                self.loop.shut(f"run {self.name!r} is closed: use it inside its `with` block")
+            _open.discard(self)
+            if self._files is not None:
+                self._files.journal.close()
+        if error is None:
+            logger.warning(f"an exception cut step {self.loop.step} of run {self.name!r} short, so it is not saved")
+            return INTERRUPTED
+        return self._status_after(error)
+
+    def _ends_whole(self, error: BaseException | None) -> bool:
+        """Whether the script has stopped of its own accord, with a state that may be saved."""
+        if error is None:
+            return self.loop.left_by is not LoopExit.EXCEPTION
+        # A `break` has its copy. Several ranks cannot count on each other once one is exiting.
+        return _is_clean_exit(error) and self.loop.left_by is LoopExit.BREAK and self.ranks.size == 1
+
+    def _salvage(self) -> None:
+        """The state may be half updated, so only copies that were taken before are written."""
+        try:
+            self.loop.wait_alone()
+        finally:
+            if self._pool is not None:
+                self._pool.salvage()
+
+    def _status_after(self, error: BaseException) -> str:
+        if _is_clean_exit(error):
+            return INTERRUPTED if self.loop.in_step else COMPLETED
+        if isinstance(error, (Stopped, KeyboardInterrupt, *self._holdings.launch.interruptions)):
+            return INTERRUPTED
+        return FAILED
+
+    def _record_end(self, status: str, error: BaseException | None) -> None:
+        files = self._files
+        if files is None:
+            return
+        result = _storable(self.result) if status == COMPLETED else None
+        if not files.exist:
+            if status != COMPLETED or not differences({"": self._parts.result}, {"": result}):
+                return
+            files.create()  # The run was finished, and all that this launch adds is another result.
+            files.journal.close()
+        trace = []
+        if status == FAILED:
+            trace = [redact_text(line) for line in traceback.format_exception(error)]
+        try:
+            files.update_with_counts(
+                status=status, stopped=time.time(), step=self.loop.step, result=result, fail_trace=trace
+            )
+        except OSError:
+            if error is None:  # Otherwise the first failure says more.
+                raise
+        if status == INTERRUPTED:
+            self._tell_how_to_resume(error)
+
+    def _tell_how_to_resume(self, error: BaseException | None) -> None:
+        command = self._holdings.resume_command
+        if command is None:
+            return
+        cause = f" by {error.signal_name}" if isinstance(error, Stopped) else ""
+        step = self._parts.checkpoints.durable_step
+        saved = "not saved yet" if step is None else f"saved at step {step}"
+        logger.info(f"run {self.name!r} was stopped{cause}, and is {saved}. To resume it:\n  {command}")
+
+    def _mark_inexact(self, reason: str) -> None:
+        warn_inexact(reason)
+        if self._files is not None:
+            self._files.update(inexact=[*self._files.record.inexact, reason])
+
+    def _disown(self) -> None:
+        self._logging = threading.RLock()  # A thread that the child does not have may have held it.
+        self.loop.shut(
+            f"run {self.name!r} belongs to the process that started it, and this is a forked one, such as a "
+            "DataLoader's worker. Send the value to that process, with the batch for one, and log it there"
+        )
+
+
+def warn_inexact(reason: str) -> None:
+    logger.warning(f"this attempt is not exact, and may not match an unbroken run: {reason}")
+
+
+def artifact_source(name: str, content: bytes | StrPath) -> bytes | Path:
+    if isinstance(content, bytes):
+        return content
+    if not os.path.isfile(content):
+        raise NotFoundError(f"cannot add the artifact {name!r}: there is no file {Path(content)}")
+    return Path(content)
+
+
+def _is_clean_exit(error: BaseException) -> bool:
+    return isinstance(error, SystemExit) and not error.code
+
+
+def _storable(result: Any) -> Any:
+    try:
+        return to_plain(result, "the result")
+    except UsageError as error:
+        logger.warning(f"{error}, so it is not stored")
+        return None
+
+
+def _disown_in_child() -> None:
+    while _open:
+        _open.pop()._disown()
+
+
+if os.name == "posix":
+    os.register_at_fork(after_in_child=_disown_in_child)

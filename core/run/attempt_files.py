@@ -1,0 +1,115 @@
+"""One attempt's files in the run folder: its record, journal, artifacts and output. Only the first rank has them."""
+
+import dataclasses
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, Protocol
+
+from milepost.core.errors import DamageError
+from milepost.core.store.artifacts import ArtifactWriter
+from milepost.core.store.code_archive import zip_code
+from milepost.core.store.files import sync_folder, writing
+from milepost.core.store.folder import RunFolder
+from milepost.core.store.journal.journal_writer import JournalWriter
+from milepost.core.store.lock import RunLock
+from milepost.core.store.records import AttemptRecord
+
+
+class AttemptView(Protocol):
+    """What an outlet may know of an attempt. All else it reads from the folder."""
+
+    folder: RunFolder
+
+    @property
+    def number(self) -> int:
+        """That of the newest attempt in the folder."""
+
+    def flush(self) -> None:
+        """Make every point so far visible to readers."""
+
+
+class AttemptFiles:
+    """Nothing is on disk before `create`, so that relaunching a finished run need not leave an attempt.
+
+    `on_created` is called once they are there. Any thread may call any method.
+    """
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        lock: RunLock,
+        record: AttemptRecord,
+        sources: Mapping[str, bytes],
+        on_created: Callable[[], None],
+    ) -> None:
+        self.folder = folder
+        self.lock = lock
+        self.record = record
+        self.exist = False
+        self.journal = JournalWriter(guard=lock.confirm)
+        self.artifacts = ArtifactWriter(folder.attempt_path(record.number), record.number)
+        # No resume executes this step again, so a point that still comes for it must be made durable at once.
+        self.saved_step = None if record.base is None else record.base.step
+        self._sources = sources
+        self._on_created = on_created
+        self._updating = threading.RLock()
+
+    @property
+    def number(self) -> int:
+        return self.record.number if self.exist else self.record.number - 1
+
+    def create(self) -> None:
+        """Only the first call does anything."""
+        with self._updating:
+            if self.exist:
+                return
+            path = self.folder.attempt_path(self.record.number)
+            with writing(self.folder.path):
+                self.lock.confirm()
+                path.mkdir(parents=True)
+                self._store_sources()
+                self.journal.start(path)
+                self.folder.write_attempt(self.record)  # Last, since it is what makes the folder an attempt.
+                sync_folder(path.parent)
+            self.exist = True
+            self._on_created()
+
+    def update(self, **changes: Any) -> None:
+        """Change fields of the record."""
+        with self._updating:
+            fields = vars(self.record)
+            if all(fields[key] == value for key, value in changes.items()):
+                return
+            self.record = dataclasses.replace(self.record, **changes)
+            if self.exist:
+                with writing(self.folder.path):
+                    self.lock.confirm()
+                    self.folder.write_attempt(self.record)
+
+    def update_with_counts(self, **changes: Any) -> None:
+        """Also note how much is durable. A file that is cut short later cannot tell that by itself."""
+        self.update(journal_rows=self.journal.durable_rows, artifact_count=self.artifacts.count, **changes)
+
+    def flush(self) -> None:
+        if self.exist:
+            self.journal.flush()
+
+    def sync(self) -> None:
+        """Make every point so far durable."""
+        if self.exist:
+            self.journal.flush(durable=True)
+
+    def append_output(self, lines: str) -> None:
+        # The journal reports a folder that cannot be written; a print must not be where that surfaces.
+        with suppress(OSError):
+            self.lock.confirm()
+            with open(self.folder.output_path(self.record.number), "a", encoding="utf-8", errors="replace") as file:
+                file.write(lines)
+
+    def _store_sources(self) -> None:
+        try:
+            self.folder.sources_archive(self.record)
+        except DamageError:  # No earlier attempt ran this code, or its copy is spoilt.
+            self.folder.write_sources(self.record, zip_code(self._sources))
+        self._sources = {}

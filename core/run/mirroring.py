@@ -1,0 +1,29 @@
+"""What the core needs of mirrors. It cannot import them, so whoever opens a run hands them in."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from milepost.core.run.launch import Launch
+from milepost.core.store.folder import RunFolder
+
+
+class Outlet(Protocol):
+    """Follows a run folder from a thread of its own, once. It never sees the trainer's memory."""
+
+    def start(self, folder: RunFolder) -> None: ...
+    def close(self) -> None: ...
+
+
+class Mirrors(Protocol):
+    def fetch(self, launch: Launch, name: str) -> None:
+        """Bring the run, or else what it starts from, to this machine. Every rank calls this."""
+
+    def outlets(self) -> Sequence[Outlet]:
+        """A new outlet for each mirror. They are closed in the opposite order."""
+
+
+def catch_up(mirrors: Mirrors, folder: RunFolder) -> None:
+    """Send what a run has gained without an attempt."""
+    for outlet in mirrors.outlets():
+        outlet.start(folder)
+        outlet.close()

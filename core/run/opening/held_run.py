@@ -1,0 +1,193 @@
+"""Taking hold of a run folder: creating, forking, rewinding or resuming it."""
+
+import os
+import shlex
+import shutil
+import time
+import uuid
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from milepost.core.errors import DamageError, NotFoundError, UsageError
+from milepost.core.notices import logger
+from milepost.core.run.launch import Launch
+from milepost.core.run.opening.resuming import check_resumable, is_new_rewind
+from milepost.core.run.saving.origin import Start
+from milepost.core.store.checkpoints.checkpoint_file import verify_checkpoint
+from milepost.core.store.checkpoints.holding import holding
+from milepost.core.store.files import copy_path, remove_leftovers, remove_path, sync_folder, writing
+from milepost.core.store.folder import CREATING_NAME, MANIFEST_NAME, RunFolder
+from milepost.core.store.history.inheritance import Forkable, inherit
+from milepost.core.store.journal.journal_writer import seal_abandoned
+from milepost.core.store.record_files import write_record
+from milepost.core.store.records import AttemptRecord, Checkpoint, JournalId, Manifest, Parent, Position
+from milepost.core.store.references import find_fork_point, find_position
+
+
+class RunIsLiveError(UsageError):
+    """Another process holds the run."""
+
+
+class HeldRun:
+    """The lock on the run folder at `path`, and all that must be settled before an attempt can be recorded in it."""
+
+    def __init__(self, launch: Launch, path: Path) -> None:
+        self.folder = RunFolder(path, warn=False)
+        self.lock = self.folder.lock
+        self.attempts: list[AttemptRecord] = []  # Those before this launch. A fork has its parent's.
+        self.rewind: str | None = None  # What this launch rewinds to, unless an earlier one has done that.
+        self._launch = launch
+        self._wanted: Position | None = None
+        self._new: Manifest | None = None
+        self._refuse_foreign_folder()
+        with writing(self.folder.path):
+            if not self.lock.acquire():
+                raise RunIsLiveError(f"run {path.name!r} is live{self._holder()}, and a run has one writer at a time")
+            try:
+                if self.folder.exists():
+                    self._resume()
+                else:
+                    self._create()
+            except BaseException:
+                self.release()
+                raise
+
+    def attempt(self, number: int) -> AttemptRecord:
+        return next(attempt for attempt in self.attempts if attempt.number == number)
+
+    def start(self) -> Start | None:
+        """Where this launch continues. None only if the run is new, or was stopped before it had saved anything."""
+        if not self.attempts:
+            return None
+        inherited = {attempt.number for attempt in self.attempts if attempt.inherited_from is not None}
+        if self._wanted is not None:
+            checkpoint = Checkpoint(*self._wanted, self.folder.checkpoint_path(self._wanted))
+            return Start([checkpoint], chosen=True, inherited=inherited)
+        checkpoints = self.folder.checkpoints()
+        if not checkpoints and not any(attempt.saved or attempt.base for attempt in self.attempts):
+            return None
+        return Start(checkpoints, inherited=inherited)
+
+    def publish(self) -> None:
+        """Make a new run visible, now that it has an attempt."""
+        if self._new is not None:
+            with writing(self.folder.path):
+                write_record(self.folder.path / MANIFEST_NAME, self._new.to_record())
+                (self.folder.path / CREATING_NAME).unlink()
+                sync_folder(self.folder.path.parent)
+
+    def release(self) -> None:
+        """A new run that never got an attempt leaves nothing behind."""
+        if (self.folder.path / CREATING_NAME).exists() and not self.folder.exists():
+            with suppress(OSError):
+                self.lock.confirm()
+                self._clear()  # The mark goes last, so that a kill leaves a folder that may still be cleared.
+                shutil.rmtree(self.folder.path, ignore_errors=True)
+        self.lock.release()
+
+    def _create(self) -> None:
+        launch = self._launch
+        name = self.folder.name
+        if launch.rewind is not None:
+            raise NotFoundError(f"there is no run {name!r} in {launch.root} to rewind")
+        (self.folder.path / CREATING_NAME).touch()
+        self._clear()
+        (self.folder.path / "checkpoints").mkdir()
+        parent = None
+        inputs = launch.inputs
+        if launch.fork is not None:
+            source, self._wanted = self._copy_fork_point(launch.fork)
+            manifest = source.manifest()
+            inherit(source, self._wanted, self.folder)
+            self.attempts = self.folder.attempts()
+            parent = Parent(source.name, manifest.uid, self._wanted.step, launch.fork)
+            inputs = manifest.inputs
+        self._new = Manifest(uuid.uuid4().hex, name, time.time(), launch.experiment, launch.method, parent, inputs)
+
+    def _copy_fork_point(self, reference: str) -> tuple[Forkable, Position]:
+        found = []
+
+        def find() -> Path:
+            source, position = find_fork_point(self._launch.root, reference)
+            found.append((source, position))
+            return source.checkpoint_path(position) if isinstance(source, RunFolder) else source.path
+
+        with holding(find):  # The parent may be training, and pruning.
+            source, position = found[-1]
+            manifest = source.manifest()
+            if manifest.method != self._launch.method:
+                raise UsageError(f"run {source.name!r} belongs to the experiment {manifest.experiment!r}")
+            if isinstance(source, RunFolder):
+                self._provide(source, position)
+            else:
+                _copy_verified(source.path, self.folder.checkpoint_path(position))
+        return source, position
+
+    def _resume(self) -> None:
+        check_resumable(self.folder, self._launch)
+        self.attempts = self.folder.attempts()
+        newest = max((checkpoint.attempt for checkpoint in self.folder.all_checkpoints()), default=0)
+        if newest > self.attempts[-1].number:  # The next attempt would get its number, and pass for their maker.
+            raise DamageError(
+                f"{self.folder.record_path(newest)} is missing, but its checkpoints are there. "
+                f"Remove them, or bring it back: milepost verify {shlex.quote(self.folder.name)} --repair"
+            )
+        (self.folder.path / CREATING_NAME).unlink(missing_ok=True)
+        (self.folder.path / "checkpoints").mkdir(exist_ok=True)
+        remove_leftovers(self.folder.path / "checkpoints")
+        remove_leftovers(self.folder.ema_snapshots_path)
+        for attempt in self.attempts:
+            # In format 1 only checkpoints tell of a journal that has lost its end, and they may be pruned from now on.
+            rows = self.folder.promised_rows(attempt)
+            if rows != attempt.journal_rows and self.folder.reader(JournalId(attempt.number)).damage:
+                self.folder.write_attempt(replace(attempt, journal_rows=rows))
+        seal_abandoned(self.folder.reader(JournalId(self.attempts[-1].number)))
+        if is_new_rewind(self.attempts, self._launch.rewind):
+            self.rewind = self._launch.rewind
+            _, self._wanted = find_position(self._launch.root, f"{self.folder.name}@{self.rewind}")
+            self._provide(self.folder, self._wanted)
+
+    def _provide(self, source: RunFolder, position: Position) -> None:
+        """See to it that this run has the checkpoint of a position in `source`."""
+        stored = source.checkpoint_path(position)
+        target = self.folder.checkpoint_path(position)
+        if stored.exists():
+            if stored != target:
+                _copy_verified(stored, target)
+        elif self._launch.reach is not None:
+            self._launch.reach(source, position, target)
+        else:
+            steps = ", ".join(str(checkpoint.step) for checkpoint in source.checkpoints()[-12:])
+            raise NotFoundError(f"run {source.name!r} has no checkpoint at step {position.step}. It has: {steps}")
+
+    def check_journal(self, start: Position) -> None:
+        if self._new is None and self.folder.reader(JournalId(start.attempt)).damage:
+            path = self.folder.attempt_path(start.attempt)
+            logger.warning(f"points are missing from {path}. See: milepost verify {self.folder.name} --repair")
+
+    def _refuse_foreign_folder(self) -> None:
+        if not self.folder.path.is_dir():
+            return
+        names = set(os.listdir(self.folder.path)) - {"lock"}
+        if names and not names & {CREATING_NAME, MANIFEST_NAME}:
+            raise UsageError(
+                f"{self.folder.path} holds {min(names)!r} but no {MANIFEST_NAME}, so it is no run or a damaged one. "
+                "Choose another name, or move it away."
+            )
+
+    def _clear(self) -> None:
+        for entry in self.folder.path.iterdir():
+            if entry.name not in ("lock", CREATING_NAME):
+                remove_path(entry)
+
+    def _holder(self) -> str:
+        if not self.folder.exists():
+            return ""
+        host = self.folder.attempts()[-1].host
+        return f" (process {host.get('pid')} on {host.get('hostname')})"
+
+
+def _copy_verified(checkpoint: Path, target: Path) -> None:
+    verify_checkpoint(checkpoint)
+    copy_path(checkpoint, target)

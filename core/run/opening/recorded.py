@@ -1,0 +1,141 @@
+"""The parts of an attempt that is recorded in its run folder."""
+
+import dataclasses
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from milepost.core.notices import logger
+from milepost.core.ranks.group import Ranks
+from milepost.core.run.attempt import Holdings, Parts, warn_inexact
+from milepost.core.run.attempt_files import AttemptFiles
+from milepost.core.run.exactness import describe_machine, inexact_reasons
+from milepost.core.run.launch import Launch
+from milepost.core.run.mirroring import catch_up
+from milepost.core.run.opening.held_run import HeldRun
+from milepost.core.run.opening.naming import stored_command
+from milepost.core.run.opening.purpose import SetUp
+from milepost.core.run.opening.resuming import finished_at
+from milepost.core.run.recording.journal_recorder import JournalRecorder
+from milepost.core.run.recording.recorder import DiscardingRecorder
+from milepost.core.run.saving.bookkeeper import Bookkeeper
+from milepost.core.run.saving.checkpoints import Checkpoints, UnsavedCheckpoints
+from milepost.core.run.saving.origin import Start
+from milepost.core.run.saving.saved_checkpoints import SavedCheckpoints
+from milepost.core.store.folder import RunFolder
+from milepost.core.store.names import check_run_name
+from milepost.core.store.provenance import gather_code
+from milepost.core.store.records import AttemptRecord, Position
+
+
+class RecordedRun:
+    """The first rank holds the run until `resources` is closed, and records. The others only save their share."""
+
+    def __init__(self, launch: Launch, name: str, ranks: Ranks, resources: ExitStack) -> None:
+        self.folder = RunFolder(launch.root / check_run_name(name))
+        self._launch = launch
+        self._ranks = ranks
+        self._held: HeldRun | None = None
+        if ranks.first:
+            ranks.once(lambda: self._hold(resources))
+        else:
+            self._help_to_reach()
+        self.has_history = ranks.once(lambda: bool(self.folder.all_checkpoints()))
+
+    def find_start(self) -> Start | None:
+        return self._ranks.once(lambda: self._held.start() if self._held else None)
+
+    def build_parts(self, holdings: Holdings, set_up: SetUp) -> Parts:
+        held = self._held
+        files = self._ranks.each(lambda: self._describe_attempt(held, holdings, set_up) if held else None)
+        number = self._ranks.gather(files.record.number if files else 0)[0]
+        base = None if set_up.restored is None else set_up.restored.position
+        checkpoints: Checkpoints = UnsavedCheckpoints(set_up.state)
+        if self._launch.has_state:
+            checkpoints = SavedCheckpoints(
+                self._launch,
+                self.folder,
+                set_up.state,
+                self._ranks,
+                number=number,
+                base=base,
+                bookkeeper=None if files is None else Bookkeeper(self._launch, files),
+                listener=set_up.listener,
+            )
+        if held is None or files is None:
+            return Parts(DiscardingRecorder(), checkpoints)
+        if base is None:
+            return Parts(JournalRecorder(files), checkpoints, files)
+        before = held.attempt(base.attempt)
+        finished = finished_at(self.folder, self._launch)
+        is_finished = finished is not None and finished.position == base
+        if is_finished:
+            before = held.attempts[-1]  # It may have added no more than a result.
+            holdings.resources.callback(self._end_without_attempt, holdings, files)
+        result = before.result if before.step == base.step else None
+        return Parts(JournalRecorder(files), checkpoints, files, result, is_finished=is_finished)
+
+    def _hold(self, resources: ExitStack) -> None:
+        launch = self._launch
+        if launch.reach is not None:
+            launch = dataclasses.replace(launch, reach=self._reach_together)
+        self._held = HeldRun(launch, self.folder.path)
+        resources.callback(self._held.release)
+
+    # A fork or a rewind may first have to re-execute steps, and that takes every rank.
+
+    def _reach_together(self, source: RunFolder, position: Position, target: Path) -> None:
+        assert self._launch.reach is not None
+        self._ranks.once(lambda: (source.path, position, target))
+        self._launch.reach(source, position, target)
+
+    def _help_to_reach(self) -> None:
+        """Each `once` here meets one on the first rank: that of a job, or else the one that ends with its hold."""
+        for source, position, target in iter(lambda: self._ranks.once(lambda: None), None):
+            assert self._launch.reach is not None
+            self._launch.reach(RunFolder(source), position, target)
+
+    def _describe_attempt(self, held: HeldRun, holdings: Holdings, set_up: SetUp) -> AttemptFiles:
+        launch = self._launch
+        host = describe_machine(set_up.arithmetic)
+        code, sources = gather_code()
+        base = None
+        inexact = []
+        if set_up.restored is not None:
+            base = set_up.restored.position
+            held.check_journal(base)
+            inexact = inexact_reasons(held.attempt(base.attempt), host, code)
+        record = AttemptRecord(
+            number=max(self.folder.attempt_numbers(), default=0) + 1,
+            started=time.time(),
+            base=base,
+            config=launch.config,
+            command=stored_command(),
+            host=host,
+            code=code,
+            free_keys=list(launch.free_keys),
+            retention=dataclasses.asdict(launch.retention),
+            strategies=list(set_up.strategies),
+            inexact=inexact,
+            rewind=held.rewind,
+            meta=launch.meta,
+        )
+
+        def announce() -> None:
+            held.publish()
+            holdings.output.send_to(files.append_output)
+            if base is not None:
+                logger.info(f"run {holdings.name!r} continues from step {base.step}")
+            if inexact:
+                warn_inexact("; ".join(inexact))
+            for outlet in holdings.mirrors.outlets():
+                outlet.start(self.folder)
+                holdings.resources.callback(outlet.close)
+
+        files = AttemptFiles(self.folder, held.lock, record, sources, announce)
+        return files
+
+    def _end_without_attempt(self, holdings: Holdings, files: AttemptFiles) -> None:
+        if not files.exist:
+            logger.info(f"run {holdings.name!r} is complete at step {files.saved_step}, and this launch adds nothing")
+            catch_up(holdings.mirrors, self.folder)

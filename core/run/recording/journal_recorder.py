@@ -1,0 +1,61 @@
+"""The recorder that writes to an attempt's own journal."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from milepost.core.run.attempt_files import AttemptFiles
+from milepost.core.run.recording.values import Scalar, start_transfer
+from milepost.core.store.folder import RunFolder
+
+
+class JournalRecorder:
+    def __init__(self, files: AttemptFiles) -> None:
+        self._files = files
+        self._journal = files.journal
+        self._last_at: dict[str, int] = {}
+
+    def record(
+        self, step: int, names: Sequence[str], values: Sequence[Scalar], on_host: bool, when: float | None = None
+    ) -> None:
+        journal = self._journal
+        if journal.error is not None:
+            raise journal.error
+        if when is not None:
+            journal.append_dated(step, when, dict(zip(names, map(float, values), strict=True)))
+        elif on_host:
+            journal.append(step, names, values)  # type: ignore[arg-type]
+        else:
+            journal.append_later(step, tuple(names), start_transfer(values))
+        if step == self._files.saved_step:
+            self._files.create()
+            self._files.sync()
+
+    def record_at(self, step: int, name: str, value: float, at: int | None) -> int:
+        if self._journal.error is not None:
+            raise self._journal.error
+        if step == self._files.saved_step:
+            self._files.create()
+        if at is None:
+            at = self._last_place(step, name) + 1
+        self._journal.append_at(step, name, value, at)
+        self._last_at[name] = at
+        return at
+
+    def add_artifact(self, step: int, name: str, content: bytes | Path, **details: Any) -> None:
+        files = self._files
+        files.create()
+        files.lock.confirm()
+        if isinstance(content, bytes):
+            files.artifacts.add(step, name, content, **details)
+        else:
+            with open(content, "rb") as file:
+                files.artifacts.add(step, name, file, **details)
+
+    def _last_place(self, step: int, name: str) -> int:
+        if name in self._last_at:
+            return self._last_at[name]
+        if self._files.record.base is None:
+            return -1
+        earlier = RunFolder(self._files.folder.path).curve(name)
+        return int(earlier.drawn_at[earlier.steps < step].max(initial=-1))

@@ -1,0 +1,119 @@
+"""The recorder that joins what the ranks have logged, many steps in one exchange."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from milepost.core.notices import logger
+from milepost.core.ranks.group import Ranks
+from milepost.core.run.recording.reduction import Reduction, merged
+from milepost.core.run.recording.values import Scalar, start_transfer
+from milepost.core.run.recording.recorder import Recorder
+from milepost.core.store.journal.journal_writer import FLUSH_SECONDS
+from milepost.core.store.names import check_metric_name
+
+SALVAGE_SECONDS = 1.0
+
+
+class Row(NamedTuple):
+    step: int
+    time: float
+    values: Mapping[str, Reduction]
+
+
+_Held = tuple[Row, Callable[[], Sequence[float]] | None]  # With what fetches its values, if they are on a GPU.
+
+
+class PooledRecorder:
+    """Holds this rank's rows until an exchange, and passes the joined ones on. `key` is unique to the attempt.
+
+    A point is reduced over the ranks that logged its name.
+    """
+
+    def __init__(self, ranks: Ranks, key: str, inner: Recorder) -> None:
+        self._ranks = ranks
+        self._key = key
+        self._inner = inner
+        self._rows: list[_Held] = []
+        self._names: set[str] = set()
+        self._exchanged_at = time.monotonic()
+        self._exchanges = 0
+
+    @property
+    def due(self) -> bool:
+        return bool(self._rows) and time.monotonic() - self._exchanged_at >= FLUSH_SECONDS
+
+    @property
+    def on_host(self) -> bool:
+        """Whether the newest row can be sent without waiting for a GPU."""
+        return not self._rows or self._rows[-1][1] is None
+
+    def record(
+        self, step: int, names: Sequence[str], values: Sequence[Scalar], on_host: bool, when: float | None = None
+    ) -> None:
+        self.record_shares(step, {name: Reduction("mean", one, 1) for name, one in zip(names, values, strict=True)})
+
+    def record_shares(self, step: int, values: Mapping[str, Reduction]) -> None:
+        """This rank's share of each point, with its weight and its kind of reduction."""
+        for name in values.keys() - self._names:
+            self._names.add(check_metric_name(name))
+        numbers = [one.value for one in values.values()]
+        fetch = None
+        if not all(isinstance(number, float | int) for number in numbers):
+            fetch = start_transfer(numbers)
+        self._rows.append((Row(step, time.time(), values), fetch))
+
+    def record_at(self, step: int, name: str, value: float, at: int | None) -> int | None:
+        return self._inner.record_at(step, name, value, at)
+
+    def add_artifact(self, step: int, name: str, content: bytes | Path, **details: Any) -> None:
+        self._inner.add_artifact(step, name, content, **details)
+
+    def exchange(self, last: int) -> None:
+        """Join the rows of the steps up to `last`. Every rank calls this."""
+        ready = [entry for entry in self._rows if entry[0].step <= last]
+        rows_by_rank = self._ranks.gather(_on_host(ready))
+        del self._rows[: len(ready)]  # In place, since other threads may be appending.
+        self._exchanged_at = time.monotonic()
+        self._exchanges += 1
+        self._pass_on(rows_by_rank)
+
+    def salvage(self) -> None:
+        """After a failure: the first rank joins the rows that are left, if all ranks hand theirs in."""
+        held = self._rows
+        self._rows = []
+        # A rank that the failure caught within an exchange holds other steps than the rest, and must not count.
+        key = f"{self._key}/{self._exchanges}"
+        rows_by_rank = self._ranks.hand_in(key, partial(_on_host, held), SALVAGE_SECONDS)
+        if rows_by_rank is not None:
+            self._pass_on(rows_by_rank)
+        elif held:  # A mean over some ranks would pass for the mean over all.
+            logger.warning(f"the points from step {held[0][0].step} on are lost, since not every rank sent its share")
+
+    def _pass_on(self, rows_by_rank: Iterable[Iterable[Row]]) -> None:
+        for row in join_rows(rows_by_rank):
+            self._inner.record(row.step, [*row.values], [one.value for one in row.values.values()], True, row.time)
+
+
+def _on_host(held: Sequence[_Held]) -> list[Row]:
+    for row, fetch in held:
+        if fetch is not None:
+            for reduction, value in zip(row.values.values(), fetch(), strict=True):
+                reduction.value = value
+    return [row for row, _ in held]
+
+
+def join_rows(rows_by_rank: Iterable[Iterable[Row]]) -> Iterator[Row]:
+    """A row per step. Where a name is logged again in a step, each rank's n-th value goes into an n-th row."""
+    parts: dict[tuple[int, int], list[Row]] = {}
+    for rows in rows_by_rank:
+        seen: Counter[tuple[int, str]] = Counter()
+        for row in rows:
+            for name, reduction in row.values.items():
+                parts.setdefault((row.step, seen[row.step, name]), []).append(row._replace(values={name: reduction}))
+                seen[row.step, name] += 1
+    for (step, _), rows in sorted(parts.items()):
+        yield Row(step, rows[0].time, merged(row.values for row in rows))

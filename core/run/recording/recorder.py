@@ -1,0 +1,35 @@
+"""What every recorder does, and the one that discards."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from milepost.core.run.recording.values import Scalar
+
+
+class Recorder(Protocol):
+    def record(
+        self, step: int, names: Sequence[str], values: Sequence[Scalar], on_host: bool, when: float | None = None
+    ) -> None:
+        """Store one row. Unless it is `on_host`, some values are tensors on a GPU. `when` is now by default."""
+
+    def record_at(self, step: int, name: str, value: float, at: int | None) -> int | None:
+        """Store a point that is drawn at `at`, by default one past the metric's last. Returns where, if known."""
+
+    def add_artifact(self, step: int, name: str, content: bytes | Path, **details: Any) -> None:
+        """Store bytes, or a copy of a file."""
+
+
+class DiscardingRecorder:
+    """For a launch that records nothing, and for every rank but the first."""
+
+    def record(
+        self, step: int, names: Sequence[str], values: Sequence[Scalar], on_host: bool, when: float | None = None
+    ) -> None:
+        return None
+
+    def record_at(self, step: int, name: str, value: float, at: int | None) -> int | None:
+        return at
+
+    def add_artifact(self, step: int, name: str, content: bytes | Path, **details: Any) -> None:
+        return None

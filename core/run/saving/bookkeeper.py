@@ -1,0 +1,53 @@
+"""What the first rank does around each write: syncing points, keeping the attempt's record, and pruning."""
+
+from milepost.core.run.attempt_files import AttemptFiles
+from milepost.core.run.launch import Launch
+from milepost.core.run.saving.disk_space import DiskWatch
+from milepost.core.run.saving.pruner import Pruner
+from milepost.core.store.files import sync_folder, writing
+from milepost.core.store.records import Position
+
+
+class Bookkeeper:
+    def __init__(self, launch: Launch, files: AttemptFiles) -> None:
+        self._files = files
+        self._pruner = Pruner(files.folder.path, launch.retention)
+        self._disk = DiskWatch(files.folder, launch)
+
+    @property
+    def journal_rows(self) -> int:
+        return self._files.journal.rows
+
+    def expect(self, first: int, last: int) -> None:
+        if last > first:
+            self._files.create()  # A finished run is being extended.
+        self._disk.expect(first, last)
+
+    def before_commit(self, position: Position, is_autosave: bool) -> None:
+        files = self._files
+        files.create()
+        files.saved_step = position.step  # Before the sync, so that no point of this step falls between the two.
+        files.sync()
+        # A step may be saved again, and then on request.
+        autosaves = [step for step in files.record.autosaves if step != position.step]
+        if is_autosave:
+            autosaves.append(position.step)
+        files.update_with_counts(autosaves=autosaves)
+
+    def after_commit(self, position: Position, is_autosave: bool) -> None:
+        files = self._files
+        files.update(saved=True)
+        with writing(files.folder.path / "checkpoints"):
+            files.lock.confirm()
+            self._pruner.prune(files.record)
+        if not is_autosave:
+            self._disk.after_save(position)
+
+    def before_snapshot(self) -> None:
+        self._files.flush()  # Whoever reads a snapshot checks it against the logged betas.
+        folder = self._files.folder.ema_snapshots_path
+        with writing(folder):
+            self._files.lock.confirm()
+            if not folder.is_dir():
+                folder.mkdir()
+                sync_folder(folder.parent)
