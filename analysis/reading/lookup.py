@@ -4,7 +4,8 @@ import os
 from pathlib import Path
 
 from milepost.analysis.reading.run import Run
-from milepost.analysis.reading.runs import FolderRuns, Runs, open_runs, run_in, runs_at
+from milepost.analysis.reading.runs import FolderRuns, Runs, run_in, runs_at
+from milepost.analysis.reading.runs import open as open_runs
 from milepost.core.errors import NotFoundError
 from milepost.core.store.checkpoints.checkpoint_file import is_checkpoint_path
 from milepost.core.store.files import StrPath

@@ -198,7 +198,7 @@ def run_in(path: Path) -> Run:
 
 
 def runs_at(root: StrPath | None = None) -> Runs:
-    """As `open_runs`, but a folder that does not exist simply has no runs."""
+    """As `open`, but a folder that does not exist simply has no runs."""
     text = root or os.environ.get("MILEPOST_ROOT")
     if isinstance(text, str) and ":" in text and not os.path.exists(text):
         from milepost.observers.outlets.mongo.address import is_mongo_url
@@ -211,7 +211,7 @@ def runs_at(root: StrPath | None = None) -> Runs:
     return ExportedRun(path) if path.suffix.lower() == ".h5" and path.is_file() else FolderRuns(path)
 
 
-def open_runs(root: StrPath | None = None) -> Runs:
+def open(root: StrPath | None = None) -> Runs:
     """The runs in a root folder (by default `MILEPOST_ROOT`, else ./runs), one run's folder or a MongoDB URL."""
     runs = runs_at(root)
     if isinstance(runs, FolderRuns) and not runs.path.exists():

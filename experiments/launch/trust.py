@@ -67,7 +67,7 @@ def _dotted(target: Any) -> str:
 def _is_built_in(target: str) -> bool:
     """Told by comparing names. Following one would reach whatever a module of ours has imported."""
     module, _, name = target.rpartition(".")
-    if name not in milepost.__all__:
+    if name not in dir(milepost):
         return False
     ours = getattr(milepost, name)
     return isinstance(ours, type) and issubclass(ours, Callback) and module in ("milepost", ours.__module__)

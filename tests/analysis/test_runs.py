@@ -1,7 +1,7 @@
 import pytest
 
 import milepost
-from milepost.analysis.reading.runs import open_runs
+from milepost.analysis.reading.runs import open as open_runs
 from milepost.core.errors import NotFoundError, UsageError
 
 

@@ -63,7 +63,7 @@ def report(
 ) -> None:
     """Write one HTML file with curves, samples, config differences, lineage and findings."""
     from milepost.analysis.reading.lookup import run_named
-    from milepost.analysis.reading.runs import open_runs
+    from milepost.analysis.reading.runs import open as open_runs
 
     place = root_of(context, root)
     found = {name: run_named(place, name) for name in runs} if runs else dict(open_runs(place).items())
