@@ -2,7 +2,6 @@
 
 import time
 import warnings
-import weakref
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC
@@ -11,6 +10,7 @@ from pathlib import Path
 from gridfs import GridFSBucket
 from gridfs.errors import CorruptGridFile, NoFile
 
+from milepost.analysis.reading.mongo_connection import MongoConnection
 from milepost.analysis.reading.stock.mongo_storage import StockMongoRun
 from milepost.analysis.reading.stock.stock_run import well_formed
 from milepost.core.errors import DamageError, DamageWarning, MilepostError, NotFoundError
@@ -34,7 +34,7 @@ from milepost.core.store.records import (
 from milepost.core.store.source import RunSource
 from milepost.observers.outlets.mongo import schema
 from milepost.observers.outlets.mongo.address import Address
-from milepost.observers.outlets.mongo.connection import Document, connect, explained
+from milepost.observers.outlets.mongo.connection import Document, explained
 from milepost.observers.outlets.mongo.display import text
 from milepost.observers.outlets.mongo.identity import of_any_copy
 from milepost.observers.outlets.mongo.records import record_in
@@ -47,30 +47,39 @@ class MongoRuns:
     """The runs of one database, ours and stock. The connection lasts until `close`, or while this or a run is used."""
 
     def __init__(self, address: Address) -> None:
-        self.address = address
-        self.database = connect(address)
-        self.close = weakref.finalize(self, self.database.client.close)
+        self._connection = MongoConnection(address)
+
+    def close(self) -> None:
+        self._connection.close()
 
     def sources(self) -> "list[MongoRun | StockMongoRun]":
         """In the order of their ids. Nothing is checked until a run is read, so a malformed one hides no other."""
-        with explained(self.address):
-            found = list(self.database.runs.find({}, _FIELDS).sort("_id"))
-        return [MongoRun(self, one) if "milepost" in one else StockMongoRun(self, one) for one in found]
+        with explained(self._connection.address):
+            documents = list(self._connection.database.runs.find({}, _FIELDS).sort("_id"))
+        sources: list[MongoRun | StockMongoRun] = []
+        for document in documents:
+            if "milepost" in document:
+                sources.append(MongoRun(self._connection, document))
+            else:
+                sources.append(StockMongoRun(self._connection, document))
+        return sources
 
     def copies_of(self, folder: RunFolder) -> "list[MongoRun]":
         """The runs that may be this folder's, those of its name first."""
         queries = [{"milepost.name": text(folder.name)}]
         with suppress(DamageError, FileNotFoundError):
             queries.append(of_any_copy(folder.manifest().uid))
-        with explained(self.address):
-            return [MongoRun(self, one) for query in queries for one in self.database.runs.find(query, _FIELDS)]
+        runs = self._connection.database.runs
+        with explained(self._connection.address):
+            return [MongoRun(self._connection, one) for query in queries for one in runs.find(query, _FIELDS)]
 
 
 class MongoRun(RunSource):
-    def __init__(self, runs: MongoRuns, document: Document) -> None:
+    def __init__(self, connection: MongoConnection, document: Document) -> None:
         self.id: int = document["_id"]
-        self._runs, self._database = runs, runs.database
-        self._where = f"run {self.id} in {runs.address}"
+        self._connection = connection
+        self._database = connection.database
+        self._where = f"run {self.id} in {connection.address}"
         self._stored = document["milepost"] if isinstance(document["milepost"], dict) else {}
 
     @property
@@ -146,7 +155,7 @@ class MongoRun(RunSource):
         return self._read_file(schema.derived_id("source", name, digest), digest, f"the source file {name!r}")
 
     def _read_file(self, file_id: object, digest: str, what: str) -> bytes:
-        with explained(self._runs.address):
+        with explained(self._connection.address):
             try:
                 with GridFSBucket(self._database).open_download_stream(file_id) as file:
                     content = file.read()
@@ -195,7 +204,7 @@ class MongoRun(RunSource):
         return bool(time.time() - heartbeat.timestamp() <= DEAD_AFTER_SECONDS)
 
     def _run(self, *fields: str) -> Document:
-        with explained(self._runs.address):
+        with explained(self._connection.address):
             found = self._database.runs.find_one({"milepost.uid": self._uid}, [*fields, "milepost.format"])
         if found is None:
             raise NotFoundError(f"{self._where} has been deleted")
@@ -207,7 +216,7 @@ class MongoRun(RunSource):
         return sorted(found, key=lambda one: (one["attempt"], one["index"]))
 
     def _find(self, collection: str, where: Document, projection: Document | None = None) -> list[Document]:
-        with explained(self._runs.address):
+        with explained(self._connection.address):
             found = list(self._database[collection].find(where, projection))
         for document in found:
             schema.check_format(document, self._where)

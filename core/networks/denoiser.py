@@ -8,9 +8,7 @@ from torch.nn import functional as F
 
 from milepost.core.errors import UsageError
 from milepost.core.networks.config import NetConfig
-from milepost.core.networks.edm2 import EDM2UNet
 from milepost.core.networks.sampling import SIGMA_RANGE
-from milepost.core.networks.unet import UNet
 
 NO_LABEL = -1
 
@@ -67,28 +65,25 @@ class Denoiser(nn.Module):
                 f"the network takes images of shape {self.image_shape}, not {tuple(x.shape[1:])}. "
                 "Set model.net.img_channels and model.net.img_resolution to match the data."
             )
-        x, sigma = x.float(), per_sample(sigma, x)
+        x = x.float()
+        sigma = per_sample(sigma, x)
         c_skip, c_out, c_in, c_noise = self.preconditioning(sigma)
         output, features = self.backbone(c_in * x, c_noise, one_hot(labels, self.num_classes), not features_only)
         if features_only:
             return features
         denoised = c_skip * x + c_out * output.float()
-        return (denoised, features) if return_features else denoised
+        if return_features:
+            return denoised, features
+        return denoised
 
     def preconditioning(self, sigma: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """c_skip, c_out, c_in and c_noise."""
         c_in = (sigma.square() + self.sigma_data**2).rsqrt()
-        return (self.sigma_data * c_in).square(), sigma * self.sigma_data * c_in, c_in, sigma.log().flatten() / 4
+        c_skip = (self.sigma_data * c_in).square()
+        c_out = sigma * self.sigma_data * c_in
+        c_noise = sigma.log().flatten() / 4
+        return c_skip, c_out, c_in, c_noise
 
     def loss_weight(self, sigma: Tensor) -> Tensor:
         """1 / c_out², which turns the squared error of D into that of F."""
         return sigma**-2 + self.sigma_data**-2
-
-
-def build_denoiser(config: NetConfig) -> Denoiser:
-    """A denoiser with new weights, drawn from the global generator."""
-    if config.type == "diffusers":
-        from milepost.core.networks.diffusers_unet import DiffusersDenoiser  # That module imports this one.
-
-        return DiffusersDenoiser(config)
-    return Denoiser(EDM2UNet(config) if config.type == "edm2" else UNet(config), config)

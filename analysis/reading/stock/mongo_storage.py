@@ -1,12 +1,13 @@
 """Reading a run that Sacred's `MongoObserver` wrote."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from bson import ObjectId
 from gridfs import GridFSBucket
 from gridfs.errors import CorruptGridFile, NoFile
 
+from milepost.analysis.reading.mongo_connection import MongoConnection
 from milepost.analysis.reading.stock.references import targets_in_order
 from milepost.analysis.reading.stock.stock_run import StockRun, well_formed, whole_steps
 from milepost.analysis.reading.stock.values import Decoder
@@ -14,20 +15,20 @@ from milepost.core.errors import DamageError, NotFoundError
 from milepost.core.store.records import Artifact, JournalId
 from milepost.observers.outlets.mongo.connection import Document, explained
 
-if TYPE_CHECKING:
-    from milepost.analysis.reading.mongo import MongoRuns
-
 
 class StockMongoRun(StockRun):
     """Named `experiment#id`, since Sacred's runs have no names of their own."""
 
-    def __init__(self, runs: "MongoRuns", document: Document) -> None:
-        super().__init__(f"run {document['_id']} in {runs.address}")
+    def __init__(self, connection: MongoConnection, document: Document) -> None:
+        super().__init__(f"run {document['_id']} in {connection.address}")
         self.id = document["_id"]
-        self._runs, self._database = runs, runs.database
+        self._connection = connection
+        self._database = connection.database
         self._own = {"run_id": {"$eq": self.id}}
         experiment = document.get("experiment")
-        self._name = f"{experiment.get('name', 'run') if isinstance(experiment, dict) else 'run'}#{self.id}"
+        if not isinstance(experiment, dict):
+            experiment = {}
+        self._name = f"{experiment.get('name', 'run')}#{self.id}"
 
     @property
     def name(self) -> str:
@@ -39,7 +40,7 @@ class StockMongoRun(StockRun):
             return [Artifact(str(one["name"]), 1, 0, one["file_id"].binary.hex(), "") for one in listed]
 
     def read_artifact(self, artifact: Artifact) -> bytes:
-        with explained(self._runs.address):
+        with explained(self._connection.address):
             try:
                 with GridFSBucket(self._database).open_download_stream(ObjectId(artifact.file)) as file:
                     return file.read()
@@ -47,18 +48,18 @@ class StockMongoRun(StockRun):
                 raise DamageError(f"artifact {artifact.name!r} of {self.where} is missing or cut short") from None
 
     def names_in(self, journal: JournalId) -> list[str]:
-        with explained(self._runs.address):
+        with explained(self._connection.address):
             return [name for name in self._database.metrics.distinct("name", self._own) if isinstance(name, str)]
 
     def step(self) -> int:
         numbers = {"$filter": {"input": "$steps", "cond": {"$isNumber": "$$this"}}}  # Any text would be the greatest.
         stages: list[Document] = [{"$match": self._own}, {"$project": {"last": {"$max": numbers}}}]
-        with explained(self._runs.address), well_formed(self.where):
+        with explained(self._connection.address), well_formed(self.where):
             lasts = [one["last"] or 0 for one in self._database.metrics.aggregate(stages)]
             return max(whole_steps(lasts), default=0)
 
     def _entry(self) -> dict[str, Any]:
-        with explained(self._runs.address):
+        with explained(self._connection.address):
             found = self._database.runs.find_one({"_id": {"$eq": self.id}}, {"captured_out": False})
         if found is None:
             raise NotFoundError(f"{self.where} has been deleted")
@@ -68,5 +69,5 @@ class StockMongoRun(StockRun):
         return found
 
     def _metric(self, name: str) -> Mapping[str, Any] | None:
-        with explained(self._runs.address):
+        with explained(self._connection.address):
             return self._database.metrics.find_one({**self._own, "name": {"$eq": name}})
