@@ -1,13 +1,15 @@
 """Finding the mirrors of a damaged run, for `milepost verify --repair`."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from milepost.core.errors import MilepostError
+from milepost.core.notices import logger
 from milepost.core.store.folder import RunFolder
+from milepost.core.store.plain_data.redaction import redact
 from milepost.core.store.upkeep.known_mirrors import known_mirrors
 from milepost.core.store.upkeep.repair import Spare, is_same_run, repair
 from milepost.core.store.upkeep.verification import find_damage, records_without_checksum
@@ -18,15 +20,17 @@ from milepost.observers.outlets.mongo.address import Address, parse_address
 
 Mirror = Bucket | Address
 
+_MIRROR_VARIABLES = ("MILEPOST_MONGO_URL", "MILEPOST_BUCKET_URL")
+
 
 class Repairer:
     """Asks the mirrors in `urls`. Without any, those of the environment and those that a run was sent to."""
 
-    def __init__(self, urls: Sequence[str], warn: Callable[[str], None]) -> None:
-        usual = filter(None, map(os.environ.get, ("MILEPOST_MONGO_URL", "MILEPOST_BUCKET_URL")))
-        self._mirrors = [_mirror_at(url) for url in urls or usual]
+    def __init__(self, urls: Sequence[str]) -> None:
         self._only_these = bool(urls)
-        self._warn = warn
+        if not urls:
+            urls = [os.environ[name] for name in _MIRROR_VARIABLES if os.environ.get(name)]
+        self._mirrors = [_mirror_at(url) for url in urls]
 
     def restore(self, folder: RunFolder) -> list[dict[str, str]]:
         """Each file that was restored, with its mirror. A mirror's trouble is a warning, and the next one is asked."""
@@ -37,11 +41,11 @@ class Repairer:
         mirrors = self._mirrors_of(folder)
         if not mirrors:
             if is_damaged:
-                self._warn(f"no mirror of run {folder.name!r} is known. Give its URL after --repair")
+                logger.warning(f"no mirror of run {folder.name!r} is known. Give its URL after --repair")
             return restored
         lock = folder.lock
         if not lock.acquire(patience=0.2):
-            self._warn(f"run {folder.name!r} is live. Stop it to repair it")
+            logger.warning(f"run {folder.name!r} is live. Stop it to repair it")
             return restored
         try:
             for mirror in mirrors:
@@ -50,7 +54,7 @@ class Repairer:
                         for path in repair(folder.path, spare):
                             restored.append({"file": str(path), "mirror": str(mirror)})
                 except (MilepostError, OSError) as error:
-                    self._warn(f"warning: cannot repair run {folder.name!r} from {mirror}: {error}")
+                    logger.warning(f"cannot repair run {folder.name!r} from {mirror}: {error}")
                 if restored and not _is_damaged(folder):
                     break
         finally:
@@ -59,11 +63,12 @@ class Repairer:
 
     def _mirrors_of(self, folder: RunFolder) -> list[Mirror]:
         mirrors = {str(mirror): mirror for mirror in self._mirrors}  # These may have credentials, so they count.
-        for url in () if self._only_these else known_mirrors(folder.path):
+        known = () if self._only_these else known_mirrors(folder.path)
+        for url in known:
             try:
                 mirrors.setdefault(url, _mirror_at(url))
             except MilepostError as error:
-                self._warn(f"warning: cannot repair run {folder.name!r} from {url}: {error}")
+                logger.warning(f"cannot repair run {folder.name!r} from {redact(url)}: {error}")
         return sorted(mirrors.values(), key=lambda mirror: isinstance(mirror, Bucket))  # MongoDB lags less.
 
 
@@ -75,7 +80,9 @@ def _is_damaged(folder: RunFolder) -> bool:
 
 
 def _mirror_at(url: str) -> Mirror:
-    return Bucket(url) if url.lower().startswith("s3:") else parse_address(url)
+    if url.lower().startswith("s3:"):
+        return Bucket(url)
+    return parse_address(url)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import milepost
-from milepost.observers.outlets.board.serve import serve
+from milepost.observers.outlets.board.serve import serving
 from tests.support import own_loop
 from tests.support.compare import assert_same_run
 from tests.support.processes import PROJECT
@@ -44,4 +44,4 @@ def test_a_loop_saves_resumes_and_is_read_without_posix_calls(tmp_path):
 def test_the_board_says_that_it_does_not_run_on_windows(monkeypatch, tmp_path):
     with monkeypatch.context() as patch, pytest.raises(milepost.UsageError, match="needs Linux"):
         patch.setattr(sys, "platform", "win32")
-        serve(tmp_path, None, 0, print, print)
+        serving(tmp_path, None, 0).__enter__()

@@ -1,9 +1,9 @@
 """Keeping a database equal to all the runs under a root, while they train and new ones appear."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 from milepost.core.errors import MilepostError
+from milepost.core.notices import logger
 from milepost.core.store.folder import RunFolder, own_run_names
 from milepost.observers.outlets.board.columns import seed_columns
 from milepost.observers.outlets.mongo.address import Address
@@ -14,8 +14,10 @@ from milepost.observers.outlets.mongo.sync import RunSync
 class Follower:
     """A run's own trouble is reported once, and holds up no other run."""
 
-    def __init__(self, root: Path, database: Store, address: Address, warn: Callable[[str], None]) -> None:
-        self._root, self._database, self._address, self._warn = root, database, address, warn
+    def __init__(self, root: Path, database: Store, address: Address) -> None:
+        self._root = root
+        self._database = database
+        self._address = address
         self._runs: dict[tuple[str, str], RunSync] = {}
         self._reported: dict[str, str] = {}
 
@@ -41,4 +43,4 @@ class Follower:
     def _report(self, name: str, problem: str) -> None:
         if self._reported.get(name) != problem:
             self._reported[name] = problem
-            self._warn(f"run {name!r}: {problem}")
+            logger.warning(f"run {name!r}: {problem}")

@@ -1,17 +1,20 @@
 """The `milepost` command. Each command imports what it needs when it runs, so the light ones start quickly."""
 
+import logging
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import typer
 
 from milepost.cli import checkpoints, curves, database, diff, figures, runs, scoring, upkeep
 from milepost.cli.options import Root
-from milepost.cli.output import warn
-from milepost.core.errors import MilepostError
+from milepost.cli.output import printable, warn
+from milepost.core.errors import MilepostError, UsageError
+from milepost.core.notices import logger
 
 __all__ = ["main"]
 
@@ -48,24 +51,43 @@ def _before_command(context: typer.Context, root: Root = None) -> None:
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run a command line and exit: with 0 when done, 2 after bad usage or an unknown name, else 1."""
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
+        with _messages_made_printable():
             code = app(arguments, prog_name="milepost", standalone_mode=False)
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits.
         code = 141  # As a shell reports SIGPIPE, which Windows has no name for.
-    except (MilepostError, OSError) as error:
+    except MilepostError as error:
         warn(f"error: {error}")
-        code = error.exit_code if isinstance(error, MilepostError) else 1
-    except Exception as error:
-        # A bad command line. Typer's versions share no public class for it, and would echo a password in it.
-        if not hasattr(error, "format_message"):
-            raise
+        code = error.exit_code
+    except OSError as error:
+        warn(f"error: {error}")
+        code = 1
+    except typer.TyperException as error:  # A bad command line. Typer itself would echo a password in it.
         message = error.format_message()
-        warn(f"error: {message}{'' if message.endswith(('.', '?')) else '.'} See `milepost --help`.")
-        code = 2
+        if not message.endswith((".", "?")):
+            message += "."
+        warn(f"error: {message} See `milepost --help`.")
+        code = UsageError.exit_code
     sys.exit(code or 0)
+
+
+@contextmanager
+def _messages_made_printable() -> Iterator[None]:
+    """What the library says may quote a stranger's run or a URL, so it gets the same care as a command's own lines."""
+    logger.addFilter(_make_printable)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            yield
+    finally:
+        logger.removeFilter(_make_printable)
+
+
+def _make_printable(record: logging.LogRecord) -> bool:
+    record.msg = printable(record.getMessage())
+    record.args = ()
+    return True
 
 
 def _show_warning(message: Warning | str, *details: Any, **named: Any) -> None:

@@ -1,6 +1,6 @@
 """The commands that carry runs into MongoDB or a bucket."""
 
-import sys
+from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
@@ -68,12 +68,12 @@ def board(
     root: Root = None,
 ) -> None:
     """Show the runs in Omniboard, on this machine only, and follow them until Ctrl-C."""
-    from milepost.observers.outlets.board.serve import serve
+    from milepost.observers.outlets.board.serve import serving
     from milepost.observers.outlets.mongo.address import parse_address
 
-    def say_now(line: str) -> None:
-        say(line)
-        sys.stdout.flush()  # A pipe would hold the address back until the command ends.
-
     address = None if url is None else parse_address(url)
-    serve(folder_root(context, root, must_exist=True), address, port, say_now, warn)
+    folder = folder_root(context, root, must_exist=True)
+    with suppress(KeyboardInterrupt), serving(folder, address, port) as running:
+        # The one secret that is meant to be printed, and `say` would hide it. A pipe must not hold it back.
+        print(f"Omniboard is at {running.url} (keep it to yourself; Ctrl-C ends it)", flush=True)
+        running.follow()

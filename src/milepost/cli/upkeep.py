@@ -69,7 +69,7 @@ def verify(
 def _restorer(urls: list[str]) -> Callable[[RunFolder], list[dict[str, str]]]:
     from milepost.analysis.repairing import Repairer
 
-    return Repairer(urls, warn).restore
+    return Repairer(urls).restore
 
 
 def _place(root: Path) -> tuple[Path, list[str]]:
