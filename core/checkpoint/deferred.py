@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import Any
 
 import torch
@@ -9,6 +10,14 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from milepost.core.store.checkpoints.checkpoint_file import CheckpointFile
+
+# The loaders of torch's own layers. Those of the norms only add or refuse keys of old versions, and then copy too.
+_COPYING_LOADERS = (
+    nn.Module.load_state_dict,
+    nn.Module._load_from_state_dict,
+    nn.BatchNorm1d._load_from_state_dict,
+    nn.InstanceNorm1d._load_from_state_dict,
+)
 
 
 class Deferred(torch.Tensor):
@@ -29,7 +38,9 @@ class Deferred(torch.Tensor):
     ) -> "Deferred":
         shape = file.arrays[number]["shape"]
         tensor = torch.Tensor._make_wrapper_subclass(Deferred, shape, dtype=dtype, device=torch.device("cpu"))
-        tensor._file, tensor._number, tensor._read = file, number, read
+        tensor._file = file
+        tensor._number = number
+        tensor._read = read
         return tensor
 
     @classmethod
@@ -58,10 +69,7 @@ def _same_bytes(target: torch.Tensor, source: torch.Tensor) -> bool:
 
 def copied_keys(module: nn.Module, prefix: str = "") -> Iterator[str]:
     """The keys whose values `load_state_dict` only copies from. Code of the user's own might keep or change them."""
-    loaders = (module.load_state_dict, module._load_from_state_dict)
-    if module._load_state_dict_pre_hooks or not all(
-        getattr(loader, "__module__", "").startswith("torch.nn.modules.") for loader in loaders
-    ):
+    if not _only_copies(module):
         return
     for name, tensor in (*module._parameters.items(), *module._buffers.items()):
         if type(tensor) in (torch.Tensor, nn.Parameter):
@@ -69,3 +77,10 @@ def copied_keys(module: nn.Module, prefix: str = "") -> Iterator[str]:
     for name, child in module._modules.items():
         if child is not None:
             yield from copied_keys(child, f"{prefix}{name}.")
+
+
+def _only_copies(module: nn.Module) -> bool:
+    if module._load_state_dict_pre_hooks:
+        return False
+    loaders = (module.load_state_dict, module._load_from_state_dict)
+    return all(isinstance(loader, MethodType) and loader.__func__ in _COPYING_LOADERS for loader in loaders)

@@ -71,8 +71,8 @@ def _module(module: nn.Module, saved: Mapping[str, Any]) -> Iterator[str]:
         if not isinstance(value, torch.Tensor):
             yield f"{key!r} is a {type(value).__name__} in the checkpoint, but a tensor here"
         elif value.shape != tensor.shape:
-            # Quantization observers take their buffers' shapes from what they load.
-            if not type(resolve(module, key)[1]).__module__.startswith("torch.ao.quantization."):
+            _, owner = resolve(module, key)
+            if not _takes_any_shape(owner):
                 yield f"{key!r} has shape {tuple(value.shape)} in the checkpoint, but {tuple(tensor.shape)} here"
         elif not holds(tensor.dtype, value.dtype):
             yield f"{key!r} is {short_name(value.dtype)} in the checkpoint; {short_name(tensor.dtype)} would lose bits"
@@ -80,6 +80,14 @@ def _module(module: nn.Module, saved: Mapping[str, Any]) -> Iterator[str]:
             first = first_keys.setdefault((tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()), key)
             if saved[first] is not value and not torch.equal(saved[first], value):
                 yield f"{first!r} and {key!r} are tied here, but differ in the checkpoint"
+
+
+def _takes_any_shape(module: nn.Module) -> bool:
+    """Quantization's observers take their buffers' shapes from what they load."""
+    # torch means to remove this package, and a checkpoint that fits must load without it.
+    from torch.ao.quantization import FakeQuantize, UniformQuantizationObserverBase
+
+    return isinstance(module, FakeQuantize | UniformQuantizationObserverBase)
 
 
 def _optimizer(optimizer: torch.optim.Optimizer, saved: Mapping[str, Any]) -> Iterator[str]:
@@ -91,12 +99,14 @@ def _optimizer(optimizer: torch.optim.Optimizer, saved: Mapping[str, Any]) -> It
         yield f"the checkpoint has {len(groups)} parameter groups, but the optimizer {len(optimizer.param_groups)}"
         return
     for number, (own, group) in enumerate(zip(optimizer.param_groups, groups, strict=True)):
-        ours, theirs = own.keys() - _ADDED_TO_GROUPS, group.keys() - _ADDED_TO_GROUPS
+        ours = own.keys() - _ADDED_TO_GROUPS
+        theirs = group.keys() - _ADDED_TO_GROUPS
         if ours - theirs and theirs - ours:  # A one-sided difference is only another version of torch.
             settings = "; ".join(key_misfits(sorted(ours), sorted(theirs)))
             yield f"group {number} is another kind of optimizer's: {settings}"
         if len(own["params"]) != len(group["params"]):
-            theirs_count, our_count = len(group["params"]), len(own["params"])
+            theirs_count = len(group["params"])
+            our_count = len(own["params"])
             yield f"group {number} has {theirs_count} parameters in the checkpoint, but {our_count} here"
             continue
         for parameter, key in zip(own["params"], group["params"], strict=True):

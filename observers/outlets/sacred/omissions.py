@@ -1,6 +1,7 @@
 """What a Sacred script reports and a run folder cannot hold. It is named once, and the script goes on."""
 
 import json
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -19,7 +20,7 @@ class Omissions:
         """Only the first message about `what` is given."""
         if what not in self._named:
             self._named.add(what)
-            logger.warning(f"{redact(message)}")
+            logger.warning(redact(message))
 
     @contextmanager
     def storing(self, what: str) -> Iterator[None]:
@@ -30,8 +31,10 @@ class Omissions:
             self.failed(what, error)
 
     def failed(self, what: str, error: Exception) -> None:
-        reason = str(error) if isinstance(error, MilepostError) else f"{type(error).__name__}: {error}"
-        if what not in reason:
+        reason = str(error)
+        if not isinstance(error, MilepostError):
+            reason = f"{type(error).__name__}: {reason}"
+        if what not in reason:  # Only so that the sentence does not say it twice.
             reason = f"{what}: {reason}"
         self.warn(what, f"{redact(reason):.400}, so it is not stored")
 
@@ -69,6 +72,7 @@ def _plain(value: Any, what: str) -> Any:
 def _without_tables(value: Any, what: str) -> Any:
     """Sacred stores pandas' tables in full. Their text, which any other object is stored as, leaves most rows out."""
     budget = MAX_BYTES  # A list that holds another twice, thirty deep, is small in memory and endless to walk.
+    tables = _table_classes()
 
     def visit(item: Any, depth: int) -> Any:
         nonlocal budget
@@ -80,8 +84,17 @@ def _without_tables(value: Any, what: str) -> Any:
             return {key: visit(entry, depth + 1) for key, entry in list(item.items())}
         if isinstance(item, list) or type(item) is tuple:  # A named tuple keeps its names.
             return [visit(entry, depth + 1) for entry in tuple(item)]
-        if type(item).__module__.startswith("pandas") and type(item).__name__ in ("DataFrame", "Series"):
-            return (item if item.index.is_unique else item.reset_index(drop=True)).to_dict()
+        if isinstance(item, tables):
+            if not item.index.is_unique:  # Rows of one label would overwrite each other.
+                item = item.reset_index(drop=True)
+            return item.to_dict()
         return item
 
     return visit(value, 0)
+
+
+def _table_classes() -> tuple[Any, ...]:
+    """pandas is slow to import, and a script that has not imported it has no tables."""
+    pandas = sys.modules.get("pandas")
+    # While the training thread is still importing it, it lacks these names.
+    return tuple(getattr(pandas, name) for name in ("DataFrame", "Series") if hasattr(pandas, name))

@@ -1,5 +1,6 @@
 """A resume reads weights straight into the live tensors, and keeps every promise of a whole load."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -79,6 +80,29 @@ def test_weights_arrive_in_another_layout_or_a_wider_dtype(change):
     store({"net": first})
     store({"net": second})
     assert weights(second) == weights(first)
+
+
+def test_own_loading_code_that_borrows_the_name_of_torchs_gets_ordinary_tensors():
+    class Keeper(nn.Linear):
+        @functools.wraps(nn.Module._load_from_state_dict)
+        def _load_from_state_dict(self, state_dict, prefix, *others):
+            self.kept = state_dict[prefix + "weight"]
+
+    first, second = Keeper(8, 8), Keeper(8, 8)
+    store({"net": first})
+    store({"net": second})
+    assert type(second.kept) is torch.Tensor and torch.equal(second.kept, first.weight)
+
+
+def test_a_subclass_of_a_quantization_observer_takes_the_stored_shapes():
+    class Observer(torch.ao.quantization.PerChannelMinMaxObserver):
+        pass
+
+    first, second = Observer(), Observer()
+    first(torch.randn(3, 4))
+    store({"net": first})
+    store({"net": second})
+    assert second.min_val.shape == (3,) and torch.equal(second.min_val, first.min_val)
 
 
 def test_own_loading_code_gets_ordinary_tensors_and_nothing_else_stays_alive():
