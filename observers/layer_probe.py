@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.utils import get_total_norm
 
 from milepost.core.checkpoint.shards import whole
+from milepost.core.training.callbacks.models import as_method
 from milepost.core.training.hooks.callback import Callback
 
 
@@ -25,13 +26,12 @@ class LayerNormsProbe(Callback):
         self._before: dict[str, list[tuple[Tensor, Tensor]]] = {}
 
     def on_optimizer_step_begin(self, model: Any, iteration: int = 0) -> None:
-        for module in self.trainer.updated_modules if self.trainer else ("net",):
-            masters = (getattr(model, "master_weights", None) or {}).get(module)
-            named = {
-                key: tensor
-                for key, tensor in (masters or dict(getattr(model, module).named_parameters())).items()
-                if tensor.grad is not None
-            }
+        master_weights = as_method(model).master_weights
+        modules = self.trainer.updated_modules if self.trainer else ("net",)
+        for module in modules:
+            # With pure precision the masters are what has gradients and moves.
+            stepped = master_weights.get(module) or dict(getattr(model, module).named_parameters())
+            named = {key: tensor for key, tensor in stepped.items() if tensor.grad is not None}
             by_layer: dict[str, list[Tensor]] = {}
             for key, tensor in named.items():
                 by_layer.setdefault(f"{module}/{key.rpartition('.')[0] or key}", []).append(tensor)

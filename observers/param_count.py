@@ -5,7 +5,7 @@ from typing import Any
 from milepost.core.checkpoint.shards import local
 from milepost.core.notices import logger
 from milepost.core.ranks.group import place
-from milepost.core.training.callbacks.modules import modules_of
+from milepost.core.training.callbacks.models import modules_of
 from milepost.core.training.hooks.callback import Callback
 
 
@@ -25,7 +25,11 @@ class ParamCountCallback(Callback):
                 self.log(f"param_count/{name}/total", total)
                 self.log(f"param_count/{name}/trainable", trainable)
             self.log(f"system/param_count/{name}/local", own)
-            remark = "" if trainable == total else f" ({trainable:,} trainable)" if trainable else " (frozen)"
-            parts.append(f"{name} {total:,}{remark}")
+            if trainable == total:
+                parts.append(f"{name} {total:,}")
+            elif trainable:
+                parts.append(f"{name} {total:,} ({trainable:,} trainable)")
+            else:
+                parts.append(f"{name} {total:,} (frozen)")
         if not place()[0]:
             logger.info(f"parameters: {', '.join(parts)}")

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from milepost.core.training.config import PositiveInt
 from milepost.core.training.hooks.periodic import PeriodicCallback
-from milepost.core.training.hooks.settings import checked, trainer_setting
+from milepost.core.training.hooks.settings import checked
 
 BUILT_IN_FIELDS = ("step", "rate", "eta")
 _REDRAW_SECONDS = 0.1
@@ -34,14 +34,18 @@ class ProgressCallback(PeriodicCallback):
         self._live: Live | None = None
         self._metrics: dict[str, float] = {}
         self._collisions: set[str] = set()
-        self._first_step = self._step = 0
+        self._first_step = 0
+        self._step = 0
         self._began: float | None = None
-        self._stepped = self._drawn = 0.0
+        self._stepped = 0.0
+        self._drawn = 0.0
 
     def on_train_begin(self, model: Any, iteration: int = 0) -> None:
         self._close()
-        self._first_step = self._step = iteration
-        self._began = self._stepped = self._clock()
+        self._first_step = iteration
+        self._step = iteration
+        self._stepped = self._clock()
+        self._began = self._stepped
         console = Console(file=sys.stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
         if _is_terminal(sys.stderr) and console.is_interactive:
             # No refresh thread: it would compete for the GIL, and a data worker could fork while it holds a lock.
@@ -54,16 +58,19 @@ class ProgressCallback(PeriodicCallback):
     def on_training_step_end(
         self, model: Any, data_batch: Any = None, output_batch: Any = None, loss_dict: Any = None, iteration: int = 0
     ) -> None:
-        self._step, self._stepped = iteration, self._clock()
-        if self._began is None:
-            self._first_step, self._began = iteration, self._stepped
+        self._step = iteration
+        self._stepped = self._clock()
+        if self._began is None:  # Called by hand, without `on_train_begin`.
+            self._first_step = iteration
+            self._began = self._stepped
         due = self._due(iteration) and not self._validates_at(iteration)  # Validation prints a line of its own.
         if due or (self._live is not None and self._stepped - self._drawn >= _REDRAW_SECONDS):
             self._read_metrics(wait=due)
             self._show()
 
     def on_validation_end(self, model: Any, iteration: int = 0, idx: int = 0) -> None:
-        self._step, shown = iteration, dict(self._metrics)
+        self._step = iteration
+        shown = dict(self._metrics)
         self._read_metrics(wait=True)
         if idx == 0 or self._metrics != shown:
             self._show()
@@ -75,8 +82,10 @@ class ProgressCallback(PeriodicCallback):
         self._close()
 
     def _validates_at(self, iteration: int) -> bool:
-        every = trainer_setting(self.config, "validation_iter")
-        return bool(every) and (iteration % every == 0 or iteration == trainer_setting(self.config, "max_iter"))
+        settings = self._settings
+        if not settings.validation_iter:
+            return False
+        return iteration % settings.validation_iter == 0 or iteration == settings.max_iter
 
     def _read_metrics(self, wait: bool) -> None:
         """Take the latest values; those on an accelerator only if we may `wait` for it."""
@@ -93,12 +102,18 @@ class ProgressCallback(PeriodicCallback):
                 self._metrics[name] = float(value)
 
     def _describe(self) -> str:
-        total = trainer_setting(self.config, "max_iter")
-        fields = [f"step {self._step}" if total is None else f"step {self._step}/{total}"]
+        total = self._settings.max_iter
+        position = f"step {self._step}"
+        if total is not None:
+            position += f"/{total}"
+        fields = [position]
         steps = self._step - self._first_step
         if self._began is not None and steps > 0 and self._stepped > self._began:
             rate = steps / (self._stepped - self._began)
-            fields.append(f"{rate:.1f} steps/s" if rate >= 1 else f"{1 / rate:.1f} s/step")
+            if rate >= 1:
+                fields.append(f"{rate:.1f} steps/s")
+            else:
+                fields.append(f"{1 / rate:.1f} s/step")
             if total is not None:
                 fields.append(f"ETA {_duration(max(total - self._step, 0) / rate)}")
         fields += [f"{name}={value:.4g}" for name, value in self._metrics.items()]
@@ -113,8 +128,9 @@ class ProgressCallback(PeriodicCallback):
                 self._live.update(self._bar(self._live.console), refresh=True)
 
     def _bar(self, console: Console) -> Text:
-        words, columns = self._describe(), console.width
-        total = trainer_setting(self.config, "max_iter")
+        words = self._describe()
+        columns = console.width
+        total = self._settings.max_iter
         line = Text(no_wrap=True, end="")
         if total:
             width = max(8, min(30, columns - len(words) - 2))
@@ -128,7 +144,8 @@ class ProgressCallback(PeriodicCallback):
         if self._live is None:
             return
         self._show()
-        live, self._live = self._live, None
+        live = self._live
+        self._live = None
         with suppress(OSError):
             try:
                 sys.stdout.flush()  # The bar holds back a print that has no newline yet.

@@ -14,7 +14,7 @@ from milepost.core.data.blanks import Blanks
 from milepost.core.errors import UsageError, require_whole, suggest
 from milepost.core.methods.generative import GenerativeMethod
 from milepost.core.rng import derive_seed, private_rng
-from milepost.core.training.callbacks.modules import modules_of
+from milepost.core.training.callbacks.models import modules_of
 from milepost.core.training.evaluation import eval_mode
 from milepost.core.training.hooks.callback import Callback
 from milepost.observers.features import to_picture

@@ -5,12 +5,12 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from milepost.core.training.callbacks.models import as_method
 from milepost.core.training.config import Float, PositiveFloat, PositiveInt
-from milepost.core.training.hooks.callback import Callback
-from milepost.core.training.hooks.settings import checked, global_batch
+from milepost.core.training.hooks.settings import ConfiguredCallback, checked
 
 
-class CTScheduleCallback(Callback):
+class CTScheduleCallback(ConfiguredCallback):
     """Sets `model.ratio` to min(1 − q^−(stage+1), `ratio_limit`), with a new stage every `kimg_per_stage`·1000 images.
 
     What is set after step n is used by step n+1, and is logged there. `batch_size` stands in when there is no config.
@@ -52,7 +52,8 @@ class CTScheduleCallback(Callback):
         self._advance(model, iteration)
 
     def _advance(self, model: Any, iteration: int) -> None:
-        n = int(iteration + getattr(model, "resume_iter", 0))
-        self._images = n * global_batch(self.config, self.batch_size)
+        n = int(iteration + as_method(model).resume_iter)
+        batch = self._settings.global_batch or self.batch_size
+        self._images = n * batch
         self.stage = self._images // self._images_per_stage
         model.ratio = self.ratio

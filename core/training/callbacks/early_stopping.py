@@ -7,11 +7,10 @@ from milepost.core.errors import NotFoundError, suggest
 from milepost.core.notices import logger
 from milepost.core.training.config import NonNegativeFloat, PositiveInt
 from milepost.core.training.evaluation import as_loaders
-from milepost.core.training.hooks.callback import Callback
-from milepost.core.training.hooks.settings import checked, trainer_setting
+from milepost.core.training.hooks.settings import ConfiguredCallback, checked
 
 
-class EarlyStopping(Callback):
+class EarlyStopping(ConfiguredCallback):
     """Completes the run after `patience` validations in a row in which `monitor` beat its best by `min_delta` or less.
 
     A value that is not finite stops the run at once or, with `check_finite=False`, counts as no improvement.
@@ -43,7 +42,7 @@ class EarlyStopping(Callback):
         self._last_loader = max(len(as_loaders(dataloader_val, 1)) - 1, 0)
 
     def on_train_begin(self, model: Any, iteration: int = 0) -> None:
-        every = trainer_setting(self.config, "validation_iter")
+        every = self._settings.validation_iter
         if every is None:
             logger.warning("trainer.validation_iter=None, so EarlyStopping will never stop this run")
         elif self._counted_every not in (None, every):
@@ -62,11 +61,12 @@ class EarlyStopping(Callback):
                 f"EarlyStopping: no metric {self.monitor!r} was logged by step {iteration}."
                 f"{suggest(self.monitor, alike or metrics)} If a callback logs it, list that one first."
             )
-        every = trainer_setting(self.config, "validation_iter")
+        every = self._settings.validation_iter
         if not every or iteration % every:
             return  # The extra validation at `max_iter`. Counting it would set an extended run apart from a longer one.
         self._counted_every = every
-        if reason := self._count(float(metrics[self.monitor])):
+        reason = self._count(float(metrics[self.monitor]))
+        if reason is not None:
             logger.info(f"stopping early at step {iteration}: {self.monitor} {reason}")
             self.trainer.should_stop = True
 
@@ -79,16 +79,24 @@ class EarlyStopping(Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         same_goal = (state_dict["monitor"], state_dict["mode"]) == (self.monitor, self.mode)  # A fork may change it.
-        self.best, self.waited = (state_dict["best"], state_dict["waited"]) if same_goal else (None, 0)
+        if same_goal:
+            self.best = state_dict["best"]
+            self.waited = state_dict["waited"]
+        else:
+            self.best = None
+            self.waited = 0
         self._counted_every = state_dict["validation_iter"]
 
     def _count(self, value: float) -> str | None:
         """Take in one validation's value, and return the reason to stop if there is one."""
         sign = 1 if self.mode == "max" else -1
         if math.isfinite(value) and (self.best is None or sign * (value - self.best) > self.min_delta):
-            self.best, self.waited = value, 0
+            self.best = value
+            self.waited = 0
             return None
         self.waited += 1
         if self.check_finite and not math.isfinite(value):
             return f"is {value}"
-        return f"has not improved in {self.waited} validations" if self.waited >= self.patience else None
+        if self.waited >= self.patience:
+            return f"has not improved in {self.waited} validations"
+        return None

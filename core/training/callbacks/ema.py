@@ -8,16 +8,18 @@ from torch import nn
 
 from milepost.core.checkpoint.wrappers import unwrap
 from milepost.core.errors import StateError, UsageError
+from milepost.core.training.callbacks.models import as_method
 from milepost.core.training.callbacks.roles import claim, release
 from milepost.core.training.callbacks.weight_pairs import WeightPairs
 from milepost.core.training.config import Count, Float, NonNegativeFloat, PositiveFloat, PositiveInt
-from milepost.core.training.hooks.callback import Callback
-from milepost.core.training.hooks.settings import checked, global_batch
+from milepost.core.training.hooks.settings import ConfiguredCallback, checked
 
 
 def power_beta(n: int, gamma: float) -> float:
     """The power profile of Karras et al. 2024."""
-    return (1 - 1 / n) ** (gamma + 1) if n > 0 else 0.0
+    if n <= 0:
+        return 0.0
+    return (1 - 1 / n) ** (gamma + 1)
 
 
 def halflife_beta(n: int, batch: int, halflife_kimg: float, rampup_ratio: float | None) -> float:
@@ -25,10 +27,12 @@ def halflife_beta(n: int, batch: int, halflife_kimg: float, rampup_ratio: float 
     halflife = 1000 * halflife_kimg
     if rampup_ratio is not None:
         halflife = min(halflife, n * batch * rampup_ratio)
-    return 0.5 ** (batch / halflife) if halflife > 0 else 0.0
+    if halflife <= 0:
+        return 0.0
+    return 0.5 ** (batch / halflife)
 
 
-class EMACallback(Callback):
+class EMACallback(ConfiguredCallback):
     """Keeps `model.<ema_name>`, a float32 average of `model.net`, and logs each β as `ema/<ema_name>_beta`.
 
     The schedule and `start_iter` count n = iteration + `model.resume_iter`. With `only_on_net_update`, only the
@@ -69,18 +73,20 @@ class EMACallback(Callback):
         if self.type == "power":
             return power_beta(n, self.gamma)
         if self.type == "halflife":
-            batch = global_batch(self.config, self.batch_size)
+            batch = self._settings.global_batch or self.batch_size
             return halflife_beta(n, batch, self.ema_halflife_kimg, self.ema_rampup_ratio)
         return self.beta
 
     def _count(self, model: Any, iteration: int) -> int:
         """The schedule's n at the end of this step."""
-        return (self._net_updates if self.only_on_net_update else iteration) + getattr(model, "resume_iter", 0)
+        steps = self._net_updates if self.only_on_net_update else iteration
+        return steps + as_method(model).resume_iter
 
     def reset(self, model: Any) -> None:
         """Make the average an exact copy of the net."""
         self._pairs = None
-        if (pairs := self._paired(model)) is not None:
+        pairs = self._paired(model)
+        if pairs is not None:
             pairs.update(0.0)
 
     def on_model_init_end(self, model: Any) -> None:
@@ -106,7 +112,8 @@ class EMACallback(Callback):
         n = self._count(model, iteration)
         if n < self.start_iter:
             return
-        beta = 0.0 if 0 < n == self.start_iter else self.beta_at(n)  # The copy for step 0 is made at set-up.
+        starts_now = n > 0 and n == self.start_iter  # As a copy. The one for step 0 is made at set-up.
+        beta = 0.0 if starts_now else self.beta_at(n)
         pairs.update(beta)
         self.log(f"ema/{self.ema_name}_beta", beta)
 
@@ -114,7 +121,9 @@ class EMACallback(Callback):
         release(self)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"net_updates": self._net_updates} if self.only_on_net_update else {}
+        if self.only_on_net_update:
+            return {"net_updates": self._net_updates}
+        return {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.only_on_net_update and "net_updates" not in state_dict:
@@ -125,15 +134,16 @@ class EMACallback(Callback):
     def _updates_net(self, model: Any, iteration: int) -> bool:
         if self.trainer is not None:
             return "net" in self.trainer.updated_modules
-        return not hasattr(model, "updated_modules") or "net" in model.updated_modules(iteration)
+        return "net" in as_method(model).updated_modules(iteration)
 
     def _paired(self, model: Any) -> WeightPairs | None:
         ema = getattr(model, self.ema_name, None)
         if ema is None:
             return None
-        masters = (getattr(model, "master_weights", None) or {}).get("net")
+        method = as_method(model)
+        masters = method.master_weights.get("net")
         if self._pairs is None or not self._pairs.made_from(ema, model.net, masters):
-            trained = model.optimizer_configs() if hasattr(model, "optimizer_configs") else ()
+            trained = method.optimizer_configs()
             if not isinstance(ema, nn.Module) or unwrap(ema) is unwrap(model.net) or self.ema_name in trained:
                 raise UsageError(f"model.{self.ema_name} is in use for something else. Choose another ema_name.")
             # In half precision, (1 − β)·(net − ema) is rounded away and the average never moves.

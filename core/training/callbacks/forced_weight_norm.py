@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from milepost.core.notices import logger
+from milepost.core.training.callbacks.models import as_method
 from milepost.core.training.hooks.callback import Callback
 from milepost.core.training.strategies.precision import MasterWeights
 
@@ -22,28 +23,31 @@ class ForcedWeightNormCallback(Callback):
     def on_training_accum_step_begin(
         self, model: Any, data_batch: Any = None, iteration: int = 0, accum_iter: int = 0
     ) -> None:
-        names = dict.fromkeys(["net", *getattr(model, "optimizer_dict", ())])
+        method = as_method(model)
+        names = dict.fromkeys(["net", *method.optimizer_dict])
         found = {name: _normalisers(getattr(model, name, None)) for name in names}
         if not any(found.values()) and not self._warned:
             self._warned = True
             logger.warning("the net has no forced_weight_normalization(), so ForcedWeightNormCallback does nothing")
-        for name in filter(found.get, found):
-            with _on_master_weights(model, name):
-                for normalise in found[name]:
+        for name, normalisers in found.items():
+            if not normalisers:
+                continue
+            with _on_master_weights(model, name, method.master_weights.get(name, {})):
+                for normalise in normalisers:
                     normalise()
 
 
 def _normalisers(module: Any) -> list[Callable[[], None]]:
     if hasattr(module, "forced_weight_normalization"):
         return [module.forced_weight_normalization]
-    children = module.children() if isinstance(module, nn.Module) else ()
-    return [normalise for child in children for normalise in _normalisers(child)]
+    if not isinstance(module, nn.Module):
+        return []
+    return [normalise for child in module.children() for normalise in _normalisers(child)]
 
 
 @contextmanager
-def _on_master_weights(model: Any, name: str) -> Iterator[None]:
+def _on_master_weights(model: Any, name: str, masters: Mapping[str, Tensor]) -> Iterator[None]:
     """With pure precision the optimizer steps float32 masters, which would overwrite a change to the halves."""
-    masters: Mapping[str, Tensor] = getattr(model, "master_weights", {}).get(name, {})
     slots = []
     for key, master in masters.items():
         path, _, leaf = key.rpartition(".")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from milepost.core.errors import MilepostError, UsageError, suggest
-from milepost.core.training.callbacks.modules import modules_of
+from milepost.core.training.callbacks.models import as_method, modules_of
 from milepost.core.training.callbacks.roles import claim, release
 from milepost.core.training.config import PositiveFloat, PositiveInt
 from milepost.core.training.hooks.callback import Callback
@@ -121,14 +121,15 @@ class GradClipCallback(Callback):
             )
 
     def _parameters(self, model: Any) -> list[Tensor]:
-        optimizers = getattr(model, "optimizer_dict", None) if self.trainer is not None else None
-        if optimizers:
+        if self.trainer is not None and as_method(model).optimizer_dict:
+            optimizers = model.optimizer_dict
             # With master weights, the tensors that step are not the module's own.
             if self.model_key in optimizers:
                 return [tensor for group in optimizers[self.model_key].param_groups for tensor in group["params"]]
             known = list(optimizers)
         else:
-            if isinstance(module := getattr(model, self.model_key, None), nn.Module):
+            module = getattr(model, self.model_key, None)
+            if isinstance(module, nn.Module):
                 return list(module.parameters())
             known = list(modules_of(model))
         raise UsageError(

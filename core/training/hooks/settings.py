@@ -3,21 +3,26 @@
 import functools
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 from pydantic import ValidationError, validate_call
 
 from milepost.core.errors import UsageError
+from milepost.core.training.config import Config
+from milepost.core.training.hooks.callback import Callback
 
 _Init = TypeVar("_Init", bound=Callable[..., None])
 
 
 def checked(init: _Init) -> _Init:
     """Make a constructor refuse what its annotations rule out, so that each limit is written once."""
-    signature, validated = inspect.signature(init), validate_call(init)
+    signature = inspect.signature(init)
+    validated = validate_call(init)
 
     @functools.wraps(init)
     def construct(self: Any, *args: Any, **kwargs: Any) -> None:
+        # By name, since pydantic would report a positional argument by its index.
         _, *named = signature.bind(self, *args, **kwargs).arguments.items()
         try:
             validated(self, **dict(named))
@@ -28,15 +33,45 @@ def checked(init: _Init) -> _Init:
     return cast(_Init, construct)
 
 
-def trainer_setting(config: Any, key: str) -> Any:
-    """`config.trainer.<key>`, or None."""
-    return getattr(getattr(config, "trainer", None), key, None)
+@dataclass(frozen=True)
+class Settings:
+    """What the built-in callbacks read from a config. None stands for a value that the config lacks."""
+
+    max_iter: int | None = None
+    logging_iter: int | None = None
+    validation_iter: int | None = None
+    global_batch: int | None = None  # The number of samples behind one step.
 
 
-def global_batch(config: Any, default: int) -> int:
-    """The number of samples behind one step."""
-    stated = getattr(config, "global_batch", None) or trainer_setting(config, "batch_size_global")
-    if stated:
-        return int(stated)
-    micro = getattr(getattr(config, "dataloader_train", None), "batch_size", None)
-    return int(micro * (trainer_setting(config, "grad_accum_rounds") or 1)) if micro else default
+def read_settings(config: Any) -> Settings:
+    """`config` is the trainer's or, for a callback that is called by hand, any object with some of its attributes."""
+    trainer = getattr(config, "trainer", None)
+    loader = getattr(config, "dataloader_train", None)
+    global_batch = getattr(config, "global_batch", None) or getattr(trainer, "batch_size_global", None)
+    micro_batch = getattr(loader, "batch_size", None)
+    if not global_batch and micro_batch:
+        rounds = getattr(trainer, "grad_accum_rounds", None) or 1
+        global_batch = micro_batch * rounds
+    return Settings(
+        max_iter=getattr(trainer, "max_iter", None),
+        logging_iter=getattr(trainer, "logging_iter", None),
+        validation_iter=getattr(trainer, "validation_iter", None),
+        global_batch=int(global_batch) if global_batch else None,
+    )
+
+
+class ConfiguredCallback(Callback):
+    """A callback that reads its config through `_settings`."""
+
+    _known_config: Config | None = None
+    _known_settings = Settings()
+
+    @property
+    def _settings(self) -> Settings:
+        if self.config is self._known_config:
+            return self._known_settings
+        settings = read_settings(self.config)
+        if isinstance(self.config, Config):  # Ours is frozen. Any other may be changed between two hooks.
+            self._known_config = self.config
+            self._known_settings = settings
+        return settings

@@ -4,6 +4,7 @@ import pytest
 
 from milepost.core.errors import UsageError
 from milepost.core.training.callbacks.ct_schedule import CTScheduleCallback
+from milepost.core.training.config import Config
 from tests.support.by_hand import end_step, logged_by
 
 
@@ -21,6 +22,21 @@ def test_a_stage_starts_exactly_on_its_boundary(kimg, batch, steps):
     for n in range(1, 1000):
         end_step(callback, model, n)
         assert callback.stage == n // steps
+
+
+def test_a_config_that_is_replaced_or_changed_by_hand_counts_from_the_next_hook():
+    model, callback = SimpleNamespace(), CTScheduleCallback(kimg_per_stage=1, batch_size=1000)
+
+    def stage_with(config):
+        callback.config = config
+        end_step(callback, model, 1)
+        return callback.stage
+
+    typed = [Config.model_validate({"dataloader_train": {"batch_size": size}}) for size in (2000, 3000)]
+    foreign = SimpleNamespace(trainer=SimpleNamespace(batch_size_global=4000))
+    assert [stage_with(config) for config in (None, *typed, None, foreign)] == [1, 2, 3, 1, 4]
+    foreign.trainer.batch_size_global = 5000
+    assert stage_with(foreign) == 5
 
 
 def test_each_step_logs_the_values_it_uses():
