@@ -3,7 +3,8 @@
 import difflib
 import importlib.util
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from numbers import Integral
 
 
@@ -14,9 +15,17 @@ class MilepostError(Exception):
 
 
 class UsageError(MilepostError, ValueError):
-    """Bad usage or config, or a refused change."""
+    """Bad usage or config, or a refused change.
+
+    `keys` are the dotted config keys that it is about, so that a command line can say which file set them. A group
+    stands for all the keys in it, and `*` for a name that the code cannot know, such as a callback's.
+    """
 
     exit_code = 2
+
+    def __init__(self, *args: object, keys: Iterable[str] = ()) -> None:
+        super().__init__(*args)
+        self.keys = tuple(keys)
 
 
 class NotFoundError(UsageError, KeyError):
@@ -52,12 +61,24 @@ class WriteError(MilepostError, OSError):
         return f"cannot write {self.filename}: {self.strerror}"
 
 
+@contextmanager
+def concerning(*keys: str) -> Iterator[None]:
+    """Give these keys to a refusal that has none. Code that is handed a path or a name cannot know its key."""
+    try:
+        yield
+    except UsageError as error:
+        if not error.keys:
+            error.keys = keys
+        raise
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the known names nearest to `word`, with a leading space; empty if none is known."""
     names = sorted(known)
     by_case = {name.lower(): name for name in names}
     near = [by_case[match] for match in difflib.get_close_matches(word.lower(), by_case, n=3, cutoff=0.5)]
-    near = near or [name for name in names if word.lower() in name.lower()][:3]
+    if not near:
+        near = [name for name in names if word.lower() in name.lower()][:3]
     if near:
         return f" Did you mean {' or '.join(map(repr, near))}?"
     if not names:
@@ -67,7 +88,9 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 def listed(names: Sequence[str], most: int = 8) -> str:
     """The first names, for a message."""
-    return ", ".join([*names[:most], "…"] if len(names) > most else names)
+    if len(names) > most:
+        return ", ".join([*names[:most], "…"])
+    return ", ".join(names)
 
 
 def require_whole(what: str, value: object, least: int) -> int:

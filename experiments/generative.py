@@ -103,7 +103,10 @@ class GenerativeExperiment(Experiment):
         null_class = model.get("teacher_null_class")
         if model.get("teacher") is None:
             if null_class is not None:
-                raise UsageError("model.teacher_null_class is for a diffusers teacher, but model.teacher is not set")
+                raise UsageError(
+                    "model.teacher_null_class is for a diffusers teacher, but model.teacher is not set",
+                    keys=["model.teacher_null_class"],
+                )
             return plan
         net = stored["model"]["net"] if stored else teachers.teacher_network(root, model["teacher"], null_class)
         if net is None:
@@ -157,7 +160,9 @@ def _teacher_words(words: Any) -> list[str]:
     with suppress(ValueError):
         if isinstance(words, str):
             return shlex.split(words)
-    raise UsageError(f"teacher_config={words!r:.200} must be the words after `with`, such as 'cfg seed=1'")
+    raise UsageError(
+        f"teacher_config={words!r:.200} must be the words after `with`, such as 'cfg seed=1'", keys=["teacher_config"]
+    )
 
 
 def _own_teacher(
@@ -177,7 +182,9 @@ def _own_teacher(
     try:
         config = ex._plan(root, names, updates).config
     except UsageError as error:
-        raise UsageError(f"teacher_config={values['teacher_config']!r:.200}: {error}") from None
+        raise UsageError(
+            f"teacher_config={values['teacher_config']!r:.200}: {error}", keys=["teacher_config"]
+        ) from None
     watchers = CallbackDict(config)._watchers
     by_content = {"dataloader_train": {"path": fingerprint_at(config.dataloader_train.path)}}
     name = teachers.teacher_name(merge(to_plain(config, "the config"), by_content), watchers)

@@ -44,7 +44,8 @@ class FeatureModel:
             cause = str(error).strip().partition("\n")[0]
             raise UsageError(
                 f"cannot use {name!r} for features: {cause}\nGive dinov2, or the hub name or the folder of a "
-                "transformers image model with safetensors weights, an image processor and no code of its own"
+                "transformers image model with safetensors weights, an image processor and no code of its own",
+                keys=["trainer.callbacks.*.features"],
             ) from error
 
     @torch.no_grad()

@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from milepost.core.data.blanks import Blanks
-from milepost.core.errors import UsageError, require_whole, suggest
+from milepost.core.errors import UsageError, concerning, require_whole, suggest
 from milepost.core.methods.generative import GenerativeMethod
 from milepost.core.rng import derive_seed, private_rng
 from milepost.core.training.callbacks.models import modules_of
@@ -90,12 +90,12 @@ class SampleQualityCallback(Callback):
         features: str | None = None,
         num_real: int = 5000,
     ) -> None:
-        require_whole("num_real", num_real, least=2)
-        require_whole("num_samples", num_samples, least=2)
-        require_whole("seed", seed, least=0)
-        require_whole("batch_size", batch_size, least=1)
+        _require_argument("num_real", num_real, least=2)
+        _require_argument("num_samples", num_samples, least=2)
+        _require_argument("seed", seed, least=0)
+        _require_argument("batch_size", batch_size, least=1)
         if steps is not None:
-            require_whole("steps", steps, least=1)
+            _require_argument("steps", steps, least=1)
         self.num_samples = num_samples
         self.ema_name = ema_name
         self.steps = steps
@@ -111,7 +111,10 @@ class SampleQualityCallback(Callback):
         """The model has its EMAs, and the run is not recorded yet."""
         if self.ema_name != "ema" and not hasattr(model, self.ema_name):
             hint = suggest(self.ema_name, modules_of(model))
-            raise UsageError(f"SampleQualityCallback: ema_name={self.ema_name!r} is no module of the model.{hint}")
+            raise UsageError(
+                f"SampleQualityCallback: ema_name={self.ema_name!r} is no module of the model.{hint}",
+                keys=["trainer.callbacks.*.ema_name"],
+            )
 
     def on_dataloader_init_end(
         self, model: Any, dataloader_train: Any, dataloader_val: Any, iteration: int = 0
@@ -138,6 +141,11 @@ class SampleQualityCallback(Callback):
             self.log_dict(self.scores, prog_bar=True)
         if self.trainer is not None:
             self.trainer.add_artifact(f"samples_{iteration:08d}.png", grid_png(images, labels))
+
+
+def _require_argument(name: str, value: int, least: int) -> None:
+    with concerning(f"trainer.callbacks.*.{name}"):
+        require_whole(name, value, least)
 
 
 def configured_scorer(config: Mapping[str, Any]) -> SampleQualityCallback | None:

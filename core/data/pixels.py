@@ -26,7 +26,10 @@ def fit(pixels: NDArray[Any], shape: Shape) -> NDArray[np.float32]:
     elif (len(planes), channels) == (1, 3):
         planes = planes.repeat(3, axis=0)
     elif len(planes) != channels:
-        raise UsageError(f"these images can be given 1 or 3 channels, but model.net.img_channels is {channels}")
+        raise UsageError(
+            f"these images can be given 1 or 3 channels, but model.net.img_channels is {channels}",
+            keys=["model.net.img_channels"],
+        )
     return np.ascontiguousarray(planes.clip(0, 1) * 2 - 1, dtype=np.float32)
 
 

@@ -15,7 +15,7 @@ from milepost.core.data.image_files import open_image_files
 from milepost.core.data.images import Images, ImageStore, spread
 from milepost.core.data.named_arrays import open_hdf5, open_npz
 from milepost.core.data.pixels import Shape
-from milepost.core.errors import UsageError
+from milepost.core.errors import UsageError, concerning
 
 
 def load_dataset(path: str | None, shape: Shape | None = None, trained_on: str | None = None) -> Digits | Images:
@@ -25,9 +25,11 @@ def load_dataset(path: str | None, shape: Shape | None = None, trained_on: str |
     """
     if path is None:
         return Digits(shape)
-    if not path or not Path(path).expanduser().exists():
-        raise UsageError(f"dataloader_train.path={path!r} does not exist")
-    return Images(_open(Path(path).expanduser().absolute(), trained_on), shape)
+    with concerning("dataloader_train.path"):
+        if not path or not Path(path).expanduser().exists():
+            raise UsageError(f"dataloader_train.path={path!r} does not exist")
+        store = _open(Path(path).expanduser().absolute(), trained_on)
+        return Images(store, shape)
 
 
 def reference_images(dataset: Any, n: int) -> tuple[Tensor, Tensor | None]:

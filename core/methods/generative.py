@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from milepost.core.errors import StateError
+from milepost.core.errors import StateError, UsageError
 from milepost.core.networks.building import build_denoiser
 from milepost.core.networks.config import NetConfig
 from milepost.core.networks.denoiser import Denoiser
@@ -28,11 +28,15 @@ class GenerativeConfig(MethodConfig):
         if scale == 1:
             return
         if not self.net.num_classes:
-            raise ValueError(f"guidance_scale={scale} needs classes, but the network is unconditional. Leave it at 1")
+            raise UsageError(
+                f"guidance_scale={scale} needs classes, but the network is unconditional. Leave it at 1",
+                keys=["guidance_scale", "net.num_classes"],
+            )
         if self.net.diffusers is not None and self.net.diffusers.null_class is None:
-            raise ValueError(
+            raise UsageError(
                 f"guidance_scale={scale} needs a teacher that can do without a label. "
-                "If one of its class embeddings was trained for that, name it in model.teacher_null_class"
+                "If one of its class embeddings was trained for that, name it in model.teacher_null_class",
+                keys=["guidance_scale"],
             )
 
 

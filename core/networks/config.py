@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from milepost.core.errors import UsageError
 from milepost.core.networks.diffusers_config import DiffusersConfig
 from milepost.core.training.config import Count, Fraction, PositiveFloat, PositiveInt, Section
 
@@ -31,15 +32,23 @@ class NetConfig(Section):
     @model_validator(mode="after")
     def _levels_fit(self) -> Self:
         if (self.type == "diffusers") != (self.diffusers is not None):
-            raise ValueError("type='diffusers' and the group `diffusers` go together, and come from model.teacher")
+            raise UsageError(
+                "type='diffusers' and the group `diffusers` go together, and come from model.teacher",
+                keys=["type", "diffusers"],
+            )
         if self.diffusers is not None:
             return self
         halvings = len(self.channel_mult) - 1
         if self.img_resolution % 2**halvings:
-            raise ValueError(
+            raise UsageError(
                 f"channel_mult={list(self.channel_mult)} halves the image {halvings} times, "
-                f"so img_resolution={self.img_resolution} must be a multiple of {2**halvings}"
+                f"so img_resolution={self.img_resolution} must be a multiple of {2**halvings}",
+                keys=["channel_mult", "img_resolution"],
             )
-        if unused := sorted(set(self.attn_resolutions) - set(self.resolutions)):
-            raise ValueError(f"attn_resolutions has {unused}, but the network's resolutions are {self.resolutions}")
+        unused = sorted(set(self.attn_resolutions) - set(self.resolutions))
+        if unused:
+            raise UsageError(
+                f"attn_resolutions has {unused}, but the network's resolutions are {self.resolutions}",
+                keys=["attn_resolutions"],
+            )
         return self

@@ -63,7 +63,8 @@ class Denoiser(nn.Module):
         if x.shape[1:] != self.image_shape:
             raise UsageError(
                 f"the network takes images of shape {self.image_shape}, not {tuple(x.shape[1:])}. "
-                "Set model.net.img_channels and model.net.img_resolution to match the data."
+                "Set model.net.img_channels and model.net.img_resolution to match the data.",
+                keys=["model.net.img_channels", "model.net.img_resolution"],
             )
         x = x.float()
         sigma = per_sample(sigma, x)

@@ -14,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from milepost.core.errors import UsageError
 from milepost.core.ranks.group import place
 
 
@@ -21,7 +22,9 @@ def _number(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("Input should be a number, not true or false")
     # Tools that follow YAML 1.1 take 1e5 for text, and write it in quotes.
-    return float(value) if isinstance(value, str) and re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d+", value) else value
+    if isinstance(value, str) and re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d+", value):
+        return float(value)
+    return value
 
 
 def _lowered(value: Any) -> Any:
@@ -80,7 +83,7 @@ class OptimizerConfig(Section):
     @model_validator(mode="after")
     def _excludes_only_where_it_acts(self) -> Self:
         if self.exclude is not None and self.type not in ("lars", "lamb"):
-            raise ValueError(f"exclude is for the types lars and lamb, not {self.type}")
+            raise UsageError(f"exclude is for the types lars and lamb, not {self.type}", keys=["exclude", "type"])
         return self
 
 
@@ -151,7 +154,9 @@ class StrategyConfig(Section):
     @classmethod
     def _one_block(cls, value: Any) -> Any:
         is_name = isinstance(value, str) and value.lower() not in ("true", "false", "yes", "no", "on", "off")
-        return [value] if is_name else value or False
+        if is_name:
+            return [value]
+        return value or False
 
 
 class Config(Section):
@@ -170,21 +175,28 @@ class Config(Section):
     def _one_tag(cls, value: Any) -> Any:
         if isinstance(value, str):
             return [tag.strip() for tag in value.split(",") if tag.strip()]
-        return [] if value is None else [value] if isinstance(value, int | float) else value
+        if value is None:
+            return []
+        if isinstance(value, int | float):
+            return [value]
+        return value
 
     @model_validator(mode="after")
     def _split_global_batch(self) -> Self:
-        wanted, micro, ranks = self.trainer.batch_size_global, self.dataloader_train.batch_size, place()[1]
+        wanted = self.trainer.batch_size_global
+        micro = self.dataloader_train.batch_size
+        _, ranks = place()
         if wanted is None and ranks == 1:
             return self
         # Among ranks it is always written down, so that a resume at another world size keeps it.
         wanted = wanted or micro * ranks * self.trainer.grad_accum_rounds
         if wanted % (micro * ranks):
-            raise ValueError(
-                f"trainer.batch_size_global={wanted} is not a multiple of dataloader_train.batch_size={micro}"
-                + (f" times {ranks} ranks" if ranks > 1 else "")
-            )
+            problem = f"trainer.batch_size_global={wanted} is not a multiple of dataloader_train.batch_size={micro}"
+            if ranks > 1:
+                problem += f" times {ranks} ranks"
+            raise UsageError(problem, keys=["trainer.batch_size_global", "dataloader_train.batch_size"])
         split = {"batch_size_global": wanted, "grad_accum_rounds": wanted // (micro * ranks)}
+        # The model is frozen, and a validator that runs in its constructor cannot return a copy.
         self.__dict__["trainer"] = self.trainer.model_copy(update=split)
         return self
 

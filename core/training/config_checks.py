@@ -28,8 +28,19 @@ def validated(
         return model.model_validate(values)
     except ValidationError as error:
         keys = [*dotted_keys(model), *other_keys]
-        problems = dict.fromkeys(_describe(keys, problem, prefix, origin) for problem in error.errors()[:10])
-        raise UsageError("\n".join(problems)) from None
+        problems = error.errors()[:10]
+        lines = dict.fromkeys(_describe(keys, problem, prefix, origin) for problem in problems)
+        concerned = [key for problem in problems for key in _keys_in_conflict(problem, prefix)]
+        raise UsageError("\n".join(lines), keys=concerned) from None
+
+
+def _keys_in_conflict(problem: Any, prefix: str) -> list[str]:
+    """Pydantic knows only the group whose validator refused a combination. The refusal knows the keys within it."""
+    refusal = problem.get("ctx", {}).get("error")
+    if not isinstance(refusal, UsageError):
+        return []
+    group = "".join(f"{part}." for part in problem["loc"])
+    return [prefix + group + key for key in refusal.keys]
 
 
 def _describe(keys: list[str], problem: Any, prefix: str, origin: Origins) -> str:
@@ -47,7 +58,9 @@ def _describe(keys: list[str], problem: Any, prefix: str, origin: Origins) -> st
     elif problem["type"] in ("tuple_type", "list_type"):
         message = "input should be a list, in square brackets"
     elif isinstance(problem["input"], Mapping) and problem["type"] == "value_error":
-        return f"{key}{origin(key)}: {message}" if path else message
+        if not path:
+            return message
+        return f"{key}{origin(key)}: {message}"
     [shown] = redact_data({key: problem["input"]}).values()
     return f"{key}={shown!r:.100}{origin(key)}: {message[0].lower()}{message[1:]}"
 
@@ -56,7 +69,9 @@ def _nearest(keys: list[str], path: list[str], prefix: str) -> str:
     group = "".join(f"{part}." for part in path[:-1])
     siblings = [key.removeprefix(group) for key in keys if key.startswith(group) and "." not in key.removeprefix(group)]
     elsewhere = [prefix + key for key in keys if key.rpartition(".")[2] == path[-1]]
-    return f" Did you mean {' or '.join(map(repr, elsewhere[:3]))}?" if elsewhere else suggest(path[-1], siblings)
+    if elsewhere:
+        return f" Did you mean {' or '.join(map(repr, elsewhere[:3]))}?"
+    return suggest(path[-1], siblings)
 
 
 def dotted_keys(model: type[BaseModel], prefix: str = "", outer: tuple[type, ...] = ()) -> list[str]:

@@ -23,9 +23,11 @@ def choose_device(name: str) -> torch.device:
     except RuntimeError:
         device = None
     if device is None or device.type not in ("cpu", "cuda"):
-        raise UsageError(f"trainer.device={name!r} is none of auto, cpu, cuda and cuda:N")
+        raise UsageError(f"trainer.device={name!r} is none of auto, cpu, cuda and cuda:N", keys=["trainer.device"])
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise UsageError(f"trainer.device={name!r}, but torch sees {torch.cuda.device_count()} GPUs")
+        raise UsageError(
+            f"trainer.device={name!r}, but torch sees {torch.cuda.device_count()} GPUs", keys=["trainer.device"]
+        )
     return device
 
 

@@ -29,7 +29,8 @@ class EMASnapshots:
         if self._every and not self._averages:
             raise UsageError(
                 f"trainer.ema_snapshot_iter={self._every}, but only power EMAs are of use as snapshots, and there is "
-                "none. Set trainer.callbacks.ema.type=power, or trainer.ema_snapshot_iter=None"
+                "none. Set trainer.callbacks.ema.type=power, or trainer.ema_snapshot_iter=None",
+                keys=["trainer.ema_snapshot_iter"],
             )
         self._writer: SavingWriter | None = None
         self._snapshotter = Snapshotter()

@@ -15,7 +15,8 @@ def training_batches(dataset: Any, config: Config, device: torch.device) -> Batc
         return Batches(dataset, data.batch_size, config.seed, data.num_workers, pin_memory=device.type == "cuda")
     if dataset.batch_size != data.batch_size:
         raise UsageError(
-            f"the Batches hold {dataset.batch_size} samples, but dataloader_train.batch_size={data.batch_size}"
+            f"the Batches hold {dataset.batch_size} samples, but dataloader_train.batch_size={data.batch_size}",
+            keys=["dataloader_train.batch_size"],
         )
     return dataset
 

@@ -17,7 +17,7 @@ from sacred.dependencies import gather_sources_and_dependencies
 from sacred.run import Run
 from sacred.utils import SacredInterrupt
 
-from milepost.core.errors import UsageError, listed
+from milepost.core.errors import UsageError, concerning, listed
 from milepost.core.notices import logger
 from milepost.core.ranks.group import place
 from milepost.core.rng import seed_all
@@ -166,7 +166,8 @@ class Experiment(sacred.Experiment):
         plan.require_unchanged("trainer.warm_start")
         parallelism(plan.config.trainer, place()[1])
         if plan.request.stored is None and plan.config.trainer.warm_start is not None:
-            find_checkpoint(root, plan.config.trainer.warm_start)  # A typo must not wait for a teacher's training.
+            with concerning("trainer.warm_start"):  # A typo must not wait for a teacher's training.
+                find_checkpoint(root, plan.config.trainer.warm_start)
         return plan
 
     def _complete(self, values: dict[str, Any], request: Request) -> dict[str, Any]:

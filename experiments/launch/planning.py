@@ -2,9 +2,7 @@
 
 import copy
 import os
-import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +10,7 @@ from typing import Any
 from sacred import Experiment
 from sacred.config.utils import undogmatize
 
-from milepost.core.errors import UsageError, suggest
+from milepost.core.errors import UsageError, concerning, suggest
 from milepost.core.store.plain_data.plain import differences, flatten, to_plain
 from milepost.core.store.plain_data.redaction import redact
 from milepost.core.training.config import Config, MethodConfig
@@ -46,14 +44,16 @@ class Plan:
 
     def require_unchanged(self, *keys: str) -> None:
         """Refuse a change to keys that only act before step 1, which a fork could not apply."""
-        stored, source = self.request.stored, self.request.source
+        stored = self.request.stored
+        source = self.request.source
         if stored is None or source is None:
             return
         for change in differences(stored, to_plain(self.config, "the config")):
             if change.key in keys:
                 raise UsageError(
                     f"run {source.name!r} was started with {change.key}={change.old!r}, not {change.new!r}. "
-                    "That acts before step 1, so not even a fork can change it. Start a new run under another name."
+                    "That acts before step 1, so not even a fork can change it. Start a new run under another name.",
+                    keys=[change.key],
                 )
 
 
@@ -81,11 +81,18 @@ def make_plan(
     given = stack(layers)
     if restorer is not None:
         restore_request(restorer, root, given)
-    request = parse_request(root, given)
+    with concerning(*REQUESTS):
+        request = parse_request(root, given)
     given = {key: value for key, value in given.items() if key not in REQUESTS}
-    if request.source is not None and (manifest := request.source.manifest()).method != experiment.path:
-        raise UsageError(f"run {request.source.name!r} belongs to the experiment {manifest.experiment!r}")
+    if request.source is not None:
+        manifest = request.source.manifest()
+        if manifest.method != experiment.path:
+            raise UsageError(
+                f"run {request.source.name!r} belongs to the experiment {manifest.experiment!r}",
+                keys=["name", *REQUESTS],
+            )
     if request.stored is None:
+        # As in Sacred, the script derives its other defaults from the values that its own keys were given.
         own = {key: value for key, value in given.items() if key in defaults and key not in Config.model_fields}
         values = merge(_defaults(experiment, own), given)
     else:
@@ -99,35 +106,6 @@ def make_plan(
         check_own_groups(layer.values, declared, layer.source)
     check_removals(layers, defaults, request.stored)
     return Plan(request, typed_config(schema, complete(values, request), layers), layers, restorer)
-
-
-@contextmanager
-def naming_files(names: Sequence[str], updates: Mapping[str, Any]) -> Iterator[None]:
-    """Add to a refusal which file set the keys that it speaks of. Code that finds a value impossible cannot know."""
-    try:
-        yield
-    except UsageError as error:
-        message, files = str(error), [name for name in names if is_config_file(name)]
-        if not any(str(Path(name)) in message for name in files):
-            with suppress(UsageError):
-                set_by = {
-                    key: (name, value) for name in files for key, value in flatten(read_config_file(Path(name))).items()
-                }
-                notes = [
-                    f"{key} is set in {name}"
-                    for key, (name, value) in set_by.items()
-                    if _speaks_of(message, key, value) and key not in flatten(updates)
-                ]
-                error.args = ("\n  ".join([message, *notes[:5]]),)
-        raise
-
-
-def _speaks_of(message: str, key: str, value: Any) -> bool:
-    last = key.rpartition(".")[2]
-    signs = [last if "_" in last else f"{last}=", *([key] if "." in key else [])]
-    if isinstance(value, str):
-        signs += [repr(value), *([value] if len(value) > 4 else [])]
-    return any(re.search(rf"(?<!\w){re.escape(sign)}", message) for sign in signs)
 
 
 def _defaults(experiment: Experiment, fixed: dict[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from milepost.core.errors import UsageError
+from milepost.core.errors import UsageError, concerning
 from milepost.core.store import lineage
 from milepost.core.store.checkpoints.checkpoint_file import is_checkpoint_path
 from milepost.core.store.folder import RunFolder, find_run
@@ -60,7 +60,10 @@ def restore_request(restorer: Restorer, root: Path, given: dict[str, Any]) -> No
 def parse_request(root: Path, given: dict[str, Any]) -> Request:
     """`given` are the top-level values that the user set."""
     asked = {key: str(given[key]) for key in REQUESTS if given.get(key) is not None}
-    name = None if given.get("name") is None else check_run_name(str(given["name"]))
+    name = None
+    if given.get("name") is not None:
+        with concerning("name"):
+            name = check_run_name(str(given["name"]))
     if len(asked) > 1:
         raise UsageError(f"{' and '.join(f'{key}=' for key in asked)} exclude each other")
     if "resume" in asked:
@@ -85,7 +88,10 @@ def _resume(root: Path, text: str, name: str | None) -> Request:
         run, selector = parse_reference(text)
         folder = find_run(root, run)
     if name not in (None, folder.name):
-        raise UsageError(f"resume={text} keeps the name {folder.name!r}. For a new run: fork={text} name={name}")
+        raise UsageError(
+            f"resume={text} keeps the name {folder.name!r}. For a new run: fork={text} name={name}",
+            keys=["resume", "name"],
+        )
     config = {**folder.attempts()[-1].config, "name": folder.name}
     return Request(folder.path.parent, config, folder, rewind=None if selector == LATEST else selector)
 

@@ -72,6 +72,10 @@ def test_files_and_the_command_line_reach_the_same_typed_config(tmp_path, script
         ("edm", "trainer.batch_size_global", 17, "not a multiple"),
         ("dmd2", "teacher_config", 5, "the words after"),
         ("dmd2", "teacher_config", "tny", "Did you mean 'tiny'"),
+        ("dmd2", "model.teacher", "nobody", "nobody"),
+        ("edm", "trainer.warm_start", "nobody", "nobody"),
+        ("edm", "fork", "nobody@3", "nobody"),
+        ("edm", "name", "a@b", "cannot name a run"),
         # The rest show only once there is data or a model.
         ("dmd2", "dataloader_train.path", "nowhere", "does not exist"),
         ("dmd2", "model.net.num_classes", 3, "10 classes"),
@@ -141,6 +145,26 @@ def test_a_group_of_the_scripts_own_takes_only_its_keys_unless_it_is_empty():
     assert (config["augment"], config["weights"]) == ({"crop": {"size": 4}}, {"cat": 2})
     with pytest.raises(milepost.UsageError, match=r"'augment\.crop\.sise' .*Did you mean 'size'"):
         ex.run("print_config", {"augment.crop.sise": 4})
+
+
+@pytest.mark.parametrize(
+    ("files", "words", "notes"),
+    [
+        (["trainer.device: cpu", "trainer.device: gpu"], [], ["trainer.device is set in 1.yaml"]),
+        (["trainer.device: gpu", "name: gpu"], [], ["trainer.device is set in 0.yaml"]),
+        (
+            ["model.net.img_resolution: 6"],
+            ["model.net.channel_mult=[1,2,4]"],
+            ["model.net.img_resolution is set in 0.yaml"],
+        ),
+        (["trainer.callbacks.sample_quality.seed: 1"], ["trainer.callbacks.sample_quality.num_samples=1"], []),
+    ],
+)
+def test_a_refusal_names_the_file_of_its_own_keys_and_no_other(capfd, tmp_path, files, words, notes):
+    for number, text in enumerate(files):
+        (tmp_path / f"{number}.yaml").write_text(text)
+    output = refusal(capfd, tmp_path, "edm", *(f"{number}.yaml" for number in range(len(files))), *words)
+    assert [line.strip() for line in output.splitlines()[1:]] == notes
 
 
 def test_a_file_is_not_blamed_for_a_value_that_the_command_line_replaced(capfd, tmp_path):

@@ -129,7 +129,10 @@ def check_resumable(folder: RunFolder, launch: Launch) -> None:
         latest = [str(checkpoint.step) for checkpoint in folder.checkpoints()[-1:]]
         reference = "@".join([folder.name, *([launch.rewind] if launch.rewind else latest)])
         command = launch.fork_command(reference, changes)
-        raise UsageError(f"run {folder.name!r} was started with {listed}. To change it, fork: {command}")
+        raise UsageError(
+            f"run {folder.name!r} was started with {listed}. To change it, fork: {command}",
+            keys=[change.key for change in changes],
+        )
 
 
 def is_new_rewind(attempts: Sequence[AttemptRecord], rewind: str | None) -> bool:

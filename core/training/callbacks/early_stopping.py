@@ -59,7 +59,8 @@ class EarlyStopping(ConfiguredCallback):
             alike = [name for name in metrics if name[:3] == self.monitor[:3]]  # Or `val_loss` gets a training loss.
             raise NotFoundError(
                 f"EarlyStopping: no metric {self.monitor!r} was logged by step {iteration}."
-                f"{suggest(self.monitor, alike or metrics)} If a callback logs it, list that one first."
+                f"{suggest(self.monitor, alike or metrics)} If a callback logs it, list that one first.",
+                keys=["trainer.callbacks.*.monitor"],
             )
         every = self._settings.validation_iter
         if not every or iteration % every:

@@ -54,7 +54,10 @@ class EMACallback(ConfiguredCallback):
         only_on_net_update: bool = False,
     ) -> None:
         if not ema_name.isidentifier() or ema_name in ("net", "teacher"):
-            raise UsageError(f"EMACallback: ema_name={ema_name!r} must be a free attribute name, such as 'ema_slow'")
+            raise UsageError(
+                f"EMACallback: ema_name={ema_name!r} must be a free attribute name, such as 'ema_slow'",
+                keys=["trainer.callbacks.*.ema_name"],
+            )
         self.type = type
         self.beta = beta
         self.gamma = gamma
@@ -91,7 +94,10 @@ class EMACallback(ConfiguredCallback):
 
     def on_model_init_end(self, model: Any) -> None:
         if not claim(self, f"average {self.ema_name}"):
-            raise UsageError(f"two EMA callbacks have ema_name={self.ema_name!r}. Give each a name of its own.")
+            raise UsageError(
+                f"two EMA callbacks have ema_name={self.ema_name!r}. Give each a name of its own.",
+                keys=["trainer.callbacks.*.ema_name"],
+            )
         if self.trainer is not None and not hasattr(model, self.ema_name):
             setattr(model, self.ema_name, copy.deepcopy(unwrap(model.net)))
         self.reset(model)
@@ -145,7 +151,10 @@ class EMACallback(ConfiguredCallback):
         if self._pairs is None or not self._pairs.made_from(ema, model.net, masters):
             trained = method.optimizer_configs()
             if not isinstance(ema, nn.Module) or unwrap(ema) is unwrap(model.net) or self.ema_name in trained:
-                raise UsageError(f"model.{self.ema_name} is in use for something else. Choose another ema_name.")
+                raise UsageError(
+                    f"model.{self.ema_name} is in use for something else. Choose another ema_name.",
+                    keys=["trainer.callbacks.*.ema_name"],
+                )
             # In half precision, (1 − β)·(net − ema) is rounded away and the average never moves.
             ema.float().eval().requires_grad_(False)
             self._pairs = WeightPairs(self.ema_name, ema, model.net, masters)

@@ -40,7 +40,10 @@ class GradClipCallback(Callback):
     def on_train_begin(self, model: Any, iteration: int = 0) -> None:
         self._parameters(model)
         if self.grad_norm is not None and not claim(self, f"clip {self.model_key}"):
-            raise UsageError(f"two GradClipCallbacks clip model_key={self.model_key!r}. Change or remove one.")
+            raise UsageError(
+                f"two GradClipCallbacks clip model_key={self.model_key!r}. Change or remove one.",
+                keys=["trainer.callbacks.*.model_key"],
+            )
 
     def on_optimizer_step_begin(self, model: Any, iteration: int = 0) -> None:
         if self.trainer is None:
@@ -134,5 +137,6 @@ class GradClipCallback(Callback):
             known = list(modules_of(model))
         raise UsageError(
             f"GradClipCallback: model_key={self.model_key!r} is not a module that is trained."
-            + suggest(self.model_key, known)
+            + suggest(self.model_key, known),
+            keys=["trainer.callbacks.*.model_key"],
         )

@@ -129,4 +129,6 @@ def _build(name: str, entry: Any) -> Callback:
     try:
         return cls(**arguments)
     except ValueError as error:
-        raise UsageError(f"trainer.callbacks.{name}: {error}") from error
+        key = f"trainer.callbacks.{name}"
+        arguments_at_fault = error.keys if isinstance(error, UsageError) else ()
+        raise UsageError(f"{key}: {error}", keys=arguments_at_fault or [key]) from error

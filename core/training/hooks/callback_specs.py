@@ -34,7 +34,7 @@ def parse_spec(name: str, entry: Any, origin: Origins = lambda key: "") -> Callb
         raise UsageError(f"{key}{origin(key)} has no {TARGET}, the dotted name of its class")
     cls = _import(target, f"{key}.{TARGET}") if isinstance(target, str) else target
     if not (isinstance(cls, type) and issubclass(cls, Callback)):
-        raise UsageError(f"{key}.{TARGET}={target!r} is not a subclass of milepost.Callback")
+        raise UsageError(f"{key}.{TARGET}={target!r} is not a subclass of milepost.Callback", keys=[f"{key}.{TARGET}"])
     check_hooks(cls)
     return CallbackSpec(cls, _arguments(cls, given, f"{key}.", origin))
 
@@ -58,15 +58,15 @@ def check_hooks(cls: type[Callback]) -> None:
 def _import(target: str, key: str) -> Any:
     module_name, _, attribute = target.replace(":", ".").rpartition(".")
     if not module_name or module_name.startswith("."):
-        raise UsageError(f"{key}={target!r} must name a module and a class, as in milepost.EMACallback")
+        raise UsageError(f"{key}={target!r} must name a module and a class, as in milepost.EMACallback", keys=[key])
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # A script has only its own folder there, and a probe often lies elsewhere.
     try:
         module = importlib.import_module(module_name)
     except ImportError as error:
-        raise UsageError(f"{key}={target!r} cannot be imported: {error}") from error
+        raise UsageError(f"{key}={target!r} cannot be imported: {error}", keys=[key]) from error
     if not hasattr(module, attribute):
-        raise UsageError(f"{key}: {module_name} has no {attribute!r}.{suggest(attribute, dir(module))}")
+        raise UsageError(f"{key}: {module_name} has no {attribute!r}.{suggest(attribute, dir(module))}", keys=[key])
     return getattr(module, attribute)
 
 

@@ -32,5 +32,8 @@ def _excluded(patterns: list[str] | None, parameters: Mapping[str, torch.Tensor]
         return [index for index, (name, one) in enumerate(parameters.items()) if one.ndim < 2 or name.endswith("bias")]
     for pattern in patterns:
         if not any(fnmatchcase(name, pattern) for name in parameters):
-            raise UsageError(f"the optimizer's exclude={pattern!r} matches no parameter.{suggest(pattern, parameters)}")
+            raise UsageError(
+                f"the optimizer's exclude={pattern!r} matches no parameter.{suggest(pattern, parameters)}",
+                keys=["model.*.exclude"],
+            )
     return [index for index, name in enumerate(parameters) if any(fnmatchcase(name, one) for one in patterns)]

@@ -22,7 +22,10 @@ _BUCKET_BYTES = 32 << 20
 def parallelism(config: TrainerConfig, world_size: int) -> str | None:
     """`ddp`, `fsdp`, or None for one process."""
     if world_size > 1 and not (config.ddp or config.fsdp):
-        raise UsageError(f"{world_size} ranks were launched. Add trainer.ddp=True or trainer.fsdp=True.")
+        raise UsageError(
+            f"{world_size} ranks were launched. Add trainer.ddp=True or trainer.fsdp=True.",
+            keys=["trainer.ddp", "trainer.fsdp"],
+        )
     return None if world_size == 1 else "fsdp" if config.fsdp else "ddp"
 
 

@@ -32,8 +32,9 @@ def apply_strategies(
 def _quantise(model: Method, averages: Collection[str]) -> None:
     """Only what is shipped: the net and its averages, not its critics or its teacher."""
     if not apply_qat(model.net):
-        raise UsageError("strategy.qat=True, but the net has no layer that can be quantised")
-    if rest := unquantised(model.net):
+        raise UsageError("strategy.qat=True, but the net has no layer that can be quantised", keys=["strategy.qat"])
+    rest = unquantised(model.net)
+    if rest:
         logger.info(f"strategy.qat leaves these layers as they are: {listed(rest)}")
     for name in model.model_dict.keys() & set(averages):
         apply_qat(model.model_dict[name])
@@ -47,9 +48,14 @@ def _recompute(model: Method, blocks: bool | list[str]) -> None:
         for pattern in blocks:
             if not any(matching_blocks(module, [pattern]) for module in modules):
                 hint = suggest(pattern, known)
-                raise UsageError(f"strategy.recompute: {pattern!r} matches no block of a trained module.{hint}")
+                raise UsageError(
+                    f"strategy.recompute: {pattern!r} matches no block of a trained module.{hint}",
+                    keys=["strategy.recompute"],
+                )
     elif not any(matching_blocks(module, blocks) for module in modules):
         hint = suggest("*", known)
-        raise UsageError(f"strategy.recompute=True finds no default blocks. Name some in a list.{hint}")
+        raise UsageError(
+            f"strategy.recompute=True finds no default blocks. Name some in a list.{hint}", keys=["strategy.recompute"]
+        )
     for module in modules:
         apply_recompute(module, blocks)

@@ -104,7 +104,8 @@ def _forward(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwa
     if _versions((args, kwargs)) != versions:
         raise UsageError(
             f"strategy.recompute cannot repeat a {type(block).__name__} that changes its input in place. "
-            "Set inplace=False in its first layer, or choose other blocks."
+            "Set inplace=False in its first layer, or choose other blocks.",
+            keys=["strategy.recompute"],
         )
     return output
 

@@ -44,7 +44,8 @@ def fitted_dataset(config: Config, trained_on: str | None = None) -> Digits | Im
         raise UsageError(
             f"the network has model.net.num_classes={net['num_classes']}, "
             f"but {path or 'the set of digits'} has {dataset.num_classes or 'no'} classes. "
-            "Leave that key out, and give a teacher only data with classes that it knows"
+            "Leave that key out, and give a teacher only data with classes that it knows",
+            keys=["model.net.num_classes", "dataloader_train.path"],
         )
     return dataset
 

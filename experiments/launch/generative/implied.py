@@ -25,7 +25,10 @@ def with_weight_norm(plan: Plan) -> Plan:
     if plan.config.model_dump()["model"]["net"]["type"] != "edm2":
         return plan
     if plan.config.strategy.qat:
-        raise UsageError("strategy.qat cannot quantise the layers of model.net.type=edm2. Leave out one of the two")
+        raise UsageError(
+            "strategy.qat cannot quantise the layers of model.net.type=edm2. Leave out one of the two",
+            keys=["strategy.qat", "model.net.type"],
+        )
     classes = [parse_spec(name, entry).cls for name, entry in plan.config.trainer.callbacks.items()]
     decided = f"trainer.callbacks.{WEIGHT_NORM}" in flatten(stack(plan.layers)) or plan.request.stored is not None
     if decided or any(issubclass(one, ForcedWeightNormCallback) for one in classes):

@@ -10,7 +10,7 @@ import torch
 import xxhash
 
 from milepost.core.checkpoint.weights import is_ours, read_weights
-from milepost.core.errors import MilepostError, UsageError
+from milepost.core.errors import MilepostError, UsageError, concerning
 from milepost.core.notices import logger
 from milepost.core.run.opening.launch import RunIsLiveError, is_under
 from milepost.core.store.checkpoints.checkpoint_digest import checkpoint_digest
@@ -32,20 +32,26 @@ class Teacher(NamedTuple):
     data: str | None = None  # Its `dataloader_train.path`, if that is known.
 
 
+@concerning("model.teacher")
 def find_teacher(root: Path, text: str) -> Path | Published:
     return find_published(root, text) or find_checkpoint(root, text)
 
 
+@concerning("model.teacher")
 def teacher_network(root: Path, text: str, null_class: int | None) -> dict[str, Any] | None:
     """The `model.net` that a teacher was trained with, if its files say."""
     path = find_teacher(root, text)
     if isinstance(path, Published):
         return path.network(null_class)
     if null_class is not None:
-        raise UsageError(f"model.teacher_null_class is for a diffusers teacher, which {text} is not")
+        raise UsageError(
+            f"model.teacher_null_class is for a diffusers teacher, which {text} is not",
+            keys=["model.teacher_null_class", "model.teacher"],
+        )
     return read_meta(path).get("config", {}).get("model", {}).get("net") if is_ours(path) else None
 
 
+@concerning("model.teacher")
 def load_teacher(place: Path | Published) -> Teacher:
     """A published model's weights; a checkpoint's EMA weights if it has them, and else its net's."""
     if isinstance(place, Published):
