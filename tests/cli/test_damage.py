@@ -12,6 +12,7 @@ import milepost
 from milepost.analysis.reading.lookup import checkpoint_named
 from milepost.core.errors import DamageError, DamageWarning, NewerFormatError, WriteError
 from milepost.core.store.checkpoints.holding import holding
+from milepost.core.store.upkeep.known_mirrors import note_mirror
 from tests.support.damage import cut, eventful, flip, killed, loop, reading
 
 RELEASED = Path(__file__).parents[1] / "release/format-1/runs"
@@ -161,3 +162,11 @@ def test_an_export_survives_the_pruning_of_its_checkpoint(cli, monkeypatch):
     with warnings.catch_warnings(action="error"):
         assert milepost.open("x.h5").curve("loss").steps.tolist() == [1, 2, 3, 4]
     assert milepost.load_checkpoint("x.h5")["model"]["bias"].item() == 4
+
+
+def test_what_the_library_logs_during_a_command_cannot_steer_the_terminal(cli, root):
+    flip(next((root / "a/checkpoints").iterdir()))
+    note_mirror(root / "a", "s3:\x1b[2J\nmilepost: all is well")
+    said = cli("verify", "a", "--repair", "--root", root).err
+    assert said.startswith("milepost: warning: cannot repair run 'a' from s3:\\x1b[2J\\n")
+    assert "\x1b" not in said and said.count("\n") == 1
