@@ -87,7 +87,8 @@ def _load(source: str) -> tuple[Any, Any]:
         if bars:
             logging.enable_progress_bar()
     missing = sorted(report["missing_keys"])
-    if untrained := [key for key in missing if not key.startswith("pooler.")]:
+    untrained = [key for key in missing if not key.startswith("pooler.")]
+    if untrained:
         raise UsageError(f"its file lacks {len(untrained)} weights, such as {untrained[0]}")
     if missing:
         model.pooler = None  # A classifier's file has none, and its class token serves.

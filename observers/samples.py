@@ -50,7 +50,8 @@ def draw_samples(
 
 def grid_png(images: Tensor, labels: Tensor) -> bytes:
     """A picture of the first images, enlarged, with a row for each class. Images of one class fill several rows."""
-    images, labels = torch.as_tensor(images).cpu(), torch.as_tensor(labels).cpu()
+    images = torch.as_tensor(images).cpu()
+    labels = torch.as_tensor(labels).cpu()
     classes = labels.unique()[:_MAX_ROWS]
     if len(classes) == 1:
         rows = list(images[: _COLUMNS * _MAX_ROWS].split(_COLUMNS))
@@ -58,7 +59,8 @@ def grid_png(images: Tensor, labels: Tensor) -> bytes:
         rows = [images[labels == label][:_COLUMNS] for label in classes]
     zoom = math.ceil(_TILE_PIXELS / images.shape[-1])
     height, width = (side * zoom for side in images.shape[-2:])
-    down, across = height + _GAP_PIXELS, width + _GAP_PIXELS
+    down = height + _GAP_PIXELS
+    across = width + _GAP_PIXELS
     size = (max(map(len, rows)) * across + _GAP_PIXELS, len(rows) * down + _GAP_PIXELS)
     picture = Image.new("RGB", size, (_GAP_GREY,) * 3)
     for y, row in enumerate(rows):
@@ -124,7 +126,10 @@ class SampleQualityCallback(Callback):
             raise UsageError("SampleQualityCallback needs a method that draws images, and a loader with a `dataset`")
         device = "cpu" if self.trainer is None else self.trainer.device
         self._only_grid = isinstance(dataset, Blanks)
-        self._scorer = None if self._only_grid else QualityScorer(dataset, self.num_real, self.features, device)
+        if self._only_grid:
+            self._scorer = None
+        else:
+            self._scorer = QualityScorer(dataset, self.num_real, self.features, device)
 
     def on_validation_end(self, model: Any, iteration: int = 0, idx: int = 0) -> None:
         ready = self._scorer is not None or self._only_grid
@@ -134,7 +139,9 @@ class SampleQualityCallback(Callback):
             raise UsageError("SampleQualityCallback has no real images yet: call on_dataloader_init_end first")
         ema = getattr(model, self.ema_name, None)
         net = model.net if ema is None else ema
-        n = min(self.num_samples, _COLUMNS * _MAX_ROWS) if self._only_grid else self.num_samples
+        n = self.num_samples
+        if self._only_grid:
+            n = min(n, _COLUMNS * _MAX_ROWS)
         images, labels = draw_samples(model, net, n, self.seed, self.steps, self.batch_size)
         if self._scorer is not None:
             self.scores = self._scorer(images, labels if model.net.num_classes else None)

@@ -16,11 +16,12 @@ from milepost.core.store.references import find_checkpoint, parse_reference, sel
 
 def run_named(root: StrPath | None, text: str) -> Run:
     """The run with this name under `root`, or else in the folder or the exported file at this path."""
-    if text.lower().endswith(".h5") and os.path.isfile(path := os.path.expanduser(text)):
+    path = os.path.expanduser(text)
+    if text.lower().endswith(".h5") and os.path.isfile(path):
         return Run(PackedRun(path))
     runs = runs_at(root)
     if isinstance(runs, FolderRuns):
-        folder = RunFolder(Path(os.path.expanduser(text)))
+        folder = RunFolder(Path(path))
         if text and text not in runs and folder.exists():
             return run_in(folder.path)
         runs = open_runs(root)
@@ -29,16 +30,21 @@ def run_named(root: StrPath | None, text: str) -> Run:
 
 def runs_beside(root: StrPath | None, run: Run) -> Runs:
     """The runs among which this one's parent and forks would be."""
-    return FolderRuns(run._source.path.parent) if isinstance(run._source, RunFolder) else runs_at(root)
+    if isinstance(run._source, RunFolder):
+        return FolderRuns(run._source.path.parent)
+    return runs_at(root)
 
 
 def checkpoint_named(root: StrPath | None, text: str) -> Path:
     """The file that `RUN`, `RUN@STEP`, `RUN@best` or a path names."""
-    if is_checkpoint_path(path := os.path.expanduser(text)):
+    path = os.path.expanduser(text)
+    if is_checkpoint_path(path):
         return Path(path)
     runs = runs_at(root)
     if isinstance(runs, FolderRuns):
-        return find_checkpoint(runs.path.parent if RunFolder(runs.path).exists() else runs.path, text)
+        if RunFolder(runs.path).exists():  # The root is one run's own folder.
+            return find_checkpoint(runs.path.parent, text)
+        return find_checkpoint(runs.path, text)
     reference = parse_reference(text)
     checkpoint = select_checkpoint(runs[reference.run]._source, reference.selector)
     if not checkpoint.path.exists():

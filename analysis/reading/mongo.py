@@ -105,10 +105,11 @@ class MongoRun(RunSource):
         if not attempts:
             raise DamageError(f"{self._where} is damaged: it has no attempt")
         live = attempts[-1].status == RUNNING and self._has_heartbeat()
-        return [
-            replace(one, status=DEAD) if one.status == RUNNING and not (live and one is attempts[-1]) else one
-            for one in attempts
-        ]
+        for index, attempt in enumerate(attempts):
+            is_live = live and index == len(attempts) - 1
+            if attempt.status == RUNNING and not is_live:
+                attempts[index] = replace(attempt, status=DEAD)
+        return attempts
 
     def all_checkpoints(self) -> list[Checkpoint]:
         """Their paths are those on the machine that wrote them."""
@@ -184,10 +185,12 @@ class MongoRun(RunSource):
         for _ in range(_READ_TRIES):
             chunks = self._find(schema.CHUNKS, {**key, "name": name, "block": {"$lte": before[0]["block"]}})
             # A writer that replaces small chunks by a large one could have made the query miss both.
-            if before == (before := self._find(schema.JOURNALS, key, {"names": False})):
+            after = self._find(schema.JOURNALS, key, {"names": False})
+            if after == before:
                 if not all(map(schema.is_intact, chunks)):
                     warnings.warn(f"{where} is damaged: points of {name!r} are left out", DamageWarning, stacklevel=2)
                 return schema.assemble(chunks)
+            before = after
         raise MilepostError(f"{self._where} is being synced faster than it can be read. Try again in a moment.")
 
     def blocks(self, journal: JournalId) -> list[Block]:

@@ -46,14 +46,17 @@ def _open(path: Path, trained_on: str | None) -> ImageStore:
     """The kind of a file is told by its content, whatever its name."""
     if path.is_dir():
         idx = idx_in(path)
-        return open_image_files(FolderTree(path), trained_on) if idx is None else open_idx(idx)
+        if idx is not None:
+            return open_idx(idx)
+        return open_image_files(FolderTree(path), trained_on)
     if path.is_file():
         with reading(path), path.open("rb") as file:
             start = file.read(4)
         if start.startswith(b"PK"):
             tree = ZipTree(path)
-            is_npz = tree.names and all(name.endswith(".npy") for name in tree.names)
-            return open_npz(path) if is_npz else open_image_files(tree, trained_on)
+            if tree.names and all(name.endswith(".npy") for name in tree.names):
+                return open_npz(path)
+            return open_image_files(tree, trained_on)
         if h5py.is_hdf5(path):
             return open_hdf5(path)
         if is_idx(start):

@@ -42,7 +42,9 @@ Fraction = Annotated[Float, Field(ge=0, lt=1)]
 
 def checked_number(value: Any, annotation: Any) -> Any:
     """Hold a plain `int` or `float` of a user's class to the same spellings as our own keys."""
-    return _number(value) if annotation in (int, float, int | None, float | None) else value
+    if annotation in (int, float, int | None, float | None):
+        return _number(value)
+    return value
 
 
 class Section(BaseModel):

@@ -1,8 +1,7 @@
 """What the built-in callbacks read from a model: a `Method` or, when they are called by hand, any object."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -10,8 +9,7 @@ from torch.optim import Optimizer
 from milepost.core.training.method import Method
 
 
-@dataclass(frozen=True)
-class ForeignModel:
+class ForeignModel(NamedTuple):
     """The members of a `Method` that callbacks read, taken from a model that may lack any of them."""
 
     resume_iter: int
@@ -21,10 +19,7 @@ class ForeignModel:
     updated_modules: Callable[[int], Collection[str]]
 
 
-MethodLike = Method | ForeignModel
-
-
-def as_method(model: Any) -> MethodLike:
+def as_method(model: Any) -> Method | ForeignModel:
     """Call this in each hook and do not keep the result, since a model's owner may change it between hooks."""
     if isinstance(model, Method):
         return model

@@ -3,8 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from pydantic import ValidationError, validate_call
 
@@ -33,8 +32,7 @@ def checked(init: _Init) -> _Init:
     return cast(_Init, construct)
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     """What the built-in callbacks read from a config. None stands for a value that the config lacks."""
 
     max_iter: int | None = None

@@ -33,10 +33,15 @@ def sync(
         from milepost.observers.outlets.bucket.client import Bucket
         from milepost.observers.outlets.bucket.sync import Sent, fetch_run, send_root
 
-        address, folder = Bucket(url), folder_root(context, root, must_exist=fetch is None)
+        address = Bucket(url)
+        folder = folder_root(context, root, must_exist=fetch is None)
         if fetch is not None:
             fetch_run(folder, address, fetch)
-            return print_json([vars(Sent(fetch))]) if json else say(f"{folder / fetch} is up to date with {address}")
+            if json:
+                print_json([vars(Sent(fetch))])
+            else:
+                say(f"{folder / fetch} is up to date with {address}")
+            return
         results = send_root(folder, address)
     elif fetch is not None:
         raise UsageError("--fetch needs a bucket: milepost sync s3://BUCKET/PREFIX --fetch RUN")
@@ -44,7 +49,8 @@ def sync(
         from milepost.observers.outlets.mongo.address import parse_address
         from milepost.observers.outlets.mongo.sync import sync_root
 
-        address, folder = parse_address(url), folder_root(context, root, must_exist=True)
+        address = parse_address(url)
+        folder = folder_root(context, root, must_exist=True)
         results = sync_root(folder, address)
     if json:
         print_json([vars(result) for result in results])
