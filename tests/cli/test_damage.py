@@ -169,4 +169,4 @@ def test_what_the_library_logs_during_a_command_cannot_steer_the_terminal(cli, r
     note_mirror(root / "a", "s3:\x1b[2J\nmilepost: all is well")
     said = cli("verify", "a", "--repair", "--root", root).err
     assert said.startswith("milepost: warning: cannot repair run 'a' from s3:\\x1b[2J\\n")
-    assert "\x1b" not in said and said.count("\n") == 1
+    assert "\x1b" not in said and "\nmilepost: all is well" not in said

@@ -33,10 +33,10 @@ def fitted_to_no_data(plan: Plan) -> Plan:
     if not isinstance(model, DMD2Config):
         raise _needs_data("this method")
     if model.student_sample_steps > 1:
-        raise _needs_data("model.student_sample_steps", model.student_sample_steps)
+        raise _needs_data(f"model.student_sample_steps={model.student_sample_steps}", "model.student_sample_steps")
     asked = any(_GAN_WEIGHT in flatten(layer.values) for layer in plan.layers if not layer.is_preset)
     if asked and model.gan_loss_weight_gen:
-        raise _needs_data(_GAN_WEIGHT, model.gan_loss_weight_gen)
+        raise _needs_data(f"{_GAN_WEIGHT}={model.gan_loss_weight_gen}", _GAN_WEIGHT)
     if plan.request.stored is None:
         logger.info(
             "there is no dataloader_train.path, so the student learns from the teacher alone: "
@@ -48,7 +48,5 @@ def fitted_to_no_data(plan: Plan) -> Plan:
     return plan.with_values(values)
 
 
-def _needs_data(key: str, value: float) -> UsageError:
-    return UsageError(
-        f"{key}={value} needs real images. Set dataloader_train.path to images like the teacher's.", keys=[key]
-    )
+def _needs_data(what: str, *keys: str) -> UsageError:
+    return UsageError(f"{what} needs real images. Set dataloader_train.path to images like the teacher's.", keys=keys)
