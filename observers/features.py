@@ -44,7 +44,8 @@ class FeatureModel:
             cause = str(error).strip().partition("\n")[0]
             raise UsageError(
                 f"cannot use {name!r} for features: {cause}\nGive dinov2, or the hub name or the folder of a "
-                "transformers image model with safetensors weights, an image processor and no code of its own"
+                "transformers image model with safetensors weights, an image processor and no code of its own",
+                keys=["trainer.callbacks.*.features"],
             ) from error
 
     @torch.no_grad()
@@ -86,7 +87,8 @@ def _load(source: str) -> tuple[Any, Any]:
         if bars:
             logging.enable_progress_bar()
     missing = sorted(report["missing_keys"])
-    if untrained := [key for key in missing if not key.startswith("pooler.")]:
+    untrained = [key for key in missing if not key.startswith("pooler.")]
+    if untrained:
         raise UsageError(f"its file lacks {len(untrained)} weights, such as {untrained[0]}")
     if missing:
         model.pooler = None  # A classifier's file has none, and its class token serves.

@@ -11,10 +11,10 @@ from PIL import Image
 from torch import Tensor, nn
 
 from milepost.core.data.blanks import Blanks
-from milepost.core.errors import UsageError, require_whole, suggest
+from milepost.core.errors import UsageError, concerning, require_whole, suggest
 from milepost.core.methods.generative import GenerativeMethod
 from milepost.core.rng import derive_seed, private_rng
-from milepost.core.training.callbacks.modules import modules_of
+from milepost.core.training.callbacks.models import modules_of
 from milepost.core.training.evaluation import eval_mode
 from milepost.core.training.hooks.callback import Callback
 from milepost.observers.features import to_picture
@@ -50,7 +50,8 @@ def draw_samples(
 
 def grid_png(images: Tensor, labels: Tensor) -> bytes:
     """A picture of the first images, enlarged, with a row for each class. Images of one class fill several rows."""
-    images, labels = torch.as_tensor(images).cpu(), torch.as_tensor(labels).cpu()
+    images = torch.as_tensor(images).cpu()
+    labels = torch.as_tensor(labels).cpu()
     classes = labels.unique()[:_MAX_ROWS]
     if len(classes) == 1:
         rows = list(images[: _COLUMNS * _MAX_ROWS].split(_COLUMNS))
@@ -58,7 +59,8 @@ def grid_png(images: Tensor, labels: Tensor) -> bytes:
         rows = [images[labels == label][:_COLUMNS] for label in classes]
     zoom = math.ceil(_TILE_PIXELS / images.shape[-1])
     height, width = (side * zoom for side in images.shape[-2:])
-    down, across = height + _GAP_PIXELS, width + _GAP_PIXELS
+    down = height + _GAP_PIXELS
+    across = width + _GAP_PIXELS
     size = (max(map(len, rows)) * across + _GAP_PIXELS, len(rows) * down + _GAP_PIXELS)
     picture = Image.new("RGB", size, (_GAP_GREY,) * 3)
     for y, row in enumerate(rows):
@@ -90,12 +92,12 @@ class SampleQualityCallback(Callback):
         features: str | None = None,
         num_real: int = 5000,
     ) -> None:
-        require_whole("num_real", num_real, least=2)
-        require_whole("num_samples", num_samples, least=2)
-        require_whole("seed", seed, least=0)
-        require_whole("batch_size", batch_size, least=1)
+        _require_argument("num_real", num_real, least=2)
+        _require_argument("num_samples", num_samples, least=2)
+        _require_argument("seed", seed, least=0)
+        _require_argument("batch_size", batch_size, least=1)
         if steps is not None:
-            require_whole("steps", steps, least=1)
+            _require_argument("steps", steps, least=1)
         self.num_samples = num_samples
         self.ema_name = ema_name
         self.steps = steps
@@ -111,7 +113,10 @@ class SampleQualityCallback(Callback):
         """The model has its EMAs, and the run is not recorded yet."""
         if self.ema_name != "ema" and not hasattr(model, self.ema_name):
             hint = suggest(self.ema_name, modules_of(model))
-            raise UsageError(f"SampleQualityCallback: ema_name={self.ema_name!r} is no module of the model.{hint}")
+            raise UsageError(
+                f"SampleQualityCallback: ema_name={self.ema_name!r} is no module of the model.{hint}",
+                keys=["trainer.callbacks.*.ema_name"],
+            )
 
     def on_dataloader_init_end(
         self, model: Any, dataloader_train: Any, dataloader_val: Any, iteration: int = 0
@@ -121,7 +126,10 @@ class SampleQualityCallback(Callback):
             raise UsageError("SampleQualityCallback needs a method that draws images, and a loader with a `dataset`")
         device = "cpu" if self.trainer is None else self.trainer.device
         self._only_grid = isinstance(dataset, Blanks)
-        self._scorer = None if self._only_grid else QualityScorer(dataset, self.num_real, self.features, device)
+        if self._only_grid:
+            self._scorer = None
+        else:
+            self._scorer = QualityScorer(dataset, self.num_real, self.features, device)
 
     def on_validation_end(self, model: Any, iteration: int = 0, idx: int = 0) -> None:
         ready = self._scorer is not None or self._only_grid
@@ -131,13 +139,20 @@ class SampleQualityCallback(Callback):
             raise UsageError("SampleQualityCallback has no real images yet: call on_dataloader_init_end first")
         ema = getattr(model, self.ema_name, None)
         net = model.net if ema is None else ema
-        n = min(self.num_samples, _COLUMNS * _MAX_ROWS) if self._only_grid else self.num_samples
+        n = self.num_samples
+        if self._only_grid:
+            n = min(n, _COLUMNS * _MAX_ROWS)
         images, labels = draw_samples(model, net, n, self.seed, self.steps, self.batch_size)
         if self._scorer is not None:
             self.scores = self._scorer(images, labels if model.net.num_classes else None)
             self.log_dict(self.scores, prog_bar=True)
         if self.trainer is not None:
             self.trainer.add_artifact(f"samples_{iteration:08d}.png", grid_png(images, labels))
+
+
+def _require_argument(name: str, value: int, least: int) -> None:
+    with concerning(f"trainer.callbacks.*.{name}"):
+        require_whole(name, value, least)
 
 
 def configured_scorer(config: Mapping[str, Any]) -> SampleQualityCallback | None:

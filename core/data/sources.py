@@ -15,7 +15,7 @@ from milepost.core.data.image_files import open_image_files
 from milepost.core.data.images import Images, ImageStore, spread
 from milepost.core.data.named_arrays import open_hdf5, open_npz
 from milepost.core.data.pixels import Shape
-from milepost.core.errors import UsageError
+from milepost.core.errors import UsageError, concerning
 
 
 def load_dataset(path: str | None, shape: Shape | None = None, trained_on: str | None = None) -> Digits | Images:
@@ -25,9 +25,11 @@ def load_dataset(path: str | None, shape: Shape | None = None, trained_on: str |
     """
     if path is None:
         return Digits(shape)
-    if not path or not Path(path).expanduser().exists():
-        raise UsageError(f"dataloader_train.path={path!r} does not exist")
-    return Images(_open(Path(path).expanduser().absolute(), trained_on), shape)
+    with concerning("dataloader_train.path"):
+        if not path or not Path(path).expanduser().exists():
+            raise UsageError(f"dataloader_train.path={path!r} does not exist")
+        store = _open(Path(path).expanduser().absolute(), trained_on)
+        return Images(store, shape)
 
 
 def reference_images(dataset: Any, n: int) -> tuple[Tensor, Tensor | None]:
@@ -44,14 +46,17 @@ def _open(path: Path, trained_on: str | None) -> ImageStore:
     """The kind of a file is told by its content, whatever its name."""
     if path.is_dir():
         idx = idx_in(path)
-        return open_image_files(FolderTree(path), trained_on) if idx is None else open_idx(idx)
+        if idx is not None:
+            return open_idx(idx)
+        return open_image_files(FolderTree(path), trained_on)
     if path.is_file():
         with reading(path), path.open("rb") as file:
             start = file.read(4)
         if start.startswith(b"PK"):
             tree = ZipTree(path)
-            is_npz = tree.names and all(name.endswith(".npy") for name in tree.names)
-            return open_npz(path) if is_npz else open_image_files(tree, trained_on)
+            if tree.names and all(name.endswith(".npy") for name in tree.names):
+                return open_npz(path)
+            return open_image_files(tree, trained_on)
         if h5py.is_hdf5(path):
             return open_hdf5(path)
         if is_idx(start):

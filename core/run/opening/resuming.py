@@ -84,7 +84,10 @@ def check_resumable(folder: RunFolder, launch: Launch) -> None:
     if changes:
         listed = "; ".join(f"{change.key}={change.old!r}, not {change.new!r}" for change in changes)
         command = launch.fork_command(_where_it_continues(folder, launch), changes)
-        raise UsageError(f"run {folder.name!r} was started with {listed}. To change it, fork: {command}")
+        raise UsageError(
+            f"run {folder.name!r} was started with {listed}. To change it, fork: {command}",
+            keys=[change.key for change in changes],
+        )
 
 
 def _is_forked_at(parent: Parent | None, reference: str) -> bool:

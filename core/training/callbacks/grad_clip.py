@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from milepost.core.errors import MilepostError, UsageError, suggest
-from milepost.core.training.callbacks.modules import modules_of
+from milepost.core.training.callbacks.models import as_method, modules_of
 from milepost.core.training.callbacks.roles import claim, release
 from milepost.core.training.config import PositiveFloat, PositiveInt
 from milepost.core.training.hooks.callback import Callback
@@ -40,7 +40,10 @@ class GradClipCallback(Callback):
     def on_train_begin(self, model: Any, iteration: int = 0) -> None:
         self._parameters(model)
         if self.grad_norm is not None and not claim(self, f"clip {self.model_key}"):
-            raise UsageError(f"two GradClipCallbacks clip model_key={self.model_key!r}. Change or remove one.")
+            raise UsageError(
+                f"two GradClipCallbacks clip model_key={self.model_key!r}. Change or remove one.",
+                keys=["trainer.callbacks.*.model_key"],
+            )
 
     def on_optimizer_step_begin(self, model: Any, iteration: int = 0) -> None:
         if self.trainer is None:
@@ -121,17 +124,19 @@ class GradClipCallback(Callback):
             )
 
     def _parameters(self, model: Any) -> list[Tensor]:
-        optimizers = getattr(model, "optimizer_dict", None) if self.trainer is not None else None
-        if optimizers:
+        if self.trainer is not None and as_method(model).optimizer_dict:
+            optimizers = model.optimizer_dict
             # With master weights, the tensors that step are not the module's own.
             if self.model_key in optimizers:
                 return [tensor for group in optimizers[self.model_key].param_groups for tensor in group["params"]]
             known = list(optimizers)
         else:
-            if isinstance(module := getattr(model, self.model_key, None), nn.Module):
+            module = getattr(model, self.model_key, None)
+            if isinstance(module, nn.Module):
                 return list(module.parameters())
             known = list(modules_of(model))
         raise UsageError(
             f"GradClipCallback: model_key={self.model_key!r} is not a module that is trained."
-            + suggest(self.model_key, known)
+            + suggest(self.model_key, known),
+            keys=["trainer.callbacks.*.model_key"],
         )

@@ -1,6 +1,6 @@
 """The commands that carry runs into MongoDB or a bucket."""
 
-import sys
+from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
@@ -33,10 +33,15 @@ def sync(
         from milepost.observers.outlets.bucket.client import Bucket
         from milepost.observers.outlets.bucket.sync import Sent, fetch_run, send_root
 
-        address, folder = Bucket(url), folder_root(context, root, must_exist=fetch is None)
+        address = Bucket(url)
+        folder = folder_root(context, root, must_exist=fetch is None)
         if fetch is not None:
             fetch_run(folder, address, fetch)
-            return print_json([vars(Sent(fetch))]) if json else say(f"{folder / fetch} is up to date with {address}")
+            if json:
+                print_json([vars(Sent(fetch))])
+            else:
+                say(f"{folder / fetch} is up to date with {address}")
+            return
         results = send_root(folder, address)
     elif fetch is not None:
         raise UsageError("--fetch needs a bucket: milepost sync s3://BUCKET/PREFIX --fetch RUN")
@@ -44,7 +49,8 @@ def sync(
         from milepost.observers.outlets.mongo.address import parse_address
         from milepost.observers.outlets.mongo.sync import sync_root
 
-        address, folder = parse_address(url), folder_root(context, root, must_exist=True)
+        address = parse_address(url)
+        folder = folder_root(context, root, must_exist=True)
         results = sync_root(folder, address)
     if json:
         print_json([vars(result) for result in results])
@@ -68,12 +74,12 @@ def board(
     root: Root = None,
 ) -> None:
     """Show the runs in Omniboard, on this machine only, and follow them until Ctrl-C."""
-    from milepost.observers.outlets.board.serve import serve
+    from milepost.observers.outlets.board.serve import serving
     from milepost.observers.outlets.mongo.address import parse_address
 
-    def say_now(line: str) -> None:
-        say(line)
-        sys.stdout.flush()  # A pipe would hold the address back until the command ends.
-
     address = None if url is None else parse_address(url)
-    serve(folder_root(context, root, must_exist=True), address, port, say_now, warn)
+    folder = folder_root(context, root, must_exist=True)
+    with suppress(KeyboardInterrupt), serving(folder, address, port) as running:
+        # The one secret that is meant to be printed, and `say` would hide it. A pipe must not hold it back.
+        print(f"Omniboard is at {running.url} (keep it to yourself; Ctrl-C ends it)", flush=True)
+        running.follow()
