@@ -14,8 +14,8 @@ from milepost.core.errors import UsageError
 from milepost.core.methods.generative import GenerativeMethod
 from milepost.core.methods.registry import DIFFUSION_MODULES, METHODS, generator_from_checkpoint
 from milepost.core.store.checkpoints.checkpoint_file import read_meta
-from milepost.core.store.field_types import check_fields
 from milepost.core.store.files import write_output
+from milepost.core.store.validation import Count, parse_record
 from milepost.core.training.strategies.qat import apply_qat
 from milepost.observers.samples import draw_samples, grid_png
 
@@ -48,7 +48,7 @@ class _Config(TypedDict, total=False):
 class _Meta(TypedDict):
     """What sampling and scoring read of it."""
 
-    step: int
+    step: Count
     config: _Config
 
 
@@ -70,7 +70,8 @@ def sampled_meta(path: Path) -> dict[str, Any]:
         raise UsageError(f"cannot sample from {path}: only an .h5 checkpoint says which method and network it holds")
     meta = read_meta(path)
     method_name(meta, path)
-    return check_fields(meta, _Meta, f"checkpoint {path}")
+    parse_record(meta, _Meta, f"checkpoint {path}")
+    return meta
 
 
 def method_name(meta: Mapping[str, Any], source: object) -> str:

@@ -310,7 +310,7 @@ class RunFolder(RunSource):
         rows = 0
         for checkpoint in self.all_checkpoints():  # In format 1, only checkpoints say it.
             if checkpoint.attempt == attempt.number:
-                with suppress(DamageError, NotFoundError, OSError, TypeError):
+                with suppress(DamageError, NotFoundError, OSError):
                     rows = max(rows, read_meta(checkpoint.path).get("journal_rows", 0))
         return rows
 

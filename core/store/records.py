@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self, TypedDict
 
 from milepost.core.errors import DamageError
-from milepost.core.store.field_types import check_fields
 from milepost.core.store.names import check_stored_name
+from milepost.core.store.validation import Count, Seconds, parse_record
 
 RUNNING, COMPLETED, INTERRUPTED, FAILED, DEAD = "RUNNING", "COMPLETED", "INTERRUPTED", "FAILED", "DEAD"
 DEAD_AFTER_SECONDS = 120  # Without a heartbeat, where there is no lock to look at. This is Omniboard's rule.
@@ -16,8 +16,8 @@ DEAD_AFTER_SECONDS = 120  # Without a heartbeat, where there is no lock to look 
 class Position(NamedTuple):
     """A step as one attempt reached it. A rewind can reach the same step twice."""
 
-    attempt: int
-    step: int
+    attempt: Count
+    step: Count
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Parent:
 
     name: str
     uid: str
-    step: int
+    step: Count
     request: str
 
 
@@ -47,7 +47,7 @@ class Manifest:
 
     uid: str
     name: str
-    created: float
+    created: Seconds
     experiment: str
     method: str | None = None
     parent: Parent | None = None
@@ -58,17 +58,19 @@ class Manifest:
 
     @classmethod
     def from_record(cls, record: Any, where: object) -> Self:
-        parent = check_fields(record, cls, where).get("parent")
-        return cls(**{**record, "parent": parent and Parent(**parent)})
+        manifest = parse_record(record, cls, where)
+        if manifest.parent is not None:
+            parse_record(record["parent"], Parent, where)  # Only an outermost record is searched for unknown fields.
+        return manifest
 
 
 @dataclass(frozen=True)
 class Retention:
     """Without `keep_last` every checkpoint is kept. The other rules protect more than the last few."""
 
-    keep_last: int | None = None
-    keep_every: int | None = None  # Steps that are multiples of this.
-    keep_best: int = 1
+    keep_last: Count | None = None
+    keep_every: Count | None = None  # Steps that are multiples of this.
+    keep_best: Count = 1
     keep_first: bool = True  # The branch's first checkpoint, from which every later step can be reached.
     best_metric: str | None = None
     best_mode: str = "min"
@@ -86,8 +88,8 @@ class _Code(TypedDict, total=False):
 class AttemptRecord:
     """One launch of a run. Times are seconds since the epoch."""
 
-    number: int
-    started: float
+    number: Count
+    started: Seconds
     base: Position | None  # The checkpoint it started from.
     config: dict[str, Any]
     command: list[str] = field(default_factory=list)
@@ -101,16 +103,16 @@ class AttemptRecord:
     inherited_from: str | None = None  # In a fork's copy of its history: the run that made this attempt.
     saved: bool = False
     status: str = RUNNING
-    stopped: float | None = None
-    step: int | None = None  # Where it stopped; unknown after a kill.
+    stopped: Seconds | None = None
+    step: Count | None = None  # Where it stopped; unknown after a kill.
     result: Any = None
     fail_trace: list[str] = field(default_factory=list)
     info: dict[str, Any] = field(default_factory=dict)
     meta: dict[str, Any] = field(default_factory=dict)
     # What was durable at its newest save, or at its end. A file that was cut short cannot tell that by itself.
-    journal_rows: int = 0
-    artifact_count: int = 0
-    autosaves: list[int] = field(default_factory=list)  # The steps of checkpoints that nobody asked for.
+    journal_rows: Count = 0
+    artifact_count: Count = 0
+    autosaves: list[Count] = field(default_factory=list)  # The steps of checkpoints that nobody asked for.
     holes: list[str] = field(default_factory=list)  # In a fork or an export: the damage that its original had.
 
     @property
@@ -122,12 +124,15 @@ class AttemptRecord:
 
     @classmethod
     def from_record(cls, record: Any, where: object) -> Self:
-        base = check_fields(record, cls, where, unchecked="code")["base"]
-        check_fields(record.get("retention", {}), Retention, where)
-        check_stored_name(check_fields(record.get("code", {}), _Code, where).get("digest", ""), where)
-        if base and base[0] >= record["number"]:
-            raise DamageError(f"{where} is damaged: attempt {record['number']} cannot build on attempt {base[0]}")
-        return cls(**{**record, "base": base and Position(*base)})
+        attempt = parse_record(record, cls, where)
+        # These two stay the dicts that were stored, since mirrors and Sacred's observers get them as they are.
+        parse_record(attempt.retention, Retention, where)
+        parse_record(attempt.code, _Code, where)
+        check_stored_name(attempt.code.get("digest", ""), where)
+        base = attempt.base
+        if base is not None and base.attempt >= attempt.number:  # Following the bases would never end.
+            raise DamageError(f"{where} is damaged: attempt {attempt.number} cannot build on attempt {base.attempt}")
+        return attempt
 
 
 @dataclass(frozen=True)
@@ -135,8 +140,8 @@ class Artifact:
     """A file that an attempt stored at a step. Sacred's resources have the kind `resource`."""
 
     name: str
-    attempt: int
-    step: int
+    attempt: Count
+    step: Count
     file: str  # Relative to the run folder.
     digest: str
     kind: str = "artifact"
@@ -150,7 +155,7 @@ class Artifact:
 
     @classmethod
     def from_record(cls, record: Any, where: object) -> Self:
-        artifact = cls(**check_fields(record, cls, where))
+        artifact = parse_record(record, cls, where)
         check_stored_name(artifact.kind, where)
         return artifact
 

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple, NotRequired, TypedDict
 import xxhash
 
 from milepost.core.errors import DamageError, NewerFormatError, NotFoundError, UsageError
-from milepost.core.store.field_types import check_fields
 from milepost.core.store.files import StrPath
+from milepost.core.store.validation import Count, parse_record
 
 FORMAT = 1
 MAX_DEPTH = 64
@@ -44,21 +44,25 @@ class Extent(NamedTuple):
     checksum: int
 
 
-class _Ranks(TypedDict, total=False):
-    rank: int
-    world_size: int
+class _Meta(TypedDict, total=False):
+    """The numbers in `meta` that readers count with, where a file has them."""
+
+    rank: Count
+    world_size: Count
+    journal_rows: Count
+    save_number: Count
 
 
 class _Shard(TypedDict):
-    shape: list[int]
-    offset: list[int]
+    shape: list[Count]
+    offset: list[Count]
 
 
 class _Borrowed(TypedDict):
     """What an array's record may say about other ranks' files."""
 
-    shape: list[int]
-    same_as: NotRequired[int]
+    shape: list[Count]
+    same_as: NotRequired[Count]
     shard: NotRequired[_Shard]
 
 
@@ -109,16 +113,18 @@ class CheckpointFile:
         self.arrays: list[dict[str, Any]] = manifest["arrays"]
         if len(self.arrays) != len(self.index):
             raise self.damage("its manifest and its index list different arrays")
-        self._check_ranks()
+        self._check_manifest()
 
-    def _check_ranks(self) -> None:
+    def _check_manifest(self) -> None:
         where = f"checkpoint {self.path}"
-        rank, size = check_fields(self.meta, _Ranks, where).get("rank", 0), self.meta.get("world_size", 1)
+        meta = parse_record(self.meta, _Meta, where)
+        rank = meta.get("rank", 0)
+        size = meta.get("world_size", 1)
         if rank >= size:
             raise self.damage(f"it says that it is from rank {rank} of {size}")
         for record in self.arrays:
             if "same_as" in record or "shard" in record:
-                check_fields(record, _Borrowed, where)
+                parse_record(record, _Borrowed, where)
                 if ("same_as" in record and not rank) or ("shard" in record and not _lies_within(record)):
                     raise self.damage(f"the record of {record['name']} does not fit its rank or its whole")
 
@@ -164,13 +170,17 @@ class CheckpointFile:
         record = self.arrays[number]
         if "same_as" not in record:
             return self, number
-        first, number = self.peer(0), record["same_as"]
+        first = self.peer(0)
+        number = record["same_as"]
         if number >= len(first.arrays) or first.arrays[number]["name"] != record["name"]:
             raise self.damage(f"{first.path} does not hold {record['name']} for it")
         return first, number
 
     def _chunks(self, start: int, stop: int, into: memoryview | None = None) -> Iterator[memoryview]:
-        scratch = memoryview(bytearray(min(_CHUNK, stop - start))) if into is None else into
+        """Without `into`, each chunk overwrites the one before."""
+        scratch = into
+        if scratch is None:
+            scratch = memoryview(bytearray(min(_CHUNK, stop - start)))
         position = start
         while position < stop:
             skip = 0 if into is None else position - start
@@ -222,7 +232,9 @@ def rank_file(folder: StrPath, rank: int) -> Path:
 
 def is_checkpoint_path(path: StrPath) -> bool:
     """Whether this names one checkpoint, as a file does or a folder of ranks' files, and not a run."""
-    return os.path.isfile(path) or any(Path(path).glob("rank-*.h5") if os.path.isdir(path) else ())
+    if os.path.isdir(path):
+        return any(Path(path).glob("rank-*.h5"))
+    return os.path.isfile(path)
 
 
 def _open(path: StrPath, closing: ExitStack) -> CheckpointFile:
@@ -230,9 +242,11 @@ def _open(path: StrPath, closing: ExitStack) -> CheckpointFile:
 
 
 def _open_rank(folder: StrPath, rank: int, closing: ExitStack) -> CheckpointFile:
-    if not (path := rank_file(folder, rank)).is_file():
+    path = rank_file(folder, rank)
+    if not path.is_file():
         raise DamageError(f"checkpoint {os.fspath(folder)} is damaged: {path.name} is missing")
-    if (file := _open(path, closing)).meta.get("rank") != rank:
+    file = _open(path, closing)
+    if file.meta.get("rank") != rank:
         raise file.damage(f"it holds the state of rank {file.meta.get('rank')}")
     return file
 
@@ -256,7 +270,9 @@ def open_until(closing: ExitStack, path: StrPath) -> CheckpointFile:
     if not (sharded or stat.S_ISREG(mode)):
         raise UsageError(f"{os.fspath(path)} is not a checkpoint file")
     with trusting_manifest(path):
-        return _open_rank(path, 0, closing) if sharded else _open(path, closing)
+        if sharded:
+            return _open_rank(path, 0, closing)
+        return _open(path, closing)
 
 
 @contextmanager

@@ -1,21 +1,23 @@
 """A run's EMA snapshots as files, and what they say about themselves."""
 
-from typing import Any, TypedDict
+from typing import Annotated, Any, TypedDict
+
+import msgspec
 
 from milepost.core.errors import DamageError
 from milepost.core.store.checkpoints.checkpoint_file import read_meta, verify_checkpoint
-from milepost.core.store.field_types import check_fields
 from milepost.core.store.records import Checkpoint
+from milepost.core.store.validation import Count, parse_record
 
 
 class _Average(TypedDict):
-    gamma: float
-    n: int
+    gamma: Annotated[float, msgspec.Meta(ge=0, le=2e11)]  # Any bound will do that keeps out NaN and infinity.
+    n: Count
 
 
 class _Meta(TypedDict):
-    attempt: int
-    step: int
+    attempt: Count
+    step: Count
     method: str | None
     config: dict[str, Any]
     averages: dict[str, _Average]
@@ -26,7 +28,8 @@ def snapshot_meta(snapshot: Checkpoint) -> dict[str, Any]:
     meta = read_meta(snapshot.path)
     if (meta.get("attempt"), meta.get("step")) != snapshot.position or "averages" not in meta:
         raise DamageError(f"{snapshot.path} is not the EMA snapshot that its name says")
-    return check_fields(meta, _Meta, snapshot.path)
+    parse_record(meta, _Meta, snapshot.path)
+    return meta
 
 
 def verify_snapshot(snapshot: Checkpoint) -> None:

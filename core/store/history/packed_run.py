@@ -7,19 +7,20 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, NotRequired, TypedDict
+from typing import Annotated, Any, NamedTuple, NotRequired, TypedDict
 
+import msgspec
 import numpy as np
 
 from milepost.core.errors import DamageError, DamageWarning, NewerFormatError, UsageError
 from milepost.core.store.checkpoints.checkpoint_file import open_checkpoint
-from milepost.core.store.field_types import check_fields
 from milepost.core.store.files import StrPath
 from milepost.core.store.journal.blocks import Block, Group, Points, concatenate
 from milepost.core.store.journal.journal_writer import BLOCK_BYTES, BLOCK_ROWS
 from milepost.core.store.names import check_stored_name
 from milepost.core.store.records import Artifact, AttemptRecord, Checkpoint, JournalId, Manifest, Position
 from milepost.core.store.source import RunSource
+from milepost.core.store.validation import Count, parse_record
 
 PACK_FORMAT = 2
 RECORD_NAME = "/run/record"
@@ -28,29 +29,32 @@ RECORD_NAME = "/run/record"
 class Columns(NamedTuple):
     """The numbers of the arrays that hold one metric of one journal."""
 
-    steps: int
-    values: int
-    times: int
-    at: int | None
+    steps: Count
+    values: Count
+    times: Count
+    at: Count | None
 
 
 class _Journal(TypedDict):
-    attempt: int
+    attempt: Count
     side: str
     metrics: dict[str, Columns]
 
 
 class _Record(TypedDict):
     name: str
+    manifest: dict[str, Any]
+    attempts: Annotated[list[dict[str, Any]], msgspec.Meta(min_length=1)]
+    artifacts: list[dict[str, Any]]
     fork_config: dict[str, Any]
     journals: list[_Journal]
-    files: dict[str, int]
+    files: dict[str, Count]
     damage: NotRequired[list[str]]  # Format 1 kept here what attempts now have as `holes`.
 
 
 class _Meta(TypedDict):
-    attempt: int
-    step: int
+    attempt: Count
+    step: Count
 
 
 def is_packed(path: StrPath) -> bool:
@@ -73,25 +77,25 @@ class PackedRun(RunSource):
             )
         with open_checkpoint(self.path) as file:
             self._index = file.index
-            record = json.loads(self._read(len(file.index) - 1, np.uint8).tobytes())
-            if record["format"] > PACK_FORMAT:
-                raise NewerFormatError(f"the run in {self.path}", record["format"], PACK_FORMAT)
-            check_fields(record, _Record, self.path)
-            check_fields(file.meta, _Meta, self.path)
-            self.position = Position(file.meta["attempt"], file.meta["step"])
-            self.fork_config: dict[str, Any] = record["fork_config"]
-            self._name: str = record["name"]
-            self._manifest = Manifest.from_record(record["manifest"], self.path)
-            self._attempts = [AttemptRecord.from_record(one, self.path) for one in record["attempts"]]
-            self._journals = {
-                JournalId(one["attempt"], one["side"]): {name: Columns(*at) for name, at in one["metrics"].items()}
-                for one in record["journals"]
-            }
-            self._artifacts = [Artifact.from_record(one, self.path) for one in record["artifacts"]]
-            self._files: dict[str, int] = record["files"]
-            self._check_content()
-            if record.get("damage"):
-                self._attempts[-1] = replace(self._attempts[-1], holes=record["damage"])
+            stored = json.loads(self._read(len(file.index) - 1, np.uint8).tobytes())
+            # The format comes first: a newer record may have other fields, and is not damaged for that.
+            if stored["format"] > PACK_FORMAT:
+                raise NewerFormatError(f"the run in {self.path}", stored["format"], PACK_FORMAT)
+        record = parse_record(stored, _Record, self.path)
+        meta = parse_record(file.meta, _Meta, self.path)
+
+        self.position = Position(meta["attempt"], meta["step"])
+        self.fork_config = record["fork_config"]
+        self._name = record["name"]
+        self._manifest = Manifest.from_record(record["manifest"], self.path)
+        self._attempts = [AttemptRecord.from_record(one, self.path) for one in record["attempts"]]
+        self._journals = {JournalId(one["attempt"], one["side"]): one["metrics"] for one in record["journals"]}
+        self._artifacts = [Artifact.from_record(one, self.path) for one in record["artifacts"]]
+        self._files = record["files"]
+        self._check_content()
+
+        if record.get("damage"):
+            self._attempts[-1] = replace(self._attempts[-1], holes=record["damage"])
         for message in (hole for attempt in self._attempts for hole in attempt.holes):
             warnings.warn(f"{self.path} was packed from a damaged run: {message}", DamageWarning, stacklevel=2)
 
@@ -131,7 +135,9 @@ class PackedRun(RunSource):
 
     def sources_archive(self, attempt: AttemptRecord) -> bytes | None:
         number = self._files.get(f"sources/{attempt.code.get('digest')}.zip")
-        return None if number is None else self._read(number, np.uint8).tobytes()
+        if number is None:
+            return None
+        return self._read(number, np.uint8).tobytes()
 
     def journals(self) -> list[JournalId]:
         return list(self._journals)
@@ -141,11 +147,14 @@ class PackedRun(RunSource):
 
     def points_in(self, journal: JournalId, name: str) -> Points:
         columns = self._journals.get(journal, {}).get(name)
-        return concatenate([]) if columns is None else self._points([columns])[0]
+        if columns is None:
+            return concatenate([])
+        return self._points([columns])[0]
 
     def blocks(self, journal: JournalId) -> Iterator[Block]:
         """The journal's points in blocks of the usual size, in the order of their last steps."""
-        metrics, together = self._journals[journal], defaultdict(list)
+        metrics = self._journals[journal]
+        together = defaultdict(list)  # Metrics that were logged together share their arrays of steps and times.
         for name, columns in metrics.items():
             together[columns.steps, columns.times, columns.at].append(name)
         groups = []
@@ -162,8 +171,11 @@ class PackedRun(RunSource):
     def _points(self, metrics: list[Columns]) -> list[Points]:
         """Metrics that share their steps and times."""
         shared = metrics[0]
-        steps, times = self._read(shared.steps, np.int64), self._read(shared.times, np.float64)
-        at = None if shared.at is None else self._read(shared.at, np.int64)
+        steps = self._read(shared.steps, np.int64)
+        times = self._read(shared.times, np.float64)
+        at = None
+        if shared.at is not None:
+            at = self._read(shared.at, np.int64)
         found = [Points(steps, self._read(columns.values, np.float64), times, at) for columns in metrics]
         if any(column is not None and len(column) != len(steps) for points in found for column in points):
             raise DamageError(f"{self.path} is damaged: the columns of a metric differ in length")

@@ -94,7 +94,9 @@ def missing_checkpoint(folder: RunFolder) -> list[str]:
         return []
     if newest.status == COMPLETED and newest.step is not None and newest.step not in steps:
         return [f"{folder.checkpoint_path(Position(newest.number, newest.step))} is missing"]
-    return [] if steps else [f"{folder.path / 'checkpoints'} has lost every checkpoint that the run could resume from"]
+    if not steps:
+        return [f"{folder.path / 'checkpoints'} has lost every checkpoint that the run could resume from"]
+    return []
 
 
 def _holes(holes: Sequence[str]) -> list[str]:
@@ -109,7 +111,7 @@ def verify_run_checkpoint(checkpoint: Checkpoint) -> None:
         raise DamageError(
             f"{checkpoint.path} holds step {meta.get('step')} of attempt {meta.get('attempt')}, against its name"
         )
-    if type(meta.get("journal_rows")) is not int:
+    if "journal_rows" not in meta:
         raise DamageError(f"{checkpoint.path} is not a run's checkpoint: it does not say how many points it covers")
 
 

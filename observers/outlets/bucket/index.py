@@ -6,13 +6,15 @@ import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self, TypedDict
 
+import msgspec
 import xxhash
 
 from milepost.core.errors import DamageError, NewerFormatError, UsageError
 from milepost.core.store.folder import RunFolder, checkpoints_named
 from milepost.core.store.records import AttemptRecord, Checkpoint
+from milepost.core.store.validation import Count, Seconds, parse_record
 from milepost.observers.outlets.bucket.client import Bucket
 
 INDEX_FORMAT = 1
@@ -26,10 +28,10 @@ class ConflictError(UsageError):
 class Piece(NamedTuple):
     """A stretch of a file, as an object that is never written twice."""
 
-    offset: int
-    size: int
+    offset: Count
+    size: Count
     checksum: str
-    token: str
+    token: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]+\Z")]  # It is part of a key, and must not lead elsewhere.
 
     @classmethod
     def of(cls, offset: int, data: bytes) -> Self:
@@ -41,11 +43,20 @@ class Piece(NamedTuple):
 
 class Entry(NamedTuple):
     pieces: tuple[Piece, ...]
-    progress: int = 0  # Of two copies of a file, the one with less never replaces the other.
+    progress: Count = 0  # Of two copies of a file, the one with less never replaces the other.
     finite: bool = True  # Whether a checkpoint's parameters are.
 
 
 Changes = dict[str, Entry | None]  # By path in the run folder. None is a removal.
+
+
+class _Body(TypedDict):
+    """What index.json holds beside its format and checksum."""
+
+    uid: str
+    history: dict[str, Seconds]
+    pages: list[Piece]
+    recent: Changes
 
 
 def is_mirrored(path: str) -> bool:
@@ -88,7 +99,8 @@ class Index:
 
     def commit(self, bucket: Bucket, changes: Changes, history: dict[str, float]) -> Self:
         """Older changes move into pages, which merge when they are of a size, so the index itself stays small."""
-        pages, recent = list(self.pages), {**self.recent, **changes}
+        pages = list(self.pages)
+        recent = {**self.recent, **changes}
         if len(recent) > _PAGE_ENTRIES:
             while pages and len(pages[-1][1]) <= len(recent):
                 recent = {**pages.pop()[1], **recent}
@@ -96,7 +108,8 @@ class Index:
             data = _encode(page)
             piece = Piece.of(0, data)
             bucket.write_many([(self.key(None, piece), data)])
-            pages, recent = [*pages, (piece, page)], {}
+            pages.append((piece, page))
+            recent = {}
         body = {"uid": self.uid, "history": history, "pages": [piece for piece, _ in pages], "recent": recent}
         body["token"] = secrets.token_hex(6)  # No two commits are equal, or a swap could miss one.
         stored = _encode({"format": INDEX_FORMAT, "checksum": xxhash.xxh3_64_hexdigest(_encode(body)), **body})
@@ -162,32 +175,29 @@ def _encode(value: Any) -> bytes:
 
 
 def _decode(bucket: Bucket, name: str, stored: bytes) -> Index:
-    body = json.loads(stored)
-    if (version := body.pop("format")) > INDEX_FORMAT:
-        raise NewerFormatError(f"{bucket}/{index_key(name)}", version, INDEX_FORMAT)
-    if body.pop("checksum") != xxhash.xxh3_64_hexdigest(_encode(body)):
+    where = f"{bucket}/{index_key(name)}"
+    record = json.loads(stored)
+    version = record.pop("format")
+    if version > INDEX_FORMAT:
+        raise NewerFormatError(where, version, INDEX_FORMAT)
+    if record.pop("checksum") != xxhash.xxh3_64_hexdigest(_encode(record)):
         raise ValueError("it fails its checksum")
-    history = {number: float(started) for number, started in body["history"].items()}
-    index = Index(name, str(body["uid"]), history, (), _decode_changes(body["recent"]), stored)
-    pieces, pages = [_decode_piece(*piece) for piece in body["pages"]], []
-    for piece, data in zip(pieces, bucket.read_many([index.key(None, piece) for piece in pieces]), strict=True):
+    body = parse_record(record, _Body, where)
+    _check_paths(body["recent"])
+    index = Index(name, body["uid"], body["history"], (), body["recent"], stored)
+
+    pages = []
+    contents = bucket.read_many([index.key(None, piece) for piece in body["pages"]])
+    for piece, data in zip(body["pages"], contents, strict=True):
         if data is None or not piece.matches(data):
             raise ValueError(f"its page {piece.token} is missing or fails its checksum")
-        pages.append((piece, _decode_changes(json.loads(data))))
+        page = parse_record(json.loads(data), Changes, where)
+        _check_paths(page)
+        pages.append((piece, page))
     return replace(index, pages=tuple(pages))
 
 
-def _decode_piece(offset: int, size: int, checksum: str, token: str) -> Piece:
-    if not re.fullmatch(r"[0-9a-f]+", token):
-        raise ValueError(f"{token!r:.80} is no name of a piece")
-    return Piece(int(offset), int(size), checksum, token)
-
-
-def _decode_changes(record: dict[str, Any]) -> Changes:
-    changes: Changes = dict.fromkeys(record)
-    for path, entry in record.items():
+def _check_paths(changes: Changes) -> None:
+    for path in changes:
         if not is_mirrored(path):
             raise ValueError(f"it names {path!r:.200}, which is no file of a run")
-        if entry is not None:
-            changes[path] = Entry(tuple(_decode_piece(*piece) for piece in entry[0]), int(entry[1]), bool(entry[2]))
-    return changes

@@ -12,7 +12,7 @@ from milepost.core.store.checkpoints.checkpoint_file import read_meta, verify_ch
 from milepost.core.store.folder import ATTEMPT_NAME, RunFolder
 from milepost.core.store.journal.journal_reader import OPEN_NAME, SEALED_NAME, JournalReader
 from milepost.core.store.record_files import read_record
-from milepost.core.store.records import RUNNING, Checkpoint, JournalId
+from milepost.core.store.records import RUNNING, AttemptRecord, Checkpoint, JournalId
 from milepost.observers.outlets.bucket.index import is_mirrored, relative
 
 CHECKPOINTS, SNAPSHOTS, PINS = "checkpoints", "ema-snapshots", "pins"
@@ -41,8 +41,8 @@ def progress_of(path: Path) -> int:
     if path.name in (OPEN_NAME, SEALED_NAME):
         return JournalReader(path.parent, warn=False).rows
     if path.name == ATTEMPT_NAME:
-        record = read_record(path)
-        return 2 * (record["status"] != RUNNING) + record["saved"]
+        attempt = AttemptRecord.from_record(read_record(path), path)
+        return 2 * (attempt.status != RUNNING) + attempt.saved
     return path.stat().st_size if path.name in (OUTPUT_NAME, INDEX_NAME) else 0
 
 
@@ -57,7 +57,7 @@ def save_number(path: Path) -> int:
 
 @lru_cache(maxsize=65_536)
 def _save_number(path: Path, *version: int) -> int:
-    return int(read_meta(path).get("save_number", 0))
+    return read_meta(path).get("save_number", 0)
 
 
 def journal_at(path: str) -> JournalId | None:
