@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from milepost.core.ranks.group import place
-from milepost.core.store.provenance import describe_host
+from milepost.core.store.provenance import changed_sources, describe_host
 from milepost.core.store.records import AttemptRecord
 
 
@@ -44,8 +44,7 @@ def inexact_reasons(before: AttemptRecord, host: Mapping[str, Any], code: Mappin
     ]
     if not (old.get("deterministic", True) and new["deterministic"]):
         reasons.append("CUDA runs without the deterministic switch")
-    # Only files that both have: a watching callback may bring or take a file of its own.
-    digests = dict(before.code.get("sources", ()))
-    if changed := [name for name, digest in code["sources"] if digests.get(name, digest) != digest]:
+    changed = changed_sources(before.code, code)
+    if changed:
         reasons.append(f"the code changed in {', '.join(changed[:5])}{' and more' if len(changed) > 5 else ''}")
     return reasons

@@ -7,7 +7,8 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from pathlib import Path
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from milepost.core.store.code_archive import MAX_SOURCE_BYTES
@@ -15,54 +16,65 @@ from milepost.core.store.files import md5_of
 from milepost.core.store.plain_data.redaction import redact
 
 _PACKAGE = Path(__file__).parents[2]  # The installed package, or src/milepost with its links.
+_OWN = "milepost/"  # What the names of Milepost's own files start with.
+# The parts of the package that only read runs. All others count as code that ran, so a new folder needs no entry.
+_ONLY_READING = ("analysis", "cli", "__main__.py")
+_MAX_OWN_NAMED = 3
 
 
 def describe_host() -> dict[str, Any]:
     """The machine, under the keys that Sacred uses."""
-    cpuinfo = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*:(.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
     return {
         "hostname": platform.node(),
         "os": [platform.system(), platform.platform()],
         "python_version": platform.python_version(),
-        "cpu": model[1].strip() if model else platform.machine(),
+        "cpu": _cpu_model(),
         "pid": os.getpid(),
     }
 
 
+def _cpu_model() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    if cpuinfo.exists():
+        model = re.search(r"model name\s*:(.*)", cpuinfo.read_text())
+        if model:
+            return model[1].strip()
+    return platform.machine()
+
+
 def gather_code() -> tuple[dict[str, Any], dict[str, bytes]]:
     """The record of the running code, and its files: Milepost's own, and every module imported from the project."""
-    files = {
-        f"milepost/{path.relative_to(_PACKAGE).as_posix()}": path
-        for layer in ("core", "observers", "experiments")
-        for path in sorted((_PACKAGE / layer).rglob("*.py"))
-    }
+    script = _script()
+    home = script.parent if script else Path.cwd()
+    files = _own_files()
+    # By resolved path, so that a script of ours which is run by its path is not taken for the user's as well.
     names = {path.resolve(): name for name, path in files.items()}
-    main = getattr(sys.modules.get("__main__"), "__file__", None)
-    main_path = Path(main).resolve() if main and os.path.isfile(main) else None
-    home = main_path.parent if main_path else Path.cwd()
+
     installed = tuple({*map(sysconfig.get_path, ("stdlib", "platstdlib", "purelib", "platlib")), str(_PACKAGE)})
     dependencies = []
-    for name, module in sorted(sys.modules.copy().items()):
-        attributes = getattr(module, "__dict__", {})
-        file, version = attributes.get("__file__"), attributes.get("__version__")
+    for name, module in sorted(sys.modules.copy().items()):  # Another thread may be importing.
+        attributes = getattr(module, "__dict__", {})  # Asking a lazy module for an attribute would load it.
+        file = attributes.get("__file__")
         if not isinstance(file, str):
             continue
-        if "-packages" in file or file.startswith(installed):
-            if "-packages" in file and isinstance(version, str) and name.isidentifier() and name[0] != "_":
+        if "-packages" in file:
+            version = attributes.get("__version__")
+            if isinstance(version, str) and name.isidentifier() and not name.startswith("_"):
                 dependencies.append(f"{name}=={version}")
-        elif file.endswith(".py") and os.path.isfile(file) and (path := Path(file).resolve()) not in names:
-            inside = path.is_relative_to(home)
-            names[path] = path.relative_to(home).as_posix() if inside else f"{name.replace('.', '/')}.py"
-            files[names[path]] = path
+        elif file.endswith(".py") and not file.startswith(installed) and os.path.isfile(file):
+            path = Path(file).resolve()
+            if path not in names:
+                names[path] = _project_name(path, name, home)
+                files[names[path]] = path
+
     contents = {
-        name: redact(path.read_bytes().decode("latin-1")).encode("latin-1")
+        name: redact(path.read_bytes().decode("latin-1")).encode("latin-1")  # Latin-1 keeps every other byte.
         for name, path in files.items()
         if path.stat().st_size <= MAX_SOURCE_BYTES
     }
-    mainfile = names.get(main_path) if main_path else None
+    mainfile = names.get(script) if script else None
     # Omniboard shows the first twenty, so the script and the user's files come first.
-    order = sorted(contents, key=lambda name: (name != mainfile, name.startswith("milepost/"), name))
+    order = sorted(contents, key=lambda name: (name != mainfile, name.startswith(_OWN), name))
     sources = {name: md5_of(contents[name]) for name in order}
     code = {
         "digest": md5_of(repr(sources).encode()),
@@ -74,6 +86,72 @@ def gather_code() -> tuple[dict[str, Any], dict[str, bytes]]:
     return code, contents
 
 
+def _script() -> Path | None:
+    """None in a notebook, or under `python -c`."""
+    file = getattr(sys.modules.get("__main__"), "__file__", None)
+    if not file or not os.path.isfile(file):
+        return None
+    return Path(file).resolve()
+
+
+def _own_files() -> dict[str, Path]:
+    """Whether imported or not: much of Milepost is imported only on first use, after the record has been made."""
+    paths: list[Path] = []
+    for entry in _PACKAGE.iterdir():
+        if entry.name in _ONLY_READING:
+            continue
+        if entry.is_dir():
+            paths.extend(entry.rglob("*.py"))  # Each by itself, since `rglob` does not go through a link on its way.
+        elif entry.suffix == ".py":
+            paths.append(entry)
+    return {_OWN + path.relative_to(_PACKAGE).as_posix(): path for path in paths}
+
+
+def _project_name(path: Path, module: str, home: Path) -> str:
+    if path.is_relative_to(home):
+        return path.relative_to(home).as_posix()
+    return f"{module.replace('.', '/')}.py"
+
+
+def changed_sources(before_code: Mapping[str, Any], code: Mapping[str, Any]) -> list[str]:
+    """The files that were edited between two records of code, by their present names, for a message.
+
+    A file that only came or went is no change: a watching callback may bring or take one. So a file that was both
+    renamed and edited is not named itself, but the file that imports it is, since that had to be edited too.
+    More than a few of Milepost's own files, as after an upgrade, count as one entry.
+    """
+    before = dict(before_code.get("sources", ()))
+    now = dict(code.get("sources", ()))
+    changed = {name for name in now.keys() & before.keys() if now[name] != before[name]}
+
+    gone = {name: before[name] for name in before.keys() - now.keys()}
+    arrived = {name: now[name] for name in now.keys() - before.keys()}
+    only_moved = set(gone.values()) & set(arrived.values())
+    lost = {name for name in gone if gone[name] not in only_moved}
+    lost_modules = set(map(_module_in_any_folder, lost))
+    for name, digest in arrived.items():
+        if digest in only_moved:
+            continue
+        # Nothing imports the script, so it may have any new name.
+        replaces_script = name == code.get("mainfile") and before_code.get("mainfile") in lost
+        if replaces_script or _module_in_any_folder(name) in lost_modules:
+            changed.add(name)
+
+    own = [name for name in now if name in changed and name.startswith(_OWN)]
+    theirs = [name for name in now if name in changed and not name.startswith(_OWN)]
+    if len(own) > _MAX_OWN_NAMED:
+        return ["Milepost itself", *theirs]
+    return [*theirs, *own]
+
+
+def _module_in_any_folder(name: str) -> tuple[bool, str]:
+    """What stays the same when a file moves: whether it is Milepost's, and the last part of its module's name."""
+    path = PurePosixPath(name)
+    if path.name == "__init__.py":
+        path = path.parent
+    return name.startswith(_OWN), path.stem
+
+
 def describe_repository(folder: Path) -> list[dict[str, Any]]:
     """The git checkout around `folder`, in Sacred's form. Empty without git, a checkout or a commit."""
 
@@ -83,9 +161,14 @@ def describe_repository(folder: Path) -> list[dict[str, Any]]:
             done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", timeout=10)
         except (OSError, subprocess.TimeoutExpired):
             return ""
-        return done.stdout.strip() if done.returncode == 0 else ""
+        if done.returncode != 0:
+            return ""
+        return done.stdout.strip()
 
-    if not shutil.which("git") or not (commit := git("rev-parse", "HEAD")):
+    if not shutil.which("git"):
+        return []
+    commit = git("rev-parse", "HEAD")
+    if not commit:
         return []
     url = redact(git("remote", "get-url", "origin"))
     return [{"url": url, "commit": commit, "dirty": bool(git("status", "--porcelain", "--untracked-files=no"))}]
