@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self, TypedDict
 
 from milepost.core.errors import DamageError
+from milepost.core.store.callback_names import migrate_names
 from milepost.core.store.names import check_stored_name
 from milepost.core.store.validation import Count, Seconds, parse_record
 
@@ -132,7 +133,8 @@ class AttemptRecord:
         base = attempt.base
         if base is not None and base.attempt >= attempt.number:  # Following the bases would never end.
             raise DamageError(f"{where} is damaged: attempt {attempt.number} cannot build on attempt {base.attempt}")
-        return attempt
+        # Folders, mirrors and exports are all read through here, so their copies of a record still compare as equal.
+        return dataclasses.replace(attempt, config=migrate_names(attempt.config))
 
 
 @dataclass(frozen=True)

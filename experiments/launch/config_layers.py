@@ -9,6 +9,7 @@ from pydantic import create_model
 
 from milepost.core.errors import UsageError, suggest
 from milepost.core.notices import logger
+from milepost.core.store.callback_names import stored_name
 from milepost.core.store.plain_data.plain import flatten
 from milepost.core.training.config import Config, MethodConfig, OptimizerConfig
 from milepost.core.training.config_checks import validated
@@ -41,13 +42,18 @@ def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
     merged = copy.deepcopy(dict(base))
     for key, value in over.items():
         old = merged.get(key)
-        both_groups = isinstance(old, dict) and isinstance(value, dict)
-        # Arguments of one callback class mean nothing to another.
-        if both_groups and (TARGET not in value or old.get(TARGET) in (None, value[TARGET])):  # type: ignore[union-attr]
-            merged[key] = merge(merged[key], value)
+        if isinstance(old, dict) and isinstance(value, dict) and not _changes_class(old, value):
+            merged[key] = merge(old, value)
         else:
             merged[key] = copy.deepcopy(value)
     return merged
+
+
+def _changes_class(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
+    """Arguments of one callback class mean nothing to another. Another spelling of a built-in is the same class."""
+    if old.get(TARGET) is None or TARGET not in new:
+        return False
+    return stored_name(str(old[TARGET])) != stored_name(str(new[TARGET]))
 
 
 def stack(layers: Sequence[Layer]) -> dict[str, Any]:
@@ -68,7 +74,7 @@ def check_removals(layers: Sequence[Layer], defaults: Mapping[str, Any], stored:
                 )
                 if stored is None:
                     raise UsageError(problem)
-                logger.warning(f"{problem}")  # The same line may have removed it in an earlier attempt.
+                logger.warning(problem)  # The same line may have removed it in an earlier attempt.
         known.update(_callbacks(layer.values))
 
 
@@ -116,7 +122,8 @@ def typed_config(schema: type[Config], values: Mapping[str, Any], layers: Sequen
     for name, entry in config.trainer.callbacks.items():
         if TARGET not in entry:
             key = f"trainer.callbacks.{name}"
-            if misspelt := [inner for inner in entry if "target" in inner.lower()]:
+            misspelt = [inner for inner in entry if "target" in inner.lower()]
+            if misspelt:
                 raise UsageError(f"unknown key '{key}.{misspelt[0]}'{origin(key)}. Did you mean {TARGET!r}?")
             raise UsageError(f"{key}{origin(key)} is no callback yet, and has no {TARGET}.{suggest(name, complete)}")
         callbacks[name] = {TARGET: entry[TARGET], **parse_spec(name, entry, origin).arguments}
@@ -125,8 +132,6 @@ def typed_config(schema: type[Config], values: Mapping[str, Any], layers: Sequen
         for name, value in config.model
         if isinstance(value, OptimizerConfig) and value.decay != "constant" and value.decay_iter is None
     }
-    trainer, model = (
-        config.trainer.model_copy(update={"callbacks": callbacks}),
-        config.model.model_copy(update=schedules),
-    )
+    trainer = config.trainer.model_copy(update={"callbacks": callbacks})
+    model = config.model.model_copy(update=schedules)
     return config.model_copy(update={"trainer": trainer, "model": model})

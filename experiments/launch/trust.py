@@ -7,11 +7,10 @@ how many those are. Later forks and replays of the copied steps are then held to
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-import milepost
 from milepost.core.errors import UsageError
+from milepost.core.store.callback_names import BUILT_IN_CALLBACKS, stored_name
 from milepost.core.store.history.inheritance import Forkable
 from milepost.core.store.history.packed_run import PackedRun
-from milepost.core.training.hooks.callback import Callback
 from milepost.core.training.hooks.callback_specs import TARGET
 
 EXPORTED_ATTEMPTS = "exported_attempts"  # A key of an attempt's `meta`.
@@ -37,10 +36,12 @@ def check_targets(config: Mapping[str, Any], source: Forkable, named: Collection
         return
     own = [attempt.config for attempt in source.attempts() if attempt.number > last]
     allowed = {_dotted(target) for values in (*named, *own) for _, target in _targets(values)}
+    # Told by comparing names. Following one would reach whatever a module of ours has imported.
+    allowed.update(BUILT_IN_CALLBACKS)
     refused = [
         f"{key:.200}={target!r:.200}"
         for key, target in _targets(config)
-        if target is not None and _dotted(target) not in allowed and not _is_built_in(_dotted(target))
+        if target is not None and _dotted(target) not in allowed
     ]
     if refused:
         raise UsageError(
@@ -61,13 +62,4 @@ def _targets(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _dotted(target: Any) -> str:
-    return str(target).replace(":", ".")
-
-
-def _is_built_in(target: str) -> bool:
-    """Told by comparing names. Following one would reach whatever a module of ours has imported."""
-    module, _, name = target.rpartition(".")
-    if name not in milepost.__all__:
-        return False
-    ours = getattr(milepost, name)
-    return isinstance(ours, type) and issubclass(ours, Callback) and module in ("milepost", ours.__module__)
+    return stored_name(str(target).replace(":", "."))

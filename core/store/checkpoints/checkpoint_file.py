@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, NotRequired, TypedDict
 import xxhash
 
 from milepost.core.errors import DamageError, NewerFormatError, NotFoundError, UsageError
+from milepost.core.store.callback_names import migrate_names
 from milepost.core.store.files import StrPath
 from milepost.core.store.validation import Count, parse_record
 
@@ -114,6 +115,8 @@ class CheckpointFile:
         if len(self.arrays) != len(self.index):
             raise self.damage("its manifest and its index list different arrays")
         self._check_manifest()
+        if "config" in self.meta:  # Only now, since the check has bounded its depth.
+            self.meta["config"] = migrate_names(self.meta["config"])
 
     def _check_manifest(self) -> None:
         where = f"checkpoint {self.path}"

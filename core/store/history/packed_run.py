@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 
 from milepost.core.errors import DamageError, DamageWarning, NewerFormatError, UsageError
+from milepost.core.store.callback_names import migrate_names
 from milepost.core.store.checkpoints.checkpoint_file import open_checkpoint
 from milepost.core.store.files import StrPath
 from milepost.core.store.journal.blocks import Block, Group, Points, concatenate
@@ -85,7 +86,7 @@ class PackedRun(RunSource):
         meta = parse_record(file.meta, _Meta, self.path)
 
         self.position = Position(meta["attempt"], meta["step"])
-        self.fork_config = record["fork_config"]
+        self.fork_config: dict[str, Any] = migrate_names(record["fork_config"])
         self._name = record["name"]
         self._manifest = Manifest.from_record(record["manifest"], self.path)
         self._attempts = [AttemptRecord.from_record(one, self.path) for one in record["attempts"]]

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from milepost.core.errors import UsageError
+from milepost.core.store.callback_names import stored_name
 from milepost.core.store.plain_data import config_objects
 from milepost.core.store.plain_data.redaction import HIDDEN, redact_data, remember_secrets
 
@@ -92,6 +93,8 @@ class _Conversion:
             raise self._refusal(f"is nested deeper than {MAX_DEPTH} levels", path)
         if isinstance(item, enum.Enum):
             return item.name
+        if isinstance(item, str):  # A class comes by here too, as its dotted name.
+            item = stored_name(item)
         if item is None or (isinstance(item, int | float | str) and not isinstance(item, np.generic)):
             return self._counted(item, path)
         if id(item) in self._ancestors:

@@ -13,6 +13,7 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model
 
 from milepost.core.errors import UsageError, suggest
+from milepost.core.store.callback_names import migrate_names
 from milepost.core.training.config import checked_number
 from milepost.core.training.config_checks import Origins, validated
 from milepost.core.training.hooks.callback import HOOK_LEVELS, Callback
@@ -30,7 +31,8 @@ def parse_spec(name: str, entry: Any, origin: Origins = lambda key: "") -> Callb
     if not isinstance(entry, Mapping) and not hasattr(entry, TARGET):
         raise UsageError(f"{key}{origin(key)} must be a group with {TARGET} and the arguments, not {entry!r}")
     given = dict(entry if isinstance(entry, Mapping) else vars(entry))
-    if (target := given.pop(TARGET, None)) is None:
+    target = given.pop(TARGET, None)
+    if target is None:
         raise UsageError(f"{key}{origin(key)} has no {TARGET}, the dotted name of its class")
     cls = _import(target, f"{key}.{TARGET}") if isinstance(target, str) else target
     if not (isinstance(cls, type) and issubclass(cls, Callback)):
@@ -64,6 +66,9 @@ def _import(target: str, key: str) -> Any:
     try:
         module = importlib.import_module(module_name)
     except ImportError as error:
+        name = migrate_names(target)
+        if name != target:
+            raise UsageError(f"{key}={target!r} names a module that has moved. Write {name}") from None
         raise UsageError(f"{key}={target!r} cannot be imported: {error}") from error
     if not hasattr(module, attribute):
         raise UsageError(f"{key}: {module_name} has no {attribute!r}.{suggest(attribute, dir(module))}")
