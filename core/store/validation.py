@@ -1,6 +1,6 @@
 """Checking stored JSON against the annotations of the class that it stands for.
 
-msgspec does that. It takes a tenth of pydantic's time to import, which every command that reads a run would pay.
+msgspec does that. It takes a tenth of pydantic's time to import, which `milepost.open` would have to pay.
 The text is still parsed by `json`, because records hold NaN, Infinity and lone surrogates, which msgspec refuses.
 """
 

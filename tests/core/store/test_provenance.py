@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -64,11 +65,10 @@ def test_all_of_milepost_is_recorded_but_for_what_only_reads_runs(tmp_path, monk
     if linked:
         (package / "core").symlink_to(shutil.move(package / "core", tmp_path))
     monkeypatch.setattr(provenance, "_PACKAGE", package)
+    monkeypatch.setattr(provenance, "sys", SimpleNamespace(modules={}))  # Or the real package would pass for a user's.
 
     before, contents = gather_code()
-    # The package that really runs this test now looks like a project's, so these files are told by their text.
-    written = {name for name, text in contents.items() if text == f"# {name.removeprefix('milepost/')}".encode()}
-    assert written == {f"milepost/{name}" for name in ran}
+    assert contents == {f"milepost/{name}": f"# {name}".encode() for name in ran}
     for name in ("analysis/plots.py", "cli/app.py", "adapters/lightning.py"):
         (package / name).write_text("# edited")
     assert changed_sources(before, gather_code()[0]) == ["milepost/adapters/lightning.py"]
