@@ -88,7 +88,7 @@ class Race(milepost.Callback):
         self.finished.append(self._turns)
 
     def _switch(self, steps_done: int) -> None:
-        self.trainer._writer.flush()
+        self.trainer.attempt.view.flush()
         with torch.random.fork_rng():
             torch.set_rng_state(self._rng)
             self._turns.switch(steps_done)

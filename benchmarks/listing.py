@@ -36,7 +36,7 @@ def train(root: Path, name: str, die_at: int) -> None:
         for step in run.steps(STEPS):
             run.log(dict.fromkeys(METRICS, 1 / step))
             if step % 5 == 0:
-                run._writer.flush()  # The small frames of a run that takes ten steps a second.
+                run._attempt.view.flush()  # The small frames of a run that takes ten steps a second.
             if step == die_at:
                 run.wait()
                 os._exit(0)

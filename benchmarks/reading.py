@@ -35,7 +35,7 @@ def _write_run(root: Path, steps: int, killed: Path | None = None) -> int:
             run.log(values)
             # At one step a second, every flush finds one row. Earlier blocks would be the same bytes either way.
             if killed and step > worst - 2 * BLOCK_ROWS:
-                run._writer.flush()
+                run._attempt.view.flush()
                 if step == worst:
                     shutil.copytree(root, killed, dirs_exist_ok=True)
     return worst

@@ -75,7 +75,8 @@ class Ours(milepost.Method):
     def training_step(self, data_batch: Any, iteration: int) -> Any:
         task = self.task
         if (iteration - 1) % task.turn == 0:
-            self.trainer._writer.flush()  # Or the journal's thread would do some of our work in the bare loop's time.
+            # Or the journal's thread would do some of our work in the bare loop's time.
+            self.trainer.attempt.view.flush()
             task.switch(iteration - 1)
         for name, value in task.values.items():
             self.log(name, value)

@@ -2,7 +2,9 @@
 
 import logging
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
 
 logger = logging.getLogger("milepost")
 
@@ -18,6 +20,16 @@ def set_rank(rank: int) -> int:
     before = _rank
     _rank = rank
     return before
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def _is_for_this_rank(record: logging.LogRecord) -> bool:
@@ -40,11 +52,20 @@ class _TerminalHandler(logging.Handler):
 
 
 def _root_shows(record: logging.LogRecord) -> bool:
-    terminal = (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
     return logger.propagate and any(
-        isinstance(handler, logging.StreamHandler) and handler.stream in terminal and record.levelno >= handler.level
+        isinstance(handler, logging.StreamHandler) and record.levelno >= handler.level and _is_terminal(handler.stream)
         for handler in logging.getLogger().handlers
     )
+
+
+def _is_terminal(stream: Any) -> bool:
+    """A stream that has been wrapped since the handler was made still has the descriptor."""
+    if stream in (sys.stdout, sys.stderr):
+        return True
+    try:
+        return stream.fileno() in (1, 2)
+    except (AttributeError, OSError, ValueError):  # It is no file, or has been closed.
+        return False
 
 
 logger.addFilter(_is_for_this_rank)

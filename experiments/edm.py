@@ -1,9 +1,9 @@
 """EDM (Karras et al. 2022): train the diffusion model that the other methods distil."""
 
 from milepost.core.methods.edm import EDM
-from milepost.experiments.generative import GenerativeExperiment
+from milepost.experiments.launch.generative.image_experiment import ImageExperiment
 
-ex = GenerativeExperiment("edm", EDM)
+ex = ImageExperiment("edm", EDM)
 
 
 @ex.named_config

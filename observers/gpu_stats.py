@@ -22,6 +22,8 @@ class GPUStatsCallback(PeriodicCallback):
     Among several ranks each curve is their mean, and has a `_min` and a `_max` beside it.
     """
 
+    _keeps_generators = True
+
     @checked
     def __init__(self, every_n: PositiveInt | None = None) -> None:
         super().__init__(every_n)

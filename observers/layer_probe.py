@@ -20,6 +20,7 @@ class LayerNormsProbe(Callback):
     """
 
     steers = False
+    _keeps_generators = True
 
     def __init__(self, layers: str = "*") -> None:
         self.layers = layers

@@ -13,6 +13,7 @@ class ParamCountCallback(Callback):
     """Prints and logs `param_count/<module>/{total,trainable}`; this rank's share goes under `system/`."""
 
     steers = False
+    _keeps_generators = True
 
     def on_train_begin(self, model: Any, iteration: int = 0) -> None:
         parts = []

@@ -20,6 +20,7 @@ class TrainProfilerCallback(PeriodicCallback):
     Validation is left out. On a GPU the times are the device's, and are read only when they are reported.
     """
 
+    _keeps_generators = True
     _clock = staticmethod(time.perf_counter)
     _seconds: dict[str, float]
     _steps: int
@@ -35,12 +36,12 @@ class TrainProfilerCallback(PeriodicCallback):
             self._restart(next((parameter.device for parameter in model.net.parameters()), None))
             return
         self._restart(torch.device(self.trainer.device))
-        self._stall = self.trainer._checkpoint_stall
-        if self._after_backward not in self.trainer._after_backward:
-            self.trainer._after_backward.append(self._after_backward)
+        self._stall = self.trainer.checkpoint_stall
+        if self._after_backward not in self.trainer.after_backward:
+            self.trainer.after_backward.append(self._after_backward)
 
     def on_training_step_begin(self, model: Any, iteration: int = 0) -> None:
-        stall = 0.0 if self.trainer is None else self.trainer._checkpoint_stall
+        stall = 0.0 if self.trainer is None else self.trainer.checkpoint_stall
         waited, self._stall = stall - self._stall, stall
         self._seconds["checkpoint_stall"] += waited
         self._mark("other" if self._between_steps else None, less=waited)

@@ -27,6 +27,7 @@ class ProgressCallback(PeriodicCallback):
 
     _clock = staticmethod(time.monotonic)
     _first_rank_only = True
+    _keeps_generators = True
 
     @checked
     def __init__(self, every_n: PositiveInt | None = None) -> None:
@@ -89,7 +90,7 @@ class ProgressCallback(PeriodicCallback):
 
     def _read_metrics(self, wait: bool) -> None:
         """Take the latest values; those on an accelerator only if we may `wait` for it."""
-        for name, value in ({} if self.trainer is None else self.trainer._progress_metrics).items():
+        for name, value in ({} if self.trainer is None else self.trainer.progress_metrics).items():
             if name in BUILT_IN_FIELDS:
                 if name not in self._collisions:
                     self._collisions.add(name)

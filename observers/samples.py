@@ -81,6 +81,7 @@ class SampleQualityCallback(Callback):
     """
 
     steers = False
+    _keeps_generators = True
 
     def __init__(
         self,

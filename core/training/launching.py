@@ -1,20 +1,16 @@
-"""A trainer's config as a launch of a run, and whether that launch has anything left to do."""
+"""A trainer's config as a launch of a run."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from milepost.core.errors import DamageError
-from milepost.core.run.opening.launch import Launch, config_changes, is_new_rewind
-from milepost.core.run.opening.naming import automatic_name
-from milepost.core.store.checkpoints.checkpoint_file import verify_checkpoint
-from milepost.core.store.folder import RunFolder
-from milepost.core.store.plain_data.plain import flatten, to_plain
-from milepost.core.store.records import COMPLETED, Retention
+from milepost.core.run.launch import Launch
+from milepost.core.store.plain_data.plain import Difference, flatten, to_plain
+from milepost.core.store.records import Retention
 from milepost.core.training.config import Config
 from milepost.core.training.hooks.callback_specs import arguments_at_default
 
-_RETENTION_KEYS = ("keep_last", "keep_every", "keep_best", "keep_first", "best_metric", "best_mode")
+_RETENTION_KEYS = {"keep_last", "keep_every", "keep_best", "keep_first", "best_metric", "best_mode"}
 _CADENCE_KEYS = (
     "max_iter",
     "save_ckpt_iter",
@@ -26,8 +22,34 @@ _CADENCE_KEYS = (
 _MACHINE_KEYS = ("batch_size_global", "grad_accum_rounds", "ddp", "fsdp", "device", "deterministic")
 FREE_KEYS = (
     *("name", "tags", "dataloader_train.batch_size", "dataloader_train.num_workers"),
-    *(f"trainer.{key}" for key in (*_CADENCE_KEYS, *_RETENTION_KEYS, *_MACHINE_KEYS)),
+    *(f"trainer.{key}" for key in (*_CADENCE_KEYS, *sorted(_RETENTION_KEYS), *_MACHINE_KEYS)),
 )
+
+
+def trainer_launch(config: Config, root: Path, method: str, watchers: Iterable[str]) -> Launch:
+    """`watchers` are the names of the callbacks that do not steer."""
+    return Launch(
+        name=config.name,
+        root=root,
+        config=to_plain(config, "the config"),
+        experiment=method,
+        method=method,
+        warm_start=config.trainer.warm_start,
+        given_config=config,
+        free_keys=(*FREE_KEYS, *(f"trainer.callbacks.{watcher}" for watcher in watchers)),
+        default_keys=_default_keys(config),
+        invariants=_invariants,
+        name_key="name",
+        length_key="trainer.max_iter",
+        save_every=config.trainer.save_ckpt_iter,
+        save_minutes=config.trainer.save_ckpt_minutes,
+        retention=Retention(**config.trainer.model_dump(include=_RETENTION_KEYS)),
+        fork_command=_fork_with_trainer,
+    )
+
+
+def _fork_with_trainer(reference: str, changes: Sequence[Difference]) -> str:
+    return f"milepost.Trainer({{**config, 'name': NEW_NAME}}, fork={reference!r}, …)"
 
 
 def _invariants(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -41,49 +63,3 @@ def _default_keys(config: Config) -> frozenset[str]:
     for name, entry in config.trainer.callbacks.items():
         keys.update(f"trainer.callbacks.{name}.{argument}" for argument in arguments_at_default(name, entry))
     return frozenset(keys)
-
-
-def trainer_launch(config: Config, root: Path, method: str, watchers: Iterable[str], **more: Any) -> Launch:
-    """`watchers` are the names of the callbacks that do not steer."""
-    plain = to_plain(config, "the config")
-    name = config.name or automatic_name(root, method, plain)
-    return Launch(
-        name=name,
-        root=root,
-        config={**plain, "name": name},
-        given_config=config.model_copy(update={"name": name}),
-        experiment=method,
-        method=method,
-        free_keys=(*FREE_KEYS, *(f"trainer.callbacks.{watcher}" for watcher in watchers)),
-        default_keys=_default_keys(config),
-        invariants=_invariants,
-        save_every=config.trainer.save_ckpt_iter,
-        save_minutes=config.trainer.save_ckpt_minutes,
-        retention=Retention(**{key: getattr(config.trainer, key) for key in _RETENTION_KEYS}),
-        **more,
-    )
-
-
-def is_finished(folder: RunFolder, launch: Launch) -> bool:
-    """Whether the run is complete, sound, and asked for nothing new."""
-    attempts, checkpoints = folder.attempts(), folder.checkpoints()
-    last = attempts[-1]
-    if last.status != COMPLETED or is_new_rewind(attempts, launch.rewind) or not checkpoints:
-        return False
-    changed = {change.key for change in config_changes(last, launch)}
-    if launch.config["trainer"]["max_iter"] <= checkpoints[-1].step:
-        changed.discard("trainer.max_iter")  # The line that began a run which has been extended since.
-    try:
-        verify_checkpoint(checkpoints[-1].path)
-    except DamageError:
-        return False
-    return not changed and checkpoints[-1].step == last.step
-
-
-def is_outgrown(folder: RunFolder, launch: Launch) -> bool:
-    """Whether this repeats an earlier line of a run that has reached that line's last step and been extended since."""
-    attempts, checkpoints = folder.attempts(), folder.checkpoints()
-    asked = launch.config["trainer"]["max_iter"]
-    lengths = [attempt.config["trainer"]["max_iter"] for attempt in attempts if attempt.inherited_from is None]
-    reached = bool(checkpoints) and asked <= checkpoints[-1].step
-    return reached and asked in lengths and asked < lengths[-1] and not is_new_rewind(attempts, launch.rewind)

@@ -1,4 +1,4 @@
-"""The writer's saves as callbacks see them."""
+"""An attempt's saves as callbacks see them."""
 
 from pathlib import Path
 from typing import Any
@@ -9,10 +9,12 @@ from milepost.core.training.method import Method
 
 
 class SaveHooks:
-    """Passes the writer's saves on to the callbacks. How often they come must not move the random generators."""
+    """Passes saves on to the callbacks. How often they come must not move the random generators."""
 
     def __init__(self, callbacks: CallbackDict, model: Method) -> None:
-        self._callbacks, self._model = callbacks, model
+        self._callbacks = callbacks
+        self._model = model
+        self._is_closed = False
 
     def before_copy(self, step: int) -> None:
         self._call("on_save_checkpoint_start", iteration=step)
@@ -23,6 +25,11 @@ class SaveHooks:
     def after_commit(self, step: int, path: Path) -> None:
         self._call("on_save_checkpoint_success", iteration=step, path=str(path))
 
+    def close(self) -> None:
+        """No hook may follow `on_app_end`, though the attempt may still finish a save as it closes."""
+        self._is_closed = True
+
     def _call(self, hook: str, **keywords: Any) -> None:
-        with private_rng():
-            self._callbacks.call(hook, self._model, **keywords)
+        if not self._is_closed:
+            with private_rng():
+                self._callbacks.call(hook, self._model, **keywords)

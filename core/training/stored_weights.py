@@ -14,8 +14,7 @@ from milepost.core.checkpoint.state import capture, restore, sharded_places
 from milepost.core.checkpoint.weights import is_ours, read_weights
 from milepost.core.errors import UsageError
 from milepost.core.notices import logger
-from milepost.core.run.saving_writer import SavingWriter
-from milepost.core.run.writer import Writer
+from milepost.core.run.attempt import Attempt
 from milepost.core.store.files import StrPath
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.references import BEST, find_checkpoint, select_checkpoint
@@ -53,7 +52,8 @@ def weights_from(path: Path | None, model: Method) -> Iterator[None]:
         objects = {"model": modules, "method": MethodState(model)}
         saved = {"model": weights, "method": load_checkpoint(path, only=("method",))}
     else:
-        objects, saved = {"net": model.net}, {"net": read_weights(path)}
+        objects = {"net": model.net}
+        saved = {"net": read_weights(path)}
     before = copy.deepcopy(capture(objects))
     try:
         restore(objects, saved, str(path))
@@ -62,15 +62,17 @@ def weights_from(path: Path | None, model: Method) -> Iterator[None]:
         restore(objects, before, "the model's own state")
 
 
-def find_weights(reference: StrPath | None, root: Path, name: str | None, writer: Writer) -> Path | None:
+def find_weights(reference: StrPath | None, root: Path, name: str | None, attempt: Attempt | None) -> Path | None:
     """The checkpoint that `validate` or `test` was given. "best" is that of the trainer's own run."""
-    if reference == BEST:
-        if isinstance(writer, SavingWriter):
-            return select_checkpoint(RunFolder(writer.path), BEST).path
-        if writer.step:
-            logger.info("this run records nothing, so it has no best checkpoint; the last weights are used")
-            return None
-        if name is None:
-            raise UsageError('checkpoint="best" needs a run: train first, or write "RUN@best"')
-        reference = f"{name}@{BEST}"
-    return None if reference is None else find_checkpoint(root, os.fspath(reference))
+    if reference is None:
+        return None
+    if reference != BEST:
+        return find_checkpoint(root, os.fspath(reference))
+    if attempt is not None and attempt.view is not None:
+        return select_checkpoint(RunFolder(attempt.view.folder.path), BEST).path
+    if attempt is not None and attempt.loop.step:
+        logger.info("this run records nothing, so it has no best checkpoint; the last weights are used")
+        return None
+    if name is None:
+        raise UsageError('checkpoint="best" needs a run: train first, or write "RUN@best"')
+    return find_checkpoint(root, f"{name}@{BEST}")

@@ -1,20 +1,26 @@
 """The training loop."""
 
 import copy
+import dataclasses
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from milepost.core.errors import UsageError, suggest
 from milepost.core.notices import logger
+from milepost.core.ranks.group import current_ranks
 from milepost.core.rng import branched_rng, capture_rng, derive_seed, restore_rng, seed_all
+from milepost.core.run.attempt import Attempt
 from milepost.core.run.batches.batches import Batches
 from milepost.core.run.exactness import make_deterministic
+from milepost.core.run.launch import Launch
+from milepost.core.run.opening.claim import Claim
+from milepost.core.run.recording.reduction import Reduction
 from milepost.core.run.recording.values import Scalar
-from milepost.core.run.run_writer import open_writer
-from milepost.core.run.writer import Writer
 from milepost.core.store.files import StrPath
 from milepost.core.store.folder import resolve_root
 from milepost.core.training.config import Config
@@ -41,11 +47,17 @@ from milepost.core.training.stream import training_batches
 from milepost.core.training.updater import Updater
 
 
-class Trainer:
-    """Trains a `Method` as a run under `root`, or resumes the run that `config["name"]` names.
+class BaseTrainer:
+    """Trains a `Method` in a run that its caller has claimed. `milepost.Trainer` adds the claiming."""
 
-    `callbacks` are objects to call after those of the config.
-    """
+    # The order of the hooks leaves these to be built in set-up, each between the two hooks that announce it.
+    model: Method
+    strategies: list[str]
+    _updater: Updater
+    _batches: Batches
+    _validation: list[Iterable[Any]]
+    _global_batch: int
+    _epoch_length: int
 
     def __init__(
         self,
@@ -53,34 +65,60 @@ class Trainer:
         *,
         callbacks: Mapping[str, Callback] | Sequence[Callback] = (),
         root: StrPath | None = None,
+        fork: StrPath | None = None,
     ) -> None:
         if isinstance(config, Mapping) and "model" in config:
             raise UsageError("give the config's `model` group to the method, and the rest to the Trainer")
         self.config = config if isinstance(config, Config) else validated(Config, config or {})
-        self._writer = Writer(self.config.name or "")
-        self._ranks = self._writer.ranks
+        self._root = resolve_root(root)
+        self._fork = None if fork is None else os.fspath(fork)
+        self._ranks = current_ranks()
         self.device = choose_device(self.config.trainer.device)
         self._parallel = Parallel(self.config.trainer, self._ranks, self.device)
-        self._after_backward: list[Callable[[], None]] = []
-        self._root = resolve_root(root)
-        self._loop = LoopState()
-        record, share = lambda values: self._writer.log(values), lambda values: self._writer.log_reductions(values)
-        self._metric_log = SharedMetricLog(record, share, self._ranks) if self._parallel.kind else MetricLog(record)
+        self._precision = Precision(self.config.strategy.precision, self.device)
+        self._metric_log = MetricLog(self._record)
+        if self._parallel.kind is not None:
+            self._metric_log = SharedMetricLog(self._record, self._record_shares, self._ranks)
+
+        self.after_backward: list[Callable[[], None]] = []
         self.callbacks = CallbackDict(self.config, self)
+        self.callbacks.log_to(self._metric_log)
         if not isinstance(callbacks, Mapping):
             callbacks = {f"callback_{index}": one for index, one in enumerate(callbacks, len(self.callbacks))}
         for name, callback in callbacks.items():
             self.callbacks.add(name, callback)
         self._call = self.callbacks.call
         self._ema_snapshots = EMASnapshots(self.config.trainer, self.callbacks)
-        self._precision = Precision(self.config.strategy.precision, self.device)
         self._evaluator = Evaluator(self.callbacks, self._metric_log, self.device, self._precision, self.config.seed)
+
+        self._progress = LoopState()
+        self._claim: Claim | None = None  # The newest run, which later passes add their scores to.
         self._prepared: Method | None = None
         self._trained: Method | None = None
+        self._unchecked_metric: str | None = None
 
-    def run(self, model: Method, dataset: Any, validation: Any = None) -> None:
-        """Train up to `max_iter` on a map-style data set or on `Batches`."""
-        self._run(model, dataset, validation, None)
+    def launch_for(self, model: Method) -> Launch:
+        launch = trainer_launch(self._config_with(model), self._root, type(model).__name__, self.callbacks.watchers)
+        return dataclasses.replace(launch, fork=self._fork)
+
+    def train_in(self, claim: Claim, model: Method, dataset: Any, validation: Any) -> None:
+        self._adopt(model)
+        self._trained = model
+        self._claim = claim
+        self._metric_log.clear()
+        with ExitStack() as ending:
+            try:
+                attempt = self._set_up(claim, dataset, validation, ending)
+                self._train(attempt)
+                self._call("on_train_end", model, iteration=self.step)
+            except Exception:
+                if claim.attempt is not None and not claim.is_inherited:
+                    with suppress(OSError):
+                        claim.attempt.loop.wait_alone()  # A save in flight is announced before the last hook.
+                raise
+            finally:
+                if not claim.is_inherited:  # A child that a hook has forked is only leaving.
+                    self._call("on_app_end", model, iteration=self.step)
 
     def validate(self, model: Method, data: Any, checkpoint: StrPath | None = None) -> list[dict[str, float]]:
         """Evaluate on one or several loaders, and return each one's metrics. After `run`, the run gets them too.
@@ -93,70 +131,60 @@ class Trainer:
         """As `validate`, with `test_step` and the test hooks."""
         return self._evaluate("test", model, data, checkpoint)
 
-    def _run(self, model: Method, dataset: Any, validation: Any, writer: Writer | None) -> None:
-        """`writer` is one that is open already."""
-        self._adopt(model)
-        self._trained = model
-        self._metric_log.clear()
-        with nullcontext(writer) if writer else self._open_run() as self._writer:
-            try:
-                self._set_up(dataset, validation)
-                with self._ema_snapshots.recorded_by(self._writer):
-                    self._train()
-                self._call("on_train_end", model, iteration=self.step)
-            except Exception:
-                with suppress(OSError):
-                    self._writer.wait_after_failure()  # A save in flight is announced before the last hook.
-                raise
-            finally:
-                self._writer.listener = None
-                self._call("on_app_end", model, iteration=self.step)
-                if isinstance(batches := getattr(self, "_batches", None), Batches):
-                    batches.close()
+    # Training.
 
-    def _train(self) -> None:
-        settings, writer, log = self.config.trainer, self._writer, self._metric_log
+    def _train(self, attempt: Attempt) -> None:
+        settings = self.config.trainer
+        loop = attempt.loop
+        log = self._metric_log
         self._unchecked_metric = settings.best_metric
-        self._pick_up()
-        self._after_backward.append(self._after_first_backward)
-        for step in writer.steps(self.step if self.should_stop else settings.max_iter):  # Saves and stops in between.
+        self._pick_up(attempt)
+        self.after_backward.append(self._after_first_backward)
+        last = loop.begin_loop(loop.step if self.should_stop else settings.max_iter)
+        while loop.step < last:
+            step = loop.begin_step()
             if self._ends_epoch(step - 1):
                 self._call("on_train_epoch_begin", self.model, iteration=step)
             with log.within("training_step", TRAINING):
                 self._train_step(step)
             log.close_step()
-            self._ema_snapshots.after_step(self.model, step)
+            self._ema_snapshots.after_step(attempt, self.model, step)
             if self._ends_epoch(step):
                 log.show_epoch()
                 self._call("on_train_epoch_end", self.model, iteration=step)
                 log.close_epoch()
             if settings.validates_at(step):
-                self._validate()
+                self._validate(attempt)
             if self._ranks.size > 1:  # One rank's wish stops all.
                 self.should_stop = bool(self._ranks.highest(self.should_stop)[0])
-            if self.should_stop and not self._loop.validation_due:
+            loop.end_step()  # Saves and stop signals take effect here.
+            if self._progress.should_stop:
                 break
-        writer.ensure_saved()
+        loop.end_loop()
+        loop.ensure_saved()
 
     def _train_step(self, step: int) -> None:
-        model, call, log, updater = self.model, self._call, self._metric_log, self._updater
-        rounds, precision = self.config.trainer.grad_accum_rounds, self._precision
+        model = self.model
+        call = self._call
+        log = self._metric_log
+        updater = self._updater
+        rounds = self.config.trainer.grad_accum_rounds
         log.batch_size = self._batches.batch_size
         updater.begin(step)
         call("on_training_step_begin", model, iteration=step)
         for accum_iter in range(rounds):
-            batch = precision.cast(model, to_device(next(self._batches), self.device))
+            batch = self._precision.cast(model, to_device(next(self._batches), self.device))
             call("on_training_accum_step_begin", model, batch, iteration=step, accum_iter=accum_iter)
             splits = tuple(model.split_batch(batch))
             for index, split in enumerate(splits, 1):
-                with precision.forward_pass():
+                with self._precision.forward_pass():
                     losses, output = step_result(model.training_step(split, step), training=True)
                 for key, loss in losses.items():
                     log.log_plain(f"loss/{key}", loss, prog_bar=key == "total_loss")
                 call("on_backward_begin", model, split, output, losses, iteration=step, accum_iter=accum_iter)
                 last = accum_iter == rounds - 1 and index == len(splits)
                 updater.backward(losses["total_loss"], parts=rounds * len(splits), last=last)
-                for listener in self._after_backward:
+                for listener in self.after_backward:
                     listener()
         updater.finish_gradients()
         call("on_optimizer_step_begin", model, iteration=step)
@@ -164,82 +192,114 @@ class Trainer:
         call("on_training_step_end", model, batch, output, losses, iteration=step)
 
     def _after_first_backward(self) -> None:
-        self._after_backward = [one for one in self._after_backward if one != self._after_first_backward]
+        # A new list, since the step is going through the old one.
+        self.after_backward = [one for one in self.after_backward if one != self._after_first_backward]
         self._updater.warn_of_untrained()
 
-    def _validate(self) -> None:
+    def _ends_epoch(self, step: int) -> bool:
+        return step * self._global_batch % self._epoch_length < self._global_batch
+
+    def _pick_up(self, attempt: Attempt) -> None:
+        """Before a resumed run's first step: the validation that a stop signal cut short."""
+        loop = attempt.loop
+        if self._progress.validation_due:
+            loop.begin_loop(loop.step)  # An empty loop ends set-up, so that points belong to the restored step.
+            loop.end_loop()
+            self._validate(attempt)
+            loop.save()
+        last = self.config.trainer.max_iter
+        if attempt.resumed and loop.step >= last:
+            logger.info(f"no step is left to train: trainer.max_iter={last}, and the run is at step {loop.step}")
+
+    def _record(self, values: Mapping[str, Scalar]) -> None:
+        claim = self._claim
+        if claim is None:
+            return
+        if claim.attempt is None:
+            claim.when_begun(partial(Attempt.log, values=values))
+        else:
+            claim.attempt.log(values)  # Directly, since every step comes here.
+
+    def _record_shares(self, values: Mapping[str, Reduction]) -> None:
+        if self._claim is not None:
+            self._claim.when_begun(partial(Attempt.log_shares, values=values))
+
+    # Validation and test.
+
+    def _validate(self, attempt: Attempt) -> None:
         """A stop signal cuts validation short. It then counts as not begun, and the next attempt starts with it."""
         self._updater.warn_of_untrained()  # A callback may have unfrozen some since the first step.
-        before = copy.deepcopy((self.callbacks.state_dict(), self._metric_log.state_dict(), self.should_stop))
+        callbacks_before = copy.deepcopy(self.callbacks.state_dict())
+        metrics_before = copy.deepcopy(self._metric_log.state_dict())
+        should_stop_before = self.should_stop
         results = self._evaluator.run(
-            "validation", self.model, self._validation, self.step, lambda: self._writer.stop_requested
+            "validation", self.model, self._validation, self.step, lambda: attempt.loop.stop_requested
         )
-        self._loop.validation_due = results is None
+        self._progress.validation_due = results is None
         if results is None:
-            self.callbacks.load_state_dict(before[0])
-            self._metric_log.load_state_dict(before[1])
-            self.should_stop = before[2]
+            self.callbacks.load_state_dict(callbacks_before)
+            self._metric_log.load_state_dict(metrics_before)
+            self.should_stop = should_stop_before
         else:
             self._check_best_metric()
 
     def _check_best_metric(self) -> None:
         """Once, and only a warning: a later step may log the metric, or `milepost eval` attach it."""
-        metric, self._unchecked_metric = self._unchecked_metric, None
-        if metric is not None and metric not in (names := self._metric_log.names()):
-            alike = [name for name in names if name[:3] == metric[:3]]  # Or `val_loss` gets a training loss.
-            logger.warning(
-                f"trainer.best_metric={metric!r} has not been logged by step {self.step}. Unless it comes "
-                f"later, or from `milepost eval`, no checkpoint is the best.{suggest(metric, alike or names)}"
-            )
+        metric = self._unchecked_metric
+        self._unchecked_metric = None
+        if metric is None or metric in self._metric_log.names():
+            return
+        names = self._metric_log.names()
+        alike = [name for name in names if name[:3] == metric[:3]]  # Or `val_loss` gets a training loss.
+        logger.warning(
+            f"trainer.best_metric={metric!r} has not been logged by step {self.step}. Unless it comes "
+            f"later, or from `milepost eval`, no checkpoint is the best.{suggest(metric, alike or names)}"
+        )
 
     def _evaluate(self, stage: Stage, model: Method, data: Any, checkpoint: StrPath | None) -> list[dict[str, float]]:
         if model is not self._prepared:
-            used = getattr(model, "_metric_log", None) is not None
+            used = isinstance(model, Method) and model._metric_log is not None
             self._adopt(model)
             # Setting it up once more would reset the EMAs that another trainer made, and repeat the warm start.
             with weights_kept(model) if used else nullcontext():
                 self._init_model()
             self._metric_log.drop_step()
         loaders = self._loaders(data)
-        before = copy.deepcopy((self.callbacks.state_dict(), self.should_stop))
-        path = self._ranks.once(lambda: find_weights(checkpoint, self._root, self.config.name, self._writer))
+        callbacks_before = copy.deepcopy(self.callbacks.state_dict())
+        should_stop_before = self.should_stop
+        path = self._ranks.once(lambda: find_weights(checkpoint, self._root, self.config.name, self.attempt))
         with weights_from(path, model), self._metric_log.diverted() as points:
             results = self._evaluator.run(stage, model, loaders, self.step, lambda: False) or []
-        self.callbacks.load_state_dict(before[0])  # This pass is no part of training, and must not count for it.
-        self.should_stop = before[1]
-        if model is self._trained:
-            self._writer.attach(points, path)
+        self.callbacks.load_state_dict(callbacks_before)  # This pass is no part of training, and must not count for it.
+        self.should_stop = should_stop_before
+        if model is self._trained and self.attempt is not None:
+            self.attempt.attach_scores(points, path)
         return [{name: float(value) for name, value in result.items()} for result in results]
 
     def _loaders(self, data: Any) -> list[Iterable[Any]]:
         # Under FSDP each forward pass needs every rank, so they cannot take shares of uneven size.
         return as_loaders(data, self.config.dataloader_train.batch_size, split=self._parallel.kind == "ddp")
 
-    def _pick_up(self) -> None:
-        """Before a resumed run's first step: the validation that a stop signal cut short."""
-        if self._loop.validation_due:
-            list(self._writer.steps(self.step))  # Leaves set-up, so that points belong to the restored step.
-            self._validate()
-            self._writer.save()
-        if self._writer.resumed and self.step >= (last := self.config.trainer.max_iter):
-            logger.info(f"no step is left to train: trainer.max_iter={last}, and the run is at step {self.step}")
+    # Set-up.
 
-    def _adopt(self, model: Method) -> None:
+    def _config_with(self, model: Method) -> Config:
         if not isinstance(model, Method):
             raise UsageError(f"the Trainer takes a subclass of milepost.Method, not a {type(model).__name__}")
+        return self.config.model_copy(update={"model": model.config})
+
+    def _adopt(self, model: Method) -> None:
+        self.config = self._config_with(model)
         if self.config.trainer.deterministic:
             make_deterministic()
         self.model = model
-        self.config = self.config.model_copy(update={"model": model.config})
         model._metric_log = self._metric_log
         for callback in self.callbacks.values():
             callback.config = self.config
 
-    def _open_run(self) -> Writer:
-        return open_writer(trainer_launch(self.config, self._root, type(self.model).__name__, self.callbacks._watchers))
-
-    def _set_up(self, dataset: Any, validation: Any) -> None:
-        config, model, call = self.config, self.model, self._call
+    def _set_up(self, claim: Claim, dataset: Any, validation: Any, ending: ExitStack) -> Attempt:
+        config = self.config
+        model = self.model
+        call = self._call
         seed_all(derive_seed(config.seed))
         call("on_app_begin")
         self._init_model()
@@ -251,44 +311,40 @@ class Trainer:
         call("on_load_checkpoint_start", model)
         self._metric_log.close_step()
         state = TrainerState(config, model, self.callbacks, self._metric_log, self._updater.masters)
-        self._loop, self._writer.listener = state.loop, SaveHooks(self.callbacks, model)
-        arithmetic = {
-            "micro-batch size": config.dataloader_train.batch_size,
-            "device": self.device.type,
-            "parallelism": self._parallel.kind,
-        }
-        if not self._ranks.first:  # Set-up drew the same numbers on all ranks, and the steps must not.
-            restore_rng(branched_rng(capture_rng(), self._ranks.rank))
-        self._writer.begin(state.objects, adapt=state.adapt, arithmetic=arithmetic, strategies=self.strategies)
-        model.resume_iter = self._loop.resume_iter
+        self._progress = state.loop
+        attempt = self._begin(claim, state, ending)
+        model.resume_iter = self._progress.resume_iter
         call("on_load_checkpoint_end", model, iteration=self.step)
 
         call("on_dataloader_init_start", model, iteration=self.step)
-        self._batches = training_batches(dataset, config, self.device)
-        self._global_batch, self._epoch_length = config.global_batch, len(self._batches.dataset)
+        self._batches = ending.enter_context(closing(training_batches(dataset, config, self.device)))
+        self._global_batch = config.global_batch
+        self._epoch_length = len(self._batches.dataset)
         state.data.attach(self._batches)
         self._validation = self._loaders(validation)
-        given = self._validation[0] if len(self._validation) == 1 else self._validation or None
-        call("on_dataloader_init_end", model, self._batches, given, iteration=self.step)
+        given = self._validation[0] if len(self._validation) == 1 else self._validation
+        call("on_dataloader_init_end", model, self._batches, given if self._validation else None, iteration=self.step)
 
         for name in model.optimizer_dict:
             model.model_dict[name].train()
         warn_if_spent(model.scheduler_dict, config.trainer.max_iter)
         call("on_train_begin", model, iteration=self.step)
-        self._loop.resume_iter = model.resume_iter
+        self._progress.resume_iter = model.resume_iter
         if self.step:  # What set-up logs counts only once.
             self._metric_log.drop_step()
         else:
             self._metric_log.close_step()
             for masters in self._updater.masters.values():
                 masters.take_changes()  # A set-up hook may have loaded weights.
+        return attempt
 
     def _init_model(self) -> None:
         self._call("on_model_init_start", self.model)
         if self._parallel.kind != "fsdp":  # The whole model may not fit on one GPU.
             self.model.to(self.device)
-        if (source := self.config.trainer.warm_start) is not None and not self._writer.has_history:
-            warm_start(self.model, self._root, source)
+        has_history = self._claim is not None and self._claim.has_history
+        if self.config.trainer.warm_start is not None and not has_history:
+            warm_start(self.model, self._root, self.config.trainer.warm_start)
         self.model.grad_scaler = self._precision.scaler
         averages = average_names(self.callbacks)
         self.strategies = apply_strategies(self.model, self.config.strategy, self._precision, averages)
@@ -297,56 +353,65 @@ class Trainer:
         self._metric_log.objects = find_metric_objects(self.model, self.callbacks)
         self._prepared = self.model
 
-    def _ends_epoch(self, step: int) -> bool:
-        return step * self._global_batch % self._epoch_length < self._global_batch
+    def _begin(self, claim: Claim, state: TrainerState, ending: ExitStack) -> Attempt:
+        if not self._ranks.first:  # Set-up drew the same numbers on all ranks, and the steps must not.
+            restore_rng(branched_rng(capture_rng(), self._ranks.rank))
+        arithmetic = {
+            "micro-batch size": self.config.dataloader_train.batch_size,
+            "device": self.device.type,
+            "parallelism": self._parallel.kind,
+        }
+        hooks = ending.enter_context(closing(SaveHooks(self.callbacks, self.model)))
+        return claim.begin(
+            state.objects, adapt=state.adapt, listener=hooks, arithmetic=arithmetic, strategies=self.strategies
+        )
 
-    # What callbacks may ask and tell.
+    # What callbacks may ask and tell. `TrainerView` describes it.
+
+    @property
+    def attempt(self) -> Attempt | None:
+        return None if self._claim is None else self._claim.attempt
 
     @property
     def step(self) -> int:
-        """The step in progress, or else the last one done."""
-        return self._writer.step
+        attempt = self.attempt
+        return 0 if attempt is None else attempt.loop.step
 
     @property
     def epoch(self) -> int:
-        """The pass over the data in which the current step began, from 0."""
         return max(self.step - 1, 0) * self._global_batch // self._epoch_length
 
     @property
     def should_stop(self) -> bool:
-        """Set it to complete the run after the current step."""
-        return self._loop.should_stop
+        return self._progress.should_stop
 
     @should_stop.setter
     def should_stop(self, value: bool) -> None:
-        self._loop.should_stop = bool(value)
+        self._progress.should_stop = bool(value)
 
     @property
     def callback_metrics(self) -> dict[str, Scalar]:
-        """The latest value of every metric: a float, or a tensor while it is on a GPU."""
         return self._metric_log.latest()
 
     @property
-    def _progress_metrics(self) -> dict[str, Scalar]:
+    def progress_metrics(self) -> dict[str, Scalar]:
         return self._metric_log.on_bar()
 
     @property
-    def _checkpoint_stall(self) -> float:
-        return self._writer.stall
+    def checkpoint_stall(self) -> float:
+        attempt = self.attempt
+        return 0.0 if attempt is None else attempt.stall
 
     @property
     def updated_modules(self) -> Sequence[str]:
         return self._updater.modules
 
     def grad_norms(self) -> dict[str, Tensor]:
-        """The gradient norm of each module that this step updates. The first call of a step measures and logs them."""
         return self._updater.grad_norms()
 
     def add_artifact(self, name: str, content: bytes | StrPath) -> None:
-        """Store bytes, or a copy of the file at a path, with the current step. After `run` it does nothing."""
-        if not self._writer.closed:
-            self._writer.add_artifact(name, content)
+        if self._claim is not None and (self.attempt is None or self.attempt.is_open):
+            self._claim.add_artifact(name, content)
 
     def skip_update(self, flag: Tensor) -> None:
-        """If the 0-d `flag` is true, none of this step's optimizers moves a weight."""
         self._updater.skip(flag)

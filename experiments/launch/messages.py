@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from milepost.core.run.opening.launch import Launch
 from milepost.core.store.folder import RunFolder, resolve_root
 from milepost.core.store.plain_data.plain import ABSENT, Difference
+from milepost.core.store.plain_data.redaction import redact
 from milepost.experiments.launch.config_files import parse_value
+from milepost.observers.outlets.mirrors import ChosenMirrors
 
 
 def _script(*words: str) -> str:
@@ -21,49 +22,71 @@ def _script(*words: str) -> str:
 
 
 def _reference(root: Path, name: str) -> str:
-    return name if os.path.abspath(root) == os.path.abspath(resolve_root()) else str(root / name)
+    if os.path.abspath(root) == os.path.abspath(resolve_root()):
+        return name
+    return str(root / name)
 
 
-def resume_command(root: Path, name: str, mongo: str | None, bucket: str | None) -> str:
-    flags = [*(["-m", mongo] if mongo else []), *(["--bucket", bucket] if bucket else [])]
-    return _script(f"resume={_reference(root, name)}", *flags)
+def resume_command(root: Path, mirrors: ChosenMirrors, mongo_flag: str | None, name: str) -> str:
+    """A database that the environment names is left to it, since its address may hold a password."""
+    words = [f"resume={_reference(root, name)}"]
+    if mongo_flag:
+        words += ["-m", redact(mongo_flag)]
+    if mirrors.restorer is not None:
+        words += ["--bucket", str(mirrors.restorer.bucket)]
+    return _script(*words)
 
 
 def _typed(value: Any) -> str:
-    return value if isinstance(value, str) and parse_value(value) == value else repr(value)
+    if isinstance(value, str) and parse_value(value) == value:
+        return value
+    return repr(value)
 
 
 def fork_command(root: Path, reference: str, changes: Sequence[Difference]) -> str:
-    words = [f"{change.key}={_typed(change.new)}" for change in changes if change.new is not ABSENT]
-    removed = {
-        ".".join(change.key.split(".")[:3]) for change in changes if change.new is ABSENT and "._target_" in change.key
-    }
-    return _script(
-        f"fork={_reference(root, reference)}", "name=NEW_NAME", *words, *(f"{key}=None" for key in sorted(removed))
-    )
+    words = [f"fork={_reference(root, reference)}", "name=NEW_NAME"]
+    removed_callbacks = set()
+    for change in changes:
+        if change.new is not ABSENT:
+            words.append(f"{change.key}={_typed(change.new)}")
+        elif "._target_" in change.key:
+            removed_callbacks.add(".".join(change.key.split(".")[:3]))
+    return _script(*words, *(f"{key}=None" for key in sorted(removed_callbacks)))
 
 
-def repeated_rewind(launch: Launch) -> str:
+def repeated_rewind(name: str, rewind: str) -> str:
     return (
-        f"run {launch.name!r} was last rewound to {launch.name}@{launch.rewind}, so it stays on that branch and is not "
+        f"run {name!r} was last rewound to {name}@{rewind}, so it stays on that branch and is not "
         "rewound again. To start from there once more, fork it."
     )
 
 
-def outgrown(launch: Launch) -> str:
+def outgrown(name: str, max_iter: int, command: str | None) -> str:
     return (
-        f"run {launch.name!r} has reached trainer.max_iter={launch.config['trainer']['max_iter']} and was extended "
-        f"since, so this line changes nothing. To continue or change the run:\n  {launch.resume_command}"
+        f"run {name!r} has reached trainer.max_iter={max_iter} and was extended "
+        f"since, so this line changes nothing. To continue or change the run:\n  {command}"
     )
 
 
 def closing_words(folder: RunFolder, *, mirrored: bool, samples: bool) -> str:
     attempt = folder.attempts()[-1]
     name = shlex.quote(_reference(folder.path.parent, folder.name))
-    result = f"{attempt.result:.4g}" if isinstance(attempt.result, float) else attempt.result
-    commands = [f"milepost show {name}", f"milepost plot {name}"]
-    commands += [f"milepost sample {name} --out samples.png"] if samples else []
-    commands += [] if mirrored else ["milepost sync mongodb://localhost/sacred    # or launch with -m; for Omniboard"]
-    place = folder.path.relative_to(Path.cwd()) if folder.path.is_relative_to(Path.cwd()) else folder.path
-    lines = [f"Run {folder.name!r} is complete at step {attempt.step}.", f"  result: {result}", f"  folder: {place}"]
-    return "\n".join([*lines, "Next:", *(f"  {command}" for command in commands)])
+    result = attempt.result
+    if isinstance(result, float):
+        result = f"{result:.4g}"
+    place = folder.path
+    if place.is_relative_to(Path.cwd()):
+        place = place.relative_to(Path.cwd())
+    lines = [
+        f"Run {folder.name!r} is complete at step {attempt.step}.",
+        f"  result: {result}",
+        f"  folder: {place}",
+        "Next:",
+        f"  milepost show {name}",
+        f"  milepost plot {name}",
+    ]
+    if samples:
+        lines.append(f"  milepost sample {name} --out samples.png")
+    if not mirrored:
+        lines.append("  milepost sync mongodb://localhost/sacred    # or launch with -m; for Omniboard")
+    return "\n".join(lines)

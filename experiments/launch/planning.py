@@ -28,7 +28,7 @@ from milepost.experiments.launch.config_layers import (
 from milepost.experiments.launch.request import Request, parse_request, restore_request
 from milepost.experiments.launch.stored_secrets import require_secrets, with_secrets
 from milepost.experiments.launch.trust import check_targets
-from milepost.observers.outlets.bucket.restore import Restorer
+from milepost.observers.outlets.mirrors import NO_MIRRORS, ChosenMirrors
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Plan:
     request: Request
     config: Config
     layers: Sequence[Layer] = ()
-    restorer: Restorer | None = None  # If the launch has a bucket.
+    mirrors: ChosenMirrors = NO_MIRRORS
 
     def with_values(self, values: Mapping[str, Any]) -> "Plan":
         config = typed_config(type(self.config), merge(self.config.model_dump(), values), self.layers)
@@ -64,7 +64,7 @@ def make_plan(
     names: Sequence[str],
     updates: Mapping[str, Any],
     complete: Callable[[dict[str, Any], Request], dict[str, Any]],
-    restorer: Restorer | None = None,
+    mirrors: ChosenMirrors,
 ) -> Plan:
     """The stored config or else the script's defaults; then named configs, files and `updates`, in that order."""
     last = Layer("the command line", nested(dict(updates), "the command line"))
@@ -79,8 +79,8 @@ def make_plan(
             named.append(Layer(f"the named config {name}", values, is_preset=True))
     layers = [*named, *files, last]
     given = stack(layers)
-    if restorer is not None:
-        restore_request(restorer, root, given)
+    if mirrors.restorer is not None:
+        restore_request(mirrors.restorer, root, given)
     with concerning(*REQUESTS):
         request = parse_request(root, given)
     given = {key: value for key, value in given.items() if key not in REQUESTS}
@@ -105,7 +105,7 @@ def make_plan(
     for layer in (*files, last):
         check_own_groups(layer.values, declared, layer.source)
     check_removals(layers, defaults, request.stored)
-    return Plan(request, typed_config(schema, complete(values, request), layers), layers, restorer)
+    return Plan(request, typed_config(schema, complete(values, request), layers), layers, mirrors)
 
 
 def _defaults(experiment: Experiment, fixed: dict[str, Any]) -> dict[str, Any]:

@@ -1,21 +1,25 @@
 """Trying a config on a model that is thrown away, to refuse early what only a model can show to be wrong."""
 
-import io
-from collections.abc import Callable
-from contextlib import redirect_stderr
+import dataclasses
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from milepost.core.notices import silenced
 from milepost.core.ranks.group import alone, place
 from milepost.core.rng import private_rng
 from milepost.core.run.batches.batches import Batches
-from milepost.core.run.writer import Writer
-from milepost.core.store.plain_data.plain import flatten
+from milepost.core.run.opening.claim import claim
+from milepost.core.store.callback_names import BUILT_IN_CALLBACKS
+from milepost.core.store.plain_data.plain import flatten, to_plain
 from milepost.core.training.callbacks.early_stopping import EarlyStopping
+from milepost.core.training.config import Config
 from milepost.core.training.devices import choose_device
 from milepost.core.training.hooks.callback_dict import CallbackDict
+from milepost.core.training.hooks.callback_specs import TARGET
 from milepost.core.training.method import Method
-from milepost.core.training.trainer import Trainer
+from milepost.core.training.trainer import BaseTrainer
 from milepost.experiments.launch.planning import Plan
+from milepost.observers.outlets.mirrors import NO_MIRRORS
 from milepost.observers.samples import SampleQualityCallback
 
 
@@ -26,44 +30,57 @@ def doubtful_monitors(plan: Plan) -> list[str]:
     given = {key for layer in plan.layers if not layer.is_preset for key in flatten(layer.values)}
     if not any(key.endswith(".monitor") for key in given):
         return []
-    callbacks = CallbackDict(plan.config)
-    if not all(map(_is_ours, callbacks.values())):
+    if not all(map(_is_built_in, plan.config.trainer.callbacks.values())):
         return []  # Any other callback might log the metric.
     return [
         name
-        for name, one in callbacks.items()
+        for name, one in CallbackDict(plan.config).items()
         if isinstance(one, EarlyStopping) and one.monitor.lower().startswith(("val", "eval"))
     ]
 
 
 def rehearse(plan: Plan, build: Callable[[Any], Method], dataset: Any, validation: Any) -> None:
     """Set a run up, and take it through one step and one validation if a monitor is in doubt. Nothing is recorded."""
-    config, monitors = plan.config, doubtful_monitors(plan)
-    choose_device(config.trainer.device)
+    choose_device(plan.config.trainer.device)
+    config = _rehearsed_config(plan.config, doubtful_monitors(plan))
+    if isinstance(dataset, Batches):
+        dataset = dataset.dataset  # Its position belongs to the run.
+    with alone(), private_rng(), silenced():  # The run itself will say it all again.
+        trainer = BaseTrainer(config, root=plan.request.root)
+        model = build(config.model)
+        with claim(dataclasses.replace(trainer.launch_for(model), recorded=False), NO_MIRRORS) as claimed:
+            trainer.train_in(claimed, model, dataset, validation)
+
+
+def _rehearsed_config(config: Config, monitors: list[str]) -> Config:
+    entries = config.trainer.callbacks
     callbacks = CallbackDict(config)
-    scores = any(str(config.trainer.callbacks[name]["monitor"]).lower().startswith("eval") for name in monitors)
+    needs_scores = any(str(entries[name]["monitor"]).lower().startswith("eval") for name in monitors)
 
     def takes_part(name: str) -> bool:
         """Watchers would speak and upload, and a user's callback may do anything."""
-        one = callbacks[name]
-        if isinstance(one, EarlyStopping):
+        callback = callbacks[name]
+        if isinstance(callback, EarlyStopping):
             return name in monitors
-        return scores if isinstance(one, SampleQualityCallback) else one.steers and _is_ours(one)
+        if isinstance(callback, SampleQualityCallback):
+            return needs_scores
+        return callback.steers and _is_built_in(entries[name])
 
-    entries = {name: entry for name, entry in config.trainer.callbacks.items() if takes_part(name)}
-    changes = {"callbacks": entries, "max_iter": int(bool(monitors)), "validation_iter": 1}
+    changes: dict[str, Any] = {
+        "callbacks": {name: entry for name, entry in entries.items() if takes_part(name)},
+        "max_iter": 1,
+        "validation_iter": 1,
+    }
     if not monitors:
+        changes["max_iter"] = 0
         changes["deterministic"] = False  # A step must keep it, since cuBLAS is set up once, at its first use.
         changes["device"] = "cpu"  # The whole model may not fit on one GPU.
-    if not all(map(_is_ours, callbacks.values())):
+    if not all(map(_is_built_in, entries.values())):
         changes["ema_snapshot_iter"] = None  # One that is left out may be the power EMA.
     trainer = config.trainer.model_copy(update=changes)
     data = config.dataloader_train.model_copy(update={"num_workers": 0})
-    config = config.model_copy(update={"trainer": trainer, "dataloader_train": data})
-    dataset = dataset.dataset if isinstance(dataset, Batches) else dataset  # Its position belongs to the run.
-    with alone(), private_rng(), redirect_stderr(io.StringIO()), Writer("rehearsal") as writer:
-        Trainer(config, root=plan.request.root)._run(build(config.model), dataset, validation, writer)
+    return config.model_copy(update={"trainer": trainer, "dataloader_train": data})
 
 
-def _is_ours(callback: object) -> bool:
-    return type(callback).__module__.startswith("milepost.")
+def _is_built_in(entry: Mapping[str, Any]) -> bool:
+    return to_plain(entry[TARGET], "the config") in BUILT_IN_CALLBACKS

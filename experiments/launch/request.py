@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from milepost.core.errors import UsageError, concerning
+from milepost.core.run.launch import Replay
 from milepost.core.store import lineage
 from milepost.core.store.checkpoints.checkpoint_file import is_checkpoint_path
 from milepost.core.store.folder import RunFolder, find_run
@@ -17,12 +18,6 @@ from milepost.experiments.launch.config_files import REQUESTS
 from milepost.experiments.launch.config_layers import merge
 from milepost.observers.outlets.bucket.download import EVERYTHING
 from milepost.observers.outlets.bucket.restore import Restorer
-
-
-class Replay(NamedTuple):
-    folder: RunFolder
-    first: int
-    end: Position
 
 
 @dataclass(frozen=True)

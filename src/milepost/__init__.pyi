@@ -18,13 +18,13 @@ from .core.training.config import MethodConfig as MethodConfig
 from .core.training.hooks.callback import Callback as Callback
 from .core.training.hooks.callback_dict import CallbackDict as CallbackDict
 from .core.training.method import Method as Method
-from .core.training.trainer import Trainer as Trainer
 from .experiments.launch.experiment import Experiment as Experiment
 from .observers.gpu_stats import GPUStatsCallback as GPUStatsCallback
 from .observers.layer_probe import LayerNormsProbe as LayerNormsProbe
 from .observers.outlets.forwarding.callbacks import TensorBoardCallback as TensorBoardCallback
 from .observers.outlets.forwarding.callbacks import WandbCallback as WandbCallback
 from .observers.outlets.sacred.tracking import track as track
+from .observers.outlets.trainer import Trainer as Trainer
 from .observers.param_count import ParamCountCallback as ParamCountCallback
 from .observers.profiler import TrainProfilerCallback as TrainProfilerCallback
 from .observers.progress import ProgressCallback as ProgressCallback

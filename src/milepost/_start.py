@@ -1,7 +1,6 @@
 """`milepost.start`: the way in for a loop of one's own."""
 
 import os
-import shlex
 import sys
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
@@ -18,7 +17,7 @@ from milepost.core.store.files import StrPath
 from milepost.core.store.folder import resolve_root
 from milepost.core.store.plain_data.plain import config_to_plain
 from milepost.core.store.records import Retention
-from milepost.core.store.references import LATEST, parse_reference
+from milepost.core.store.references import parse_reference
 from milepost.core.training.config import Count, PositiveFloat, PositiveInt, Section
 from milepost.core.training.config_checks import validated
 from milepost.observers.outlets.mirrors import choose_mirrors

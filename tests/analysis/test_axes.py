@@ -20,7 +20,7 @@ def train(root, name, last, *, crash_at=None, batch=4, **options):
     with suppress(Crash), milepost.start(name, {"batch_size": batch}, root=root, save_every=4, **options) as writer:
         for step in writer.steps(last):
             time.sleep(0.003)
-            writer.log({"m": step + writer._writer.number / 10})
+            writer.log({"m": step + writer._attempt.view.number / 10})
             if step % 3 == 0:
                 writer.log({"rare": step})
             if step == crash_at:
@@ -84,7 +84,7 @@ def test_a_score_attached_later_lies_at_the_time_of_its_step(tmp_path):
 def test_points_with_a_count_of_their_own_are_timed_by_when_they_were_logged(tmp_path):
     with milepost.start("a", root=tmp_path) as writer:
         for step in writer.steps(2):
-            writer._writer.log_at("epoch", 0.5, 100 * step)
+            writer._attempt.log_at("epoch", 0.5, 100 * step)
     run = milepost.open(tmp_path)["a"]
     curve = run.curve("epoch", "time")
     np.testing.assert_allclose(curve.x, curve.times - run.attempts[0].started)
@@ -95,7 +95,7 @@ def test_a_live_run_has_its_axes(tmp_path):
         run = milepost.open(tmp_path)["a"]
         for step in writer.steps(3):
             writer.log({"m": step})
-            writer._writer.flush()
+            writer._attempt.view.flush()
             assert run.curve("m", "images").x[-1] == 3 * step
             assert run.curve("m", "time").x[-1] == run.curve("m").times[-1] - run.attempts[0].started
 

@@ -18,7 +18,7 @@ from tests.support.own_loop import train
 
 
 def annotate(run, step, state):
-    run._writer.log_at("drawn/elsewhere", step / 3, 100 - step)
+    run._attempt.log_at("drawn/elsewhere", step / 3, 100 - step)
     run.add_artifact(f"../note {step}.txt", f"step {step}".encode())
 
 

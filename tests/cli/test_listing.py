@@ -113,7 +113,7 @@ def test_ls_has_the_step_of_a_live_run_wherever_its_journal_is_torn(cli, tmp_pat
             run.log({"loss": 1.0})
             if step in (2, 30, 39):
                 run.log({"late": 1.0} if step > 2 else {"early": 1.0})
-            run._writer.flush()
+            run._attempt.view.flush()
             assert listed() == step
             if step == 40:
                 journal = tmp_path / "runs/a/attempts/0001/journal.open"

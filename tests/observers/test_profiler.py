@@ -20,7 +20,7 @@ def profile(trainer):
             now += 2
             callback.on_backward_begin(model, None, None, None, step)
             now += 4
-            for call in trainer._after_backward if trainer else ():
+            for call in trainer.after_backward if trainer else ():
                 call()
         callback.on_optimizer_step_begin(model, step)
         now += 3
@@ -31,12 +31,12 @@ def profile(trainer):
             now += 1000
         if trainer and step <= 2:
             now += 10 * step
-            trainer._checkpoint_stall += 10 * step
+            trainer.checkpoint_stall += 10 * step
     return points
 
 
 def test_a_step_is_split_into_its_phases_without_validation():
-    assert profile(SimpleNamespace(device="cpu", _checkpoint_stall=0.0, _after_backward=[])) == {
+    assert profile(SimpleNamespace(device="cpu", checkpoint_stall=0.0, after_backward=[])) == {
         "profiler/data": [2, 2],
         "profiler/forward": [4, 4],
         "profiler/backward": [8, 8],

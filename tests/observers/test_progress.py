@@ -15,7 +15,7 @@ def run(metrics, steps):
     """Steps of half a second each, out of 105."""
     callback = ProgressCallback()
     callback.config = SimpleNamespace(trainer=SimpleNamespace(max_iter=105, logging_iter=2))
-    callback.trainer, callback._clock = SimpleNamespace(_progress_metrics=metrics), lambda: 0.0
+    callback.trainer, callback._clock = SimpleNamespace(progress_metrics=metrics), lambda: 0.0
     callback.on_train_begin(None, iteration=steps[0] - 1)
     for step in steps:
         callback._clock = lambda step=step: (step - steps[0] + 1) / 2

@@ -29,7 +29,7 @@ class KillAtCommit(milepost.Callback):
     steers = False
 
     def on_training_step_begin(self, model, iteration=0):
-        while iteration == 5 and not list(self.trainer._writer.path.glob("checkpoints/step-00000004-*")):
+        while iteration == 5 and not list(self.trainer.attempt.view.folder.path.glob("checkpoints/step-00000004-*")):
             time.sleep(0.001)
         if iteration == 5:
             os.kill(os.getpid(), signal.SIGKILL)

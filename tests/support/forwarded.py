@@ -18,7 +18,7 @@ class Pictures(milepost.Callback):
     steers = False
 
     def on_training_step_end(self, model, data_batch, output_batch, loss_dict, iteration=0):
-        self.log("attempt", self.trainer._writer.attempt.number)
+        self.log("attempt", self.trainer.attempt.view.number)
         if iteration in (3, 6, 9):
             png = grid_png(torch.full((1, 1, 4, 4), iteration / 10), torch.zeros(1))
             self.trainer.add_artifact(f"samples_{iteration:08d}.png", png)
@@ -34,9 +34,9 @@ class Last(milepost.Callback):
 
     def on_train_end(self, model, iteration=0):
         if self.lingers:
-            wait_until(lambda: list(self.trainer._writer.path.glob(".tensorboard-*.lock")))
+            wait_until(lambda: list(self.trainer.attempt.view.folder.path.glob(".tensorboard-*.lock")))
             time.sleep(1.5)
-        self.trainer._writer.log({"last": self.trainer._writer.attempt.number})
+        self.trainer.attempt.log({"last": self.trainer.attempt.view.number})
 
 
 class Blow(milepost.Callback):
@@ -50,7 +50,7 @@ class Blow(milepost.Callback):
     def on_training_step_begin(self, model, iteration=0):
         if iteration != self.at:
             return
-        self.trainer._writer.wait()
+        self.trainer.attempt.wait()
         wait_until(lambda: len(list(Path().glob("runs/a/wandb/offline-*/files/requirements.txt"))) >= self.logs)
         if self.theirs:
             for child in psutil.Process().children(recursive=True):

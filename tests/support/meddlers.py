@@ -50,8 +50,8 @@ class Signal(milepost.Callback):
             and _first_time(f"signal-{iteration}")
         ):
             # So that the test knows which checkpoint the next attempt finds. `wait` would need every rank.
-            self.trainer._writer.wait_after_failure()
-            self.trainer._writer.flush()
+            self.trainer.attempt.loop.wait_alone()
+            self.trainer.attempt.view.flush()
             os.kill(os.getpid(), signal.Signals[self.name])
 
 
@@ -75,7 +75,7 @@ class Pause(milepost.Callback):
 
     def on_training_step_begin(self, model, iteration=0):
         if iteration == self.step:
-            self.trainer._writer.wait()
+            self.trainer.attempt.wait()
             print("paused")
             wait_until(Path("go").exists)
 

@@ -15,6 +15,10 @@ import numpy as np
 import torch
 
 import milepost
+from milepost.core.run.active_run import ActiveRun
+from milepost.core.run.launch import Launch
+from milepost.core.run.opening.claim import claim
+from milepost.observers.outlets.mirrors import NO_MIRRORS
 
 SCRIPT = "tests/support/own_loop.py"
 
@@ -62,6 +66,12 @@ def train(name="a", last=12, lr=0.01, workers=0, schedule=step_decay, during=Non
             run.log({"late": step})
         run.log({"final": torch.rand(())})
     return milepost.open(run.path.parent)[run.name]
+
+
+def open_launch(state=None, config=None, root=Path("runs"), **fields):
+    """As `start("a")`, with what only a `Launch` can say: a clock, or a config exactly as it is to be stored."""
+    attempt = claim(Launch("a", root, config or {}, "run", **fields), NO_MIRRORS).begin(state or {})
+    return ActiveRun(attempt, root / "a")
 
 
 def die():

@@ -9,11 +9,11 @@ import torch.distributed as dist
 
 import milepost
 from milepost.core.errors import UsageError
-from milepost.core.run.recording import points
+from milepost.core.run.recording import pooling
 
 rank = int(os.environ["RANK"])
-points.FLUSH_SECONDS = float("inf")  # As if every step were quick, so that the clock never sends the points.
-points.SALVAGE_SECONDS = 60
+pooling.FLUSH_SECONDS = float("inf")  # As if every step were quick, so that the clock never sends the points.
+pooling.SALVAGE_SECONDS = 60
 own = torch.Generator()
 
 with milepost.start("saves", state={"own": own}) as run:
@@ -44,7 +44,7 @@ with pytest.raises(ZeroDivisionError), milepost.start("fails") as run:
     for step in run.steps(4):
         run.log({"x": 1 / (3 - step) + rank})
 
-points.SALVAGE_SECONDS = 0
+pooling.SALVAGE_SECONDS = 0
 with pytest.raises(ZeroDivisionError), milepost.start("fails-alone") as run:
     for _ in run.steps(4):
         run.log({"x": rank})

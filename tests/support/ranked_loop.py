@@ -11,11 +11,11 @@ from torch.distributed.fsdp import fully_shard
 
 import milepost
 from milepost.core.rng import seed_all
-from milepost.core.run.recording import points
+from milepost.core.run.recording import pooling
 from tests.support.toys import regression_data
 
 name, kind, *kill = sys.argv[1:]
-points.SALVAGE_SECONDS = 0  # A killed rank hands nothing in.
+pooling.SALVAGE_SECONDS = 0  # A killed rank hands nothing in.
 dist.init_process_group("gloo")
 rank = dist.get_rank()
 torch.manual_seed(0)

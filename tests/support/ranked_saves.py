@@ -6,11 +6,11 @@ import sys
 import torch.distributed as dist
 
 import milepost
-from milepost.core.run.recording import points
+from milepost.core.run.recording import pooling
 from tests.support.own_loop import die, die_at_call
 
 [moment] = sys.argv[1:]
-points.FLUSH_SECONDS = float("inf")  # As if every step were quick, so that the clock never sends the points.
+pooling.FLUSH_SECONDS = float("inf")  # As if every step were quick, so that the clock never sends the points.
 with milepost.start("a", keep_last=1, keep_first=False) as run:
     for step in run.steps(3):
         if step == 2:

@@ -9,14 +9,14 @@ import torch
 from torch import nn
 
 import milepost
-from milepost.core.run.recording import points
+from milepost.core.run.recording import pooling
 from tests.support.meddlers import Signal
 from tests.support.toys import regression_data
 
 RANK = int(os.environ.get("RANK", 0))
 name, options = sys.argv[1], {key: json.loads(value) for key, value in (word.split("=") for word in sys.argv[2:])}
 noisy = options.pop("noisy", False)
-points.SALVAGE_SECONDS = 0  # A killed rank hands nothing in.
+pooling.SALVAGE_SECONDS = 0  # A killed rank hands nothing in.
 
 
 class Toy(milepost.Method):

@@ -25,7 +25,6 @@ from milepost.core.run.saving.run_state import Adapter, RunState
 from milepost.core.run.saving.saved_checkpoints import SaveListener
 from milepost.core.run.signals import StopSignals
 from milepost.core.store.files import StrPath
-from milepost.core.store.folder import RunFolder
 
 
 def claim(launch: Launch, mirrors: Mirrors) -> "Claim":
@@ -69,6 +68,7 @@ class Claim:
         self.name = holdings.name
         self.launch = holdings.launch
         self.ranks = holdings.ranks
+        self.resume_command = holdings.resume_command
         self.folder = None if purpose is None else purpose.folder  # None if nothing is recorded or replayed.
         self.has_history = purpose is not None and purpose.has_history  # Whether `begin` will restore a checkpoint.
         self.attempt: Attempt | None = None

@@ -91,8 +91,11 @@ class RecordedRun:
 
     def _help_to_reach(self) -> None:
         """Each `once` here meets one on the first rank: that of a job, or else the one that ends with its hold."""
-        for source, position, target in iter(lambda: self._ranks.once(lambda: None), None):
-            assert self._launch.reach is not None
+        while True:
+            job: tuple[Path, Position, Path] | None = self._ranks.once(lambda: None)
+            if job is None or self._launch.reach is None:
+                return
+            source, position, target = job
             self._launch.reach(RunFolder(source), position, target)
 
     def _describe_attempt(self, held: HeldRun, holdings: Holdings, set_up: SetUp) -> AttemptFiles:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from milepost.core.notices import logger
 from milepost.core.ranks.group import Ranks
+from milepost.core.run.recording.recorder import Recorder
 from milepost.core.run.recording.reduction import Reduction, merged
 from milepost.core.run.recording.values import Scalar, start_transfer
-from milepost.core.run.recording.recorder import Recorder
 from milepost.core.store.journal.journal_writer import FLUSH_SECONDS
 from milepost.core.store.names import check_metric_name
 

@@ -1,13 +1,17 @@
 """The base class of callbacks: every hook, in the order it fires, and what may be logged in it."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, TypeVar
 
+import torch
+
+from milepost.core.run.attempt import Attempt
+from milepost.core.run.recording.values import Scalar
+from milepost.core.store.files import StrPath
+from milepost.core.training.config import Config
+from milepost.core.training.method import Method
 from milepost.core.training.metrics.levels import EPOCH, EVALUATION, NOTHING, SETUP, TRAINING, Level
 from milepost.core.training.metrics.logs import Logs
-
-if TYPE_CHECKING:
-    from milepost.core.training.trainer import Trainer
 
 _Hook = TypeVar("_Hook", bound=Callable[..., None])
 
@@ -22,6 +26,56 @@ def _logs(level: Level) -> Callable[[_Hook], _Hook]:
     return declare
 
 
+class TrainerView(Protocol):
+    """What a callback may ask of its trainer, and tell it."""
+
+    model: Method
+    config: Config
+    device: torch.device
+    should_stop: bool  # Set it to complete the run after the current step.
+    after_backward: list[Callable[[], None]]  # Called after each backward pass, for which FastGen has no hook.
+
+    @property
+    def callbacks(self) -> Mapping[str, "Callback"]: ...
+
+    @property
+    def attempt(self) -> Attempt | None:
+        """None until the state has been restored."""
+
+    @property
+    def step(self) -> int:
+        """The step in progress, or else the last one done."""
+
+    @property
+    def epoch(self) -> int:
+        """The pass over the data in which the current step began, from 0."""
+
+    @property
+    def callback_metrics(self) -> dict[str, Scalar]:
+        """The latest value of every metric: a float, or a tensor while it is on a GPU."""
+
+    @property
+    def progress_metrics(self) -> dict[str, Scalar]:
+        """Those of `callback_metrics` that were logged with `prog_bar`."""
+
+    @property
+    def checkpoint_stall(self) -> float:
+        """The seconds that training has waited for saves."""
+
+    @property
+    def updated_modules(self) -> Sequence[str]:
+        """The modules whose optimizers step in this step."""
+
+    def grad_norms(self) -> dict[str, torch.Tensor]:
+        """The gradient norm of each module that this step updates. The first call of a step measures and logs them."""
+
+    def add_artifact(self, name: str, content: bytes | StrPath) -> None:
+        """Store bytes, or a copy of the file at a path, with the current step. After `run` it does nothing."""
+
+    def skip_update(self, flag: torch.Tensor) -> None:
+        """If the 0-d `flag` is true, none of this step's optimizers moves a weight."""
+
+
 class Callback(Logs):
     """Override the hooks you need. Their names and keywords are those of NVIDIA FastGen.
 
@@ -31,8 +85,11 @@ class Callback(Logs):
 
     steers: bool = True
     _first_rank_only = False  # True of those that would do the same on every rank, such as printing.
+    # Guarding the random generators from a watcher costs 0.1 ms a hook. A class that sets this vouches that its own
+    # hooks leave them as they are; those that a subclass defines are still guarded.
+    _keeps_generators = False
     config: Any = None
-    trainer: "Trainer | None" = None
+    trainer: TrainerView | None = None
 
     @_logs(SETUP)
     def on_app_begin(self) -> None:

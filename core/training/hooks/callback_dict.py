@@ -3,35 +3,35 @@
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from functools import partialmethod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from milepost.core.errors import MilepostError, StateError, UsageError
+from milepost.core.errors import StateError, UsageError, WriteError
 from milepost.core.notices import EVERY_RANK, logger
 from milepost.core.ranks.group import place
 from milepost.core.rng import private_rng
-from milepost.core.training.hooks.callback import HOOK_LEVELS, Callback
+from milepost.core.run.recording.values import NotScalarError
+from milepost.core.training.hooks.callback import HOOK_LEVELS, Callback, TrainerView
 from milepost.core.training.hooks.callback_specs import check_hooks, parse_spec
-
-if TYPE_CHECKING:
-    from milepost.core.training.trainer import Trainer
+from milepost.core.training.metrics.levels import SETUP
+from milepost.core.training.metrics.metric_log import MetricLog
 
 
 class CallbackDict(Mapping[str, Callback]):
     """Builds the callbacks of `config.trainer.callbacks`, and has each hook as a method that calls them all."""
 
-    def __init__(self, config: Any, trainer: "Trainer | None" = None) -> None:
-        self._config, self._trainer = config, trainer
-        self._metric_log = getattr(trainer, "_metric_log", None)
+    def __init__(self, config: Any, trainer: TrainerView | None = None) -> None:
+        self.outlives_watchers = False  # Whether training goes on after an exception in a callback that only watches.
+        self._config = config
+        self._trainer = trainer
+        self._metric_log: MetricLog | None = None
         self._callbacks: dict[str, Callback] = {}
         self._hooks: dict[str, list[Callable[..., None]]] = {hook: [] for hook in HOOK_LEVELS}
         self._failed: set[str] = set()
-        self._tolerant = self._metric_log is not None  # Whether training outlives a watching callback's exception.
-        entries = _member(_member(config, "trainer"), "callbacks") or {}
-        if isinstance(entries, list | tuple):
-            entries = {f"callback_{index}": entry for index, entry in enumerate(entries)}
-        for name, entry in (entries if isinstance(entries, Mapping) else vars(entries)).items():
-            if entry is not None:
-                self.add(name, entry if isinstance(entry, Callback) else _build(name, entry))
+        for name, entry in _entries(config).items():
+            if isinstance(entry, Callback):
+                self.add(name, entry)
+            elif entry is not None:
+                self.add(name, _build(name, entry))
 
     def __getitem__(self, name: str) -> Callback:
         return self._callbacks[name]
@@ -43,9 +43,16 @@ class CallbackDict(Mapping[str, Callback]):
         return len(self._callbacks)
 
     @property
-    def _watchers(self) -> list[str]:
+    def watchers(self) -> list[str]:
         """The names of those that do not steer, and so may come and go on resume."""
         return [name for name, callback in self.items() if not callback.steers]
+
+    def log_to(self, metric_log: MetricLog) -> None:
+        """For our own trainer. Under any other, `self.log` does nothing, and every exception is raised."""
+        self._metric_log = metric_log
+        self.outlives_watchers = True
+        for callback in self.values():
+            callback._metric_log = metric_log
 
     def add(self, name: str, callback: Callback) -> None:
         if not isinstance(callback, Callback):
@@ -53,34 +60,48 @@ class CallbackDict(Mapping[str, Callback]):
         if name in self._callbacks:
             raise UsageError(f"two callbacks are called {name!r}")
         check_hooks(type(callback))
-        callback.config, callback.trainer, callback._metric_log = self._config, self._trainer, self._metric_log
+        callback.config = self._config
+        callback.trainer = self._trainer
+        callback._metric_log = self._metric_log
         self._callbacks[name] = callback
         if callback._first_rank_only and place()[0]:
             return
         for hook, methods in self._hooks.items():
+            author = _author_of(callback, hook)
+            if author is Callback:  # The base class's hooks are empty, and not worth a call.
+                continue
             method = getattr(callback, hook)
-            if getattr(method, "__func__", None) is not getattr(Callback, hook):
-                methods.append(method if callback.steers else self._harmless(name, method))
+            if not callback.steers:
+                method = self._harmless(name, hook, method, vars(author).get("_keeps_generators", False))
+            methods.append(method)
 
     def call(self, hook: str, /, *arguments: Any, **keywords: Any) -> None:
-        if methods := self._hooks[hook]:
-            if (log := self._metric_log) is None:
-                for method in methods:
-                    method(*arguments, **keywords)
-                return
-            outer = log.place, log.level
-            log.place, log.level = hook, HOOK_LEVELS[hook]
-            try:
-                for method in methods:
-                    method(*arguments, **keywords)
-            finally:
-                log.place, log.level = outer
+        methods = self._hooks[hook]
+        if not methods:
+            return
+        log = self._metric_log
+        if log is None:
+            for method in methods:
+                method(*arguments, **keywords)
+            return
+        # As `log.within` would, without the object that every hook of every step would pay for.
+        outer_place = log.place
+        outer_level = log.level
+        log.place = hook
+        log.level = HOOK_LEVELS[hook]
+        try:
+            for method in methods:
+                method(*arguments, **keywords)
+        finally:
+            log.place = outer_place
+            log.level = outer_level
 
     def state_dict(self) -> dict[str, Any]:
         return {name: callback.state_dict() for name, callback in self.items()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        if missing := [name for name, callback in self.items() if callback.steers and name not in state_dict]:
+        missing = [name for name, callback in self.items() if callback.steers and name not in state_dict]
+        if missing:
             raise StateError(f"the saved state has nothing for the callback {', '.join(map(repr, missing))}")
         for name in {**state_dict, **self}:
             if name not in self:
@@ -90,21 +111,21 @@ class CallbackDict(Mapping[str, Callback]):
             else:
                 self[name].load_state_dict(state_dict[name])
 
-    def _harmless(self, name: str, method: Callable[..., None]) -> Callable[..., None]:
+    def _harmless(
+        self, name: str, hook: str, method: Callable[..., None], keeps_generators: bool
+    ) -> Callable[..., None]:
         """A watching callback's hook, kept from moving the random generators and from ending the run."""
-        # Guarding the generators takes about 0.1 ms, which our own callbacks need not cost.
-        ours = str(getattr(method, "__module__", "")).startswith("milepost.")
 
         def call(*arguments: Any, **keywords: Any) -> None:
             if name in self._failed:
                 return
             try:
-                if ours:
+                if keeps_generators:
                     return method(*arguments, **keywords)
                 with private_rng():
                     return method(*arguments, **keywords)
             except Exception as error:
-                if isinstance(error, MilepostError | Warning) or not self._tolerant:
+                if not self.outlives_watchers or _ends_the_run(error, hook):
                     raise
                 self._failed.add(name)
                 logger.warning(
@@ -120,8 +141,33 @@ for _hook in HOOK_LEVELS:
     setattr(CallbackDict, _hook, partialmethod(CallbackDict.call, _hook))
 
 
+def _author_of(callback: Callback, hook: str) -> Any:
+    """The class that defines this hook, or the callback itself if the hook was assigned to it."""
+    return next(one for one in (callback, *type(callback).__mro__) if hook in vars(one))
+
+
+def _ends_the_run(error: Exception, hook: str) -> bool:
+    """Which of a watcher's exceptions are more than its own trouble."""
+    if isinstance(error, WriteError | Warning):  # The run folder has failed, or the user has made warnings errors.
+        return True
+    # A setting that is refused before the first step costs nothing, and would be missed for days otherwise.
+    return HOOK_LEVELS[hook] is SETUP and isinstance(error, UsageError) and not isinstance(error, NotScalarError)
+
+
+def _entries(config: Any) -> Mapping[str, Any]:
+    """By name. Outside our trainer, the config may be dicts or namespaces, and may lack callbacks or list them."""
+    entries = _member(_member(config, "trainer"), "callbacks") or {}
+    if isinstance(entries, list | tuple):
+        return {f"callback_{index}": entry for index, entry in enumerate(entries)}
+    if isinstance(entries, Mapping):
+        return entries
+    return vars(entries)
+
+
 def _member(holder: Any, name: str) -> Any:
-    return holder.get(name) if isinstance(holder, Mapping) else getattr(holder, name, None)
+    if isinstance(holder, Mapping):
+        return holder.get(name)
+    return getattr(holder, name, None)
 
 
 def _build(name: str, entry: Any) -> Callback:

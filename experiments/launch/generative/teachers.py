@@ -12,7 +12,8 @@ import xxhash
 from milepost.core.checkpoint.weights import is_ours, read_weights
 from milepost.core.errors import MilepostError, UsageError, concerning
 from milepost.core.notices import logger
-from milepost.core.run.opening.launch import RunIsLiveError, is_under
+from milepost.core.run.opening.held_run import RunIsLiveError
+from milepost.core.run.opening.resuming import is_under
 from milepost.core.store.checkpoints.checkpoint_digest import checkpoint_digest
 from milepost.core.store.checkpoints.checkpoint_file import read_meta
 from milepost.core.store.folder import RunFolder

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from milepost.core.errors import require_extra
 from milepost.core.notices import logger
-from milepost.core.run.run_writer import RunWriter
+from milepost.core.run.attempt_files import AttemptView
 from milepost.core.training.hooks.callback import Callback
 from milepost.observers.outlets.forwarding import process
 from milepost.observers.outlets.forwarding.feed import Row
@@ -24,6 +24,7 @@ class _Forwarding(Callback):
     """With a trainer, a process of its own forwards the branch. Called by hand, it forwards each step's losses."""
 
     steers = False
+    _keeps_generators = True
     _first_rank_only = True
 
     def __init__(self, sink: str, options: dict[str, Any]) -> None:
@@ -35,13 +36,13 @@ class _Forwarding(Callback):
         self._completed = False
 
     def on_train_begin(self, model: Any, iteration: int = 0) -> None:
-        writer = self.trainer and self.trainer._writer
-        if isinstance(writer, RunWriter) and writer.attempt is not None:  # Not a replay, and not `-u`.
+        attempt = self._recorded_attempt()
+        if attempt is not None:
             order = {
                 "sink": self._sink_name,
                 "options": self._options,
-                "folder": str(writer.path),
-                "attempt": writer.attempt.number,
+                "folder": str(attempt.folder.path),
+                "attempt": attempt.number,
             }
             self._process = _start([sys.executable, "-P", "-m", process.__name__, json.dumps(order)])
 
@@ -62,12 +63,19 @@ class _Forwarding(Callback):
     def on_app_end(self, model: Any, iteration: int = 0) -> None:
         if self._own_sink is not None:
             self._own_sink.close(failed=False)
-        if self._process is not None and self.trainer is not None:
+        attempt = self._recorded_attempt()
+        if self._process is not None and attempt is not None:
             with suppress(OSError):
-                self.trainer._writer.flush()
+                attempt.flush()
             self._finish(self._process)
         self._process = None
         self._own_sink = None
+
+    def _recorded_attempt(self) -> AttemptView | None:
+        """None without a trainer, in a replay, and under `-u`."""
+        if self.trainer is None or self.trainer.attempt is None:
+            return None
+        return self.trainer.attempt.view
 
     def _finish(self, forwarder: "subprocess.Popen[bytes]") -> None:
         outcome = f"{process.DONE if self._completed else 'stopped'}\n".encode()

@@ -13,11 +13,14 @@ from sacred.observers import RunObserver
 from sacred.run import Run
 
 from milepost.core.errors import UsageError
+from milepost.core.run.attempt_files import AttemptView
 from milepost.core.run.capture import clean
-from milepost.core.run.run_writer import RunWriter
+from milepost.core.run.opening.claim import Claim
+from milepost.core.run.recording.values import scalar
 from milepost.core.store.artifacts import newest_versions
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.journal.journal_reader import JournalFollower
+from milepost.core.store.names import check_metric_name
 from milepost.observers.outlets.sacred.omissions import Omissions
 
 # Stores a metric's value at a step, and returns the value and the step that other observers get.
@@ -25,17 +28,21 @@ _Log = Callable[[Any, Any, Any], tuple[Any, Any]]
 
 
 class SacredBridge(RunObserver):
-    """`log_scalar`, `info`, artifacts and resources go into the run; its points and artifacts go to other observers."""
+    """`log_scalar`, `info`, artifacts and resources go into the run; its points and artifacts go to other observers.
 
-    def __init__(self, run: Run, writer: RunWriter, log: _Log | None = None) -> None:
-        self._run, self._writer = run, writer
+    The main function may call any of these before it has begun the attempt.
+    """
+
+    def __init__(self, run: Run, claimed: Claim, log: _Log | None = None) -> None:
+        self._run = run
+        self._claim = claimed
         self._others = [observer for observer in run.observers if observer is not self]
         self._follower: JournalFollower | None = None
         self._from_sacred: set[str] = set()
         self._artifacts_sent = 0
         self._omissions = Omissions()
-        if writer.folder.exists():
-            run.info.update({**writer.folder.attempts()[-1].info, **run.info})
+        if claimed.folder is not None and claimed.folder.exists():
+            run.info.update({**claimed.folder.attempts()[-1].info, **run.info})
         run.observers = [*self._others, self]  # Scripts reach for their own as `_run.observers[0]`.
         run._metrics = _Metrics(self, log or self._log_whole_step, forward=bool(self._others))
         # Sacred's own capture serves the other observers. Its default, by file descriptor, can fail a finished run.
@@ -45,25 +52,29 @@ class SacredBridge(RunObserver):
     def call(self) -> None:
         """Execute the Sacred run, and keep its result and its last `info`."""
         try:
-            self._writer.result = self._omissions.plain(self._run(), "the result")
+            result = self._run()
+            if self._claim.attempt is not None:
+                self._claim.attempt.result = self._omissions.plain(result, "the result")
         finally:
             self._store_info()
 
     def started_event(self, *unused: Any, **details: Any) -> str | None:
-        return None if self._others else self._writer.name  # `_run._id`, unless another observer has one to give.
+        return None if self._others else self._claim.name  # `_run._id`, unless another observer has one to give.
 
     def heartbeat_event(self, info: dict[str, Any], captured_out: str, beat_time: Any, result: Any) -> None:
         self._store_info()
-        if self._others and self._writer.attempt is not None:
-            folder = RunFolder(self._writer.path)
-            artifacts = [one for one in folder.all_artifacts() if one.attempt == self._writer.attempt.number]
-            for artifact in newest_versions(artifacts[self._artifacts_sent :]):
-                if artifact.kind == "artifact" and artifact.name not in self._from_sacred:
-                    details = {"metadata": artifact.metadata, "content_type": artifact.content_type}
-                    path = str(folder.inside(artifact.file))
-                    for observer in self._others:
-                        self._run._safe_call(observer, "artifact_event", name=artifact.name, filename=path, **details)
-            self._artifacts_sent = len(artifacts)
+        view = self._view_for_others()
+        if view is None:
+            return
+        folder = RunFolder(view.folder.path)
+        artifacts = [one for one in folder.all_artifacts() if one.attempt == view.number]
+        for artifact in newest_versions(artifacts[self._artifacts_sent :]):
+            if artifact.kind == "artifact" and artifact.name not in self._from_sacred:
+                details = {"metadata": artifact.metadata, "content_type": artifact.content_type}
+                path = str(folder.inside(artifact.file))
+                for observer in self._others:
+                    self._run._safe_call(observer, "artifact_event", name=artifact.name, filename=path, **details)
+        self._artifacts_sent = len(artifacts)
 
     # Sacred drops an observer at its first error, and with it every later file.
     def artifact_event(self, name: Any, filename: str, metadata: Any = None, content_type: Any = None) -> None:
@@ -73,35 +84,48 @@ class SacredBridge(RunObserver):
             if metadata is not None:
                 metadata = self._omissions.entries(metadata, f"the metadata of {what}")
             kind = None if content_type is None else str(content_type)
-            self._writer.add_artifact(str(name), os.fsdecode(filename), metadata=metadata, content_type=kind)
+            self._claim.add_artifact(str(name), os.fsdecode(filename), metadata=metadata, content_type=kind)
 
     def resource_event(self, filename: str) -> None:
         path = os.fsdecode(filename)
         with self._omissions.storing(f"the resource {path!r}"):
-            self._writer.add_artifact(path, path, kind="resource")
+            self._claim.add_artifact(path, path, kind="resource")
 
     def _store_info(self) -> None:
-        with self._omissions.storing("the run's info"):
-            self._writer.update(info=self._omissions.entries(self._run.info, "the run's info"))
+        if self._claim.attempt is not None:
+            with self._omissions.storing("the run's info"):
+                self._claim.attempt.store_info(self._omissions.entries(self._run.info, "the run's info"))
 
-    def _log_whole_step(self, name: str, value: Any, step: Any) -> tuple[float, int]:
+    def _log_whole_step(self, name: str, value: Any, step: Any) -> tuple[float, int | None]:
         if isinstance(step, float | np.floating) and not step % 1:
             step = int(step)
         try:
             at = None if step is None else operator.index(step)
         except TypeError:
             raise UsageError(f"cannot log {name!r} at step {step!r}, which is not a whole number") from None
-        return self._writer.log_at(name, value, at)
+        number = float(scalar(name, value))
+        if self._claim.attempt is not None:
+            return number, self._claim.attempt.log_at(name, number, at)
+        check_metric_name(name)  # Now, so that the error points to the call.
+        self._claim.when_begun(lambda attempt: attempt.log_at(name, number, at))
+        return number, at
+
+    def _view_for_others(self) -> AttemptView | None:
+        """None if nobody is to be told of the attempt's points and artifacts, or there is no attempt yet."""
+        if not self._others or self._claim.attempt is None:
+            return None
+        return self._claim.attempt.view
 
     def new_points(self) -> list[ScalarMetricLogEntry]:
         """What the journal has gained, apart from the points that came through `log_scalar`."""
-        if not self._others or self._writer.attempt is None:
+        view = self._view_for_others()
+        if view is None:
             return []
         # An error would end Sacred's heartbeat for all observers. The training thread learns of it from the journal.
         with suppress(OSError):
-            self._writer.flush()
+            view.flush()
         if self._follower is None:
-            self._follower = JournalFollower(self._writer.folder.attempt_path(self._writer.attempt.number))
+            self._follower = JournalFollower(view.folder.attempt_path(view.number))
         return [
             ScalarMetricLogEntry(
                 name, step, datetime.datetime.fromtimestamp(time, datetime.UTC).replace(tzinfo=None), value

@@ -3,29 +3,26 @@
 Once the run has begun, nothing here may fail a script that stock Sacred would complete.
 """
 
-import os
-import signal
 import threading
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from numbers import Integral
-from types import TracebackType
-from typing import Any, Self
+from typing import Any
 
 from sacred import Experiment
 from sacred.run import Run
 from sacred.utils import SacredError, SacredInterrupt
 
 from milepost.core.errors import UsageError
-from milepost.core.ranks.group import alone
-from milepost.core.run.opening.launch import Launch
+from milepost.core.ranks.group import alone, place
+from milepost.core.run.attempt import Attempt
+from milepost.core.run.launch import Launch
+from milepost.core.run.opening.claim import claim
 from milepost.core.run.opening.naming import new_name
 from milepost.core.run.recording.values import scalar
-from milepost.core.run.run_writer import Outlet, RunWriter
-from milepost.core.run.signals import STOP_SIGNALS
 from milepost.core.store.files import StrPath
 from milepost.core.store.folder import resolve_root
-from milepost.observers.outlets.mirrors import mirrors
+from milepost.observers.outlets.mirrors import ChosenMirrors, choose_mirrors
 from milepost.observers.outlets.sacred.bridge import SacredBridge
 from milepost.observers.outlets.sacred.omissions import Omissions
 from milepost.observers.outlets.sacred.options import check_queue, checked_options
@@ -40,59 +37,31 @@ class OptionError(UsageError, SacredError):
         SacredError.__init__(self, message, print_traceback=False)
 
 
-class _PointsOnly(RunWriter):
-    """A run without state or a loop. Its step is the furthest that `log_scalar` has named."""
+class _LenientLog:
+    """`log_scalar` for an attempt without a loop. Its step is the furthest that a point has named."""
 
-    interruptions = (*RunWriter.interruptions, SacredInterrupt)
-
-    def __init__(self, launch: Launch, outlets: Sequence[Outlet], omissions: Omissions) -> None:
-        super().__init__(launch, outlets)
+    def __init__(self, attempt: Attempt, omissions: Omissions) -> None:
+        self._attempt = attempt
         self._omissions = omissions
         self._places: dict[str, int] = {}
-        self._logging = threading.RLock()  # A journal's steps must not go back. A signal handler may log too.
-        self._ended = False
-        self._process = os.getpid()
+        self._logging = threading.RLock()  # No two threads may count the same place. A signal handler may log too.
 
-    def __enter__(self) -> Self:
-        handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
-        super().__enter__()
-        # Only a signal that would kill the process is ours. The script keeps its handlers and its KeyboardInterrupt.
-        for number, handler in handlers.items():
-            if handler not in (signal.SIG_DFL, None, signal.getsignal(number)):
-                signal.signal(number, handler)
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        if os.getpid() != self._process:
-            return  # A forked child is leaving through `sys.exit`, and the run goes on in its parent.
-        with self._logging:
-            self._ended = True
-        with self._omissions.storing("the end of the run"):
-            super().__exit__(kind, error, trace)
-
-    def log_anything(self, name: Any, value: Any, step: Any) -> tuple[Any, Any]:
+    def __call__(self, name: Any, value: Any, step: Any) -> tuple[Any, Any]:
         """Store what can be stored. Other observers get the value and step as they were given."""
         try:
-            if os.getpid() != self._process:
-                raise UsageError("it was logged in a forked process")
+            self._attempt.loop.require_open()  # Before the lock, which a forked child may have inherited as held.
             with self._logging:
-                if self._ended:
-                    raise UsageError("it was logged after the run's end")
-                self._log_point(str(name), value, step)
+                self._store(str(name), value, step)
         except Exception as error:
             self._omissions.failed(f"a point of {name!r:.80}", error)
         return value, step
 
-    def save(self) -> None:
-        """There is no state to save."""
-
-    def _log_point(self, name: str, value: Any, step: Any) -> None:
-        # A value that is left out takes up its step all the same, as it does in Sacred.
-        at = self._places[name] = self._place(name, step)
-        self.log_at(name, float(value) if isinstance(value, Decimal) else value, at)
-        self.step = self._log_step = max(self.step, at)
+    def _store(self, name: str, value: Any, step: Any) -> None:
+        at = self._place(name, step)
+        self._places[name] = at  # A value that is left out takes up its step all the same, as it does in Sacred.
+        number = float(value if isinstance(value, Decimal) else scalar(name, value))
+        self._attempt.log_at(name, number, at)
+        self._attempt.loop.advance_to(at)
 
     def _place(self, name: str, step: Any) -> int:
         following = min(self._places.get(name, -1) + 1, _MAX_STEP)
@@ -117,7 +86,8 @@ class _PointsOnly(RunWriter):
 def track(experiment: Experiment, mongo: str | None = None, *, root: StrPath | None = None) -> None:
     """Record each run of `experiment` in a run folder, in place of a `MongoObserver`.
 
-    It is mirrored to the database that `-m` names, or else `mongo`, or else `MILEPOST_MONGO_URL`.
+    It is mirrored to the database that `-m` names, or else `mongo`, or else `MILEPOST_MONGO_URL`; and to the
+    bucket of `MILEPOST_BUCKET_URL`.
     """
 
     def run(
@@ -133,27 +103,41 @@ def track(experiment: Experiment, mongo: str | None = None, *, root: StrPath | N
             database = options.pop("--mongo_db", None) or mongo
             made = experiment._create_run(command_name, config_updates, named_configs, info, meta_info, options)
             check_queue(made)
-            recorded = not (made.unobserved or made.queue_only)
-            outlets = mirrors(database) if recorded else []
+            is_recorded = not (made.unobserved or made.queue_only)
+            mirrors = choose_mirrors(database) if is_recorded else None
         except UsageError as error:
             raise OptionError(str(error)) from None
-        if recorded:
-            _record(made, root, outlets)
-        else:
+        if mirrors is None:
             made()
+        else:
+            _record(made, root, mirrors)
         return made
 
     experiment.run = run  # type: ignore[method-assign]
 
 
-def _record(run: Run, root: StrPath | None, outlets: Sequence[Outlet]) -> None:
+def _record(run: Run, root: StrPath | None, mirrors: ChosenMirrors) -> None:
     omissions = Omissions()
     title = str(run.experiment_info["name"]) or "run"
-    config = omissions.entries(run.config, "the config")
-    meta = omissions.entries(run.meta_info, "the command line")
-    launch = Launch(new_name(title), resolve_root(root), config, title, "sacred", meta=meta, resume_command=None)
+    launch = Launch(
+        name=new_name(title) if place()[1] > 1 else None,  # The environment would give all ranks the same.
+        root=resolve_root(root),
+        config=omissions.entries(run.config, "the config"),
+        experiment=title,
+        method="sacred",
+        meta=omissions.entries(run.meta_info, "the command line"),
+        has_state=False,
+        interruptions=(SacredInterrupt,),
+    )
     with alone():  # Under torchrun the script sets up torch.distributed itself, and each rank is a Sacred run.
-        writer = _PointsOnly(launch, outlets, omissions)
-    with writer:
-        writer.begin({})
-        SacredBridge(run, writer, writer.log_anything).call()
+        claimed = claim(launch, mirrors)
+    ending = None
+    try:
+        attempt = claimed.begin({})
+        SacredBridge(run, claimed, _LenientLog(attempt, omissions)).call()
+    except BaseException as error:
+        ending = error
+        raise
+    finally:
+        with omissions.storing("the end of the run"):
+            claimed.close(ending)

@@ -57,9 +57,10 @@ def evaluate(
         mongo = root
 
     from milepost.analysis.scoring.evaluation import Evaluator, Settings
-    from milepost.observers.outlets.mirrors import catch_up, mirrors
+    from milepost.core.run.mirroring import catch_up
+    from milepost.observers.outlets.mirrors import choose_mirrors
 
-    mirrors(mongo)  # A mistyped address must not wait for the scores.
+    mirrors = choose_mirrors(mongo, bucket="")  # A mistyped address must not wait for the scores.
     evaluator, asked = Evaluator(features), Settings(weights, steps, n, seed)
     done: list[Evaluation] = []
     damaged = False
@@ -79,7 +80,7 @@ def evaluate(
                     _say_scores(done[-1])
     finally:
         for folder in {one.folder.path: one.folder for one in done if one.folder}.values():
-            catch_up(folder, mongo)
+            catch_up(mirrors, folder)
     if json:
         print_json([_record(one) for one in done])
     raise typer.Exit(int(damaged or not done))

@@ -10,9 +10,8 @@ import torch
 
 import milepost
 from milepost.core.errors import DamageError, WriteError
-from milepost.core.run.opening.launch import Launch
-from milepost.core.run.run_writer import RunWriter
-from milepost.core.run.saving.cadence import seconds_to_next_save
+from milepost.core.run.saving.policy import SavePolicy
+from tests.support.own_loop import open_launch
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.records import Retention
 from tests.support.compare import assert_same_run
@@ -31,8 +30,7 @@ def poison_from(first):
 
 def test_saves_by_minutes(saved):
     now = [0]
-    with RunWriter(Launch("a", Path("runs"), {}, "test", save_minutes=1), clock=lambda: now[0]) as run:
-        run.begin({})
+    with open_launch(save_minutes=1, clock=lambda: now[0]) as run:
         for _ in run.steps(8):
             now[0] += 25
     assert saved() == [0, 3, 6, 8]
@@ -49,11 +47,10 @@ def timed_run(steps, seconds_a_step, seconds_a_copy=0, asked=(), **launch):
 
         def load_state_dict(self, state): ...
 
-    with RunWriter(Launch("a", Path("runs"), {}, "test", **launch), clock=lambda: now[0]) as run:
-        run.begin({"slow": Slow()})
+    with open_launch({"slow": Slow()}, clock=lambda: now[0], **launch) as run:
         for step in run.steps(steps):
             run.wait()
-            written += [one.step for one in run.folder.all_checkpoints() if one.step not in written]
+            written += [one.step for one in RunFolder(run.path).all_checkpoints() if one.step not in written]
             now[0] += seconds_a_step
             if step in asked:
                 run.save()
@@ -69,7 +66,7 @@ def test_without_a_saving_option_it_saves_every_ten_minutes_and_keeps_the_last_t
 
 def test_an_autosave_that_is_dear_comes_less_often():
     assert timed_run(25, 200, seconds_a_copy=20) == [0, 10, 20]
-    assert seconds_to_next_save(Launch("a", Path("runs"), {}, "test"), stall=5, write=50) == pytest.approx(1500)
+    assert SavePolicy(None, None, float).seconds_between(stall=5, write=50) == pytest.approx(1500)
 
 
 def test_autosaves_do_not_push_out_the_checkpoints_that_keep_last_is_for(saved):
@@ -97,9 +94,10 @@ def test_checkpoints_that_will_fill_the_disk_get_one_early_warning(capsys, optio
 def test_one_save_is_in_flight_and_holds_a_private_copy(stored, saved):
     model = torch.nn.Linear(512, 512, bias=False).requires_grad_(False)
     model.weight.zero_()
+    earlier = set(threading.enumerate())
     with milepost.start("a", state={"model": model}) as run:
         for step in run.steps(6):
-            assert sum(thread.name == "milepost-save" for thread in threading.enumerate()) <= 1
+            assert sum(thread.name == "milepost-save" for thread in set(threading.enumerate()) - earlier) <= 1
             model.weight.fill_(step)
             run.save()
             assert saved() == list(range(step))

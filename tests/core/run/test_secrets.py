@@ -11,8 +11,7 @@ from omegaconf import OmegaConf
 
 import milepost
 from milepost.cli import main
-from milepost.core.run.opening.launch import Launch
-from milepost.core.run.run_writer import open_writer
+from tests.support.own_loop import open_launch
 
 OWN_LOOP = """
 import os, sys, torch, milepost

@@ -3,6 +3,7 @@ import gc
 import math
 import weakref
 
+import dataclasses
 import numpy as np
 import pytest
 import torch
@@ -10,7 +11,8 @@ import torch
 import milepost
 from milepost.core.errors import UsageError
 from milepost.core.run.recording.values import start_transfer
-from milepost.core.run.writer import Writer
+from milepost.core.run.opening.claim import claim
+from milepost.observers.outlets.mirrors import NO_MIRRORS
 from tests.support.compare import assert_same_run
 from tests.support.counting import Scripted, StopAt, loader, numbers, points
 from tests.support.toys import train
@@ -26,7 +28,8 @@ def count(root, model, name="a", **settings):
 def unrecorded(root, model, max_iter):
     config = {"trainer": {"max_iter": max_iter, "validation_iter": None}, "dataloader_train": {"batch_size": 4}}
     trainer = milepost.Trainer(config, root=root)
-    trainer._run(model, numbers(12), None, Writer("a"))
+    with claim(dataclasses.replace(trainer.launch_for(model), recorded=False), NO_MIRRORS) as claimed:
+        trainer.train_in(claimed, model, numbers(12), None)
     return trainer
 
 

@@ -1,0 +1,90 @@
+"""What the experiments that generate images share: their data and their score."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from sacred.run import Run
+from torch.utils.data import Subset
+
+from milepost.core.data.images import Images, spread
+from milepost.core.methods.generative import GenerativeMethod
+from milepost.core.notices import logger
+from milepost.core.run.launch import Launch
+from milepost.experiments.launch.experiment import Experiment
+from milepost.experiments.launch.generative.image_data import fitted_dataset, has_moved, stored_fingerprint, with_data
+from milepost.experiments.launch.generative.implied import WEIGHT_NORM, with_best_metric, with_weight_norm
+from milepost.experiments.launch.generative.without_data import blanks_for, fitted_to_no_data
+from milepost.experiments.launch.planning import Plan
+from milepost.experiments.launch.request import Request
+from milepost.observers.features import feature_model
+from milepost.observers.outlets.mirrors import ChosenMirrors
+from milepost.observers.quality import fd_name
+from milepost.observers.samples import configured_features
+
+_VALIDATION_IMAGES = 256
+_SHAPE_KEYS = (
+    *("type", "img_resolution", "img_channels", "num_classes"),
+    *("model_channels", "channel_mult", "num_blocks", "attn_resolutions"),
+)
+
+
+class ImageExperiment(Experiment):
+    """Trains on `dataloader_train.path`, and scores samples at each validation."""
+
+    _samples = True
+
+    def __init__(self, name: str, method: type[GenerativeMethod], callbacks: Mapping[str, Any] | None = None) -> None:
+        super().__init__(
+            name, method, {**(callbacks or {}), "sample_quality": {"_target_": "milepost.SampleQualityCallback"}}
+        )
+        self.add_config({"trainer": {"best_metric": fd_name(None), "callbacks": {WEIGHT_NORM: None}}})
+
+    def train_generator(self) -> float | None:
+        """Train on `dataloader_train.path`, and return the last step's Fréchet distance if it was validated."""
+        assert self._current is not None
+        plan = self._current[0]
+        config = plan.config
+        dataset = blanks_for(config) or fitted_dataset(config, stored_fingerprint(plan))
+        validated: Sequence[int] = range(min(len(dataset), _VALIDATION_IMAGES))
+        if isinstance(dataset, Images):
+            shape = "×".join(map(str, dataset.image_shape))
+            logger.info(
+                f"the data is {len(dataset):,} images in {dataset.num_classes or 'no'} classes, read as {shape}"
+            )
+            for doubt in dataset.doubts():
+                logger.warning(doubt)
+            validated = spread(len(dataset), _VALIDATION_IMAGES)  # Files are sorted by class.
+        trainer = self.train(dataset, Subset(dataset, validated))
+        if config.trainer.validation_iter is None:
+            return None  # A restored score would be that of other weights.
+        score = trainer.callback_metrics.get(fd_name(configured_features(trainer.config.model_dump())))
+        return None if score is None else float(score)
+
+    def _plan(self, root: Path, names: Sequence[str], updates: Mapping[str, Any], mirrors: ChosenMirrors) -> Plan:
+        plan = self._with_network(super()._plan(root, names, updates, mirrors))
+        plan.require_unchanged(*(f"model.net.{key}" for key in _SHAPE_KEYS))
+        return fitted_to_no_data(with_weight_norm(with_best_metric(plan)))
+
+    def _with_network(self, plan: Plan) -> Plan:
+        """The plan with the `model.net` that is really trained."""
+        return plan
+
+    def _complete(self, values: dict[str, Any], request: Request) -> dict[str, Any]:
+        return with_data(values, request)
+
+    def _launch(self, plan: Plan, run: Run) -> Launch:
+        launch = super()._launch(plan, run)
+        if launch.replay is None and has_moved(plan):
+            return dataclasses.replace(launch, free_keys=(*launch.free_keys, "dataloader_train.path"))
+        return launch
+
+    def _prepare(self, plan: Plan, *, record: bool) -> dict[str, dict[str, str]]:
+        """What does not fit is refused before there is a run, and before a teacher is trained."""
+        features = configured_features(plan.config.model_dump())
+        if features is not None:
+            feature_model(features)
+        if plan.request.stored is None and plan.config.dataloader_train.path is not None:
+            fitted_dataset(plan.config)
+        return {}
