@@ -4,11 +4,14 @@ import gc
 import importlib
 import inspect
 
+gc.disable()  # Imports leave little garbage, and looking for it would take a third of their time.
+
 for name in (
     "milepost._start",
-    "milepost.experiments.generative",
+    "milepost.cli",
+    "milepost.experiments.edm",  # Every student imports its teacher's script.
     "milepost.observers.outlets.mongo.mirror",
-    "milepost.observers.samples",
+    "milepost.observers.outlets.mongo.sync",
     "sklearn.datasets",
     "sklearn.svm",
     "torch._dynamo",
@@ -17,5 +20,30 @@ for name in (
 ):
     importlib.import_module(name)
 
-inspect.stack()  # Sacred calls this, and the first call looks up the file of every module.
+
+def _prepare():
+    from PIL import Image
+
+    import milepost
+    from milepost.core.store.provenance import gather_code
+    from milepost.experiments import generative
+
+    for name in dir(milepost):
+        getattr(milepost, name)  # Most are imported on first use.
+    Image.preinit()
+    gather_code()  # For what it remembers of Milepost's own files.
+
+    # Sacred calls `inspect.stack`, which searches every module for each frame whose file it has not placed yet.
+    inspect.stack()
+    for module in ("runpy", "importlib._bootstrap", "importlib._bootstrap_external"):
+        inspect.modulesbyfile[f"<frozen {module}>"] = module
+    inspect.modulesbyfile["<string>"] = "__main__"
+
+    # Three batches of a `tiny` run. With the product's sixteen, validating would cost as much as training.
+    assert generative._VALIDATION_IMAGES
+    generative._VALIDATION_IMAGES = 48
+
+
+_prepare()
 gc.freeze()  # Or each process would walk all of these objects, and so copy the pages that hold them.
+gc.enable()

@@ -1,5 +1,6 @@
 """Real processes that start quickly: each is forked from a server that has already imported torch and Sacred."""
 
+import inspect
 import multiprocessing
 import os
 import runpy
@@ -36,6 +37,7 @@ def _become(script, arguments, environment, cwd, log):
     sys.argv = [script, *arguments]
     sys.orig_argv = [sys.executable, *sys.argv]
     sys.path[:0] = [os.path.dirname(script), str(PROJECT)]
+    inspect.modulesbyfile[script] = "__main__"  # Spares Sacred a search through every module.
     runpy.run_path(script, run_name="__main__")
 
 

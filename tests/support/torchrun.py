@@ -1,0 +1,5 @@
+"""The `torchrun` command, for `launch`."""
+
+from torch.distributed.run import main
+
+main()
