@@ -3,12 +3,16 @@
 import gc
 import os
 import uuid
+from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.support.mongod import Mongod, find_mongod
 from tests.support.processes import Process
 from tests.support.ranks import World
+
+_IN_MEMORY = "/dev/shm"
 
 # Test processes share the cores, and torch's threads spin while they wait for one that has no core.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -16,11 +20,47 @@ for _name in [name for name in os.environ if name.startswith(("MILEPOST_", "SLUR
     del os.environ[_name]
 
 
+def pytest_configure(config):
+    # Only for the whole suite, which waits for tens of thousands of fsyncs. The workers inherit the folder.
+    if config.getoption("numprocesses", None) and _has_room(_IN_MEMORY):
+        os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", _IN_MEMORY)
+
+
+def _has_room(folder):
+    """A container's /dev/shm often has 64 MB, or refuses to run programs."""
+    if not os.access(folder, os.W_OK):
+        return False
+    disk = os.statvfs(folder)
+    room = min(disk.f_bavail * disk.f_frsize, psutil.virtual_memory().available)
+    return room > 8 * 2**30 and not disk.f_flag & os.ST_NOEXEC
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports leave a million objects and little garbage, so no collection need walk them, now or later."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.get_closest_marker("early") is None)
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _quick_garbage_collection():
-    """Collections need not walk the million objects that imports have left."""
+    """Nor need they walk what earlier tests have imported."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture
+def quick_interpreters(monkeypatch):
+    """Each new Python process imports torch a third sooner, since it seldom collects garbage."""
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent / "support" / "startup"), prepend=os.pathsep)
 
 
 @pytest.fixture

@@ -55,6 +55,7 @@ def png(grey):
     return content.getvalue()
 
 
+@pytest.mark.usefixtures("quick_interpreters")
 def test_a_printed_replay_runs_in_a_shell_and_is_the_same_from_mongodb(cli, launch, tmp_path, mongo_url):
     name, script = "it's $HOME; #1", "experiments/edm.py"
     words = ("with", "tiny", f"name={name}", *QUICK)

@@ -2,12 +2,11 @@
 
 import os
 import signal
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import torch
+from sklearn.datasets import load_digits
 
 import milepost
 from milepost.cli import main
@@ -82,14 +81,18 @@ def test_a_sharded_run_is_forked_replayed_and_read_by_one_process(launch_ranks, 
     assert "fake_score" in capsys.readouterr().out
 
 
-def test_torchrun_restarts_a_killed_rank_into_the_same_unnamed_run(launch_ranks, tmp_path, mongo_url):
-    words = (*SHORT, "trainer.ddp=True", *callback("kill", Signal, steps=[5], rank=1))
-    torchrun = (sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "--max-restarts=1")
+@pytest.mark.early
+@pytest.mark.usefixtures("quick_interpreters")
+def test_torchrun_restarts_a_killed_rank_into_the_same_unnamed_run(launch, launch_ranks, tmp_path, mongo_url):
+    # So few that torchrun's ranks, which are new interpreters, validate on the same ones as those of `launch_ranks`.
+    digits = load_digits()
+    np.savez(tmp_path / "few.npz", images=(digits.images[:48] * 15).astype(np.uint8), labels=digits.target[:48])
+    words = (*SHORT, "dataloader_train.path=few.npz", "trainer.ddp=True", *callback("kill", Signal, steps=[5], rank=1))
+    torchrun = ("tests/support/torchrun.py", "--nproc_per_node=2", "--max-restarts=1")
     address = ("--master-addr=127.0.0.1", f"--master-port={free_port()}")
-    environment = {**os.environ, **LOOPBACK, "PYTHONPATH": os.pathsep.join([str(PROJECT / "src"), str(PROJECT)])}
-    line = [*torchrun, *address, PROJECT / DMD2, *words, "-m", mongo_url]
-    done = subprocess.run(line, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=240)
-    assert done.returncode == 0, done.stderr
+    paths = os.pathsep.join([str(PROJECT / "src"), str(PROJECT), os.environ["PYTHONPATH"]])
+    line = (*torchrun, *address, PROJECT / DMD2, *words, "-m", mongo_url)
+    launch(*line, env={**LOOPBACK, "PYTHONPATH": paths}).expect()
     runs = milepost.open(tmp_path / "runs")
     run, teacher = runs.values()
     assert (len(teacher.attempts), [one.base and one.base.step for one in run.attempts]) == (1, [None, 3])

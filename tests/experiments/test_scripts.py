@@ -128,6 +128,7 @@ def test_print_config_and_unobserved_record_nothing(launch, tmp_path):
     assert not (tmp_path / "runs").exists()
 
 
+@pytest.mark.usefixtures("quick_interpreters")
 def test_a_script_runs_as_a_module_without_warnings(tmp_path):
     command = [sys.executable, "-m", "milepost.experiments.edm", "with", "tiny", "name=a", "trainer.max_iter=2"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)

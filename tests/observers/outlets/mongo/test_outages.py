@@ -72,6 +72,7 @@ def assert_each_point_once(url, last):
     assert drawn["values"] == [step / 7 for step in drawn["steps"]]
 
 
+@pytest.mark.early
 def test_outage_of_45_seconds_loses_and_duplicates_nothing(server, tmp_path, capsys):
     url = server.start().url("lab")
     with milepost.start("a", root=tmp_path / "runs", mongo=url) as run:
