@@ -1,6 +1,7 @@
 """What three ranks write, as one process sees it."""
 
 import shutil
+from functools import partial
 
 import h5py
 import pytest
@@ -11,13 +12,31 @@ from milepost.core.errors import DamageError
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.upkeep.verification import find_damage
 from tests.support.compare import assert_same_run
+from tests.support.processes import Process
+from tests.support.ranks import World
+from tests.support.shared import made_once
 
 SCRIPT = "tests/support/ranked_training.py"
 
 
-def train(launch_ranks, tmp_path, kind, name="a"):
-    world = launch_ranks(3, SCRIPT, name, f"{kind}=true", "noisy=true", 'optimizer="adam"').expect()
-    return milepost.open(tmp_path / "runs")[name], world.output
+def words(kind):
+    return "a", f"{kind}=true", "noisy=true", 'optimizer="adam"'
+
+
+def train(launch_ranks, tmp_path, kind):
+    world = launch_ranks(3, SCRIPT, *words(kind)).expect()
+    return milepost.open(tmp_path / "runs")["a"], world.output
+
+
+@pytest.fixture
+def sharded(tmp_path_factory, tmp_path):
+    """This test's copy of a run that three ranks have trained with FSDP."""
+
+    def fill(folder):
+        World(partial(Process, cwd=folder), 3, SCRIPT, words("fsdp")).expect()
+
+    shutil.copytree(made_once(tmp_path_factory, "sharded", fill) / "runs", tmp_path / "runs")
+    return milepost.open(tmp_path / "runs")["a"]
 
 
 def stored(checkpoint, name):
@@ -29,8 +48,8 @@ def stored(checkpoint, name):
     return found
 
 
-def test_each_rank_stores_its_own_rows_of_the_net_the_average_and_the_moments(launch_ranks, tmp_path):
-    last = train(launch_ranks, tmp_path, "fsdp")[0].checkpoints[-1]
+def test_each_rank_stores_its_own_rows_of_the_net_the_average_and_the_moments(sharded):
+    last = sharded.checkpoints[-1]
     state = milepost.load_checkpoint(last.path)
     for name, whole in {
         "model/net/0.0.weight": state["model"]["net"]["0.0.weight"],
@@ -51,8 +70,8 @@ def test_replicas_are_stored_once_and_random_streams_once_each(launch_ranks, tmp
 
 
 @pytest.mark.parametrize("harm", ["flipped", "missing", "foreign"])
-def test_harm_to_one_ranks_file_is_named_and_all_ranks_go_back_together(launch_ranks, tmp_path, harm):
-    run, _ = train(launch_ranks, tmp_path, "fsdp")
+def test_harm_to_one_ranks_file_is_named_and_all_ranks_go_back_together(launch_ranks, sharded, tmp_path, harm):
+    run = sharded
     shutil.copytree(tmp_path / "runs" / "a", tmp_path / "runs" / "whole")
     file = run.checkpoints[-1].path / "rank-00002.h5"
     if harm == "flipped":
