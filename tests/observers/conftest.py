@@ -1,13 +1,29 @@
 import os
 import uuid
+from functools import cache
+from pathlib import Path
 
+import certifi
 import pytest
+from botocore.loaders import JSONFileLoader
 
 from tests.support.seaweed import Seaweed, find_weed
 
 
 @pytest.fixture(scope="session")
-def seaweed(tmp_path_factory):
+def quick_s3_clients(tmp_path_factory):
+    """The tests make hundreds of clients. Each would parse megabytes of botocore's JSON, and every root certificate."""
+    end = "-----END CERTIFICATE-----\n"
+    certificates = tmp_path_factory.mktemp("certificates") / "one.pem"  # The server speaks plain HTTP.
+    certificates.write_text(Path(certifi.where()).read_text().partition(end)[0] + end)
+    load_once = cache(JSONFileLoader().load_file)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(JSONFileLoader, "load_file", staticmethod(load_once))
+        yield certificates
+
+
+@pytest.fixture(scope="session")
+def seaweed(tmp_path_factory, quick_s3_clients):
     if find_weed() is None:
         reason = "there is no weed on PATH or in .tools/seaweedfs/bin (conda-forge has it as `seaweedfs`)"
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
@@ -27,9 +43,10 @@ def _point_at(server, patch):
 
 
 @pytest.fixture
-def url(seaweed, monkeypatch, tmp_path):
+def url(seaweed, quick_s3_clients, monkeypatch, tmp_path):
     """An empty prefix of this test's own. The environment leads to the test's server, and nowhere else."""
     _point_at(seaweed, monkeypatch)
+    monkeypatch.setenv("AWS_CA_BUNDLE", str(quick_s3_clients))
     monkeypatch.setattr("fsspec.config.conf", {})
     monkeypatch.setenv("FSSPEC_CONFIG_DIR", str(tmp_path / "none"))
     monkeypatch.chdir(tmp_path)
