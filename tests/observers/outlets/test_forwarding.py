@@ -28,7 +28,7 @@ LOSS = "loss/total_loss"
 
 
 @pytest.fixture(autouse=True)
-def offline(monkeypatch, tmp_path):
+def offline(monkeypatch, tmp_path, quick_interpreters):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     for name in ("CACHE", "CONFIG", "DATA"):
@@ -165,6 +165,8 @@ def test_added_at_a_resume_they_get_the_past_but_for_an_image_that_cannot_be_rea
     lost.unlink()
     with SummaryWriter(tmp_path / "a/tensorboard") as earlier:  # Its file is named and unmarked like those of 0.1.
         earlier.add_scalar(LOSS, 1.0, 500)
+    (released,) = (tmp_path / "a/tensorboard").iterdir()
+    released.rename(released.with_name("events.out.tfevents.1700000000.host.1.0"))  # Not from this very second.
     outlets = [milepost.TensorBoardCallback(), milepost.WandbCallback(project="test")]
     run = train(tmp_path, callbacks=[Pictures(), *outlets], max_iter=402)
     assert "'samples_00000003.png' is not forwarded" in capfd.readouterr().err
