@@ -54,17 +54,23 @@ class OutputCapture:
                 self._record(tee.unfinished + "\n")
             with suppress(OSError, ValueError):
                 tee.flush()  # Or Python would find the reader gone as it exits, and change the exit code to 120.
-            _redirect_handlers(tee, tee.stream)
-        if sys.stdout is self._stdout:
-            sys.stdout = self._stdout.stream
-        if sys.stderr is self._stderr:
-            sys.stderr = self._stderr.stream
+            tee.is_stopped = True
+            _redirect_handlers(tee, _in_use(tee))
+        sys.stdout = _in_use(sys.stdout)
+        sys.stderr = _in_use(sys.stderr)
         self._store = None
 
     def _record(self, lines: str) -> None:
         store = self._store
         if store is not None:
             store(clean(lines))
+
+
+def _in_use(stream: Any) -> Any:
+    """Two runs may close in either order, so a stopped tee can lie beneath one that goes on."""
+    while isinstance(stream, _Tee) and stream.is_stopped:
+        stream = stream.stream
+    return stream
 
 
 def _redirect_handlers(old: Any, new: Any) -> None:
@@ -83,6 +89,7 @@ class _Tee:
     def __init__(self, stream: Any, record: Callable[[str], None]) -> None:
         self.stream = stream
         self.unfinished = ""
+        self.is_stopped = False
         self._record = record
 
     def write(self, text: str) -> int:

@@ -12,4 +12,6 @@ for name in ("whole", "cut"):
         if (name, step) == ("cut", 2):
             break
     run.log({"final": 1})
+steps = milepost.start("within").steps(3)
+next(steps)
 atexit._run_exitfuncs()  # A forked process ends without this.

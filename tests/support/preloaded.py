@@ -10,6 +10,7 @@ for name in (
     "milepost._start",
     "milepost.cli",
     "milepost.experiments.edm",  # Every student imports its teacher's script.
+    "milepost.experiments.generative",
     "milepost.observers.outlets.mongo.mirror",
     "milepost.observers.outlets.mongo.sync",
     "sklearn.datasets",
@@ -26,7 +27,7 @@ def _prepare():
 
     import milepost
     from milepost.core.store.provenance import gather_code
-    from milepost.experiments import generative
+    from milepost.experiments.launch.generative import image_experiment
 
     for name in dir(milepost):
         getattr(milepost, name)  # Most are imported on first use.
@@ -40,8 +41,8 @@ def _prepare():
     inspect.modulesbyfile["<string>"] = "__main__"
 
     # Three batches of a `tiny` run. With the product's sixteen, validating would cost as much as training.
-    assert generative._VALIDATION_IMAGES
-    generative._VALIDATION_IMAGES = 48
+    assert image_experiment._VALIDATION_IMAGES
+    image_experiment._VALIDATION_IMAGES = 48
 
 
 _prepare()

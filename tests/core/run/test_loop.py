@@ -88,18 +88,11 @@ def test_save_during_set_up_does_not_stand_in_for_the_one_before_the_first_step(
     assert milepost.load_checkpoint(stored().checkpoints[0].path)["model"]["bias"].item() == 7
 
 
-def test_break_saves_its_step(stored, saved):
-    with milepost.start("a") as run:
-        for step in run.steps(10):
-            if step == 3:
-                break
-    assert (stored().status, saved()) == ("COMPLETED", [0, 3])
-
-
 def test_run_without_a_with_block_is_closed_at_exit(launch, stored, saved):
     launch("tests/support/bare_loop.py").expect()
     assert (stored("whole").status, saved("whole")) == ("COMPLETED", [0, 3])
-    assert (stored("cut").status, saved("cut")) == ("INTERRUPTED", [0])
+    assert (stored("cut").status, saved("cut")) == ("COMPLETED", [0, 2])
+    assert (stored("within").status, saved("within")) == ("INTERRUPTED", [0])
     assert stored("whole").metrics == stored("cut").metrics == ["final", "x"]
 
 

@@ -11,11 +11,10 @@ import torch
 import milepost
 from milepost.core.errors import DamageError, WriteError
 from milepost.core.run.saving.policy import SavePolicy
-from tests.support.own_loop import open_launch
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.records import Retention
 from tests.support.compare import assert_same_run
-from tests.support.own_loop import train
+from tests.support.own_loop import open_launch, train
 
 
 def damage(checkpoint):

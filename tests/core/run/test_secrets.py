@@ -153,9 +153,8 @@ def test_a_run_that_stored_text_and_secrets_resumes(tmp_path, stored):
         "betas": [0.9, 0.99],
         "schedule": f"<{__name__}.Schedule object>",
     }
-    with open_writer(Launch("a", tmp_path / "runs", format_1, "run")) as writer:
-        writer.begin({})
-        list(writer.steps(1))
+    with open_launch(config=format_1, root=tmp_path / "runs") as run:
+        list(run.steps(1))
     with pytest.raises(
         milepost.UsageError, match=r"started with hydra.layers=\"\[32, [^;]*48[^;]* To change"
     ) as refusal:

@@ -9,11 +9,11 @@ from tests.support.own_loop import train
 
 
 @pytest.mark.parametrize("workers", [0, 2], ids=["process", "group with workers"])
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGUSR1"])
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"])
 def test_stop_signal_finishes_the_step_and_saves(loop, stored, saved, unbroken, name, workers):
     process = loop(workers=workers, at=[[6, "signal", name, bool(workers)]]).expect(128 + signal.Signals[name])
     assert (stored().status, saved()) == ("INTERRUPTED", [0, 4, 6])
-    assert re.search(rf"by {name}, and is saved at step 6. To resume it:\n  python.*own_loop.py", process.output)
+    assert re.search(rf"by {name}, and is saved at step 6. To resume it:\n  \S*python.*own_loop.py", process.output)
     assert "Traceback" not in process.output
     assert_same_run(train(), unbroken)
 
@@ -23,13 +23,6 @@ def test_second_sigint_stops_at_once(loop, stored, saved, unbroken):
     assert (stored().status, saved()) == ("INTERRUPTED", [0, 4])
     assert stored().curve("late").steps[-1] == 5
     assert_same_run(train(), unbroken)
-
-
-def test_printed_command_resumes_an_unnamed_run(loop, unbroken):
-    output = loop(name=None, at=[[6, "signal", "SIGTERM"]]).expect(143).output
-    name = re.search(r"MILEPOST_RUN=(\S+) python", output)[1]
-    assert "continues from step 6" in loop(name=None, env={"MILEPOST_RUN": name}).expect().output
-    assert_same_run(milepost.open("runs")[name], unbroken)
 
 
 def test_unnamed_run_resumes_only_when_slurm_requeues_it(monkeypatch, unbroken):

@@ -1,17 +1,17 @@
 import copy
+import dataclasses
 import gc
 import math
 import weakref
 
-import dataclasses
 import numpy as np
 import pytest
 import torch
 
 import milepost
 from milepost.core.errors import UsageError
-from milepost.core.run.recording.values import start_transfer
 from milepost.core.run.opening.claim import claim
+from milepost.core.run.recording.values import start_transfer
 from milepost.observers.outlets.mirrors import NO_MIRRORS
 from tests.support.compare import assert_same_run
 from tests.support.counting import Scripted, StopAt, loader, numbers, points

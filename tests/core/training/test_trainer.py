@@ -189,8 +189,6 @@ def test_the_global_batch_decides_the_accumulation():
 
 def test_gradient_norms_cannot_be_fixed_before_the_gradients_are_complete(tmp_path):
     class Early(milepost.Callback):
-        steers = False
-
         def on_backward_begin(self, *arguments, **keywords):
             self.trainer.grad_norms()
 

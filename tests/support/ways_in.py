@@ -1,0 +1,105 @@
+"""One toy training, through the way in that `WAY` names: `python ways_in.py with name=a seed=1`.
+
+`AT="5 SIGTERM"` has something happen in that step: a signal, `fail`, `interrupt` or `pause`.
+`HANDLES=SIGTERM` installs a handler first, as a launcher would. It prints what the run folder holds when it is called.
+"""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import sacred
+import torch
+
+import milepost
+from tests.support.processes import wait_until
+from tests.support.toys import Regression, regression_data
+
+STEPS = 8
+SAVE_EVERY = 4
+LOSS = "loss/total_loss"
+TRAINER = {"max_iter": STEPS, "save_ckpt_iter": SAVE_EVERY, "validation_iter": None}
+
+
+def meddle(step, wait):
+    at, _, event = os.environ.get("AT", "0").partition(" ")
+    if step != int(at):
+        return
+    wait()  # So that a test knows what is on disk.
+    if event == "fail":
+        raise ZeroDivisionError
+    if event == "interrupt":
+        raise KeyboardInterrupt
+    if event == "pause":
+        print("paused")
+        wait_until(Path("go").exists)
+    else:
+        signal.raise_signal(signal.Signals[event])
+
+
+class Meddler(milepost.Callback):
+    def on_optimizer_step_begin(self, model, iteration=0):
+        meddle(iteration, self.trainer.attempt.wait)
+
+
+def toy_loop(steps, model, optimizer, batches, log, wait):
+    for step in steps:
+        loss = model.training_step(next(batches), step)[0]["total_loss"]
+        optimizer.zero_grad()
+        loss.backward()
+        meddle(step, wait)
+        optimizer.step()
+        log(step, loss.item())
+
+
+def toy_state(seed):
+    model = Regression()
+    batches = milepost.Batches(regression_data(), 8, seed=seed)
+    return {"model": model, "optimizer": torch.optim.Adam(model.parameters()), "batches": batches}
+
+
+def through_start(name=None, seed=0, fork=None):
+    state = toy_state(int(seed))
+    with milepost.start(name, {"seed": int(seed)}, state, save_every=SAVE_EVERY, fork=fork) as run:
+        toy_loop(run.steps(STEPS), **state, log=lambda step, loss: run.log({LOSS: loss}), wait=run.wait)
+
+
+def through_trainer(name=None, seed=0, **options):
+    config = {"name": name, "seed": int(seed), "trainer": TRAINER, "dataloader_train": {"batch_size": 8}}
+    milepost.Trainer(config, callbacks=[Meddler()], **options).run(Regression(), regression_data())
+
+
+def through_experiment(**unused):
+    ex = milepost.Experiment("toy", Regression, callbacks={"meddler": {"_target_": Meddler}})
+    ex.add_config(trainer=TRAINER, dataloader_train={"batch_size": 8})
+    ex.main(lambda: ex.train(regression_data()) and None)
+    ex.run_commandline()
+
+
+def through_track(name=None, seed=0):
+    if name is not None:
+        os.environ["MILEPOST_RUN"] = name  # It has no argument for a name.
+    ex = sacred.Experiment("toy", save_git_info=False)
+    milepost.track(ex)
+
+    @ex.main
+    def main(_run):
+        steps = range(1, STEPS + 1)
+        toy_loop(steps, **toy_state(0), log=lambda step, loss: _run.log_scalar(LOSS, loss, step), wait=lambda: None)
+
+    ex.run()
+
+
+def report(number, frame):
+    (run,) = milepost.open().values()
+    print(f"the handler finds the run {run.status} with {[one.step for one in run.checkpoints]}")
+
+
+WAYS = {"start": through_start, "Trainer": through_trainer, "Experiment": through_experiment, "track": through_track}
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGHUP, signal.SIG_IGN if "NOHUP" in os.environ else signal.SIG_DFL)
+    if "HANDLES" in os.environ:
+        signal.signal(signal.Signals[os.environ["HANDLES"]], report)
+    WAYS[os.environ["WAY"]](**dict(word.split("=") for word in sys.argv[1:] if "=" in word))
