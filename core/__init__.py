@@ -1,1 +1,1 @@
-"""The run store, checkpoints, the run writer and the training core."""
+"""Runs, their checkpoints and their store, and the trainer. It knows nothing of Sacred or of any mirror."""

@@ -1,1 +1,1 @@
-"""The run writer, which both the trainer and a user's own loop record through."""
+"""An open run: the attempt and its three parts, the step loop, the recorder and the checkpoints."""
