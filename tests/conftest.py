@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 import uuid
 from pathlib import Path
 
@@ -48,6 +49,16 @@ def pytest_collection():
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.get_closest_marker("early") is None)
+    for item in items:
+        sys.modules.pop(item.module.__name__, None)  # See `_only_this_test_file`.
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _only_this_test_file(request):
+    """A run stores every file that was imported from the project, which need not be all the tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, request.module.__name__, request.module)
+        yield
 
 
 @pytest.fixture(autouse=True, scope="module")
