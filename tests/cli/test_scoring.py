@@ -18,6 +18,7 @@ from milepost.core.store.folder import RunFolder
 from tests.support.compare import leaves
 from tests.support.denoisers import SMALL_NET
 from tests.support.processes import Process, wait_until
+from tests.support.shared import made_once
 from tests.support.toys import train
 
 EDM_PY = "experiments/edm.py"
@@ -31,10 +32,12 @@ QUICK = [
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     """One training twice: `a` validated only at its end, and `validated` at each checkpoint."""
-    folder = tmp_path_factory.mktemp("scoring")
-    for name, every in {"a": 8, "validated": 4}.items():
-        Process(EDM_PY, *QUICK, f"name={name}", f"trainer.validation_iter={every}", cwd=folder).expect()
-    return folder / "runs"
+
+    def fill(folder):
+        for name, every in {"a": 8, "validated": 4}.items():
+            Process(EDM_PY, *QUICK, f"name={name}", f"trainer.validation_iter={every}", cwd=folder).expect()
+
+    return made_once(tmp_path_factory, "scoring", fill) / "runs"
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ from milepost.cli import main
 from tests.support.compare import assert_same_run
 from tests.support.manual import PAGES, blocks, commands
 from tests.support.processes import Process
+from tests.support.shared import made_once
 
 
 def run_commands(lines, folder):
@@ -38,10 +39,9 @@ def run_python(snippets, folder):
 
 @pytest.fixture(scope="module")
 def made_by_the_manual(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("manual")
     first = commands("README.md")
-    run_commands(first + [words for words in commands("docs/resume.md") if words not in first], folder)
-    return folder
+    lines = first + [words for words in commands("docs/resume.md") if words not in first]
+    return made_once(tmp_path_factory, "manual", lambda folder: run_commands(lines, folder))
 
 
 @pytest.fixture

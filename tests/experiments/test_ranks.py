@@ -19,6 +19,8 @@ from tests.support.ranks import LOOPBACK
 DMD2 = "experiments/dmd2.py"
 SHORT = ("with", "tiny", "trainer.max_iter=7", "trainer.save_ckpt_iter=3", "model.student_update_freq=2")
 ACCUMULATED = ("dataloader_train.batch_size=4", "trainer.batch_size_global=16")
+# Half the blocks, for FSDP and the profiler cost by the tensor. A teacher of that shape needs no more than a step.
+ONE_LEVEL = ("model.net.channel_mult=[1]", "teacher_config=tiny trainer.max_iter=1 trainer.validation_iter=None")
 
 
 def command(*words):
@@ -46,11 +48,13 @@ def test_dmd2_resumes_exactly_with_accumulation_and_strategies(launch_ranks, run
 
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
-def test_gradients_cross_once_a_step_and_the_average_needs_no_collective(launch_ranks, runs, kind):
+def test_gradients_cross_once_a_step_and_the_average_needs_no_collective(launch_ranks, tmp_path, kind):
     line = (DMD2, *SHORT, f"trainer.{kind}=True", "dataloader_train.batch_size=4", "trainer.validation_iter=None")
+    line += ONE_LEVEL
     for rounds in (1, 3):
         words = (f"name={rounds}x", f"trainer.grad_accum_rounds={rounds}", *callback("count", Collectives))
         launch_ranks(2, *line, *words).expect()
+    runs = milepost.open(tmp_path / "runs")
     once, thrice = (runs[name].curve("gradient_collectives").values for name in ("1x", "3x"))
     assert once.min() > 0
     assert thrice.tolist() == once.tolist()
