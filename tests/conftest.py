@@ -28,12 +28,12 @@ def pytest_configure(config):
 
 
 def _has_room(folder):
-    """A container's /dev/shm often has 64 MB, or refuses to run programs."""
+    """The suite needs up to 2 GB. A container's /dev/shm often has 64 MB, or refuses to run programs."""
     if not os.access(folder, os.W_OK):
         return False
     disk = os.statvfs(folder)
     room = min(disk.f_bavail * disk.f_frsize, psutil.virtual_memory().available)
-    return room > 8 * 2**30 and not disk.f_flag & os.ST_NOEXEC
+    return room > 4 * 2**30 and not disk.f_flag & os.ST_NOEXEC
 
 
 @pytest.hookimpl(wrapper=True)
