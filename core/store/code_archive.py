@@ -3,6 +3,7 @@
 import io
 import zipfile
 from collections.abc import Mapping
+from functools import lru_cache
 
 from milepost.core.errors import DamageError
 from milepost.core.store.files import md5_of
@@ -12,9 +13,14 @@ MAX_SOURCE_BYTES = 2**20  # Before credentials are replaced, which can make a fi
 
 
 def zip_code(contents: Mapping[str, bytes]) -> bytes:
+    return _zip(tuple(contents.items()))
+
+
+@lru_cache(maxsize=1)  # The runs that one process opens mostly have the same code.
+def _zip(files: tuple[tuple[str, bytes], ...]) -> bytes:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        for name, content in contents.items():
+        for name, content in files:
             archive.writestr(name, content)
     return buffer.getvalue()
 

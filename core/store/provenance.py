@@ -8,18 +8,22 @@ import subprocess
 import sys
 import sysconfig
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from milepost.core.store.code_archive import MAX_SOURCE_BYTES
 from milepost.core.store.files import md5_of
-from milepost.core.store.plain_data.redaction import redact
+from milepost.core.store.plain_data.redaction import redact, redact_source
 
 _PACKAGE = Path(__file__).parents[2]  # The installed package, or src/milepost with its links.
 _OWN = "milepost/"  # What the names of Milepost's own files start with.
 # The parts of the package that only read runs. All others count as code that ran, so a new folder needs no entry.
 _ONLY_READING = ("analysis", "cli", "__main__.py")
 _MAX_OWN_NAMED = 3
+
+# Thousands of modules that hold neither the user's code nor a version, and so need no second look.
+_library_submodules: set[str] = set()
 
 
 def describe_host() -> dict[str, Any]:
@@ -48,27 +52,30 @@ def gather_code() -> tuple[dict[str, Any], dict[str, bytes]]:
     home = script.parent if script else Path.cwd()
     files = _own_files()
     # By resolved path, so that a script of ours which is run by its path is not taken for the user's as well.
-    names = {path.resolve(): name for name, path in files.items()}
+    names = {_resolved(path): name for name, path in files.items()}
 
     installed = tuple({*map(sysconfig.get_path, ("stdlib", "platstdlib", "purelib", "platlib")), str(_PACKAGE)})
     dependencies = []
-    for name, module in sorted(sys.modules.copy().items()):  # Another thread may be importing.
-        attributes = getattr(module, "__dict__", {})  # Asking a lazy module for an attribute would load it.
+    modules = sys.modules.copy()  # Another thread may be importing.
+    for name in sorted(modules.keys() - _library_submodules):
+        attributes = getattr(modules[name], "__dict__", {})  # Asking a lazy module for an attribute would load it.
         file = attributes.get("__file__")
         if not isinstance(file, str):
             continue
         if "-packages" in file:
+            if "." in name:
+                _library_submodules.add(name)
             version = attributes.get("__version__")
             if isinstance(version, str) and name.isidentifier() and not name.startswith("_"):
                 dependencies.append(f"{name}=={version}")
         elif file.endswith(".py") and not file.startswith(installed) and os.path.isfile(file):
-            path = Path(file).resolve()
+            path = _resolved(os.path.abspath(file))
             if path not in names:
                 names[path] = _project_name(path, name, home)
                 files[names[path]] = path
 
     contents = {
-        name: redact(path.read_bytes().decode("latin-1")).encode("latin-1")  # Latin-1 keeps every other byte.
+        name: redact_source(path.read_bytes())
         for name, path in files.items()
         if path.stat().st_size <= MAX_SOURCE_BYTES
     }
@@ -84,6 +91,12 @@ def gather_code() -> tuple[dict[str, Any], dict[str, bytes]]:
         "repositories": describe_repository(home),
     }
     return code, contents
+
+
+@cache
+def _resolved(file: str | Path) -> Path:
+    """Following the links of hundreds of files would be a fifth of the time that it takes to open a run."""
+    return Path(file).resolve()
 
 
 def _script() -> Path | None:

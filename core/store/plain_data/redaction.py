@@ -63,6 +63,17 @@ def redact(text: str) -> str:
     return _redact_literals(_redact_by_value(text))
 
 
+def redact_source(content: bytes) -> bytes:
+    """As `redact`, for a file of code. A process that opens many runs searches each file once."""
+    return _redact_source(content, _remembered)
+
+
+@lru_cache(maxsize=2048)
+def _redact_source(content: bytes, remembered: tuple[str, ...]) -> bytes:
+    """`remembered` is only part of the cache's key: a new secret may stand in a file that was searched before."""
+    return redact(content.decode("latin-1")).encode("latin-1")  # Latin-1 keeps every other byte.
+
+
 def redact_text(text: str) -> str:
     """As `redact`, and also without what follows a secret key: in a shell command, a header, JSON, YAML or a repr."""
     return _redact_text(text, [])
