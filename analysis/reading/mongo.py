@@ -15,7 +15,7 @@ from milepost.analysis.reading.stock.mongo_storage import StockMongoRun
 from milepost.analysis.reading.stock.stock_run import well_formed
 from milepost.core.errors import DamageError, DamageWarning, MilepostError, NotFoundError
 from milepost.core.store import lineage
-from milepost.core.store.code_archive import zip_code
+from milepost.core.store.code.code_archive import zip_code
 from milepost.core.store.files import md5_of
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.journal.blocks import Block, Points, concatenate

@@ -1,5 +1,6 @@
 """An open attempt: its three parts, its status, and the order in which it closes."""
 
+import copy
 import os
 import threading
 import time
@@ -65,7 +66,7 @@ class Parts:
     result: Any = None  # That of the last attempt, if it stopped where this one begins.
     is_finished: bool = False  # Whether the run is complete, and gets this attempt only if it adds something.
     forced_last: int | None = None
-    conclude: Callable[[StepLoop], None] | None = None  # Called if the attempt ends well.
+    conclude: Callable[[StepLoop], Any] | None = None  # Called if the attempt ends well, and gives its result.
 
 
 class Attempt:
@@ -75,7 +76,7 @@ class Attempt:
         self.name = holdings.name
         self.ranks = holdings.ranks
         self.resumed = restored is not None
-        self.result = parts.result
+        self.result = copy.deepcopy(parts.result)  # The script may change it in place.
         self.view: AttemptView | None = parts.files
         self._holdings = holdings
         self._parts = parts
@@ -132,7 +133,7 @@ class Attempt:
         loop = self.loop
         with self._logging:
             if loop.refusal is not None:
-                raise UsageError(loop.refusal)
+                return loop.refuse("log()")
             step = loop.point_step
             if numbers and step >= loop.first_step:  # Spelled out, since every step pays for a call.
                 self._recorder.record(step, [*values], numbers, on_host)
@@ -154,7 +155,8 @@ class Attempt:
 
     def add_artifact(self, name: str, content: bytes | StrPath, **details: Any) -> None:
         """Store bytes, or a copy of the file at a path, with the current step."""
-        self.loop.require_open()
+        if not self.is_open:
+            return self.loop.refuse("add_artifact()")
         source = artifact_source(name, content)
         if not self.loop.repeats_set_up:
             self._recorder.add_artifact(self.loop.point_step, name, source, **details)
@@ -185,7 +187,7 @@ class Attempt:
     def wait(self) -> None:
         """Return once every save so far, and every point logged, is durable."""
         self.loop.wait()
-        if self._files is not None:
+        if self._files is not None and self.is_open:
             self._files.sync()
 
     def save_snapshot(self, state: Mapping[str, Any], meta: Mapping[str, Any]) -> None:
@@ -218,30 +220,30 @@ class Attempt:
     def _settle(self, error: BaseException | None) -> str:
         """Bring to disk what is sound, and return the status."""
         try:
-            if self._ends_whole(error):
-                self.loop.finish()
-                if self._parts.conclude is not None:
-                    self._parts.conclude(self.loop)
-                return COMPLETED
+            if error is None or self._exits_after_break(error):
+                return self._finish()
             if not (isinstance(error, Stopped) and error.at_once):
                 self._salvage()
+            return self._status_after(error)
         finally:
             with self._logging:
                 self.loop.shut(f"run {self.name!r} is closed: use it inside its `with` block")
             _open.discard(self)
             if self._files is not None:
                 self._files.journal.close()
-        if error is None:
-            logger.warning(f"an exception cut step {self.loop.step} of run {self.name!r} short, so it is not saved")
-            return INTERRUPTED
-        return self._status_after(error)
 
-    def _ends_whole(self, error: BaseException | None) -> bool:
-        """Whether the script has stopped of its own accord, with a state that may be saved."""
-        if error is None:
-            return self.loop.left_by is not LoopExit.EXCEPTION
-        # A `break` has its copy. Several ranks cannot count on each other once one is exiting.
+    def _exits_after_break(self, error: BaseException) -> bool:
+        """A `break` has its copy. Several ranks, though, cannot count on each other once one is exiting."""
         return _is_clean_exit(error) and self.loop.left_by is LoopExit.BREAK and self.ranks.size == 1
+
+    def _finish(self) -> str:
+        if not self.loop.finish():
+            if self.loop.in_step:
+                logger.warning(f"an exception cut step {self.loop.step} of run {self.name!r} short, so it is not saved")
+            return INTERRUPTED
+        if self._parts.conclude is not None:
+            self.result = self._parts.conclude(self.loop)
+        return COMPLETED
 
     def _salvage(self) -> None:
         """The state may be half updated, so only copies that were taken before are written."""

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from milepost.core.errors import DamageError
 from milepost.core.store.artifacts import ArtifactWriter
-from milepost.core.store.code_archive import zip_code
+from milepost.core.store.code.code_archive import zip_code
 from milepost.core.store.files import sync_folder, writing
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.journal.journal_writer import JournalWriter

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from milepost.core.ranks.group import place
-from milepost.core.store.provenance import changed_sources, describe_host
+from milepost.core.store.code.provenance import changed_sources, describe_host
 from milepost.core.store.records import AttemptRecord
 
 

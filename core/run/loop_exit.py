@@ -24,27 +24,35 @@ class LoopExit(Enum):
 def how_left(frame: FrameType | None) -> LoopExit:
     """`frame` is the caller of a generator that is being closed."""
     while frame is not None:
-        done = [one for one in dis.get_instructions(frame.f_code) if one.offset <= frame.f_lasti]
-        operation = done[-1].opname
-        if operation in _SUSPENDED:
+        instructions = list(dis.get_instructions(frame.f_code))
+        current = [one for one in instructions if one.offset <= frame.f_lasti][-1]
+        if current.opname in _SUSPENDED:
             frame = frame.f_back
-        elif operation in _DROPPING:
-            return LoopExit.UNCLEAR if _ends_a_handler(done) else LoopExit.BREAK
-        elif operation in _RAISING or _is_raising(frame):
+        elif current.opname in _DROPPING:
+            return LoopExit.BREAK if current.offset in _reached_without_error(instructions) else LoopExit.UNCLEAR
+        elif current.opname in _RAISING or _is_raising(frame):
             return LoopExit.EXCEPTION
         else:
-            return LoopExit.BREAK if operation == "FOR_ITER" else LoopExit.UNCLEAR
+            return LoopExit.BREAK if current.opname == "FOR_ITER" else LoopExit.UNCLEAR
     return LoopExit.UNCLEAR
 
 
-def _ends_a_handler(instructions: list[dis.Instruction]) -> bool:
-    """Whether the only way to the last of them leads out of an `except` block."""
-    for instruction in reversed(instructions):
-        if instruction.opname == "POP_EXCEPT":
-            return True
-        if instruction.is_jump_target or instruction.opcode in dis.hasjrel:
-            return False
-    return False
+def _reached_without_error(instructions: list[dis.Instruction]) -> set[int]:
+    """The offsets to which the head of a loop leads, other than out of an `except` block."""
+    index_at = {one.offset: index for index, one in enumerate(instructions)}
+    waiting = [index for index, one in enumerate(instructions) if one.opname == "FOR_ITER"]
+    reached: set[int] = set()
+    while waiting:
+        index = waiting.pop()
+        instruction = instructions[index]
+        if instruction.offset in reached or instruction.opname == "POP_EXCEPT":
+            continue
+        reached.add(instruction.offset)
+        if instruction.opcode in dis.hasjrel:
+            waiting.append(index_at[instruction.argval])
+        if not instruction.opname.startswith(("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_", *_RAISING)):
+            waiting.append(index + 1)
+    return reached
 
 
 def _is_raising(frame: FrameType) -> bool:

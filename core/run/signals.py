@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -19,6 +20,7 @@ _open: list["StopSignals"] = []
 _deferring: list["StopSignals"] = []  # In the order in which they began to.
 _replaced: dict[int, Any] = {}  # The handlers that were there before ours.
 _owed: dict[int, FrameType | None] = {}  # The signals that those handlers have yet to get.
+_calling = False
 
 
 class Stopped(SystemExit):
@@ -98,7 +100,20 @@ class StopSignals:
         # Last of all, since such a handler may requeue the job or end the process on the spot.
         for handler, number, frame in calls:
             if callable(handler) and handler is not signal.default_int_handler:
-                handler(number, frame)
+                _call(handler, number, frame)
+
+
+def is_calling_handlers() -> bool:
+    return _calling
+
+
+def _call(handler: Callable[[int, FrameType | None], object], number: int, frame: FrameType | None) -> None:
+    global _calling
+    _calling = True
+    try:
+        handler(number, frame)
+    finally:
+        _calling = False
 
 
 def _handle(number: int, frame: FrameType | None) -> None:

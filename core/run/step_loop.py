@@ -1,5 +1,6 @@
 """The step loop: the step number, the random state, and all that happens between two steps."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -11,7 +12,7 @@ from milepost.core.run.loop_exit import LoopExit
 from milepost.core.run.recording.pooling import PooledRecorder
 from milepost.core.run.saving.checkpoints import Checkpoints
 from milepost.core.run.saving.run_state import Restored
-from milepost.core.run.signals import Stopped, StopSignals
+from milepost.core.run.signals import Stopped, StopSignals, is_calling_handlers
 
 
 class StepLoop:
@@ -52,9 +53,11 @@ class StepLoop:
         self._last = 0
         self._idle_until = 0  # Before this step, only a signal or the clock leaves anything to do between steps.
         self._in_set_up = True
-        self._owes_first_save = restored is None
+        self._owes_save = restored is None  # At the next boundary, whatever the policy says.
+        self._handled_before_loop: BaseException | None = None
         self._restored_rng = None if restored is None else restored.rng
         self._rng_after_loop: dict[str, Any] | None = None
+        self._has_doubted = False
         self._copied_at_break = False  # Such a copy is written only if the run ends with that `break`.
         self._failure_at_break: Exception | None = None
 
@@ -75,6 +78,12 @@ class StepLoop:
         if self.refusal is not None:
             raise UsageError(self.refusal)
 
+    def refuse(self, what: str) -> None:
+        """Raise the refusal, except in a signal handler that was held back, and may have a job to requeue next."""
+        if not is_calling_handlers():
+            raise UsageError(self.refusal)
+        logger.warning(f"run {self._name!r} was saved and closed before this signal handler, so {what} does nothing")
+
     def shut(self, refusal: str) -> None:
         self.refusal = refusal
         self._idle_until = 0  # So that a loop which goes on is refused at its next step.
@@ -86,8 +95,11 @@ class StepLoop:
         self.require_open()
         if self._forced_last is not None and last != self.step:
             last = self._forced_last
+        if self.in_step and last <= self.step:  # The last loop was left within a step, and this one changes nothing.
+            return last
         self._signals.defer()
         self._go_on_after_leaving()
+        self._handled_before_loop = sys.exception()
         self._last = last
         self._in_set_up = False
         self.point_step = max(self.point_step, min(self.step, last))
@@ -114,7 +126,7 @@ class StepLoop:
 
     def end_loop(self) -> None:
         # A resume runs the code after a loop again, so what that code draws must not count twice.
-        if self._rng_after_loop is None:
+        if self._rng_after_loop is None and not self.in_step:
             self._rng_after_loop = capture_rng()
         self._signals.stop_deferring()
 
@@ -128,7 +140,7 @@ class StepLoop:
         self.point_step = self.step
 
     def leave_step(self, how: LoopExit) -> None:
-        """The script has left its loop within the step. This runs in a finalizer, which cannot raise."""
+        """The script has left its loop within the step. This may run in a finalizer, which cannot raise."""
         self.left_by = how
         if how is not LoopExit.EXCEPTION and self._checkpoints.saved_step != self.step:
             try:
@@ -142,26 +154,32 @@ class StepLoop:
 
     def save(self) -> None:
         """Copy the state. Within a step the copy is held until the step ends, and otherwise it is written now."""
-        self.require_open()
+        if self.refusal is not None:
+            return self.refuse("save()")
         if self.repeats_set_up:
             return
         if self.left_by is LoopExit.EXCEPTION:
             logger.warning(f"step {self.step} is not saved, since an exception cut it short")
             return
+        if self.in_step and self.left_by is None and sys.exception() not in (None, self._handled_before_loop):
+            self._owes_save = True  # The step has met an exception, and is worth saving only if it gets to its end.
+            self._idle_until = 0
+            return
         self._copy()
-        self._owes_first_save = self._in_set_up  # Step 0 is saved again when set-up is over.
+        self._owes_save = self._in_set_up  # Step 0 is saved again when set-up is over.
         if not self.in_step:
             self._write_now()
 
     def wait(self) -> None:
         """Return once every save so far is durable."""
-        self.require_open()
+        if self.refusal is not None:
+            return self.refuse("wait()")
         self._write_now()
         self._checkpoints.wait()
 
     def ensure_saved(self) -> None:
         """Return once the current step has a durable checkpoint."""
-        if self._owes_first_save or self._checkpoints.saved_step != self.step:
+        if self._owes_save or self._checkpoints.saved_step != self.step:
             self.save()
         self.wait()
 
@@ -171,22 +189,26 @@ class StepLoop:
             self._release()
         self._checkpoints.wait()
 
-    def finish(self) -> None:
-        """The script is done: save the step at which it stopped. Every rank calls this."""
+    def finish(self) -> bool:
+        """The script is done: save the step at which it stopped, if it is whole on every rank. Returns whether."""
         self._raise_failure_at_break()
-        vouched_for = self._checkpoints.saved_step == self.step and not self._copied_at_break
-        if self.in_step and self.left_by is not LoopExit.BREAK and not vouched_for:
-            self._mark_inexact(
-                f"step {self.step} may not be whole: its loop was left in an `except` block, or its iterator was kept "
-                "in a variable. If it is whole, call run.save() at its end"
-            )
+        is_in_doubt = self._is_in_doubt()
+        self._owes_save &= not self.in_step  # Such a save was for the step's end, which has not come.
+        self._agree("leave")
+        is_cut_short, is_in_doubt_anywhere = self._ranks.highest(self.left_by is LoopExit.EXCEPTION, is_in_doubt)
+        if is_cut_short:
+            self.exchange_points()
+            self.wait_alone()
+            return False
+        if is_in_doubt_anywhere:
+            self._mark_doubt()
         self.in_step = False
         self._copied_at_break = False
-        self._agree("leave")
         self.ensure_saved()
         [number] = self._ranks.highest(self._signals.ours_to_raise)
         if number:
             raise Stopped(number)
+        return True
 
     def exchange_points(self, *, but_newest: bool = False) -> None:
         """Among several ranks, which all call this: join and record what they have logged so far."""
@@ -198,7 +220,7 @@ class StepLoop:
         checkpoints = self._checkpoints
         stop, overdue = self._agree("step")
         checkpoints.poll()
-        if self._owes_first_save:
+        if self._owes_save:
             self._copy()
         elif checkpoints.saved_step == self.step:
             self.exchange_points()  # Its checkpoint may have gone ahead of them, and no resume would log them again.
@@ -230,8 +252,10 @@ class StepLoop:
         is_overdue = self._policy.is_overdue(checkpoints.is_writing)
         if self._pool is None:
             return received, is_overdue
-        stop, overdue, copied, exchange, on_gpu, stepping, writing, leaving = self._ranks.highest(
-            *(received, is_overdue, checkpoints.is_holding),
+        wants_save = checkpoints.is_holding and not self._copied_at_break
+        wants_save |= self._owes_save and errand == "step"
+        stop, overdue, saving, exchange, on_gpu, stepping, writing, leaving = self._ranks.highest(
+            *(received, is_overdue, wants_save),
             *(self._pool.due, not self._pool.on_host),
             *(errand == "step", errand == "write", errand == "leave"),
         )
@@ -239,8 +263,10 @@ class StepLoop:
             self.exchange_points()
             checkpoints.wait()
             raise self._gone_apart(by_writing=bool(writing))
-        if copied and not checkpoints.is_holding:
-            self._copy()
+        if saving:  # One rank's wish holds for all.
+            self._copied_at_break = False
+            if not checkpoints.is_holding:
+                self._copy()
         if exchange or stop:
             self.exchange_points(but_newest=bool(on_gpu and not stop))
         return stop, bool(overdue)
@@ -259,7 +285,7 @@ class StepLoop:
         self._idle_until = 0
         self._copied_at_break = False
         self._checkpoints.copy(self.step, self.rng_to_store(), autosave=autosave)
-        self._owes_first_save = False
+        self._owes_save = False
 
     def rng_to_store(self) -> dict[str, Any] | None:
         """The generators as the next step must find them after a resume. Set-up code seeds them for the first."""
@@ -285,13 +311,28 @@ class StepLoop:
     def _go_on_after_leaving(self) -> None:
         """A new loop ends the step in which the last one was left."""
         self._raise_failure_at_break()
+        if self.left_by is LoopExit.EXCEPTION:
+            self._mark_inexact(f"an exception cut step {self.step} short, and training went on")
+        elif self._is_in_doubt():
+            self._mark_doubt()
         if self._copied_at_break:
             self._checkpoints.drop_copy()  # A resume from it would miss the code between the two loops.
             self._copied_at_break = False
-        if self.left_by is LoopExit.EXCEPTION:
-            self._mark_inexact(f"an exception cut step {self.step} short, and training went on")
         self.left_by = None
         self.in_step = False
+
+    def _is_in_doubt(self) -> bool:
+        """Whether the loop was left within a step, and neither a plain `break` nor a `save` says that it is whole."""
+        is_vouched_for = self._checkpoints.saved_step == self.step and not self._copied_at_break
+        return self.in_step and self.left_by is not LoopExit.BREAK and not is_vouched_for
+
+    def _mark_doubt(self) -> None:
+        if not self._has_doubted:  # Or each epoch would add its own.
+            self._has_doubted = True
+            self._mark_inexact(
+                f"step {self.step} may not be whole: its loop was left in an `except` block, or its iterator was kept "
+                "in a variable. End such a loop with a plain `break`, and write its iterator after `in`"
+            )
 
     def _raise_failure_at_break(self) -> None:
         failure = self._failure_at_break

@@ -13,7 +13,7 @@ from milepost.core.errors import DamageError, DamageWarning, NotFoundError, Usag
 from milepost.core.store import lineage
 from milepost.core.store.artifacts import INDEX_NAME, ArtifactIndex, read_artifact_index
 from milepost.core.store.checkpoints.checkpoint_file import read_meta
-from milepost.core.store.code_archive import unzip_code
+from milepost.core.store.code.code_archive import unzip_code
 from milepost.core.store.files import StrPath, md5_of, write_file
 from milepost.core.store.journal.blocks import Block, Points
 from milepost.core.store.journal.journal_reader import JournalReader, glance_at_last_step

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 
 from milepost.core.errors import DamageError, DamageWarning
 from milepost.core.store import lineage
-from milepost.core.store.code_archive import unzip_code
+from milepost.core.store.code.code_archive import unzip_code
 from milepost.core.store.journal.blocks import Points
 from milepost.core.store.records import Artifact, AttemptRecord, Checkpoint, JournalId, Manifest, Position
 

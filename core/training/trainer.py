@@ -18,6 +18,7 @@ from milepost.core.run.attempt import Attempt
 from milepost.core.run.batches.batches import Batches
 from milepost.core.run.exactness import make_deterministic
 from milepost.core.run.launch import Launch
+from milepost.core.run.loop_exit import LoopExit
 from milepost.core.run.opening.claim import Claim
 from milepost.core.run.recording.reduction import Reduction
 from milepost.core.run.recording.values import Scalar
@@ -111,10 +112,12 @@ class BaseTrainer:
                 attempt = self._set_up(claim, dataset, validation, ending)
                 self._train(attempt)
                 self._call("on_train_end", model, iteration=self.step)
-            except Exception:
-                if claim.attempt is not None and not claim.is_inherited:
-                    with suppress(OSError):
-                        claim.attempt.loop.wait_alone()  # A save in flight is announced before the last hook.
+            except BaseException as error:
+                if claim.attempt is not None and claim.attempt.is_open:
+                    claim.attempt.loop.leave_step(LoopExit.EXCEPTION)  # A main function may catch it, and return.
+                    if isinstance(error, Exception):
+                        with suppress(OSError):
+                            claim.attempt.loop.wait_alone()  # A save in flight is announced before the last hook.
                 raise
             finally:
                 if not claim.is_inherited:  # A child that a hook has forked is only leaving.
@@ -410,8 +413,12 @@ class BaseTrainer:
         return self._updater.grad_norms()
 
     def add_artifact(self, name: str, content: bytes | StrPath) -> None:
-        if self._claim is not None and (self.attempt is None or self.attempt.is_open):
-            self._claim.add_artifact(name, content)
+        claim = self._claim
+        if claim is None:
+            return
+        is_over = claim.attempt is not None and not claim.attempt.is_open
+        if claim.is_inherited or not is_over:  # A forked child is refused, where a pass after `run` is let off.
+            claim.add_artifact(name, content)
 
     def skip_update(self, flag: Tensor) -> None:
         self._updater.skip(flag)

@@ -23,10 +23,11 @@ from milepost.core.rng import seed_all
 from milepost.core.run.launch import Launch, Replay
 from milepost.core.run.mirroring import catch_up
 from milepost.core.run.opening.claim import Claim, claim
+from milepost.core.run.opening.replayed import Replayed
 from milepost.core.run.signals import Stopped
+from milepost.core.store.code.provenance import describe_repository
 from milepost.core.store.folder import RunFolder, resolve_root
 from milepost.core.store.plain_data.plain import Difference, differences, flatten, to_plain
-from milepost.core.store.provenance import describe_repository
 from milepost.core.store.records import COMPLETED, Position
 from milepost.core.store.references import find_checkpoint
 from milepost.core.training.config import Config
@@ -63,7 +64,7 @@ def _bucket_option(url: str, run: Run) -> None:
     """Mirror the run to s3://BUCKET/PREFIX, and resume it from there. Default: MILEPOST_BUCKET_URL."""
 
 
-class _Replayed(BaseException):
+class _ReplayIsOver(BaseException):
     """Leaves the script's main function once the steps are replayed, since what follows them is not."""
 
 
@@ -116,7 +117,7 @@ class Experiment(sacred.Experiment):
         except Stopped as stop:
             raise SacredInterrupt from stop  # Anything else, Sacred reports to its observers as FAILED.
         if claimed.launch.replay is not None:
-            raise _Replayed
+            raise _ReplayIsOver
         return trainer
 
     def run_commandline(self, argv: Any = None) -> Run | None:
@@ -148,6 +149,13 @@ class Experiment(sacred.Experiment):
             run.main_function.config = {**run.main_function.config, "config_filename": _config_target(filename)}
         if run.meta_info["command"] != self.default_command or run.queue_only:
             run()
+            return run
+        if run.unobserved and plan.request.stored is not None:
+            raise UsageError("-u records nothing, so it cannot resume, fork or replay a run")
+        if plan.request.replay is not None:
+            replayed = self._replay(plan, run, plan.request.replay)
+            if replayed is not None:
+                print(messages.replayed(replayed))
             return run
         completed = self._execute(plan, run, partial(messages.resume_command, plan.request.root, mirrors, mongo))
         if completed is not None:
@@ -200,14 +208,12 @@ class Experiment(sacred.Experiment):
 
     def _execute(self, plan: Plan, run: Run, resume_command: Callable[[str], str] | None) -> RunFolder | None:
         """Open the run, and call the main function in it. The first rank gets the folder of a run that is complete."""
-        if run.unobserved and plan.request.stored is not None:
-            raise UsageError("-u records nothing, so it cannot resume, fork or replay a run")
-        launch = dataclasses.replace(self._launch(plan, run), resume_command=resume_command)
-        if launch.replay is None:
-            launch = dataclasses.replace(launch, inputs=self._prepare(plan, record=launch.recorded))
+        launch = self._launch(plan, run)
+        inputs = self._prepare(plan, record=launch.recorded)
+        launch = dataclasses.replace(launch, inputs=inputs, resume_command=resume_command)
         with claim(launch, plan.mirrors) as claimed:
             folder = claimed.folder
-            if folder is None or launch.replay is not None:
+            if folder is None:  # Nothing is recorded.
                 self._call_main(plan, claimed, run)
                 return None
             run.config["name"] = claimed.name
@@ -223,13 +229,11 @@ class Experiment(sacred.Experiment):
             catch_up(plan.mirrors, folder)
         elif claimed.attempt is None:  # This line is outgrown, or its main function does not train.
             return None
-        return folder
+        return folder if folder.attempts()[-1].status == COMPLETED else None
 
     def _launch(self, plan: Plan, run: Run) -> Launch:
         request = plan.request
         launch = trainer_launch(plan.config, request.root, self.path, CallbackDict(plan.config).watchers)
-        if request.replay is not None:
-            return dataclasses.replace(launch, name=request.replay.folder.name, replay=request.replay)
         meta = dict(run.meta_info)
         exported = exported_attempts(request.source)
         if exported:
@@ -266,7 +270,7 @@ class Experiment(sacred.Experiment):
                 run.observers = []
                 run.capture_mode = run.capture_mode or "no"
                 run()
-        except _Replayed:
+        except _ReplayIsOver:
             pass
         except SacredInterrupt as interrupt:
             if isinstance(interrupt.__cause__, Stopped):
@@ -275,18 +279,23 @@ class Experiment(sacred.Experiment):
         finally:
             self._current = outer
 
+    def _replay(self, plan: Plan, run: Run, replay: Replay) -> Replayed | None:
+        launch = Launch(replay.folder.name, replay.folder.path.parent, {}, self.path, replay=replay)
+        with claim(launch, plan.mirrors) as claimed:
+            self._call_main(plan, claimed, run)
+        if claimed.attempt is None:
+            raise UsageError("the script's main function does not call train(), so there is nothing to re-execute")
+        return claimed.attempt.result
+
     def _reach(self, asked: Plan, folder: RunFolder, position: Position, checkpoint: Path) -> None:
         """Re-execute a run up to a step that has no checkpoint, and write one."""
         stored = with_secrets(stored_config(folder, position), asked.config.model_dump())
         check_targets(stored, folder, [asked.config.model_dump(), *(layer.values for layer in asked.layers)])
         plan = Plan(Request(folder.path.parent, stored, folder), type(asked.config).model_validate(stored))
-        replay = Replay(folder, position.step, position, checkpoint)
-        launch = Launch(folder.name, folder.path.parent, {}, self.path, replay=replay)
         # Sacred points the captured functions at whichever run it made last.
         outer = self.current_run
         bound = [(function, function.run, function.config) for function in self.captured_functions]
-        with claim(launch, NO_MIRRORS) as claimed:
-            self._call_main(plan, claimed, self._sacred_run(plan))
+        self._replay(plan, self._sacred_run(plan), Replay(folder, position.step, position, checkpoint))
         self.current_run = outer
         for function, run, config in bound:
             function.run = run

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from milepost.core.errors import listed
+from milepost.core.run.opening.replayed import Replayed
 from milepost.core.store.folder import RunFolder, resolve_root
 from milepost.core.store.plain_data.plain import ABSENT, Difference
 from milepost.core.store.plain_data.redaction import redact
@@ -65,6 +67,14 @@ def outgrown(name: str, max_iter: int, command: str | None) -> str:
     return (
         f"run {name!r} has reached trainer.max_iter={max_iter} and was extended "
         f"since, so this line changes nothing. To continue or change the run:\n  {command}"
+    )
+
+
+def replayed(replay: Replayed) -> str:
+    which = f": {listed(replay.attached, 6)}" if replay.attached else ""
+    return (
+        f"The replay matches the record in all {replay.matched} points. "
+        f"It attached {len(replay.attached)} metrics{which}"
     )
 
 

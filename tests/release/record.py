@@ -20,7 +20,7 @@ from pymongo import MongoClient
 
 import milepost
 from milepost.cli import app
-from milepost.core.store import provenance
+from milepost.core.store.code import provenance
 from milepost.core.training.updater import Updater
 from tests.support.compare import final_state
 from tests.support.mongod import Mongod

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import milepost
-from milepost.core.store import provenance
-from milepost.core.store.code_archive import unzip_code
+from milepost.core.store.code import provenance
+from milepost.core.store.code.code_archive import unzip_code
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.side_journals import attach_new
 

@@ -51,7 +51,8 @@ class Signal(milepost.Callback):
         ):
             # So that the test knows which checkpoint the next attempt finds. `wait` would need every rank.
             self.trainer.attempt.loop.wait_alone()
-            self.trainer.attempt.view.flush()
+            if self.trainer.attempt.view is not None:
+                self.trainer.attempt.view.flush()
             os.kill(os.getpid(), signal.Signals[self.name])
 
 

@@ -27,7 +27,7 @@ def _prepare():
     from PIL import Image
 
     import milepost
-    from milepost.core.store.provenance import gather_code
+    from milepost.core.store.code.provenance import gather_code
     from milepost.experiments.launch.generative import image_experiment
 
     for name in dir(milepost):

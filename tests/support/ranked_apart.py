@@ -1,5 +1,6 @@
 """Ranks that do not all do the same, in several runs of one launch."""
 
+import contextlib
 import os
 import sys
 
@@ -34,6 +35,27 @@ with pytest.raises(UsageError, match=r"some ranks called run\.wait"), milepost.s
     for _ in run.steps(4):
         if rank == 1:
             run.wait()
+
+with milepost.start("saves-and-breaks") as run:
+    for _ in run.steps(4):
+        if rank == 0:
+            run.save()
+        break
+    run.wait()
+    assert milepost.open()["saves-and-breaks"].checkpoints[-1].step == 1 or rank
+
+with pytest.raises(UsageError, match="some ranks left the loop"), milepost.start("one-catches") as run:
+    with contextlib.suppress(ZeroDivisionError):
+        for _ in run.steps(4):
+            _ = 1 / rank
+
+with milepost.start("cut-short") as run, contextlib.suppress(ZeroDivisionError):
+    for _ in run.steps(4):
+        _ = 1 / rank
+        break
+if rank == 0:
+    cut = milepost.open()["cut-short"]
+    assert (cut.status, [one.step for one in cut.checkpoints]) == ("INTERRUPTED", [0])
 
 with pytest.raises(SystemExit), milepost.start("exits") as run:
     list(run.steps(1))

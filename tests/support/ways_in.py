@@ -5,10 +5,12 @@
 """
 
 import os
+import random
 import signal
 import sys
 from pathlib import Path
 
+import numpy as np
 import sacred
 import torch
 
@@ -54,6 +56,8 @@ def toy_loop(steps, model, optimizer, batches, log, wait):
 
 
 def toy_state(seed):
+    random.seed(0)
+    np.random.seed(0)
     model = Regression()
     batches = milepost.Batches(regression_data(), 8, seed=seed)
     return {"model": model, "optimizer": torch.optim.Adam(model.parameters()), "batches": batches}

@@ -22,9 +22,9 @@ from milepost.core.run.saving.bookkeeper import Bookkeeper
 from milepost.core.run.saving.checkpoints import Checkpoints, UnsavedCheckpoints
 from milepost.core.run.saving.origin import Start
 from milepost.core.run.saving.saved_checkpoints import SavedCheckpoints
+from milepost.core.store.code.provenance import gather_code
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.names import check_run_name
-from milepost.core.store.provenance import gather_code
 from milepost.core.store.records import AttemptRecord, Position
 
 

@@ -1,11 +1,12 @@
 """The parts of an attempt that re-executes recorded steps. It takes no lock, and leaves no attempt in the run."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 from milepost.core.checkpoint.snapshot import Snapshotter
 from milepost.core.checkpoint.state import parameter_paths
 from milepost.core.checkpoint.write_sharded import write_together
-from milepost.core.errors import NotFoundError, listed
+from milepost.core.errors import NotFoundError
 from milepost.core.notices import logger
 from milepost.core.ranks.group import Ranks
 from milepost.core.run.attempt import Holdings, Parts
@@ -21,9 +22,16 @@ from milepost.core.run.saving.origin import Start
 from milepost.core.run.saving.run_state import Restored, RunState
 from milepost.core.run.step_loop import StepLoop
 from milepost.core.store import lineage
+from milepost.core.store.code.provenance import gather_code
 from milepost.core.store.plain_data.redaction import redact_data
-from milepost.core.store.provenance import gather_code
 from milepost.core.store.side_journals import SideJournals
+
+
+class Replayed(NamedTuple):
+    """The result of a replay's attempt, on the first rank."""
+
+    matched: int  # The number of points.
+    attached: list[str]  # The names of the new metrics.
 
 
 class ReplayedRun:
@@ -61,15 +69,16 @@ class ReplayedRun:
         if replay.checkpoint is None and self._ranks.first:
             side = SideRecorder(replay, comparison, journals)
 
-        def conclude(loop: StepLoop) -> None:
+        def conclude(loop: StepLoop) -> Replayed | None:
             if loop.step != replay.end.step:
                 raise DivergenceError(f"run {self.folder.name!r} stopped at step {loop.step}, before {replay.end.step}")
             if replay.checkpoint is not None:
                 self._write(replay.checkpoint, set_up.state, restored, loop)
-            elif side is not None:
-                journals.commit()
-                catch_up(holdings.mirrors, self.folder)
-                _report(comparison, list(side.attached))
+            if side is None:
+                return None
+            journals.commit()
+            catch_up(holdings.mirrors, self.folder)
+            return Replayed(comparison.matched, list(side.attached))
 
         inner: Recorder = side or DiscardingRecorder()
         recorder = ComparingRecorder(comparison, inner)
@@ -101,10 +110,3 @@ class ReplayedRun:
             "finite": snapshot.all_finite(parameter_paths(state.objects)),
         }
         write_together(path, snapshot, meta, self._ranks)
-
-
-def _report(comparison: Comparison, attached: list[str]) -> None:
-    which = f": {listed(attached, 6)}" if attached else ""
-    logger.info(
-        f"the replay matches the record in all {comparison.matched} points. It attached {len(attached)} metrics{which}"
-    )

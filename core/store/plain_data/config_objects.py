@@ -21,7 +21,7 @@ _SIGNS_OF_WORK = ("state_dict", "close", "__enter__", "__next__", "__array__")
 
 def comes_from(item: Any, package: str) -> bool:
     """Whether the item's class, or one that it derives from, belongs to the package."""
-    return any(f"{kind.__module__}.".startswith(f"{package}.") for kind in type(item).__mro__)
+    return any(kind.__module__.partition(".")[0] == package for kind in type(item).__mro__)
 
 
 def dotted_name(item: Any) -> str:
@@ -131,7 +131,9 @@ def _holds_settings(item: Any) -> bool:
     if any(hasattr(kind, sign) for sign in _SIGNS_OF_WORK):
         return False
     is_data_set = hasattr(kind, "__len__") and not hasattr(kind, "keys")
-    return not is_data_set and not comes_from(item, "torch.utils.data")
+    data = sys.modules.get("torch.utils.data")  # Whoever has such an object has imported it, and the store must not.
+    feeds_data = data is not None and isinstance(item, data.Dataset | data.DataLoader | data.Sampler)
+    return not is_data_set and not feeds_data
 
 
 def _is_public(name: str) -> bool:

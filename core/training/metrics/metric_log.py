@@ -1,5 +1,7 @@
 """What happens to the values given to `self.log`: one point per step, per epoch or per evaluation."""
 
+import os
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -21,6 +23,8 @@ from milepost.core.training.metrics.metric_objects import (
 )
 
 Record = Callable[[dict[str, Scalar]], None]
+
+_logs: "weakref.WeakSet[MetricLog]" = weakref.WeakSet()
 
 
 class Span:
@@ -64,6 +68,7 @@ class MetricLog:
         self._record = record
         self._suffix = ""
         self.clear()
+        _logs.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copied or pickled method belongs to no trainer."""
@@ -302,3 +307,14 @@ def _weight(name: str, batch_size: Any) -> float:
     if isinstance(weight := scalar(f"{name}'s batch_size", batch_size), float) and 0 <= weight < float("inf"):
         return weight
     raise UsageError(f"cannot log {name!r} with batch_size={batch_size!r}: it must be a number on the host, at least 0")
+
+
+def _refuse_in_child() -> None:
+    """What a forked child logged would stay in its copy of the step, and vanish with it."""
+    for log in _logs:
+        log.place = "a forked process, such as a DataLoader's worker"
+        log.level = NOTHING
+
+
+if os.name == "posix":
+    os.register_at_fork(after_in_child=_refuse_in_child)

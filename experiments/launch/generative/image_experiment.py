@@ -76,7 +76,7 @@ class ImageExperiment(Experiment):
 
     def _launch(self, plan: Plan, run: Run) -> Launch:
         launch = super()._launch(plan, run)
-        if launch.replay is None and has_moved(plan):
+        if has_moved(plan):
             return dataclasses.replace(launch, free_keys=(*launch.free_keys, "dataloader_train.path"))
         return launch
 

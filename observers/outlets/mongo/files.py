@@ -10,7 +10,7 @@ from bson import ObjectId
 
 from milepost.core.errors import DamageError
 from milepost.core.store.artifacts import newest_versions
-from milepost.core.store.code_archive import unzip_code
+from milepost.core.store.code.code_archive import unzip_code
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.records import Artifact, AttemptRecord
 from milepost.observers.outlets.mongo.connection import Document, Store

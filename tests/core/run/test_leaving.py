@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 import milepost
 from milepost.core.errors import StateError
+from tests.support.toys import Regression, regression_data
 
 STOP = 5
 
@@ -73,6 +74,11 @@ def break_after_an_error_that_was_handled(run, work):
             break
 
 
+def break_and_an_empty_loop(run, work):
+    plain_break(run, work)
+    list(run.steps(2))
+
+
 def end_of_the_data(run, work):
     for _, step in zip(range(STOP), run.steps(9), strict=False):
         work(step)
@@ -86,6 +92,7 @@ def end_of_the_data(run, work):
         break_under_a_bar,
         break_through_a_generator,
         break_after_an_error_that_was_handled,
+        break_and_an_empty_loop,
         end_of_the_data,
     ],
 )
@@ -120,6 +127,21 @@ def error_in_the_data(run, work):
         work(step)
 
 
+def error_after_a_save_in_its_handler(run, work):
+    for step in run.steps(9):
+        try:
+            fail_at_stop(step)
+        except MemoryError:
+            run.save()
+            raise
+
+
+def error_and_an_empty_loop(run, work):
+    with contextlib.suppress(MemoryError):
+        error_in_a_call(run, work)
+    list(run.steps(STOP))
+
+
 def error_and_a_last_save(run, work):
     try:
         error_in_a_call(run, work)
@@ -128,7 +150,17 @@ def error_and_a_last_save(run, work):
         run.wait()
 
 
-@pytest.mark.parametrize("loop", [error_in_a_call, error_through_cleanups, error_in_the_data, error_and_a_last_save])
+@pytest.mark.parametrize(
+    "loop",
+    [
+        error_in_a_call,
+        error_through_cleanups,
+        error_in_the_data,
+        error_after_a_save_in_its_handler,
+        error_and_an_empty_loop,
+        error_and_a_last_save,
+    ],
+)
 def test_a_caught_exception_leaves_no_checkpoint_of_its_step(stored, saved, capsys, loop):
     train(loop)
     assert (stored().status, saved()) == ("INTERRUPTED", [0, 4])
@@ -141,7 +173,16 @@ def break_that_handles_the_error(run, work):
             fail_at_stop(step)
         except MemoryError as error:
             print(error)
+            run.save()
             break
+        finally:
+            if step > 1:
+                work(step)
+
+
+def break_that_handles_the_error_and_another_loop(run, work):
+    break_that_handles_the_error(run, work)
+    list(run.steps(9))
 
 
 def error_with_the_iterator_in_a_variable(run, work):
@@ -157,8 +198,11 @@ def error_in_a_generator(run, work):
 
 def next_by_hand(run, work):
     run.kept = run.steps(9)
-    while True:
-        fail_at_stop(next(run.kept))
+    try:
+        while True:
+            fail_at_stop(next(run.kept))
+    finally:
+        run.save()
 
 
 def error_and_another_loop(run, work):
@@ -174,6 +218,7 @@ def error_and_another_loop(run, work):
         error_with_the_iterator_in_a_variable,
         error_in_a_generator,
         next_by_hand,
+        break_that_handles_the_error_and_another_loop,
         error_and_another_loop,
     ],
 )
@@ -181,6 +226,36 @@ def test_a_checkpoint_that_may_hold_half_a_step_is_recorded_as_not_exact(stored,
     train(loop)
     (reason,) = stored().attempts[-1].inexact
     assert f"step {STOP}" in reason and saved()[-1] >= STOP
+
+
+def test_a_save_in_a_handler_is_made_if_its_step_goes_on_to_its_end(stored):
+    def loop(run, work):
+        for step in run.steps(9):
+            try:
+                fail_at_stop(step)
+            except MemoryError:
+                run.save()
+            work(step)
+
+    train(loop)
+    assert [bias_in(checkpoint) for checkpoint in stored().checkpoints[1:]] == [4, STOP, 8, 9]
+
+
+def test_a_main_function_that_catches_a_steps_error_leaves_the_run_to_be_resumed(stored, saved, capsys):
+    class Failing(milepost.Callback):
+        def on_optimizer_step_begin(self, model, iteration=0):
+            fail_at_stop(iteration)
+
+    ex = milepost.Experiment("toy", Regression, callbacks={"failing": {"_target_": Failing}})
+
+    @ex.main
+    def main():
+        with contextlib.suppress(MemoryError):
+            ex.train(regression_data(64))
+
+    ex.run(config_updates={"name": "a", "trainer": {"max_iter": 9, "save_ckpt_iter": 4}})
+    assert (stored().status, saved()) == ("INTERRUPTED", [0, 4])
+    assert "is complete" not in capsys.readouterr().out
 
 
 def test_a_save_vouches_for_a_step_whose_end_does_not_show(stored, saved):

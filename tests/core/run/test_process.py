@@ -94,7 +94,7 @@ def test_a_forked_child_can_have_a_run_of_its_own(script, stored, saved):
     assert (stored("a").status, stored("b").status, saved("b")) == ("COMPLETED", "INTERRUPTED", [0, 3])
 
 
-def test_a_child_that_a_hook_forks_ends_without_the_last_hook(script, stored):
+def test_a_child_that_a_hook_forks_is_refused_and_ends_without_the_last_hook(script, stored):
     process = script("""
         from tests.support.toys import train
 
@@ -103,7 +103,15 @@ def test_a_child_that_a_hook_forks_ends_without_the_last_hook(script, stored):
                 os.wait() if os.fork() else sys.exit(0)
 
             def on_training_step_begin(self, model, iteration=0):
-                os.wait() if os.fork() else sys.exit(0)
+                self.log("x", 1.0)
+                if os.fork():
+                    return os.wait()
+                for call in (lambda: self.log("x", 2.0), lambda: self.trainer.add_artifact("f", b"")):
+                    try:
+                        call()
+                    except milepost.UsageError as error:
+                        print(error)
+                sys.exit(0)
 
             def on_app_end(self, model, iteration=0):
                 print("the end")
@@ -111,6 +119,7 @@ def test_a_child_that_a_hook_forks_ends_without_the_last_hook(script, stored):
         train("runs", callbacks=[Forking()], max_iter=2)
     """).expect()
     assert (process.output.count("the end"), stored().status, stored().step) == (1, "COMPLETED", 2)
+    assert process.output.count("a DataLoader's worker") == 4
 
 
 @pytest.mark.parametrize(
@@ -130,6 +139,22 @@ def test_a_stop_signal_saves_the_step_with_two_runs_open(script, stored, saved, 
     """).expect(143)
     assert [stored(name).status for name in ("a", "b", "short")] == ["INTERRUPTED", "INTERRUPTED", "COMPLETED"]
     assert (saved("a"), saved("b"), stored("a").curve("x").steps[-1]) == ([0, 3], saved_in_b, 3)
+
+
+def test_an_earlier_handler_that_uses_the_run_still_gets_to_its_end(script, saved):
+    process = script("""
+        def requeue(number, frame):
+            run.log({"stopped": 1})
+            run.save()
+            run.wait()
+            sys.exit(7)
+
+        signal.signal(signal.SIGUSR2, requeue)
+        with milepost.start("a") as run:
+            for step in run.steps(9):
+                signal.raise_signal(signal.SIGUSR2)
+    """).expect(7)
+    assert "so log() does nothing" in process.output and saved() == [0, 1]
 
 
 def test_runs_that_close_in_any_order_put_back_the_handlers_and_the_streams():
@@ -241,9 +266,9 @@ def test_a_watchers_slip_is_named_and_training_goes_on(capsys, hook, slip):
     ("addition", "attempts"),
     [
         (lambda run: run.wait(), 1),
-        (lambda run: setattr(run, "result", 1), 1),
+        (lambda run: setattr(run, "result", [1]), 1),
         (lambda run: 1 / 0, 1),
-        (lambda run: setattr(run, "result", 2), 2),
+        (lambda run: run.result.append(2), 2),
         (lambda run: run.log({"test": 1}), 2),
         (lambda run: run.add_artifact("f", b""), 2),
         (lambda run: run.save(), 2),
@@ -253,7 +278,7 @@ def test_a_watchers_slip_is_named_and_training_goes_on(capsys, hook, slip):
 def test_a_finished_run_gets_an_attempt_only_if_a_launch_adds_something(stored, addition, attempts):
     with milepost.start("a") as run:
         list(run.steps(2))
-        run.result = 1
+        run.result = [1]
     try:
         with milepost.start("a") as run:
             run.log({"set-up": 1})

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 import milepost
-from milepost.core.store import provenance
-from milepost.core.store.provenance import changed_sources, gather_code
+from milepost.core.store.code import provenance
+from milepost.core.store.code.provenance import changed_sources, gather_code
 
 PROJECT = {"train.py": "t", "model.py": "m", "lib/__init__.py": "", "lib/data.py": "d", "milepost/core/rng.py": "r"}
 
@@ -77,7 +77,7 @@ def test_all_of_milepost_is_recorded_but_for_what_only_reads_runs(tmp_path, monk
 def test_code_that_only_reads_is_left_out_even_when_it_has_been_imported():
     assert Path(milepost.open.__code__.co_filename).match("analysis/*/*.py")
     names = gather_code()[1].keys()
-    assert {"milepost/_start.py", "milepost/core/store/provenance.py"} <= names
+    assert {"milepost/_start.py", "milepost/core/store/code/provenance.py"} <= names
     assert not [name for name in names if name.startswith(("milepost/analysis/", "milepost/cli/"))]
 
 

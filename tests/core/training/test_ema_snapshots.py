@@ -83,7 +83,7 @@ def test_retention_and_gc_leave_snapshots_alone_and_verify_checks_them(tmp_path)
 def test_a_snapshot_that_cannot_be_written_stops_the_run_before_its_checkpoint(tmp_path):
     class Blocks(milepost.Callback):
         def on_training_step_begin(self, model, iteration=0):
-            (tmp_path / "a/ema-snapshots/step-00000004-attempt-0001.h5").mkdir(exist_ok=True)
+            (tmp_path / "a/ema-snapshots/step-00000004-attempt-0001.h5").mkdir(parents=True, exist_ok=True)
 
     callbacks = [milepost.EMACallback(type="power"), Blocks()]
     with pytest.raises(WriteError, match="ema-snapshots"):

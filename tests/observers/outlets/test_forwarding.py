@@ -112,7 +112,7 @@ def test_signals_and_kills_of_the_whole_job_leave_each_point_once_in_both_outlet
         assert [event.step for event in loader(folder).Reload().Tensors(LOSS)] == list(range(1, last + 1))
         assert "failed" not in stopped.output and "Traceback" not in stopped.output
     attempt(WANDB, at=8, theirs="SIGKILL").expect(-signal.SIGKILL)  # Step 6 is saved, and was never forwarded.
-    attempt(WANDB, at=9, own="SIGHUP", theirs="SIGHUP").expect(-signal.SIGHUP)
+    attempt(WANDB, at=9, own="SIGKILL", theirs="SIGHUP").expect(-signal.SIGKILL)
     wait_until(lambda: not forwarders(folder))
     assert [step for step, _ in in_wandb(folder, LOSS)] == list(range(1, 9))  # The last two are abandoned.
     attempt(WANDB).expect()

@@ -15,7 +15,7 @@ import pytest
 from milepost.analysis.reading.mongo import MongoRun, MongoRuns
 from milepost.core.errors import MilepostError, NewerFormatError
 from milepost.core.store.artifacts import ArtifactWriter
-from milepost.core.store.code_archive import zip_code
+from milepost.core.store.code.code_archive import zip_code
 from milepost.core.store.files import md5_of
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.journal.journal_writer import JournalWriter

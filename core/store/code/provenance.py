@@ -12,11 +12,11 @@ from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from milepost.core.store.code_archive import MAX_SOURCE_BYTES
+from milepost.core.store.code.code_archive import MAX_SOURCE_BYTES
 from milepost.core.store.files import md5_of
 from milepost.core.store.plain_data.redaction import redact, redact_source
 
-_PACKAGE = Path(__file__).parents[2]  # The installed package, or src/milepost with its links.
+_PACKAGE = Path(__file__).parents[3]  # The installed package, or src/milepost with its links.
 _OWN = "milepost/"  # What the names of Milepost's own files start with.
 # The parts of the package that only read runs. All others count as code that ran, so a new folder needs no entry.
 _ONLY_READING = ("analysis", "cli", "__main__.py")

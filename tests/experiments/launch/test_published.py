@@ -17,6 +17,7 @@ from milepost.core.methods.edm import EDM
 from milepost.experiments import consistency, dmd2
 from milepost.experiments.launch.generative import teachers
 from milepost.experiments.launch.generative.published import Published, find_published
+from milepost.observers.outlets.mirrors import NO_MIRRORS
 from milepost.observers.samples import draw_samples
 from tests.support.compare import assert_same_run, leaves
 from tests.support.meddlers import Signal, callback
@@ -38,7 +39,9 @@ def edit(path, **changes):
 
 def planned(tmp_path, script=dmd2, **model):
     """The `model` group of a new run whose teacher is the folder `model`."""
-    return script.ex._plan(tmp_path / "runs", ["tiny"], {"model": {"teacher": "model", **model}}).config.model
+    return script.ex._plan(
+        tmp_path / "runs", ["tiny"], {"model": {"teacher": "model", **model}}, NO_MIRRORS
+    ).config.model
 
 
 def images_file(path, classes):
