@@ -20,7 +20,6 @@ import torch
 
 import milepost
 from milepost.core.methods.edm import EDM
-from milepost.core.store import provenance
 
 MODEL = {"net": {"model_channels": 4, "channel_mult": [1], "num_blocks": 1}, "sample_steps": 2}
 CALLBACKS = {
@@ -131,6 +130,8 @@ def record(target, scratch):
 def leave_out_this_machine():
     platform.node = lambda: "host"
     platform.platform = lambda: "Linux"
+    from milepost.core.store import provenance  # Where the release has it.
+
     provenance.describe_repository = lambda folder: []
     sys.orig_argv = ["python", "record_callbacks.py", *sys.argv[1:]]
     provenance.MAX_SOURCE_BYTES = 1300  # Enough of the release's files to tell it from a later version.

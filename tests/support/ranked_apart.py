@@ -44,12 +44,12 @@ with milepost.start("saves-and-breaks") as run:
     run.wait()
     assert milepost.open()["saves-and-breaks"].checkpoints[-1].step == 1 or rank
 
-with pytest.raises(UsageError, match="some ranks left the loop"), milepost.start("one-catches") as run:
-    with contextlib.suppress(ZeroDivisionError):
-        for _ in run.steps(4):
-            _ = 1 / rank
+catching = contextlib.suppress(ZeroDivisionError)
+with pytest.raises(UsageError, match="some ranks left the loop"), milepost.start("one-catches") as run, catching:
+    for _ in run.steps(4):
+        _ = 1 / rank
 
-with milepost.start("cut-short") as run, contextlib.suppress(ZeroDivisionError):
+with milepost.start("cut-short") as run, catching:
     for _ in run.steps(4):
         _ = 1 / rank
         break

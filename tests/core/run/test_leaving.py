@@ -242,11 +242,12 @@ def test_a_save_in_a_handler_is_made_if_its_step_goes_on_to_its_end(stored):
 
 
 def test_a_main_function_that_catches_a_steps_error_leaves_the_run_to_be_resumed(stored, saved, capsys):
-    class Failing(milepost.Callback):
-        def on_optimizer_step_begin(self, model, iteration=0):
+    class Failing(Regression):
+        def training_step(self, data_batch, iteration):
             fail_at_stop(iteration)
+            return super().training_step(data_batch, iteration)
 
-    ex = milepost.Experiment("toy", Regression, callbacks={"failing": {"_target_": Failing}})
+    ex = milepost.Experiment("toy", Failing)
 
     @ex.main
     def main():
