@@ -6,11 +6,12 @@ stands at the instruction that caused this.
 
 import dis
 import gc
+import inspect
 from enum import Enum, auto
 from types import FrameType, TracebackType
 
 # A wrapper such as tqdm is a generator too, and stands at one of these while it is closed in its turn.
-_SUSPENDED = ("YIELD_VALUE", "RESUME", "SEND", "CLEANUP_THROW")
+_SUSPENDED = ("YIELD_VALUE", "RESUME", "CLEANUP_THROW")
 _DROPPING = ("POP_TOP", "POP_ITER")
 _RAISING = ("RAISE_VARARGS", "RERAISE")
 
@@ -26,7 +27,7 @@ def how_left(frame: FrameType | None) -> LoopExit:
     while frame is not None:
         instructions = list(dis.get_instructions(frame.f_code))
         current = [one for one in instructions if one.offset <= frame.f_lasti][-1]
-        if current.opname in _SUSPENDED:
+        if current.opname in _SUSPENDED and frame.f_code.co_flags & inspect.CO_GENERATOR:
             frame = frame.f_back
         elif current.opname in _DROPPING:
             return LoopExit.BREAK if current.offset in _reached_without_error(instructions) else LoopExit.UNCLEAR

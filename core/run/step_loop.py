@@ -161,7 +161,8 @@ class StepLoop:
         if self.left_by is LoopExit.EXCEPTION:
             logger.warning(f"step {self.step} is not saved, since an exception cut it short")
             return
-        if self.in_step and self.left_by is None and sys.exception() not in (None, self._handled_before_loop):
+        is_handling = sys.exception() not in (None, self._handled_before_loop)
+        if is_handling and self.in_step and self.left_by is not LoopExit.BREAK:
             self._owes_save = True  # The step has met an exception, and is worth saving only if it gets to its end.
             self._idle_until = 0
             return

@@ -2,7 +2,8 @@
 
 The fixture callbacks-by-module/ was made with that release on the path, and is never recorded again:
 
-    PYTHONPATH=RELEASE/src python tests/release/record_callbacks.py record tests/release/callbacks-by-module
+    export RECORDING=1 PYTHONPATH=RELEASE/src
+    python tests/release/record_callbacks.py record tests/release/callbacks-by-module
 
 Otherwise this is the script that trains them: `trainer NAME STEPS`, `loop NAME STEPS`, or an experiment's `with …`.
 """
@@ -138,7 +139,8 @@ def leave_out_this_machine():
 
 
 if __name__ == "__main__":
-    leave_out_this_machine()
+    if "RECORDING" in os.environ:
+        leave_out_this_machine()
     if sys.argv[1] == "record":
         with tempfile.TemporaryDirectory() as folder:
             Path(sys.argv[2]).mkdir()

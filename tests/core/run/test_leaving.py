@@ -1,5 +1,6 @@
 """Leaving a loop within a step: by `break`, by an exception, or in a way that does not show which."""
 
+import asyncio
 import contextlib
 import itertools
 
@@ -136,6 +137,17 @@ def error_after_a_save_in_its_handler(run, work):
             raise
 
 
+def error_in_a_coroutine(run, work):
+    async def one(step):
+        fail_at_stop(step)
+
+    async def all_steps():
+        for step in run.steps(9):
+            await one(step)
+
+    asyncio.run(all_steps())
+
+
 def error_and_an_empty_loop(run, work):
     with contextlib.suppress(MemoryError):
         error_in_a_call(run, work)
@@ -157,6 +169,7 @@ def error_and_a_last_save(run, work):
         error_through_cleanups,
         error_in_the_data,
         error_after_a_save_in_its_handler,
+        error_in_a_coroutine,
         error_and_an_empty_loop,
         error_and_a_last_save,
     ],
