@@ -26,13 +26,13 @@ from milepost.core.store.files import StrPath
 from milepost.core.store.folder import resolve_root
 from milepost.core.training.config import Config
 from milepost.core.training.config_checks import validated
-from milepost.core.training.devices import choose_device, to_device
+from milepost.core.training.devices import choose_device
 from milepost.core.training.ema_snapshots import EMASnapshots
 from milepost.core.training.evaluation import Evaluator, Stage, as_loaders
 from milepost.core.training.hooks.callback import Callback
 from milepost.core.training.hooks.callback_dict import CallbackDict
 from milepost.core.training.launching import trainer_launch
-from milepost.core.training.method import Method, step_result
+from milepost.core.training.method import Method
 from milepost.core.training.metrics.levels import TRAINING
 from milepost.core.training.metrics.metric_log import MetricLog
 from milepost.core.training.metrics.metric_objects import find_metric_objects
@@ -40,6 +40,7 @@ from milepost.core.training.metrics.shared_metrics import SharedMetricLog
 from milepost.core.training.optimization.schedule import warn_if_spent
 from milepost.core.training.save_hooks import SaveHooks
 from milepost.core.training.state import LoopState, TrainerState, average_names
+from milepost.core.training.step import TrainingStep
 from milepost.core.training.stored_weights import find_weights, warm_start, weights_from, weights_kept
 from milepost.core.training.strategies.parallel import Parallel
 from milepost.core.training.strategies.plan import apply_strategies
@@ -142,14 +143,24 @@ class BaseTrainer:
         log = self._metric_log
         self._unchecked_metric = settings.best_metric
         self._pick_up(attempt)
-        self.after_backward.append(self._after_first_backward)
+        training_step = TrainingStep(
+            self.model,
+            self._batches,
+            settings.grad_accum_rounds,
+            self.device,
+            self._precision,
+            self._updater,
+            self.callbacks,
+            log,
+            self.after_backward,
+        )
         last = loop.begin_loop(loop.step if self.should_stop else settings.max_iter)
         while loop.step < last:
             step = loop.begin_step()
             if self._ends_epoch(step - 1):
                 self._call("on_train_epoch_begin", self.model, iteration=step)
             with log.within("training_step", TRAINING):
-                self._train_step(step)
+                training_step.run(step)
             log.close_step()
             self._ema_snapshots.after_step(attempt, self.model, step)
             if self._ends_epoch(step):
@@ -165,39 +176,6 @@ class BaseTrainer:
                 break
         loop.end_loop()
         loop.ensure_saved()
-
-    def _train_step(self, step: int) -> None:
-        model = self.model
-        call = self._call
-        log = self._metric_log
-        updater = self._updater
-        rounds = self.config.trainer.grad_accum_rounds
-        log.batch_size = self._batches.batch_size
-        updater.begin(step)
-        call("on_training_step_begin", model, iteration=step)
-        for accum_iter in range(rounds):
-            batch = self._precision.cast(model, to_device(next(self._batches), self.device))
-            call("on_training_accum_step_begin", model, batch, iteration=step, accum_iter=accum_iter)
-            splits = tuple(model.split_batch(batch))
-            for index, split in enumerate(splits, 1):
-                with self._precision.forward_pass():
-                    losses, output = step_result(model.training_step(split, step), training=True)
-                for key, loss in losses.items():
-                    log.log_plain(f"loss/{key}", loss, prog_bar=key == "total_loss")
-                call("on_backward_begin", model, split, output, losses, iteration=step, accum_iter=accum_iter)
-                last = accum_iter == rounds - 1 and index == len(splits)
-                updater.backward(losses["total_loss"], parts=rounds * len(splits), last=last)
-                for listener in self.after_backward:
-                    listener()
-        updater.finish_gradients()
-        call("on_optimizer_step_begin", model, iteration=step)
-        updater.step()
-        call("on_training_step_end", model, batch, output, losses, iteration=step)
-
-    def _after_first_backward(self) -> None:
-        # A new list, since the step is going through the old one.
-        self.after_backward = [one for one in self.after_backward if one != self._after_first_backward]
-        self._updater.warn_of_untrained()
 
     def _ends_epoch(self, step: int) -> bool:
         return step * self._global_batch % self._epoch_length < self._global_batch

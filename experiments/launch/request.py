@@ -65,7 +65,8 @@ def parse_request(root: Path, given: dict[str, Any]) -> Request:
         return _resume(root, asked["resume"], name)
     if "replay" in asked:
         return _replay(root, asked["replay"])
-    if name is not None and (folder := RunFolder(root / name)).exists():
+    if name is not None and RunFolder(root / name).exists():
+        folder = RunFolder(root / name)
         return Request(root, folder.attempts()[-1].config, folder, fork=asked.get("fork"))
     if "fork" in asked:
         parent, position = find_fork_point(root, asked["fork"])

@@ -15,9 +15,11 @@ class BackgroundMirror(ABC):
     """Keeps a run's copy at `place` current. Nothing that goes wrong here reaches training."""
 
     def __init__(self, place: object, thread_name: str) -> None:
-        self._place, self._thread_name = place, thread_name
+        self._place = place
+        self._thread_name = thread_name
         self._started: tuple[threading.Thread, Path] | None = None
-        self._closing, self._abandoned = threading.Event(), threading.Event()
+        self._closing = threading.Event()
+        self._abandoned = threading.Event()
         self._complete = False
         self._problem: type[Exception] | None = None
         self._damage: set[str] = set()
@@ -31,7 +33,8 @@ class BackgroundMirror(ABC):
         """Call once the attempt's final record is written."""
         if self._started is None:
             return
-        (thread, path), self._started = self._started, None
+        thread, path = self._started
+        self._started = None
         self._closing.set()
         try:
             self._wait_for(thread, path)

@@ -28,10 +28,13 @@ class Reduction:
     __slots__ = ("kind", "value", "weight")
 
     def __init__(self, kind: str, value: Scalar, weight: float) -> None:
-        self.kind, self.value, self.weight = kind, value, weight
+        self.kind = kind
+        self.value = value
+        self.weight = weight
 
     def add(self, value: Scalar, weight: float) -> None:
-        old, total = self.value, self.weight + weight
+        old = self.value
+        total = self.weight + weight
         if self.kind == "mean":
             if not self.weight:  # An empty batch's mean is NaN, and must count for nothing.
                 self.value = value

@@ -57,7 +57,9 @@ def load_start(run: str, start: Start, state: Mapping[Any, Any], ranks: Ranks, c
 def _load(
     checkpoint: Checkpoint, state: Mapping[Any, Any], places: Mapping[KeyPath, Tensor], rank: int, closing: ExitStack
 ) -> Origin:
-    position, path, meta = checkpoint.position, checkpoint.path, read_meta(checkpoint.path)
+    position = checkpoint.position
+    path = checkpoint.path
+    meta = read_meta(path)
     if meta.get("attempt") != position.attempt or meta.get("step") != position.step:
         raise DamageError(f"{path} holds step {meta.get('step')} of attempt {meta.get('attempt')}, against its name")
     saved = StoredState(path, closing, rank).load(places=places, deferred=copied_paths(state))

@@ -23,7 +23,8 @@ class Pruner:
     """Serves one attempt, on the saver's thread."""
 
     def __init__(self, path: Path, policy: Retention) -> None:
-        self._folder, self._policy = RunFolder(path), policy
+        self._folder = RunFolder(path)
+        self._policy = policy
         self._scores: dict[int, float] = {}
         self._unjudged: set[Position] = set()
         self._journals: list[JournalId] = []
@@ -32,7 +33,8 @@ class Pruner:
         self._has_met_damage = False
 
     def prune(self, attempt: AttemptRecord) -> None:
-        folder, policy = self._folder, self._policy
+        folder = self._folder
+        policy = self._policy
         if policy.keep_last is None and not attempt.autosaves:
             return
         try:
@@ -64,4 +66,5 @@ class Pruner:
         else:
             self._scores = scores_of(self._folder, metric, checkpoints)
             self._unjudged = unjudged(self._folder, self._policy, checkpoints, self._scores)
-        self._journals, self._since = journals, checkpoints[-1].step
+        self._journals = journals
+        self._since = checkpoints[-1].step

@@ -51,7 +51,9 @@ class Span:
     def clear(self) -> None:
         for metric in self.used.values():
             metric.reset()
-        self.pending, self.objects, self.used = {}, {}, {}
+        self.pending = {}
+        self.objects = {}
+        self.used = {}
 
 
 class MetricLog:
@@ -75,7 +77,8 @@ class MetricLog:
         return type(None), ()
 
     def clear(self) -> None:
-        self._step, self._epoch = Span("step"), Span("epoch")
+        self._step = Span("step")
+        self._epoch = Span("epoch")
         self._evaluation: Span | None = None
         self._batch_points: dict[str, Scalar] = {}  # What an evaluation's latest batch logged on_step.
         self._epoch_visible = False

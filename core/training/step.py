@@ -1,0 +1,56 @@
+"""One training step: from its micro-batches to new weights, with the hooks in between."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from milepost.core.run.batches.batches import Batches
+from milepost.core.training.devices import to_device
+from milepost.core.training.hooks.callback_dict import CallbackDict
+from milepost.core.training.method import Method, step_result
+from milepost.core.training.metrics.metric_log import MetricLog
+from milepost.core.training.strategies.precision import Precision
+from milepost.core.training.updater import Updater
+
+
+@dataclass
+class TrainingStep:
+    model: Method
+    batches: Batches
+    rounds: int  # The micro-batches of a step.
+    device: torch.device
+    precision: Precision
+    updater: Updater
+    callbacks: CallbackDict
+    log: MetricLog
+    after_backward: Sequence[Callable[[], None]]
+    has_run_backward: bool = False
+
+    def run(self, step: int) -> None:
+        model = self.model
+        call = self.callbacks.call
+        self.log.batch_size = self.batches.batch_size
+        self.updater.begin(step)
+        call("on_training_step_begin", model, iteration=step)
+        for accum_iter in range(self.rounds):
+            batch = self.precision.cast(model, to_device(next(self.batches), self.device))
+            call("on_training_accum_step_begin", model, batch, iteration=step, accum_iter=accum_iter)
+            splits = tuple(model.split_batch(batch))
+            for index, split in enumerate(splits, 1):
+                with self.precision.forward_pass():
+                    losses, output = step_result(model.training_step(split, step), training=True)
+                for key, loss in losses.items():
+                    self.log.log_plain(f"loss/{key}", loss, prog_bar=key == "total_loss")
+                call("on_backward_begin", model, split, output, losses, iteration=step, accum_iter=accum_iter)
+                last = accum_iter == self.rounds - 1 and index == len(splits)
+                self.updater.backward(losses["total_loss"], parts=self.rounds * len(splits), last=last)
+                for listener in self.after_backward:
+                    listener()
+                if not self.has_run_backward:  # Only now is it known which parameters get gradients.
+                    self.has_run_backward = True
+                    self.updater.warn_of_untrained()
+        self.updater.finish_gradients()
+        call("on_optimizer_step_begin", model, iteration=step)
+        self.updater.step()
+        call("on_training_step_end", model, batch, output, losses, iteration=step)
