@@ -63,8 +63,9 @@ class _Savers:
     def end_step(self) -> Callable[[], bool]:
         """Let the step's save be written, and return a test of whether it has been."""
         next(self._steps)
-        [thread] = [one for one in threading.enumerate() if one.name == "milepost-save"]
-        return lambda: not thread.is_alive()
+        waiting = threading.Thread(target=self.run.wait)
+        waiting.start()
+        return lambda: not waiting.is_alive()
 
     def next_step(self) -> None:
         next(self._steps)
