@@ -78,9 +78,13 @@ def test_an_experiment_resumes_and_forks_with_its_callbacks_state(launch, name, 
 
 
 def test_an_experiment_replays_and_exports(launch):
+    """A replay demands the same bits, so it starts from the release's checkpoint but checks this processor's steps."""
     Path("probe.py").write_text(PROBE)
-    launch(SCRIPT, "with", "replay=experiment@1..2", "trainer.callbacks.probe._target_=probe.Steps").expect()
-    assert milepost.open("runs")["experiment"].curve("probe/step").values.tolist() == [1, 2]
+    launch(SCRIPT, "with", "resume=experiment", LONGER, "trainer.keep_last=2").expect()
+    replay = launch(SCRIPT, "with", "replay=experiment@5..6", "trainer.callbacks.probe._target_=probe.Steps")
+    replay.expect()
+    assert "re-executing steps 5 to 6" in replay.output
+    assert milepost.open("runs")["experiment"].curve("probe/step").values.tolist() == [5, 6]
     assert succeeds("export", "experiment", "again.h5") and succeeds("verify", "again.h5")
     assert b"milepost.core.callbacks.ema.EMACallback" not in Path("again.h5").read_bytes()
 
