@@ -3,7 +3,7 @@
 import dataclasses
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypedDict
+from typing import Any, Literal, NamedTuple, Self, TypedDict
 
 from milepost.core.errors import DamageError
 from milepost.core.store.callback_names import migrate_names
@@ -11,6 +11,7 @@ from milepost.core.store.names import check_stored_name
 from milepost.core.store.validation import Count, Seconds, parse_record
 
 RUNNING, COMPLETED, INTERRUPTED, FAILED, DEAD = "RUNNING", "COMPLETED", "INTERRUPTED", "FAILED", "DEAD"
+VERIFIED, CLOSE, DIVERGED, UNCHECKED = "verified", "close", "diverged", "unchecked"
 DEAD_AFTER_SECONDS = 120  # Without a heartbeat, where there is no lock to look at. This is Omniboard's rule.
 
 
@@ -100,6 +101,10 @@ class AttemptRecord:
     retention: dict[str, Any] = field(default_factory=dict)
     strategies: list[str] = field(default_factory=list)
     inexact: list[str] = field(default_factory=list)  # Why it may not match an unbroken run.
+    # How its first steps compared with those that the attempt of its base had recorded, and in words what was found.
+    verdict: Literal["verified", "close", "diverged", "unchecked"] = "unchecked"
+    evidence: str = ""
+    volatile: list[str] = field(default_factory=list)  # Patterns of the curves that it named as reading the clock.
     rewind: str | None = None  # The step, or `best`, that it was asked to go back to.
     inherited_from: str | None = None  # In a fork's copy of its history: the run that made this attempt.
     saved: bool = False
