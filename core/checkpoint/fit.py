@@ -4,11 +4,11 @@ import copy
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from milepost.core.checkpoint.encode import short_name
+from milepost.core.checkpoint.generators import Generator, is_generator, set_generator_state
 from milepost.core.checkpoint.wrappers import plain_state, resolve
 
 # Optimizer state that has its parameter's shape. Other state, such as Adafactor's factors, may have any.
@@ -21,7 +21,7 @@ _ADDED_TO_GROUPS = {"params", "param_names", "initial_lr", "max_lr", "min_lr", "
 
 def misfits(target: Any, saved: Any) -> Iterator[str]:
     """What can be seen to be wrong before loading `saved` into `target`."""
-    if isinstance(target, torch.Generator | np.random.Generator):
+    if is_generator(target):
         yield from _generator(target, saved)
     elif isinstance(target, nn.Module | torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):
         if not isinstance(saved, Mapping):
@@ -65,7 +65,7 @@ def _module(module: nn.Module, saved: Mapping[str, Any]) -> Iterator[str]:
     yield from key_misfits(own, saved)
     first_keys: dict[object, str] = {}
     for key, tensor in own.items():
-        if key not in saved or not isinstance(tensor, torch.Tensor) or nn.parameter.is_lazy(tensor):
+        if key not in saved or not isinstance(tensor, torch.Tensor):
             continue
         value = saved[key]
         if not isinstance(value, torch.Tensor):
@@ -92,7 +92,11 @@ def _takes_any_shape(module: nn.Module) -> bool:
 
 def _optimizer(optimizer: torch.optim.Optimizer, saved: Mapping[str, Any]) -> Iterator[str]:
     if "state" not in saved or "param_groups" not in saved:
-        yield "the checkpoint has no optimizer's state here"
+        own = optimizer.state_dict()
+        if "param_groups" in own and "state" in own:
+            yield "the checkpoint has no optimizer's state here"
+        else:  # A wrapper with a layout of its own.
+            yield from key_misfits(own, saved)
         return
     groups = saved["param_groups"]
     if len(groups) != len(optimizer.param_groups):
@@ -119,11 +123,11 @@ def _optimizer(optimizer: torch.optim.Optimizer, saved: Mapping[str, Any]) -> It
                     )
 
 
-def _generator(generator: torch.Generator | np.random.Generator, saved: Any) -> Iterator[str]:
+def _generator(generator: Generator, saved: Any) -> Iterator[str]:
     try:
         if isinstance(generator, torch.Generator):
             torch.Generator(generator.device).set_state(saved)
         else:
-            copy.deepcopy(generator.bit_generator).state = saved
-    except (TypeError, ValueError, KeyError, RuntimeError) as error:
+            set_generator_state(copy.deepcopy(generator), saved)
+    except (TypeError, ValueError, KeyError, AttributeError, RuntimeError) as error:
         yield f"the checkpoint has no state for this kind of generator ({error})"

@@ -6,16 +6,19 @@ from functools import reduce
 from operator import getitem
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from milepost.core.checkpoint.deferred import copied_keys
 from milepost.core.checkpoint.encode import KeyPath, describe
-from milepost.core.checkpoint.fit import holds, key_misfits, misfits
+from milepost.core.checkpoint.fit import key_misfits, misfits
+from milepost.core.checkpoint.generators import generator_state, is_generator, set_generator_state
+from milepost.core.checkpoint.optimizers import loading_faithfully
 from milepost.core.checkpoint.shards import is_sharded
 from milepost.core.checkpoint.wrappers import load_plain_state, plain_key, plain_state
 from milepost.core.errors import MilepostError, StateError
+from milepost.core.rng import private_rng
 
 RESERVED = "_milepost"
 _MAX_LISTED = 30
@@ -39,11 +42,38 @@ def restore(objects: Mapping[Any, Any], saved: Mapping[Any, Any], source: str) -
         )
     for path, target in targets:
         try:
-            _load(target, reduce(getitem, path, saved))
+            load_object(target, reduce(getitem, path, saved))
         except MilepostError:
             raise
         except Exception as error:
             raise StateError(f"{describe(path)} refused its state from {source}: {error!r}") from error
+
+
+def capture_object(target: Any) -> Any:
+    if isinstance(target, nn.Module):
+        return plain_state(target)
+    if is_generator(target):
+        return generator_state(target)
+    if is_torchdata_loader(target) and target._iterator is None:
+        return {}  # Asking would begin its epoch, and draw that epoch's seeds before their time.
+    return target.state_dict()
+
+
+def load_object(target: Any, saved: Any) -> None:
+    if isinstance(target, nn.Module):
+        load_plain_state(target, saved)
+    elif is_generator(target):
+        set_generator_state(target, saved)
+    else:
+        with loading_faithfully(target):
+            target.load_state_dict(saved)
+        if is_torchdata_loader(target) and saved:
+            with private_rng():  # It loads when it makes its iterator, which draws a seed that the run never drew.
+                target.state_dict()
+
+
+def is_torchdata_loader(target: Any) -> bool:
+    return isinstance(target, DataLoader) and "next_iter_state" in vars(target)
 
 
 def objects_in(objects: Mapping[Any, Any]) -> Iterator[tuple[KeyPath, Any]]:
@@ -58,7 +88,9 @@ def parameter_paths(objects: Mapping[Any, Any]) -> list[KeyPath]:
         if isinstance(target, nn.Module):
             named = target.named_parameters(remove_duplicate=False)
             floating = {plain_key(target, key) for key, p in named if p.is_floating_point() or p.is_complex()}
-            paths += [(*path, key) for key in plain_state(target) if key in floating]
+            paths += [
+                (*path, key) for key, value in plain_state(target).items() if key in floating and value is not None
+            ]
     return paths
 
 
@@ -97,7 +129,7 @@ def _sharded_in(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, torch.Tens
 
 def _is_group(target: Any, path: KeyPath) -> bool:
     """True for a mapping of further objects, False for an object with state."""
-    if isinstance(target, torch.Generator | np.random.Generator):
+    if is_generator(target):
         return False
     if all(callable(getattr(target, method, None)) for method in ("state_dict", "load_state_dict")):
         return False
@@ -105,7 +137,7 @@ def _is_group(target: Any, path: KeyPath) -> bool:
         return True
     raise StateError(
         f"{describe(path)} is a {type(target).__name__}, which cannot be restored in place. "
-        "Pass an object with state_dict() and load_state_dict(), or a torch or NumPy Generator."
+        "Pass an object with state_dict() and load_state_dict(), or a generator; or keep it in a milepost.Values."
     )
 
 
@@ -120,13 +152,7 @@ def _objects(target: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
 def _capture(target: Any, path: KeyPath) -> Any:
     if _is_group(target, path):
         return {name: _capture(item, (*path, name)) for name, item in target.items()}
-    if isinstance(target, nn.Module):
-        return plain_state(target)
-    if isinstance(target, torch.Generator):
-        return target.get_state()
-    if isinstance(target, np.random.Generator):
-        return target.bit_generator.state
-    return target.state_dict()
+    return capture_object(target)
 
 
 def _problems(target: Any, saved: Any, path: KeyPath) -> Iterator[str]:
@@ -139,30 +165,3 @@ def _problems(target: Any, saved: Any, path: KeyPath) -> Iterator[str]:
         for name, item in target.items():
             if name in saved:
                 yield from _problems(item, saved[name], (*path, name))
-
-
-def _load(target: Any, saved: Any) -> None:
-    if isinstance(target, nn.Module):
-        load_plain_state(target, saved)
-    elif isinstance(target, torch.Generator):
-        target.set_state(saved)
-    elif isinstance(target, np.random.Generator):
-        target.bit_generator.state = saved
-    else:
-        target.load_state_dict(saved)
-        if isinstance(target, torch.optim.Optimizer):
-            _undo_casts(target, saved)
-
-
-def _undo_casts(optimizer: torch.optim.Optimizer, saved: Mapping[str, Any]) -> None:
-    """torch casts all optimizer state to its parameter's dtype, which rounds float32 moments of a bfloat16 net."""
-    for own, group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
-        for parameter, key in zip(own["params"], group["params"], strict=True):
-            for name, value in saved["state"].get(key, {}).items():
-                loaded = optimizer.state[parameter].get(name)
-                if not (isinstance(value, torch.Tensor) and isinstance(loaded, torch.Tensor)) or name == "step":
-                    continue
-                # Moments do follow a parameter that has been widened since; scalars never depended on it.
-                follows = value.shape == parameter.shape and holds(loaded.dtype, value.dtype)
-                if loaded.dtype != value.dtype and not follows:
-                    optimizer.state[parameter][name] = value.to(loaded.device, copy=True)

@@ -53,9 +53,11 @@ def plain_key(module: nn.Module, key: str) -> str:
 
 
 def plain_state(module: nn.Module) -> dict[str, Any]:
-    """The module's state dict, as if nothing in it were wrapped."""
+    """The module's state dict, as if nothing in it were wrapped. What a lazy layer has yet to make is None."""
     own = module.state_dict()
-    state: Any = OrderedDict((plain_key(module, key), value) for key, value in own.items())
+    state: Any = OrderedDict()
+    for key, value in own.items():
+        state[plain_key(module, key)] = None if nn.parameter.is_lazy(value) else value
     if hasattr(own, "_metadata"):  # A wrapper's entry comes first, so the real module's replaces it.
         state._metadata = OrderedDict((plain_key(module, key), value) for key, value in own._metadata.items())
     return state
@@ -64,7 +66,10 @@ def plain_state(module: nn.Module) -> dict[str, Any]:
 def load_plain_state(module: nn.Module, saved: Mapping[str, Any]) -> None:
     """Load what `plain_state` gave, however either module is wrapped."""
     own = module.state_dict()
-    state: Any = OrderedDict((key, spread_like(own[key], saved[plain_key(module, key)])) for key in own)
+    state: Any = OrderedDict()
+    for key, old in own.items():
+        value = saved[plain_key(module, key)]
+        state[key] = old if value is None and nn.parameter.is_lazy(old) else spread_like(old, value)
     if hasattr(saved, "_metadata"):
         names = {name: plain_key(module, name) for name, _ in module.named_modules(remove_duplicate=False)}
         state._metadata = {name: saved._metadata[plain] for name, plain in names.items() if plain in saved._metadata}

@@ -38,6 +38,8 @@ class Launch:
     meta: dict[str, Any] = field(default_factory=dict)
     recorded: bool = True  # False leaves nothing on disk.
     has_state: bool = True  # Without state there are no checkpoints, and so nothing to resume.
+    has_own_loop: bool = False  # Whether the script drives the steps, so that nothing is known of how it does.
+    volatile: tuple[str, ...] = ()  # Patterns of the curves that read the clock or the machine.
 
     # Where it begins, if not at step 0 or at the run's newest checkpoint.
     fork: str | None = None

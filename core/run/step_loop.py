@@ -107,7 +107,7 @@ class StepLoop:
         if self._restored_rng is not None and last >= self.step:
             restore_rng(self._restored_rng)  # Only now, so that set-up code draws the same numbers in every attempt.
             self._restored_rng = None
-            self._check_progress()
+            self._checkpoints.state.settle()
         self._between_steps()
         if self.step < last:
             self._rng_after_loop = None
@@ -340,11 +340,3 @@ class StepLoop:
         self._failure_at_break = None
         if failure is not None:
             raise failure
-
-    def _check_progress(self) -> None:
-        moved = self._checkpoints.state.moved_since_restore()
-        if moved:
-            self._mark_inexact(
-                f"code outside the steps has advanced {', '.join(moved)} since the restore. "
-                "Do that within a step, or before `start`"
-            )

@@ -7,7 +7,9 @@ from functools import lru_cache
 
 from milepost.core.store.names import MACHINE_METRICS
 
-_TIME = "time times timing timings timer timestamp runtime walltime wallclock wall clock dt elapsed eta duration latency"
+_TIME = (
+    "time times timing timings timer timestamp runtime walltime wallclock wall clock dt elapsed eta duration latency"
+)
 _UNITS = "sec secs second seconds ms msec millis us minute minutes mins hour hours gb gib mb mib"
 _SPEED = "speed throughput perf sps fps tps ips wps ups mfu hfu flops tflops gflops"
 _MACHINE = "util utilization utilisation mem memory vram ram rss allocated reserved gpu cpu cuda watts"

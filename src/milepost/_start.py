@@ -51,6 +51,7 @@ def start(
     best_metric: str | None = None,
     best_mode: Literal["min", "max"] = "min",
     may_change: Iterable[str] = (),
+    volatile: Iterable[str] = (),
     fork: StrPath | None = None,
     rewind: int | str | None = None,
     deterministic: bool = False,
@@ -61,6 +62,7 @@ def start(
     `state` maps names to anything with `state_dict` and `load_state_dict`. A resume with another `config` is
     refused, except for the dotted keys in `may_change`. `fork="a@500"` starts a new run from another's checkpoint,
     and `rewind=500` takes this one back; repeating either call continues the branch that it began.
+    A resume is compared with what was recorded, except for the curves that `volatile` names, such as `["rate/*"]`.
     With `bucket="s3://…"` the run is mirrored there, and resumed from there if this machine lacks it.
     Under torchrun every rank calls this, and they share one run; with `alone`, the run is this process's own.
     """
@@ -86,8 +88,10 @@ def start(
         root=resolve_root(root),
         config=stored,
         given_config=config,
+        has_own_loop=True,
+        volatile=_texts("volatile", volatile),
         experiment=script.stem if script.suffix == ".py" else "run",
-        free_keys=(may_change,) if isinstance(may_change, str) else tuple(may_change),
+        free_keys=_texts("may_change", may_change),
         fork=None if fork is None else os.fspath(fork),
         rewind=None if rewind is None else parse_reference(f"{name or 'RUN'}@{rewind}").selector,
         save_every=saving.save_every,
@@ -105,3 +109,12 @@ def start(
             raise
     assert claimed.folder is not None
     return ActiveRun(attempt, claimed.folder.path)
+
+
+def _texts(argument: str, given: Iterable[str]) -> tuple[str, ...]:
+    if isinstance(given, str):
+        return (given,)
+    texts = tuple(given) if isinstance(given, Iterable) else (given,)
+    if not all(isinstance(text, str) for text in texts):
+        raise UsageError(f"{argument} takes a list of names, not {given!r:.80}")
+    return texts

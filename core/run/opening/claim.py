@@ -105,7 +105,7 @@ class Claim:
         """
         if self.attempt is not None:
             raise UsageError(f"run {self.name!r} has been trained by this launch already. Start another run")
-        state = RunState(objects)
+        state = RunState(objects, undoes_set_up=self.launch.has_own_loop)
         restored = None
         if self._purpose is None:
             parts = Parts(DiscardingRecorder(), UnsavedCheckpoints(state))

@@ -99,7 +99,7 @@ class ReplayedRun:
 
     def _write(self, path: Path, state: RunState, restored: Restored, loop: StepLoop) -> None:
         end = self._replay.end
-        snapshot = Snapshotter().take(state.capture(loop.rng_to_store()))
+        snapshot = Snapshotter().take(state.capture({"rng": loop.rng_to_store()}))
         meta = {
             "method": restored.meta["method"],
             **end._asdict(),

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from milepost.core.checkpoint.decode import StoredState
 from milepost.core.checkpoint.encode import KeyPath
-from milepost.core.checkpoint.state import copied_paths, sharded_places
+from milepost.core.checkpoint.state import RESERVED, copied_paths, sharded_places
 from milepost.core.errors import DamageError
 from milepost.core.notices import logger
 from milepost.core.ranks.group import Ranks
@@ -33,16 +33,19 @@ class Start(NamedTuple):
     inherited: Collection[int] = ()  # The attempts that a fork has from its parent.
 
 
-def load_start(run: str, start: Start, state: Mapping[Any, Any], ranks: Ranks, closing: ExitStack) -> Origin:
+def load_start(
+    run: str, start: Start, state: Mapping[Any, Any], ranks: Ranks, closing: ExitStack, *, only_these: bool = False
+) -> Origin:
     """This rank's share of the newest checkpoint that is intact and has finite parameters. Others are named.
 
     All of it is verified now, but weights stay in the file until they are restored. `closing` ends the loaded state.
+    With `only_these`, the entries that `state` lacks are not read.
     """
     places = sharded_places(state)  # This may be collective, so it comes before all that can fail on one rank alone.
     for checkpoint in reversed(start.checkpoints):
         try:
             if start.chosen or ranks.once(partial(read_meta, checkpoint.path)).get("finite"):
-                return ranks.each(partial(_load, checkpoint, state, places, ranks.rank, closing))
+                return ranks.each(partial(_load, checkpoint, state, places, ranks.rank, closing, only_these))
             logger.warning(f"passing over {checkpoint.path}: its parameters are not finite")
         except DamageError as error:
             if start.chosen:
@@ -55,13 +58,22 @@ def load_start(run: str, start: Start, state: Mapping[Any, Any], ranks: Ranks, c
 
 
 def _load(
-    checkpoint: Checkpoint, state: Mapping[Any, Any], places: Mapping[KeyPath, Tensor], rank: int, closing: ExitStack
+    checkpoint: Checkpoint,
+    state: Mapping[Any, Any],
+    places: Mapping[KeyPath, Tensor],
+    rank: int,
+    closing: ExitStack,
+    only_these: bool,
 ) -> Origin:
     position = checkpoint.position
     path = checkpoint.path
     meta = read_meta(path)
     if meta.get("attempt") != position.attempt or meta.get("step") != position.step:
         raise DamageError(f"{path} holds step {meta.get('step')} of attempt {meta.get('attempt')}, against its name")
-    saved = StoredState(path, closing, rank).load(places=places, deferred=copied_paths(state))
+    load = partial(StoredState(path, closing, rank).load, places=places, deferred=copied_paths(state))
+    if only_these:
+        saved = {name: load((name,)) for name in (*state, RESERVED)}
+    else:
+        saved = load()
     closing.callback(saved.clear)
     return Origin(position, path, meta, saved)

@@ -1,69 +1,174 @@
 """The objects that a run's checkpoints hold: capturing their state, and restoring it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from milepost.core.checkpoint.encode import check_storable
-from milepost.core.checkpoint.state import RESERVED, capture, restore
+from milepost.core.checkpoint.digest import state_digest
+from milepost.core.checkpoint.encode import KeyPath, check_storable, describe
+from milepost.core.checkpoint.extras import Extras
+from milepost.core.checkpoint.state import RESERVED, capture, capture_object, objects_in, restore
 from milepost.core.errors import UsageError
 from milepost.core.notices import logger
 from milepost.core.ranks.group import Ranks
 from milepost.core.rng import branched_rng
 from milepost.core.run.saving.hyperparameters import apply_changes, changed_settings, constructed_settings
 from milepost.core.run.saving.origin import Origin, Start, load_start
-from milepost.core.run.saving.progress import moved_since, progress_of
-from milepost.core.store.records import Position
+from milepost.core.store.records import Checkpoint, Position
 
 # Edits the loaded state before it is restored. The flag says whether this is where a fork leaves its parent.
 Adapter = Callable[[Origin, bool], None]
 
 
 class Restored(NamedTuple):
-    """The checkpoint that the state now has. The step loop restores its generators, as late as it can."""
+    """The checkpoint that the state now has. The step loop takes up its generators and its place, as late as it can."""
 
     position: Position
     meta: dict[str, Any]
     rng: dict[str, Any] | None
+    place: dict[str, Any] | None
+    undrawn: dict[str, int]
+    is_fork: bool
+
+
+@dataclass
+class _Source:
+    """What it takes to restore a second time."""
+
+    run: str
+    start: Start
+    ranks: Ranks
+    adapt: Adapter | None
+    is_fork: bool
+    late: set[Any]  # The names that the first restore has left alone.
 
 
 class RunState:
-    def __init__(self, objects: Mapping[Any, Any]) -> None:
+    """With `undoes_set_up`, `settle` also takes back what code has done to the state since it was restored."""
+
+    def __init__(self, objects: Mapping[Any, Any], *, undoes_set_up: bool = False) -> None:
         if RESERVED in objects:
             raise UsageError(f"the name {RESERVED!r} in `state` is reserved")
         self.objects = objects
+        self._undoes_set_up = undoes_set_up
         self._settings = constructed_settings(objects)
-        self._restored_progress: dict[str, int] = {}
+        self._extras = {path: Extras(target, objects) for path, target in objects_in(objects)}
+        self._source: _Source | None = None
+        self._digests: dict[KeyPath, int] = {}
+        self._has_told = False
         check_storable(capture(objects))  # Now, and not at the first save.
 
-    def capture(self, rng: dict[str, Any] | None) -> dict[Any, Any]:
-        return {**capture(self.objects), RESERVED: {"rng": rng, "optimizers": self._settings}}
+    def capture(self, of_loop: Mapping[str, Any], accumulating: Collection[Any] = ()) -> dict[Any, Any]:
+        """`of_loop` is what the step loop needs back. The gradients of the `accumulating` optimizers are kept too."""
+        extras = {}
+        for path, one in self._current_extras().items():
+            found = one.capture(accumulating)
+            if found:
+                extras[describe(path)] = found
+        return {**capture(self.objects), RESERVED: {**of_loop, "extras": extras, "optimizers": self._settings}}
 
     def restore(self, run: str, start: Start, ranks: Ranks, adapt: Adapter | None) -> Restored:
         """From the newest good checkpoint of `start`. Every rank calls this."""
         with ExitStack() as closing:
             origin = load_start(run, start, self.objects, ranks, closing)
-            forking = origin.position.attempt in start.inherited
-            ranks.each(lambda: self._take(origin, adapt, forking=forking))
-            rng = origin.state[RESERVED]["rng"]
+            own = origin.state[RESERVED]
+            # Set-up code may add the same parameter group again, which torch refuses if it is there already.
+            late = {path[0] for path in self._extras if "parameters" in own.get("extras", {}).get(describe(path), ())}
+            self._source = _Source(
+                run,
+                Start([Checkpoint(*origin.position, origin.path)], chosen=True),
+                ranks,
+                adapt,
+                is_fork=origin.position.attempt in start.inherited,
+                late=late if self._undoes_set_up else set(),
+            )
+            ranks.each(lambda: self._take_first(origin))
+            rng = own["rng"]
         if rng is not None and ranks.rank >= origin.meta.get("world_size", 1):
             rng = branched_rng(rng, ranks.rank)  # This rank is new, and was given another's generators.
-        return Restored(origin.position, origin.meta, rng)
+        if self._undoes_set_up:
+            self._digests = self._digest_each()
+        return Restored(
+            origin.position, origin.meta, rng, own.get("place"), own.get("undrawn", {}), self._source.is_fork
+        )
 
-    def moved_since_restore(self) -> list[str]:
-        """The data streams and schedules that no longer stand where the checkpoint left them."""
-        return moved_since(self._restored_progress, self.objects)
+    def settle(self) -> None:
+        """The script has reached the checkpoint's place: make the state what that holds. Every rank calls this."""
+        source = self._source
+        if source is None or not self._undoes_set_up:
+            return
+        here = [path for path, digest in self._digest_each().items() if self._digests.get(path, digest) != digest]
+        changed = list(dict.fromkeys(path for paths in source.ranks.gather(here) for path in paths))
+        names = {path[0] for path in changed} | source.late
+        if not names:
+            return
+        if source.is_fork:  # A fork's changes tie several objects together.
+            names = set(self.objects)
+        with ExitStack() as closing:
+            origin = load_start(source.run, source.start, self._only(names), source.ranks, closing, only_these=True)
+            source.ranks.each(lambda: self._take(origin, names))
+        undone = [describe(path) for path in changed if path[0] not in source.late]
+        if undone and not self._has_told:
+            self._has_told = True
+            logger.info(f"code that ran again has changed {', '.join(undone)}; the checkpoint's values are back")
+        source.late = set()
+        self._digests = self._digest_each()
 
-    def _take(self, origin: Origin, adapt: Adapter | None, *, forking: bool) -> None:
-        if adapt is not None:
-            adapt(origin, forking)
-        restore(self.objects, origin.state, str(origin.path))
+    def _take_first(self, origin: Origin) -> None:
+        source = self._source
+        assert source is not None
+        if source.adapt is not None:
+            source.adapt(origin, source.is_fork)
+        for name in source.late:
+            del origin.state[name]
+        self._take(origin, self.objects.keys() - source.late)
         stored_settings = origin.state[RESERVED]["optimizers"]
         changes = changed_settings(stored_settings, self._settings)
-        if forking:
-            apply_changes(self.objects, changes)
-        elif changes:
+        if changes and not source.is_fork:
             self._settings = stored_settings
             listed = ", ".join(f"{change.key}={change.new!r} of {change.owner!r}" for change in changes)
             logger.warning(f"the checkpoint's settings replace {listed}. To change them, fork the run.")
-        self._restored_progress = progress_of(self.objects)
+
+    def _take(self, origin: Origin, names: Collection[Any]) -> None:
+        source = self._source
+        assert source is not None
+        stored = origin.state[RESERVED].get("extras")
+        extras = {}
+        if stored is not None:  # Format 1 has none.
+            is_new_rank = source.ranks.rank >= origin.meta.get("world_size", 1)
+            for path, one in self._current_extras().items():
+                if path[0] in names:
+                    extras[path] = (one, stored.get(describe(path), {}))
+                    if is_new_rank:  # It has the first rank's, which would count twice.
+                        extras[path][1].pop("metrics", None)
+        for path, (one, values) in extras.items():
+            one.prepare(values, _find(origin.state, path))
+        restore(self._only(names), origin.state, str(origin.path))
+        for one, values in extras.values():
+            one.restore(values)
+        if source.is_fork:
+            apply_changes(self.objects, changed_settings(origin.state[RESERVED]["optimizers"], self._settings))
+
+    def _only(self, names: Collection[Any]) -> dict[Any, Any]:
+        return {name: target for name, target in self.objects.items() if name in names}
+
+    def _current_extras(self) -> dict[KeyPath, Extras]:
+        """The script may have put another object into its dict since."""
+        known = self._extras
+        self._extras = {}
+        for path, target in objects_in(self.objects):
+            is_known = path in known and known[path].target is target
+            self._extras[path] = known[path] if is_known else Extras(target, self.objects)
+        return self._extras
+
+    def _digest_each(self) -> dict[KeyPath, int]:
+        extras = self._current_extras()
+        return {path: state_digest([capture_object(one.target), one.capture()]) for path, one in extras.items()}
+
+
+def _find(saved: Any, path: KeyPath) -> Any:
+    """An empty dict if the checkpoint lacks it, which `restore` will then report."""
+    for key in path:
+        saved = saved.get(key, {}) if isinstance(saved, Mapping) else {}
+    return saved

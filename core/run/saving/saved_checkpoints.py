@@ -96,7 +96,7 @@ class SavedCheckpoints:
         copying_since = clock()
         if self._listener is not None:
             self._listener.before_copy(step)
-        snapshot = self._checkpoint_buffers.take(self.state.capture(rng))
+        snapshot = self._checkpoint_buffers.take(self.state.capture({"rng": rng}))
         parameters = parameter_paths(self.state.objects)
         now = clock()
         self._held = _Copy(Position(self._number, step), snapshot, parameters, now - copying_since, autosave)

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from milepost.core.checkpoint.extras import accumulated, is_torchmetrics, restore_accumulated
 from milepost.core.errors import UsageError
 from milepost.core.notices import logger
 from milepost.core.run.recording.reduction import REDUCTIONS, Reduction, reduction_name
@@ -15,10 +16,7 @@ from milepost.core.run.recording.values import Scalar, scalar
 from milepost.core.store.names import MACHINE_METRICS, check_metric_name
 from milepost.core.training.metrics.levels import NOTHING, TRAINING, Level
 from milepost.core.training.metrics.metric_objects import (
-    accumulated,
     batch_value,
-    is_metric_object,
-    restore_accumulated,
     with_parts,
 )
 
@@ -145,7 +143,7 @@ class MetricLog:
         weight = self.batch_size if batch_size is None else _weight(name, batch_size)
         long, metric = self._evaluation or self._epoch, None
         if type(value) is not float:
-            if not isinstance(value, Tensor) and is_metric_object(value):
+            if not isinstance(value, Tensor) and is_torchmetrics(value):
                 metric = self._use(long, name, value)
                 value = scalar(name, batch_value(name, metric)) if on_step else None
             else:
