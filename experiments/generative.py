@@ -15,6 +15,7 @@ from milepost.core.notices import logger
 from milepost.core.ranks.group import alone, current_ranks
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.plain_data.plain import differences, flatten, to_plain
+from milepost.core.store.trials import current_trial
 from milepost.core.training.config import Config
 from milepost.core.training.hooks.callback_dict import CallbackDict
 from milepost.core.training.method import Method
@@ -134,6 +135,9 @@ def _own_teacher(student: Plan, method: Callable[[Any], Method], *, record: bool
     by_content = {"dataloader_train": {"path": fingerprint_at(config.dataloader_train.path)}}
     name = teachers.teacher_name(merge(to_plain(config, "the config"), by_content), watchers)
     steps = config.trainer.max_iter
+    trial = current_trial()
+    if trial is not None and teachers.finished_checkpoint(RunFolder(root / name), steps) is None:
+        root = trial.scratch / "teachers"
     if student.mirrors.restorer is not None:
         student.mirrors.restorer.run(root, name)
     in_root = record or teachers.finished_checkpoint(RunFolder(root / name), steps) is not None

@@ -110,7 +110,7 @@ class Extras:
             if len(groups) > len(self._constructed["group sizes"]):  # Set-up code has run ahead of the checkpoint.
                 del groups[len(self._constructed["group sizes"]) :]
             return
-        known: dict[Any, Tensor] = {**self._parameters(), **dict(enumerate(parameters_of(self.target)))}  # type: ignore[dict-item]
+        known: dict[Any, Tensor] = {**self._parameters(), **dict(enumerate(parameters_of(self.target)))}
         if not all(address in known for group in addresses for address in group):
             path = next(path for path, one in objects_in(self._everything) if one is self.target)
             raise StateError(

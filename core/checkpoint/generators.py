@@ -1,6 +1,7 @@
 """Random generators that a script has made itself: their state, and finding them in its objects."""
 
 import random
+from array import array
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,7 @@ def generator_state(generator: Generator) -> Any:
         return generator.get_state(legacy=False)
     if isinstance(generator, random.Random):
         version, words, gauss = generator.getstate()
-        return version, np.array(words, dtype=np.uint32), gauss
+        return version, np.frombuffer(array("I", words), np.uint32), gauss
     state = dict(generator.bit_generator.state)
     seeds = generator.bit_generator.seed_seq
     if isinstance(seeds, np.random.SeedSequence):  # `spawn` draws from this, and not from the stream.

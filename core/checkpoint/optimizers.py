@@ -43,7 +43,8 @@ class _Load:
 
     def _keep_containers(self, optimizer: Optimizer) -> None:
         """torch loads into new ones. A wrapper that shares the old ones would go on to set rates that nobody reads."""
-        for old, new in ((self._state, optimizer.state), *zip(self._groups, optimizer.param_groups, strict=True)):
+        pairs: list[Any] = [(self._state, optimizer.state), *zip(self._groups, optimizer.param_groups, strict=True)]
+        for old, new in pairs:
             if old is not new:
                 old.clear()
                 old.update(new)

@@ -2,22 +2,25 @@
 
 import atexit
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from numbers import Real
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from milepost.core.errors import UsageError
 from milepost.core.run.attempt import Attempt
-from milepost.core.run.loop_exit import how_left
+from milepost.core.run.loops import Loop, SizedLoop, each_batch, each_epoch, each_step
 from milepost.core.run.signals import Stopped
-from milepost.core.run.step_loop import StepLoop
 from milepost.core.store.files import StrPath
+from milepost.core.store.trials import current_trial
+
+_Batch = TypeVar("_Batch")
 
 
 class ActiveRun:
-    """A run that this process is training. Use it in a `with` block, and `log` and `save` within `steps`.
+    """A run that this process is training. Use it in a `with` block, and train in a loop over `steps` or `batches`.
 
     `log(values)` records a dict of numbers, NumPy scalars or one-element tensors at the current step.
     """
@@ -68,6 +71,16 @@ class ActiveRun:
         return self._attempt.loop.step
 
     @property
+    def batch(self) -> int:
+        """The index, from 0, of the batch that `batches` has given last. Unlike `enumerate`, it survives a resume."""
+        return self._attempt.loop.bookmark.passes.index
+
+    @property
+    def replaying(self) -> bool:
+        """Whether `milepost check` drives the script, which may then skip its side effects."""
+        return current_trial() is not None
+
+    @property
     def resumed(self) -> bool:
         """Whether the state was restored from a checkpoint."""
         return self._attempt.resumed
@@ -83,10 +96,26 @@ class ActiveRun:
 
     def steps(self, last: int) -> Iterator[int]:
         """The steps that remain up to and including `last`. Saves and stop signals take effect between them."""
-        if isinstance(last, bool) or not isinstance(last, Real) or last % 1 or last < 0:
+        if not _is_count(last):
             raise UsageError(f"steps() takes the number of the last step, not {last!r}")
         self._attempt.loop.require_open()
-        return _RemainingSteps(self._attempt.loop, int(last))
+        return Loop(partial(each_step, self._attempt.loop, int(last)))
+
+    def epochs(self, epochs: int | range) -> SizedLoop[int]:
+        """The epochs that remain of `range(epochs)`, or of the range given. A resume re-enters its own."""
+        if not isinstance(epochs, range):
+            if not _is_count(epochs):
+                raise UsageError(f"epochs() takes a number of epochs or a range, not {epochs!r:.80}")
+            epochs = range(int(epochs))
+        self._attempt.loop.require_open()
+        return SizedLoop(partial(each_epoch, self._attempt.loop, epochs), epochs)
+
+    def batches(self, loader: Iterable[_Batch]) -> SizedLoop[_Batch]:
+        """The batches that remain of one pass over a `DataLoader` or any iterable. Each is a step."""
+        if not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
+            raise UsageError(f"batches() takes a DataLoader or another iterable, not a {type(loader).__name__}")
+        self._attempt.loop.require_open()
+        return SizedLoop(partial(each_batch, self._attempt.loop, loader), loader)
 
     def save(self) -> None:
         """Copy the state for a checkpoint of this step, which is then written in the background."""
@@ -101,36 +130,5 @@ class ActiveRun:
         self._attempt.add_artifact(name, content)
 
 
-class _RemainingSteps:
-    """Gives each `for` loop a generator of its own, which that loop drops as it ends.
-
-    A single one would stay alive, and never hear of a `break`, in `bar = tqdm(run.steps(n))`.
-    """
-
-    def __init__(self, loop: StepLoop, last: int) -> None:
-        self._loop = loop
-        self._last = last
-        self._for_next = _each_step(loop, last)
-
-    def __iter__(self) -> Iterator[int]:
-        return _each_step(self._loop, self._last)
-
-    def __next__(self) -> int:
-        return next(self._for_next)
-
-
-def _each_step(loop: StepLoop, last: int) -> Iterator[int]:
-    try:
-        last = loop.begin_loop(last)
-        while loop.step < last:
-            step = loop.begin_step()
-            yield step
-            loop.end_step()
-    except GeneratorExit:
-        if loop.is_in(step):  # Otherwise a later loop has taken over, or the run is closed.
-            loop.leave_step(how_left(sys._getframe().f_back))
-        raise
-    except BaseException:
-        loop.abandon_loop()
-        raise
-    loop.end_loop()
+def _is_count(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and not value % 1 and not value < 0

@@ -7,7 +7,7 @@ import time
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import countOf
 from pathlib import Path
 from typing import Any
@@ -17,17 +17,20 @@ from milepost.core.notices import logger
 from milepost.core.ranks.group import Ranks
 from milepost.core.run.attempt_files import AttemptFiles, AttemptView
 from milepost.core.run.capture import OutputCapture
+from milepost.core.run.checking.checker import Checker, NoChecker
 from milepost.core.run.launch import Launch
 from milepost.core.run.loop_exit import LoopExit
 from milepost.core.run.mirroring import Mirrors, catch_up
 from milepost.core.run.recording.pooling import PooledRecorder
 from milepost.core.run.recording.recorder import Recorder
 from milepost.core.run.recording.reduction import Reduction
+from milepost.core.run.recording.seam import Seam
 from milepost.core.run.recording.values import scalar
 from milepost.core.run.saving.checkpoints import Checkpoints
 from milepost.core.run.saving.run_state import Restored
 from milepost.core.run.signals import Stopped, StopSignals
 from milepost.core.run.step_loop import StepLoop
+from milepost.core.run.updates import Updates
 from milepost.core.store import lineage
 from milepost.core.store.files import StrPath
 from milepost.core.store.folder import RunFolder
@@ -36,6 +39,7 @@ from milepost.core.store.plain_data.redaction import redact_text
 from milepost.core.store.records import COMPLETED, FAILED, INTERRUPTED
 from milepost.core.store.side_journals import attach_new
 
+VERDICT_SECONDS = 5
 _HOST_NUMBERS = frozenset((float, int))
 _open: set["Attempt"] = set()
 
@@ -65,6 +69,8 @@ class Parts:
     files: AttemptFiles | None = None  # Only the first rank of a recorded run has them.
     result: Any = None  # That of the last attempt, if it stopped where this one begins.
     is_finished: bool = False  # Whether the run is complete, and gets this attempt only if it adds something.
+    checker: Checker = field(default_factory=NoChecker)
+    seam: Seam | None = None  # On the first rank of a resumed run.
     forced_last: int | None = None
     conclude: Callable[[StepLoop], Any] | None = None  # Called if the attempt ends well, and gives its result.
 
@@ -86,16 +92,27 @@ class Attempt:
         if self.ranks.size > 1:
             self._pool = PooledRecorder(self.ranks, holdings.key, parts.recorder)
             self._recorder = self._pool
+        updates = Updates(parts.checkpoints.state.objects)
         self.loop = StepLoop(
             self.name,
             restored,
             parts.checkpoints,
+            parts.checker,
+            updates,
             holdings.signals,
             self.ranks,
             self._pool,
             self._mark_inexact,
+            self._divert,
             parts.forced_last,
         )
+        loop = self.loop
+        holdings.resources.callback(loop.bookmark.passes.close)
+        if parts.seam is not None:
+            parts.seam.is_before_place = lambda: loop.bookmark.awaits_save
+        if holdings.launch.has_own_loop:
+            updates.listen(lambda: loop.step if loop.in_step else None, loop.wake)
+            holdings.resources.callback(updates.close)
         # Held from reading the step to appending the row, so that steps never go back. A signal handler may log too.
         self._logging = threading.RLock()
         _open.add(self)
@@ -192,8 +209,9 @@ class Attempt:
 
     def save_snapshot(self, state: Mapping[str, Any], meta: Mapping[str, Any]) -> None:
         """Store a part of the state as this step's EMA snapshot. Every rank calls this."""
-        self.loop.exchange_points()
-        self._parts.checkpoints.save_snapshot(self.loop.step, state, meta)
+        if self.loop.stopped_at is None:
+            self.loop.exchange_points()
+            self._parts.checkpoints.save_snapshot(self.loop.step, state, meta)
 
     # Closing.
 
@@ -201,6 +219,14 @@ class Attempt:
         """End the attempt. `error` is what ends the script's `with` block, and the caller raises it again."""
         if not self.is_open:  # Also in a forked child, whose exit must leave its parent's run alone.
             return
+        try:
+            self.loop.stop_looking_ahead()
+        except Stopped as stop:  # Whatever has ended a step that ran ahead, the run was stopped and saved before it.
+            self._close(error if isinstance(error, Stopped) else stop)
+            raise
+        self._close(error)
+
+    def _close(self, error: BaseException | None) -> None:
         signals = self._holdings.signals
         signals.defer()
         with self._holdings.resources:
@@ -219,13 +245,19 @@ class Attempt:
 
     def _settle(self, error: BaseException | None) -> str:
         """Bring to disk what is sound, and return the status."""
+        patience: float | None = VERDICT_SECONDS  # After a failure, another rank may never send its fingerprint.
         try:
             if error is None or self._exits_after_break(error):
-                return self._finish()
-            if not (isinstance(error, Stopped) and error.at_once):
+                status = self._finish()
+                patience = None
+                return status
+            if isinstance(error, Stopped) and error.at_once:
+                patience = 0
+            else:
                 self._salvage()
             return self._status_after(error)
         finally:
+            self._parts.checker.close(patience)
             with self._logging:
                 self.loop.shut(f"run {self.name!r} is closed: use it inside its `with` block")
             _open.discard(self)
@@ -295,7 +327,13 @@ class Attempt:
     def _mark_inexact(self, reason: str) -> None:
         warn_inexact(reason)
         if self._files is not None:
-            self._files.update(inexact=[*self._files.record.inexact, reason])
+            self._files.add_inexact(reason)
+
+    def _divert(self, recorder: Recorder) -> None:
+        if self._pool is None:
+            self._recorder = recorder
+        else:
+            self._pool.inner = recorder
 
     def _disown(self) -> None:
         self._logging = threading.RLock()  # A thread that the child does not have may have held it.

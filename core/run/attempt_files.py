@@ -13,7 +13,7 @@ from milepost.core.store.files import sync_folder, writing
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.journal.journal_writer import JournalWriter
 from milepost.core.store.lock import RunLock
-from milepost.core.store.records import AttemptRecord
+from milepost.core.store.records import CLOSE, DIVERGED, AttemptRecord
 
 
 class AttemptView(Protocol):
@@ -87,6 +87,18 @@ class AttemptFiles:
                     self.lock.confirm()
                     self.folder.write_attempt(self.record)
 
+    def add_inexact(self, reason: str) -> None:
+        with self._updating:
+            self.update(inexact=[*self.record.inexact, reason])
+
+    def set_verdict(self, verdict: str, evidence: str) -> None:
+        """A difference is also a reason not to be exact. It replaces that of an earlier verdict."""
+        with self._updating:
+            reasons = [reason for reason in self.record.inexact if reason != _as_reason(self.record.evidence)]
+            if verdict in (CLOSE, DIVERGED):
+                reasons.append(_as_reason(evidence))
+            self.update(verdict=verdict, evidence=evidence, inexact=reasons)
+
     def update_with_counts(self, **changes: Any) -> None:
         """Also note how much is durable. A file that is cut short later cannot tell that by itself."""
         self.update(journal_rows=self.journal.durable_rows, artifact_count=self.artifacts.count, **changes)
@@ -113,3 +125,7 @@ class AttemptFiles:
         except DamageError:  # No earlier attempt ran this code, or its copy is spoilt.
             self.folder.write_sources(self.record, zip_code(self._sources))
         self._sources = {}
+
+
+def _as_reason(evidence: str) -> str:
+    return f"beside the record, {evidence}"

@@ -34,8 +34,8 @@ def describe_machine(more: Mapping[str, Any]) -> dict[str, Any]:
     return {**describe_host(), "arithmetic": {**arithmetic, **more}}
 
 
-def inexact_reasons(before: AttemptRecord, host: Mapping[str, Any], code: Mapping[str, Any]) -> list[str]:
-    """Why continuing `before` on this host with this code may give other bits. Empty if nothing speaks against it."""
+def arithmetic_changes(before: AttemptRecord, host: Mapping[str, Any]) -> list[str]:
+    """Why this host may round otherwise than that of `before`."""
     old, new = ({"CPU": one.get("cpu"), **one.get("arithmetic", {})} for one in (before.host, host))
     reasons = [
         f"the {key} was {old[key]} and is now {value}"
@@ -44,6 +44,12 @@ def inexact_reasons(before: AttemptRecord, host: Mapping[str, Any], code: Mappin
     ]
     if not (old.get("deterministic", True) and new["deterministic"]):
         reasons.append("CUDA runs without the deterministic switch")
+    return reasons
+
+
+def inexact_reasons(before: AttemptRecord, host: Mapping[str, Any], code: Mapping[str, Any]) -> list[str]:
+    """Why continuing `before` on this host with this code may give other bits. Empty if nothing speaks against it."""
+    reasons = arithmetic_changes(before, host)
     changed = changed_sources(before.code, code)
     if changed:
         reasons.append(f"the code changed in {', '.join(changed[:5])}{' and more' if len(changed) > 5 else ''}")

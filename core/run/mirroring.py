@@ -22,6 +22,14 @@ class Mirrors(Protocol):
         """A new outlet for each mirror. They are closed in the opposite order."""
 
 
+class NoMirrors:
+    def fetch(self, launch: Launch, name: str) -> None:
+        return None
+
+    def outlets(self) -> Sequence[Outlet]:
+        return ()
+
+
 def catch_up(mirrors: Mirrors, folder: RunFolder) -> None:
     """Send what a run has gained without an attempt."""
     for outlet in mirrors.outlets():

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -41,9 +42,12 @@ class StopSignals:
 
     def __init__(self, *, has_state: bool) -> None:
         self.received: int | None = None
+        self.received_at: float | None = None
+        self.is_past_deadline = False
         self.interrupted = False
         self.numbers: list[int] = []
         self._has_given_way = False
+        self._deadline: threading.Timer | None = None
         self._listens = threading.current_thread() is threading.main_thread()  # No other thread can handle signals.
         if not self._listens:
             return
@@ -81,6 +85,30 @@ class StopSignals:
             return False
         self._has_given_way = True
         return True
+
+    @property
+    def seconds_since_signal(self) -> float:
+        return 0 if self.received_at is None else time.monotonic() - self.received_at
+
+    @property
+    def can_set_deadline(self) -> bool:
+        return _open == [self] and self.received in self.numbers and os.name == "posix"
+
+    def set_deadline(self, seconds: float) -> None:
+        """Then raise the stop that was received, wherever the script is."""
+
+        def expire(number: int) -> None:
+            self.is_past_deadline = True
+            signal.pthread_kill(threading.main_thread().ident or 0, number)  # This also ends a wait in the system.
+
+        self._deadline = threading.Timer(seconds, expire, [self.received])
+        self._deadline.daemon = True
+        self._deadline.start()
+
+    def cancel_deadline(self) -> None:
+        if self._deadline is not None:
+            self._deadline.cancel()
+        self.is_past_deadline = False
 
     def close(self) -> None:
         """Put back the handlers that no open run needs to replace, and call those whose signal has come."""
@@ -123,11 +151,15 @@ def _handle(number: int, frame: FrameType | None) -> None:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
         return
+    if _open[0].is_past_deadline:
+        _open[0].is_past_deadline = False
+        raise Stopped(number)
     is_news = any(run.received is None for run in _open)
     is_second_interrupt = number == signal.SIGINT and all(run.interrupted for run in _open)
     _owed[number] = frame
     for run in _open:
         run.received = run.received or number
+        run.received_at = run.received_at or time.monotonic()
         run.interrupted |= number == signal.SIGINT
     if is_second_interrupt or (is_news and not _deferring):
         raise Stopped(number, at_once=is_second_interrupt)

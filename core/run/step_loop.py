@@ -1,18 +1,30 @@
-"""The step loop: the step number, the random state, and all that happens between two steps."""
+"""The step loop: the step number, and all that happens between two steps."""
 
 import sys
+import time
 from collections.abc import Callable
 from typing import Any, Literal
 
 from milepost.core.errors import UsageError
 from milepost.core.notices import logger
 from milepost.core.ranks.group import Ranks, reminding
-from milepost.core.rng import capture_rng, restore_rng
+from milepost.core.run.bookmark import OUTSIDE, Bookmark
+from milepost.core.run.checking.checker import Checker
 from milepost.core.run.loop_exit import LoopExit
 from milepost.core.run.recording.pooling import PooledRecorder
+from milepost.core.run.recording.recorder import Recorder
 from milepost.core.run.saving.checkpoints import Checkpoints
 from milepost.core.run.saving.run_state import Restored
 from milepost.core.run.signals import Stopped, StopSignals, is_calling_handlers
+from milepost.core.run.updates import Updates
+from milepost.core.store.lineage import OPEN_END
+
+# A save waits for the update of accumulated gradients, but not for ever. It can hold them too, at a cost in size.
+MAX_STEPS_TO_UPDATE = 256
+MAX_SECONDS_TO_UPDATE = 10  # After a stop signal.
+# After a stop signal's save, a step that takes no longer than this on average is run ahead, for at most so long.
+SHORT_STEP_SECONDS = 2
+LOOK_AHEAD_SECONDS = 5
 
 
 class StepLoop:
@@ -20,6 +32,7 @@ class StepLoop:
 
     Saves and stop signals take effect in `end_step`. Several loops may follow each other, as one for each epoch.
     `pool` is the recorder of a run with several ranks. A replay's loops run to its `forced_last` step.
+    `divert` sends all further points to another recorder.
     """
 
     def __init__(
@@ -27,10 +40,13 @@ class StepLoop:
         name: str,
         restored: Restored | None,
         checkpoints: Checkpoints,
+        checker: Checker,
+        updates: Updates,
         signals: StopSignals,
         ranks: Ranks,
         pool: PooledRecorder | None,
         mark_inexact: Callable[[str], None],
+        divert: Callable[[Recorder], None],
         forced_last: int | None = None,
     ) -> None:
         self.first_step = 0 if restored is None else restored.position.step
@@ -40,26 +56,35 @@ class StepLoop:
         self.in_step = False
         self.left_by: LoopExit | None = None  # How the script left its loop, if it did so within a step.
         self.refusal: str | None = None  # Why nothing more may be done.
+        self.bookmark = Bookmark(restored, checkpoints.state)
+        self.may_look_ahead = True  # Whether the next step would be just as the first one of a resume from here.
+        # The step that a stop signal has saved. Later ones run only to give the resume something to compare with.
+        self.stopped_at: int | None = None
 
         self._name = name
         self._checkpoints = checkpoints
         self._policy = checkpoints.policy
         self._clock = checkpoints.policy.clock
+        self._checker = checker
+        self._updates = updates
         self._signals = signals
         self._ranks = ranks
         self._pool = pool
         self._mark_inexact = mark_inexact
+        self._divert = divert
         self._forced_last = forced_last
         self._last = 0
-        self._idle_until = 0  # Before this step, only a signal or the clock leaves anything to do between steps.
-        self._in_set_up = True
+        self._epochs_left = 0  # After this one.
+        self._began: float | None = None
+        self._idle_until: float = 0  # Before this step, only a signal or the clock leaves anything to do between steps.
         self._owes_save = restored is None  # At the next boundary, whatever the policy says.
+        self._is_save_due = False  # By the policy, and waiting for an update.
         self._handled_before_loop: BaseException | None = None
-        self._restored_rng = None if restored is None else restored.rng
-        self._rng_after_loop: dict[str, Any] | None = None
+        self._has_warned_of_epochs = False
         self._has_doubted = False
         self._copied_at_break = False  # Such a copy is written only if the run ends with that `break`.
         self._failure_at_break: Exception | None = None
+        self._left_at: float | None = None  # The time of that `break`.
 
     @property
     def repeats_set_up(self) -> bool:
@@ -70,6 +95,14 @@ class StepLoop:
     def stop_requested(self) -> bool:
         """Never true among several ranks, which agree on stopping only between steps."""
         return self._signals.received is not None and self._ranks.size == 1
+
+    @property
+    def in_epochs(self) -> bool:
+        return self.bookmark.in_epochs
+
+    def wake(self) -> None:
+        """Have the end of this step look at everything."""
+        self._idle_until = 0
 
     def is_in(self, step: int) -> bool:
         return self.refusal is None and self.in_step and self.step == step
@@ -97,21 +130,17 @@ class StepLoop:
             last = self._forced_last
         if self.in_step and last <= self.step:  # The last loop was left within a step, and this one changes nothing.
             return last
-        self._signals.defer()
-        self._go_on_after_leaving()
-        self._handled_before_loop = sys.exception()
-        self._last = last
-        self._in_set_up = False
-        self.point_step = max(self.point_step, min(self.step, last))
-        self._checkpoints.expect(self.first_step, last)
-        if self._restored_rng is not None and last >= self.step:
-            restore_rng(self._restored_rng)  # Only now, so that set-up code draws the same numbers in every attempt.
-            self._restored_rng = None
-            self._checkpoints.state.settle()
-        self._between_steps()
-        if self.step < last:
-            self._rng_after_loop = None
+        self.bookmark.begin_inner()
+        if self.bookmark.is_passed_over:
+            return self.step
+        self._begin(last, last)
         return last
+
+    def begin_open_loop(self, length: int | None, done: int) -> None:
+        """As `begin_loop`, for one that ends with its batches. Each epoch has `length` of them, and this one `done`."""
+        self.require_open()
+        left = 1 if length is None else max(length * (self._epochs_left + 1) - done, 1)
+        self._begin(OPEN_END, self.step + left)
 
     def begin_step(self) -> int:
         self.in_step = True
@@ -122,12 +151,15 @@ class StepLoop:
     def end_step(self) -> None:
         self.in_step = False
         if self.step >= self._idle_until or self._signals.received or self._clock() >= self._policy.due_at:
-            self._between_steps()
+            self._between_steps(ends_step=True)
 
     def end_loop(self) -> None:
-        # A resume runs the code after a loop again, so what that code draws must not count twice.
-        if self._rng_after_loop is None and not self.in_step:
-            self._rng_after_loop = capture_rng()
+        if self.in_epochs:  # Stop signals wait for the next loop, so that the code up to there counts as a whole.
+            return
+        self.stop_looking_ahead()
+        if not self.in_step:
+            self.bookmark.end_loop()
+            self._checker.after_loop(self)
         self._signals.stop_deferring()
 
     def abandon_loop(self) -> None:
@@ -141,14 +173,122 @@ class StepLoop:
 
     def leave_step(self, how: LoopExit) -> None:
         """The script has left its loop within the step. This may run in a finalizer, which cannot raise."""
+        if self.in_epochs and how is LoopExit.BREAK:
+            self.in_step = False
+            if self._checkpoints.saved_step == self.step:  # A resume from that copy would go on with this loop.
+                self._checkpoints.drop_copy()
+                self._owes_save = True
+        elif self.in_epochs:
+            self.left_by = how
+        else:
+            self._leave(how, is_saved=self._checkpoints.saved_step == self.step)
+
+    def _begin(self, last: int, expected_last: int) -> None:
+        goes_on = self.step < last
+        if not (goes_on and self.in_epochs):
+            self.stop_looking_ahead()
+        self._signals.defer()
+        self._go_on_after_leaving()
+        self._handled_before_loop = sys.exception()
+        self._last = last
+        self._checkpoints.expect(self.first_step, expected_last)
+        if last >= self.step or self.bookmark.address > self.bookmark.saved_address or self.in_epochs:
+            self._arrive(goes_on=goes_on)
+        self.point_step = max(self.point_step, min(self.step, last))
+        if goes_on and self._began is None:
+            self._began = time.monotonic()
+            self._updates.last_step = self.step
+            self._checker.begin(self, expected_last)
+        self._between_steps(ends_step=False)
+        if goes_on:
+            self.bookmark.begin_steps()
+
+    def _arrive(self, *, goes_on: bool) -> None:
+        if self.bookmark.awaits_save:
+            self.exchange_points()  # What becomes of them depends on their being before the place.
+        self.bookmark.arrive(goes_on=goes_on)
+        self.point_step = self.step
+
+    def _leave(self, how: LoopExit, *, is_saved: bool) -> None:
         self.left_by = how
-        if how is not LoopExit.EXCEPTION and self._checkpoints.saved_step != self.step:
+        if self.stopped_at is not None:
+            return
+        if how is not LoopExit.EXCEPTION:
+            self._left_at = time.time()
             try:
-                self._copy()  # Now, since the code after the loop may well load other weights.
-                self._copied_at_break = True
+                self._checker.after_loop(self)
+                if not is_saved:
+                    self._copy()  # Now, since the code after the loop may well load other weights.
+                    self._copied_at_break = True
             except Exception as error:
                 self._failure_at_break = error
         self._signals.stop_deferring()
+
+    # Epochs. What is saved between two of them is saved at the head of the next inner loop, where its loader is known.
+
+    def begin_epoch(self, index: int, count: int) -> None:
+        self.require_open()
+        self._epochs_left = count - index - 1
+        self.bookmark.begin_epoch(index)
+        is_at_place = self.bookmark.is_before_place and not self.bookmark.is_passed_over
+        if is_at_place or (self.bookmark.awaits_save and not self.bookmark.is_before_place):
+            self._arrive(goes_on=True)
+
+    def end_epoch(self) -> None:
+        if self.in_step and self.left_by is None:  # A `break`, of which an iterator in a variable has not heard.
+            self.leave_step(LoopExit.BREAK)
+        self.bookmark.passes.end()
+        if self.bookmark.address.inner == OUTSIDE:
+            if not self._has_warned_of_epochs:
+                self._has_warned_of_epochs = True
+                logger.warning("an epoch has had no step. Take its batches from `run.batches(loader)`")
+            self.begin_loop(self.step)  # An empty loop, so that a stop signal is heard.
+        self._checker.after_epoch()
+
+    def end_epochs(self, count: int) -> None:
+        self.bookmark.end_outer(count)
+        if not self.bookmark.is_passed_over:
+            self._owes_save |= self.bookmark.address != self.bookmark.saved_address
+            self._begin(self.step, self.step)
+            self.end_loop()
+
+    def leave_epochs(self, how: LoopExit) -> None:
+        """As `leave_step`, for the outer loop. An epoch that has had its steps counts as done."""
+        bookmark = self.bookmark
+        bookmark.passes.end()
+        bookmark.end_outer(bookmark.address.epoch + (bookmark.address.inner != OUTSIDE))
+        if bookmark.is_before_place:
+            return
+        if self.left_by is not None and how is LoopExit.BREAK:  # The inner loop was left in a worse way.
+            how = self.left_by
+        self.in_step = True
+        is_saved = self._checkpoints.saved_step == self.step and bookmark.address == bookmark.saved_address
+        self._leave(how, is_saved=is_saved)
+
+    # Looking ahead.
+
+    def stop_looking_ahead(self) -> None:
+        """If steps have run ahead of a stop signal's save, take back their number and raise the stop."""
+        if self.stopped_at is not None:
+            self._signals.cancel_deadline()
+            self.step = self.stopped_at
+            self.in_step = False
+            raise Stopped(self._signals.received or 0) from None
+
+    def _look_ahead(self) -> bool:
+        """A stop leaves no tail, so make one if that is quick. Returns whether the loop is to go on for that."""
+        steps_done = self.step - self.first_step
+        is_quick = self._began is not None and time.monotonic() - self._began < SHORT_STEP_SECONDS * steps_done
+        can = is_quick and self.may_look_ahead and self.step < self._last and self._signals.can_set_deadline
+        if self._ranks.highest(not can)[0]:
+            return False
+        recorder = self._checker.look_ahead()
+        if recorder is None:
+            return False
+        self.stopped_at = self.step
+        self._divert(recorder)
+        self._signals.set_deadline(LOOK_AHEAD_SECONDS)
+        return True
 
     # Saving on request.
 
@@ -156,18 +296,27 @@ class StepLoop:
         """Copy the state. Within a step the copy is held until the step ends, and otherwise it is written now."""
         if self.refusal is not None:
             return self.refuse("save()")
-        if self.repeats_set_up:
+        if self.repeats_set_up or self.stopped_at is not None:
             return
         if self.left_by is LoopExit.EXCEPTION:
             logger.warning(f"step {self.step} is not saved, since an exception cut it short")
             return
+        if self.in_epochs and (not self.in_step or self.left_by is not None):
+            self._owes_save |= not self.bookmark.is_before_place
+            return
+        if not self.in_step:
+            if self.bookmark.awaits_save:
+                self.exchange_points()
+            if self.bookmark.count_save():
+                return
         is_handling = sys.exception() not in (None, self._handled_before_loop)
         if is_handling and self.in_step and self.left_by is not LoopExit.BREAK:
             self._owes_save = True  # The step has met an exception, and is worth saving only if it gets to its end.
             self._idle_until = 0
             return
+        self._left_at = None if self._left_at is None else time.time()
         self._copy()
-        self._owes_save = self._in_set_up  # Step 0 is saved again when set-up is over.
+        self._owes_save = self.bookmark.in_set_up  # Step 0 is saved again when set-up is over.
         if not self.in_step:
             self._write_now()
 
@@ -180,8 +329,9 @@ class StepLoop:
 
     def ensure_saved(self) -> None:
         """Return once the current step has a durable checkpoint."""
-        if self._owes_save or self._checkpoints.saved_step != self.step:
-            self.save()
+        is_unsaved = self._owes_save or self._checkpoints.saved_step != self.step
+        if is_unsaved and not self.bookmark.is_before_place:
+            self._copy()
         self.wait()
 
     def wait_alone(self) -> None:
@@ -192,6 +342,8 @@ class StepLoop:
 
     def finish(self) -> bool:
         """The script is done: save the step at which it stopped, if it is whole on every rank. Returns whether."""
+        if self.in_epochs:  # A variable has kept their iterator from hearing of a `break`.
+            self.leave_epochs(LoopExit.UNCLEAR)
         self._raise_failure_at_break()
         is_in_doubt = self._is_in_doubt()
         self._owes_save &= not self.in_step  # Such a save was for the step's end, which has not come.
@@ -216,51 +368,79 @@ class StepLoop:
         if self._pool is not None:
             self._pool.exchange(self.step - but_newest)
 
-    def _between_steps(self) -> None:
+    def _between_steps(self, *, ends_step: bool) -> None:
         self.require_open()
         checkpoints = self._checkpoints
-        stop, overdue = self._agree("step")
+        for name in self._updates.new_strangers(self.step):
+            cause = f"an optimizer ({name}) has stepped that is not in `state`"
+            self._checker.suspect(cause)
+            logger.warning(f"{cause}, so a resume would start it afresh. Add it to `state`")
+        stop, overdue, awaits_update = self._agree("step")
+        if self.stopped_at is not None:
+            if ends_step:
+                self._checker.after_step(self, is_whole=not awaits_update)
+                if not awaits_update:
+                    self.stop_looking_ahead()
+            return
         checkpoints.poll()
+        if ends_step:
+            self._is_save_due |= self._checker.after_step(self, is_whole=not awaits_update)
+        self._is_save_due |= self._policy.asks_at(self.step) and checkpoints.saved_step != self.step
+
         if self._owes_save:
             self._copy()
         elif checkpoints.saved_step == self.step:
             self.exchange_points()  # Its checkpoint may have gone ahead of them, and no resume would log them again.
-        elif self.step == self._last or self._policy.asks_at(self.step):
+        elif awaits_update:
+            pass
+        elif self._is_save_due or (self.step == self._last and not self.in_epochs):
             self._copy()
         elif overdue:
             self._copy(autosave=self._policy.is_automatic)
         self._release()
 
         self._idle_until = 0
-        if self._pool is None and not checkpoints.is_writing:
-            self._idle_until = self._policy.next_step(self.step, self._last)
+        if self._pool is None and not checkpoints.is_writing and not self._is_save_due:
+            self._idle_until = min(self._policy.next_step(self.step, self._last), self._checker.next_step)
 
         if self.stop_requested:  # It may have come during the copy.
             stop = self._signals.received or 0
-        if stop:
+        if stop and not (awaits_update and checkpoints.saved_step != self.step):
             self.ensure_saved()
             self._signals.received = stop  # It may have come to another rank.
-            if self._ranks.size > 1 or not self._signals.gives_way():
+            if (self._ranks.size > 1 or not self._signals.gives_way()) and not self._look_ahead():
                 raise Stopped(stop)
 
-    def _agree(self, errand: Literal["step", "write", "leave"]) -> tuple[int, bool]:
-        """A stop signal's number or 0, and whether the clock asks for a save: the same on all ranks.
+    def _awaits_update(self) -> bool:
+        """Whether this step is no place for a save by count, time or signal."""
+        if self.step == self._last and not self.in_epochs:
+            return False
+        is_patient = self.step - self._updates.last_step < MAX_STEPS_TO_UPDATE
+        is_patient &= self._signals.seconds_since_signal < MAX_SECONDS_TO_UPDATE
+        return is_patient and self._updates.are_pending(self.step)
+
+    def _agree(self, errand: Literal["step", "write", "leave"]) -> tuple[int, bool, bool]:
+        """A stop signal's number or 0, whether the clock asks for a save, and `_awaits_update`: the same on all ranks.
 
         Whatever a loop can do on some ranks only starts with this one call, since gloo hangs on calls that differ.
         """
         checkpoints = self._checkpoints
         received = self._signals.received or 0
         is_overdue = self._policy.is_overdue(checkpoints.is_writing)
+        awaits_update = errand == "step" and self._awaits_update()
         if self._pool is None:
-            return received, is_overdue
+            return received, is_overdue, awaits_update
         wants_save = checkpoints.is_holding and not self._copied_at_break
         wants_save |= self._owes_save and errand == "step"
-        stop, overdue, saving, exchange, on_gpu, stepping, writing, leaving = self._ranks.highest(
-            *(received, is_overdue, wants_save),
-            *(self._pool.due, not self._pool.on_host),
-            *(errand == "step", errand == "write", errand == "leave"),
+        stop, overdue, awaiting, saving, exchange, on_gpu, stepping, writing, leaving, latest, earliest = (
+            self._ranks.highest(
+                *(received, is_overdue, awaits_update, wants_save),
+                *(self._pool.due, not self._pool.on_host),
+                *(errand == "step", errand == "write", errand == "leave"),
+                *(self.step, -self.step),
+            )
         )
-        if stepping + writing + leaving > 1:
+        if stepping + writing + leaving > 1 or (stepping and latest != -earliest):
             self.exchange_points()
             checkpoints.wait()
             raise self._gone_apart(by_writing=bool(writing))
@@ -270,7 +450,7 @@ class StepLoop:
                 self._copy()
         if exchange or stop:
             self.exchange_points(but_newest=bool(on_gpu and not stop))
-        return stop, bool(overdue)
+        return stop, bool(overdue), bool(awaiting)
 
     def _gone_apart(self, *, by_writing: bool) -> UsageError:
         where = f"at step {self.step} of run {self._name!r} some ranks"
@@ -279,22 +459,20 @@ class StepLoop:
                 f"{where} called run.wait(), or run.save() outside a step, and others did not. Call it on every rank."
             )
         return UsageError(
-            f"{where} left the loop, and others did not. Decide on `break` by a value that is the same on every rank."
+            f"{where} left the loop, and others did not. Give every rank as many batches, "
+            "and decide on `break` by a value that is the same on every rank."
         )
 
     def _copy(self, *, autosave: bool = False) -> None:
         self._idle_until = 0
         self._copied_at_break = False
-        self._checkpoints.copy(self.step, self.rng_to_store(), autosave=autosave)
+        self._checkpoints.copy(self.step, self.capture, autosave=autosave)
         self._owes_save = False
+        self._is_save_due = False
 
-    def rng_to_store(self) -> dict[str, Any] | None:
-        """The generators as the next step must find them after a resume. Set-up code seeds them for the first."""
-        if self._restored_rng is not None:
-            return self._restored_rng
-        if self._rng_after_loop is not None:
-            return self._rng_after_loop
-        return None if self._in_set_up else capture_rng()
+    def capture(self) -> dict[Any, Any]:
+        """All that a checkpoint of this moment holds."""
+        return self._checkpoints.state.capture(self.bookmark.to_store(), self._updates.accumulating(self.step))
 
     def _write_now(self) -> None:
         if self._pool is not None:
@@ -307,7 +485,9 @@ class StepLoop:
         """Let the held copy be written, now that its step has no more points to log."""
         if self._checkpoints.is_holding and not self._copied_at_break:
             self.exchange_points()
-            self._checkpoints.release()
+            self._checkpoints.release(self._left_at or time.time())
+            self.bookmark.saved_address = self.bookmark.address
+            self._checker.after_save(self.step)
 
     def _go_on_after_leaving(self) -> None:
         """A new loop ends the step in which the last one was left."""
@@ -320,6 +500,7 @@ class StepLoop:
             self._checkpoints.drop_copy()  # A resume from it would miss the code between the two loops.
             self._copied_at_break = False
         self.left_by = None
+        self._left_at = None
         self.in_step = False
 
     def _is_in_doubt(self) -> bool:

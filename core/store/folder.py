@@ -162,6 +162,9 @@ class RunFolder(RunSource):
     def output_path(self, number: int) -> Path:
         return self.attempt_path(number) / "output.log"
 
+    def fingerprints_path(self, number: int) -> Path:
+        return self.attempt_path(number) / "fingerprints.jsonl"
+
     def sources_path(self, digest: str) -> Path:
         return self.inside(f"sources/{digest}.zip")
 

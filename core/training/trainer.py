@@ -115,6 +115,7 @@ class BaseTrainer:
                 self._call("on_train_end", model, iteration=self.step)
             except BaseException as error:
                 if claim.attempt is not None and claim.attempt.is_open:
+                    claim.attempt.loop.stop_looking_ahead()
                     claim.attempt.loop.leave_step(LoopExit.EXCEPTION)  # A main function may catch it, and return.
                     if isinstance(error, Exception):
                         with suppress(OSError):
@@ -141,6 +142,7 @@ class BaseTrainer:
         settings = self.config.trainer
         loop = attempt.loop
         log = self._metric_log
+        progress = self._progress
         self._unchecked_metric = settings.best_metric
         self._pick_up(attempt)
         training_step = TrainingStep(
@@ -171,8 +173,11 @@ class BaseTrainer:
                 self._validate(attempt)
             if self._ranks.size > 1:  # One rank's wish stops all.
                 self.should_stop = bool(self._ranks.highest(self.should_stop)[0])
+            loop.may_look_ahead = not (
+                progress.validation_due or progress.should_stop or settings.validates_at(step + 1)
+            )
             loop.end_step()  # Saves and stop signals take effect here.
-            if self._progress.should_stop:
+            if progress.should_stop:
                 break
         loop.end_loop()
         loop.ensure_saved()
@@ -344,7 +349,12 @@ class BaseTrainer:
         }
         hooks = ending.enter_context(closing(SaveHooks(self.callbacks, self.model)))
         return claim.begin(
-            state.objects, adapt=state.adapt, listener=hooks, arithmetic=arithmetic, strategies=self.strategies
+            state.objects,
+            adapt=state.adapt,
+            listener=hooks,
+            arithmetic=arithmetic,
+            strategies=self.strategies,
+            unchecked=("callbacks", "metrics", "trainer"),  # They follow the cadences, which a resume may change.
         )
 
     # What callbacks may ask and tell. `TrainerView` describes it.

@@ -1,1 +1,1 @@
-"""Batches that resume at any position."""
+"""Batches that resume at any position: those of `Batches`, and those of a script's own loader."""

@@ -6,13 +6,14 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, IterableDataset, TensorDataset, default_collate
+from torch.utils.data import IterableDataset, TensorDataset, default_collate
 from torch.utils.data._utils.pin_memory import pin_memory as pinned
 
 from milepost.core.errors import StateError, UsageError, require_whole
 from milepost.core.ranks.group import place
-from milepost.core.rng import derive_seed, private_rng
-from milepost.core.run.batches.workers import Workers
+from milepost.core.rng import derive_seed
+from milepost.core.run.batches.fetching import Fetcher
+from milepost.core.run.batches.workers import FetchingWorkers
 
 _Request = tuple[int, list[int]]  # The position of a batch in the stream, and the indices of its samples.
 _AUGMENTATION = 1  # Sets the seeds of batches apart from those of epochs.
@@ -59,8 +60,8 @@ class Batches:
         self._loader = _BatchLoader(dataset, collate_fn or default_collate, self.seed)
         self._position = 0
         self._rank, self._world_size = place()
-        self._requests: Iterator[_Request] | None = None
-        self._workers: Workers | None = None
+        self._batches: Iterator[Any] | None = None
+        self._workers: FetchingWorkers | None = None
 
     @property
     def position(self) -> int:
@@ -81,7 +82,7 @@ class Batches:
 
     def close(self) -> None:
         """End the workers. They start again if another batch is asked for."""
-        workers, self._workers, self._requests = self._workers, None, None
+        workers, self._workers, self._batches = self._workers, None, None
         if workers is not None:
             workers.close()
 
@@ -111,35 +112,30 @@ class Batches:
         self._position = int(position)
 
     def _load(self) -> Any:
-        if self._requests is None:
+        if self._batches is None:
             requests = _requests(self._length, self.batch_size, self.seed, self.shuffle, self._position)
-            self._requests = islice(requests, self._rank, None, self._world_size)
+            own = islice(requests, self._rank, None, self._world_size)
             if self.num_workers:
-                self._workers = Workers(self._loader, self._requests, self.num_workers, self._pin)
-        if self._workers is not None:
-            return next(self._workers)
-        batch = self._loader[next(self._requests)]
-        return pinned(batch) if self._pin else batch
+                self._workers = FetchingWorkers(self._loader, self.num_workers, pin_memory=self._pin)
+                self._batches = self._workers.fetch(own)
+            else:
+                self._batches = map(self._loader.__getitem__, own)
+        batch = next(self._batches)
+        return pinned(batch) if self._pin and not self.num_workers else batch
 
 
-class _BatchLoader(Dataset[Any]):
-    """Turns a request into a batch, the same in any process."""
+class _BatchLoader(Fetcher):
+    """Its requests have the batch's position in place of a seed, which most batches turn out not to need."""
 
     def __init__(self, dataset: Any, collate: Callable[[Any], Any], seed: int) -> None:
-        self.dataset = dataset
-        self.collate = collate
+        super().__init__(dataset, collate)
         self.seed = seed
 
     def __getitem__(self, request: _Request) -> Any:
         position, indices = request
         if self.collate is default_collate and (batch := _selected(self.dataset, indices)) is not None:
             return batch
-        with private_rng(derive_seed(self.seed, position, _AUGMENTATION), cuda=False):
-            try:
-                fetch = getattr(self.dataset, "__getitems__", None)
-                return self.collate(fetch(indices) if fetch else [self.dataset[index] for index in indices])
-            except StopIteration as error:
-                raise RuntimeError("the dataset raised StopIteration, which would end a loop silently") from error
+        return super().__getitem__((derive_seed(self.seed, position, _AUGMENTATION), indices))
 
 
 def _selected(dataset: Any, indices: list[int]) -> Any:

@@ -13,8 +13,9 @@ from milepost.core.errors import UsageError
 from milepost.core.ranks.group import Ranks, current_ranks
 from milepost.core.run.attempt import Attempt, Holdings, Parts, artifact_source
 from milepost.core.run.capture import OutputCapture
+from milepost.core.run.checking.trial import redirected
 from milepost.core.run.launch import Launch
-from milepost.core.run.mirroring import Mirrors
+from milepost.core.run.mirroring import Mirrors, NoMirrors
 from milepost.core.run.opening.naming import resume_command, settle_name
 from milepost.core.run.opening.purpose import Purpose, SetUp
 from milepost.core.run.opening.recorded import RecordedRun
@@ -25,6 +26,7 @@ from milepost.core.run.saving.run_state import Adapter, RunState
 from milepost.core.run.saving.saved_checkpoints import SaveListener
 from milepost.core.run.signals import StopSignals
 from milepost.core.store.files import StrPath
+from milepost.core.store.trials import current_trial
 
 
 def claim(launch: Launch, mirrors: Mirrors) -> "Claim":
@@ -33,6 +35,11 @@ def claim(launch: Launch, mirrors: Mirrors) -> "Claim":
     What cannot be granted is refused here, before the caller has built any state. Use the result in a `with` block.
     """
     ranks = current_ranks()
+    trial = None
+    if current_trial() is not None:
+        mirrors = NoMirrors()
+        if launch.recorded and launch.replay is None:
+            launch, trial = redirected(launch)
     name = settle_name(launch)
     command = resume_command(launch, name)
     if launch.name_key is not None:
@@ -49,7 +56,7 @@ def claim(launch: Launch, mirrors: Mirrors) -> "Claim":
         if launch.replay is not None:
             purpose = ReplayedRun(launch.replay, ranks)
         elif is_recorded:
-            purpose = RecordedRun(launch, name, ranks, resources)
+            purpose = RecordedRun(launch, name, ranks, resources, trial)
         output = OutputCapture(keep=is_recorded and ranks.first)
         resources.callback(output.stop)
         holdings = Holdings(name, launch, mirrors, ranks, key, signals, command, output, resources.pop_all())
@@ -98,10 +105,12 @@ class Claim:
         listener: SaveListener | None = None,
         arithmetic: Mapping[str, Any] | None = None,
         strategies: Sequence[str] = (),
+        unchecked: Sequence[str] = (),
     ) -> Attempt:
         """Register what checkpoints hold, restore it if there is something to continue, and start the attempt.
 
         `arithmetic` is what decides the bits of a step, apart from the code, the config and the machine.
+        The objects named in `unchecked` may differ between attempts that train alike, and get no fingerprint.
         """
         if self.attempt is not None:
             raise UsageError(f"run {self.name!r} has been trained by this launch already. Start another run")
@@ -113,9 +122,8 @@ class Claim:
             start = self._purpose.find_start()
             if start is not None:
                 restored = state.restore(self.name, start, self.ranks, adapt)
-            set_up = SetUp(state, restored, listener, arithmetic or {}, strategies)
+            set_up = SetUp(state, restored, listener, arithmetic or {}, strategies, unchecked)
             parts = self._purpose.build_parts(self._holdings, set_up)
-        self._holdings.resources.callback(parts.checkpoints.close)
         # From here on, a failure is the attempt's to record.
         self.attempt = Attempt(self._holdings, parts, restored)
         self.ranks.once(self.attempt.appear)

@@ -18,6 +18,7 @@ class SetUp(NamedTuple):
     listener: SaveListener | None
     arithmetic: Mapping[str, Any]
     strategies: Sequence[str]
+    unchecked: Sequence[str]
 
 
 class Purpose(Protocol):

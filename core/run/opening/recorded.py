@@ -9,7 +9,11 @@ from milepost.core.notices import logger
 from milepost.core.ranks.group import Ranks
 from milepost.core.run.attempt import Holdings, Parts, warn_inexact
 from milepost.core.run.attempt_files import AttemptFiles
-from milepost.core.run.exactness import describe_machine, inexact_reasons
+from milepost.core.run.checking.checker import Checker, Standard, Verifier
+from milepost.core.run.checking.tail import Tail
+from milepost.core.run.checking.trial import TrialChecker
+from milepost.core.run.checking.verdicts import OTHER_ARITHMETIC, SAME_ARITHMETIC
+from milepost.core.run.exactness import arithmetic_changes, describe_machine, inexact_reasons
 from milepost.core.run.launch import Launch
 from milepost.core.run.mirroring import catch_up
 from milepost.core.run.opening.held_run import HeldRun
@@ -18,21 +22,25 @@ from milepost.core.run.opening.purpose import SetUp
 from milepost.core.run.opening.resuming import finished_at
 from milepost.core.run.recording.journal_recorder import JournalRecorder
 from milepost.core.run.recording.recorder import DiscardingRecorder
+from milepost.core.run.recording.seam import Seam
+from milepost.core.run.saving.background import BackgroundWriter
 from milepost.core.run.saving.bookkeeper import Bookkeeper
-from milepost.core.run.saving.checkpoints import Checkpoints, UnsavedCheckpoints
+from milepost.core.run.saving.checkpoints import UnsavedCheckpoints
 from milepost.core.run.saving.origin import Start
 from milepost.core.run.saving.saved_checkpoints import SavedCheckpoints
 from milepost.core.store.code.provenance import gather_code
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.names import check_run_name
 from milepost.core.store.records import AttemptRecord, Position
+from milepost.core.store.trials import Trial
 
 
 class RecordedRun:
     """The first rank holds the run until `resources` is closed, and records. The others only save their share."""
 
-    def __init__(self, launch: Launch, name: str, ranks: Ranks, resources: ExitStack) -> None:
+    def __init__(self, launch: Launch, name: str, ranks: Ranks, resources: ExitStack, trial: Trial | None) -> None:
         self.folder = RunFolder(launch.root / check_run_name(name))
+        self._trial = trial
         self._launch = launch
         self._ranks = ranks
         self._held: HeldRun | None = None
@@ -50,22 +58,28 @@ class RecordedRun:
         files = self._ranks.each(lambda: self._describe_attempt(held, holdings, set_up) if held else None)
         number = self._ranks.gather(files.record.number if files else 0)[0]
         base = None if set_up.restored is None else set_up.restored.position
-        checkpoints: Checkpoints = UnsavedCheckpoints(set_up.state)
-        if self._launch.has_state:
-            checkpoints = SavedCheckpoints(
-                self._launch,
-                self.folder,
-                set_up.state,
-                self._ranks,
-                number=number,
-                base=base,
-                bookkeeper=None if files is None else Bookkeeper(self._launch, files),
-                listener=set_up.listener,
-            )
+        if not self._launch.has_state:
+            assert files is not None  # Such a launch is always alone.
+            return Parts(JournalRecorder(files), UnsavedCheckpoints(set_up.state), files)
+        background = BackgroundWriter()
+        holdings.resources.callback(background.close)
+        checkpoints = SavedCheckpoints(
+            self._launch,
+            self.folder,
+            set_up.state,
+            self._ranks,
+            background,
+            number=number,
+            base=base,
+            bookkeeper=None if files is None else Bookkeeper(self._launch, files),
+            listener=set_up.listener,
+        )
+        checker = self._build_checker(set_up, files, background)
         if held is None or files is None:
-            return Parts(DiscardingRecorder(), checkpoints)
-        if base is None:
-            return Parts(JournalRecorder(files), checkpoints, files)
+            return Parts(DiscardingRecorder(), checkpoints, checker=checker)
+        if set_up.restored is None:
+            return Parts(JournalRecorder(files), checkpoints, files, checker=checker)
+        base = set_up.restored.position
         before = held.attempt(base.attempt)
         finished = finished_at(self.folder, self._launch)
         is_finished = finished is not None and finished.position == base
@@ -73,7 +87,42 @@ class RecordedRun:
             before = held.attempts[-1]  # It may have added no more than a result.
             holdings.resources.callback(self._end_without_attempt, holdings, files)
         result = before.result if before.step == base.step else None
-        return Parts(JournalRecorder(files), checkpoints, files, result, is_finished=is_finished)
+        seam = Seam(self.folder.path, base, set_up.restored.meta.get("covers_until", 0))
+        return Parts(JournalRecorder(files, seam), checkpoints, files, result, is_finished, checker, seam)
+
+    def _build_checker(self, set_up: SetUp, files: AttemptFiles | None, background: BackgroundWriter) -> Checker:
+        trial = self._trial
+        base = 0 if set_up.restored is None else set_up.restored.position.step
+        verifier = Verifier(
+            {name: one for name, one in set_up.state.objects.items() if name not in set_up.unchecked}
+            if set_up.unchecked
+            else set_up.state.objects,
+            self._launch.volatile,
+            self._ranks,
+            background,
+            files,
+            base,
+            self._ranks.each(lambda: None if files is None else self._find_standard(set_up, files.record, base)),
+            every_step=trial is not None,
+        )
+        if trial is None:
+            return verifier
+        return TrialChecker(trial, verifier, self._ranks, self.folder.name, base)
+
+    def _find_standard(self, set_up: SetUp, record: AttemptRecord, base: int) -> Standard | None:
+        """Only the attempt that made the checkpoint will do. Another resume from it would lack just what this lacks."""
+        assert self._held is not None
+        is_twin = self._trial is not None and self._trial.is_twin
+        if self._trial is not None and is_twin:
+            folder = RunFolder(self._trial.first_root / self.folder.name, warn=False)
+            before = folder.attempts()[-1]
+        elif set_up.restored is None or set_up.restored.is_fork:
+            return None
+        else:
+            folder = self._held.folder
+            before = self._held.attempt(set_up.restored.position.attempt)
+        tolerance = OTHER_ARITHMETIC if arithmetic_changes(before, record.host) else SAME_ARITHMETIC
+        return Standard(Tail(folder, Position(before.number, base)), tolerance, list(record.inexact), is_twin)
 
     def _hold(self, resources: ExitStack) -> None:
         launch = self._launch
@@ -120,6 +169,7 @@ class RecordedRun:
             retention=dataclasses.asdict(launch.retention),
             strategies=list(set_up.strategies),
             inexact=inexact,
+            volatile=list(launch.volatile),
             rewind=held.rewind,
             meta=launch.meta,
         )

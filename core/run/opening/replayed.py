@@ -95,11 +95,11 @@ class ReplayedRun:
         if self._replay.checkpoint is None:
             # The attempt after the end may have logged at that step too, when it redid a validation.
             segments = [segment for segment in self.folder.branch() if segment.first <= end.step]
-        return Comparison(self.folder, segments, base, causes)
+        return Comparison(self.folder, segments, base, causes, self._attempts[end.attempt].volatile)
 
     def _write(self, path: Path, state: RunState, restored: Restored, loop: StepLoop) -> None:
         end = self._replay.end
-        snapshot = Snapshotter().take(state.capture({"rng": loop.rng_to_store()}))
+        snapshot = Snapshotter().take(loop.capture())
         meta = {
             "method": restored.meta["method"],
             **end._asdict(),

@@ -1,10 +1,9 @@
 """Comparing the points of re-executed steps with those on record."""
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,26 +12,59 @@ from milepost.core.run.recording.recorder import Recorder
 from milepost.core.run.recording.values import Scalar
 from milepost.core.store import lineage
 from milepost.core.store.folder import RunFolder
-from milepost.core.store.journal.blocks import Points
+from milepost.core.store.journal.blocks import Floats, Integers, Points, concatenate
 from milepost.core.store.names import MACHINE_METRICS, check_metric_name
 from milepost.core.store.records import JournalId
+from milepost.core.store.volatile import is_volatile
 
 
 class DivergenceError(MilepostError):
     """A re-executed step did not give the recorded value."""
 
 
+class Mismatch(NamedTuple):
+    step: int
+    name: str
+    recorded: float
+    repeated: float
+
+
+def compare_points(
+    name: str, recorded: Points, steps: Integers, nth: Integers, values: Floats
+) -> tuple[Integers, Mismatch | None]:
+    """The steps of the points that equal the record, and the first that does not.
+
+    Each is the `nth` of its name in its step. One that the record lacks is neither: validation had another cadence.
+    """
+    places = np.searchsorted(recorded.steps, steps) + nth
+    known = (nth >= 0) & (places < np.searchsorted(recorded.steps, steps, "right"))
+    steps = steps[known]
+    values = values[known]
+    expected = recorded.values[places[known]]
+    same = (expected == values) | (np.isnan(expected) & np.isnan(values))
+    if same.all():
+        return steps, None
+    first = same.argmin()
+    return steps[same], Mismatch(int(steps[first]), name, float(expected[first]), float(values[first]))
+
+
 class Comparison:
     """Holds the steps after `base` to the points of `segments`. `causes` are what may explain a difference."""
 
     def __init__(
-        self, folder: RunFolder, segments: Sequence[lineage.Segment], base: int, causes: Sequence[str]
+        self,
+        folder: RunFolder,
+        segments: Sequence[lineage.Segment],
+        base: int,
+        causes: Sequence[str],
+        volatile: Sequence[str],
     ) -> None:
         self.matched = 0
         self._folder = folder
         self._segments = [segment for segment in segments if segment.last > base]
         self._base = base
         self._causes = causes
+        self._volatile = volatile
         self._curves: dict[str, Points] = {}
         self._step = 0
         self._seen_in_step: Counter[str] = Counter()
@@ -43,41 +75,39 @@ class Comparison:
 
     def check(self, step: int, name: str, value: float) -> None:
         """Raise if the record has this point with another value. A step's n-th point is held to the n-th on record."""
-        if not self._covers(step, name):
+        if not self._covers(step, name) or is_volatile(name, self._volatile):
             return
         if step != self._step:
             self._step = step
             self._seen_in_step.clear()
         index = self._seen_in_step[name]
         self._seen_in_step[name] += 1
-        on_record = self._on_record(step, name)
-        if index >= len(on_record):  # For one, validation had another cadence then.
-            return
-        recorded = on_record[index]
-        if recorded != value and not (math.isnan(recorded) and math.isnan(value)):
+        point = np.array([step]), np.array([index]), np.array([value])
+        matched, mismatch = compare_points(name, self._on_record(step, name), *point)
+        self.matched += len(matched)
+        if mismatch is not None:
             causes = f" Possible causes: {'; '.join(self._causes)}." if self._causes else ""
             raise DivergenceError(
-                f"run {self._folder.name!r} diverged from its record at step {step}: {name} was {recorded!r} "
+                f"run {self._folder.name!r} diverged from its record at step {step}: {name} was {mismatch.recorded!r} "
                 f"and is now {value!r}. Nothing was attached or saved.{causes}"
             )
-        self.matched += 1
 
     def is_new(self, step: int, name: str) -> bool:
         """Whether the run did not have this metric yet at this step."""
         known_from = self._known_from.get(name, lineage.OPEN_END)
-        return self._covers(step, name) and step <= known_from and not self._on_record(step, name)
+        return self._covers(step, name) and step <= known_from and not len(self._on_record(step, name).steps)
 
     def _covers(self, step: int, name: str) -> bool:
         return step > self._base and not name.startswith(MACHINE_METRICS)
 
-    def _on_record(self, step: int, name: str) -> list[float]:
+    def _on_record(self, step: int, name: str) -> Points:
         if step < self._known_from.get(name, lineage.OPEN_END):
-            return []
+            return concatenate([])
         if name not in self._curves:
             parts = ((self._folder.points_in(JournalId(one.attempt), name), one) for one in self._segments)
             curve = lineage.join(parts)
             self._curves[name] = curve.take(np.argsort(curve.steps, kind="stable"))
-        return lineage.cut(self._curves[name], step, step).values.tolist()
+        return lineage.cut(self._curves[name], step, step)
 
 
 class ComparingRecorder:

@@ -5,12 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from milepost.core.run.attempt_files import AttemptFiles
+from milepost.core.run.recording.seam import Seam
 from milepost.core.run.recording.values import Scalar, start_transfer
 from milepost.core.store.folder import RunFolder
 
 
 class JournalRecorder:
-    def __init__(self, files: AttemptFiles) -> None:
+    def __init__(self, files: AttemptFiles, seam: Seam | None = None) -> None:
+        self._seam = seam
         self._files = files
         self._journal = files.journal
         self._last_at: dict[str, int] = {}
@@ -21,13 +23,19 @@ class JournalRecorder:
         journal = self._journal
         if journal.error is not None:
             raise journal.error
+        is_late = step == self._files.saved_step
+        if is_late and self._seam is not None and step == self._seam.step:
+            names, values = self._seam.join(journal, names, values)
+            if not names:
+                return
+            on_host = all(isinstance(value, float | int) for value in values)
         if when is not None:
             journal.append_dated(step, when, dict(zip(names, map(float, values), strict=True)))
         elif on_host:
             journal.append(step, names, values)  # type: ignore[arg-type]
         else:
             journal.append_later(step, tuple(names), start_transfer(values))
-        if step == self._files.saved_step:
+        if step == self._files.saved_step:  # Asked again, since a commit may have begun meanwhile.
             self._files.create()
             self._files.sync()
 

@@ -36,7 +36,7 @@ class PooledRecorder:
     def __init__(self, ranks: Ranks, key: str, inner: Recorder) -> None:
         self._ranks = ranks
         self._key = key
-        self._inner = inner
+        self.inner = inner
         self._rows: list[_Held] = []
         self._names: set[str] = set()
         self._exchanged_at = time.monotonic()
@@ -67,10 +67,10 @@ class PooledRecorder:
         self._rows.append((Row(step, time.time(), values), fetch))
 
     def record_at(self, step: int, name: str, value: float, at: int | None) -> int | None:
-        return self._inner.record_at(step, name, value, at)
+        return self.inner.record_at(step, name, value, at)
 
     def add_artifact(self, step: int, name: str, content: bytes | Path, **details: Any) -> None:
-        self._inner.add_artifact(step, name, content, **details)
+        self.inner.add_artifact(step, name, content, **details)
 
     def exchange(self, last: int) -> None:
         """Join the rows of the steps up to `last`. Every rank calls this."""
@@ -95,7 +95,7 @@ class PooledRecorder:
 
     def _pass_on(self, rows_by_rank: Iterable[Iterable[Row]]) -> None:
         for row in join_rows(rows_by_rank):
-            self._inner.record(row.step, [*row.values], [one.value for one in row.values.values()], True, row.time)
+            self.inner.record(row.step, [*row.values], [one.value for one in row.values.values()], True, row.time)
 
 
 def _on_host(held: Sequence[_Held]) -> list[Row]:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from milepost.core.run.saving.policy import SavePolicy
@@ -28,12 +28,13 @@ class Checkpoints(Protocol):
     def expect(self, first: int, last: int) -> None:
         """The attempt began at step `first`, and a loop is about to run to `last`."""
 
-    def copy(self, step: int, rng: dict[str, Any] | None, *, autosave: bool) -> None:
-        """Wait for the save in flight, and then copy the state."""
+    def copy(self, step: int, capture: Callable[[], Mapping[Any, Any]], *, autosave: bool) -> None:
+        """Wait for the save in flight, and then copy what `capture` gives."""
 
     def drop_copy(self) -> None: ...
 
-    def release(self) -> None: ...
+    def release(self, covers_until: float) -> None:
+        """The points that its step logs after the time `covers_until` are logged again by a resume."""
 
     def poll(self) -> None:
         """If the save in flight has ended, announce it or raise its failure."""
@@ -43,8 +44,6 @@ class Checkpoints(Protocol):
 
     def save_snapshot(self, step: int, state: Mapping[str, Any], meta: Mapping[str, Any]) -> None:
         """Copy a part of the state as an EMA snapshot, which is durable before any later checkpoint."""
-
-    def close(self) -> None: ...
 
 
 class UnsavedCheckpoints:
@@ -61,10 +60,9 @@ class UnsavedCheckpoints:
         self.stall = 0.0
 
     def expect(self, first: int, last: int) -> None: ...
-    def copy(self, step: int, rng: dict[str, Any] | None, *, autosave: bool) -> None: ...
+    def copy(self, step: int, capture: Callable[[], Mapping[Any, Any]], *, autosave: bool) -> None: ...
     def drop_copy(self) -> None: ...
-    def release(self) -> None: ...
+    def release(self, covers_until: float) -> None: ...
     def poll(self) -> None: ...
     def wait(self) -> None: ...
     def save_snapshot(self, step: int, state: Mapping[str, Any], meta: Mapping[str, Any]) -> None: ...
-    def close(self) -> None: ...

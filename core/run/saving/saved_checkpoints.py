@@ -1,6 +1,6 @@
 """Checkpoints that go to the run folder: copied on the training thread, written and committed behind it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
@@ -49,6 +49,7 @@ class SavedCheckpoints:
         folder: RunFolder,
         state: RunState,
         ranks: Ranks,
+        background: BackgroundWriter,
         *,
         number: int,
         base: Position | None,
@@ -74,7 +75,7 @@ class SavedCheckpoints:
         # Each keeps the buffers of its last copy, so the write of that copy must be over before it takes the next.
         self._checkpoint_buffers = Snapshotter()
         self._snapshot_buffers = Snapshotter()
-        self._background = BackgroundWriter()
+        self._background = background
 
     @property
     def is_holding(self) -> bool:
@@ -88,7 +89,7 @@ class SavedCheckpoints:
         if self._bookkeeper is not None:
             self._bookkeeper.expect(first, last)
 
-    def copy(self, step: int, rng: dict[str, Any] | None, *, autosave: bool) -> None:
+    def copy(self, step: int, capture: Callable[[], Mapping[Any, Any]], *, autosave: bool) -> None:
         clock = self.policy.clock
         started = clock()
         self._collect()
@@ -96,7 +97,7 @@ class SavedCheckpoints:
         copying_since = clock()
         if self._listener is not None:
             self._listener.before_copy(step)
-        snapshot = self._checkpoint_buffers.take(self.state.capture({"rng": rng}))
+        snapshot = self._checkpoint_buffers.take(capture())
         parameters = parameter_paths(self.state.objects)
         now = clock()
         self._held = _Copy(Position(self._number, step), snapshot, parameters, now - copying_since, autosave)
@@ -110,12 +111,12 @@ class SavedCheckpoints:
             self._held = None
             self.saved_step = self.durable_step  # A copy is only taken when no write is in flight.
 
-    def release(self) -> None:
+    def release(self, covers_until: float) -> None:
         held = self._held
         assert held is not None
         self._held = None
         self._saves += 1
-        meta = {**self._describe(held.position), "save_number": self._saves}
+        meta = {**self._describe(held.position), "save_number": self._saves, "covers_until": covers_until}
         self.policy.note_save(self.policy.clock(), held.seconds)
         commit = partial(self._commit, held, meta, self._snapshot_written)
         self._in_flight = _Write(held.position, self._background.submit(commit))
@@ -134,9 +135,6 @@ class SavedCheckpoints:
         snapshot = self._snapshot_buffers.take(state)
         write = partial(self._write_snapshot, position, snapshot, {**self._describe(position), **meta})
         self._snapshot_written = self._background.submit(write)
-
-    def close(self) -> None:
-        self._background.close()
 
     def _describe(self, position: Position) -> dict[str, Any]:
         """What a stored state says about itself. The first rank's words count."""

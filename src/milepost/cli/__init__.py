@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import typer
 
-from milepost.cli import checkpoints, curves, database, diff, figures, runs, scoring, upkeep
+from milepost.cli import check, checkpoints, curves, database, diff, figures, runs, scoring, upkeep
 from milepost.cli.options import Root
 from milepost.cli.output import printable, warn
 from milepost.core.errors import MilepostError, UsageError
@@ -38,6 +38,7 @@ for command in (
     app.command()(command)
 app.command("eval")(scoring.evaluate)
 app.command()(scoring.ema)
+app.command(context_settings={"allow_interspersed_args": False})(check.check)
 
 
 @app.callback(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})

@@ -1,0 +1,113 @@
+"""An attempt's passes over the loaders of its script, and what a checkpoint holds of them."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from milepost.core.checkpoint.encode import describe
+from milepost.core.checkpoint.generators import generators_within, is_generator
+from milepost.core.checkpoint.state import objects_in
+from milepost.core.notices import logger
+from milepost.core.run.batches.loader_pass import LoaderPass
+from milepost.core.run.batches.loader_state import Noted, note_attributes, set_attributes
+
+
+class Passes:
+    """A loader is known by its slot: how many loops come before its own in an epoch.
+
+    Of each, only the attributes that differ from when the run first saw it are stored. The script sets the others.
+    """
+
+    def __init__(self, saved: Mapping[str, Any] | None, objects: Mapping[Any, Any], *, is_fork: bool) -> None:
+        saved = saved or {}
+        self._objects = objects
+        self._is_fork = is_fork
+        self._saved_pass = saved.get("current")
+        self._first: dict[int, dict[str, int]] = dict(saved.get("first", {}))  # The digests of those attributes.
+        self._moved: dict[int, dict[str, Any]] = dict(saved.get("moved", {}))  # What the slot's last pass changed.
+        self._latest: dict[int, LoaderPass] = {}
+        self._slot = 0
+        self._at_start: dict[str, Noted] | None = None  # While a pass is open.
+
+    @property
+    def index(self) -> int:
+        if self._slot not in self._latest:
+            return 0
+        return max(self._latest[self._slot].count - 1, 0)
+
+    def begin(self, source: Any, slot: int, *, is_resumed: bool) -> LoaderPass:
+        self.end()
+        saved = self._saved_pass if is_resumed else None
+        found = note_attributes(source)
+        first = self._first.setdefault(slot, {key: one.digest for key, one in found.items()})
+        carried: Mapping[str, Any] = {}
+        if saved is not None:
+            carried = saved["at start"]
+        elif slot not in self._latest:  # An earlier attempt made its last pass. What the script has set since, stands.
+            moved = self._moved.get(slot, {})
+            carried = {key: moved[key] for key in moved.keys() & found.keys() if found[key].digest == first.get(key)}
+        set_attributes(source, carried)
+        self._at_start = note_attributes(source) if carried else found
+        self._slot = slot
+        current = self._latest[slot] = self._next_pass(source, self._latest.get(slot))
+        if saved is not None:
+            current.load_state_dict(saved)
+            if self._is_fork:
+                self._apply_new_seeds(source, found, first)
+        return current
+
+    def end(self) -> None:
+        before = self._at_start
+        if before is None:
+            return
+        self._at_start = None
+        slot = self._slot
+        self._latest[slot].close()
+        is_first_pass = slot not in self._moved
+        self._moved[slot] = {}
+        for key, now in note_attributes(self._latest[slot].source).items():
+            if key in before and now.digest != before[key].digest:
+                is_reset_by_script = not is_first_pass and before[key].digest == self._first[slot].get(key)
+                if not is_reset_by_script:
+                    self._moved[slot][key] = now.value
+
+    def close(self) -> None:
+        """End all workers."""
+        for one in self._latest.values():
+            one.close()
+            if one.kept_workers is not None:
+                one.kept_workers.close()
+                one.kept_workers = None
+
+    def state_dict(self) -> dict[str, Any] | None:
+        if not self._first:
+            return None
+        current = None
+        if self._at_start is not None:
+            first = self._first[self._slot]
+            changed = {key: one.value for key, one in self._at_start.items() if one.digest != first.get(key)}
+            current = {**self._latest[self._slot].state_dict(), "at start": changed}
+        return {"first": self._first, "moved": self._moved, "current": current}
+
+    def _next_pass(self, source: Any, last: LoaderPass | None) -> LoaderPass:
+        kept = None
+        if last is not None and last.source is source:
+            if isinstance(source, Iterator):
+                last.count = 0
+                return last
+            kept = last.kept_workers
+        elif last is not None and last.kept_workers is not None:
+            last.kept_workers.close()
+        generators = generators_within(source)
+        held = set(map(id, generators.values()))
+        for path, one in objects_in(self._objects):  # A stream may use one by its global name.
+            if is_generator(one) and id(one) not in held:
+                generators[describe(path)] = one
+        return LoaderPass(source, generators, kept)
+
+    def _apply_new_seeds(self, source: Any, found: Mapping[str, Noted], first: Mapping[str, int]) -> None:
+        """The rest of this epoch keeps its order, so that no sample comes twice."""
+        assert self._at_start is not None
+        for key in generators_within(source).keys() & found.keys():
+            if found[key].digest not in (first.get(key), self._at_start[key].digest):
+                set_attributes(source, {key: found[key].value})
+                logger.info(f"the fork applies the new seed of the loader's {key}")

@@ -1,0 +1,117 @@
+"""A launch under `milepost check`: it runs some steps in a scratch root, and is killed."""
+
+import dataclasses
+import math
+import os
+import signal
+import time
+
+from milepost.core.ranks.group import Ranks
+from milepost.core.run.checking.checker import LoopView, Verifier
+from milepost.core.run.launch import Launch
+from milepost.core.run.recording.recorder import Recorder
+from milepost.core.store.folder import RunFolder
+from milepost.core.store.records import Retention
+from milepost.core.store.references import parse_reference
+from milepost.core.store.trials import Outcome, Trial, current_trial
+
+EPOCH_SECONDS = 5  # For so long it goes on, if that may take it across the end of an epoch.
+_is_taken = False
+
+
+def redirected(launch: Launch) -> tuple[Launch, Trial | None]:
+    """The launch, moved to the scratch root. The first that has a state of its own is the one on trial."""
+    global _is_taken
+    trial = current_trial()
+    assert trial is not None
+    if launch.root.is_relative_to(trial.scratch):  # A teacher, which all launches share.
+        return launch, None
+    fork = launch.fork
+    if fork is not None and RunFolder(launch.root / parse_reference(fork).run).exists():
+        fork = os.path.abspath(launch.root / fork)
+    if _is_taken or not launch.has_state:
+        return dataclasses.replace(launch, root=trial.scratch / f"others-{trial.number}", fork=fork, rewind=None), None
+    _is_taken = True
+    changed = dataclasses.replace(
+        launch,
+        name=launch.name or "check",
+        root=trial.root,
+        fork=fork,
+        rewind=None if trial.resume is None else str(trial.resume),
+        save_every=None,
+        save_minutes=math.inf,
+        retention=Retention(),
+    )
+    return changed, trial
+
+
+class TrialChecker:
+    """The first launch saves halfway, and once more in its second epoch. The others run to where that one ended."""
+
+    next_step = 0.0
+
+    def __init__(self, trial: Trial, verifier: Verifier, ranks: Ranks, run: str, base: int) -> None:
+        self._trial = trial
+        self._verifier = verifier
+        self._ranks = ranks
+        self._run = run
+        self._base = base
+        self._half = max(trial.steps // 2, 1)
+        self._save_from = math.inf
+        self._last = base + trial.steps
+        self._epochs_ended = 0
+        self._began = 0.0
+        self._step = base
+
+    def begin(self, loop: LoopView, last: int) -> None:
+        self._began = time.monotonic()
+        self._save_from = self._base + min(self._half, max((last - self._base) // 2, 1))
+        self._verifier.begin(loop, last)
+
+    def after_step(self, loop: LoopView, *, is_whole: bool) -> bool:
+        self._step = loop.step
+        self._verifier.after_step(loop, is_whole=is_whole)
+        if self._trial.number > 1:
+            if loop.step >= self._verifier.tail_end:
+                self._end(loop)
+            return False
+        if not is_whole:
+            return False
+        if loop.step >= self._save_from:
+            self._save_from = math.inf
+            self._last = max(self._last, loop.step + self._half)
+            return True
+        may_go_on = loop.in_epochs and self._epochs_ended < 2 and time.monotonic() - self._began < EPOCH_SECONDS
+        if self._ranks.highest(loop.step >= self._last and self._save_from == math.inf and not may_go_on)[0]:
+            self._end(loop)
+        return False
+
+    def after_epoch(self) -> None:
+        self._epochs_ended += 1
+        if self._epochs_ended == 1:
+            self._save_from = min(self._save_from, self._step + 2)
+        elif self._epochs_ended == 2:
+            self._last = max(self._last, self._step + 2)
+
+    def after_loop(self, loop: LoopView) -> None:
+        if loop.step > self._base:
+            self._end(loop)
+
+    def after_save(self, step: int) -> None:
+        return None
+
+    def look_ahead(self) -> Recorder | None:
+        return None
+
+    def suspect(self, cause: str) -> None:
+        self._verifier.suspect(cause)
+
+    def close(self, patience: float | None) -> None:
+        self._verifier.close(patience)
+
+    def _end(self, loop: LoopView) -> None:
+        loop.wait()
+        self._verifier.close(None)
+        outcome = Outcome(self._run, self._base, loop.step, self._epochs_ended)
+        self._ranks.once(lambda: self._trial.report(outcome))
+        os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))  # On Windows, any signal kills.

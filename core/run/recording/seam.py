@@ -1,0 +1,49 @@
+"""The step of a checkpoint, whose points come partly from before a resume and partly from after it."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+
+from milepost.core.run.recording.values import Scalar
+from milepost.core.store import lineage
+from milepost.core.store.folder import RunFolder
+from milepost.core.store.journal.blocks import Points
+from milepost.core.store.journal.journal_writer import JournalWriter
+from milepost.core.store.records import JournalId, Position
+
+
+class Seam:
+    """A reader takes all points of one name at that step from the later attempt. So an attempt that logs `lr` after an
+    epoch must bring along the `lr` of the epoch's last step. Those are the points up to the time `covers_until`.
+    """
+
+    def __init__(self, run: Path, base: Position, covers_until: float) -> None:
+        self.step = base.step
+        self.is_before_place: Callable[[], bool] = lambda: False
+        self._folder = RunFolder(run, warn=False)
+        self._base = base
+        self._covers_until = covers_until if base.step else 0  # All of step 0 runs again.
+        self._joined: set[str] = set()
+
+    def join(
+        self, journal: JournalWriter, names: Sequence[str], values: Sequence[Scalar]
+    ) -> tuple[list[str], list[Scalar]]:
+        """Returns what to append of a row, once its earlier points are in `journal`."""
+        row = dict(zip(names, values, strict=True))
+        for name in [name for name in names if name not in self._joined]:
+            covered = self._covered(name)
+            if len(covered.steps) and self.is_before_place():
+                del row[name]
+                continue
+            self._joined.add(name)
+            for when, value in zip(covered.times.tolist(), covered.values.tolist(), strict=True):
+                journal.append_dated(self.step, when, {name: value})
+        return list(row), list(row.values())
+
+    @cached_property
+    def _segments(self) -> list[lineage.Segment]:
+        return [one._replace(first=self.step) for one in self._folder.branch(self._base) if one.last == self.step]
+
+    def _covered(self, name: str) -> Points:
+        points = lineage.join((self._folder.points_in(JournalId(one.attempt), name), one) for one in self._segments)
+        return points.take((points.steps == self.step) & (points.times <= self._covers_until))

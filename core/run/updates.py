@@ -1,0 +1,107 @@
+"""Watching a script's optimizers, to know whether a step has left gradients that still wait for their update."""
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from milepost.core.checkpoint.optimizers import optimizers_within
+from milepost.core.checkpoint.state import capture_object, objects_in
+
+_open: "weakref.WeakSet[Updates]" = weakref.WeakSet()
+
+
+class Updates:
+    """Hears of every optimizer's step in the process, from `listen` to `close`."""
+
+    def __init__(self, objects: Mapping[Any, Any]) -> None:
+        self._objects = objects
+        self._own: list[Optimizer] = []
+        self._used: dict[Optimizer, tuple[weakref.ref[torch.Tensor], int, int]] = {}  # A gradient, its version, a step.
+        self._strangers: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()  # Whether it is new.
+        self._named: set[str] = set()
+        self._hook: Any = None
+        self.last_step = 0  # That of the last update.
+
+    def listen(self, step: Callable[[], int | None], wake: Callable[[], None]) -> None:
+        """`step` gives the step in progress, if there is one. `wake` is called when there is a stranger to ask for."""
+
+        def after_update(optimizer: Optimizer, *arguments: Any) -> None:
+            if torch.compiler.is_compiling():
+                return
+            now = step()
+            if optimizer in self._own:
+                self._note(optimizer, now or 0)
+            elif now is not None and optimizer not in self._strangers:
+                self._strangers[optimizer] = True
+                wake()
+
+        self._own = list(_saved_optimizers(self._objects))
+        self._hook = register_optimizer_step_post_hook(after_update)
+        _open.add(self)
+
+    def close(self) -> None:
+        _open.discard(self)
+        if self._hook is not None:
+            self._hook.remove()
+
+    def accumulating(self, step: int) -> list[Optimizer]:
+        """The optimizers that have made no update in this step, and whose gradients have changed since their last."""
+        found = []
+        for optimizer in self._own:
+            used, version, updated_at = self._used.get(optimizer, (lambda: None, 0, -1))
+            gradient = None if updated_at == step else _first_gradient(optimizer)
+            if gradient is not None and (used() is not gradient or gradient._version != version):
+                found.append(optimizer)
+        return found
+
+    def are_pending(self, step: int) -> bool:
+        return self.last_step != step and bool(self.accumulating(step))
+
+    def new_strangers(self, step: int) -> list[str]:
+        """The optimizers that have stepped and outlived the step, but are in no state. Each kind is given once."""
+        new = [optimizer for optimizer, is_new in self._strangers.items() if is_new]
+        if not new:
+            return []
+        self._own = list(_saved_optimizers(self._objects))  # The script may have put one into its dict since.
+        names = []
+        for optimizer in new:
+            self._strangers[optimizer] = False
+            name = type(optimizer).__name__
+            if optimizer in self._own:
+                self._note(optimizer, step)
+            elif name not in self._named and not any(optimizer in other._own for other in _open):
+                self._named.add(name)
+                names.append(name)
+        return names
+
+    def _note(self, optimizer: Optimizer, step: int) -> None:
+        self.last_step = step
+        gradient = _first_gradient(optimizer)
+        if gradient is not None:
+            self._used[optimizer] = weakref.ref(gradient), gradient._version, step
+
+
+def _first_gradient(optimizer: Optimizer) -> torch.Tensor | None:
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if parameter.grad is not None:
+                return parameter.grad
+    return None
+
+
+def _saved_optimizers(objects: Mapping[Any, Any]) -> Iterator[Optimizer]:
+    for _, target in objects_in(objects):
+        held = optimizers_within(target).values()
+        # A scheduler holds an optimizer too, and saves nothing of it.
+        if held and (isinstance(target, Optimizer) or _has_groups(capture_object(target))):
+            yield from held
+
+
+def _has_groups(state: Any) -> bool:
+    if isinstance(state, Mapping):
+        return "param_groups" in state or any(map(_has_groups, state.values()))
+    return isinstance(state, list | tuple) and any(map(_has_groups, state))

@@ -1,0 +1,65 @@
+"""`milepost check`: whether a script resumes exactly, in seconds."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from milepost.cli.output import say
+from milepost.core.store.records import CLOSE, DIVERGED, VERIFIED
+
+if TYPE_CHECKING:
+    from milepost.analysis.proving import Launched
+
+
+def check(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND", help="Such as: python train.py")],
+    steps: Annotated[int, typer.Option(min=2, help="Run at least so many.")] = 10,
+) -> None:
+    """Run a few steps of a training command in a scratch root, kill it, resume it, and compare."""
+    from milepost.analysis.proving import LaunchError, launches
+
+    done = []
+    with tempfile.TemporaryDirectory(prefix="milepost-check-") as scratch:
+        try:
+            for launched in launches(command, steps, Path(scratch)):
+                done.append(launched)
+                say(_describe(launched))
+        except LaunchError as error:
+            for line in error.lines:
+                say(f"  | {line}")
+            raise
+    _, twin, *resumes = done
+    is_exact = all(one.verdict == VERIFIED for one in (twin, *resumes))
+    say(_conclusion(twin, resumes))
+    if not is_exact:
+        raise typer.Exit(1)
+
+
+def _describe(launched: "Launched") -> str:
+    trial = launched.trial
+    outcome = launched.outcome
+    if trial.number == 1:
+        across = ", across the end of an epoch" if outcome.epochs_ended else ""
+        return f"ran steps {outcome.first + 1} to {outcome.last}{across}, and killed the script"
+    if trial.is_twin:  # The causes that a resume guesses at do not hold for it.
+        return f"launched it again from the start: {launched.evidence.partition('. Likely cause')[0]}"
+    return f"resumed it from step {trial.resume}: {launched.evidence}"
+
+
+def _conclusion(twin: "Launched", resumes: Sequence["Launched"]) -> str:
+    verdicts = {one.verdict for one in resumes}
+    if twin.verdict == DIVERGED:
+        return (
+            "not exact: the script differs between any two launches. Seed every generator that it uses, keep the clock "
+            "out of its steps, and name curves that read the clock in `volatile`"
+        )
+    if DIVERGED in verdicts:
+        return "not exact: some state is not saved. Add it to `state`; plain variables go into a milepost.Values"
+    if CLOSE in {twin.verdict, *verdicts}:
+        return "not exact: the script differs between any two launches, by rounding. Try `deterministic=True`"
+    if {twin.verdict, *verdicts} != {VERIFIED}:
+        return "not checked: the steps left nothing to compare"
+    return "exact: a resume gives the bits of an unbroken run"
