@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -15,9 +15,10 @@ from milepost.core.store.plain_data.plain import flatten
 from milepost.core.store.plain_data.redaction import redact_data
 from milepost.core.store.records import AttemptRecord, JournalId, Retention
 from milepost.core.store.retention import ranked, scores_of
+from milepost.core.store.verdicts import is_exact, resume_verdicts, run_verdict
 
 UNREADABLE = "UNREADABLE"
-FIELDS = ("name", "status", "step", "result", "experiment", "created", "attempts", "tags", "parent", "error")
+FIELDS = ("name", "status", "step", "result", "experiment", "created", "attempts", "verdict", "tags", "parent", "error")
 
 # All but the first two come of valid JSON of the wrong shape.
 DAMAGE = (MilepostError, OSError, AttributeError, LookupError, TypeError, ValueError)
@@ -39,6 +40,14 @@ class Summary:
     parent: str | None = None
     error: str | None = None
     config: dict[str, Any] = field(default_factory=dict)
+    newest: AttemptRecord | None = None
+
+    @cached_property
+    def verdict(self) -> str | None:
+        """None if the run never resumed. It takes older records, so they are read only when it is asked for."""
+        if self.newest is None:
+            return None
+        return run_verdict(_with_its_bases(self.run, self.newest))
 
     @cached_property
     def leaves(self) -> dict[str, Any]:
@@ -61,6 +70,7 @@ def summarize(name: str, run: Run) -> Summary:
             tags=tuple(tags_in(newest.config)),
             parent=f"{manifest.parent.name}@{manifest.parent.step}" if manifest.parent else None,
             config=newest.config,
+            newest=newest,
         )
     except DAMAGE as error:
         return Summary(name, run, UNREADABLE, error=damage_reason(error))
@@ -83,6 +93,23 @@ def _reached(run: Run, newest: AttemptRecord) -> int:
     return run.step if newest.step is None else newest.step
 
 
+def _with_its_bases(run: Run, newest: AttemptRecord) -> list[AttemptRecord]:
+    """At least the attempts that `newest` builds on, oldest first, as far as they can be read."""
+    if newest.base is None:
+        return [newest]
+    source = run._source
+    attempts = [newest]
+    with suppress(*DAMAGE):
+        if not isinstance(source, RunFolder):
+            return source.attempts()
+        while attempts[-1].base is not None:
+            earlier = source.read_attempt(attempts[-1].base.attempt)
+            if earlier is None:
+                break
+            attempts.append(earlier)
+    return attempts[::-1]
+
+
 def warn_unreadable(name: str, reason: str) -> None:
     warnings.warn(f"cannot read run {name!r}: {reason}", DamageWarning, stacklevel=2)
 
@@ -95,17 +122,22 @@ def describe(run: Run) -> dict[str, Any]:
     """Everything but the curves themselves, as plain data."""
     manifest, attempts = run._source.manifest(), run.attempts
     newest, step = attempts[-1], run.step
+    verdicts = resume_verdicts(attempts)
     return {
         "name": run.name,
         "experiment": manifest.experiment,
         "status": newest.status,
         "step": step,
         "result": newest.result,
+        "verdict": run_verdict(attempts),
         "created": manifest.created,
         "tags": tags_in(newest.config),
         "parent": dataclasses.asdict(manifest.parent) if manifest.parent else None,
         "inputs": manifest.inputs,
-        "attempts": [_describe_attempt(one, step if one is newest else last_step(run, one)) for one in attempts],
+        "attempts": [
+            _describe_attempt(one, step if one is newest else last_step(run, one), verdicts.get(one.number))
+            for one in attempts
+        ],
         "checkpoints": _describe_checkpoints(run, Retention(**newest.retention)),
         "best_metric": newest.retention.get("best_metric"),
         "artifacts": list(run.artifacts),
@@ -148,7 +180,7 @@ def _describe_checkpoints(run: Run, policy: Retention) -> list[dict[str, Any]]:
     ]
 
 
-def _describe_attempt(attempt: AttemptRecord, step: int) -> dict[str, Any]:
+def _describe_attempt(attempt: AttemptRecord, step: int, verdict: str | None) -> dict[str, Any]:
     return {
         "number": attempt.number,
         "status": attempt.status,
@@ -157,7 +189,9 @@ def _describe_attempt(attempt: AttemptRecord, step: int) -> dict[str, Any]:
         "started": attempt.started,
         "stopped": attempt.stopped,
         "host": attempt.host.get("hostname"),
-        "exact": attempt.exact,
+        "verdict": verdict,
+        "evidence": attempt.evidence,
+        "exact": is_exact(attempt),
         "inexact": attempt.inexact,
         "strategies": attempt.strategies,
         "inherited_from": attempt.inherited_from,

@@ -121,10 +121,6 @@ class AttemptRecord:
     autosaves: list[Count] = field(default_factory=list)  # The steps of checkpoints that nobody asked for.
     holes: list[str] = field(default_factory=list)  # In a fork or an export: the damage that its original had.
 
-    @property
-    def exact(self) -> bool:
-        return not self.inexact
-
     def to_record(self) -> dict[str, Any]:
         return dict(vars(self))
 

@@ -86,7 +86,7 @@ def test_show_tells_how_far_a_killed_attempt_got_and_its_strategies(cli):
     folder = milepost.open("runs")["a"]._source
     folder.write_attempt(replace(folder.attempts()[0], status="RUNNING", step=None, strategies=["bf16"]))
     row = next(line.split() for line in cli("show", "a").out.splitlines() if "DEAD" in line)
-    assert row[:4] == ["1", "DEAD", "0", "3"] and row[-2:] == ["bf16", "yes"]
+    assert row[:4] == ["1", "DEAD", "0", "3"] and row[-1] == "bf16"
 
 
 def test_mongodb_gives_the_same_lists_trees_pins_and_points(cli, mongo_url):

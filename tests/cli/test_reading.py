@@ -43,7 +43,7 @@ def test_show_gives_attempts_checkpoints_last_values_and_config(cli, root):
     for expected in (["status", "COMPLETED"], ["loss", "0.25", "4", "4"], ["optimizer.lr", "0.25"]):
         assert expected in lines
     assert [line[0] for line in lines if line and line[-1].endswith(".h5")] == ["0", "2", "4"]
-    assert any(line[1:4] == ["COMPLETED", "0", "4"] and line[-1] == "yes" for line in lines)
+    assert any(line[1:4] == ["COMPLETED", "0", "4"] for line in lines)
 
 
 def test_json_stays_valid_with_nan(cli, root):

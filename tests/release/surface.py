@@ -66,7 +66,7 @@ MEMBERS = {
     ),
     "<Curve>": (Curve, "steps values times x attempt smooth thin"),
     "<Band>": (Band, "x mean std low high count"),
-    "<Attempt>": (AttemptRecord, "number status base config strategies inexact meta"),
+    "<Attempt>": (AttemptRecord, "number status base config strategies verdict evidence inexact meta"),
     "<Checkpoint>": (Checkpoint, "step path"),
 }
 

@@ -17,6 +17,8 @@ _STATUS_STYLES = {
     "DEAD": "red",
     "UNREADABLE": "red",
 }
+_VERDICT_STYLES = {"verified": "green", "close": "yellow", "diverged": "red"}
+_STYLES = {"status": _STATUS_STYLES, "verdict": _VERDICT_STYLES}  # By column.
 _NUMBER_COLUMNS = ("step", "attempts", "points", "from", "to")
 _MAX_FOLDED_ROWS = 200  # Rich's layout is too slow for long lists.
 _SHORT_CELL = 40
@@ -127,7 +129,7 @@ def _print_folded(columns: Sequence[str], lines: list[list[str]], whole: Collect
         least_width += 2 + (widest if name in whole else min(widest, _LEAST_FOLDED))
     for line in lines:
         cells = zip(columns, line, strict=True)
-        table.add_row(*(Text(cell, _STATUS_STYLES.get(cell, "") if name == "status" else "") for name, cell in cells))
+        table.add_row(*(Text(cell, _STYLES.get(name, {}).get(cell, "")) for name, cell in cells))
     console = Console()
     console.width = max(console.width, least_width)  # Rich drops the columns that it has no room for.
     with console.capture() as captured:

@@ -12,8 +12,8 @@ from milepost.cli.output import local_time, print_json, print_table, say, shorte
 from milepost.core.errors import UsageError
 
 _MAX_LISTED = 12
-_DEFAULT_COLUMNS = ("status", "step", "result", "experiment", "created", "tags")
-_WHOLE_COLUMNS = ("name", "parent", "status", "step")  # People copy names into commands, and the others are short.
+_DEFAULT_COLUMNS = ("status", "step", "verdict", "result", "experiment", "created", "tags")
+_WHOLE_COLUMNS = ("name", "parent", "status", "step", "verdict")  # People copy names, and the others are short.
 _RELATIONS = {"self": " (this run)", "missing": " (not in this root)"}
 
 
@@ -41,8 +41,8 @@ def ls(
         _repeatable(
             "--columns",
             metavar="A,B,...",
-            meaning="What follows the name: status, step, result, experiment, created, attempts, tags, parent, "
-            "config keys, and metrics as METRIC (the last value), METRIC:min or METRIC:max.",
+            meaning="What follows the name: status, step, verdict, result, experiment, created, attempts, tags, "
+            "parent, config keys, and metrics as METRIC (the last value), METRIC:min or METRIC:max.",
         ),
     ] = None,
     root: Root = None,
@@ -112,9 +112,10 @@ def show(
         return print_json(facts)
     print_table(("", ""), (row for row in _overview(facts) if row[1] not in (None, "")), header=False)
     _section(
-        ("attempt", "status", "from", "to", "started", "host", "strategies", "exact"),
+        ("attempt", "status", "from", "to", "started", "host", "strategies", "verdict"),
         map(_attempt_row, facts["attempts"]),
     )
+    _show_grounds(facts["attempts"])
     if trace := facts["attempts"][-1]["fail_trace"]:
         say()
         for line in "\n".join(part.rstrip("\n") for part in trace).split("\n")[-_MAX_LISTED:]:
@@ -136,6 +137,21 @@ def _section(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     if rows := list(rows):
         say()
         print_table(columns, rows)
+
+
+def _show_grounds(attempts: list[dict[str, Any]]) -> None:
+    """Below the table, since evidence is a sentence or two."""
+    from milepost.core.store.verdicts import grounds
+
+    lines = []
+    for attempt in attempts:
+        words = grounds(attempt["evidence"], attempt["inexact"])
+        if words:
+            lines.append(f"attempt {attempt['number']}: {words}")
+    if lines:
+        say()
+    for line in lines:
+        say(line)
 
 
 def _family_line(node: dict[str, Any]) -> str:
@@ -165,7 +181,7 @@ def _show_checkpoints(checkpoints: list[dict[str, Any]], best_metric: str | None
 
 
 def _overview(facts: dict[str, Any]) -> Iterable[tuple[str, Any]]:
-    yield from ((key, facts[key]) for key in ("name", "experiment", "status", "step", "result"))
+    yield from ((key, facts[key]) for key in ("name", "experiment", "status", "step", "verdict", "result"))
     yield "tags", ", ".join(facts["tags"])
     if parent := facts["parent"]:
         yield "forked from", f"{parent['name']}@{parent['step']}"
@@ -185,5 +201,5 @@ def _attempt_row(attempt: dict[str, Any]) -> tuple[Any, ...]:
         local_time(attempt["started"]),
         attempt["host"],
         ", ".join(attempt["strategies"]),
-        "yes" if attempt["exact"] else f"no: {'; '.join(attempt['inexact'])}",
+        attempt["verdict"],
     )

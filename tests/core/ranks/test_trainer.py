@@ -74,7 +74,7 @@ def test_a_killed_rank_leaves_no_trace(launch_ranks, tmp_path, kind, options):
     launch_ranks(3, *line).expect(1, -signal.SIGKILL, 1)
     launch_ranks(3, *line).expect()
     runs = milepost.open(tmp_path / "runs")
-    assert [(one.base and one.base.step, one.exact) for one in runs["a"].attempts] == [(None, True), (3, True)]
+    assert [(one.base and one.base.step, one.inexact) for one in runs["a"].attempts] == [(None, []), (3, [])]
     assert_same_run(runs["a"], runs["whole"])
     if "poison" in options:  # One rank's overflow skips the update on all.
         assert runs["a"].curve("amp/skipped").values.tolist() == [0, 1, 0, 0, 0, 0, 0, 0]
@@ -89,7 +89,7 @@ def test_state_and_data_order_carry_over_between_world_sizes_and_kinds(launch, l
     launch(*words("a", max_iter=5, validation_iter=None)).expect()
     launch_ranks(2, *words("a", "fsdp", validation_iter=8)).expect()
     runs = milepost.open(tmp_path / "runs")
-    assert [one.exact for one in runs["a"].attempts] == [True, False, False, False, False]
+    assert [bool(one.inexact) for one in runs["a"].attempts] == [False, True, True, True, True]
     assert "the world size was 3 and is now 2" in runs["a"].attempts[1].inexact
     assert_close_run(runs["a"], runs["whole"])
 

@@ -49,7 +49,7 @@ def test_kills_in_a_row_with_other_workers_and_cadences_change_nothing(loop, sto
     loop(save_every=7, at=[[10, "wait"], [10, "die"]]).expect(KILLED)
     loop(workers=1).expect()
     assert [attempt.base and attempt.base.step for attempt in stored().attempts] == [None, 3, 7]
-    assert all(attempt.exact for attempt in stored().attempts)
+    assert not any(attempt.inexact for attempt in stored().attempts)
     assert_same_run(stored(), unbroken)
 
 
