@@ -6,18 +6,35 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
 
 from milepost.analysis.figures.traces import sparse
 from milepost.analysis.reading.run import Run
+from milepost.core.store import lineage
+from milepost.core.store.verdicts import resume_verdicts
 
+_ALARM = "#c00000"
+# A later kind is drawn over an earlier one, so a divergence is never hidden.
 STYLES: dict[str, dict[str, Any]] = {
     "checkpoint": {"marker": "|", "markersize": 4.5, "markeredgewidth": 0.9},
     "CT stage": {"marker": "o", "markersize": 2.8, "markerfacecolor": "white", "markeredgewidth": 0.7},
-    "resume": {"marker": ">", "markersize": 5.5, "markeredgecolor": "white", "markeredgewidth": 0.4},
+    "verified resume": {"marker": ">", "markersize": 6, "markeredgewidth": 0.8},
+    "unchecked resume": {"marker": ">", "markersize": 6, "markerfacecolor": "white", "markeredgewidth": 0.8},
+    "close resume": {"marker": "s", "markersize": 5.5, "markerfacecolor": "#ffc83d", "markeredgewidth": 0.8},
     "fork": {"marker": "D", "markersize": 5.5, "markeredgecolor": "white", "markeredgewidth": 0.4},
+    "diverged resume": {"marker": "X", "markersize": 9, "markerfacecolor": _ALARM, "markeredgecolor": "white"},
 }
-GUIDES: dict[str, Any] = {"CT stage": ":", "resume": "--", "fork": "-."}
+GUIDES: dict[str, Any] = {
+    "CT stage": ":",
+    "verified resume": "--",
+    "unchecked resume": "--",
+    "close resume": "--",
+    "fork": "-.",
+    "diverged resume": "--",
+}
+GUIDE_COLOURS = {"diverged resume": _ALARM}  # The others are grey.
 _OFFSETS = {"checkpoint": 0.14, "CT stage": -0.28}  # Below and above the line, so that no kind hides another.
 _MAX_IN_LANE = 50
 _MAX_GUIDES = 10
@@ -36,15 +53,19 @@ class Lane:
 
 def read_lane(run: Run, x: str, since: int, colour: str) -> Lane:
     """The events from step `since` on."""
-    attempts, segments = {one.number: one for one in run.attempts}, run._source.branch()
-    steps: dict[str, Any] = {"checkpoint": [one.step for one in run.checkpoints], "CT stage": []}
+    steps: dict[str, Any] = {kind: [] for kind in STYLES}
+    steps["checkpoint"] = [one.step for one in run.checkpoints]
     if _STAGE in run.metrics:
         stage = run.curve(_STAGE)
         steps["CT stage"] = stage.steps[1:][stage.values[1:] != stage.values[:-1]]
-    steps |= {"resume": [], "fork": []}
-    for before, after in pairwise(segments):
-        same_run = attempts[before.attempt].inherited_from == attempts[after.attempt].inherited_from
-        steps["resume" if same_run else "fork"].append(after.first)
+    attempts = run.attempts
+    makers = {one.number: one.inherited_from for one in attempts}
+    verdicts = resume_verdicts(attempts)
+    for before, after in pairwise(lineage.branch(attempts)):
+        if makers[before.attempt] != makers[after.attempt]:
+            steps["fork"].append(after.first)
+        if after.attempt in verdicts:
+            steps[f"{verdicts[after.attempt]} resume"].append(after.first)
     kept = {kind: np.array([step for step in found if step >= since], np.int64) for kind, found in steps.items()}
     places = run.to_x(np.concatenate([[since, run.step], *kept.values()]), x)
     parts = np.split(places[2:], np.cumsum([len(found) for found in kept.values()])[:-1])
@@ -70,10 +91,23 @@ def guided(lanes: Sequence[Lane]) -> list[str]:
 
 
 def draw_guides(axes: Axes, kinds: Sequence[str], lanes: Sequence[Lane]) -> None:
-    style: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "colors": "0.65", "linewidth": 0.7, "zorder": 1.8}
+    style: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "linewidth": 0.7, "zorder": 1.8}
     for kind in kinds:
         if places := _places(lanes, kind):
-            axes.vlines(places, 0, 1, linestyles=GUIDES[kind], label=kind, **style)
+            colour = GUIDE_COLOURS.get(kind, "0.65")
+            axes.vlines(places, 0, 1, colors=colour, linestyles=GUIDES[kind], label=kind, **style)
+
+
+def marks_key(lanes: Sequence[Lane]) -> list[tuple[str, Artist]]:
+    """A legend's entry for each kind of event that these lanes have."""
+    with_guides = guided(lanes)
+    entries: list[tuple[str, Artist]] = []
+    for kind, style in STYLES.items():
+        if _places(lanes, kind):
+            line: Any = GUIDES[kind] if kind in with_guides else "none"
+            colour = GUIDE_COLOURS.get(kind, "0.35")
+            entries.append((kind, Line2D([], [], color=colour, linewidth=0.7, linestyle=line, **style)))
+    return entries
 
 
 def _places(lanes: Sequence[Lane], kind: str) -> list[float]:

@@ -19,7 +19,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from milepost.analysis.figures.marks import GUIDES, STYLES, Lane, draw_guides, draw_lanes, guided, read_lane
+from milepost.analysis.figures.marks import Lane, draw_guides, draw_lanes, guided, marks_key, read_lane
 from milepost.analysis.figures.panel import LITERAL, OFF_SCALE, TAIL, draw_panel
 from milepost.analysis.figures.traces import EMPTY, Trace, band_trace, reduced, trace
 from milepost.analysis.reading.axes import check_axis
@@ -65,8 +65,8 @@ def plot(
 
     `x` is "step", "images" or "time". `smooth` is a weight as in `Curve.smooth`; by default only noisy curves get
     a trend. `tails` adds abandoned tails. `band` joins runs that differ only in their seed into a mean and a range.
-    `log` sets the y scale, which by default follows the values. `marks` shows resumes, forks, checkpoints and CT
-    stage changes. The keys of a mapping label its runs.
+    `log` sets the y scale, which by default follows the values. `marks` shows resumes by their verdict, forks,
+    checkpoints and CT stage changes. The keys of a mapping label its runs.
     """
     check_axis(x)
     check_weight(smooth or 0)
@@ -227,12 +227,8 @@ def _draw(
 
 def _key(panels: Panels, lanes: Sequence[Lane], smooth: float | None, crosses: bool) -> list[tuple[str, Artist]]:
     """What each kind of line and mark in the figure means."""
-    traces, lines = [one for traces in panels.values() for one in traces.values()], guided(lanes)
-    entries: list[tuple[str, Artist]] = [
-        (kind, Line2D([], [], color="0.35", lw=0.7, linestyle=GUIDES[kind] if kind in lines else "none", **style))
-        for kind, style in STYLES.items()
-        if any(kind in lane.events for lane in lanes)
-    ]
+    traces = [one for traces in panels.values() for one in traces.values()]
+    entries = marks_key(lanes)
     trend = f"smoothed by {smooth:g}" if smooth else "local mean"
     if any(one.trend for one in traces):
         entries.append((f"faint: points; bold: {trend}", Line2D([], [], color="0.3", alpha=0.35, lw=0.9)))

@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 
 from milepost.analysis.reading.curves import Curve
-from milepost.core.store.records import DEAD, FAILED, AttemptRecord
+from milepost.core.store.records import DEAD, DIVERGED, FAILED, AttemptRecord
+from milepost.core.store.verdicts import grounds
 
 MAX_OF_A_KIND = 3
 _WINDOW, _SHORTEST_WINDOW = 50, 8  # The points before a step that say what is usual there.
@@ -92,8 +93,19 @@ def lost_work(attempts: Sequence[AttemptRecord], reached: Mapping[int, int]) -> 
     return [Finding("lost work", text, start + 1)]
 
 
+def diverged_attempts(attempts: Iterable[AttemptRecord]) -> list[Finding]:
+    """Resumes that executed recorded steps again, and got something else."""
+    found = []
+    for attempt in attempts:
+        if attempt.verdict == DIVERGED and attempt.base:
+            words = grounds(attempt.evidence, attempt.inexact).removesuffix(".")
+            text = f"Attempt {attempt.number} diverged from the record: {words}."
+            found.append(Finding("diverged", text, attempt.base.step + 1, grave=True))
+    return _capped(found, "{} later attempts diverged too.")
+
+
 def inexact_attempts(attempts: Iterable[AttemptRecord]) -> list[Finding]:
-    """Resumes after which the run may differ from an unbroken one."""
+    """Other resumes after which the run may differ from an unbroken one."""
     found = [
         Finding(
             "inexact",
@@ -101,7 +113,7 @@ def inexact_attempts(attempts: Iterable[AttemptRecord]) -> list[Finding]:
             one.base.step + 1,
         )
         for one in attempts
-        if one.inexact and one.base
+        if one.inexact and one.base and one.verdict != DIVERGED
     ]
     return _capped(found, "{} later attempts are inexact too.")
 

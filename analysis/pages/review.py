@@ -15,8 +15,9 @@ from milepost.analysis.pages.replay_advice import Advice, replay_advice
 from milepost.analysis.reading.run import Run
 from milepost.analysis.reading.summary import DAMAGE, UNREADABLE, Summary, damage_reason, last_step, summarize
 from milepost.core.errors import DamageWarning, MilepostError
-from milepost.core.store.names import MACHINE_METRICS
 from milepost.core.store.records import Artifact, AttemptRecord, Parent
+from milepost.core.store.verdicts import grounds, resume_verdicts
+from milepost.core.store.volatile import is_volatile, volatile_patterns
 
 MAX_FINDINGS = 12
 _MAX_SERIES, _MAX_PICTURES = 3, 5
@@ -35,6 +36,8 @@ class Span(NamedTuple):
     attempt: AttemptRecord
     first: int
     last: int
+    verdict: str | None  # None if it resumed nothing.
+    grounds: str
 
 
 @dataclass(frozen=True)
@@ -101,20 +104,31 @@ def _picture(run: Run, artifact: Artifact) -> Picture:
 def _spans(run: Run) -> list[Span]:
     attempts = run.attempts
     reached = [*(last_step(run, one) for one in attempts[:-1]), run.step]
-    return [Span(one, one.base.step if one.base else 0, last) for one, last in zip(attempts, reached, strict=True)]
+    verdicts = resume_verdicts(attempts)
+    spans = []
+    for attempt, last in zip(attempts, reached, strict=True):
+        first = attempt.base.step if attempt.base else 0
+        words = grounds(attempt.evidence, attempt.inexact)
+        spans.append(Span(attempt, first, last, verdicts.get(attempt.number), words))
+    return spans
 
 
 def _findings(run: Run, spans: list[Span]) -> list[Finding]:
     names = run.metrics
+    attempts = [span.attempt for span in spans]
+    numbers = {segment.attempt for segment in run._source.branch()}
+    on_branch = [attempt for attempt in attempts if attempt.number in numbers]
+    patterns = volatile_patterns(attempts)
+    norms = [name for name in names if name.startswith("grad_norm") and not is_volatile(name, patterns)]
     # Every curve is read, one at a time, so damage shows here and not when all runs are drawn together.
-    curves = (curve for curve in map(run.curve, names) if not curve.name.startswith(MACHINE_METRICS))
+    curves = (curve for curve in map(run.curve, names) if not is_volatile(curve.name, patterns))
     skips = {name: run.curve(name) for name in names if name in ("amp/skipped", "grad_clip/skipped_steps")}
-    attempts, on_branch = [span.attempt for span in spans], {segment.attempt for segment in run._source.branch()}
     return [
+        *findings.diverged_attempts(on_branch),
         *findings.bad_end(attempts[-1], spans[-1].last),
         *findings.non_finite(curves),
         *findings.skipped_steps(skips),
         *findings.lost_work(attempts, {span.attempt.number: span.last for span in spans}),
-        *findings.inexact_attempts(one for one in attempts if one.number in on_branch),
-        *(spike for name in names if name.startswith("grad_norm") for spike in findings.spikes(run.curve(name))),
+        *findings.inexact_attempts(on_branch),
+        *(spike for name in norms for spike in findings.spikes(run.curve(name))),
     ]

@@ -10,6 +10,7 @@ from milepost.analysis.figures.plots import figure_bytes, plot, save_figure
 from milepost.analysis.figures.traces import MAX_POINTS
 from milepost.analysis.reading.metrics import interesting, matching
 from milepost.core.errors import DamageWarning, NotFoundError, UsageError
+from tests.support.resumed import amend, resumed
 
 
 def panels(figure):
@@ -83,6 +84,7 @@ def branched(tmp_path):
     with pytest.raises(ZeroDivisionError):
         train("a", 0.5, fail_at=7)
     train("a", 0)
+    amend(tmp_path / "a", 2, verdict="diverged")
     train("b", 0.25, fork="a@8")
     return milepost.open(tmp_path)
 
@@ -91,12 +93,19 @@ def test_marks_lie_at_their_events_on_the_chosen_axis(branched):
     assert lanes(milepost.plot(branched, "loss", x="images")) == {
         (0, "checkpoint"): [0, 40, 80, 120],
         (0, "CT stage"): [50, 100],
-        (0, "resume"): [40],
+        (0, "diverged resume"): [40],
         (1, "checkpoint"): [80, 120],
         (1, "CT stage"): [100],
         (1, "fork"): [80],
     }
     assert len(plot(branched, "loss", marks=False).axes) == 1
+
+
+def test_each_resume_is_marked_by_its_verdict_which_the_legend_names(tmp_path):
+    figure = plot(resumed(tmp_path, "a", "verified", "close", "unchecked", "verified"))
+    marks = {kind: places for (_, kind), places in lanes(figure).items() if kind != "checkpoint"}
+    assert marks == {"verified resume": [4, 16], "close resume": [8], "unchecked resume": [12]}
+    assert {text.get_text() for text in figure.legends[-1].get_texts()} == {"checkpoint", *marks}
 
 
 def test_a_fork_starts_at_its_branch_only_beside_its_parent(branched):
