@@ -14,7 +14,7 @@ _COLUMNS = {
 
 def seed_columns(database: Store) -> None:
     """Add each column once its metric has been logged, and only once: what users edit or delete stays so."""
-    columns, offered = database["omniboard.metric.columns"], database["milepost.columns"]
+    columns, offered = database["omniboard.metric.columns"], database[schema.OFFERED_COLUMNS]
     done = set(offered.distinct("_id"))
     logged = set(database.runs.distinct("info.metrics.name"))
     for name, (metric, extrema) in _COLUMNS.items():

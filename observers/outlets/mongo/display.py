@@ -12,6 +12,7 @@ from bson import ObjectId
 
 from milepost.core.store.record_files import encode_record
 from milepost.core.store.records import DEAD, RUNNING, Artifact, AttemptRecord, Manifest
+from milepost.core.store.verdicts import resume_verdicts, run_verdict
 from milepost.observers.outlets.mongo.connection import Document
 
 # Together these keep the document well under MongoDB's 16 MB.
@@ -24,6 +25,7 @@ _TOO_LARGE = "(too large to show here; see milepost.records)"
 def describe_attempts(manifest: Manifest, attempts: Sequence[AttemptRecord]) -> Document:
     """The fields that follow from the records, under the dotted names that an update takes."""
     newest = attempts[-1]
+    verdicts = resume_verdicts(attempts)
     experiment = {key: newest.code.get(key, []) for key in ("dependencies", "repositories")}
     return {
         "format": "MongoObserver-0.7.0",
@@ -43,7 +45,8 @@ def describe_attempts(manifest: Manifest, attempts: Sequence[AttemptRecord]) -> 
         "fail_trace": [text(line[-4000:]) for line in newest.fail_trace[-200:]],
         "milepost.manifest": encode_record(manifest.to_record()),
         "milepost.parent": displayable(manifest.to_record()["parent"]),
-        "milepost.attempts": [_summary(attempt) for attempt in attempts[-MAX_LISTED:]],
+        "milepost.attempts": [_summary(attempt, verdicts.get(attempt.number)) for attempt in attempts[-MAX_LISTED:]],
+        "milepost.verdict": run_verdict(attempts),
     }
 
 
@@ -98,13 +101,14 @@ def date(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, UTC)
 
 
-def _summary(attempt: AttemptRecord) -> Document:
+def _summary(attempt: AttemptRecord, verdict: str | None) -> Document:
     return {
         "number": attempt.number,
         "status": attempt.status,
         "start_time": date(attempt.started),
         "base": attempt.base._asdict() if attempt.base else None,
         "step": attempt.step,
+        "verdict": verdict,
         "hostname": displayable(attempt.host.get("hostname")),
     }
 

@@ -10,6 +10,8 @@ from milepost.core.store.journal.journal_reader import OPEN_NAME, SEALED_NAME, J
 from milepost.core.store.records import RUNNING, Artifact, AttemptRecord, Checkpoint, JournalId
 
 _Stamp = tuple[int, int, int] | None
+# Raise it when the `runs` document gains a field, and runs that were mirrored before are described once more.
+_DESCRIPTION = 2
 
 
 class FolderView(RunFolder):
@@ -30,7 +32,7 @@ class FolderView(RunFolder):
         files = [self._each(name) for name in ("attempt.json", "artifacts.jsonl", "output.log")]
         saved = sorted(os.listdir(self.path / "checkpoints")) if (self.path / "checkpoints").is_dir() else []
         state = (self.path, self.lock.is_held(), files, list(map(_stamp, journals)), saved, sorted(self.pinned()))
-        return xxhash.xxh3_64_hexdigest(ascii(state).encode())
+        return xxhash.xxh3_64_hexdigest(ascii((_DESCRIPTION, state)).encode())
 
     def refresh(self) -> None:
         # Attempts come first, so that one that is seen to have ended is seen with all its points and files.

@@ -19,6 +19,7 @@ from milepost.observers.outlets.mongo.connection import Document, Store
 
 FORMAT = 2
 RECORDS, JOURNALS, CHUNKS = "milepost.records", "milepost.journals", "milepost.chunks"
+OFFERED_COLUMNS = "milepost.columns"  # Omniboard's columns that have been added once, and never are again.
 
 _COLUMNS = {"steps": "<i8", "values": "<f8", "times": "<f8", "at": "<i8"}
 _DUPLICATE_KEY = 11000

@@ -31,7 +31,7 @@ from milepost.observers.outlets.mongo.metrics import MetricWriter
 from milepost.observers.outlets.mongo.overview import Overview
 from milepost.observers.outlets.mongo.records import RecordWriter
 
-_COLUMNS = {"run_name": "info.run_name", "step": "info.step"}
+_FIRST_COLUMNS = {"run_name": "info.run_name", "step": "info.step"}
 _MAX_PASSES = 3
 # The server rewrites a whole `metrics` document to add one point, which costs more than all else in a pass.
 # So while a run trains, a redraw is followed by passes without one: the more there is to draw, the more of them.
@@ -112,6 +112,8 @@ class RunSync:
             writer.check_may_replace(stored)
         fields = writer.send()
         run_id = found["_id"] if found else self._create(uid, fields)
+        if fresh:
+            self._offer_verdict_column()
 
         self._metrics = self._metrics or MetricWriter(self._database, uid)
         resting = not fresh and self._rest > 0 and folder.is_still_training()
@@ -138,7 +140,7 @@ class RunSync:
     def _create(self, uid: str, fields: Document) -> int:
         runs = self._database.runs
         if not runs.find_one({"milepost.uid": {"$exists": True}}, {"_id": True}):
-            self._add_columns()
+            self._add_columns(_FIRST_COLUMNS)
         document: Document = {"milepost": {"uid": uid}, "experiment": {}, "omniboard": {"tags": []}}
         for path, value in fields.items():
             parent, _, key = path.rpartition(".")
@@ -155,10 +157,17 @@ class RunSync:
                     raise
         return int(found["_id"])
 
-    def _add_columns(self) -> None:
+    def _offer_verdict_column(self) -> None:
+        """Once per database, even one that has runs from before there were verdicts. If it is deleted, it stays so."""
+        offered = self._database[schema.OFFERED_COLUMNS]
+        if not offered.find_one({"_id": "verdict"}):
+            self._add_columns({"verdict": "milepost.verdict"})
+            schema.insert_missing(offered, [{"_id": "verdict"}])
+
+    def _add_columns(self, paths: dict[str, str]) -> None:
         columns = self._database["omniboard.custom.columns"]
         present = set(columns.distinct("name"))
-        new = {name: path for name, path in _COLUMNS.items() if name not in present}
+        new = {name: path for name, path in paths.items() if name not in present}
         schema.insert_missing(
             columns, [{"_id": schema.derived_id(name), "name": name, "config_path": new[name]} for name in new]
         )

@@ -37,6 +37,7 @@ def test_a_run_that_is_killed_and_resumed_beside_the_board_shows_in_a_browser(bo
     headers = [text.strip() for text in page.get_by_role("columnheader").all_inner_texts()]
     cells = dict(zip(headers, row.get_by_role("gridcell").all_inner_texts(), strict=True))
     assert (cells["Run Name"], cells["Step"], cells["Status"]) == ("phoenix", "20", "COMPLETED")
+    assert cells["Verdict"] == run.attempts[1].verdict
     assert float(cells["Fd Last"]) == run.curve("eval/fd").values[-1]
 
     page.locator("[test-attr=cell-row_expander-0]").click()

@@ -25,6 +25,6 @@ def used_url(mongo_url, db):
     mongod yields the processor hundreds of times as it creates them, which takes seconds beside busy tests.
     """
     create_indexes(db)
-    for name in ("fs.files", "omniboard.custom.columns"):
+    for name in ("fs.files", "omniboard.custom.columns", "milepost.columns"):
         db.create_collection(name)
     return mongo_url

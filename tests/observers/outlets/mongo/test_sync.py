@@ -333,3 +333,26 @@ def test_absent_server_gets_one_warning_and_the_sync_command_without_the_passwor
     with pytest.raises(MilepostError, match="cannot be reached") as caught:
         MongoRuns(address).sources()
     assert "hunter2" not in f"{warning}{advice}{caught.value}"
+
+
+def test_a_live_attempts_verdict_is_sent_and_gets_a_column_once_also_in_an_older_database(tmp_path, address, db):
+    Launch(tmp_path / "a").log(range(1, 5)).end()
+    sync_root(tmp_path, address)
+    assert db.runs.find_one()["milepost"]["verdict"] is None
+    columns = db["omniboard.custom.columns"]
+    columns.delete_many({"name": {"$ne": "run_name"}})  # As before there were verdicts, with `step` deleted by hand.
+    db["milepost.columns"].drop()
+
+    launch = Launch(tmp_path / "a", base=(1, 2)).log([3])
+    run = RunSync(tmp_path / "a", connect(address))
+    for verdict in ("unchecked", "verified", "diverged"):
+        launch.folder.write_attempt(replace(launch.attempt, verdict=verdict))
+        run.sync()
+        stored = db.runs.find_one()["milepost"]
+        assert (stored["verdict"], [one["verdict"] for one in stored["attempts"]]) == (verdict, [None, verdict])
+        assert_equal(launch.folder, address)
+    assert sorted(columns.distinct("name")) == ["run_name", "verdict"]
+    columns.delete_one({"name": "verdict"})
+    launch.end()
+    sync_root(tmp_path, address)
+    assert columns.distinct("name") == ["run_name"]
