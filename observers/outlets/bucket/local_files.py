@@ -12,11 +12,22 @@ from milepost.core.store.checkpoints.checkpoint_file import read_meta, verify_ch
 from milepost.core.store.folder import ATTEMPT_NAME, RunFolder
 from milepost.core.store.journal.journal_reader import OPEN_NAME, SEALED_NAME, JournalReader
 from milepost.core.store.record_files import read_record
-from milepost.core.store.records import RUNNING, AttemptRecord, Checkpoint, JournalId
+from milepost.core.store.records import (
+    CLOSE,
+    DIVERGED,
+    RUNNING,
+    UNCHECKED,
+    VERIFIED,
+    AttemptRecord,
+    Checkpoint,
+    JournalId,
+)
 from milepost.observers.outlets.bucket.index import is_mirrored, relative
 
 CHECKPOINTS, SNAPSHOTS, PINS = "checkpoints", "ema-snapshots", "pins"
-OUTPUT_NAME = "output.log"
+LOG_NAMES = ("output.log", "fingerprints.jsonl")  # They only grow, and a torn or missing one is no damage.
+# A live attempt's verdict only moves to the right, as it compares more steps.
+_VERDICTS_IN_TIME = (UNCHECKED, VERIFIED, CLOSE, DIVERGED)
 _JOURNAL_FILE = re.compile(r"attempts/([0-9]+)/(?:side/([^/]+)/)?journal\.(?:open|sealed)")
 
 
@@ -42,8 +53,9 @@ def progress_of(path: Path) -> int:
         return JournalReader(path.parent, warn=False).rows
     if path.name == ATTEMPT_NAME:
         attempt = AttemptRecord.from_record(read_record(path), path)
-        return 2 * (attempt.status != RUNNING) + attempt.saved
-    return path.stat().st_size if path.name in (OUTPUT_NAME, INDEX_NAME) else 0
+        # An unchecked attempt has the 0 to 3 that buckets hold for the records of format 1.
+        return 4 * _VERDICTS_IN_TIME.index(attempt.verdict) + 2 * (attempt.status != RUNNING) + attempt.saved
+    return path.stat().st_size if path.name in (*LOG_NAMES, INDEX_NAME) else 0
 
 
 def save_number(path: Path) -> int:

@@ -15,7 +15,7 @@ from milepost.core.store.records import JournalId
 from milepost.core.store.upkeep.verification import journal_damage
 from milepost.observers.outlets.bucket.client import Bucket
 from milepost.observers.outlets.bucket.index import Changes, Entry, Index, Piece, relative
-from milepost.observers.outlets.bucket.local_files import OUTPUT_NAME, PINS, decides_pins, progress_of, small_files
+from milepost.observers.outlets.bucket.local_files import LOG_NAMES, PINS, decides_pins, progress_of, small_files
 from milepost.observers.outlets.bucket.remote_copy import fetch_artifact_list
 from milepost.observers.outlets.bucket.vetting import Vetting
 
@@ -68,7 +68,7 @@ class SmallFiles:
             with open(self._folder.path / path, "rb") as file:
                 size = os.fstat(file.fileno()).st_size
                 # A log has no checksum, but it only grows. So where the two differ, the bucket's is right.
-                kept = stored.pieces if Path(path).name == OUTPUT_NAME else _still_valid(file, stored.pieces)
+                kept = stored.pieces if Path(path).name in LOG_NAMES else _still_valid(file, stored.pieces)
                 is_there = bool(kept) and kept == stored.pieces and _size(kept) == size
                 damage = [] if is_there else vetting.damage(path)
                 if damage is None:

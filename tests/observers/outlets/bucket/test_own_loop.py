@@ -23,6 +23,7 @@ from tests.support.compare import assert_same_run
 from tests.support.mongod import free_port
 from tests.support.own_loop import SCRIPT, train
 from tests.support.processes import wait_until
+from tests.support.resumed import amend, resumed
 from tests.support.seaweed import KEY, SECRET
 
 
@@ -64,6 +65,23 @@ def test_a_job_that_moves_away_and_back_is_one_unbroken_run(url, seaweed):
     assert [one.step for one in milepost.open("C")["a"].checkpoints] == [0, 4, 8, 12]
     assert list(find_damage(RunFolder(Path("C/a")))) == []
     assert_same_run(milepost.open("C")["a"], run)
+
+
+def test_a_later_verdict_and_more_fingerprints_replace_those_of_a_stale_copy_and_never_the_reverse(url):
+    resumed("A", "a", "unchecked")
+    ours = RunFolder(Path("A/a"))
+    theirs = RunFolder(Path("B/a"))
+    for verdict in ("unchecked", "verified", "close", "diverged"):
+        amend(ours.path, 2, verdict=verdict, status="RUNNING")
+        with ours.fingerprints_path(2).open("a") as file:
+            file.write('{"torn')
+        assert command("sync", url, "--root", "A") == 0
+        if theirs.exists():
+            assert command("sync", url, "--root", "B") == 0
+        assert command("sync", url, "--root", "B", "--fetch", "a") == 0
+        assert theirs.read_attempt(2).verdict == verdict
+        assert theirs.fingerprints_path(2).read_bytes() == ours.fingerprints_path(2).read_bytes()
+    assert list(find_damage(theirs)) == []
 
 
 def test_retention_applies_to_the_bucket_and_leaves_no_piece_behind(url, seaweed):
