@@ -3,7 +3,8 @@
 import math
 import reprlib
 from collections import deque
-from contextlib import ExitStack
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,41 +14,82 @@ import torch
 from milepost.analysis.diffs.run_diff import diff_values
 from milepost.core.checkpoint.decode import StoredState
 from milepost.core.checkpoint.encode import KeyPath, key_text, short_name
+from milepost.core.checkpoint.state import RESERVED
+from milepost.core.errors import DamageError
 from milepost.core.store.checkpoints.checkpoint_file import read_meta
+from milepost.core.store.folder import RunFolder
+from milepost.core.store.history.packed_run import PackedRun, is_packed
+from milepost.core.store.records import AttemptRecord
+from milepost.core.store.volatile import is_pickle, is_volatile, matches, volatile_patterns
 
 _CHUNK = 2**18
 _SEQUENCES = (list, tuple, deque)
+_BYTES = (bytes, bytearray)
+_NUMBERS = (int, float, np.integer, np.floating)
+_RESERVED_STATE = ("rng", "extras")  # All else that Milepost adds to a checkpoint is its own bookkeeping.
 
 
 def diff_checkpoints(a: Path, b: Path) -> dict[str, Any]:
     """Plain data: the differences in `config` and in `state`."""
     first, second = read_meta(a), read_meta(b)
-    comparison = _Comparison()
+    patterns = volatile_patterns([*_attempts_around(a), *_attempts_around(b)])
     with ExitStack() as closing:
-        comparison.stored((), StoredState(a, closing), StoredState(b, closing))
+        one = StoredState(a, closing)
+        other = StoredState(b, closing)
+        comparison = _Comparison(patterns, undrawn=_undrawn(one) & _undrawn(other))
+        comparison.stored((), one, other)
+    found = {key: value for key, value in vars(comparison).items() if not key.startswith("_")}
     return {
         "config": diff_values(first.get("config") or {}, second.get("config") or {}),
-        "state": {"step_a": first.get("step"), "step_b": second.get("step"), **vars(comparison)},
+        "state": {"step_a": first.get("step"), "step_b": second.get("step"), **found},
     }
 
 
+def _attempts_around(checkpoint: Path) -> list[AttemptRecord]:
+    """Those of the run that a checkpoint lies in or has packed. A checkpoint can be compared without them."""
+    folder = RunFolder(checkpoint.absolute().parent.parent)
+    with suppress(DamageError, OSError):
+        if is_packed(checkpoint):
+            return PackedRun(checkpoint).attempts()
+        if checkpoint.absolute().parent.name == "checkpoints" and folder.exists():
+            return folder.attempts()
+    return []
+
+
+def _undrawn(state: StoredState) -> set[KeyPath]:
+    """Where the global generators lie that the run has not drawn from. Older checkpoints do not say."""
+    if RESERVED not in state.keys() or "undrawn" not in state.keys([RESERVED]):  # noqa: SIM118  # It is no dict.
+        return set()
+    return {(RESERVED, "rng", name) for name in state.keys([RESERVED, "undrawn"])}
+
+
 class _Comparison:
-    def __init__(self) -> None:
+    def __init__(self, patterns: Sequence[str], undrawn: Collection[KeyPath]) -> None:
+        self._patterns = patterns
+        self._undrawn = undrawn
         self.tensors: list[dict[str, Any]] = []
         self.layouts: list[dict[str, Any]] = []
         self.plain: list[dict[str, Any]] = []
         self.only_a: list[str] = []
         self.only_b: list[str] = []
+        self.left_out: list[str] = []
         self.same_tensors = 0
 
     def stored(self, path: KeyPath, a: StoredState, b: StoredState) -> None:
-        if (first := a.keys(path)) and (second := b.keys(path)):
+        if path in self._undrawn:  # Without a seed, it starts anywhere.
+            self.left_out.append(_name(path))
+        elif (first := a.keys(path)) and (second := b.keys(path)):
             for key in self._shared(path, dict.fromkeys(first), dict.fromkeys(second)):
                 self.stored((*path, key), a, b)
         else:
             self.values(path, a.load(path), b.load(path))
 
     def values(self, path: KeyPath, a: Any, b: Any) -> None:
+        if self._is_volatile(path, a) and self._is_volatile(path, b):
+            is_empty = isinstance(a, _SEQUENCES) and isinstance(b, _SEQUENCES) and not a and not b
+            if not is_empty:  # As `rng/cuda` is without a GPU.
+                self.left_out.append(_name(path))
+            return
         if isinstance(a, _SEQUENCES) and isinstance(b, _SEQUENCES) and any(map(_has_parts, (*a, *b))):
             a, b = dict(enumerate(a)), dict(enumerate(b))
         if isinstance(a, dict) and isinstance(b, dict):
@@ -64,7 +106,19 @@ class _Comparison:
         elif not _same(a, b):
             self.plain.append({"key": _name(path), "a": _shown(a), "b": _shown(b)})
 
+    def _is_volatile(self, path: KeyPath, value: Any) -> bool:
+        if isinstance(value, _BYTES):
+            return is_pickle(value)
+        # Only its own key counts: the numbers of a replay buffer that is called `memory` are state.
+        key = next((key for key in reversed(path) if isinstance(key, str)), "")
+        is_named = is_volatile(key, self._patterns) or matches(_name(path), self._patterns)
+        numbers = value if isinstance(value, _SEQUENCES) else [value]
+        return is_named and all(isinstance(one, _NUMBERS) and not isinstance(one, bool) for one in numbers)
+
     def _shared(self, path: KeyPath, a: dict[Any, Any], b: dict[Any, Any]) -> list[Any]:
+        if path == (RESERVED,):
+            a = {key: a[key] for key in _RESERVED_STATE if key in a}
+            b = {key: b[key] for key in _RESERVED_STATE if key in b}
         self.only_a += [_name((*path, key)) for key in a if key not in b]
         self.only_b += [_name((*path, key)) for key in b if key not in a]
         return [key for key in a if key in b]
@@ -75,7 +129,7 @@ def _name(path: KeyPath) -> str:
 
 
 def _has_parts(value: Any) -> bool:
-    return isinstance(value, (dict, torch.Tensor, np.ndarray, *_SEQUENCES))
+    return isinstance(value, (dict, torch.Tensor, np.ndarray, *_SEQUENCES, *_BYTES))
 
 
 def _as_tensor(value: Any) -> torch.Tensor | None:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from milepost.analysis.reading.run import Curve, Run
-from milepost.core.store.names import MACHINE_METRICS
 from milepost.core.store.plain_data.plain import ABSENT, differences
 from milepost.core.store.plain_data.redaction import redact_data
 from milepost.core.store.records import AttemptRecord
+from milepost.core.store.volatile import is_volatile, volatile_patterns
 
 
 class Parting(NamedTuple):
@@ -65,7 +65,12 @@ def _versions(attempt: AttemptRecord) -> dict[str, Any]:
 
 
 def _diff_curves(a: Run, b: Run) -> dict[str, Any]:
-    old, new = ({name for name in run.metrics if not name.startswith(MACHINE_METRICS)} for run in (a, b))
+    patterns = volatile_patterns([*a.attempts, *b.attempts])
+    old = set(a.metrics)
+    new = set(b.metrics)
+    volatile = {name for name in old | new if is_volatile(name, patterns)}
+    old -= volatile
+    new -= volatile
     partings, last_steps, compared, uncompared = [], [], 0, []
     for name in sorted(old & new):
         steps, first, second = _paired(a.curve(name), b.curve(name))
@@ -88,6 +93,7 @@ def _diff_curves(a: Run, b: Run) -> dict[str, Any]:
         "only_a": sorted(old - new),
         "only_b": sorted(new - old),
         "no_shared_step": uncompared,
+        "left_out": sorted(volatile),
     }
 
 

@@ -1,6 +1,8 @@
 import json
 import math
+import pickle
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from milepost.core.checkpoint.snapshot import Snapshotter
 from milepost.core.checkpoint.write import write_checkpoint
 from milepost.core.store.record_files import read_record, write_record
 from tests.support.own_loop import train
+from tests.support.resumed import amend
 
 
 @pytest.fixture
@@ -58,6 +61,38 @@ def test_one_bit_counts_but_nan_cadence_and_the_machine_do_not(diff):
     curves = found["curves"]
     assert curves["partings"] == [{"metric": "loss", "step": 5, "a": 1, "b": 1 + 2**-52, "difference": 2**-52}]
     assert (curves["points_compared"], curves["only_a"], curves["only_b"]) == (15, ["own"], [])
+
+
+def test_timings_are_left_out_by_their_usual_names_and_by_the_patterns_of_either_run(cli, diff):
+    for name, value in (("a", 1), ("b", 2)):
+        scaler = torch.amp.GradScaler("cpu", growth_interval=value)
+        with milepost.start(name, state={"scaler": scaler}) as run:
+            for _ in run.steps(2):
+                run.log({"loss": 1, "dt": value, "tok/s": value, "queue": value})
+    assert diff("a", "b")["curves"]["part_at"] == 1
+    assert [one["key"] for one in diff("a@2", "b@2")["state"]["plain"]] == ["scaler/growth_interval"]
+    amend(Path("runs/b"), 1, volatile=["que*", "growth_interval"])
+    out = cli("diff", "a", "b").out
+    assert "Curves: the same in 2 shared points" in out and out.endswith("): dt, queue, tok/s\n")
+    assert cli("export", "b", "b.h5").code == 0
+    assert diff("a@2", "b@2")["state"]["plain"] == diff("a@2", "b.h5")["state"]["plain"] == []
+
+
+def test_clocks_pickles_unused_generators_and_bookkeeping_in_checkpoints_are_left_out(diff):
+    def state(n, **own):
+        rng = {name: torch.tensor([n]) for name in ("python", "numpy", "torch")}
+        rng["cuda"] = []
+        loop = {"dt": n / 2, "times": [n, 2.0], "envs": [pickle.dumps(n)], "text": bytes([n]), "time": torch.tensor(n)}
+        reserved = {"rng": rng, "extras": {"epoch": n}, "optimizers": n, **own}
+        return save(f"{n}.h5", {"loop": loop, "memory": {"position": n}, "_milepost": reserved})
+
+    first = state(1, undrawn={"python": 1, "numpy": 1}, place=1)
+    found = diff(first, state(2, undrawn={"python": 2}))["state"]
+    assert found["left_out"] == ["loop/dt", "loop/times", "loop/envs/0", "_milepost/rng/python"]
+    assert [one["key"] for one in found["tensors"]] == ["loop/time", "_milepost/rng/numpy", "_milepost/rng/torch"]
+    assert [one["key"] for one in found["plain"]] == ["loop/text", "memory/position", "_milepost/extras/epoch"]
+    assert found["only_a"] == found["only_b"] == []
+    assert "_milepost/rng/python" not in diff(first, state(3))["state"]["left_out"]
 
 
 @pytest.fixture

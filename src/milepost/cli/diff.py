@@ -13,6 +13,7 @@ from milepost.cli.output import print_json, print_table, say
 from milepost.core.store.checkpoints.holding import holding
 
 _SIDE = "A run, or a checkpoint: RUN@STEP, RUN@latest, RUN@best or a path."
+_MAX_LEFT_OUT = 6
 
 
 def diff(
@@ -46,6 +47,7 @@ def diff(
         _print_curves(found["curves"])
     if "state" in found:
         _print_state(found["state"])
+    _print_left_out([name for part in ("curves", "state") if part in found for name in found[part]["left_out"]])
 
 
 def _kind(text: str) -> str:
@@ -115,6 +117,16 @@ def _print_state(state: dict[str, Any]) -> None:
     for side in "ab":
         for key in state[f"only_{side}"]:
             say(f"only in {side.upper()}: {key}")
+
+
+def _print_left_out(names: Sequence[str]) -> None:
+    if not names:
+        return
+    listed = ", ".join(names[:_MAX_LEFT_OUT])
+    if len(names) > _MAX_LEFT_OUT:
+        listed += f" and {len(names) - _MAX_LEFT_OUT} more, which --json lists"
+    say()
+    say(f"Left out (timings, pickles, unused generators): {listed}")
 
 
 def _counts(tensor: dict[str, Any]) -> str:
