@@ -2,20 +2,23 @@
 
 import dataclasses
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
+
+import msgspec
 
 from milepost.analysis.reading.run import Run, tags_in
 from milepost.core.errors import DamageWarning, MilepostError, UsageError
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.plain_data.plain import flatten
 from milepost.core.store.plain_data.redaction import redact_data
+from milepost.core.store.record_files import MAX_RECORD_BYTES
 from milepost.core.store.records import AttemptRecord, JournalId, Retention
 from milepost.core.store.retention import ranked, scores_of
-from milepost.core.store.verdicts import is_exact, resume_verdicts, run_verdict
+from milepost.core.store.verdicts import Link, is_exact, resume_verdicts, run_verdict
 
 UNREADABLE = "UNREADABLE"
 FIELDS = ("name", "status", "step", "result", "experiment", "created", "attempts", "verdict", "tags", "parent", "error")
@@ -93,21 +96,32 @@ def _reached(run: Run, newest: AttemptRecord) -> int:
     return run.step if newest.step is None else newest.step
 
 
-def _with_its_bases(run: Run, newest: AttemptRecord) -> list[AttemptRecord]:
+def _with_its_bases(run: Run, newest: AttemptRecord) -> Sequence[AttemptRecord | Link]:
     """At least the attempts that `newest` builds on, oldest first, as far as they can be read."""
     if newest.base is None:
         return [newest]
     source = run._source
-    attempts = [newest]
+    attempts: list[AttemptRecord | Link] = [newest]
     with suppress(*DAMAGE):
         if not isinstance(source, RunFolder):
             return source.attempts()
         while attempts[-1].base is not None:
-            earlier = source.read_attempt(attempts[-1].base.attempt)
+            earlier = _glance_at_attempt(source, attempts[-1].base.attempt)
             if earlier is None:
                 break
             attempts.append(earlier)
     return attempts[::-1]
+
+
+def _glance_at_attempt(folder: RunFolder, number: int) -> AttemptRecord | Link | None:
+    """Skips the config, the code and the checksum, with which `ls` would take twice as long over resumed runs."""
+    path = folder.record_path(number)
+    if path.stat().st_size <= MAX_RECORD_BYTES:
+        with suppress(msgspec.DecodeError, RecursionError):  # A record may hold NaN, which only the full reader takes.
+            link = msgspec.json.decode(path.read_bytes(), type=Link)
+            if link.number == number and (link.base is None or link.base.attempt < number):
+                return link
+    return folder.read_attempt(number)
 
 
 def warn_unreadable(name: str, reason: str) -> None:

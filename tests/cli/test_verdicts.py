@@ -20,6 +20,7 @@ def test_a_run_has_the_worst_verdict_of_the_resumes_on_its_branch(cli, mongo_url
     resumed("runs", "unknown", "unchecked", "verified")
     resumed("runs", "rounded", "close", "unchecked")
     resumed("runs", "bad", "verified", "diverged", "close")
+    amend(Path("runs/bad"), 3, result=math.nan)
     resumed("runs", "early-fork", fork="bad@2")
     resumed("runs", "late-fork", fork="bad@12")
     resumed("runs", "resumed-fork", "verified", fork="bad@6")
