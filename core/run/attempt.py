@@ -70,7 +70,7 @@ class Parts:
     result: Any = None  # That of the last attempt, if it stopped where this one begins.
     is_finished: bool = False  # Whether the run is complete, and gets this attempt only if it adds something.
     checker: Checker = field(default_factory=NoChecker)
-    seam: Seam | None = None  # On the first rank of a resumed run.
+    seam: Seam | None = None  # On the first rank of a script's resumed run.
     forced_last: int | None = None
     conclude: Callable[[StepLoop], Any] | None = None  # Called if the attempt ends well, and gives its result.
 

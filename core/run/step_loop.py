@@ -326,6 +326,12 @@ class StepLoop:
             return self.refuse("wait()")
         self._write_now()
         self._checkpoints.wait()
+        self._checker.wait()
+
+    def save_again(self) -> None:
+        """Between two loops, for a caller whose state tells a resume what has been done there."""
+        self._copy()
+        self._write_now()
 
     def ensure_saved(self) -> None:
         """Return once the current step has a durable checkpoint."""

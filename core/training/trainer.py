@@ -192,7 +192,7 @@ class BaseTrainer:
             loop.begin_loop(loop.step)  # An empty loop ends set-up, so that points belong to the restored step.
             loop.end_loop()
             self._validate(attempt)
-            loop.save()
+            loop.save_again()
         last = self.config.trainer.max_iter
         if attempt.resumed and loop.step >= last:
             logger.info(f"no step is left to train: trainer.max_iter={last}, and the run is at step {loop.step}")

@@ -66,6 +66,9 @@ class Checker(Protocol):
 
     def suspect(self, cause: str) -> None: ...
 
+    def wait(self) -> None:
+        """Return once the fingerprints so far are stored."""
+
     def close(self, patience: float | None) -> None:
         """Give the verdict, if that is still open. It is not collective."""
 
@@ -80,6 +83,7 @@ class NoChecker:
     def after_epoch(self) -> None: ...
     def after_loop(self, loop: LoopView) -> None: ...
     def suspect(self, cause: str) -> None: ...
+    def wait(self) -> None: ...
     def close(self, patience: float | None) -> None: ...
 
     def after_step(self, loop: LoopView, *, is_whole: bool) -> bool:
@@ -208,6 +212,10 @@ class Verifier:
         if self._standard is not None:
             self._standard.causes.append(cause)
 
+    def wait(self) -> None:
+        if self._last_job is not None:
+            self._last_job.result()
+
     def close(self, patience: float | None) -> None:
         if self._began:
             self._submit(partial(self._judge, lineage.OPEN_END, is_final=True))
@@ -258,8 +266,7 @@ class Verifier:
         if step <= self.tail_end:
             self._repeated[step] = fingerprint
         if is_kept and self._files.exist:
-            self._files.lock.confirm()
-            append_fingerprint(self._files.folder.fingerprints_path(self._files.number), step, fingerprint, rows)
+            append_fingerprint(self._files, step, fingerprint, rows)
 
     def _judge(self, last: int, *, is_final: bool) -> None:
         standard = self._standard

@@ -42,7 +42,7 @@ class Fingerprint(NamedTuple):
 
 
 def generator_hashes(objects: Mapping[Any, Any]) -> dict[str, str]:
-    states = {f"the global {name} generator": state for name, state in capture_rng().items()}
+    states = {f"the global {name} generator": state for name, state in capture_rng().items() if len(state)}
     states |= {describe(path): generator_state(one) for path, one in objects_in(objects) if is_generator(one)}
     return {name: f"{state_digest(state):x}" for name, state in states.items()}
 

@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from milepost.core.errors import DamageError
+from milepost.core.run.attempt_files import AttemptFiles
 from milepost.core.run.checking.fingerprints import Fingerprint
 from milepost.core.store import lineage
 from milepost.core.store.folder import RunFolder
@@ -26,9 +27,11 @@ class _Line(NamedTuple):
     rows: Sequence[Row]  # The points of steps that ran after a stop signal, which are in no journal.
 
 
-def append_fingerprint(path: Path, step: int, fingerprint: Fingerprint, rows: Sequence[Row]) -> None:
+def append_fingerprint(files: AttemptFiles, step: int, fingerprint: Fingerprint, rows: Sequence[Row]) -> None:
     """It is not synced: to lose it only leaves a resume with less to compare."""
-    with open(path, "a", encoding="utf-8") as file:
+    files.lock.confirm()
+    with open(files.folder.fingerprints_path(files.number), "a", encoding="utf-8") as file:
+        files.lock.confirm()  # Once the file is open, no later change of the folder can redirect the write.
         file.write(encode_record({"line": _Line(step, fingerprint, rows)}) + "\n")
 
 

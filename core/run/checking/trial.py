@@ -106,6 +106,9 @@ class TrialChecker:
     def suspect(self, cause: str) -> None:
         self._verifier.suspect(cause)
 
+    def wait(self) -> None:
+        self._verifier.wait()
+
     def close(self, patience: float | None) -> None:
         self._verifier.close(patience)
 

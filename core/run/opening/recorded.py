@@ -87,7 +87,9 @@ class RecordedRun:
             before = held.attempts[-1]  # It may have added no more than a result.
             holdings.resources.callback(self._end_without_attempt, holdings, files)
         result = before.result if before.step == base.step else None
-        seam = Seam(self.folder.path, base, set_up.restored.meta.get("covers_until", 0))
+        seam = None
+        if self._launch.has_own_loop:  # The trainer logs again only what it wants replaced: half a validation.
+            seam = Seam(self.folder.path, base, set_up.restored.meta.get("covers_until", 0))
         return Parts(JournalRecorder(files, seam), checkpoints, files, result, is_finished, checker, seam)
 
     def _build_checker(self, set_up: SetUp, files: AttemptFiles | None, background: BackgroundWriter) -> Checker:

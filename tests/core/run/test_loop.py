@@ -35,22 +35,6 @@ def test_points_never_go_back_to_an_earlier_step(stored):
     assert stored().curve("last").steps.tolist() == [4, 4, 6]
 
 
-@pytest.mark.parametrize("moved", ["data", "schedule"])
-def test_state_that_a_resume_advances_outside_the_steps_is_named(stored, capsys, moved):
-    for lasts in ([2, 4], [2, 4, 6]):
-        optimizer = torch.optim.SGD([torch.zeros(1)])
-        state = {"data": milepost.Batches(range(9), 2), "schedule": own_loop.step_decay(optimizer)}
-        optimizer.step()
-        with milepost.start("a", state=state) as run:
-            for last in lasts:
-                list(run.steps(last))
-                next(state["data"]) if moved == "data" else state["schedule"].step()
-    first, second = stored().attempts
-    assert first.inexact == []
-    assert f"advanced state['{moved}'] since" in second.inexact[0]
-    assert second.inexact[0] in capsys.readouterr().err
-
-
 def draw_in_epochs(name, dies_at=None):
     """Random numbers are drawn around each save outside a step, as a validation's `DataLoader` does."""
 

@@ -182,6 +182,9 @@ def test_training_outlives_the_reader_of_its_output(connect, stored, monkeypatch
     assert (stored().status, output_of()) == ("COMPLETED", "step 1\nstep 2\n")
 
 
+UNCHECKED = "the resume of run 'a' is unchecked: nothing was recorded after step 1"
+
+
 def test_earlier_logging_handlers_are_captured_and_show_each_line_once(capsys, monkeypatch):
     handler = logging.StreamHandler()
     monkeypatch.setattr(logging.getLogger(), "handlers", [handler])
@@ -190,7 +193,7 @@ def test_earlier_logging_handlers_are_captured_and_show_each_line_once(capsys, m
             list(run.steps(last))
             logging.getLogger("mine").warning("at %d", last)
     assert handler.stream is sys.stderr
-    assert capsys.readouterr().err == "at 1\nrun 'a' continues from step 1\nat 2\n"
+    assert capsys.readouterr().err == "at 1\nrun 'a' continues from step 1\n" + UNCHECKED + "\nat 2\n"
     assert output_of() == "at 1\n"
 
 
@@ -198,8 +201,9 @@ def test_the_logger_takes_a_level_and_handlers_of_the_programs_own(capsys, caplo
     for last in (1, 2):
         with milepost.start("a") as run:
             list(run.steps(last))
-    assert caplog.record_tuples == [("milepost", logging.INFO, "run 'a' continues from step 1")]
-    assert capsys.readouterr().err == "milepost: run 'a' continues from step 1\n"
+    lines = ["run 'a' continues from step 1", UNCHECKED]
+    assert caplog.record_tuples == [("milepost", logging.INFO, line) for line in lines]
+    assert capsys.readouterr().err == "".join(f"milepost: {line}\n" for line in lines)
     with caplog.at_level(logging.WARNING, "milepost"), milepost.start("a") as run:
         list(run.steps(3))
     assert capsys.readouterr().err == ""
