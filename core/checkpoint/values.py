@@ -4,7 +4,7 @@ import io
 import pickle
 from collections import deque
 from collections.abc import Mapping
-from types import FunctionType
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -135,6 +135,8 @@ def _refill(target: Any, value: Any) -> bool:
     elif isinstance(target, dict | set):
         target.clear()
         target.update(value)
+    elif isinstance(target, SimpleNamespace):  # Its dict cannot be replaced.
+        _refill(vars(target), vars(value))
     else:
         target.__dict__ = value.__dict__  # The very dict, since its parts may refer back to `value`.
     return True
