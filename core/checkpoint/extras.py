@@ -41,7 +41,7 @@ class Extras:
             extras["parameters"] = self._addresses()
         extras["generators"] = {path: generator_state(one) for path, one in generators_within(target).items() if path}
         extras["metrics"] = {name: accumulated(metric) for name, metric in _metrics(target).items()}
-        extras["inner optimizers"] = {path: one.state_dict() for path, one in _inner_optimizers(target).items()}
+        extras["inner optimizers"] = {path: one.state_dict() for path, one in inner_optimizers(target).items()}
         if accumulating:
             held = {path: one for path, one in optimizers_within(target).items() if one in accumulating}
             extras["gradients"] = {path: [p.grad for p in parameters_of(one)] for path, one in held.items()}
@@ -58,7 +58,7 @@ class Extras:
     def restore(self, extras: Mapping[str, Any]) -> None:
         """After all objects are loaded, since loading one may draw from a generator that it shares with another."""
         target = self.target
-        for path, optimizer in _inner_optimizers(target).items():
+        for path, optimizer in inner_optimizers(target).items():
             if path in extras.get("inner optimizers", ()):
                 with loading_faithfully(optimizer):
                     optimizer.load_state_dict(extras["inner optimizers"][path])
@@ -162,7 +162,7 @@ def _resize_buffers(module: nn.Module, keys: list[str], saved: Mapping[str, Any]
             layer._buffers[name] = torch.empty(saved[key].shape, dtype=saved[key].dtype, device=neighbour.device)
 
 
-def _inner_optimizers(target: Any) -> dict[str, Optimizer]:
+def inner_optimizers(target: Any) -> dict[str, Optimizer]:
     """A wrapper may leave them out of its state. If it does not, a checkpoint still holds each tensor once."""
     if not isinstance(target, Optimizer):
         return {}
