@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from milepost.core.checkpoint.encode import describe
 from milepost.core.checkpoint.state import RESERVED, capture
 from milepost.core.errors import StateError, UsageError
 from milepost.core.notices import logger
@@ -114,7 +115,7 @@ class TrainerState:
             was = saved["scheduler"].get(name, {}).get("optimizer")
             if was not in (None, type(optimizer).__name__) and {was, type(optimizer).__name__} != {"Adam", "AdamW"}:
                 del saved["optimizer"][name], saved["scheduler"][name]
-                saved[RESERVED]["optimizers"].pop(f"optimizer.{name}")
+                saved[RESERVED]["constructed"]["objects"].pop(describe(("optimizer", name)))
         for group in ("model", "optimizer", "scheduler", "callbacks", "master_weights"):
             if (own := self.objects.get(group)) is None:
                 continue

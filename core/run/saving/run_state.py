@@ -13,8 +13,8 @@ from milepost.core.errors import UsageError
 from milepost.core.notices import logger
 from milepost.core.ranks.group import Ranks
 from milepost.core.rng import branched_rng
-from milepost.core.run.saving.hyperparameters import apply_changes, changed_settings, constructed_settings
 from milepost.core.run.saving.origin import Origin, Start, load_start
+from milepost.core.run.saving.settings import Changes, Part, as_constructed, from_format_1, parts_of
 from milepost.core.store.records import Checkpoint, Position
 
 # Edits the loaded state before it is restored. The flag says whether this is where a fork leaves its parent.
@@ -42,6 +42,7 @@ class _Source:
     adapt: Adapter | None
     is_fork: bool
     late: set[Any]  # The names that the first restore has left alone.
+    changes: Changes | None = None  # Those of a fork.
 
 
 class RunState:
@@ -52,12 +53,12 @@ class RunState:
             raise UsageError(f"the name {RESERVED!r} in `state` is reserved")
         self.objects = objects
         self._undoes_set_up = undoes_set_up
-        self._settings = constructed_settings(objects)
         self._extras = {path: Extras(target, objects) for path, target in objects_in(objects)}
         self._source: _Source | None = None
         self._digests: dict[KeyPath, int] = {}
         self._has_told = False
         check_storable(capture(objects))  # Now, and not at the first save.
+        self._constructed = as_constructed(objects)
 
     def capture(self, of_loop: Mapping[str, Any], accumulating: Collection[Any] = ()) -> dict[Any, Any]:
         """`of_loop` is what the step loop needs back. The gradients of the `accumulating` optimizers are kept too."""
@@ -66,7 +67,7 @@ class RunState:
             found = one.capture(accumulating)
             if found:
                 extras[describe(path)] = found
-        return {**capture(self.objects), RESERVED: {**of_loop, "extras": extras, "optimizers": self._settings}}
+        return {**capture(self.objects), RESERVED: {**of_loop, "extras": extras, "constructed": self._constructed}}
 
     def restore(self, run: str, start: Start, ranks: Ranks, adapt: Adapter | None) -> Restored:
         """From the newest good checkpoint of `start`. Every rank calls this."""
@@ -83,10 +84,13 @@ class RunState:
                 is_fork=origin.position.attempt in start.inherited,
                 late=late if self._undoes_set_up else set(),
             )
-            ranks.each(lambda: self._take_first(origin))
+            parts = parts_of(self.objects)
+            ranks.each(lambda: self._take_first(origin, parts))
             rng = own["rng"]
         if rng is not None and ranks.rank >= origin.meta.get("world_size", 1):
             rng = branched_rng(rng, ranks.rank)  # This rank is new, and was given another's generators.
+        if rng is not None and self._source.changes is not None:
+            rng = self._source.changes.seeded(rng, origin.position.step, ranks.rank)
         if self._undoes_set_up:
             self._digests = self._digest_each()
         return Restored(
@@ -115,24 +119,40 @@ class RunState:
         source.late = set()
         self._digests = self._digest_each()
 
-    def _take_first(self, origin: Origin) -> None:
+    def _take_first(self, origin: Origin, parts: list[Part]) -> None:
         source = self._source
         assert source is not None
+        own = origin.state[RESERVED]
+        if "constructed" not in own:
+            own["constructed"] = from_format_1(origin.state, parts)
         if source.adapt is not None:
             source.adapt(origin, source.is_fork)
-        for name in source.late:
-            del origin.state[name]
+        changes = Changes(
+            self.objects,
+            parts,
+            self._constructed,
+            origin.state,
+            is_fork=source.is_fork,
+            only_optimizers=source.adapt is not None,
+        )
+        if source.is_fork:
+            changes.refuse_the_impossible()
+            source.changes = changes
         self._take(origin, self.objects.keys() - source.late)
-        stored_settings = origin.state[RESERVED]["optimizers"]
-        changes = changed_settings(stored_settings, self._settings)
-        if changes and not source.is_fork:
-            self._settings = stored_settings
-            listed = ", ".join(f"{change.key}={change.new!r} of {change.owner!r}" for change in changes)
-            logger.warning(f"the checkpoint's settings replace {listed}. To change them, fork the run.")
+        if source.is_fork:
+            changes.tell_fork()
+        else:
+            changes.tell_resume()
+        if source.ranks.rank >= origin.meta.get("world_size", 1):
+            own["constructed"]["generators"] = {}  # Those are the first rank's.
+        if not (source.is_fork and changes):  # The run goes on as it was constructed then, and its checkpoints say so.
+            self._constructed = {kind: now | own["constructed"][kind] for kind, now in self._constructed.items()}
 
     def _take(self, origin: Origin, names: Collection[Any]) -> None:
         source = self._source
         assert source is not None
+        if source.changes is not None:
+            source.changes.edit(origin.state)
         stored = origin.state[RESERVED].get("extras")
         extras = {}
         if stored is not None:  # Format 1 has none.
@@ -144,11 +164,13 @@ class RunState:
                         extras[path][1].pop("metrics", None)
         for path, (one, values) in extras.items():
             one.prepare(values, _find(origin.state, path))
-        restore(self._only(names), origin.state, str(origin.path))
+        waiting = source.late - set(names)
+        saved = {name: value for name, value in origin.state.items() if name not in waiting}
+        restore(self._only(names), saved, str(origin.path))
         for one, values in extras.values():
             one.restore(values)
-        if source.is_fork:
-            apply_changes(self.objects, changed_settings(origin.state[RESERVED]["optimizers"], self._settings))
+        if source.changes is not None:
+            source.changes.finish(origin.position.step)
 
     def _only(self, names: Collection[Any]) -> dict[Any, Any]:
         return {name: target for name, target in self.objects.items() if name in names}
