@@ -213,10 +213,14 @@ class Changes:
         """After it is restored."""
         for schedule in self._schedules:
             schedule.catch_up()
-        if self._seeds:
-            for name, generator in _generators(self._objects).items():
-                if name in self._seeds:  # Not by rank: ranks that seed a sampler alike need it to stay alike.
-                    branch(generator, self._seeds[name][1], step)
+        for name, generator in _generators(self._objects).items():
+            if name not in self._seeds:
+                continue
+            before, now = self._seeds[name]
+            if isinstance(generator, torch.Generator) and mark(generator)["seed"] not in (before, None):
+                del self._seeds[name]  # The script seeds it as it goes, so its first seed was no setting.
+            else:
+                branch(generator, now, step)  # Not by rank: ranks that seed a sampler alike need it to stay alike.
 
     def seeded(self, rng: dict[str, Any], step: int, rank: int) -> dict[str, Any]:
         return with_seeds(rng, {name: now for name, (_, now) in self._seeds.items()}, step, rank)
