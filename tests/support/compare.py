@@ -22,7 +22,8 @@ def final_state(run, *groups):
 
 
 def curves(run, but=()):
-    names = [name for name in run.metrics if not name.startswith(("profiler/", "system/", *but))]
+    timings = ("dt", "tok/s", "SPS")  # Those of the examples.
+    names = [name for name in run.metrics if not (name.startswith(("profiler/", "system/", *but)) or name in timings)]
     return {name: (run.curve(name).steps.tolist(), run.curve(name).values.tobytes()) for name in names}
 
 

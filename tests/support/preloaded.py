@@ -7,6 +7,8 @@ import inspect
 gc.disable()  # Imports leave little garbage, and looking for it would take a third of their time.
 
 for name in (
+    "accelerate",
+    "gymnasium",
     "aiobotocore.session",  # Not s3fs, which would read its settings before a test has pointed it at its server.
     "milepost._start",
     "milepost.cli",

@@ -67,7 +67,7 @@ class Checker(Protocol):
     def suspect(self, cause: str) -> None: ...
 
     def wait(self) -> None:
-        """Return once the fingerprints so far are stored."""
+        """Return once all that a resume would compare is stored."""
 
     def close(self, patience: float | None) -> None:
         """Give the verdict, if that is still open. It is not collective."""
@@ -215,6 +215,8 @@ class Verifier:
     def wait(self) -> None:
         if self._last_job is not None:
             self._last_job.result()
+        if self._files is not None:
+            self._files.flush()
 
     def close(self, patience: float | None) -> None:
         if self._began:

@@ -15,7 +15,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from milepost.core.checkpoint.reach import within
 from milepost.core.errors import UsageError
 
-_OF_RATES = {"base_lrs", "_last_lr"}
+# A change in these alone needs no catching up: a decay by steps goes on from the rate that it has reached.
+_GO_ON = {"base_lrs", "_last_lr", "gamma", "step_size", "milestones"}
 _BOUNDS = ("eta_min", "max_lrs", "total_steps")  # With one of these, the rate is no multiple of the base rate.
 
 
@@ -37,10 +38,9 @@ class ConstructedSchedule:
         self._rates = [float(group["lr"]) for group in self._optimizer.param_groups]
         parts = [part for one in self._all for part in schedulers_within(one)[1:]]
         outermost = [one for one in self._all if one not in parts]
-        is_scaled = "base_lrs" in changed and _OF_RATES.issuperset(changed)
-        is_bounded = any(getattr(one, name, None) for one in self._all for name in _BOUNDS)
+        is_bounded = "base_lrs" in changed and any(getattr(one, name, None) for one in self._all for name in _BOUNDS)
         self._starts = []
-        if changed and (is_bounded or not is_scaled) and all(map(_steps_unaided, outermost)):
+        if (is_bounded or not _GO_ON.issuperset(changed)) and all(map(_steps_unaided, outermost)):
             self._starts = [(one, _position(one), copy.deepcopy(one.state_dict())) for one in outermost]
 
     def catch_up(self) -> None:

@@ -48,7 +48,7 @@ def test_fork_applies_a_changed_scheduler_and_resume_does_not(capsys):
         return lr_scheduler.StepLR(optimizer, 3, 0.1)
 
     train(last=4)
-    assert rates(train("b", fork="a", schedule=steeper))[::3] == pytest.approx([0.01, 0.005, 0.0001, 0.00001])
+    assert rates(train("b", fork="a", schedule=steeper))[::3] == pytest.approx([0.01, 0.005, 0.0005, 0.00005])
     assert rates(train(schedule=steeper))[::3] == pytest.approx([0.01, 0.005, 0.0025, 0.00125])
     assert "settings replace gamma=0.1" in capsys.readouterr().err
 
