@@ -114,6 +114,16 @@ def test_a_step_that_is_cut_short_gives_its_status_and_no_checkpoint(way, train,
         assert saved(run) == [0, SAVE_EVERY]
         train("name=a").expect()
         assert_same_run(runs()["a"], unbroken)
+        assert [one.verdict for one in runs()["a"].attempts] == ["unchecked", "verified"]
+
+
+@ways_with_state
+@pytest.mark.parametrize("event", ["6 SIGKILL", "5 SIGTERM"])
+def test_a_resume_that_trains_otherwise_has_diverged(train, runs, event):
+    train("name=a", AT=event).wait()
+    output = train("name=a", TAMPER=1).expect().output
+    assert len(re.findall(r"has diverged.* step [56] differs in state\['model'\]", output)) == 1
+    assert (runs()["a"].status, runs()["a"].attempts[-1].verdict) == ("COMPLETED", "diverged")
 
 
 @every_way
@@ -153,6 +163,7 @@ def test_the_printed_command_resumes_the_run(way, train, launch, runs, unbroken,
     assert "continues from step 6" in launch(*typed[1:], env={"WAY": way, **variables}).expect().output
     (run,) = runs().values()
     assert_same_run(run, unbroken)
+    assert run.attempts[-1].verdict == "verified"
 
 
 @ways_with_state

@@ -72,5 +72,8 @@ def _held_by(target: Any) -> Iterator[tuple[Any, Any]]:
 
 def _is_machinery(target: Any) -> bool:
     """Loggers, threads and open runs lead to everything, and hold nothing that training depends on."""
-    package = str(type(target).__module__).partition(".")[0]
+    module = str(type(target).__module__)
+    if module == "milepost.core.checkpoint.values":  # All that it holds is the script's.
+        return False
+    package = module.partition(".")[0]
     return package == "milepost" or package in sys.stdlib_module_names

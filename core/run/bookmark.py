@@ -8,6 +8,7 @@ from milepost.core.run.batches.passes import Passes
 from milepost.core.run.saving.run_state import Restored, RunState
 
 OUTSIDE = -1
+AT_HEAD = 2**31  # In place of the number of a `run.save()` between two loops: after all of them.
 
 
 class Address(NamedTuple):
@@ -51,6 +52,10 @@ class Bookmark:
         return self._saves < self._awaited_save
 
     @property
+    def has_missed_save(self) -> bool:
+        return self.awaits_save and self._awaited_save != AT_HEAD
+
+    @property
     def is_passed_over(self) -> bool:
         """Whether the loop at this address was over when the checkpoint was taken."""
         return self.is_before_place and self.address < self.saved_address
@@ -82,15 +87,26 @@ class Bookmark:
 
     def arrive(self, *, goes_on: bool) -> None:
         """At the head of a loop that is not passed over. It `goes_on` if it has steps left."""
+        if goes_on and (self.is_before_place or self.in_set_up):
+            self._saves = self._awaited_save = 0  # Any saves came after a `break` from this loop, or in set-up.
         if self._rng is not None:
             self._settle()
             restore_rng(self._rng)  # Only now, so that set-up code draws the same numbers in every attempt.
             self._rng = None
-        elif goes_on and self.awaits_save and not self.in_set_up:
-            self._settle()  # The call has not come again: it depended on the state, as on a new best score.
         self.in_set_up = False
-        if goes_on:
-            self._awaited_save = 0
+
+    def reach_head(self) -> bool:
+        """A loop that has steps left begins. Returns whether the step is to be saved once more, with this as its place.
+
+        That is so after a `run.save()` between two loops. A resume may never get to that call again, if it depends
+        on the state, as on a new best score. It does get here.
+        """
+        if self._awaited_save == AT_HEAD:
+            self._settle()
+        elif self._saves:
+            self._saves = AT_HEAD
+        self._awaited_save = 0
+        return self._saves == AT_HEAD
 
     def begin_steps(self) -> None:
         self._rng_after_loop = None
@@ -124,4 +140,4 @@ class Bookmark:
     def _move(self, address: Address) -> None:
         if address != self.address:
             self.address = address
-            self.begin_steps()
+            self._rng_after_loop = None

@@ -208,6 +208,13 @@ class StepLoop:
             self.exchange_points()  # What becomes of them depends on their being before the place.
         self.bookmark.arrive(goes_on=goes_on)
         self.point_step = self.step
+        if goes_on:
+            if self.bookmark.has_missed_save:
+                self._mark_inexact(
+                    f"step {self.step} was saved between two loops by a `run.save()` that has not been reached again, "
+                    "so the code before that call has taken effect twice. Use `run.epochs`"
+                )
+            self._owes_save |= self.bookmark.reach_head()
 
     def _leave(self, how: LoopExit, *, is_saved: bool) -> None:
         self.left_by = how
@@ -230,8 +237,7 @@ class StepLoop:
         self.require_open()
         self._epochs_left = count - index - 1
         self.bookmark.begin_epoch(index)
-        is_at_place = self.bookmark.is_before_place and not self.bookmark.is_passed_over
-        if is_at_place or (self.bookmark.awaits_save and not self.bookmark.is_before_place):
+        if self.bookmark.is_before_place and not self.bookmark.is_passed_over:
             self._arrive(goes_on=True)
 
     def end_epoch(self) -> None:
@@ -377,8 +383,7 @@ class StepLoop:
     def _between_steps(self, *, ends_step: bool) -> None:
         self.require_open()
         checkpoints = self._checkpoints
-        for name in self._updates.new_strangers(self.step):
-            cause = f"an optimizer ({name}) has stepped that is not in `state`"
+        for cause in self._updates.new_omissions(self.step):
             self._checker.suspect(cause)
             logger.warning(f"{cause}, so a resume would start it afresh. Add it to `state`")
         stop, overdue, awaits_update = self._agree("step")

@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from milepost.core.checkpoint.optimizers import optimizers_within
+from milepost.core.checkpoint.reach import within
 from milepost.core.checkpoint.state import capture_object, objects_in
 
 _open: "weakref.WeakSet[Updates]" = weakref.WeakSet()
@@ -23,6 +25,7 @@ class Updates:
         self._used: dict[Optimizer, tuple[weakref.ref[torch.Tensor], int, int]] = {}  # A gradient, its version, a step.
         self._strangers: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()  # Whether it is new.
         self._named: set[str] = set()
+        self._has_looked_for_schedulers = False
         self._hook: Any = None
         self.last_step = 0  # That of the last update.
 
@@ -61,22 +64,35 @@ class Updates:
     def are_pending(self, step: int) -> bool:
         return self.last_step != step and bool(self.accumulating(step))
 
-    def new_strangers(self, step: int) -> list[str]:
-        """The optimizers that have stepped and outlived the step, but are in no state. Each kind is given once."""
+    def new_omissions(self, step: int) -> list[str]:
+        """In words, the optimizers that have stepped and outlived the step but are in no state, and the like."""
+        found = []
         new = [optimizer for optimizer, is_new in self._strangers.items() if is_new]
-        if not new:
-            return []
-        self._own = list(_saved_optimizers(self._objects))  # The script may have put one into its dict since.
-        names = []
+        if new:
+            self._own = list(_saved_optimizers(self._objects))  # The script may have put one into its dict since.
         for optimizer in new:
             self._strangers[optimizer] = False
-            name = type(optimizer).__name__
             if optimizer in self._own:
                 self._note(optimizer, step)
-            elif name not in self._named and not any(optimizer in other._own for other in _open):
-                self._named.add(name)
-                names.append(name)
-        return names
+            elif not any(optimizer in other._own for other in _open):
+                found.append(f"an optimizer ({type(optimizer).__name__}) has stepped that is not in `state`")
+        if not self._has_looked_for_schedulers:
+            self._has_looked_for_schedulers = True
+            found += [f"the scheduler of the {type(one).__name__} is not in `state`" for one in self._unscheduled()]
+        found = [text for text in dict.fromkeys(found) if text not in self._named]
+        self._named.update(found)
+        return found
+
+    def _unscheduled(self) -> list[Optimizer]:
+        """One that steps once an epoch would show in no first step of a resume. torch marks its optimizer."""
+        scheduled = [
+            one.optimizer
+            for _, target in objects_in(self._objects)
+            for _, one in within(target)
+            if isinstance(one, LRScheduler)
+        ]
+        covered = [inner for one in scheduled for inner in optimizers_within(one).values()]
+        return [one for one in self._own if hasattr(one.step, "_wrapped_by_lr_sched") and one not in covered]
 
     def _note(self, optimizer: Optimizer, step: int) -> None:
         self.last_step = step

@@ -1,6 +1,7 @@
 """One toy training, through the way in that `WAY` names: `python ways_in.py with name=a seed=1`.
 
 `AT="5 SIGTERM"` has something happen in that step: a signal, `fail`, `interrupt` or `pause`.
+`TAMPER=1` turns a gradient round.
 `HANDLES=SIGTERM` installs a handler first, as a launcher would. It prints what the run folder holds when it is called.
 """
 
@@ -24,7 +25,9 @@ LOSS = "loss/total_loss"
 TRAINER = {"max_iter": STEPS, "save_ckpt_iter": SAVE_EVERY, "validation_iter": None}
 
 
-def meddle(step, wait):
+def meddle(step, wait, model):
+    if "TAMPER" in os.environ:
+        next(model.parameters()).grad.neg_()
     at, _, event = os.environ.get("AT", "0").partition(" ")
     if step != int(at):
         return
@@ -42,7 +45,7 @@ def meddle(step, wait):
 
 class Meddler(milepost.Callback):
     def on_optimizer_step_begin(self, model, iteration=0):
-        meddle(iteration, self.trainer.attempt.wait)
+        meddle(iteration, self.trainer.attempt.wait, model)
 
 
 def toy_loop(steps, model, optimizer, batches, log, wait):
@@ -50,7 +53,7 @@ def toy_loop(steps, model, optimizer, batches, log, wait):
         loss = model.training_step(next(batches), step)[0]["total_loss"]
         optimizer.zero_grad()
         loss.backward()
-        meddle(step, wait)
+        meddle(step, wait, model)
         optimizer.step()
         log(step, loss.item())
 

@@ -88,7 +88,8 @@ class LoaderPass:
         if self._stateful is not None and self._taken:
             state["stream"] = self._stateful.state_dict()
             # For a last batch that is not full, a loader has read the stream to its end, where that may start over.
-            state["ended"] = getattr(getattr(self._batches, "_dataset_fetcher", None), "ended", False)
+            fetcher = getattr(self._batches, "_dataset_fetcher", None)
+            state["ended"] = self._stateful is not self.source and getattr(fetcher, "ended", False)
         return state
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:

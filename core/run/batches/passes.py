@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from milepost.core.checkpoint.digest import state_digest
 from milepost.core.checkpoint.encode import describe
 from milepost.core.checkpoint.generators import generators_within, is_generator
 from milepost.core.checkpoint.state import objects_in
@@ -52,7 +53,7 @@ class Passes:
         if saved is not None:
             current.load_state_dict(saved)
             if self._is_fork:
-                self._apply_new_seeds(source, found, first)
+                self._apply_new_seeds(source, found, first, carried)
         return current
 
     def end(self) -> None:
@@ -104,10 +105,12 @@ class Passes:
                 generators[describe(path)] = one
         return LoaderPass(source, generators, kept)
 
-    def _apply_new_seeds(self, source: Any, found: Mapping[str, Noted], first: Mapping[str, int]) -> None:
+    def _apply_new_seeds(
+        self, source: Any, found: Mapping[str, Noted], first: Mapping[str, int], carried: Mapping[str, Any]
+    ) -> None:
         """The rest of this epoch keeps its order, so that no sample comes twice."""
-        assert self._at_start is not None
         for key in generators_within(source).keys() & found.keys():
-            if found[key].digest not in (first.get(key), self._at_start[key].digest):
+            # The script may seed it for each epoch, and then it is as the parent's was at the start of this one.
+            if found[key].digest not in (first.get(key), state_digest(carried.get(key))):
                 set_attributes(source, {key: found[key].value})
                 logger.info(f"the fork applies the new seed of the loader's {key}")

@@ -30,12 +30,12 @@ _TOP_BIT = 0x80000000
 
 def mark(generator: Generator) -> dict[str, Any]:
     state = generator_state(generator)
-    if generator is torch.default_generator:
-        state = [state, capture_rng()["cuda"]]
-    draws = state_digest(state)
+    on_gpu = capture_rng()["cuda"] if generator is torch.default_generator else []
+    draws = state_digest([state, on_gpu])
     if isinstance(generator, torch.Generator):
         seed = generator.initial_seed()
-        return {"seed": seed if seed < _MAX_SEED else None, "draws": draws}
+        is_fresh = torch.equal(generator.get_state(), torch.Generator(generator.device).manual_seed(seed).get_state())
+        return {"seed": seed if seed < _MAX_SEED else None, "draws": None if is_fresh and not on_gpu else draws}
     if isinstance(generator, np.random.Generator):
         return {"seed": _seed_of_sequence(state.get("seed_sequence")), "draws": draws}
     words = state[1][:_BLOCK] if isinstance(generator, random.Random) else state["state"].get("key")

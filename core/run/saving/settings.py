@@ -24,24 +24,15 @@ from milepost.core.checkpoint.extras import inner_optimizers
 from milepost.core.checkpoint.generators import GLOBAL_GENERATORS, Generator, generators_within, is_generator
 from milepost.core.checkpoint.reach import within
 from milepost.core.checkpoint.state import RESERVED, capture_object, is_torchdata_loader, objects_in
-from milepost.core.checkpoint.values import Values
 from milepost.core.errors import UsageError
 from milepost.core.notices import logger
-from milepost.core.run.saving.outline import (
-    NO_SETTING,
-    has_volatile_name,
-    is_float32,
-    is_parameter_group,
-    is_plain,
-    looks_drawn,
-    outline,
-)
+from milepost.core.run.batches.batches import Batches
+from milepost.core.run.saving.outline import NO_SETTING, is_parameter_group, is_plain, outline
 from milepost.core.run.saving.schedules import ConstructedSchedule, is_scheduler_state, schedulers_within
 from milepost.core.run.saving.seeds import branch, changed_seeds, mark, with_seeds
+from milepost.core.store.volatile import is_volatile
 
 _RATE = re.compile(r"(^|[_.])(lrs?|learning_rates?)$|^_?rate$")
-# Set-up code that fetches a first batch leaves these wherever the batch size or the order of the data has it.
-_PROGRESS = re.compile(r"(^|_)(position|pos|cursor|offset|index|idx|seen|batch|obs|observation)$")
 _DERIVED = ("base_lrs", "_last_lr")  # A scheduler has them from its optimizer.
 _MAX_LISTED = 20
 
@@ -72,7 +63,7 @@ def parts_of(objects: Mapping[Any, Any]) -> list[Part]:
 
 def as_constructed(objects: Mapping[Any, Any]) -> dict[str, Any]:
     """The entry `constructed` of a checkpoint."""
-    modules = [one for _, held in _held(objects) for _, one in within(held) if isinstance(one, nn.Module)]
+    modules = [one for _, held in objects_in(objects) for _, one in within(held) if isinstance(one, nn.Module)]
     parameters = {p.data_ptr() for module in modules for p in module.parameters() if type(p) is nn.Parameter}
     return {
         "objects": {part.name: outline(part.state, parameters) for part in parts_of(objects)},
@@ -103,10 +94,10 @@ def from_format_1(saved: Mapping[Any, Any], parts: list[Part]) -> dict[str, Any]
     return {"objects": outlines, "generators": {}}
 
 
-class Verdict(Enum):
+class Treatment(Enum):
     APPLY = auto()
     REFUSE = auto()
-    KEEP = auto()  # It seems to be no setting. The fork says so, in case it is one.
+    KEEP = auto()  # It may differ by chance. The fork says so, in case it is a setting.
     PASS = auto()  # It is no setting, or it follows from another.
 
 
@@ -173,9 +164,9 @@ class Changes:
         else:
             self._seeds = changed_seeds(old["generators"], new["generators"], thorough=is_fork)
         draws = {name: one["draws"] for name, one in new["generators"].items()}
-        luck = {name for name, one in old["generators"].items() if draws.get(name, one["draws"]) != one["draws"]}
+        self._drew_alike = all(draws.get(name, one["draws"]) == one["draws"] for name, one in old["generators"].items())
 
-        self._found: dict[Verdict, list[Difference]] = {verdict: [] for verdict in Verdict}
+        self._found: dict[Treatment, list[Difference]] = {treatment: [] for treatment in Treatment}
         self._edits: list[tuple[KeyPath, Any]] = []
         for part in parts:
             before = old["objects"].get(part.name, NO_SETTING)
@@ -184,11 +175,13 @@ class Changes:
                 stored = _find(saved, place)
                 if stored is NO_SETTING:  # The parent has dropped it since.
                     continue
-                verdict = _judge(one, stored, luck)
-                if verdict is Verdict.REFUSE and only_optimizers:
-                    verdict = Verdict.APPLY  # What a config says holds, whatever a callback has made of the parent's.
-                self._found[verdict].append(one)
-                if verdict is Verdict.APPLY:
+                treatment = _judge(one, stored, drew_alike=self._drew_alike)
+                if treatment is Treatment.REFUSE and only_optimizers:
+                    treatment = (
+                        Treatment.APPLY
+                    )  # What a config says holds, whatever a callback has made of the parent's.
+                self._found[treatment].append(one)
+                if treatment is Treatment.APPLY:
                     self._edits.append((place, _applied(one, stored)))
         self._schedules = self._changed_schedules() if is_fork else []
 
@@ -196,7 +189,7 @@ class Changes:
         return bool(self._edits or self._seeds or self._schedules)
 
     def refuse_the_impossible(self) -> None:
-        refused = [one.text() for one in self._found[Verdict.REFUSE]]
+        refused = [one.text() for one in self._found[Treatment.REFUSE]]
         if refused:
             raise UsageError(
                 f"this fork cannot apply {_listed(refused)}: training has changed that since the parent constructed "
@@ -226,32 +219,34 @@ class Changes:
         return with_seeds(rng, {name: now for name, (_, now) in self._seeds.items()}, step, rank)
 
     def tell_fork(self) -> None:
-        applied = [one.text() for one in self._found[Verdict.APPLY] if _is_worth_naming(one)]
+        applied = [one.text() for one in self._found[Treatment.APPLY] if _is_worth_naming(one)]
         applied += [_seed_text(name, *seeds) for name, seeds in self._seeds.items()]
         if applied:
             logger.info(f"this fork applies {_listed(applied)}")
-        kept = [one.text() for one in self._found[Verdict.KEEP]]
+        kept = [one.text() for one in self._found[Treatment.KEEP]]
         if kept:
-            logger.info(f"the parent's value stands for what seems random, measured or progress: {_listed(kept)}")
+            logger.warning(
+                f"this fork does not apply {_listed(kept)}. Its set-up has drawn other random numbers than its "
+                "parent's, so that may differ by chance. If it is a setting, seed both alike"
+            )
 
     def tell_resume(self) -> None:
-        found = [one for one in self._found[Verdict.APPLY] + self._found[Verdict.REFUSE] if _is_worth_naming(one)]
-        lost = [one.text() for one in found if _is_certain(one) or not (looks_drawn(one.old) and looks_drawn(one.new))]
-        lost += [_seed_text(name, *seeds) for name, seeds in self._seeds.items() if not looks_drawn(seeds[1])]
+        found = [one for one in self._found[Treatment.APPLY] + self._found[Treatment.REFUSE] if _is_worth_naming(one)]
+        lost = [one.text() for one in found if _is_certain(one) or self._drew_alike]
+        lost += [_seed_text(name, *seeds) for name, seeds in self._seeds.items()]
         if lost:
             logger.warning(f"the checkpoint's settings replace {_listed(lost)}. To change them, fork the run.")
 
     def _changed_schedules(self) -> list[ConstructedSchedule]:
-        schedulers = {id(one): one for _, held in _held(self._objects) for one in schedulers_within(held)}
+        schedulers = {id(one): one for _, held in objects_in(self._objects) for one in schedulers_within(held)}
         owners = {}
         changed: dict[Any, set[str]] = {}
-        for one in self._found[Verdict.APPLY] + self._found[Verdict.PASS]:
+        for one in self._found[Treatment.APPLY] + self._found[Treatment.PASS]:
             if not one.is_of_schedule:
                 continue
-            for _, held in _held({"": one.part.target}):
-                for scheduler in schedulers_within(held):
-                    owners[scheduler.optimizer] = one.part.name
-                    changed.setdefault(scheduler.optimizer, set()).add(one.key)
+            for scheduler in schedulers_within(one.part.target):
+                owners[scheduler.optimizer] = one.part.name
+                changed.setdefault(scheduler.optimizer, set()).add(one.key)
         return [
             ConstructedSchedule(owners[optimizer], [s for s in schedulers.values() if s.optimizer is optimizer], keys)
             for optimizer, keys in changed.items()
@@ -290,31 +285,24 @@ def _correspond(old: Any, new: Any, value: Any, *, is_whole_state: bool) -> bool
     return old.keys() == new.keys() or (is_scheduler_state(value) and old.keys() <= new.keys())
 
 
-def _judge(one: Difference, stored: Any, luck: set[str]) -> Verdict:
-    """`stored` is what the parent saved. `luck` names the generators that gave the two set-ups other numbers."""
+def _judge(one: Difference, stored: Any, *, drew_alike: bool) -> Treatment:
+    """`stored` is what the parent saved. Unless the two set-ups `drew_alike`, a difference may be mere chance."""
     has_moved = not _same(outline(stored), one.old)
     if _is_rate(one, stored):
-        return Verdict.APPLY
+        return Treatment.APPLY
     if _is_certain(one):
         if not has_moved:
-            return Verdict.APPLY
+            return Treatment.APPLY
         is_cycled = one.key in ("momentum", "betas") and "max_momentum" in one.group
-        return Verdict.PASS if one.is_of_schedule or is_cycled else Verdict.REFUSE
-
-    is_number = isinstance(one.new, int | float)
-    if is_number and any(has_volatile_name(key) for key in one.keys if isinstance(key, str)):
-        return Verdict.KEEP
+        return Treatment.PASS if one.is_of_schedule or is_cycled else Treatment.REFUSE
+    is_single = not isinstance(one.new, tuple | list) and not any(isinstance(key, int) for key in one.keys)
     if not has_moved:
-        return Verdict.KEEP if _is_luck(one, luck) else Verdict.APPLY
-
-    is_array = isinstance(one.value, torch.Tensor | np.ndarray)
-    is_one_float = is_array and one.value.ndim == 0 and isinstance(one.new, float)
-    if isinstance(one.new, tuple | list) or (is_array and not is_one_float):
-        return Verdict.PASS  # It was trained, or it is data.
-    is_data = any(isinstance(key, int) or _PROGRESS.search(str(key)) for key in one.keys)
-    is_drawn = looks_drawn(one.old) and looks_drawn(one.new)
-    may_be_drawn = type(one.new) is int and bool(luck - {"torch"})
-    return Verdict.KEEP if is_data or is_drawn or may_be_drawn else Verdict.REFUSE
+        # The weights were trained with the parent's random features, masks and orders.
+        is_array = isinstance(one.value, torch.Tensor | np.ndarray) and not is_single
+        return Treatment.KEEP if is_array and not drew_alike else Treatment.APPLY
+    if not is_single or is_volatile(one.key) or isinstance(one.part.target, Batches):
+        return Treatment.PASS  # It is trained, measured, or data.
+    return Treatment.REFUSE if drew_alike else Treatment.KEEP
 
 
 def _is_certain(one: Difference) -> bool:
@@ -325,14 +313,6 @@ def _is_certain(one: Difference) -> bool:
 def _is_rate(one: Difference, stored: Any) -> bool:
     are_numbers = all(isinstance(base, int | float) for base in one.bases)
     return bool(_RATE.search(one.key)) and are_numbers and isinstance(outline(stored), int | float)
-
-
-def _is_luck(one: Difference, luck: set[str]) -> bool:
-    if isinstance(one.old, tuple) or isinstance(one.new, tuple):
-        return bool(luck) and (looks_drawn(one.old) or looks_drawn(one.new))
-    if isinstance(one.new, float) and not is_float32(one.new) and not isinstance(one.value, torch.Tensor):
-        luck = luck - {"torch"}  # Not one of its numbers, so more likely computed, like 0.5 ** (1 / 100).
-    return bool(luck) and not isinstance(one.new, str) and looks_drawn(one.old) and looks_drawn(one.new)
 
 
 def _applied(one: Difference, stored: Any) -> Any:
@@ -348,18 +328,10 @@ def _is_worth_naming(one: Difference) -> bool:
     return one.key not in _DERIVED and not (one.key == "lr" and "initial_lr" in one.group)
 
 
-def _held(objects: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
-    """Each object by name. `within` does not look into a `Values`, so its variables come too."""
-    for path, target in objects_in(objects):
-        yield describe(path), target
-        if isinstance(target, Values):
-            yield from ((f"{describe(path)}.{name}", value) for name, value in vars(target).items())
-
-
 def _generators(objects: Mapping[Any, Any]) -> dict[str, Generator]:
     return {
-        f"{name}.{path}".rstrip("."): generator
-        for name, held in _held(objects)
+        f"{describe(place)}.{path}".rstrip("."): generator
+        for place, held in objects_in(objects)
         for path, generator in generators_within(held).items()
     }
 
@@ -396,7 +368,7 @@ def _seed_text(name: str, before: Any, now: Any) -> str:
 
 def _shown(value: Any) -> str:
     if isinstance(value, float):
-        return f"{value:.7g}" if is_float32(value) else f"{value:.12g}"
+        return f"{value:.7g}"
     return f"{value!r:.60}"
 
 

@@ -96,12 +96,12 @@ SCHEDULES = {
     "cosine": lambda o, n: lrs.CosineAnnealingLR(o, 8 * n),
     "floor": lambda o, n: lrs.CosineAnnealingLR(o, 16, eta_min=0.001 * n),
     "restarts": lambda o, n: lrs.CosineAnnealingWarmRestarts(o, 2 + n, T_mult=2),
-    "milestones": lambda o, n: lrs.MultiStepLR(o, [2, 5 * n, 11][: n + 1]),
+    "milestones": lambda o, n: lrs.MultiStepLR(o, [2, 8 + n, 11][: n + 1]),
     "linear": lambda o, n: lrs.LinearLR(o, 0.1 * n, total_iters=6 * n),
     "one cycle": lambda o, n: lrs.OneCycleLR(o, o.defaults["lr"], 10 + 5 * n, max_momentum=0.9 + n / 100),
     "cyclic": lambda o, n: lrs.CyclicLR(o, o.defaults["lr"], n, 3 * n),
     "callable": lambda o, n: lrs.LambdaLR(o, Power(n)),
-    "chained": lambda o, n: lrs.ChainedScheduler([lrs.ExponentialLR(o, 1 - n / 10), lrs.StepLR(o, 3)]),
+    "chained": lambda o, n: lrs.ChainedScheduler([lrs.ConstantLR(o, 1 - n / 10, 20), lrs.StepLR(o, 3)]),
     "sequence": lambda o, n: lrs.SequentialLR(o, [lrs.LinearLR(o, 0.1, 1, 3 * n), lrs.PolynomialLR(o, 9)], [3 * n]),
     "other part": lambda o, n: lrs.SequentialLR(
         o, [lrs.ConstantLR(o), lrs.PolynomialLR(o, 9) if n == 1 else lrs.ExponentialLR(o, 0.9)], [3]
@@ -245,7 +245,9 @@ def tick(state):
 )
 @pytest.mark.parametrize("kind", [Plain, milepost.Values])
 def test_setting_that_never_moved_is_applied_and_progress_is_kept(kind, old, new, capsys):
+    torch.manual_seed(0)
     go("a", {"it": kind(count=0, knob=old), "model": nn.Linear(2, 2)}, tick, last=4)
+    torch.manual_seed(0)
     state = {"it": kind(count=0, knob=new), "model": nn.Linear(2, 2)}
     wanted = leaves(new)
     assert values(go("b", state, tick, fork="a"), "count") == list(range(1, 13))
@@ -253,39 +255,22 @@ def test_setting_that_never_moved_is_applied_and_progress_is_kept(kind, old, new
     assert "this fork applies knob" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("seeds", [(0, 0), (0, 1), (None, None)])
-def test_buffers_that_are_settings_are_applied_and_random_ones_stay(seeds):
+@pytest.mark.parametrize("seed", [0, 1])
+def test_buffers_are_applied_unless_they_may_differ_by_chance(seed, capsys):
     def build(seed, n):
-        if seed is not None:
-            seed_all(seed)
-        torch.randn(n)  # The two set-ups differ in size.
-        drawn = {
-            "features": torch.randn(40, 40),
-            "few": torch.randn(3),
-            "one": torch.rand(()),
-            "order": torch.randperm(12),
-            "mask": torch.rand(30).round(),
-        }
-        written = {
-            "decay": torch.tensor(1 - 0.1**n),
-            "betas": torch.linspace(1e-4, 0.02 * n, 1000 * n),
-            "window": torch.ones(128, 128).tril(8 * n),
-        }
-        return {"it": Plain(count=0), "model": buffers(**drawn, **written)}, leaves(written)
+        torch.manual_seed(seed)
+        model = buffers(features=torch.randn(4, 4), decay=torch.tensor(1 - 0.1**n), betas=torch.linspace(0, n, 9))
+        return {"it": Plain(count=0), "model": model}
 
-    parent, _ = build(seeds[0], 1)
+    parent = build(0, 1)
     go("a", parent, tick, last=4)
-    fork, written = build(seeds[1], 2)
+    fork = build(seed, 2)
     go("b", fork, tick, fork="a")
-    assert leaves(fork["model"].state_dict()) == leaves(parent["model"].state_dict()) | written
-
-
-def test_irregular_buffer_is_applied_where_the_draws_were_the_same():
-    for name, counts, fork in (("a", [3.0, 17, 7], None), ("b", [13.0, 3, 11], "a")):
-        torch.manual_seed(0)
-        model = buffers(weights=1 / torch.tensor(counts))
-        go(name, {"it": Plain(count=0), "model": model}, tick, fork=fork)
-    assert torch.equal(model.weights, 1 / torch.tensor(counts))
+    applied = {"decay": torch.tensor(0.99)}
+    if seed == 0:
+        applied["betas"] = torch.linspace(0, 2, 9)
+    assert leaves(fork["model"].state_dict()) == leaves(parent["model"].state_dict() | applied)
+    assert ("warning: this fork does not apply features of state['model'], betas" in capsys.readouterr().err) == seed
 
 
 def test_setting_that_has_moved_is_refused_by_name_and_leaves_no_run():
@@ -297,6 +282,7 @@ def test_setting_that_has_moved_is_refused_by_name_and_leaves_no_run():
 
 def test_what_is_no_setting_is_neither_applied_nor_refused_nor_warned_of(capsys):
     def build(batch_size=2):
+        torch.seed()
         data = milepost.Batches(torch.utils.data.TensorDataset(torch.randn(20, 2)), batch_size)
         model = nn.Linear(2, 1)
         it = milepost.Values(
@@ -306,8 +292,6 @@ def test_what_is_no_setting_is_neither_applied_nor_refused_nor_warned_of(capsys)
             t0=time.time(),
             batch=next(data),
             shadow=[p.detach().clone() for p in model.parameters()],
-            order=random.sample(range(20), 20),
-            shift=random.random(),
             env=SimpleNamespace(name=uuid.uuid4()),
             rng=np.random.default_rng(),
         )
@@ -315,7 +299,7 @@ def test_what_is_no_setting_is_neither_applied_nor_refused_nor_warned_of(capsys)
 
     def step(state):
         state["it"].batch = next(state["data"])
-        state["it"].shadow[0] += 1
+        state["it"].shadow = [one + 1 for one in state["it"].shadow]
         return tick(state)
 
     parent = build()
