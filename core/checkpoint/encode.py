@@ -96,7 +96,7 @@ def check_storable(state: Mapping[Any, Any]) -> None:
 def _refusal(path: KeyPath, what: str) -> StateError:
     return StateError(
         f"cannot store {describe(path)}: it is {what}. A checkpoint holds tensors, NumPy values, and Python's "
-        "plain values and containers; convert it in state_dict()."
+        "plain values and containers; convert it in state_dict(), or keep it in milepost.Values(allow_pickle=True)."
     )
 
 
