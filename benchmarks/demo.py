@@ -3,7 +3,8 @@
 import copy
 import os
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Any, ClassVar
 
@@ -15,6 +16,7 @@ import milepost
 from benchmarks.measure import Row, listed
 from benchmarks.turns import Turns
 from milepost.core.rng import derive_seed
+from milepost.core.run.checking.checker import Verifier
 
 TURN = 5
 
@@ -95,10 +97,25 @@ class Race(milepost.Callback):
             self._rng = torch.get_rng_state()
 
 
+def _timed(method: Callable[..., Any], spent: list[float]) -> Callable[..., Any]:
+    """The CPU time of its own thread, since a part of the work is done in the background."""
+
+    def timed(*arguments: Any, **keywords: Any) -> Any:
+        began = time.thread_time()
+        result = method(*arguments, **keywords)
+        spent.append(time.thread_time() - began)
+        return result
+
+    return timed
+
+
 def rows() -> Iterator[Row]:
     from milepost.experiments.dmd2 import ex
 
     trainer = {"validation_iter": None, "device": "cpu", "callbacks": {"race": {"_target_": f"{__name__}.Race"}}}
+    fingerprints: list[float] = []
+    for name in ("after_save", "after_step", "_store"):
+        setattr(Verifier, name, _timed(getattr(Verifier, name), fingerprints))
     with tempfile.TemporaryDirectory() as root:
         os.environ["MILEPOST_ROOT"] = root
         for outlet in ("MILEPOST_MONGO_URL", "MILEPOST_BUCKET_URL"):
@@ -112,4 +129,12 @@ def rows() -> Iterator[Row]:
         "within 3%",
         cost <= 0.03,
         listed({"Milepost": turns.trainer, "bare loop": turns.bare}, "ms a step", 1e3 / turns.steps),
+    )
+    share = sum(fingerprints) / turns.trainer
+    yield Row(
+        "of that, the fingerprints for verdicts",
+        f"{share:.2%} of the demo's time",
+        "under 1%",
+        share < 0.01,
+        listed({"fingerprints, on both threads": sum(fingerprints), "the demo": turns.trainer}, "s", 1),
     )

@@ -1,4 +1,4 @@
-"""An open attempt: its three parts, its status, and the order in which it closes."""
+"""An open attempt: its parts, its status, and the order in which it closes."""
 
 import copy
 import os

@@ -43,6 +43,7 @@ MODULES = (
 # does not say whose member it is. A title in <> is of a class that users get, but never name or construct.
 MEMBERS = {
     "milepost.Batches": (milepost.Batches, "state_dict load_state_dict"),
+    "milepost.Values": (milepost.Values, "state_dict load_state_dict"),
     "milepost.Callback": (milepost.Callback, "config trainer steers log log_dict state_dict load_state_dict"),
     "milepost.Checkpointer": (milepost.Checkpointer, "save load"),
     "milepost.Experiment": (milepost.Experiment, "add_config automain main observers run train"),
@@ -57,7 +58,7 @@ MEMBERS = {
         "run validate test step epoch model config device callbacks should_stop add_artifact updated_modules "
         "grad_norms skip_update callback_metrics",
     ),
-    "<ActiveRun>": (ActiveRun, "steps log save wait add_artifact name path step resumed result"),
+    "<ActiveRun>": (ActiveRun, "steps epochs batches batch log save wait add_artifact name path step resumed replaying result"),
     "<Runs>": (Runs, "select table frame band items"),
     "<Run>": (
         Run,
