@@ -34,7 +34,7 @@ class Values:
 
     def __init__(self, *, allow_pickle: bool = False, **values: Any) -> None:
         self.__allow_pickle = allow_pickle
-        self.__given = values
+        self.__given: dict[str, Any] = {}  # What it held when it was first asked for its state, as `start` does.
         for name, value in values.items():
             if name in _TAKEN:
                 raise UsageError(f"Values cannot hold a variable named {name!r}")
@@ -44,14 +44,16 @@ class Values:
         return f"Values({', '.join(f'{name}={value!r:.80}' for name, value in vars(self).items())})"
 
     def state_dict(self) -> dict[str, Any]:
+        self.__given = self.__given or dict(vars(self))
         state: dict[str, Any] = {}
         how: dict[str, list[str]] = {"loaded": [], "pickled": [], "in place": []}
         for name, value in vars(self).items():
-            if has_state(value) or is_generator(value):
+            if _can_load(value) and _can_load(self.__given.get(name)):  # Or a relaunch has nothing to load into.
                 state[name] = capture_object(value)
                 how["loaded"].append(name)
                 continue
-            state[name] = value
+            is_in_graph = isinstance(value, torch.Tensor) and not value.is_leaf  # As a sum of losses is.
+            state[name] = value.detach() if is_in_graph else value
             if self.__allow_pickle and not _is_storable(value):
                 state[name] = _pickled(name, value)
                 how["pickled"].append(name)
@@ -62,6 +64,7 @@ class Values:
         return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self.__given = self.__given or dict(vars(self))
         how = state_dict.get(_HOW, {})
         for name, value in state_dict.items():
             if name == _HOW:
@@ -80,7 +83,7 @@ class Values:
 
     def __object(self, name: str) -> Any:
         target = vars(self).get(name)
-        if not (has_state(target) or is_generator(target)):
+        if not _can_load(target):
             raise StateError(f"the checkpoint has the state of an object for {name!r}, so give Values one to load it")
         return target
 
@@ -105,6 +108,10 @@ def _pickled(name: str, value: Any) -> bytes:
     except Exception as error:
         raise StateError(f"cannot pickle {name!r} of a Values, a {type(value).__name__}: {error}") from error
     return data.getvalue()
+
+
+def _can_load(value: Any) -> bool:
+    return has_state(value) or is_generator(value)
 
 
 def _is_storable(value: Any) -> bool:

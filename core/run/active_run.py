@@ -68,7 +68,9 @@ class ActiveRun:
     @property
     def step(self) -> int:
         """The step in progress, or else the last one done."""
-        return self._attempt.loop.step
+        loop = self._attempt.loop
+        earlier = loop.bookmark.lead_in_step
+        return loop.step if earlier is None else earlier
 
     @property
     def batch(self) -> int:
@@ -77,8 +79,11 @@ class ActiveRun:
 
     @property
     def replaying(self) -> bool:
-        """Whether `milepost check` drives the script, which may then skip its side effects."""
-        return current_trial() is not None
+        """Whether this step is only for comparing, so that the script may skip its side effects.
+
+        That is so under `milepost check`, and after a stop signal's save.
+        """
+        return current_trial() is not None or self._attempt.loop.stopped_at is not None
 
     @property
     def resumed(self) -> bool:

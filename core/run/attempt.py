@@ -222,8 +222,9 @@ class Attempt:
         try:
             self.loop.stop_looking_ahead()
         except Stopped as stop:  # Whatever has ended a step that ran ahead, the run was stopped and saved before it.
-            self._close(error if isinstance(error, Stopped) else stop)
-            raise
+            if not isinstance(error, Stopped):
+                self._close(stop)
+                raise
         self._close(error)
 
     def _close(self, error: BaseException | None) -> None:

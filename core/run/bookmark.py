@@ -3,6 +3,9 @@
 from typing import Any, NamedTuple
 
 from milepost.core.checkpoint.digest import state_digest
+from milepost.core.checkpoint.encode import describe
+from milepost.core.checkpoint.generators import generator_state, is_generator, set_generator_state
+from milepost.core.checkpoint.state import objects_in
 from milepost.core.rng import capture_rng, restore_rng
 from milepost.core.run.batches.passes import Passes
 from milepost.core.run.saving.run_state import Restored, RunState
@@ -39,6 +42,11 @@ class Bookmark:
         self._rng = None if restored is None else restored.rng  # Until it is restored. Set-up saves none.
         self._undrawn = None if self._rng is None or restored is None else restored.undrawn
         self._rng_after_loop: dict[str, Any] | None = None
+        # How things stood before the code that leads into the current loop, which may shuffle its data.
+        self._lead_in: dict[str, Any] | None = place.get("lead-in")
+        self._next_lead_in: dict[str, Any] | None = None
+        self._objects = state.objects
+        self._left_of: int | None = place.get("left of")  # The number of epochs of a loop that `break` has ended.
         # A `run.save()` outside the loops is a place too. They are counted from the end of the last loop.
         self._saves = 0
         self._awaited_save: int = place.get("saves", 0)
@@ -46,6 +54,10 @@ class Bookmark:
     @property
     def is_before_place(self) -> bool:
         return self._rng is not None
+
+    @property
+    def is_after_loop(self) -> bool:
+        return self._rng_after_loop is not None
 
     @property
     def awaits_save(self) -> bool:
@@ -59,6 +71,17 @@ class Bookmark:
     def is_passed_over(self) -> bool:
         """Whether the loop at this address was over when the checkpoint was taken."""
         return self.is_before_place and self.address < self.saved_address
+
+    @property
+    def lead_in_step(self) -> int | None:
+        """Before the checkpoint's place in a loop over epochs, the step that the script saw there the first time."""
+        if self.is_before_place and self.in_epochs and self._lead_in is not None:
+            return self._lead_in["step"]
+        return None
+
+    def was_left(self, epochs: int) -> bool:
+        """Whether `break` has ended this outer loop for good. With another number of epochs, it goes on."""
+        return self.is_before_place and self.address.outer == self.saved_address.outer and self._left_of == epochs
 
     def begin_outer(self) -> int | None:
         """Returns the index of the epoch to begin with, or None if the whole loop is to be passed over."""
@@ -75,8 +98,10 @@ class Bookmark:
     def begin_epoch(self, index: int) -> None:
         self._move(self.address._replace(epoch=index, inner=OUTSIDE))
 
-    def end_outer(self, epochs_done: int) -> None:
+    def end_outer(self, epochs_done: int, *, left_of: int | None = None) -> None:
         self.in_epochs = False
+        if not self.is_before_place:
+            self._left_of = left_of
         self.begin_epoch(epochs_done)
 
     def begin_inner(self) -> None:
@@ -92,7 +117,7 @@ class Bookmark:
         if self._rng is not None:
             self._settle()
             restore_rng(self._rng)  # Only now, so that set-up code draws the same numbers in every attempt.
-            self._rng = None
+            self._rng = self._rng_after_loop = None
         self.in_set_up = False
 
     def reach_head(self) -> bool:
@@ -106,6 +131,8 @@ class Bookmark:
         elif self._saves:
             self._saves = AT_HEAD
         self._awaited_save = 0
+        self._left_of = None
+        self._lead_in = self._next_lead_in or self._lead_in
         return self._saves == AT_HEAD
 
     def begin_steps(self) -> None:
@@ -114,8 +141,24 @@ class Bookmark:
 
     def end_loop(self) -> None:
         # A resume runs the code after a loop again, so what that code draws must not count twice.
-        if self._rng_after_loop is None and not self.in_epochs:
+        if self._rng_after_loop is None:
             self._rng_after_loop = capture_rng()
+
+    def end_epoch(self) -> None:
+        if self.awaits_save:
+            self._settle()
+        self._saves = self._awaited_save = 0
+
+    def lead_in(self, step: int) -> None:
+        """A loop is over or an epoch begins, so the code that follows leads into the next loop."""
+        own = {describe(path): one for path, one in objects_in(self._objects) if is_generator(one)}
+        if not self.is_before_place:
+            states = {name: generator_state(one) for name, one in own.items()}
+            self._next_lead_in = {"step": step, "rng": capture_rng(), "generators": states}
+        elif self._lead_in is not None:  # Of all the times that this is done, the last one counts.
+            restore_rng(self._lead_in["rng"])
+            for name in own.keys() & self._lead_in["generators"].keys():
+                set_generator_state(own[name], self._lead_in["generators"][name])
 
     def count_save(self) -> bool:
         """For a `run.save()` outside the loops. Returns whether an earlier attempt has made this one already."""
@@ -134,7 +177,13 @@ class Bookmark:
             digests = {name: state_digest(state) for name, state in rng.items()}
             before = digests if self._undrawn is None else self._undrawn
             self._undrawn = {name: digest for name, digest in before.items() if digests.get(name) == digest}
-        place = {"address": tuple(self.address), "saves": self._saves, "passes": self.passes.state_dict()}
+        place = {
+            "address": tuple(self.address),
+            "saves": self._saves,
+            "lead-in": self._lead_in,
+            "left of": self._left_of,
+            "passes": self.passes.state_dict(),
+        }
         return {"rng": rng, "undrawn": self._undrawn or {}, "place": place}
 
     def _move(self, address: Address) -> None:

@@ -22,20 +22,32 @@ class LoopExit(Enum):
     UNCLEAR = auto()  # A `break` that handles an exception, or an iterator that a variable kept alive.
 
 
+def loops_frame(frame: FrameType | None) -> FrameType | None:
+    """The frame that has the loop, from the caller of a generator that is being closed."""
+    while frame is not None and frame.f_code.co_flags & inspect.CO_GENERATOR:
+        if _instructions(frame)[1].opname not in _SUSPENDED:
+            break
+        frame = frame.f_back
+    return frame
+
+
 def how_left(frame: FrameType | None) -> LoopExit:
     """`frame` is the caller of a generator that is being closed."""
-    while frame is not None:
-        instructions = list(dis.get_instructions(frame.f_code))
-        current = [one for one in instructions if one.offset <= frame.f_lasti][-1]
-        if current.opname in _SUSPENDED and frame.f_code.co_flags & inspect.CO_GENERATOR:
-            frame = frame.f_back
-        elif current.opname in _DROPPING:
-            return LoopExit.BREAK if current.offset in _reached_without_error(instructions) else LoopExit.UNCLEAR
-        elif current.opname in _RAISING or _is_raising(frame):
-            return LoopExit.EXCEPTION
-        else:
-            return LoopExit.BREAK if current.opname == "FOR_ITER" else LoopExit.UNCLEAR
-    return LoopExit.UNCLEAR
+    frame = loops_frame(frame)
+    if frame is None:
+        return LoopExit.UNCLEAR
+    instructions, current = _instructions(frame)
+    if current.opname in _DROPPING:
+        return LoopExit.BREAK if current.offset in _reached_without_error(instructions) else LoopExit.UNCLEAR
+    if current.opname in _RAISING or _is_raising(frame):
+        return LoopExit.EXCEPTION
+    return LoopExit.BREAK if current.opname == "FOR_ITER" else LoopExit.UNCLEAR
+
+
+def _instructions(frame: FrameType) -> tuple[list[dis.Instruction], dis.Instruction]:
+    """All of them, and the one at which it stands."""
+    instructions = list(dis.get_instructions(frame.f_code))
+    return instructions, [one for one in instructions if one.offset <= frame.f_lasti][-1]
 
 
 def _reached_without_error(instructions: list[dis.Instruction]) -> set[int]:

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 from milepost.core.errors import UsageError
-from milepost.core.run.batches.loader_pass import length_of
-from milepost.core.run.loop_exit import LoopExit, how_left
+from milepost.core.notices import logger
+from milepost.core.run.batches.loader_pass import LoaderPass, length_of
+from milepost.core.run.loop_exit import LoopExit, how_left, loops_frame
 from milepost.core.run.step_loop import StepLoop
 
 _Item = TypeVar("_Item")
@@ -52,29 +53,34 @@ def each_step(loop: StepLoop, last: int) -> Iterator[int]:
             loop.end_step()
     except GeneratorExit:
         if loop.is_in(step):  # Otherwise a later loop has taken over, or the run is closed.
-            loop.leave_step(how_left(sys._getframe().f_back))
+            loop.leave_step(_how_left(loop))
         raise
     except BaseException:
         loop.abandon_loop()
         raise
     loop.end_loop()
+    loop.bookmark.lead_in(loop.step)
 
 
 def each_epoch(loop: StepLoop, epochs: range) -> Iterator[int]:
-    first = loop.bookmark.begin_outer()
+    bookmark = loop.bookmark
+    first = bookmark.begin_outer()
     if first is None:
-        return
-    outer = loop.bookmark.address.outer
+        return bookmark.lead_in(loop.step)
+    outer = bookmark.address.outer
     try:
+        if bookmark.was_left(len(epochs)):
+            logger.info(f"`break` has ended the epochs at step {loop.step}. To train on, change their number")
+            return loop.end_epochs(first)
         for index in range(first, len(epochs)):
             loop.begin_epoch(index, len(epochs))
             yield epochs[index]
-            if loop.bookmark.address.outer != outer:
+            if bookmark.address.outer != outer:
                 raise UsageError("one loop over run.epochs cannot lie within another. Make the outer one a plain loop")
             loop.end_epoch()
         loop.end_epochs(len(epochs))
     except GeneratorExit:
-        if loop.refusal is None and loop.bookmark.address.outer == outer:
+        if loop.refusal is None and bookmark.address.outer == outer:
             loop.leave_epochs(how_left(sys._getframe().f_back))
         raise
     except BaseException:
@@ -89,27 +95,29 @@ def each_batch(loop: StepLoop, source: Any) -> Iterator[Any]:
         if is_outer:
             first = bookmark.begin_outer()
             if first is None:
-                return
+                return bookmark.lead_in(loop.step)
             if first > 0:
                 return loop.end_epochs(1)
-            loop.begin_epoch(0, 1)
-        bookmark.begin_inner()
-        if bookmark.is_passed_over:
+            loop.begin_only_epoch()
+        batches = _find_batch(loop, source)
+        if batches is None:
             return
-        is_resumed = bookmark.is_before_place and bookmark.address == bookmark.saved_address
-        batches = bookmark.passes.begin(source, bookmark.address.inner, is_resumed=is_resumed)
-        loop.begin_open_loop(length_of(source), batches.count)
+        length = length_of(source)
         for batch in batches:
+            loop.learn_of_next(has_next=True)
             step = loop.begin_step()
             yield batch
+            loop.has_next = None if length is None else batches.count != length
             loop.end_step()
+        loop.learn_of_next(has_next=False)
         bookmark.passes.end()
         loop.end_loop()
+        bookmark.lead_in(loop.step)
         if is_outer:
             loop.end_epochs(1)
     except GeneratorExit:
         if loop.is_in(step):
-            how = how_left(sys._getframe().f_back)
+            how = _how_left(loop)
             bookmark.passes.end()
             loop.leave_step(how)
             if is_outer:
@@ -123,3 +131,33 @@ def each_batch(loop: StepLoop, source: Any) -> Iterator[Any]:
             bookmark.end_outer(1)
         loop.abandon_loop()
         raise
+
+
+def _find_batch(loop: StepLoop, source: Any) -> LoaderPass | None:
+    """Begin the loop, with its pass at the batch that comes next. None if it was over at the checkpoint."""
+    bookmark = loop.bookmark
+    bookmark.begin_inner()
+    is_resumed = bookmark.is_before_place and bookmark.address == bookmark.saved_address
+    if bookmark.is_passed_over:
+        bookmark.lead_in(loop.step)
+        return None
+    if is_resumed and not bookmark.passes.was_in_pass:
+        loop.begin_open_loop(0)
+        loop.end_loop()
+        bookmark.lead_in(loop.step)
+        return None
+    batches = bookmark.passes.begin(source, bookmark.address.inner, is_resumed=is_resumed)
+    length = length_of(source)
+    loop.begin_open_loop(1 if length is None else max(length * loop.epochs_left - batches.count, 1))
+    return batches
+
+
+def _how_left(loop: StepLoop) -> LoopExit:
+    """For a generator that is being closed. A `break` from a step that ran ahead must not reach the code after it."""
+    frame = loops_frame(sys._getframe(1).f_back)
+    how = how_left(frame)
+    if loop.stopped_at is not None and how is not LoopExit.EXCEPTION and frame is not None:
+        # A finalizer cannot raise, but a trace function can, at the frame's next line. That also ends the tracing.
+        sys.settrace(lambda *event: None)
+        frame.f_trace = lambda *event: loop.stop_looking_ahead()
+    return how

@@ -3,16 +3,17 @@
 import sys
 import time
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 from milepost.core.errors import UsageError
 from milepost.core.notices import logger
-from milepost.core.ranks.group import Ranks, reminding
+from milepost.core.ranks.group import Ranks
 from milepost.core.run.bookmark import OUTSIDE, Bookmark
 from milepost.core.run.checking.checker import Checker
 from milepost.core.run.loop_exit import LoopExit
 from milepost.core.run.recording.pooling import PooledRecorder
 from milepost.core.run.recording.recorder import Recorder
+from milepost.core.run.saver import Agreed, Saver
 from milepost.core.run.saving.checkpoints import Checkpoints
 from milepost.core.run.saving.run_state import Restored
 from milepost.core.run.signals import Stopped, StopSignals, is_calling_handlers
@@ -60,31 +61,30 @@ class StepLoop:
         self.may_look_ahead = True  # Whether the next step would be just as the first one of a resume from here.
         # The step that a stop signal has saved. Later ones run only to give the resume something to compare with.
         self.stopped_at: int | None = None
+        # The last batch is no place to resume from: the code after its loop may use that loop's variables.
+        self.has_next: bool | None = True  # Whether another batch follows this step. None until a stream has told.
 
         self._name = name
         self._checkpoints = checkpoints
+        self._saver = Saver(name, checkpoints, self.bookmark, checker, updates, ranks, pool)
         self._policy = checkpoints.policy
         self._clock = checkpoints.policy.clock
         self._checker = checker
         self._updates = updates
         self._signals = signals
         self._ranks = ranks
-        self._pool = pool
         self._mark_inexact = mark_inexact
         self._divert = divert
         self._forced_last = forced_last
         self._last = 0
-        self._epochs_left = 0  # After this one.
         self._began: float | None = None
         self._idle_until: float = 0  # Before this step, only a signal or the clock leaves anything to do between steps.
-        self._owes_save = restored is None  # At the next boundary, whatever the policy says.
-        self._is_save_due = False  # By the policy, and waiting for an update.
         self._handled_before_loop: BaseException | None = None
         self._has_warned_of_epochs = False
         self._has_doubted = False
-        self._copied_at_break = False  # Such a copy is written only if the run ends with that `break`.
-        self._failure_at_break: Exception | None = None
-        self._left_at: float | None = None  # The time of that `break`.
+        self._held_back: Agreed | None = None  # With a copy that is written only if a stream goes on.
+        self._is_save_put_off = False  # Whether `save` has been called between two epochs.
+        self._epoch_count = 0
 
     @property
     def repeats_set_up(self) -> bool:
@@ -136,11 +136,10 @@ class StepLoop:
         self._begin(last, last)
         return last
 
-    def begin_open_loop(self, length: int | None, done: int) -> None:
-        """As `begin_loop`, for one that ends with its batches. Each epoch has `length` of them, and this one `done`."""
+    def begin_open_loop(self, expected: int) -> None:
+        """As `begin_loop`, for one that ends with its batches. So many steps are `expected` of it and later epochs."""
         self.require_open()
-        left = 1 if length is None else max(length * (self._epochs_left + 1) - done, 1)
-        self._begin(OPEN_END, self.step + left)
+        self._begin(OPEN_END if expected else self.step, self.step + expected)
 
     def begin_step(self) -> int:
         self.in_step = True
@@ -154,13 +153,23 @@ class StepLoop:
             self._between_steps(ends_step=True)
 
     def end_loop(self) -> None:
-        if self.in_epochs:  # Stop signals wait for the next loop, so that the code up to there counts as a whole.
-            return
         self.stop_looking_ahead()
         if not self.in_step:
             self.bookmark.end_loop()
-            self._checker.after_loop(self)
-        self._signals.stop_deferring()
+        if not self.in_epochs:  # Or stop signals wait for the next loop, so that the code up to there counts whole.
+            if not self.in_step:
+                self._checker.after_loop(self)
+            self._signals.stop_deferring()
+
+    def learn_of_next(self, *, has_next: bool) -> None:
+        """A loop over batches has asked for one more. What the last step's end has held back can now be decided."""
+        held = self._held_back
+        self._held_back = None
+        self.has_next = True
+        if held is not None and has_next:
+            self._conclude_step(held)
+        elif held is not None:
+            self._saver.put_off(self.step)
 
     def abandon_loop(self) -> None:
         """In place of `end_loop`, once a stop or a failed save has been raised between two steps."""
@@ -175,18 +184,19 @@ class StepLoop:
         """The script has left its loop within the step. This may run in a finalizer, which cannot raise."""
         if self.in_epochs and how is LoopExit.BREAK:
             self.in_step = False
-            if self._checkpoints.saved_step == self.step:  # A resume from that copy would go on with this loop.
-                self._checkpoints.drop_copy()
-                self._owes_save = True
+            self._saver.put_off(self.step)  # A resume from that copy would go on with this loop.
+            self.bookmark.end_loop()
+            self.bookmark.lead_in(self.step)
         elif self.in_epochs:
             self.left_by = how
         else:
-            self._leave(how, is_saved=self._checkpoints.saved_step == self.step)
+            self._leave(how, is_saved=self._saver.has(self.step))
 
     def _begin(self, last: int, expected_last: int) -> None:
         goes_on = self.step < last
-        if not (goes_on and self.in_epochs):
-            self.stop_looking_ahead()
+        self.stop_looking_ahead()
+        self.has_next = True
+        self._is_save_put_off = False
         self._signals.defer()
         self._go_on_after_leaving()
         self._handled_before_loop = sys.exception()
@@ -209,36 +219,43 @@ class StepLoop:
         self.bookmark.arrive(goes_on=goes_on)
         self.point_step = self.step
         if goes_on:
-            if self.bookmark.has_missed_save:
-                self._mark_inexact(
-                    f"step {self.step} was saved between two loops by a `run.save()` that has not been reached again, "
-                    "so the code before that call has taken effect twice. Use `run.epochs`"
-                )
-            self._owes_save |= self.bookmark.reach_head()
+            self._check_for_missed_save()
+            self._saver.is_owed |= self.bookmark.reach_head()
+
+    def _check_for_missed_save(self) -> None:
+        if self.bookmark.has_missed_save:
+            self._mark_inexact(
+                f"step {self.step} was saved outside a step, by a `run.save()` that has not been reached again. "
+                "So the code around that call may not have taken effect exactly once"
+            )
 
     def _leave(self, how: LoopExit, *, is_saved: bool) -> None:
         self.left_by = how
         if self.stopped_at is not None:
             return
         if how is not LoopExit.EXCEPTION:
-            self._left_at = time.time()
-            try:
-                self._checker.after_loop(self)
-                if not is_saved:
-                    self._copy()  # Now, since the code after the loop may well load other weights.
-                    self._copied_at_break = True
-            except Exception as error:
-                self._failure_at_break = error
+            self._checker.after_loop(self)
+            self._saver.copy_at_break(self.step, is_saved=is_saved)
         self._signals.stop_deferring()
 
     # Epochs. What is saved between two of them is saved at the head of the next inner loop, where its loader is known.
 
+    @property
+    def epochs_left(self) -> int:
+        return self._epoch_count - self.bookmark.address.epoch
+
+    def begin_only_epoch(self) -> None:
+        """For batches outside any epochs, whose lead-in has run by now."""
+        self._epoch_count = 1
+        self.bookmark.begin_epoch(0)
+
     def begin_epoch(self, index: int, count: int) -> None:
         self.require_open()
-        self._epochs_left = count - index - 1
+        self._epoch_count = count
         self.bookmark.begin_epoch(index)
         if self.bookmark.is_before_place and not self.bookmark.is_passed_over:
             self._arrive(goes_on=True)
+        self.bookmark.lead_in(self.step)
 
     def end_epoch(self) -> None:
         if self.in_step and self.left_by is None:  # A `break`, of which an iterator in a variable has not heard.
@@ -249,26 +266,31 @@ class StepLoop:
                 self._has_warned_of_epochs = True
                 logger.warning("an epoch has had no step. Take its batches from `run.batches(loader)`")
             self.begin_loop(self.step)  # An empty loop, so that a stop signal is heard.
+        self._check_for_missed_save()
+        self.bookmark.end_epoch()
         self._checker.after_epoch()
 
     def end_epochs(self, count: int) -> None:
         self.bookmark.end_outer(count)
         if not self.bookmark.is_passed_over:
-            self._owes_save |= self.bookmark.address != self.bookmark.saved_address
+            self._saver.is_owed |= self.bookmark.address != self.bookmark.saved_address
             self._begin(self.step, self.step)
             self.end_loop()
+        self.bookmark.lead_in(self.step)
 
     def leave_epochs(self, how: LoopExit) -> None:
         """As `leave_step`, for the outer loop. An epoch that has had its steps counts as done."""
         bookmark = self.bookmark
+        self._is_save_put_off = False
         bookmark.passes.end()
-        bookmark.end_outer(bookmark.address.epoch + (bookmark.address.inner != OUTSIDE))
+        bookmark.end_outer(bookmark.address.epoch + (bookmark.address.inner != OUTSIDE), left_of=self._epoch_count)
         if bookmark.is_before_place:
             return
+        bookmark.lead_in(self.step)
         if self.left_by is not None and how is LoopExit.BREAK:  # The inner loop was left in a worse way.
             how = self.left_by
         self.in_step = True
-        is_saved = self._checkpoints.saved_step == self.step and bookmark.address == bookmark.saved_address
+        is_saved = self._saver.has(self.step) and bookmark.address == bookmark.saved_address
         self._leave(how, is_saved=is_saved)
 
     # Looking ahead.
@@ -308,58 +330,69 @@ class StepLoop:
             logger.warning(f"step {self.step} is not saved, since an exception cut it short")
             return
         if self.in_epochs and (not self.in_step or self.left_by is not None):
-            self._owes_save |= not self.bookmark.is_before_place
+            self._is_save_put_off = not self.bookmark.is_before_place
+            self._saver.is_owed |= self._is_save_put_off
             return
-        if not self.in_step:
-            if self.bookmark.awaits_save:
-                self.exchange_points()
-            if self.bookmark.count_save():
-                return
+        if not self.in_step and self._is_repeated_save():
+            return
+        self.wake()
         is_handling = sys.exception() not in (None, self._handled_before_loop)
         if is_handling and self.in_step and self.left_by is not LoopExit.BREAK:
-            self._owes_save = True  # The step has met an exception, and is worth saving only if it gets to its end.
-            self._idle_until = 0
+            self._saver.is_owed = True  # The step has met an exception, and must get to its end to be saved.
             return
-        self._left_at = None if self._left_at is None else time.time()
-        self._copy()
-        self._owes_save = self.bookmark.in_set_up  # Step 0 is saved again when set-up is over.
+        self._saver.copy(self.step)
+        self._saver.is_owed = self.bookmark.in_set_up  # Step 0 is saved again when set-up is over.
         if not self.in_step:
-            self._write_now()
+            self._saver.write_now(self.step)
+
+    def _is_repeated_save(self) -> bool:
+        if self.bookmark.awaits_save:
+            self.exchange_points()  # What becomes of them depends on their being before the place.
+        return self.bookmark.count_save()
+
+    def save_again(self) -> None:
+        """Between two loops, for a caller whose state tells a resume what has been done there."""
+        self._saver.copy(self.step)
+        self._saver.write_now(self.step)
 
     def wait(self) -> None:
         """Return once every save so far is durable."""
         if self.refusal is not None:
             return self.refuse("wait()")
-        self._write_now()
-        self._checkpoints.wait()
-        self._checker.wait()
-
-    def save_again(self) -> None:
-        """Between two loops, for a caller whose state tells a resume what has been done there."""
-        self._copy()
-        self._write_now()
+        if self._is_save_put_off and self.bookmark.is_after_loop:  # It cannot wait for the next loop's head after all.
+            self._is_save_put_off = False
+            if not self._is_repeated_save():
+                self._saver.copy(self.step)
+            self._saver.is_owed = True
+        self._saver.wait(self.step)
 
     def ensure_saved(self) -> None:
         """Return once the current step has a durable checkpoint."""
-        is_unsaved = self._owes_save or self._checkpoints.saved_step != self.step
-        if is_unsaved and not self.bookmark.is_before_place:
-            self._copy()
+        if (self._saver.is_owed or not self._saver.has(self.step)) and not self.bookmark.is_before_place:
+            self._saver.copy(self.step)
         self.wait()
 
     def wait_alone(self) -> None:
-        """As `wait`, for a rank that cannot count on the others any more. They would never join a new write."""
-        if self._ranks.size == 1:
-            self._release()
-        self._checkpoints.wait()
+        self._saver.wait_alone(self.step)
+
+    def capture(self) -> dict[Any, Any]:
+        return self._saver.capture(self.step)
+
+    def exchange_points(self, *, but_newest: bool = False) -> None:
+        """Among several ranks, which all call this: join and record what they have logged so far."""
+        self._saver.exchange_points(self.step - but_newest)
 
     def finish(self) -> bool:
         """The script is done: save the step at which it stopped, if it is whole on every rank. Returns whether."""
+        saver = self._saver
         if self.in_epochs:  # A variable has kept their iterator from hearing of a `break`.
             self.leave_epochs(LoopExit.UNCLEAR)
-        self._raise_failure_at_break()
+        if self.bookmark.is_before_place and self.bookmark.passes.was_in_pass:
+            self._mark_inexact("the script has ended without getting back to the epoch in which it was saved")
+        saver.raise_failure_at_break()
         is_in_doubt = self._is_in_doubt()
-        self._owes_save &= not self.in_step  # Such a save was for the step's end, which has not come.
-        self._agree("leave")
+        saver.is_owed &= not self.in_step  # Such a save was for the step's end, which has not come.
+        saver.agree("leave", self.step)
         is_cut_short, is_in_doubt_anywhere = self._ranks.highest(self.left_by is LoopExit.EXCEPTION, is_in_doubt)
         if is_cut_short:
             self.exchange_points()
@@ -368,156 +401,80 @@ class StepLoop:
         if is_in_doubt_anywhere:
             self._mark_doubt()
         self.in_step = False
-        self._copied_at_break = False
+        saver.keep_copy_at_break()
         self.ensure_saved()
         [number] = self._ranks.highest(self._signals.ours_to_raise)
         if number:
             raise Stopped(number)
         return True
 
-    def exchange_points(self, *, but_newest: bool = False) -> None:
-        """Among several ranks, which all call this: join and record what they have logged so far."""
-        if self._pool is not None:
-            self._pool.exchange(self.step - but_newest)
+    # Between two steps.
 
     def _between_steps(self, *, ends_step: bool) -> None:
         self.require_open()
-        checkpoints = self._checkpoints
+        saver = self._saver
+        self._updates.end_step(self.step)
         for cause in self._updates.new_omissions(self.step):
             self._checker.suspect(cause)
             logger.warning(f"{cause}, so a resume would start it afresh. Add it to `state`")
-        stop, overdue, awaits_update = self._agree("step")
-        if self.stopped_at is not None:
-            if ends_step:
-                self._checker.after_step(self, is_whole=not awaits_update)
-                if not awaits_update:
-                    self.stop_looking_ahead()
-            return
-        checkpoints.poll()
+        agreed = saver.agree("step", self.step, self._signals.received or 0, self._awaits_update())
         if ends_step:
-            self._is_save_due |= self._checker.after_step(self, is_whole=not awaits_update)
-        self._is_save_due |= self._policy.asks_at(self.step) and checkpoints.saved_step != self.step
+            saver.is_due |= self._checker.after_step(self, is_whole=not agreed.awaits_update)
+        if self.stopped_at is not None:
+            if ends_step and (not agreed.awaits_update or self.has_next is False):
+                self.stop_looking_ahead()
+            return
 
-        if self._owes_save:
-            self._copy()
-        elif checkpoints.saved_step == self.step:
-            self.exchange_points()  # Its checkpoint may have gone ahead of them, and no resume would log them again.
-        elif awaits_update:
-            pass
-        elif self._is_save_due or (self.step == self._last and not self.in_epochs):
-            self._copy()
-        elif overdue:
-            self._copy(autosave=self._policy.is_automatic)
-        self._release()
-
+        self._checkpoints.poll()
+        saver.is_due |= self._is_at_end or bool(agreed.stop)
         self._idle_until = 0
-        if self._pool is None and not checkpoints.is_writing and not self._is_save_due:
-            self._idle_until = min(self._policy.next_step(self.step, self._last), self._checker.next_step)
+        if self.has_next is False:
+            saver.put_off(self.step)
+            return
+        saver.save_if_due(self.step, agreed)
+        if self.has_next is None and saver.has(self.step):
+            self._held_back = agreed
+        else:
+            self._conclude_step(agreed)
 
-        if self.stop_requested:  # It may have come during the copy.
+    def _conclude_step(self, agreed: Agreed) -> None:
+        saver = self._saver
+        saver.release(self.step)
+        if saver.is_idle and not self._updates.needs_each_step:
+            self._idle_until = min(self._policy.next_step(self.step, self._last), self._checker.next_step)
+        stop = agreed.stop
+        if self.stop_requested and self.has_next:  # It may have come during the copy.
             stop = self._signals.received or 0
-        if stop and not (awaits_update and checkpoints.saved_step != self.step):
+        if stop and (saver.has(self.step) or not agreed.awaits_update):
             self.ensure_saved()
             self._signals.received = stop  # It may have come to another rank.
             if (self._ranks.size > 1 or not self._signals.gives_way()) and not self._look_ahead():
                 raise Stopped(stop)
 
+    @property
+    def _is_at_end(self) -> bool:
+        return self.step == self._last and not self.in_epochs
+
     def _awaits_update(self) -> bool:
         """Whether this step is no place for a save by count, time or signal."""
-        if self.step == self._last and not self.in_epochs:
-            return False
         is_patient = self.step - self._updates.last_step < MAX_STEPS_TO_UPDATE
         is_patient &= self._signals.seconds_since_signal < MAX_SECONDS_TO_UPDATE
-        return is_patient and self._updates.are_pending(self.step)
-
-    def _agree(self, errand: Literal["step", "write", "leave"]) -> tuple[int, bool, bool]:
-        """A stop signal's number or 0, whether the clock asks for a save, and `_awaits_update`: the same on all ranks.
-
-        Whatever a loop can do on some ranks only starts with this one call, since gloo hangs on calls that differ.
-        """
-        checkpoints = self._checkpoints
-        received = self._signals.received or 0
-        is_overdue = self._policy.is_overdue(checkpoints.is_writing)
-        awaits_update = errand == "step" and self._awaits_update()
-        if self._pool is None:
-            return received, is_overdue, awaits_update
-        wants_save = checkpoints.is_holding and not self._copied_at_break
-        wants_save |= self._owes_save and errand == "step"
-        stop, overdue, awaiting, saving, exchange, on_gpu, stepping, writing, leaving, latest, earliest = (
-            self._ranks.highest(
-                *(received, is_overdue, awaits_update, wants_save),
-                *(self._pool.due, not self._pool.on_host),
-                *(errand == "step", errand == "write", errand == "leave"),
-                *(self.step, -self.step),
-            )
-        )
-        if stepping + writing + leaving > 1 or (stepping and latest != -earliest):
-            self.exchange_points()
-            checkpoints.wait()
-            raise self._gone_apart(by_writing=bool(writing))
-        if saving:  # One rank's wish holds for all.
-            self._copied_at_break = False
-            if not checkpoints.is_holding:
-                self._copy()
-        if exchange or stop:
-            self.exchange_points(but_newest=bool(on_gpu and not stop))
-        return stop, bool(overdue), bool(awaiting)
-
-    def _gone_apart(self, *, by_writing: bool) -> UsageError:
-        where = f"at step {self.step} of run {self._name!r} some ranks"
-        if by_writing:
-            return UsageError(
-                f"{where} called run.wait(), or run.save() outside a step, and others did not. Call it on every rank."
-            )
-        return UsageError(
-            f"{where} left the loop, and others did not. Give every rank as many batches, "
-            "and decide on `break` by a value that is the same on every rank."
-        )
-
-    def _copy(self, *, autosave: bool = False) -> None:
-        self._idle_until = 0
-        self._copied_at_break = False
-        self._checkpoints.copy(self.step, self.capture, autosave=autosave)
-        self._owes_save = False
-        self._is_save_due = False
-
-    def capture(self) -> dict[Any, Any]:
-        """All that a checkpoint of this moment holds."""
-        return self._checkpoints.state.capture(self.bookmark.to_store(), self._updates.accumulating(self.step))
-
-    def _write_now(self) -> None:
-        if self._pool is not None:
-            with reminding("waiting for the other ranks. Each must call run.wait(), and run.save() outside a step"):
-                self._agree("write")
-            self.exchange_points()
-        self._release()
-
-    def _release(self) -> None:
-        """Let the held copy be written, now that its step has no more points to log."""
-        if self._checkpoints.is_holding and not self._copied_at_break:
-            self.exchange_points()
-            self._checkpoints.release(self._left_at or time.time())
-            self.bookmark.saved_address = self.bookmark.address
-            self._checker.after_save(self.step)
+        return is_patient and not self._is_at_end and self._updates.are_pending(self.step)
 
     def _go_on_after_leaving(self) -> None:
         """A new loop ends the step in which the last one was left."""
-        self._raise_failure_at_break()
+        self._saver.raise_failure_at_break()
         if self.left_by is LoopExit.EXCEPTION:
             self._mark_inexact(f"an exception cut step {self.step} short, and training went on")
         elif self._is_in_doubt():
             self._mark_doubt()
-        if self._copied_at_break:
-            self._checkpoints.drop_copy()  # A resume from it would miss the code between the two loops.
-            self._copied_at_break = False
+        self._saver.drop_copy_at_break()
         self.left_by = None
-        self._left_at = None
         self.in_step = False
 
     def _is_in_doubt(self) -> bool:
         """Whether the loop was left within a step, and neither a plain `break` nor a `save` says that it is whole."""
-        is_vouched_for = self._checkpoints.saved_step == self.step and not self._copied_at_break
-        return self.in_step and self.left_by is not LoopExit.BREAK and not is_vouched_for
+        return self.in_step and self.left_by is not LoopExit.BREAK and not self._saver.vouches_for(self.step)
 
     def _mark_doubt(self) -> None:
         if not self._has_doubted:  # Or each epoch would add its own.
@@ -526,9 +483,3 @@ class StepLoop:
                 f"step {self.step} may not be whole: its loop was left in an `except` block, or its iterator was kept "
                 "in a variable. End such a loop with a plain `break`, and write its iterator after `in`"
             )
-
-    def _raise_failure_at_break(self) -> None:
-        failure = self._failure_at_break
-        self._failure_at_break = None
-        if failure is not None:
-            raise failure

@@ -26,6 +26,9 @@ class Updates:
         self._strangers: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()  # Whether it is new.
         self._named: set[str] = set()
         self._has_looked_for_schedulers = False
+        self._has_compiled_update = False
+        self._is_compiled = False
+        self._has_heard = False
         self._hook: Any = None
         self.last_step = 0  # That of the last update.
 
@@ -34,6 +37,7 @@ class Updates:
 
         def after_update(optimizer: Optimizer, *arguments: Any) -> None:
             if torch.compiler.is_compiling():
+                self._has_compiled_update = True  # A constant, which a compiled step repeats without a guard.
                 return
             now = step()
             if optimizer in self._own:
@@ -50,6 +54,18 @@ class Updates:
         _open.discard(self)
         if self._hook is not None:
             self._hook.remove()
+
+    @property
+    def needs_each_step(self) -> bool:
+        """Whether `end_step` must be called at every step, since the updates may be compiled."""
+        return self._is_compiled or (bool(self._own) and not self._has_heard)
+
+    def end_step(self, step: int) -> None:
+        if self._has_compiled_update:
+            self._has_compiled_update = False
+            self._is_compiled = True
+            for optimizer in self._own:
+                self._note(optimizer, step)
 
     def accumulating(self, step: int) -> list[Optimizer]:
         """The optimizers that have made no update in this step, and whose gradients have changed since their last."""
@@ -96,6 +112,7 @@ class Updates:
 
     def _note(self, optimizer: Optimizer, step: int) -> None:
         self.last_step = step
+        self._has_heard = True
         gradient = _first_gradient(optimizer)
         if gradient is not None:
             self._used[optimizer] = weakref.ref(gradient), gradient._version, step

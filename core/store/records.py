@@ -119,6 +119,7 @@ class AttemptRecord:
     journal_rows: Count = 0
     artifact_count: Count = 0
     autosaves: list[Count] = field(default_factory=list)  # The steps of checkpoints that nobody asked for.
+    late_saves: list[Count] = field(default_factory=list)  # Those that stand in for a multiple of `keep_every`.
     holes: list[str] = field(default_factory=list)  # In a fork or an export: the damage that its original had.
 
     def to_record(self) -> dict[str, Any]:

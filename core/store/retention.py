@@ -55,6 +55,11 @@ def autosaves_of(attempts: Iterable[AttemptRecord]) -> set[Position]:
     return {Position(attempt.number, step) for attempt in attempts for step in attempt.autosaves}
 
 
+def late_saves_of(attempts: Iterable[AttemptRecord]) -> set[Position]:
+    """The checkpoints that `keep_every` protects although they came after their step, having waited for an update."""
+    return {Position(attempt.number, step) for attempt in attempts for step in attempt.late_saves}
+
+
 def checkpoints_to_come(policy: Retention, saves: float, steps: int, held: int) -> float:
     """By how many the `held` checkpoints grow, over so many more saves and steps."""
     if policy.keep_last is None:
@@ -79,12 +84,15 @@ def scores_in(curve: Points, checkpoints: Sequence[Checkpoint]) -> dict[int, flo
 
 
 def expendable_in(folder: RunFolder, policy: Retention) -> list[Checkpoint]:
-    automatic = autosaves_of(folder.attempts())
+    attempts = folder.attempts()
+    automatic = autosaves_of(attempts)
     if policy.keep_last is None and not automatic:
         return []
     checkpoints = folder.checkpoints()
     scores = scores_of(folder, policy.best_metric, checkpoints)
     spared = folder.pinned() | unjudged(folder, policy, checkpoints, scores)
+    if policy.keep_every:
+        spared |= late_saves_of(attempts)
     return expendable(checkpoints, policy, scores, spared, is_finite, automatic)
 
 

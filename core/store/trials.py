@@ -17,6 +17,7 @@ class Outcome(msgspec.Struct):
     first: int
     last: int
     epochs_ended: int
+    loop_ended: bool
 
 
 class Trial(msgspec.Struct):

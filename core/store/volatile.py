@@ -1,6 +1,7 @@
 """What differs between two launches that train alike, and so is left out of every comparison."""
 
 import re
+import time
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from functools import lru_cache
@@ -40,6 +41,13 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
 def volatile_patterns(attempts: Iterable[AttemptRecord]) -> list[str]:
     """All that any of these attempts gave to `start(volatile=…)`."""
     return sorted({pattern for attempt in attempts for pattern in attempt.volatile})
+
+
+def is_clock_reading(value: object) -> bool:
+    """Whether a variable holds a time of the last hour, whatever it is called."""
+    if not isinstance(value, float) or value == round(value, 3):
+        return False
+    return any(max(now - 3600, now / 2) < value <= now for now in (time.time(), time.monotonic()))
 
 
 def is_pickle(data: bytes | bytearray) -> bool:

@@ -58,7 +58,10 @@ MEMBERS = {
         "run validate test step epoch model config device callbacks should_stop add_artifact updated_modules "
         "grad_norms skip_update callback_metrics",
     ),
-    "<ActiveRun>": (ActiveRun, "steps epochs batches batch log save wait add_artifact name path step resumed replaying result"),
+    "<ActiveRun>": (
+        ActiveRun,
+        "steps epochs batches batch log save wait add_artifact name path step resumed replaying result",
+    ),
     "<Runs>": (Runs, "select table frame band items"),
     "<Run>": (
         Run,

@@ -1,6 +1,7 @@
 """The examples under a thousand kills, and with something left out of their state."""
 
 import collections
+import contextlib
 import itertools
 import random
 import signal
@@ -41,7 +42,8 @@ def test_no_kill_changes_a_bit_or_gets_a_false_verdict(launch, tmp_path, name):
                     wait_until(lambda: process.code is not None or len(folder.attempt_numbers()) > attempts)  # noqa: B023
                 time.sleep(chance.uniform(0, longest))
                 if process.code is None:
-                    chance.choice([process.send, process.kill_group])(sent)
+                    with contextlib.suppress(ProcessLookupError):  # It may have ended just now.
+                        chance.choice([process.send, process.kill_group])(sent)
             if process.wait().code == 0:
                 break
             assert process.code in (-sent, 128 + sent), process.output

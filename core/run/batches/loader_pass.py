@@ -40,7 +40,9 @@ class LoaderPass:
     A stream that has a state is given it back. Any other is read again.
     """
 
-    def __init__(self, source: Any, generators: Mapping[str, Generator], kept: FetchingWorkers | None) -> None:
+    def __init__(
+        self, source: Any, generators: Mapping[str, Generator], kept: FetchingWorkers | None, *, is_first: bool
+    ) -> None:
         self.source = source
         self.count = 0  # The batches given in this epoch.
         self.kept_workers = kept  # Persistent ones, which outlive the pass.
@@ -48,8 +50,10 @@ class LoaderPass:
         self._generators = generators
         self._tape = Tape({**_GLOBAL, **generators})
         self._loader = _loader_behind(source)
-        self._is_map_style = self._loader is not None and not isinstance(self._loader.dataset, IterableDataset)
+        self.is_map_style = self._loader is not None and not isinstance(self._loader.dataset, IterableDataset)
         self._stateful = self._find_stateful()
+        # Accelerate has a loader of torchdata's make its first iterator in advance, and that has drawn its order.
+        self._takes_over = is_first and self._loader is not source and not getattr(self._loader, "num_workers", 0)
         self._batches: Iterator[Any] | None = None
         self._workers: Workers | FetchingWorkers | None = None
         self._to_skip = 0
@@ -98,7 +102,7 @@ class LoaderPass:
         taken = saved["taken"]
         count = saved["count"]
         length = length_of(self.source)
-        if self._is_map_style and length and saved["length"] and length != saved["length"]:
+        if self.is_map_style and length and saved["length"] and length != saved["length"]:
             count = taken = count * length // saved["length"]
             logger.warning(f"an epoch had {saved['length']} batches and now has {length}; this one goes on at {count}")
         if "stream" in saved and self._stateful is not None:
@@ -115,7 +119,7 @@ class LoaderPass:
 
     def _fast_forward(self, batches: int) -> None:
         self._to_skip = batches
-        is_quiet = self._is_map_style or not batches or place()[0] > 0
+        is_quiet = self.is_map_style or not batches or place()[0] > 0
         with private_rng():
             for number in tqdm(range(batches), "milepost: fast-forwarding the stream", unit="batch", disable=is_quiet):
                 if next(self, _END) is _END:
@@ -125,7 +129,7 @@ class LoaderPass:
         source = self.source
         if not isinstance(source, DataLoader):
             return source if has_state(source) else None
-        if self._is_map_style or source is not self._loader or not has_state(source.dataset):
+        if self.is_map_style or source is not self._loader or not has_state(source.dataset):
             return None
         if is_torchdata_loader(source):
             return source
@@ -135,12 +139,12 @@ class LoaderPass:
         loader = self._loader
         if self._stateful is not None:
             return self._continue_stream()
-        if loader is None or not (self._is_map_style or loader.num_workers):
+        if loader is None or not (self.is_map_style or loader.num_workers):
             return self._taped(partial(iter, self.source))
-        begin = partial(self._fetch_each if self._is_map_style else self._open_stream, loader)
+        begin = partial(self._fetch_each if self.is_map_style else self._open_stream, loader)
         if loader is not self.source:
             begin = partial(_through_wrapper, self.source, begin)
-        return begin() if self._is_map_style else self._taped(begin)
+        return begin() if self.is_map_style else self._taped(begin)
 
     def _taped(self, begin: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         iterator = self._tape.watch(begin)
@@ -179,6 +183,10 @@ class LoaderPass:
         seeds = []
 
         def begin() -> Iterator[Any]:
+            if self._takes_over and getattr(loader, "_initial_iter_for_state_dict", False):
+                waiting: Any = loader._iterator
+                seeds.append(waiting._base_seed)
+                return waiting._sampler_iter
             indices = iter(sampler)
             seeds.append(int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator)))
             return indices

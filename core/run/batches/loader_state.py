@@ -31,9 +31,11 @@ class _Attribute(NamedTuple):
     write: Callable[[Any], None]
 
 
-def note_attributes(loader: Any) -> dict[str, Noted]:
+def note_attributes(loader: Any, *, of_dataset: bool = False) -> dict[str, Noted]:
     noted = {}
     for key, attribute in _attributes(loader):
+        if of_dataset and "dataset" not in key.split("."):
+            continue
         with suppress(StateError):  # No checkpoint can hold it.
             value = attribute.read()
             digest = state_digest(value)

@@ -15,7 +15,7 @@ from milepost.core.run.batches.loader_state import Noted, note_attributes, set_a
 class Passes:
     """A loader is known by its slot: how many loops come before its own in an epoch.
 
-    Of each, only the attributes that differ from when the run first saw it are stored. The script sets the others.
+    Of each, only the attributes that have been seen to change are stored. The others are the script's to set.
     """
 
     def __init__(self, saved: Mapping[str, Any] | None, objects: Mapping[Any, Any], *, is_fork: bool) -> None:
@@ -23,9 +23,11 @@ class Passes:
         self._objects = objects
         self._is_fork = is_fork
         self._saved_pass = saved.get("current")
-        self._first: dict[int, dict[str, int]] = dict(saved.get("first", {}))  # The digests of those attributes.
+        self._first: dict[int, dict[str, int]] = dict(saved.get("first", {}))  # Digests, as the run first saw them.
+        self._changing: dict[int, list[str]] = dict(saved.get("changing", {}))
         self._moved: dict[int, dict[str, Any]] = dict(saved.get("moved", {}))  # What the slot's last pass changed.
         self._latest: dict[int, LoaderPass] = {}
+        self._left: dict[int, dict[str, int]] = {}  # Digests, as the slot's last pass left them.
         self._slot = 0
         self._at_start: dict[str, Noted] | None = None  # While a pass is open.
 
@@ -34,6 +36,11 @@ class Passes:
         if self._slot not in self._latest:
             return 0
         return max(self._latest[self._slot].count - 1, 0)
+
+    @property
+    def was_in_pass(self) -> bool:
+        """Whether the checkpoint was taken within a pass, and not after it."""
+        return self._saved_pass is not None
 
     def begin(self, source: Any, slot: int, *, is_resumed: bool) -> LoaderPass:
         self.end()
@@ -46,12 +53,17 @@ class Passes:
         elif slot not in self._latest:  # An earlier attempt made its last pass. What the script has set since, stands.
             moved = self._moved.get(slot, {})
             carried = {key: moved[key] for key in moved.keys() & found.keys() if found[key].digest == first.get(key)}
+        elif self._latest[slot].source is source:
+            self._note_changing(slot, [key for key in found if self._left[slot].get(key) != found[key].digest])
+        else:  # Another loader, which may share a sampler or a generator with the last.
+            self._changing[slot] = sorted(self._moved[slot])
         set_attributes(source, carried)
         self._at_start = note_attributes(source) if carried else found
         self._slot = slot
         current = self._latest[slot] = self._next_pass(source, self._latest.get(slot))
         if saved is not None:
             current.load_state_dict(saved)
+            set_attributes(source, saved["data set"])
             if self._is_fork:
                 self._apply_new_seeds(source, found, first, carried)
         return current
@@ -65,8 +77,11 @@ class Passes:
         self._latest[slot].close()
         is_first_pass = slot not in self._moved
         self._moved[slot] = {}
-        for key, now in note_attributes(self._latest[slot].source).items():
+        found = note_attributes(self._latest[slot].source)
+        self._left[slot] = {key: one.digest for key, one in found.items()}
+        for key, now in found.items():
             if key in before and now.digest != before[key].digest:
+                self._note_changing(slot, [key])
                 is_reset_by_script = not is_first_pass and before[key].digest == self._first[slot].get(key)
                 if not is_reset_by_script:
                     self._moved[slot][key] = now.value
@@ -84,10 +99,18 @@ class Passes:
             return None
         current = None
         if self._at_start is not None:
-            first = self._first[self._slot]
-            changed = {key: one.value for key, one in self._at_start.items() if one.digest != first.get(key)}
-            current = {**self._latest[self._slot].state_dict(), "at start": changed}
-        return {"first": self._first, "moved": self._moved, "current": current}
+            changing = self._changing.get(self._slot, ())
+            changed = {key: one.value for key, one in self._at_start.items() if key in changing}
+            latest = self._latest[self._slot]
+            current = {**latest.state_dict(), "at start": changed, "data set": {}}
+            if latest.is_map_style:  # A resume skips the samples that have changed it.
+                for key, now in note_attributes(latest.source, of_dataset=True).items():
+                    if key in self._at_start and now.digest != self._at_start[key].digest:
+                        current["data set"][key] = now.value
+        return {"first": self._first, "changing": self._changing, "moved": self._moved, "current": current}
+
+    def _note_changing(self, slot: int, keys: list[str]) -> None:
+        self._changing[slot] = sorted({*self._changing.get(slot, ()), *keys})
 
     def _next_pass(self, source: Any, last: LoaderPass | None) -> LoaderPass:
         kept = None
@@ -103,14 +126,15 @@ class Passes:
         for path, one in objects_in(self._objects):  # A stream may use one by its global name.
             if is_generator(one) and id(one) not in held:
                 generators[describe(path)] = one
-        return LoaderPass(source, generators, kept)
+        return LoaderPass(source, generators, kept, is_first=self._slot not in self._moved)
 
     def _apply_new_seeds(
-        self, source: Any, found: Mapping[str, Noted], first: Mapping[str, int], carried: Mapping[str, Any]
+        self, source: Any, found: Mapping[str, Noted], first: dict[str, int], carried: Mapping[str, Any]
     ) -> None:
         """The rest of this epoch keeps its order, so that no sample comes twice."""
         for key in generators_within(source).keys() & found.keys():
             # The script may seed it for each epoch, and then it is as the parent's was at the start of this one.
             if found[key].digest not in (first.get(key), state_digest(carried.get(key))):
                 set_attributes(source, {key: found[key].value})
+                first[key] = found[key].digest
                 logger.info(f"the fork applies the new seed of the loader's {key}")

@@ -17,7 +17,7 @@ from milepost.core.checkpoint.generators import generator_state, is_generator
 from milepost.core.checkpoint.shards import local
 from milepost.core.checkpoint.state import capture_object, objects_in
 from milepost.core.rng import capture_rng
-from milepost.core.store.volatile import is_volatile
+from milepost.core.store.volatile import is_clock_reading, is_volatile
 
 SAMPLES = 1024  # Of a larger tensor, so many elements are read, at even distances.
 MAX_KINDS = 32  # In one object.
@@ -72,7 +72,7 @@ class Sample:
         tensors: dict[tuple[str, torch.device, torch.dtype], list[torch.Tensor]] = defaultdict(list)
         for kind, value in _leaves(state, ""):
             is_array = isinstance(value, torch.Tensor | np.ndarray)
-            if not is_array and (kind.startswith("_") or is_volatile(kind, volatile)):
+            if not is_array and (kind.startswith("_") or is_volatile(kind, volatile) or is_clock_reading(value)):
                 continue
             if kind not in kinds and len(kinds) >= MAX_KINDS:
                 kind = "others"

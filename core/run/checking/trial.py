@@ -95,7 +95,7 @@ class TrialChecker:
 
     def after_loop(self, loop: LoopView) -> None:
         if loop.step > self._base:
-            self._end(loop)
+            self._end(loop, loop_ended=True)
 
     def after_save(self, step: int) -> None:
         return None
@@ -112,9 +112,9 @@ class TrialChecker:
     def close(self, patience: float | None) -> None:
         self._verifier.close(patience)
 
-    def _end(self, loop: LoopView) -> None:
+    def _end(self, loop: LoopView, *, loop_ended: bool = False) -> None:
         loop.wait()
         self._verifier.close(None)
-        outcome = Outcome(self._run, self._base, loop.step, self._epochs_ended)
+        outcome = Outcome(self._run, self._base, loop.step, self._epochs_ended, loop_ended)
         self._ranks.once(lambda: self._trial.report(outcome))
         os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))  # On Windows, any signal kills.

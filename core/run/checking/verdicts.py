@@ -117,7 +117,8 @@ def _listed(names: Sequence[str]) -> str:
 
 
 _GUESSES: Mapping[str, str] = {
-    "generator": "the steps drew other random numbers, as when a DataLoader is read without `run.batches`",
+    "generator": "the steps drew other random numbers, as when a DataLoader is read without `run.batches`, "
+    "or a validation loader has persistent workers and no `generator`",
     "curve": "the curve depends on a variable outside `state`, such as a running total, or it reads the clock and "
     "belongs in `volatile`",
     "input": "the step's input is not in `state`: a batch that was fetched ahead, a loader's position, an environment "

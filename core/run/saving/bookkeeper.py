@@ -1,5 +1,7 @@
 """What the first rank does around each write: syncing points, keeping the attempt's record, and pruning."""
 
+import math
+
 from milepost.core.run.attempt_files import AttemptFiles
 from milepost.core.run.launch import Launch
 from milepost.core.run.saving.disk_space import DiskWatch
@@ -10,6 +12,7 @@ from milepost.core.store.records import Position
 
 class Bookkeeper:
     def __init__(self, launch: Launch, files: AttemptFiles) -> None:
+        self._launch = launch
         self._files = files
         self._pruner = Pruner(files.folder.path, launch.retention)
         self._disk = DiskWatch(files.folder, launch)
@@ -26,13 +29,25 @@ class Bookkeeper:
     def before_commit(self, position: Position, is_autosave: bool) -> None:
         files = self._files
         files.create()
+        late_saves = files.record.late_saves
+        if self._has_passed_milestone(files.saved_step or 0, position.step):
+            late_saves = [*late_saves, position.step]
         files.saved_step = position.step  # Before the sync, so that no point of this step falls between the two.
         files.sync()
         # A step may be saved again, and then on request.
         autosaves = [step for step in files.record.autosaves if step != position.step]
         if is_autosave:
             autosaves.append(position.step)
-        files.update_with_counts(autosaves=autosaves)
+        files.update_with_counts(autosaves=autosaves, late_saves=late_saves)
+
+    def _has_passed_milestone(self, previous: int, step: int) -> bool:
+        """Whether a save that `keep_every` wanted was due after the previous one, and before this."""
+        every = self._launch.save_every
+        kept_every = self._launch.retention.keep_every
+        if not every or not kept_every:
+            return False
+        period = math.lcm(every, kept_every)
+        return (step - 1) // period > previous // period
 
     def after_commit(self, position: Position, is_autosave: bool) -> None:
         files = self._files

@@ -4,7 +4,6 @@ Plain values stand for themselves, and dicts and lists keep their form. An array
 digest. What is certainly no setting is left out of a dict, and is `NO_SETTING` in a list.
 """
 
-import time
 from collections import Counter, deque
 from collections.abc import Collection
 from pathlib import PurePath
@@ -16,6 +15,7 @@ import torch
 from milepost.core.checkpoint.deferred import Deferred
 from milepost.core.checkpoint.digest import state_digest
 from milepost.core.checkpoint.reach import MAX_ITEMS
+from milepost.core.store.volatile import is_clock_reading
 
 NO_SETTING = ()
 
@@ -62,14 +62,9 @@ def _of_dict(value: dict[Any, Any], parameters: Collection[int]) -> Any:
         if (is_group and key in _OF_GROUPS) or str(key).endswith(_OF_NORMS) or key == "_restoring":
             continue
         leaf = outline(item, parameters)
-        if leaf != NO_SETTING and not _is_clock_reading(leaf):
+        if leaf != NO_SETTING and not is_clock_reading(leaf):
             found[key] = leaf
     return found
-
-
-def _is_clock_reading(leaf: Any) -> bool:
-    has_fraction = isinstance(leaf, float) and leaf != round(leaf, 3)
-    return has_fraction and any(max(now - 3600, 60) < leaf <= now for now in (time.time(), time.monotonic()))
 
 
 def _of_array(array: Any, parameters: Collection[int]) -> Any:

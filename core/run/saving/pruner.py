@@ -12,6 +12,7 @@ from milepost.core.store.retention import (
     autosaves_of,
     expendable,
     is_finite,
+    late_saves_of,
     remove_checkpoints,
     scores_in,
     scores_of,
@@ -47,7 +48,7 @@ class Pruner:
         checkpoints = lineage.branch_checkpoints(lineage.branch(attempts), folder.all_checkpoints())
         if policy.best_metric is not None:
             self._update_scores(policy.best_metric, attempt.number, checkpoints)
-        spared = folder.pinned() | self._unjudged
+        spared = folder.pinned() | self._unjudged | late_saves_of(attempts)
         unprotected = expendable(checkpoints, policy, self._scores, spared, is_finite, autosaves_of(attempts))
         if unprotected:
             if policy.best_metric and not (self._has_pruned or self._scores):

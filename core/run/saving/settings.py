@@ -24,6 +24,7 @@ from milepost.core.checkpoint.extras import inner_optimizers
 from milepost.core.checkpoint.generators import GLOBAL_GENERATORS, Generator, generators_within, is_generator
 from milepost.core.checkpoint.reach import within
 from milepost.core.checkpoint.state import RESERVED, capture_object, is_torchdata_loader, objects_in
+from milepost.core.checkpoint.values import Values
 from milepost.core.errors import UsageError
 from milepost.core.notices import logger
 from milepost.core.run.batches.batches import Batches
@@ -223,6 +224,10 @@ class Changes:
         applied += [_seed_text(name, *seeds) for name, seeds in self._seeds.items()]
         if applied:
             logger.info(f"this fork applies {_listed(applied)}")
+        for path, target in objects_in(self._objects):
+            if isinstance(target, Values):
+                for name in target.state_dict().get("_restoring", {}).get("pickled", ()):
+                    logger.info(f"{name} of {describe(path)} is a pickle, and so the parent's in all its settings")
         kept = [one.text() for one in self._found[Treatment.KEEP]]
         if kept:
             logger.warning(

@@ -11,7 +11,7 @@ from milepost.core.store import lineage
 from milepost.core.store.checkpoints.checkpoint_file import read_meta, verify_checkpoint
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.records import AttemptRecord, Checkpoint, Retention
-from milepost.core.store.retention import autosaves_of, expendable, scores_of, unjudged
+from milepost.core.store.retention import autosaves_of, expendable, late_saves_of, scores_of, unjudged
 from milepost.core.store.upkeep.known_mirrors import note_mirror
 from milepost.core.store.upkeep.verification import altered_records, records_without_checksum, refuse_altered
 from milepost.observers.outlets.bucket.client import Bucket, OvertakenError
@@ -138,7 +138,7 @@ class RunUpload:
         if not decides_pins(folder):
             files = self._index.files()
             pinned = {one.position for one in checkpoints if relative(folder, folder.pin_path(one)) in files}
-        spared = pinned | unjudged(folder, policy, checkpoints, scores)
+        spared = pinned | unjudged(folder, policy, checkpoints, scores) | late_saves_of(attempts)
         return expendable(checkpoints, policy, scores, spared, finite.__getitem__, automatic)
 
     def _commit(self, attempts: Sequence[AttemptRecord], checkpoint: Checkpoint | None) -> bool:

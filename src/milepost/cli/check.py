@@ -43,7 +43,8 @@ def _describe(launched: "Launched") -> str:
     outcome = launched.outcome
     if trial.number == 1:
         across = ", across the end of an epoch" if outcome.epochs_ended else ""
-        return f"ran steps {outcome.first + 1} to {outcome.last}{across}, and killed the script"
+        later = " at the end of its first loop. Any later one is not checked" if outcome.loop_ended else ""
+        return f"ran steps {outcome.first + 1} to {outcome.last}{across}, and killed the script{later}"
     if trial.is_twin:  # The causes that a resume guesses at do not hold for it.
         return f"launched it again from the start: {launched.evidence.partition('. Likely cause')[0]}"
     return f"resumed it from step {trial.resume}: {launched.evidence}"

@@ -8,7 +8,7 @@ import signal
 import numpy as np
 import pytest
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, DataLoaderConfiguration
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, WeightedRandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -29,13 +29,19 @@ class Noisy(Dataset):
     def __init__(self):
         self.own = np.random.default_rng(1)
         self.read = []
+        self.served = 0
 
     def __len__(self):
         return LENGTH
 
     def __getitem__(self, index):
         self.read.append(index)
-        return index / LENGTH + 0.1 * (torch.randn(3) + random.random() + np.random.rand() + self.own.random())
+        self.served += torch.utils.data.get_worker_info() is None  # No resume can know a worker's own count.
+        return (
+            index / LENGTH
+            + self.served / 99
+            + 0.1 * (torch.randn(3) + random.random() + np.random.rand() + self.own.random())
+        )
 
 
 class Counting:
@@ -96,8 +102,8 @@ def own(seed=3):
     return torch.Generator().manual_seed(seed)
 
 
-def accelerated(loader):
-    return Accelerator(cpu=True).prepare(loader)
+def accelerated(loader, **options):
+    return Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(**options)).prepare(loader)
 
 
 WITHOUT_WORKERS = {
@@ -110,6 +116,7 @@ WITHOUT_WORKERS = {
     "unbatched": lambda: DataLoader(Noisy(), None, sampler=[3, 1, 4, 2]),
     "torchdata": lambda: StatefulDataLoader(Noisy(), 4, shuffle=True),
     "accelerate": lambda: accelerated(DataLoader(Noisy(), 4, shuffle=True)),
+    "accelerate's torchdata": lambda: accelerated(DataLoader(Noisy(), 4, shuffle=True), use_stateful_dataloader=True),
     "stream": lambda: DataLoader(Stream(), 4),
     "accelerate's stream": lambda: accelerated(DataLoader(Stream(), 4)),
     "stream with state": lambda: DataLoader(Seekable(), 4),
@@ -361,6 +368,36 @@ def saving_between_epochs(script, run):
         script.after_epoch(run, epoch)
 
 
+def waiting_between_epochs(script, run):
+    for epoch in run.epochs(3):
+        for x in run.batches(script.loader):
+            script.step(run, x)
+        script.scheduler.step()
+        run.save()
+        run.wait()
+        assert milepost.open("runs")[run.name].checkpoints[-1].step == run.step
+        script.after_epoch(run, epoch)
+
+
+def shuffling_by_hand(script, run):
+    data = torch.randn(LENGTH, 3)
+    for epoch in run.epochs(9):
+        if run.step >= 10:
+            break
+        for rows in run.batches(torch.randperm(LENGTH).split(4)):
+            script.step(run, data[rows])
+        script.after_epoch(run, epoch)
+
+
+def using_the_last_batch(script, run):
+    for epoch in run.epochs(3):
+        rows = torch.randn(4, 2, 3)
+        for x in run.batches(iter(rows) if epoch % 2 else rows):  # Without a length, and with.
+            script.step(run, x)
+        run.log({"last": x.sum()})
+        script.after_epoch(run, epoch)
+
+
 SHAPES = [
     (breaking, (2, "after 0", 4, 6, "after 2", "end")),
     (breaking_in_a_variable, (2, "after 0", 4, 7)),
@@ -374,6 +411,9 @@ SHAPES = [
     (saving_between_loops, CUTS[:-1]),
     (saving_a_new_best, (1, 3, 5, 8, 9, 11)),
     (saving_between_epochs, CUTS),
+    (waiting_between_epochs, CUTS),
+    (shuffling_by_hand, CUTS),
+    (using_the_last_batch, CUTS),
 ]
 
 
@@ -404,6 +444,49 @@ def test_a_finished_run_is_left_alone_and_more_epochs_extend_it(stored):
     assert len(stored().attempts) == 2
     assert curves(stored()) == curves(stored("whole"))
     assert leaves(extended.model.state_dict()) == leaves(whole.model.state_dict())
+
+
+def test_epochs_that_break_has_ended_stay_so_until_their_number_changes(stored):
+    def stopping(epochs):
+        def shape(script, run):
+            for _ in run.epochs(epochs):
+                for x in run.batches(script.loader):
+                    script.step(run, x)
+                break
+
+        launch("a", shape)
+        return stored().step
+
+    assert [stopping(epochs) for epochs in (5, 5, 6)] == [4, 4, 8]
+
+
+@pytest.mark.parametrize("make_loader", [WITHOUT_WORKERS["shuffled"], WITHOUT_WORKERS["stream"]])
+@pytest.mark.parametrize(("step", "sums"), [(3, []), (4, [4])])
+def test_a_stop_at_an_epochs_end_runs_its_code_once(stored, saved, make_loader, step, sums):
+    def signalled(script, run):
+        script.reach = lambda place: seen.append(place) or (place == step and signal.raise_signal(signal.SIGTERM))
+        usual(script, run)
+
+    seen = []
+    with pytest.raises(SystemExit):
+        launch("a", signalled, make_loader, save_every=None)
+    assert (saved(), seen[-1], seen.count("after 0")) == ([0, step], step + 1, len(sums))
+    launch("a", usual, make_loader)
+    launch("whole", usual, make_loader)
+    assert (curves(stored()), stored().attempts[-1].verdict) == (curves(stored("whole")), "verified")
+
+
+def test_a_script_that_never_gets_back_to_its_epoch_is_not_exact(stored):
+    launch("a", usual, cut_at=7)
+    launch("a", lambda script, run: usual(script, run, 1))
+    assert "without getting back" in stored().attempts[-1].inexact[0]
+
+
+def test_a_fork_keeps_the_settings_of_its_own_loader():
+    for name, size, fork in (("a", 2, None), ("b", 4, "a@1"), ("c", 3, "b@2")):
+        with milepost.start(name, save_every=1, fork=fork) as run:
+            sizes = {len(batch) for _ in run.epochs(2) for batch in run.batches(DataLoader(range(12), size))}
+        assert sizes == {size}
 
 
 def test_a_signal_between_epochs_saves_after_their_code(stored, saved):

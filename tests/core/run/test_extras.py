@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import random
 
 import numpy as np
@@ -201,6 +202,21 @@ def values_under_other_names():
         return sum(recent) + table.sum() + scale + rows.sum()
 
     return {"held": held, "optimizer": optimizer}, step
+
+
+@scene
+def a_sum_of_losses_and_a_copy_of_the_best_model():
+    model = net()
+    optimizer = torch.optim.Adam(model.parameters(), 0.1)
+    held = milepost.Values(total=0, best=None, allow_pickle=True)
+
+    def step(number):
+        held.total += fit(model, optimizer)
+        if number % 4 == 1:
+            held.best = copy.deepcopy(model)
+        return held.total + held.best[0].bias[0]
+
+    return {"model": model, "optimizer": optimizer, "held": held}, step
 
 
 def launch(name, build, cut_at=None):

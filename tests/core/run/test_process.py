@@ -188,6 +188,7 @@ UNCHECKED = "the resume of run 'a' is unchecked: nothing was recorded after step
 def test_earlier_logging_handlers_are_captured_and_show_each_line_once(capsys, monkeypatch):
     handler = logging.StreamHandler()
     monkeypatch.setattr(logging.getLogger(), "handlers", [handler])
+    logging.getLogger("mine").setLevel(logging.WARNING)  # Sacred may have set the root's in an earlier test.
     for last in (1, 2):
         with milepost.start("a") as run:
             list(run.steps(last))

@@ -131,7 +131,8 @@ def test_clocks_pickles_and_unused_generators_raise_no_alarm():
         held = milepost.Values(elapsed=0.0, pace=0.0, blob=b"")
 
         def during(run, model):
-            held.elapsed = held.pace = time.perf_counter()
+            held.elapsed = held.pace = random.SystemRandom().random()
+            held.t0 = time.time()
             held.blob = pickle.dumps(time.perf_counter())
             run.log(dict.fromkeys(["dt", "mfu", "tok/s", "odd/rate", "system/x"], time.perf_counter()))
             if run.resumed:
@@ -183,6 +184,18 @@ def test_trouble_in_the_step_ahead_is_still_a_stop(stored, monkeypatch, trouble)
     assert train().verdict == "unchecked"
 
 
+def test_a_break_in_the_step_ahead_does_not_reach_the_code_after_the_loop():
+    seen = []
+    with pytest.raises(SystemExit), milepost.start("a") as run:
+        for step in run.steps(9):
+            seen.append(run.replaying)
+            if step == 2:
+                break
+            signal.raise_signal(signal.SIGTERM)
+        seen.append("after")
+    assert seen == [False, True]
+
+
 def test_no_step_runs_ahead_if_steps_are_long(monkeypatch):
     monkeypatch.setattr(step_loop, "SHORT_STEP_SECONDS", 0)
     ran = []
@@ -195,6 +208,23 @@ def test_saves_by_count_and_signal_wait_for_the_update(stored, saved):
     assert saved() == [0, 12, 16]
     assert train(update_every=4).evidence.startswith("steps 17 to 20 match")
     assert saved() == [0, 12, 16, 20, 32, 40]
+
+
+def test_keep_every_keeps_the_saves_that_waited(saved):
+    train(update_every=3, save_every=5, keep_every=10, keep_last=1)
+    assert saved() == [0, 12, 21, 30, 40]
+
+
+def test_a_compiled_update_counts_as_one(saved):
+    weight = torch.zeros(1, requires_grad=True)
+    optimizer = torch.optim.SGD([weight])
+    update = torch.compile(lambda: optimizer.step(), backend="eager")
+    with milepost.start("a", state={"optimizer": optimizer}, save_every=3) as run:
+        for step in run.steps(10):
+            weight.sum().backward()
+            if step % 2 == 0:
+                update()
+    assert saved() == [0, 4, 6, 10]
 
 
 def test_a_save_by_time_waits_for_the_update(saved):

@@ -39,7 +39,9 @@ def everything(folder):
 @pytest.mark.parametrize("bits_a_file", [12, pytest.param(1500, marks=pytest.mark.soak)])
 def test_a_flipped_bit_changes_nothing_or_stops_the_reader_and_is_named_by_verify(folder, bits_a_file):
     whole, rng = everything(folder), random.Random(0)
-    files = sorted(one for one in folder.path.rglob("*") if one.is_file() and one.name != "output.log")
+    files = sorted(
+        one for one in folder.path.rglob("*") if one.is_file() and one.name not in ("output.log", "fingerprints.jsonl")
+    )
     files = [one for one in files if one.stat().st_size]
     assert {one.suffix for one in files} == {".json", ".jsonl", ".open", ".sealed", ".txt", ".zip", ".h5"}
     assert find_damage(folder) == []
