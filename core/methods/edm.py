@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from milepost.core.methods.generative import GenerativeConfig, GenerativeMethod
 from milepost.core.networks.denoiser import one_hot
 from milepost.core.networks.sampling import guide, heun_sample
-from milepost.core.training.config import Fraction, NonNegativeFloat, PositiveInt
+from milepost.core.training.config import Fraction, NonNegativeFloat, SamplerSteps
 from milepost.core.training.method import StepResult
 
 
 class EDMConfig(GenerativeConfig):
     label_dropout: Fraction = 0.0  # Guidance needs a network that has also learned to do without the label.
     guidance_scale: NonNegativeFloat = 1.0  # For sampling. 1: no guidance.
-    sample_steps: PositiveInt = 10
+    sample_steps: SamplerSteps = 10
 
     @model_validator(mode="after")
     def _can_be_guided(self) -> Self:

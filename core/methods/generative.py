@@ -12,7 +12,7 @@ from milepost.core.networks.building import build_denoiser
 from milepost.core.networks.config import NetConfig
 from milepost.core.networks.denoiser import Denoiser
 from milepost.core.networks.sampling import student_sample
-from milepost.core.training.config import Count, Float, MethodConfig, NonNegativeFloat, PositiveInt
+from milepost.core.training.config import Count, Float, MethodConfig, NonNegativeFloat, SamplerSteps
 from milepost.core.training.method import Method
 
 
@@ -43,7 +43,7 @@ class GenerativeConfig(MethodConfig):
 class StudentConfig(GenerativeConfig):
     teacher: str | None = None  # A checkpoint, or a diffusers model. None: a teacher is trained first.
     teacher_null_class: Count | None = None  # The class embedding of a diffusers teacher that means "no label".
-    student_sample_steps: PositiveInt = 1
+    student_sample_steps: SamplerSteps = 1
 
 
 class GenerativeMethod(Method):

@@ -19,7 +19,7 @@ class NetConfig(Section):
     sigma_data: PositiveFloat = 0.5
     model_channels: PositiveInt = 16
     channel_mult: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = (1, 2, 4)
-    num_blocks: PositiveInt = 1  # Per resolution, on the way down and again on the way up.
+    num_blocks: Annotated[PositiveInt, Field(le=1000)] = 1  # Per resolution, on the way down and again on the way up.
     attn_resolutions: tuple[PositiveInt, ...] = ()
     dropout: Fraction = 0.0
     diffusers: DiffusersConfig | None = None  # With that type, in place of the keys from `sigma_data` to the attention.

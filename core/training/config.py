@@ -35,6 +35,7 @@ Int = Annotated[int, Field(lt=2**63), BeforeValidator(_number)]
 Float = Annotated[float, BeforeValidator(_number), Field(allow_inf_nan=False)]
 Count = Annotated[Int, Field(ge=0)]
 PositiveInt = Annotated[Int, Field(gt=0)]
+SamplerSteps = Annotated[Int, Field(gt=0, le=100_000)]  # A stored config could otherwise ask for all the memory.
 PositiveFloat = Annotated[Float, Field(gt=0)]
 NonNegativeFloat = Annotated[Float, Field(ge=0)]
 Fraction = Annotated[Float, Field(ge=0, lt=1)]

@@ -1,3 +1,4 @@
+import shutil
 import signal
 
 import pytest
@@ -6,6 +7,7 @@ import milepost
 from tests.support.compare import assert_same_run
 
 SCRIPT = "tests/support/ranked_loop.py"
+EPOCHS = "tests/support/ranked_epochs.py"
 SAVES = "tests/support/ranked_saves.py"
 
 
@@ -15,12 +17,25 @@ def test_a_loop_with_torchs_own_wrappers_resumes_exactly(launch_ranks, tmp_path,
     launch_ranks(2, SCRIPT, "a", kind, 5).expect(1, -signal.SIGKILL)
     launch_ranks(2, SCRIPT, "a", kind).expect()
     runs = milepost.open(tmp_path / "runs")
-    assert runs["a"].attempts[-1].base.step == 4
+    assert (runs["a"].attempts[-1].base.step, runs["a"].attempts[-1].verdict) == (4, "verified")
     assert_same_run(runs["a"], runs["whole"])
     assert runs["a"].curve("rank").values.tolist() == [0.5] * 8
     assert runs["a"].curve("odd").values.tolist() == [1, 3, 5, 7]
     assert [one.step for one in runs["a"].checkpoints] == [0, 6, 8]
     assert [runs[f"a-{rank}"].curve("rank").values.tolist() for rank in (0, 1)] == [[0], [1]]
+
+
+def test_epochs_on_two_ranks_get_one_verdict_for_all(launch_ranks, tmp_path):
+    launch_ranks(2, EPOCHS, "whole").expect()
+    launch_ranks(2, EPOCHS, "a", "stop=7").expect(143)
+    assert launch_ranks(2, EPOCHS, "a", "stop=13").expect(143).output.count("is verified") == 1
+    shutil.copytree(tmp_path / "runs/a", tmp_path / "runs/b")
+    launch_ranks(2, EPOCHS, "a").expect()
+    output = launch_ranks(2, EPOCHS, "b", "slip=15").expect().output
+    runs = milepost.open(tmp_path / "runs")
+    assert_same_run(runs["a"], runs["whole"])
+    assert [(one.base.step, one.verdict) for one in runs["a"].attempts[1:]] == [(8, "verified"), (14, "verified")]
+    assert output.count("has diverged, and training goes on: step 15 differs in state['seen'] (samples)") == 1
 
 
 def test_a_point_logged_after_its_steps_checkpoint_outlives_a_kill_in_the_next_step(launch_ranks, tmp_path):

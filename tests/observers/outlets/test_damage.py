@@ -61,7 +61,12 @@ def test_no_damaged_file_reaches_the_mirror_and_each_comes_back(cli, mirror, mir
     assert cli("sync", mirror)[0] == 0
     whole, given = reading("runs"), mirrored()
     assert given[0] == whole
-    patterns = ["*/0001/journal.sealed", "*/0002/journal.open", "*/0002/side/*/journal.sealed", "*/0002/*.jsonl"]
+    patterns = [
+        "*/0001/journal.sealed",
+        "*/0002/journal.open",
+        "*/0002/side/*/journal.sealed",
+        "*/0002/artifacts.jsonl",
+    ]
     patterns += ["*/0001/*/*sample-4.txt", "sources/*.zip"]
     for spoil, spoilt in ((flip, patterns), (cut, patterns), (flip, ["run.json", "*/0002/attempt.json"])):
         paths = [next(folder.path.glob(pattern)) for pattern in spoilt]
