@@ -29,19 +29,27 @@ class Noisy(Dataset):
     def __init__(self):
         self.own = np.random.default_rng(1)
         self.read = []
-        self.served = 0
 
     def __len__(self):
         return LENGTH
 
     def __getitem__(self, index):
         self.read.append(index)
-        self.served += torch.utils.data.get_worker_info() is None  # No resume can know a worker's own count.
         return (
             index / LENGTH
-            + self.served / 99
+           
             + 0.1 * (torch.randn(3) + random.random() + np.random.rand() + self.own.random())
         )
+
+
+class Hardening(Noisy):
+    def __init__(self):
+        super().__init__()
+        self.served = 0
+
+    def __getitem__(self, index):
+        self.served += 1
+        return super().__getitem__(index) * self.served / 20
 
 
 class Counting:
@@ -112,6 +120,7 @@ WITHOUT_WORKERS = {
     "weighted": lambda: DataLoader(Noisy(), 4, sampler=WeightedRandomSampler(range(1, 15), LENGTH)),
     "distributed": lambda: DataLoader(Noisy(), 2, sampler=DistributedSampler(range(LENGTH), 2, 1)),
     "counting sampler": lambda: DataLoader(Noisy(), 4, sampler=Counting()),
+    "counting data set": lambda: DataLoader(Hardening(), 4),
     "lazy sampler": lambda: DataLoader(Noisy(), 4, sampler=Buffering()),
     "unbatched": lambda: DataLoader(Noisy(), None, sampler=[3, 1, 4, 2]),
     "torchdata": lambda: StatefulDataLoader(Noisy(), 4, shuffle=True),
@@ -418,7 +427,7 @@ SHAPES = [
 
 
 @pytest.mark.parametrize(("shape", "cuts"), SHAPES, ids=[shape.__name__ for shape, _ in SHAPES])
-@pytest.mark.parametrize("save_every", [1, 3])
+@pytest.mark.parametrize("save_every", [1, pytest.param(3, marks=pytest.mark.soak)])
 def test_code_around_the_steps_takes_effect_once(shape, cuts, save_every):
     assert_resumes(shape, WITHOUT_WORKERS["own generator"], cuts, save_every=save_every)
 

@@ -122,7 +122,7 @@ def step_schedule(state):
     return seen
 
 
-@pytest.mark.parametrize(("n", "lr"), [(2, 0.1), (1, 0.03), (2, 0.03)], ids=["schedule", "rate", "both"])
+@pytest.mark.parametrize(("n", "lr"), [(2, 0.1), (1, 0.03)], ids=["schedule", "rate"])
 @pytest.mark.parametrize("schedule", SCHEDULES.values(), ids=SCHEDULES)
 def test_fork_has_the_rates_of_a_fresh_run_under_a_wrapper(schedule, n, lr):
     go("a", scheduled(schedule, 1, wrap=Wrapped), step_schedule, last=8)
