@@ -18,7 +18,7 @@ from milepost.core.notices import logger
 from milepost.core.ranks.group import place
 from milepost.core.rng import derive_seed, private_rng
 from milepost.core.run.batches.fetching import Fetcher
-from milepost.core.run.batches.loader_state import is_stock
+from milepost.core.run.batches.loader_state import is_hugging_faces, is_stock
 from milepost.core.run.batches.tape import States, Tape
 from milepost.core.run.batches.workers import FetchingWorkers, Workers
 
@@ -75,6 +75,9 @@ class LoaderPass:
         """It may go on after this only if its source is an iterator."""
         if self._workers is not None:
             self._workers.close()
+        stream = self.source if self._loader is None else self._loader.dataset
+        if self._stateful is not None and is_hugging_faces(stream):
+            stream._starting_state_dict = None
         if not isinstance(self.source, Iterator):
             self._batches = None
 
@@ -127,6 +130,8 @@ class LoaderPass:
 
     def _find_stateful(self) -> Any:
         source = self.source
+        if any(type(part).__name__ == "BufferShuffledExamplesIterable" for _, part in within(source)):
+            return None  # Hugging Face's state leaves the shuffle buffer out, and would lose the samples in it.
         if not isinstance(source, DataLoader):
             return source if has_state(source) else None
         if self.is_map_style or source is not self._loader or not has_state(source.dataset):

@@ -52,7 +52,10 @@ def set_attributes(loader: Any, values: Mapping[str, Any]) -> None:
 def _attributes(loader: Any) -> Iterator[tuple[str, _Attribute]]:
     for path, generator in generators_within(loader).items():
         yield path, _of_object(generator)
+    stateful: list[str] = []
     for path, holder in within(loader):
+        if any(f"{path}.".startswith(outer) for outer in stateful):  # Its parts are its own business.
+            continue
         kind = type(holder)
         is_iterable = hasattr(kind, "__iter__")
         gives_data = (is_iterable or hasattr(kind, "__getitem__")) and hasattr(holder, "__dict__")
@@ -61,7 +64,9 @@ def _attributes(loader: Any) -> Iterator[tuple[str, _Attribute]]:
         if isinstance(holder, DataLoader):
             names = [name for name in vars(holder) if name == "iteration"]  # Accelerate counts the epochs there.
         elif has_state(holder):
-            yield path, _of_object(holder)
+            stateful.append(f"{path}.".lstrip("."))
+            if not is_hugging_faces(holder):
+                yield path, _of_object(holder)
             continue
         else:
             may_shuffle = is_iterable and not is_stock(holder)
@@ -73,6 +78,11 @@ def _attributes(loader: Any) -> Iterator[tuple[str, _Attribute]]:
 def is_stock(part: Any) -> bool:
     """Whether it is one of the samplers or data sets whose habits are known."""
     return type(part).__module__.startswith(("torch.", "torchdata.", "accelerate."))
+
+
+def is_hugging_faces(stream: Any) -> bool:
+    """Its state is that of its last pass, and once that is loaded, every later pass of the same epoch begins there."""
+    return "_starting_state_dict" in getattr(stream, "__dict__", ())
 
 
 def _of_object(target: Any) -> _Attribute:

@@ -132,8 +132,8 @@ def _guess(findings: Findings, first: int) -> str:
         return _GUESSES["generator"]
     if not findings.drifts and findings.fingerprinted and first <= max(findings.fingerprinted):
         return _GUESSES["curve"]
+    if any(one.step == first == findings.first and "loss" in one.name.lower() for one in findings.mismatches):
+        return _GUESSES["input"]
     if not findings.drifts:
         return "a variable or a scheduler is not in `state`, or the curve reads the clock and belongs in `volatile`"
-    if any(one.step == first and "loss" in one.name.lower() for one in findings.mismatches):
-        return _GUESSES["input"]
     return _GUESSES["update"] if findings.points else "something that the steps use is not in `state`"

@@ -106,6 +106,22 @@ class Seekable(IterableDataset):
         self.position = saved["position"]
 
 
+class Remembering(Seekable):
+    """As Hugging Face's: its state tells of its last pass, and one that is loaded holds for every pass after that."""
+
+    def __init__(self):
+        super().__init__()
+        self._starting_state_dict = None
+
+    def __iter__(self):
+        first = (self._starting_state_dict or {"position": 0})["position"]
+        for self.position in range(first + 1, LENGTH + 1):  # noqa: B020
+            yield self.data[self.position - 1]
+
+    def load_state_dict(self, saved):
+        self._starting_state_dict = saved
+
+
 def own(seed=3):
     return torch.Generator().manual_seed(seed)
 
@@ -130,6 +146,7 @@ WITHOUT_WORKERS = {
     "accelerate's stream": lambda: accelerated(DataLoader(Stream(), 4)),
     "stream with state": lambda: DataLoader(Seekable(), 4),
     "torchdata's stream": lambda: StatefulDataLoader(Seekable(), 4),
+    "stream that remembers": lambda: DataLoader(Remembering(), 4),
     "list": lambda: list(torch.randn(4, 2, 3)),
 }
 WITH_WORKERS = {
