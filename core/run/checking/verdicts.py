@@ -86,7 +86,9 @@ def judge(findings: Findings, tolerance: Tolerance, causes: Sequence[str]) -> tu
     if _only_rounds(findings, first, tolerance):
         cause = "; ".join(causes) or "kernels that are not deterministic"
         return CLOSE, f"{where}, by no more than rounding. Likely cause: {cause}"
-    return DIVERGED, f"{where}. Likely cause: {'; or '.join([*causes, _guess(findings, first)])}"
+    if not any("`state`" in cause for cause in causes):  # An omission that is known needs no guess beside it.
+        causes = [*causes, _guess(findings, first)]
+    return DIVERGED, f"{where}. Likely cause: {'; or '.join(causes)}"
 
 
 def _only_rounds(findings: Findings, first: int, tolerance: Tolerance) -> bool:
