@@ -13,7 +13,7 @@ import torch
 
 from milepost.analysis.diffs.run_diff import diff_values
 from milepost.core.checkpoint.decode import StoredState
-from milepost.core.checkpoint.encode import KeyPath, key_text, short_name
+from milepost.core.checkpoint.encode import KeyPath, describe, key_text, short_name
 from milepost.core.checkpoint.state import RESERVED
 from milepost.core.errors import DamageError
 from milepost.core.store.checkpoints.checkpoint_file import read_meta
@@ -56,15 +56,21 @@ def _attempts_around(checkpoint: Path) -> list[AttemptRecord]:
     return []
 
 
-def _undrawn(state: StoredState) -> set[KeyPath]:
-    """Where the global generators lie that the run has not drawn from. Older checkpoints do not say."""
+def _undrawn(state: StoredState) -> set[str]:
+    """Where the generators lie that the run has not drawn from, as `describe` has it. Older checkpoints do not say."""
     if RESERVED not in state.keys() or "undrawn" not in state.keys([RESERVED]):  # noqa: SIM118  # It is no dict.
         return set()
-    return {(RESERVED, "rng", name) for name in state.keys([RESERVED, "undrawn"])}
+    places = {describe((RESERVED, "rng", name)) for name in state.keys([RESERVED, "undrawn"])}
+    for owner in state.keys([RESERVED, "extras"]):
+        extras = (RESERVED, "extras", owner)
+        if "undrawn" in state.keys(extras):
+            for path in state.load((*extras, "undrawn")):
+                places.add(describe((*extras, "generators", path)) if path else owner)
+    return places
 
 
 class _Comparison:
-    def __init__(self, patterns: Sequence[str], undrawn: Collection[KeyPath]) -> None:
+    def __init__(self, patterns: Sequence[str], undrawn: Collection[str]) -> None:
         self._patterns = patterns
         self._undrawn = undrawn
         self.tensors: list[dict[str, Any]] = []
@@ -76,7 +82,7 @@ class _Comparison:
         self.same_tensors = 0
 
     def stored(self, path: KeyPath, a: StoredState, b: StoredState) -> None:
-        if path in self._undrawn:  # Without a seed, it starts anywhere.
+        if describe(path) in self._undrawn:  # Without a seed, it starts anywhere.
             self.left_out.append(_name(path))
         elif (first := a.keys(path)) and (second := b.keys(path)):
             for key in self._shared(path, dict.fromkeys(first), dict.fromkeys(second)):

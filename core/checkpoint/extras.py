@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
+from milepost.core.checkpoint.digest import state_digest
 from milepost.core.checkpoint.encode import KeyPath, describe
 from milepost.core.checkpoint.generators import generator_state, generators_within, set_generator_state
 from milepost.core.checkpoint.optimizers import loading_faithfully, optimizers_within
@@ -29,6 +30,7 @@ class Extras:
         self.target = target
         self._everything = everything
         self._constructed = _switches(target)
+        self._undrawn = {path: state_digest(generator_state(one)) for path, one in generators_within(target).items()}
 
     def capture(self, accumulating: Collection[Optimizer] = ()) -> dict[str, Any]:
         """Empty for most objects. It has the gradients of those of its optimizers that are `accumulating`."""
@@ -39,7 +41,10 @@ class Extras:
             extras[kind] = {key: value for key, value in now.items() if before.get(key) != value}
         if extras.pop("group sizes", None):
             extras["parameters"] = self._addresses()
-        extras["generators"] = {path: generator_state(one) for path, one in generators_within(target).items() if path}
+        states = {path: generator_state(one) for path, one in generators_within(target).items()}
+        extras["generators"] = {path: state for path, state in states.items() if path}
+        # `milepost diff` leaves these out. Without a seed they differ, to no effect.
+        extras["undrawn"] = [path for path, state in states.items() if state_digest(state) == self._undrawn.get(path)]
         extras["metrics"] = {name: accumulated(metric) for name, metric in _metrics(target).items()}
         extras["inner optimizers"] = {path: one.state_dict() for path, one in inner_optimizers(target).items()}
         if accumulating:
@@ -66,10 +71,12 @@ class Extras:
             sums = extras.get("metrics", {}).get(name)
             if sums is not None and sums["state"].keys() == metric.metric_state.keys():  # A fork may have another.
                 restore_accumulated(metric, sums)
-        if "generators" in extras:
-            for path, generator in generators_within(target).items():
-                if path in extras["generators"]:
-                    set_generator_state(generator, extras["generators"][path])
+        self._undrawn = {}
+        for path, generator in generators_within(target).items():
+            if path in extras.get("generators", ()):
+                set_generator_state(generator, extras["generators"][path])
+            if path in extras.get("undrawn", ()):
+                self._undrawn[path] = state_digest(generator_state(generator))
         if "gradients" in extras:
             for path, optimizer in optimizers_within(target).items():
                 for parameter, gradient in zip(

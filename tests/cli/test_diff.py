@@ -95,6 +95,17 @@ def test_clocks_pickles_unused_generators_and_bookkeeping_in_checkpoints_are_lef
     assert "_milepost/rng/python" not in diff(first, state(3))["state"]["left_out"]
 
 
+def test_a_scripts_own_generators_are_left_out_unless_it_draws_from_them(diff):
+    for name, last in (("c", 2), ("d", 1), ("d", 2)):
+        layer = torch.nn.Identity()
+        layer.idle = np.random.default_rng()
+        state = {"idle": np.random.default_rng(), "used": np.random.default_rng(), "layer": layer}
+        with milepost.start(name, state=state) as run:
+            for _ in run.steps(last):
+                state["used"].random()
+    assert {one["key"].partition("/")[0] for one in diff("c@2", "d@2")["state"]["plain"]} == {"used"}
+
+
 @pytest.fixture
 def edited_script(launch, tmp_path):
     """Runs `a` and `b` of a script that was edited between them."""

@@ -35,11 +35,7 @@ class Noisy(Dataset):
 
     def __getitem__(self, index):
         self.read.append(index)
-        return (
-            index / LENGTH
-           
-            + 0.1 * (torch.randn(3) + random.random() + np.random.rand() + self.own.random())
-        )
+        return index / LENGTH + 0.1 * (torch.randn(3) + random.random() + np.random.rand() + self.own.random())
 
 
 class Hardening(Noisy):
@@ -115,7 +111,7 @@ class Remembering(Seekable):
 
     def __iter__(self):
         first = (self._starting_state_dict or {"position": 0})["position"]
-        for self.position in range(first + 1, LENGTH + 1):  # noqa: B020
+        for self.position in range(first + 1, LENGTH + 1):
             yield self.data[self.position - 1]
 
     def load_state_dict(self, saved):
