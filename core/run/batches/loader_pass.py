@@ -75,7 +75,7 @@ class LoaderPass:
         """It may go on after this only if its source is an iterator."""
         if self._workers is not None:
             self._workers.close()
-        stream = self.source if self._loader is None else self._loader.dataset
+        stream: Any = self.source if self._loader is None else self._loader.dataset
         if self._stateful is not None and is_hugging_faces(stream):
             stream._starting_state_dict = None
         if not isinstance(self.source, Iterator):
