@@ -7,6 +7,7 @@ from milepost.core.checkpoint.encode import describe
 from milepost.core.checkpoint.generators import generator_state, is_generator, set_generator_state
 from milepost.core.checkpoint.state import objects_in
 from milepost.core.rng import capture_rng, restore_rng
+from milepost.core.run.batches.first_passes import FirstPasses
 from milepost.core.run.batches.passes import Passes
 from milepost.core.run.saving.run_state import Restored, RunState
 
@@ -25,6 +26,13 @@ class Address(NamedTuple):
     inner: int = OUTSIDE  # How many loops came before in this epoch. `OUTSIDE` is before the epoch's first line.
 
 
+class _Randomness(NamedTuple):
+    """What decides the next numbers that a script draws."""
+
+    rng: dict[str, Any]  # The global generators.
+    begun: list[str]  # The loaders that are past their first pass.
+
+
 class Bookmark:
     """A resumed script runs from its first line. The loops before the checkpoint's place are empty, and on arriving
     there the state and the random generators become the checkpoint's.
@@ -37,11 +45,15 @@ class Bookmark:
         self.in_set_up = True
         self.saved_address = Address(*place.get("address", ()))
         self.passes = Passes(place.get("passes"), state.objects, is_fork=restored is not None and restored.is_fork)
+        self._first_passes = FirstPasses(state.objects)
         self._settle = state.settle
         self._outer_loops = 0
-        self._rng = None if restored is None else restored.rng  # Until it is restored. Set-up saves none.
-        self._undrawn = None if self._rng is None or restored is None else restored.undrawn
-        self._rng_after_loop: dict[str, Any] | None = None
+        self._rng: _Randomness | None = None  # Until it is restored. Set-up saves none.
+        self._undrawn: dict[str, int] | None = None
+        if restored is not None and restored.rng is not None:
+            self._rng = _Randomness(restored.rng, place.get("begun", []))
+            self._undrawn = restored.undrawn
+        self._rng_after_loop: _Randomness | None = None
         # How things stood before the code that leads into the current loop, which may shuffle its data.
         self._lead_in: dict[str, Any] | None = place.get("lead-in")
         self._next_lead_in: dict[str, Any] | None = None
@@ -116,7 +128,7 @@ class Bookmark:
             self._saves = self._awaited_save = 0  # Any saves came after a `break` from this loop, or in set-up.
         if self._rng is not None:
             self._settle()
-            restore_rng(self._rng)  # Only now, so that set-up code draws the same numbers in every attempt.
+            self._restore_rng(self._rng)  # Only now, so that set-up code draws the same numbers in every attempt.
             self._rng = self._rng_after_loop = None
         self.in_set_up = False
 
@@ -142,7 +154,7 @@ class Bookmark:
     def end_loop(self) -> None:
         # A resume runs the code after a loop again, so what that code draws must not count twice.
         if self._rng_after_loop is None:
-            self._rng_after_loop = capture_rng()
+            self._rng_after_loop = self._capture_rng()
 
     def end_epoch(self) -> None:
         if self.awaits_save:
@@ -154,9 +166,9 @@ class Bookmark:
         own = {describe(path): one for path, one in objects_in(self._objects) if is_generator(one)}
         if not self.is_before_place:
             states = {name: generator_state(one) for name, one in own.items()}
-            self._next_lead_in = {"step": step, "rng": capture_rng(), "generators": states}
+            self._next_lead_in = {"step": step, **self._capture_rng()._asdict(), "generators": states}
         elif self._lead_in is not None:  # Of all the times that this is done, the last one counts.
-            restore_rng(self._lead_in["rng"])
+            self._restore_rng(_Randomness(self._lead_in["rng"], self._lead_in["begun"]))
             for name in own.keys() & self._lead_in["generators"].keys():
                 set_generator_state(own[name], self._lead_in["generators"][name])
 
@@ -170,9 +182,10 @@ class Bookmark:
         return self._saves <= self._awaited_save
 
     def to_store(self) -> dict[str, Any]:
-        rng = self._rng or self._rng_after_loop
-        if rng is None and not self.in_set_up:
-            rng = capture_rng()
+        randomness = self._rng or self._rng_after_loop
+        if randomness is None and not self.in_set_up:
+            randomness = self._capture_rng()
+        rng, begun = randomness or (None, [])
         if rng is not None:  # `milepost diff` leaves out the generators that no step has drawn from.
             digests = {name: state_digest(state) for name, state in rng.items()}
             before = digests if self._undrawn is None else self._undrawn
@@ -183,8 +196,16 @@ class Bookmark:
             "lead-in": self._lead_in,
             "left of": self._left_of,
             "passes": self.passes.state_dict(),
+            "begun": begun,
         }
         return {"rng": rng, "undrawn": self._undrawn or {}, "place": place}
+
+    def _capture_rng(self) -> _Randomness:
+        return _Randomness(capture_rng(), self._first_passes.begun())
+
+    def _restore_rng(self, randomness: _Randomness) -> None:
+        self._first_passes.begin(randomness.begun)
+        restore_rng(randomness.rng)
 
     def _move(self, address: Address) -> None:
         if address != self.address:

@@ -9,8 +9,16 @@ import numpy as np
 import pytest
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
+from accelerate.state import AcceleratorState
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, WeightedRandomSampler
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    WeightedRandomSampler,
+    random_split,
+)
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import milepost
@@ -116,6 +124,12 @@ class Remembering(Seekable):
 
     def load_state_dict(self, saved):
         self._starting_state_dict = saved
+
+
+@pytest.fixture(autouse=True)
+def forget_accelerate():
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def own(seed=3):
@@ -281,6 +295,49 @@ def test_a_workers_set_up_finds_the_scripts_data_set():
     with milepost.start("a") as run:
         loader = DataLoader([5], None, sampler=[0, 1], num_workers=1, worker_init_fn=mark)
         assert list(run.batches(loader)) == [5, 7]
+
+
+def splits(**options):
+    """One for validation, and one like it that only some epochs use."""
+    halves = random_split(torch.randn(12, 3), [6, 6])
+    return [DataLoader(half, 4, shuffle=True, **options) for half in halves]
+
+
+PERSISTENT = {"num_workers": 1, "persistent_workers": True}
+VALIDATION = {
+    "persistent": lambda script: splits(**PERSISTENT),
+    "with the training loader's generator": lambda script: splits(generator=script.loader.generator, **PERSISTENT),
+    "accelerate's torchdata": lambda script: [accelerated(one, use_stateful_dataloader=True) for one in splits()],
+}
+
+
+@pytest.mark.parametrize("make_loaders", VALIDATION.values(), ids=VALIDATION)
+def test_a_validation_loader_has_its_first_pass_only_once(make_loaders):
+    def validating(script, run):
+        validation, test = make_loaders(script)
+        for epoch in run.epochs(3):
+            for x in run.batches(script.loader):
+                script.step(run, x)
+                if run.batch == 1:
+                    run.log({"first": next(iter(validation)).sum()})
+            if epoch == 1:
+                run.log({"test": torch.cat(list(test))[0, 0]})
+
+    whole = assert_resumes(validating, WITHOUT_WORKERS["own generator"], (4, 7, 11))
+    plain = Script(WITHOUT_WORKERS["own generator"])
+    validating(plain, PlainRun())
+    assert leaves(whole.model.state_dict()) == leaves(plain.model.state_dict())
+
+
+def test_validation_within_steps_has_its_first_pass_only_once():
+    def validating(script, run):
+        validation, _ = splits(**PERSISTENT)
+        for step in run.steps(9):
+            script.step(run, torch.randn(2, 3))
+            if step % 3 == 0:
+                run.log({"first": torch.cat(list(validation))[0, 0]})
+
+    assert_resumes(validating, cuts=(2, 5))
 
 
 def breaking(script, run):

@@ -1,0 +1,88 @@
+"""Loaders whose first pass draws other random numbers than their later ones, such as one for validation.
+
+Persistent workers get their seed in the first pass alone, and Accelerate has a loader of torchdata's draw for that pass
+in advance. A relaunch would have a first pass again, and shift every number that training draws after it. So which of
+these loaders have begun is part of the random state.
+"""
+
+import gc
+import multiprocessing
+import sys
+import weakref
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from typing import Any
+
+from torch.utils.data import DataLoader, Subset
+
+from milepost.core.checkpoint.generators import generator_state, generators_within, set_generator_state
+from milepost.core.checkpoint.reach import within
+from milepost.core.checkpoint.state import objects_in
+from milepost.core.rng import private_rng
+
+
+class FirstPasses:
+    """A script never shows us such a loader, so it is found among the process's objects, and known by its looks."""
+
+    def __init__(self, objects: Mapping[Any, Any]) -> None:
+        self._objects = objects
+        self._loaders: list[weakref.ref[DataLoader[Any]]] = []
+        self._signs: set[object] = set()
+
+    def begun(self) -> list[str]:
+        signs = _signs_of_loaders()
+        if not signs <= self._signs:  # A search visits every object, which takes some hundredths of a second.
+            self._loaders = [weakref.ref(one) for one in _all_loaders()]
+        self._signs = signs
+        loaders = [reference() for reference in self._loaders]
+        return sorted({_looks(one) for one in loaders if one is not None and not _awaits_first_pass(one)})
+
+    def begin(self, begun: Collection[str]) -> None:
+        """Take these loaders past their first pass. The next one starts from the first batch all the same."""
+        if not begun:
+            return
+        # Those in the state have been given their own position, which a new pass would lose.
+        restored = {id(part) for _, target in objects_in(self._objects) for _, part in within(target)}
+        for loader in _all_loaders():
+            if id(loader) in restored or not _awaits_first_pass(loader) or _looks(loader) not in begun:
+                continue
+            states = [(one, generator_state(one)) for one in generators_within(loader).values()]
+            with private_rng():
+                iter(loader)
+            for generator, state in states:
+                set_generator_state(generator, state)
+
+
+def _signs_of_loaders() -> set[object]:
+    signs: set[object] = {child.pid for child in multiprocessing.active_children()}
+    accelerate = sys.modules.get("accelerate.state")
+    if accelerate is not None and accelerate.is_initialized():
+        signs.add("accelerate")
+    return signs
+
+
+def _all_loaders() -> list[DataLoader[Any]]:
+    kinds: list[type] = [DataLoader]
+    for kind in kinds:
+        kinds.extend(kind.__subclasses__())
+    found = []
+    for one in gc.get_referrers(*kinds):  # An object refers to its class.
+        # Accelerate's wrapper has no iterator, and the loader inside it is found too.
+        has_iterator = type(one) in kinds and "_iterator" in vars(one)
+        if has_iterator and (one.persistent_workers or "_initial_iter_for_state_dict" in vars(one)):
+            found.append(one)
+    return found
+
+
+def _awaits_first_pass(loader: DataLoader[Any]) -> bool:
+    return loader._iterator is None or getattr(loader, "_initial_iter_for_state_dict", False)
+
+
+def _looks(loader: DataLoader[Any]) -> str:
+    data = loader.dataset
+    words: list[object] = [type(data).__name__, type(loader.sampler).__name__, loader.batch_size]
+    with suppress(TypeError, NotImplementedError):
+        words.append(len(loader))
+    if isinstance(data, Subset):  # The splits for validation and testing often have one size.
+        words.extend(data.indices[:1])
+    return " ".join(map(str, words))
