@@ -28,7 +28,7 @@ from milepost.core.run.recording.seam import Seam
 from milepost.core.run.recording.values import scalar
 from milepost.core.run.saving.checkpoints import Checkpoints
 from milepost.core.run.saving.run_state import Restored
-from milepost.core.run.signals import Stopped, StopSignals
+from milepost.core.run.signals import Stopped, StopSignals, raise_stop_behind
 from milepost.core.run.step_loop import StepLoop
 from milepost.core.run.updates import Updates
 from milepost.core.store import lineage
@@ -220,8 +220,9 @@ class Attempt:
         if not self.is_open:  # Also in a forked child, whose exit must leave its parent's run alone.
             return
         try:
-            self.loop.stop_looking_ahead()
-        except Stopped as stop:  # Whatever has ended a step that ran ahead, the run was stopped and saved before it.
+            self.loop.stop_looking_ahead()  # Whatever has ended a step that ran ahead, the run was saved before it.
+            raise_stop_behind(error)
+        except Stopped as stop:
             if not isinstance(error, Stopped):
                 self._close(stop)
                 raise

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from milepost.core.notices import logger
+
 
 def _signals(*names: str) -> list[signal.Signals]:
     return [one for one in signal.Signals if one.name in names]  # Windows lacks some.
@@ -31,6 +33,22 @@ class Stopped(SystemExit):
         super().__init__(128 + number)
         self.signal_name = signal.Signals(number).name
         self.at_once = at_once
+
+
+class _StoppedAnywhere(Stopped):
+    """Raised by the handler, in the middle of whatever code was running."""
+
+
+def raise_stop_behind(error: BaseException | None) -> None:
+    """Few libraries clean up well after an exception at any line. The error that they then raise hides the stop."""
+    if not isinstance(error, Exception):
+        return
+    earlier = error.__context__
+    while earlier is not None:
+        if isinstance(earlier, _StoppedAnywhere):
+            logger.warning(f"{earlier.signal_name} has cut short some code, which then raised {error!r}")
+            raise earlier from None
+        earlier = earlier.__context__
 
 
 class StopSignals:
@@ -153,7 +171,7 @@ def _handle(number: int, frame: FrameType | None) -> None:
         return
     if _open[0].is_past_deadline:
         _open[0].is_past_deadline = False
-        raise Stopped(number)
+        raise _StoppedAnywhere(number)
     is_news = any(run.received is None for run in _open)
     is_second_interrupt = number == signal.SIGINT and all(run.interrupted for run in _open)
     _owed[number] = frame
@@ -162,7 +180,7 @@ def _handle(number: int, frame: FrameType | None) -> None:
         run.received_at = run.received_at or time.monotonic()
         run.interrupted |= number == signal.SIGINT
     if is_second_interrupt or (is_news and not _deferring):
-        raise Stopped(number, at_once=is_second_interrupt)
+        raise _StoppedAnywhere(number, at_once=is_second_interrupt)
 
 
 def _forget_in_child() -> None:

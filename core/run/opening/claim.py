@@ -24,7 +24,7 @@ from milepost.core.run.recording.recorder import DiscardingRecorder
 from milepost.core.run.saving.checkpoints import UnsavedCheckpoints
 from milepost.core.run.saving.run_state import Adapter, RunState
 from milepost.core.run.saving.saved_checkpoints import SaveListener
-from milepost.core.run.signals import StopSignals
+from milepost.core.run.signals import StopSignals, raise_stop_behind
 from milepost.core.store.files import StrPath
 from milepost.core.store.trials import current_trial
 
@@ -53,10 +53,14 @@ def claim(launch: Launch, mirrors: Mirrors) -> "Claim":
         signals = StopSignals(has_state=launch.has_state)
         resources.callback(signals.close)
         purpose: Purpose | None = None
-        if launch.replay is not None:
-            purpose = ReplayedRun(launch.replay, ranks)
-        elif is_recorded:
-            purpose = RecordedRun(launch, name, ranks, resources, trial)
+        try:
+            if launch.replay is not None:
+                purpose = ReplayedRun(launch.replay, ranks)
+            elif is_recorded:
+                purpose = RecordedRun(launch, name, ranks, resources, trial)
+        except Exception as error:
+            raise_stop_behind(error)
+            raise
         output = OutputCapture(keep=is_recorded and ranks.first)
         resources.callback(output.stop)
         holdings = Holdings(name, launch, mirrors, ranks, key, signals, command, output, resources.pop_all())
@@ -152,3 +156,4 @@ class Claim:
             self.attempt.close(error)
         elif not self.is_inherited:
             self._holdings.resources.close()
+            raise_stop_behind(error)

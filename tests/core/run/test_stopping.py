@@ -25,6 +25,39 @@ def test_second_sigint_stops_at_once(loop, stored, saved, unbroken):
     assert_same_run(train(), unbroken)
 
 
+class Fragile:
+    """As `zipfile` is: its clean-up fails if a signal has cut it short at the wrong line."""
+
+    def __init__(self, stop_when_loading=False):
+        self.stop_when_loading = stop_when_loading
+
+    def work(self):
+        try:
+            signal.raise_signal(signal.SIGTERM)
+        finally:
+            raise ValueError("a handle is still open")
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, saved):
+        if self.stop_when_loading:
+            self.work()
+
+
+def test_a_stop_outside_the_steps_prevails_over_the_clean_up_that_it_breaks(stored, capsys):
+    with pytest.raises(SystemExit, match="143"), milepost.start("a", state={"fragile": Fragile()}) as run:
+        list(run.steps(2))
+        Fragile().work()
+    assert stored().status == "INTERRUPTED"
+    assert "a handle is still open" in capsys.readouterr().err
+
+    with pytest.raises(SystemExit, match="143"):
+        milepost.start("a", state={"fragile": Fragile(stop_when_loading=True)})
+    with milepost.start("a", state={"fragile": Fragile()}) as run:
+        assert list(run.steps(3)) == [3]
+
+
 def test_unnamed_run_resumes_only_when_slurm_requeues_it(monkeypatch, unbroken):
     monkeypatch.setenv("SLURM_JOB_ID", "77")
     first, second = train(None, last=2), train(None, last=6)
