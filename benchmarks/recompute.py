@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from milepost.core.networks.building import build_denoiser
 from milepost.core.networks.config import NetConfig
+from milepost.core.networks.denoiser import build_denoiser
 from milepost.core.training.strategies.recompute import apply_recompute
 
 Loss = Callable[[nn.Module], Tensor]

@@ -1,7 +1,7 @@
-"""The global random generators of Python, NumPy, torch and CUDA, as one piece of state."""
+"""The global random generators of Python, NumPy, torch, CUDA and MPS, as one piece of state."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,32 +14,47 @@ def derive_seed(*parts: int) -> int:
     return int(np.random.SeedSequence([len(parts), *parts]).generate_state(1)[0])
 
 
-def seed_all(seed: int, *, cuda: bool = True) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    if cuda and torch.cuda.is_available():
+def seed_all(seed: int) -> None:
+    _seed_host(seed)
+    seed_gpus(seed)
+
+
+def seed_gpus(seed: int) -> None:
+    if torch.cuda.is_available():
         torch.cuda.manual_seed_all(seed)
+    if torch.backends.mps.is_available():
+        torch.mps.manual_seed(seed)
 
 
-def capture_rng() -> dict[str, Any]:
-    """The state of every generator, in a form that a checkpoint stores compactly."""
+def capture_rng(cuda_order: Sequence[int] = ()) -> dict[str, Any]:
+    """The state of every generator, in a form that a checkpoint stores compactly.
+
+    Those of CUDA's devices come in `cuda_order`, which is by index unless it is given.
+    """
     version, words, gauss = random.getstate()
     return {
         "python": (version, np.array(words, dtype=np.uint32), gauss),
         "numpy": np.random.get_state(legacy=False),
         "torch": torch.get_rng_state(),
-        "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
+        **capture_gpu_rng(cuda_order),
     }
 
 
-def restore_rng(state: dict[str, Any]) -> None:
+def capture_gpu_rng(cuda_order: Sequence[int] = ()) -> dict[str, Any]:
+    states: dict[str, Any] = {"cuda": []}
+    if torch.cuda.is_initialized():
+        states["cuda"] = [torch.cuda.get_rng_state(index) for index in cuda_order or range(torch.cuda.device_count())]
+    if torch.backends.mps.is_available():
+        states["mps"] = torch.mps.get_rng_state()
+    return states
+
+
+def restore_rng(state: dict[str, Any], cuda_order: Sequence[int] = ()) -> None:
     version, words, gauss = state["python"]
     random.setstate((version, tuple(words.tolist()), gauss))
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
-    for device, words in enumerate(state["cuda"][: torch.cuda.device_count()]):
-        torch.cuda.set_rng_state(words, device)
+    _restore_gpu_rng(state, cuda_order)
 
 
 def branched_rng(state: dict[str, Any], branch: int) -> dict[str, Any]:
@@ -49,19 +64,37 @@ def branched_rng(state: dict[str, Any], branch: int) -> dict[str, Any]:
 
 
 @contextmanager
-def private_rng(seed: int | None = None, *, cuda: bool = True) -> Iterator[None]:
+def private_rng(seed: int | None = None, *, gpus: bool = True) -> Iterator[None]:
     """Let a block draw random numbers, from `seed` if given, without moving the generators that training uses."""
-    python, numpy, cpu = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+    python = random.getstate()
+    numpy = np.random.get_state(legacy=False)
     if numpy["bit_generator"] == "MT19937":  # NumPy takes a list back over ten times as fast as its own array.
         numpy["state"]["key"] = numpy["state"]["key"].tolist()
-    devices = torch.cuda.get_rng_state_all() if cuda and torch.cuda.is_initialized() else []
+    cpu = torch.get_rng_state()
+    of_gpus = capture_gpu_rng() if gpus else {"cuda": []}
     try:
         if seed is not None:
-            seed_all(seed, cuda=bool(devices))
+            _seed_host(seed)
+            if any(map(len, of_gpus.values())):  # A CUDA that is not set up yet would keep this seed for training.
+                seed_gpus(seed)
         yield
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
         torch.set_rng_state(cpu)
-        if devices:
-            torch.cuda.set_rng_state_all(devices)
+        _restore_gpu_rng(of_gpus)
+
+
+def _seed_host(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
+def _restore_gpu_rng(state: dict[str, Any], cuda_order: Sequence[int] = ()) -> None:
+    if state["cuda"] and torch.cuda.is_available():
+        torch.cuda.init()  # Or the states would wait for CUDA's first use, and a seed that waits too would come last.
+        for index, words in zip(cuda_order or range(torch.cuda.device_count()), state["cuda"], strict=False):
+            torch.cuda.set_rng_state(words, index)
+    if "mps" in state and torch.backends.mps.is_available():
+        torch.mps.set_rng_state(state["mps"])

@@ -1,6 +1,7 @@
 """Where the time of a step goes."""
 
 import time
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ class TrainProfilerCallback(PeriodicCallback):
     """Logs mean seconds per step: `profiler/step`, and its parts under `profiler/<phase>`. `latest` holds them too.
 
     The phases are data, forward, backward, optimizer, checkpoint_stall, and other for the time between steps.
-    Validation is left out. On a GPU the times are the device's, and are read only when they are reported.
+    Validation is left out. On a GPU the times are the device's, of the steps that it has finished by the report.
     """
 
     _keeps_generators = True
@@ -71,12 +72,11 @@ class TrainProfilerCallback(PeriodicCallback):
         self, model: Any, data_batch: Any = None, output_batch: Any = None, loss_dict: Any = None, iteration: int = 0
     ) -> None:
         self._mark("optimizer")
-        self._steps += 1
         self._between_steps = True
         due = self._due(iteration)
         if due or len(self._marks) > _MOST_MARKS:
             self._add_up()
-        if due:
+        if due and self._steps:
             means = {phase: seconds / self._steps for phase, seconds in self._seconds.items()}
             self.latest = {f"profiler/{name}": mean for name, mean in {"step": sum(means.values()), **means}.items()}
             self.log_dict(self.latest)
@@ -109,10 +109,15 @@ class TrainProfilerCallback(PeriodicCallback):
             self._marks.append((event, phase, less))
 
     def _add_up(self) -> None:
-        if self._gpu is not None:
-            self._marks[-1][0].synchronize()
-        for (start, _, _), (end, phase, less) in zip(self._marks, self._marks[1:], strict=False):
+        """Count the steps that are over, also on the GPU. It lags behind, and a step must not wait for it."""
+        ends = [number for number, (_, phase, _) in enumerate(self._marks) if phase == "optimizer" and number]
+        while ends and self._gpu is not None and not self._marks[ends[-1]][0].query():
+            ends.pop()
+        if not ends:
+            return
+        self._steps += len(ends)
+        for (start, _, _), (end, phase, less) in pairwise(self._marks[: ends[-1] + 1]):
             if phase is not None:
                 seconds = end - start if self._gpu is None else start.elapsed_time(end) / 1000
                 self._seconds[phase] += max(seconds - less, 0.0)
-        del self._marks[:-1]
+        del self._marks[: ends[-1]]

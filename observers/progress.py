@@ -3,8 +3,9 @@
 import sys
 import time
 import warnings
+from collections import deque
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich.console import Console
 from rich.live import Live
@@ -13,9 +14,18 @@ from rich.text import Text
 from milepost.core.training.config import PositiveInt
 from milepost.core.training.hooks.periodic import PeriodicCallback
 from milepost.core.training.hooks.settings import checked
+from milepost.core.transfer import Transfer
 
 BUILT_IN_FIELDS = ("step", "rate", "eta")
 _REDRAW_SECONDS = 0.1
+
+
+class _Line(NamedTuple):
+    """It is shown once its values have come from the device, which a step must not wait for."""
+
+    pace: str
+    names: list[str]
+    values: Transfer
 
 
 class ProgressCallback(PeriodicCallback):
@@ -34,6 +44,7 @@ class ProgressCallback(PeriodicCallback):
         super().__init__(every_n)
         self._live: Live | None = None
         self._metrics: dict[str, float] = {}
+        self._lines: deque[_Line] = deque()
         self._collisions: set[str] = set()
         self._first_step = 0
         self._step = 0
@@ -54,7 +65,8 @@ class ProgressCallback(PeriodicCallback):
             self._live = Live(console=console, auto_refresh=False, redirect_stdout=_is_terminal(sys.stdout))
             with suppress(OSError):
                 self._live.start()
-            self._show()
+            self._drawn = self._stepped
+            self._show(self._pace())
 
     def on_training_step_end(
         self, model: Any, data_batch: Any = None, output_batch: Any = None, loss_dict: Any = None, iteration: int = 0
@@ -66,17 +78,21 @@ class ProgressCallback(PeriodicCallback):
             self._began = self._stepped
         due = self._due(iteration) and not self._validates_at(iteration)  # Validation prints a line of its own.
         if due or (self._live is not None and self._stepped - self._drawn >= _REDRAW_SECONDS):
-            self._read_metrics(wait=due)
-            self._show()
+            self._drawn = self._stepped
+            self._lines.append(self._line())
+        self._show_lines(wait=False)
 
     def on_validation_end(self, model: Any, iteration: int = 0, idx: int = 0) -> None:
         self._step = iteration
+        self._show_lines(wait=True)
         shown = dict(self._metrics)
-        self._read_metrics(wait=True)
+        line = self._line()
+        self._take(line)
         if idx == 0 or self._metrics != shown:
-            self._show()
+            self._show(line.pace)
 
     def on_train_end(self, model: Any, iteration: int = 0) -> None:
+        self._show_lines(wait=True)
         self._close()
 
     def on_app_end(self, model: Any, iteration: int = 0) -> None:
@@ -88,21 +104,29 @@ class ProgressCallback(PeriodicCallback):
             return False
         return iteration % settings.validation_iter == 0 or iteration == settings.max_iter
 
-    def _read_metrics(self, wait: bool) -> None:
-        """Take the latest values; those on an accelerator only if we may `wait` for it."""
-        for name, value in ({} if self.trainer is None else self.trainer.progress_metrics).items():
-            if name in BUILT_IN_FIELDS:
-                if name not in self._collisions:
-                    self._collisions.add(name)
-                    warnings.warn(
-                        f"the progress bar has a field {name!r} of its own, so the metric {name!r} is not shown "
-                        "there. Log it under another name.",
-                        stacklevel=2,
-                    )
-            elif wait or getattr(value, "is_cpu", True):
-                self._metrics[name] = float(value)
+    def _line(self) -> _Line:
+        values = {} if self.trainer is None else dict(self.trainer.progress_metrics)
+        for name in [name for name in BUILT_IN_FIELDS if name in values]:
+            del values[name]
+            if name not in self._collisions:
+                self._collisions.add(name)
+                warnings.warn(
+                    f"the progress bar has a field {name!r} of its own, so the metric {name!r} is not shown "
+                    "there. Log it under another name.",
+                    stacklevel=2,
+                )
+        return _Line(self._pace(), list(values), Transfer(list(values.values())))
 
-    def _describe(self) -> str:
+    def _take(self, line: _Line) -> None:
+        self._metrics.update(zip(line.names, line.values.wait(), strict=True))
+
+    def _show_lines(self, *, wait: bool) -> None:
+        while self._lines and (wait or self._lines[0].values.has_arrived):
+            line = self._lines.popleft()
+            self._take(line)
+            self._show(line.pace)
+
+    def _pace(self) -> str:
         total = self._settings.max_iter
         position = f"step {self._step}"
         if total is not None:
@@ -117,19 +141,18 @@ class ProgressCallback(PeriodicCallback):
                 fields.append(f"{1 / rate:.1f} s/step")
             if total is not None:
                 fields.append(f"ETA {_duration(max(total - self._step, 0) / rate)}")
-        fields += [f"{name}={value:.4g}" for name, value in self._metrics.items()]
-        return "".join(char if char.isprintable() else " " for char in "  ".join(fields))
+        return "  ".join(fields)
 
-    def _show(self) -> None:
+    def _show(self, pace: str) -> None:
+        fields = [pace, *(f"{name}={value:.4g}" for name, value in self._metrics.items())]
+        words = "".join(char if char.isprintable() else " " for char in "  ".join(fields))
         with suppress(OSError, UnicodeError):  # A closed pipe or a lost terminal must not end training.
             if self._live is None:
-                print(self._describe(), flush=True)
+                print(words, flush=True)
             else:
-                self._drawn = self._clock()
-                self._live.update(self._bar(self._live.console), refresh=True)
+                self._live.update(self._bar(words, self._live.console), refresh=True)
 
-    def _bar(self, console: Console) -> Text:
-        words = self._describe()
+    def _bar(self, words: str, console: Console) -> Text:
         columns = console.width
         total = self._settings.max_iter
         line = Text(no_wrap=True, end="")
@@ -142,9 +165,10 @@ class ProgressCallback(PeriodicCallback):
         return line
 
     def _close(self) -> None:
+        self._lines.clear()
         if self._live is None:
             return
-        self._show()
+        self._show(self._pace())
         live = self._live
         self._live = None
         with suppress(OSError):

@@ -3,14 +3,16 @@
 import operator
 import re
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from milepost.core.checkpoint.decode import checkpoint_keys, load_checkpoint
-from milepost.core.checkpoint.encode import check_storable
+from milepost.core.checkpoint.decode import StoredState
+from milepost.core.checkpoint.encode import KeyPath, check_storable
 from milepost.core.checkpoint.export import GROUPS, write_pth
+from milepost.core.checkpoint.placement import Placement
 from milepost.core.checkpoint.snapshot import Snapshotter
 from milepost.core.checkpoint.state import capture, restore
 from milepost.core.checkpoint.weights import TORCH_SUFFIXES, read_pth
@@ -76,13 +78,18 @@ class Checkpointer:
         source = Path(path).expanduser() if path is not None else self._newest()
         if source is None:
             return 0
+        devices: dict[KeyPath, str] = {}
         if source.suffix.lower() in TORCH_SUFFIXES:
             content = read_pth(source)
             saved = {name: content[name] for name in objects if name in content}
             iteration = content.get("iteration", 0)
         else:
-            saved = {name: load_checkpoint(source, only=(name,)) for name in checkpoint_keys(source) if name in objects}
+            with ExitStack() as closing:
+                stored = StoredState(source, closing)
+                saved = {name: stored.load((name,)) for name in stored.keys() if name in objects}  # noqa: SIM118
+                devices = stored.devices()
             iteration = read_meta(source).get("step", 0)
+        Placement(objects, capture(objects)).place(saved, devices, None)
         restore(objects, saved, f"checkpoint {source}")
         return int(iteration)
 

@@ -3,7 +3,7 @@
 import math
 import struct
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any
@@ -98,6 +98,15 @@ class StoredState:
                     raise
                 raise self._file.damage(f"torch cannot build its state: {error!s:.200}") from error
 
+    def devices(self) -> dict[KeyPath, str]:
+        """Where each tensor lay that was not on the CPU."""
+        with trusting_manifest(self._path):
+            arrays = self._file.arrays
+            if not any("device" in record for record in arrays):
+                return {}
+            tensors = _Decoder(self._file).tensors(self._find(()), (), only_dense=False)
+            return {path: str(arrays[number]["device"]) for path, number in tensors if "device" in arrays[number]}
+
     def _children_of(self, path: KeyPath) -> dict[Any, Any]:
         if path not in self._children:
             self._children[path] = _Decoder(self._file).children(self._find(path))
@@ -153,13 +162,17 @@ class _Decoder:
         is_mapping = isinstance(node, list) and node[0] in MAPPING_TAGS
         return {self.value(key): item for _, key, item in node[1]} if is_mapping else {}
 
-    def tensors(self, node: Any, path: KeyPath) -> Iterator[tuple[KeyPath, int]]:
-        """The dense tensors under `node`, each with the number of its array."""
-        if isinstance(node, list) and node[0] in ("Tensor", "Parameter") and isinstance(node[2], dict):
-            yield path, node[2]["array"]
-        is_sequence = isinstance(node, list) and node[0] in ("list", "tuple")
-        for key, item in enumerate(node[1:]) if is_sequence else self.children(node).items():
-            yield from self.tensors(item, (*path, key))
+    def tensors(self, node: Any, path: KeyPath, *, only_dense: bool = True) -> Iterator[tuple[KeyPath, int]]:
+        """The tensors under `node`, each with the number of its array, or of the first of its arrays."""
+        if not isinstance(node, list):
+            return
+        if node[0] in ("Tensor", "Parameter") and (isinstance(node[2], dict) or not only_dense):
+            yield path, next(_references(node))
+        items: Iterable[tuple[Any, Any]] = self.children(node).items()
+        if node[0] in ("list", "tuple", "deque"):
+            items = enumerate(node[2:] if node[0] == "deque" else node[1:])
+        for key, item in items:
+            yield from self.tensors(item, (*path, key), only_dense=only_dense)
 
     def read(self, numbers: list[int], cuts: Mapping[int, torch.Tensor], deferred: Collection[int]) -> None:
         """`cuts` has the DTensor to follow for each array that is to be cut."""

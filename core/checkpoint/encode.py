@@ -247,6 +247,8 @@ class _Encoder:
             shape = tuple(value.shape)
             kept = strides if dense_strides(shape, strides) and min(strides, default=0) >= 0 else None
             record = {"name": describe(path), "dtype": dtype, "shape": shape, "strides": kept}
+            if isinstance(value, torch.Tensor) and not value.is_cpu:
+                record["device"] = str(value.device)
             self.leaves.append(Leaf(value, record, []))
         self.leaves[number].paths.append(path)
         return {"array": number}

@@ -13,6 +13,7 @@ from milepost.core.checkpoint.copying import copy_flat, lies_flat
 from milepost.core.checkpoint.decode import as_bits
 from milepost.core.checkpoint.encode import KeyPath, Leaf, describe, encode
 from milepost.core.errors import StateError
+from milepost.core.transfer import Transfer, after_earlier_copies
 
 # Arrays of one dtype share a buffer up to this size. The saver's thread has to win the GIL back after every torch
 # call, so it looks at whole buffers. A power of two, since torch rounds pinned memory up to one.
@@ -46,13 +47,13 @@ class Snapshot:
 
     tree: Any
     copies: list[Copy]
-    events: list[torch.cuda.Event]
+    events: list[Transfer]
     buffers: Sequence[tuple[_Bin, torch.Tensor]] = ()
 
     def wait(self) -> None:
         """Return once the copies from GPUs have arrived."""
         for event in self.events:
-            event.synchronize()
+            event.wait()
 
     def all_finite(self, paths: Iterable[KeyPath]) -> bool:
         """Whether the tensors at these key paths hold neither NaN nor infinity."""
@@ -136,7 +137,7 @@ class Snapshotter:
         # On the training stream, so that no later kernel can overtake them. A side stream would need the same wait:
         # even a forward pass changes state, such as a BatchNorm's.
         devices = {source.device for _, source, pinned in transfers if pinned}
-        events = [torch.cuda.current_stream(device).record_event(torch.cuda.Event(blocking=True)) for device in devices]
+        events = [after_earlier_copies(device) for device in devices]
         return Snapshot(tree, [copies[number] for number in range(len(leaves))], events, self._held)
 
     def _hold(self, bins: list[_Bin]) -> None:

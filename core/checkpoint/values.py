@@ -10,7 +10,6 @@ from typing import Any
 import cloudpickle
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from milepost.core.checkpoint.encode import encode
 from milepost.core.checkpoint.generators import is_generator
@@ -77,8 +76,6 @@ class Values:
             given = self.__given.get(name)
             if name in how.get("in place", ()) and _refill(given, value):
                 value = given
-            else:
-                value = _beside(vars(self).get(name), value)
             setattr(self, name, value)
 
     def __object(self, name: str) -> Any:
@@ -147,11 +144,3 @@ def _refill(target: Any, value: Any) -> bool:
     else:
         target.__dict__ = value.__dict__  # The very dict, since its parts may refer back to `value`.
     return True
-
-
-def _beside(old: Any, value: Any) -> Any:
-    """`value` with its tensors on the device of those in `old`. A checkpoint gives them on the CPU."""
-    device = next((one.device for one in tree_leaves(old) if isinstance(one, torch.Tensor) and not one.is_cpu), None)
-    if device is None:
-        return value
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), value)

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from milepost.core.errors import StateError, UsageError
-from milepost.core.networks.building import build_denoiser
 from milepost.core.networks.config import NetConfig
-from milepost.core.networks.denoiser import Denoiser
+from milepost.core.networks.denoiser import Denoiser, build_denoiser
 from milepost.core.networks.sampling import student_sample
 from milepost.core.training.config import Count, Float, MethodConfig, NonNegativeFloat, SamplerSteps
 from milepost.core.training.method import Method

@@ -1,4 +1,4 @@
-"""The denoiser D(x, σ, labels): a network under the preconditioning of EDM (Karras et al. 2022)."""
+"""The denoiser D(x, σ, labels): a network under the preconditioning of EDM (Karras et al. 2022), or its own."""
 
 from typing import Any
 
@@ -8,7 +8,10 @@ from torch.nn import functional as F
 
 from milepost.core.errors import UsageError
 from milepost.core.networks.config import NetConfig
+from milepost.core.networks.diffusers_unet import DiffusersUNet, timestep_sigmas
+from milepost.core.networks.edm2 import EDM2UNet
 from milepost.core.networks.sampling import SIGMA_RANGE
+from milepost.core.networks.unet import UNet
 
 NO_LABEL = -1
 
@@ -88,3 +91,49 @@ class Denoiser(nn.Module):
     def loss_weight(self, sigma: Tensor) -> Tensor:
         """1 / c_out², which turns the squared error of D into that of F."""
         return sigma**-2 + self.sigma_data**-2
+
+
+class DiffusersDenoiser(Denoiser):
+    """D under a diffusers network's own preconditioning. Between two timesteps, the timestep is linear in ln σ."""
+
+    def __init__(self, config: NetConfig) -> None:
+        assert config.diffusers is not None
+        super().__init__(DiffusersUNet(config.diffusers, config.dropout), config)
+        self.prediction_type = config.diffusers.scheduler.prediction_type
+        sigmas = timestep_sigmas(config.diffusers.scheduler)
+        self.sigma_range = (float(sigmas[0]), float(sigmas[-1]))
+        self._log_sigmas = sigmas.log()  # Not a buffer, which `.to(bfloat16)` would round.
+
+    def preconditioning(self, sigma: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        known = sigma.clamp_min(self.sigma_range[0])
+        c_in = (known.square() + 1).rsqrt()
+        c_skip, c_out = self._output_scales(known)
+        # Below the first timestep D fades to x, which is the boundary condition that consistency training rests on.
+        fade = sigma / known
+        return 1 - fade + fade * c_skip, fade * c_out, c_in, self._timesteps(known.flatten())
+
+    def loss_weight(self, sigma: Tensor) -> Tensor:
+        return self._output_scales(sigma)[1] ** -2
+
+    def _output_scales(self, sigma: Tensor) -> tuple[Tensor, Tensor]:
+        if self.prediction_type == "epsilon":
+            return torch.ones_like(sigma), -sigma
+        if self.prediction_type == "sample":
+            return torch.zeros_like(sigma), torch.ones_like(sigma)
+        signal = 1 / (sigma.square() + 1)
+        return signal, -sigma * signal.sqrt()
+
+    def _timesteps(self, sigma: Tensor) -> Tensor:
+        table = self._log_sigmas = self._log_sigmas.to(sigma.device)
+        log_sigma = sigma.log()
+        above = torch.searchsorted(table, log_sigma).clamp(1, len(table) - 1)
+        return above - ((table[above] - log_sigma) / (table[above] - table[above - 1])).clamp(0, 1)
+
+
+def build_denoiser(config: NetConfig) -> Denoiser:
+    """A denoiser with new weights, drawn from the global generator."""
+    if config.type == "diffusers":
+        return DiffusersDenoiser(config)
+    if config.type == "edm2":
+        return Denoiser(EDM2UNet(config), config)
+    return Denoiser(UNet(config), config)

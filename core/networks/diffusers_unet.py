@@ -1,4 +1,4 @@
-"""A diffusers `UNet2DModel` as a denoiser D(x, σ, labels).
+"""A diffusers `UNet2DModel` as the network of a denoiser, and the noise levels of its timesteps.
 
 Diffusers trains on √ᾱ·x + √(1 − ᾱ)·ε at whole timesteps. Divided by √ᾱ that is x + σ·ε, with σ² = (1 − ᾱ) / ᾱ.
 """
@@ -9,8 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from milepost.core.errors import UsageError, require_extra
-from milepost.core.networks.config import NetConfig
-from milepost.core.networks.denoiser import Denoiser
 from milepost.core.networks.diffusers_config import DiffusersConfig, NoiseSchedule
 
 _LEAST_SIGNAL = 2.0**-24  # What diffusers' own σ-based samplers put in place of ᾱ = 0.
@@ -78,40 +76,3 @@ class DiffusersUNet(nn.Module):
         if labels is None:
             labels = x.new_zeros(len(x), self.unet.class_embedding.num_embeddings - 1)
         return torch.cat([labels[:, :null], 1 - labels.sum(dim=1, keepdim=True), labels[:, null:]], dim=1)
-
-
-class DiffusersDenoiser(Denoiser):
-    """D under the network's own preconditioning. Between two timesteps, the timestep is linear in ln σ."""
-
-    def __init__(self, config: NetConfig) -> None:
-        assert config.diffusers is not None
-        super().__init__(DiffusersUNet(config.diffusers, config.dropout), config)
-        self.prediction_type = config.diffusers.scheduler.prediction_type
-        sigmas = timestep_sigmas(config.diffusers.scheduler)
-        self.sigma_range = (float(sigmas[0]), float(sigmas[-1]))
-        self._log_sigmas = sigmas.log()  # Not a buffer, which `.to(bfloat16)` would round.
-
-    def preconditioning(self, sigma: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        known = sigma.clamp_min(self.sigma_range[0])
-        c_in = (known.square() + 1).rsqrt()
-        c_skip, c_out = self._output_scales(known)
-        # Below the first timestep D fades to x, which is the boundary condition that consistency training rests on.
-        fade = sigma / known
-        return 1 - fade + fade * c_skip, fade * c_out, c_in, self._timesteps(known.flatten())
-
-    def loss_weight(self, sigma: Tensor) -> Tensor:
-        return self._output_scales(sigma)[1] ** -2
-
-    def _output_scales(self, sigma: Tensor) -> tuple[Tensor, Tensor]:
-        if self.prediction_type == "epsilon":
-            return torch.ones_like(sigma), -sigma
-        if self.prediction_type == "sample":
-            return torch.zeros_like(sigma), torch.ones_like(sigma)
-        signal = 1 / (sigma.square() + 1)
-        return signal, -sigma * signal.sqrt()
-
-    def _timesteps(self, sigma: Tensor) -> Tensor:
-        table = self._log_sigmas = self._log_sigmas.to(sigma.device)
-        log_sigma = sigma.log()
-        above = torch.searchsorted(table, log_sigma).clamp(1, len(table) - 1)
-        return above - ((table[above] - log_sigma) / (table[above] - table[above - 1])).clamp(0, 1)

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from milepost.core.checkpoint.shards import local
 from milepost.core.networks.config import NetConfig
+from milepost.core.networks.unet import attend
 
 _EPSILON = 1e-4
 _FREQUENCIES = 16
@@ -73,7 +74,7 @@ class Attention(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         vectors = self.qkv(x).flatten(2).unflatten(1, (3, self.heads, -1)).mT
         q, k, v = unit_rms(vectors, (-1,)).to(vectors.dtype).unbind(1)
-        return mp_sum(x, self.out(F.scaled_dot_product_attention(q, k, v).mT.reshape(x.shape)), _BRANCH_SHARE)
+        return mp_sum(x, self.out(attend(q, k, v).mT.reshape(x.shape)), _BRANCH_SHARE)
 
 
 class Block(nn.Module):

@@ -34,6 +34,13 @@ def _zeroed(layer: nn.Conv2d) -> nn.Conv2d:
     return layer
 
 
+def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """CUDA's fused kernels need a last stride of 1. Without it torch keeps a pixels-by-pixels matrix for each head."""
+    if not q.is_cpu:
+        q, k, v = (one.contiguous() for one in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v)
+
+
 class Attention(nn.Module):
     """Residual self-attention between the pixels of a feature map."""
 
@@ -46,7 +53,7 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(self.norm(x)).flatten(2).unflatten(1, (3, self.heads, -1)).mT.unbind(1)
-        return x + self.out(F.scaled_dot_product_attention(q, k, v).mT.reshape(x.shape))
+        return x + self.out(attend(q, k, v).mT.reshape(x.shape))
 
 
 class Block(nn.Module):

@@ -12,6 +12,8 @@ from operator import countOf
 from pathlib import Path
 from typing import Any
 
+from torch.compiler import is_dynamo_compiling
+
 from milepost.core.errors import NotFoundError, UsageError
 from milepost.core.notices import logger
 from milepost.core.ranks.group import Ranks
@@ -25,7 +27,7 @@ from milepost.core.run.recording.pooling import PooledRecorder
 from milepost.core.run.recording.recorder import Recorder
 from milepost.core.run.recording.reduction import Reduction
 from milepost.core.run.recording.seam import Seam
-from milepost.core.run.recording.values import scalar
+from milepost.core.run.recording.values import is_only_captured, scalar, uncompiled
 from milepost.core.run.saving.checkpoints import Checkpoints
 from milepost.core.run.saving.run_state import Restored
 from milepost.core.run.signals import Stopped, StopSignals, raise_stop_behind
@@ -139,6 +141,8 @@ class Attempt:
 
     def log(self, values: Mapping[str, Any]) -> None:
         """Record numbers, NumPy scalars or one-element tensors at the current step."""
+        if is_dynamo_compiling():
+            return uncompiled(self.log, values)
         try:
             numbers: Any = [*values.values()]
         except AttributeError:
@@ -147,6 +151,10 @@ class Attempt:
         if not on_host:
             numbers = [one if type(one) in _HOST_NUMBERS else scalar(name, one) for name, one in values.items()]
             on_host = _HOST_NUMBERS.issuperset(map(type, numbers))
+            if not on_host and is_only_captured():
+                return self.log(
+                    {name: one for name, one in zip(values, numbers, strict=True) if type(one) in _HOST_NUMBERS}
+                )
         loop = self.loop
         with self._logging:
             if loop.refusal is not None:

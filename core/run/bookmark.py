@@ -47,6 +47,7 @@ class Bookmark:
         self.passes = Passes(place.get("passes"), state.objects, is_fork=restored is not None and restored.is_fork)
         self._first_passes = FirstPasses(state.objects)
         self._settle = state.settle
+        self._placement = state.placement
         self._outer_loops = 0
         self._rng: _Randomness | None = None  # Until it is restored. Set-up saves none.
         self._undrawn: dict[str, int] | None = None
@@ -201,11 +202,11 @@ class Bookmark:
         return {"rng": rng, "undrawn": self._undrawn or {}, "place": place}
 
     def _capture_rng(self) -> _Randomness:
-        return _Randomness(capture_rng(), self._first_passes.begun())
+        return _Randomness(capture_rng(self._placement.cuda_order()), self._first_passes.begun())
 
     def _restore_rng(self, randomness: _Randomness) -> None:
         self._first_passes.begin(randomness.begun)
-        restore_rng(randomness.rng)
+        restore_rng(randomness.rng, self._placement.cuda_order())
 
     def _move(self, address: Address) -> None:
         if address != self.address:

@@ -1,6 +1,5 @@
-"""Whether an attempt can match an unbroken run bit for bit, and the switch that lets CUDA do so."""
+"""Whether an attempt can match an unbroken run bit for bit."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,13 +9,6 @@ import torch
 from milepost.core.ranks.group import place
 from milepost.core.store.code.provenance import changed_sources, describe_host
 from milepost.core.store.records import AttemptRecord
-
-
-def make_deterministic() -> None:
-    """Have torch use deterministic kernels only. This holds for the whole process."""
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS reads it at its first use.
-    torch.use_deterministic_algorithms(True)
-    torch.backends.cudnn.benchmark = False
 
 
 def describe_machine(more: Mapping[str, Any]) -> dict[str, Any]:

@@ -124,7 +124,7 @@ class TrainerConfig(Section):
     ddp: bool = False
     fsdp: bool = False
     device: str = "auto"
-    deterministic: bool = False
+    deterministic: bool = True
     warm_start: str | None = None  # Weights that a new run's `net` starts from.
     resume_iter: Count = 0  # Added to the step in the EMA and CT schedules, to continue another model's.
     callbacks: dict[str, dict[str, Any]] = {}

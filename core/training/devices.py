@@ -32,13 +32,18 @@ def choose_device(name: str) -> torch.device:
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    if device == _CPU:  # Reading `device.type` takes microseconds.
+    if device == _CPU and not torch.cuda.is_initialized():  # Reading `device.type` takes microseconds.
         return batch
+    is_cuda = device.type == "cuda"
 
     def move(leaf: Any) -> Any:
-        if isinstance(leaf, torch.Tensor):
-            return leaf.to(device, non_blocking=True)
-        return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
+        if not isinstance(leaf, torch.Tensor):
+            return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
+        if is_cuda and leaf.is_cpu and leaf.layout is torch.strided:
+            if 0 in leaf.stride():  # An expanded tensor cannot be pinned as it is.
+                leaf = leaf.contiguous()
+            leaf = leaf.pin_memory()  # Or the copy may wait for the device.
+        return leaf.to(device, non_blocking=is_cuda)  # The step would read a copy to the host before it has arrived.
 
     return map_leaves(move, batch)
 

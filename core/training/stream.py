@@ -12,7 +12,9 @@ from milepost.core.training.config import Config
 def training_batches(dataset: Any, config: Config, device: torch.device) -> Batches:
     data = config.dataloader_train
     if not isinstance(dataset, Batches):
-        return Batches(dataset, data.batch_size, config.seed, data.num_workers, pin_memory=device.type == "cuda")
+        # Workers have a thread that pins their batches. Others are pinned as they are moved, if they are on the host.
+        pin_memory = device.type == "cuda" and data.num_workers > 0
+        return Batches(dataset, data.batch_size, config.seed, data.num_workers, pin_memory=pin_memory)
     if dataset.batch_size != data.batch_size:
         raise UsageError(
             f"the Batches hold {dataset.batch_size} samples, but dataloader_train.batch_size={data.batch_size}",

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack, closing, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from milepost.core.ranks.group import current_ranks
 from milepost.core.rng import branched_rng, capture_rng, derive_seed, restore_rng, seed_all
 from milepost.core.run.attempt import Attempt
 from milepost.core.run.batches.batches import Batches
-from milepost.core.run.exactness import make_deterministic
+from milepost.core.run.determinism import deterministic_where_possible
 from milepost.core.run.launch import Launch
 from milepost.core.run.loop_exit import LoopExit
 from milepost.core.run.opening.claim import Claim
@@ -108,7 +108,7 @@ class BaseTrainer:
         self._trained = model
         self._claim = claim
         self._metric_log.clear()
-        with ExitStack() as ending:
+        with self._kernels(), ExitStack() as ending:
             try:
                 attempt = self._set_up(claim, dataset, validation, ending)
                 self._train(attempt)
@@ -254,7 +254,7 @@ class BaseTrainer:
         callbacks_before = copy.deepcopy(self.callbacks.state_dict())
         should_stop_before = self.should_stop
         path = self._ranks.once(lambda: find_weights(checkpoint, self._root, self.config.name, self.attempt))
-        with weights_from(path, model), self._metric_log.diverted() as points:
+        with self._kernels(), weights_from(path, model), self._metric_log.diverted() as points:
             results = self._evaluator.run(stage, model, loaders, self.step, lambda: False) or []
         self.callbacks.load_state_dict(callbacks_before)  # This pass is no part of training, and must not count for it.
         self.should_stop = should_stop_before
@@ -273,10 +273,11 @@ class BaseTrainer:
             raise UsageError(f"the Trainer takes a subclass of milepost.Method, not a {type(model).__name__}")
         return self.config.model_copy(update={"model": model.config})
 
+    def _kernels(self) -> AbstractContextManager[None]:
+        return deterministic_where_possible() if self.config.trainer.deterministic else nullcontext()
+
     def _adopt(self, model: Method) -> None:
         self.config = self._config_with(model)
-        if self.config.trainer.deterministic:
-            make_deterministic()
         self.model = model
         model._metric_log = self._metric_log
         for callback in self.callbacks.values():

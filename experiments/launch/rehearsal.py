@@ -73,7 +73,6 @@ def _rehearsed_config(config: Config, monitors: list[str]) -> Config:
     }
     if not monitors:
         changes["max_iter"] = 0
-        changes["deterministic"] = False  # A step must keep it, since cuBLAS is set up once, at its first use.
         changes["device"] = "cpu"  # The whole model may not fit on one GPU.
     if not all(map(_is_built_in, entries.values())):
         changes["ema_snapshot_iter"] = None  # One that is left out may be the power EMA.

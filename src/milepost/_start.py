@@ -10,7 +10,7 @@ from typing import Any, Literal
 from milepost.core.errors import UsageError
 from milepost.core.ranks import group
 from milepost.core.run.active_run import ActiveRun
-from milepost.core.run.exactness import make_deterministic
+from milepost.core.run.determinism import make_deterministic
 from milepost.core.run.launch import Launch
 from milepost.core.run.opening.claim import claim
 from milepost.core.store.files import StrPath

@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import IterableDataset, TensorDataset, default_collate
 from torch.utils.data._utils.pin_memory import pin_memory as pinned
 
+from milepost.core.checkpoint.reach import within
 from milepost.core.errors import StateError, UsageError, require_whole
 from milepost.core.ranks.group import place
 from milepost.core.rng import derive_seed
@@ -57,6 +58,9 @@ class Batches:
         self.num_workers = require_whole("Batches: num_workers", num_workers, least=0)
         self.shuffle = bool(shuffle)
         self._pin = pin_memory and torch.cuda.is_available()
+        if (self.num_workers or self._pin) and _lies_on_a_gpu(dataset):  # Out of a worker's reach, and of pinning's.
+            self.num_workers = 0
+            self._pin = False
         self._loader = _BatchLoader(dataset, collate_fn or default_collate, self.seed)
         self._position = 0
         self._rank, self._world_size = place()
@@ -146,6 +150,10 @@ def _selected(dataset: Any, indices: list[int]) -> Any:
         rows = torch.from_numpy(np.array(indices))
         return [tensor.index_select(0, rows) for tensor in dataset.tensors]
     return None
+
+
+def _lies_on_a_gpu(dataset: Any) -> bool:
+    return any(isinstance(part, torch.Tensor) and not part.is_cpu for _, part in within(dataset))
 
 
 def _is_plain(tensor: Any) -> bool:

@@ -34,7 +34,7 @@ class Fetcher(Dataset[Any]):
         try:
             for number, generator in enumerate(self._generators):
                 reseed(generator, derive_seed(seed, number))
-            with private_rng(seed, cuda=False):
+            with private_rng(seed, gpus=False):
                 return self.fetch(indices)
         finally:
             for generator, state in zip(self._generators, before, strict=True):

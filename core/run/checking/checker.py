@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from milepost.core.checkpoint.placement import Placement
 from milepost.core.notices import EVERY_RANK, logger
 from milepost.core.ranks.group import Ranks
 from milepost.core.run.attempt_files import AttemptFiles
@@ -119,6 +120,7 @@ class Verifier:
     def __init__(
         self,
         objects: Mapping[Any, Any],
+        placement: Placement,
         volatile: Sequence[str],
         ranks: Ranks,
         background: BackgroundWriter,
@@ -129,6 +131,7 @@ class Verifier:
         every_step: bool = False,
     ) -> None:
         self._objects = objects
+        self._placement = placement
         self._volatile = volatile
         self._ranks = ranks.in_background
         self._background = background
@@ -165,7 +168,7 @@ class Verifier:
     def begin(self, loop: LoopView, last: int) -> None:
         self._began = time.monotonic()
         if self._wanted or self._every_step:
-            self._generators = generator_hashes(self._objects)
+            self._generators = generator_hashes(self._objects, self._placement)
             self._fingerprint(self._base, is_kept=self._every_step)
         if self._standard is not None and self.tail_end == self._base:
             self._tell(UNCHECKED, f"nothing was recorded after step {self._base}")
@@ -175,7 +178,7 @@ class Verifier:
     def after_save(self, step: int) -> None:
         if not self._every_step:
             self._saved = step
-            self._generators = generator_hashes(self._objects)
+            self._generators = generator_hashes(self._objects, self._placement)
         self._schedule()
 
     def after_step(self, loop: LoopView, *, is_whole: bool) -> bool:
@@ -234,7 +237,7 @@ class Verifier:
     def _fingerprint(self, step: int, *, is_kept: bool) -> None:
         sample = None
         try:
-            sample = Sample(self._objects, self._volatile, self._generators)
+            sample = Sample(self._objects, self._placement, self._volatile, self._generators)
         except Exception as error:
             self._complain(error)
         rows: list[Row] = []

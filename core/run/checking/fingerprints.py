@@ -14,10 +14,12 @@ from torch.utils.data import DataLoader
 from milepost.core.checkpoint.digest import state_digest
 from milepost.core.checkpoint.encode import describe
 from milepost.core.checkpoint.generators import generator_state, is_generator
+from milepost.core.checkpoint.placement import Placement
 from milepost.core.checkpoint.shards import local
 from milepost.core.checkpoint.state import capture_object, objects_in
 from milepost.core.rng import capture_rng
 from milepost.core.store.volatile import is_clock_reading, is_volatile
+from milepost.core.transfer import after_earlier_copies
 
 SAMPLES = 1024  # Of a larger tensor, so many elements are read, at even distances.
 MAX_KINDS = 32  # In one object.
@@ -41,17 +43,25 @@ class Fingerprint(NamedTuple):
     undrawn: Sequence[str] = ()  # The generators that have not moved since the last checkpoint.
 
 
-def generator_hashes(objects: Mapping[Any, Any]) -> dict[str, str]:
-    states = {f"the global {name} generator": state for name, state in capture_rng().items() if len(state)}
+def generator_hashes(objects: Mapping[Any, Any], placement: Placement) -> dict[str, str]:
+    rng = capture_rng(placement.cuda_order())
+    states = {f"the generator of the run's GPU {role}": one for role, one in enumerate(rng.pop("cuda"), 1)}
+    states |= {f"the global {name} generator": one for name, one in rng.items()}
     states |= {describe(path): generator_state(one) for path, one in objects_in(objects) if is_generator(one)}
-    return {name: f"{state_digest(state):x}" for name, state in states.items()}
+    return {name: f"{state_digest(one):x}" for name, one in states.items()}
 
 
 class Sample:
-    """A copy of what a fingerprint is made from. Taking it waits for no device; any thread may then `finish` it."""
+    """A copy of what a fingerprint is made from. Taking it does not wait for CUDA; any thread may then `finish` it."""
 
-    def __init__(self, objects: Mapping[Any, Any], volatile: Sequence[str], at_checkpoint: Mapping[str, str]) -> None:
-        self._generators = generator_hashes(objects)
+    def __init__(
+        self,
+        objects: Mapping[Any, Any],
+        placement: Placement,
+        volatile: Sequence[str],
+        at_checkpoint: Mapping[str, str],
+    ) -> None:
+        self._generators = generator_hashes(objects, placement)
         self._undrawn = [name for name, now in self._generators.items() if at_checkpoint.get(name) == now]
         self._parts: dict[str, dict[str, list[Any]]] = {}
         self._devices: set[torch.device] = set()
@@ -59,11 +69,11 @@ class Sample:
             for path, target in objects_in(objects):
                 if not (is_generator(target) or isinstance(target, _LEFT_OUT)):
                     self._parts[describe(path)] = self._copy(capture_object(target), volatile)
-        self._arrived = [torch.cuda.current_stream(device).record_event() for device in self._devices]
+        self._transfers = [after_earlier_copies(device) for device in self._devices]
 
     def finish(self) -> Fingerprint:
-        for event in self._arrived:
-            event.synchronize()
+        for transfer in self._transfers:
+            transfer.wait()
         parts = {name: {kind: _print(one) for kind, one in kinds.items()} for name, kinds in self._parts.items()}
         return Fingerprint(parts, self._generators, self._undrawn)
 

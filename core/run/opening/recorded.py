@@ -99,6 +99,7 @@ class RecordedRun:
             {name: one for name, one in set_up.state.objects.items() if name not in set_up.unchecked}
             if set_up.unchecked
             else set_up.state.objects,
+            set_up.state.placement,
             self._launch.volatile,
             self._ranks,
             background,

@@ -6,8 +6,9 @@ from typing import Any
 
 from milepost.core.run.attempt_files import AttemptFiles
 from milepost.core.run.recording.seam import Seam
-from milepost.core.run.recording.values import Scalar, start_transfer
+from milepost.core.run.recording.values import Scalar
 from milepost.core.store.folder import RunFolder
+from milepost.core.transfer import Transfer
 
 
 class JournalRecorder:
@@ -34,7 +35,7 @@ class JournalRecorder:
         elif on_host:
             journal.append(step, names, values)  # type: ignore[arg-type]
         else:
-            journal.append_later(step, tuple(names), start_transfer(values))
+            journal.append_later(step, tuple(names), Transfer(values).wait)
         if step == self._files.saved_step:  # Asked again, since a commit may have begun meanwhile.
             self._files.create()
             self._files.sync()

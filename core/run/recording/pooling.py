@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,9 +11,10 @@ from milepost.core.notices import logger
 from milepost.core.ranks.group import Ranks
 from milepost.core.run.recording.recorder import Recorder
 from milepost.core.run.recording.reduction import Reduction, merged
-from milepost.core.run.recording.values import Scalar, start_transfer
+from milepost.core.run.recording.values import Scalar
 from milepost.core.store.journal.journal_writer import FLUSH_SECONDS
 from milepost.core.store.names import check_metric_name
+from milepost.core.transfer import Transfer
 
 SALVAGE_SECONDS = 1.0
 
@@ -24,7 +25,7 @@ class Row(NamedTuple):
     values: Mapping[str, Reduction]
 
 
-_Held = tuple[Row, Callable[[], Sequence[float]] | None]  # With what fetches its values, if they are on a GPU.
+_Held = tuple[Row, Transfer | None]  # That brings each value and its weight, if any of them is on a GPU.
 
 
 class PooledRecorder:
@@ -60,11 +61,11 @@ class PooledRecorder:
         """This rank's share of each point, with its weight and its kind of reduction."""
         for name in values.keys() - self._names:
             self._names.add(check_metric_name(name))
-        numbers = [one.value for one in values.values()]
-        fetch = None
+        numbers = [number for one in values.values() for number in (one.value, one.weight)]
+        transfer = None
         if not all(isinstance(number, float | int) for number in numbers):
-            fetch = start_transfer(numbers)
-        self._rows.append((Row(step, time.time(), values), fetch))
+            transfer = Transfer(numbers)
+        self._rows.append((Row(step, time.time(), values), transfer))
 
     def record_at(self, step: int, name: str, value: float, at: int | None) -> int | None:
         return self.inner.record_at(step, name, value, at)
@@ -99,10 +100,12 @@ class PooledRecorder:
 
 
 def _on_host(held: Sequence[_Held]) -> list[Row]:
-    for row, fetch in held:
-        if fetch is not None:
-            for reduction, value in zip(row.values.values(), fetch(), strict=True):
-                reduction.value = value
+    for row, transfer in held:
+        if transfer is not None:
+            numbers = iter(transfer.wait())
+            for reduction in row.values.values():
+                reduction.value = next(numbers)
+                reduction.weight = next(numbers)
     return [row for row, _ in held]
 
 

@@ -23,20 +23,22 @@ def reduction_name(metric: str, reduce_fx: Any) -> str:
 
 
 class Reduction:
-    """A running reduction in float64. Values that are on a GPU stay there."""
+    """A running reduction in float64. Values and weights that are on a GPU stay there."""
 
     __slots__ = ("kind", "value", "weight")
 
-    def __init__(self, kind: str, value: Scalar, weight: float) -> None:
+    def __init__(self, kind: str, value: Scalar, weight: Scalar) -> None:
         self.kind = kind
         self.value = value
         self.weight = weight
 
-    def add(self, value: Scalar, weight: float) -> None:
+    def add(self, value: Scalar, weight: Scalar) -> None:
         old = self.value
         total = self.weight + weight
         if self.kind == "mean":
-            if not self.weight:  # An empty batch's mean is NaN, and must count for nothing.
+            if isinstance(total, torch.Tensor):
+                self.value = _mean_on_device(old, self.weight, value, weight, total)
+            elif not self.weight:  # An empty batch's mean is NaN, and must count for nothing.
                 self.value = value
             # A value that repeats, such as a learning rate, must come out with the same bits.
             elif weight and not (isinstance(old, float) and isinstance(value, float) and old == value):
@@ -48,6 +50,15 @@ class Reduction:
         else:
             self.value = _extreme(self.kind, old, value)
         self.weight = total
+
+
+def _mean_on_device(old: Scalar, old_weight: Scalar, new: Scalar, weight: Scalar, total: torch.Tensor) -> torch.Tensor:
+    """What `Reduction.add` makes of a mean, without reading a weight."""
+    old, old_weight, new, weight = (
+        one if isinstance(one, torch.Tensor) else torch.full_like(total, one) for one in (old, old_weight, new, weight)
+    )
+    mean = (old * old_weight + new * weight) / total
+    return new.where(old_weight == 0, old.where((weight == 0) | (old == new), mean))
 
 
 def _extreme(kind: str, one: Scalar, other: Scalar) -> Scalar:

@@ -1,13 +1,15 @@
 """Turning logged values into float64, without ever making a step wait for a GPU."""
 
 import numbers
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
 from milepost.core.errors import UsageError
+from milepost.core.transfer import widest_float
 
 Scalar = float | torch.Tensor  # A tensor is a private float64 copy that is still on its GPU.
 
@@ -20,8 +22,7 @@ def scalar(name: str, value: Any) -> Scalar:
     if isinstance(value, torch.Tensor):
         if value.numel() == 1 and not value.is_complex():
             if not value.is_cpu:
-                widest = torch.float32 if value.is_mps else torch.float64
-                return value.detach().to(widest, copy=True).reshape(())
+                return value.detach().to(widest_float(value), copy=True).reshape(())
             return float(value.item())
     elif isinstance(value, np.ndarray | np.generic):
         if value.size == 1 and value.dtype.kind in "biuf":
@@ -36,18 +37,19 @@ def scalar(name: str, value: Any) -> Scalar:
     raise NotScalarError(f"cannot log {name!r}: it is a {type(value).__name__}{shape}, not one real number")
 
 
-def start_transfer(values: Sequence[Scalar]) -> Callable[[], list[float]]:
-    """Start one copy to the host for all the tensors in `values`. The result waits for it, and gives plain floats."""
-    tensors = [value for value in values if isinstance(value, torch.Tensor)]
-    device = tensors[0].device
-    if not all(tensor.is_cuda for tensor in tensors):
-        return lambda: [float(value) for value in values]
-    host = torch.stack([tensor.to(device) for tensor in tensors]).to("cpu", non_blocking=True)
-    arrived = torch.cuda.current_stream(device).record_event(torch.cuda.Event(blocking=True))
+@torch._disable_dynamo  # `torch.compiler.disable` would import the compiler now, which takes seconds.
+def uncompiled(log: Callable[..., None], *arguments: Any) -> None:
+    """Call `log` between two graphs of compiled code. Traced, it would be compiled anew for every step's number."""
+    log(*arguments)
 
-    def fetch() -> list[float]:
-        arrived.synchronize()
-        fetched = iter(host.tolist())
-        return [next(fetched) if isinstance(value, torch.Tensor) else value for value in values]
 
-    return fetch
+def is_only_captured() -> bool:
+    """Whether CUDA is capturing a graph. Its kernels do not run then, so a tensor has no value to log."""
+    if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+        return False
+    warnings.warn(
+        "a tensor that is logged while a CUDA graph is captured has no value yet, and makes no point. "
+        "Log the graph's output after each `graph.replay()`",
+        stacklevel=1,
+    )
+    return True

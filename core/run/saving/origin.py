@@ -22,7 +22,8 @@ class Origin(NamedTuple):
     position: Position
     path: Path
     meta: dict[str, Any]
-    state: dict[Any, Any]
+    state: dict[Any, Any]  # On the CPU.
+    devices: dict[KeyPath, str]  # Of the tensors that lay elsewhere.
 
 
 class Start(NamedTuple):
@@ -70,10 +71,11 @@ def _load(
     meta = read_meta(path)
     if meta.get("attempt") != position.attempt or meta.get("step") != position.step:
         raise DamageError(f"{path} holds step {meta.get('step')} of attempt {meta.get('attempt')}, against its name")
-    load = partial(StoredState(path, closing, rank).load, places=places, deferred=copied_paths(state))
+    stored = StoredState(path, closing, rank)
+    load = partial(stored.load, places=places, deferred=copied_paths(state))
     if only_these:
         saved = {name: load((name,)) for name in (*state, RESERVED)}
     else:
         saved = load()
     closing.callback(saved.clear)
-    return Origin(position, path, meta, saved)
+    return Origin(position, path, meta, saved, stored.devices())

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from milepost.core.checkpoint.digest import state_digest
 from milepost.core.checkpoint.encode import KeyPath, check_storable, describe
 from milepost.core.checkpoint.extras import Extras
+from milepost.core.checkpoint.placement import Placement
 from milepost.core.checkpoint.state import RESERVED, capture, capture_object, objects_in, restore
 from milepost.core.errors import UsageError
 from milepost.core.notices import logger
@@ -57,7 +58,10 @@ class RunState:
         self._source: _Source | None = None
         self._digests: dict[KeyPath, int] = {}
         self._has_told = False
-        check_storable(capture(objects))  # Now, and not at the first save.
+        constructed = capture(objects)
+        check_storable(constructed)  # Now, and not at the first save.
+        self.placement = Placement(objects, constructed)
+        self._restored_on = self.placement.in_use()
         self._constructed = as_constructed(objects)
 
     def capture(self, of_loop: Mapping[str, Any], accumulating: Collection[Any] = ()) -> dict[Any, Any]:
@@ -67,7 +71,8 @@ class RunState:
             found = one.capture(accumulating)
             if found:
                 extras[describe(path)] = found
-        return {**capture(self.objects), RESERVED: {**of_loop, "extras": extras, "constructed": self._constructed}}
+        own = {**of_loop, "extras": extras, "constructed": self._constructed, "devices": self.placement.to_store()}
+        return {**capture(self.objects), RESERVED: own}
 
     def restore(self, run: str, start: Start, ranks: Ranks, adapt: Adapter | None) -> Restored:
         """From the newest good checkpoint of `start`. Every rank calls this."""
@@ -105,9 +110,12 @@ class RunState:
         here = [path for path, digest in self._digest_each().items() if self._digests.get(path, digest) != digest]
         changed = list(dict.fromkeys(path for paths in source.ranks.gather(here) for path in paths))
         names = {path[0] for path in changed} | source.late
-        if not names:
+        # A model that has been moved since `start` has left its optimizer's state behind.
+        [has_moved] = source.ranks.highest(self.placement.in_use() != self._restored_on)
+        self._restored_on = self.placement.in_use()
+        if not names and not has_moved:
             return
-        if source.is_fork:  # A fork's changes tie several objects together.
+        if source.is_fork or has_moved:  # A fork's changes tie several objects together.
             names = set(self.objects)
         with ExitStack() as closing:
             origin = load_start(source.run, source.start, self._only(names), source.ranks, closing, only_these=True)
@@ -125,6 +133,10 @@ class RunState:
         own = origin.state[RESERVED]
         if "constructed" not in own:
             own["constructed"] = from_format_1(origin.state, parts)
+            order = self.placement.cuda_order()
+            if own["rng"] is not None and order:  # Format 1 has CUDA's generators by index.
+                by_index = own["rng"]["cuda"]
+                own["rng"]["cuda"] = [by_index[index] for index in order if index < len(by_index)]
         if source.adapt is not None:
             source.adapt(origin, source.is_fork)
         changes = Changes(
@@ -151,6 +163,7 @@ class RunState:
     def _take(self, origin: Origin, names: Collection[Any]) -> None:
         source = self._source
         assert source is not None
+        self.placement.place(origin.state, origin.devices, origin.state[RESERVED].get("devices"))
         if source.changes is not None:
             source.changes.edit(origin.state)
         stored = origin.state[RESERVED].get("extras")

@@ -15,7 +15,7 @@ import xxhash
 
 from milepost.core.checkpoint.digest import state_digest
 from milepost.core.checkpoint.generators import GLOBAL_GENERATORS, Generator, generator_state, reseed
-from milepost.core.rng import capture_rng, private_rng, restore_rng
+from milepost.core.rng import capture_gpu_rng, capture_rng, private_rng, restore_rng, seed_gpus
 
 # For each generator by name, its `seed`, and as `draws` a digest of where set-up code has left it.
 Marks = dict[str, dict[str, Any]]
@@ -30,7 +30,7 @@ _TOP_BIT = 0x80000000
 
 def mark(generator: Generator) -> dict[str, Any]:
     state = generator_state(generator)
-    on_gpu = capture_rng()["cuda"] if generator is torch.default_generator else []
+    on_gpu = _gpu_digests() if generator is torch.default_generator else []
     draws = state_digest([state, on_gpu])
     if isinstance(generator, torch.Generator):
         seed = generator.initial_seed()
@@ -72,8 +72,8 @@ def branch(generator: Generator, *parts: Any) -> None:
         generator.seed([seed >> 32, seed & _WORD])
     else:
         reseed(generator, seed)
-    if generator is torch.default_generator and torch.cuda.is_initialized():
-        torch.cuda.manual_seed_all(seed)
+    if generator is torch.default_generator:
+        seed_gpus(seed)
 
 
 def with_seeds(rng: dict[str, Any], seeds: Mapping[str, Any], step: int, rank: int) -> dict[str, Any]:
@@ -81,13 +81,19 @@ def with_seeds(rng: dict[str, Any], seeds: Mapping[str, Any], step: int, rank: i
     names = seeds.keys() & GLOBAL_GENERATORS.keys()
     if not names:
         return rng
-    if "torch" in names and rng["cuda"] and torch.cuda.is_available():
-        torch.cuda.init()  # Or the parent's state would be waiting for the first use of the GPU.
+    if rng["cuda"] and torch.cuda.is_available():
+        torch.cuda.init()  # So that `private_rng` has a state to put back.
     with private_rng():
         restore_rng(rng)
         for name in names:
             branch(GLOBAL_GENERATORS[name], name, seeds[name], step, rank)
         return capture_rng()
+
+
+def _gpu_digests() -> list[int]:
+    """The same whichever GPU set-up code has drawn on."""
+    states = capture_gpu_rng()
+    return sorted({state_digest(state) for state in (*states.pop("cuda"), *states.values())})
 
 
 def _resolved(seed: Any) -> Any:

@@ -63,7 +63,7 @@ class JournalWriter:
             self._wake.set()
 
     def append_later(self, step: int, names: tuple[str, ...], fetch: Callable[[], Sequence[float]]) -> None:
-        """Append a row whose values are still on their way from a device. Only the writer's thread waits."""
+        """Append a row whose values are still on their way from a device. Only a flush waits for them."""
         pack, key = self._packers.get(names) or self._declare(names, has_at=False)
         now = time()
         self._pending.append(lambda: pack(key, step, now, *fetch()))

@@ -1,7 +1,7 @@
 """Gradient clipping, and skipping the updates whose gradients are not finite."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -13,13 +13,14 @@ from milepost.core.training.callbacks.roles import claim, release
 from milepost.core.training.config import PositiveFloat, PositiveInt
 from milepost.core.training.hooks.callback import Callback
 from milepost.core.training.hooks.settings import checked
+from milepost.core.transfer import Transfer
 
 
 class GradClipCallback(Callback):
     """Clips the gradients of `model.<model_key>` to the 2-norm `grad_norm`; None only measures.
 
     A step with a non-finite gradient in any module updates nothing, and is counted in `grad_clip/skipped_steps`.
-    When `max_skips` updates of one module are skipped in a row, the run fails; on a GPU up to `max_skips` steps later.
+    When `max_skips` updates of one module are skipped in a row, the run fails; on a GPU a little later.
     Called by hand, it drops non-finite gradients, so that the caller's optimizer passes over the module.
     """
 
@@ -33,6 +34,7 @@ class GradClipCallback(Callback):
         # On an accelerator the counts are tensors, since reading one would make the step wait for the device.
         self._skipped: int | Tensor = 0
         self._streaks: dict[str, int | Tensor] = {}
+        self._sent: Transfer | None = None  # The streaks at the last check, on their way to the host.
 
     def on_optimizer_init_end(self, model: Any) -> None:
         self.on_train_begin(model)  # A wrong setting is then refused before the run is recorded.
@@ -59,7 +61,7 @@ class GradClipCallback(Callback):
             self.log("grad_clip/skipped_steps", self._skipped)
 
     def on_train_end(self, model: Any, iteration: int = 0) -> None:
-        self._check_streaks(iteration)
+        self._check_streaks(self._streaks.values(), iteration)
 
     def on_app_end(self, model: Any, iteration: int = 0) -> None:
         release(self)
@@ -71,6 +73,7 @@ class GradClipCallback(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._skipped = int(state_dict.get("skipped_steps", 0))
         self._streaks = dict(state_dict.get("streaks", {}))
+        self._sent = None
 
     def _step_alone(self, model: Any, iteration: int) -> None:
         parameters = self._parameters(model)
@@ -89,7 +92,7 @@ class GradClipCallback(Callback):
         if not all(map(math.isfinite, values.values())):
             self._skipped = self._skipped + 1
             self._streaks.update({name: self._streaks.get(name, 0) + 1 for name in norms})
-            self._check_streaks(iteration)
+            self._check_streaks(self._streaks.values(), iteration)
             return False
         self._streaks.update(dict.fromkeys(norms, 0))
         # Well under the limit, however torch rounds, it would multiply every gradient by exactly 1.
@@ -106,7 +109,9 @@ class GradClipCallback(Callback):
             # A streak that reached the limit is not reset, so the next check still finds it.
             self._streaks[name] = (streak + 1) * (skip | (streak >= self.max_skips)).long()
         if iteration % self.max_skips == 0:
-            self._check_streaks(iteration)
+            if self._sent is not None:
+                self._check_streaks(self._sent.wait(), iteration)
+            self._sent = Transfer(list(self._streaks.values()))
         self._clip(model, norms)
         return skip
 
@@ -114,8 +119,9 @@ class GradClipCallback(Callback):
         if self.grad_norm is not None and self.model_key in norms:
             nn.utils.clip_grads_with_norm_(self._parameters(model), self.grad_norm, norms[self.model_key])
 
-    def _check_streaks(self, iteration: int) -> None:
-        stuck = [name for name, streak in self._streaks.items() if streak >= self.max_skips]
+    def _check_streaks(self, streaks: Iterable[float | Tensor], iteration: int) -> None:
+        """`streaks` may be older than `_streaks`, and so lack its last modules."""
+        stuck = [name for name, streak in zip(self._streaks, streaks, strict=False) if streak >= self.max_skips]
         if stuck:
             raise MilepostError(
                 f"by step {iteration}, {self.max_skips} updates of {' and '.join(map(repr, stuck))} in a row were "

@@ -3,6 +3,10 @@
 import warnings
 from typing import Any
 
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from milepost.core.run.recording.values import uncompiled
 from milepost.core.training.metrics.metric_log import MetricLog
 from milepost.core.training.metrics.metric_objects import named_values
 
@@ -20,13 +24,16 @@ class Logs:
         on_epoch: bool | None = None,
         prog_bar: bool = False,
         reduce_fx: Any = "mean",
-        batch_size: int | None = None,
+        batch_size: int | Tensor | None = None,
     ) -> None:
         """Record a number, a one-element tensor or a torchmetrics object.
 
         By default that is per step in training, and per epoch in validation and test.
         """
-        if (log := self._metric_log) is None:
+        if is_dynamo_compiling():
+            return uncompiled(self.log, name, value, on_step, on_epoch, prog_bar, reduce_fx, batch_size)
+        log = self._metric_log
+        if log is None:
             return
         if name == "loss/total_loss" and not on_epoch:
             warnings.warn(
@@ -46,8 +53,10 @@ class Logs:
         on_epoch: bool | None = None,
         prog_bar: bool = False,
         reduce_fx: Any = "mean",
-        batch_size: int | None = None,
+        batch_size: int | Tensor | None = None,
     ) -> None:
         """Call `log` for each entry of a mapping or a `MetricCollection`, with the same options."""
+        if is_dynamo_compiling():
+            return uncompiled(self.log_dict, values, on_step, on_epoch, prog_bar, reduce_fx, batch_size)
         for name, value in named_values(values):
             self.log(name, value, on_step, on_epoch, prog_bar, reduce_fx, batch_size)

@@ -1,5 +1,6 @@
 """What happens to the values given to `self.log`: one point per step, per epoch or per evaluation."""
 
+import math
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -12,7 +13,7 @@ from milepost.core.checkpoint.extras import accumulated, is_torchmetrics, restor
 from milepost.core.errors import UsageError
 from milepost.core.notices import logger
 from milepost.core.run.recording.reduction import REDUCTIONS, Reduction, reduction_name
-from milepost.core.run.recording.values import Scalar, scalar
+from milepost.core.run.recording.values import Scalar, is_only_captured, scalar
 from milepost.core.store.names import MACHINE_METRICS, check_metric_name
 from milepost.core.training.metrics.levels import NOTHING, TRAINING, Level
 from milepost.core.training.metrics.metric_objects import (
@@ -123,7 +124,7 @@ class MetricLog:
         on_epoch: bool | None = None,
         prog_bar: bool = False,
         reduce_fx: Any = "mean",
-        batch_size: int | None = None,
+        batch_size: int | Tensor | None = None,
     ) -> None:
         level = self.level
         if on_step is None:
@@ -148,6 +149,8 @@ class MetricLog:
                 value = scalar(name, batch_value(name, metric)) if on_step else None
             else:
                 value = scalar(name, value)
+        if (isinstance(value, Tensor) or isinstance(weight, Tensor)) and is_only_captured():
+            return
         if on_step:
             step, curve = self._step, self._curve(f"{name}_step" if on_epoch else name, prog_bar)
             if curve in step.single:
@@ -235,7 +238,7 @@ class MetricLog:
             "objects": {path: accumulated(metric) for path, metric in self.objects.items()},
             "used": sorted(paths[key] for key in epoch.used),
             "logged": {name: paths[id(metric)] for name, metric in kept(epoch.objects)},
-            "epoch": {name: (one.kind, float(one.value), one.weight) for name, one in kept(epoch.pending)},
+            "epoch": {name: (one.kind, float(one.value), float(one.weight)) for name, one in kept(epoch.pending)},
             "latest": {name: float(value) for name, value in kept(self._latest)},
         }
 
@@ -294,7 +297,7 @@ class _Within:
         self._log.place, self._log.level = self._outer
 
 
-def _add(span: Span, name: str, kind: str, value: Scalar, weight: float) -> None:
+def _add(span: Span, name: str, kind: str, value: Scalar, weight: Scalar) -> None:
     reduction = span.pending.get(name)
     if reduction is None:
         span.pending[name] = Reduction(kind, value, weight)
@@ -304,10 +307,13 @@ def _add(span: Span, name: str, kind: str, value: Scalar, weight: float) -> None
         raise UsageError(f"{name!r} is logged with reduce_fx={reduction.kind!r} and with {kind!r}. Choose one.")
 
 
-def _weight(name: str, batch_size: Any) -> float:
-    if isinstance(weight := scalar(f"{name}'s batch_size", batch_size), float) and 0 <= weight < float("inf"):
-        return weight
-    raise UsageError(f"cannot log {name!r} with batch_size={batch_size!r}: it must be a number on the host, at least 0")
+def _weight(name: str, batch_size: Any) -> Scalar:
+    weight = scalar(f"{name}'s batch_size", batch_size)
+    if isinstance(weight, Tensor):  # To refuse it, the step would have to wait for it. The mean shows it instead.
+        return weight.masked_fill_(weight < 0, math.nan)
+    if not 0 <= weight < math.inf:
+        raise UsageError(f"cannot log {name!r} with batch_size={batch_size!r}: it must be a number, at least 0")
+    return weight
 
 
 def _refuse_in_child() -> None:

@@ -51,7 +51,7 @@ class SharedMetricLog(MetricLog):
 
     def _join(self, span: Span) -> None:
         own = {
-            name: Reduction(one.kind, float(one.value), one.weight)
+            name: Reduction(one.kind, float(one.value), float(one.weight))
             for name, one in span.pending.items()
             if self._ranks.first or not (name in self._joined or span.repeated)
         }

@@ -6,9 +6,8 @@ from pydantic import ValidationError
 from torch.nn import functional as F
 
 from milepost.core.errors import UsageError
-from milepost.core.networks.building import build_denoiser
 from milepost.core.networks.config import NetConfig
-from milepost.core.networks.denoiser import NO_LABEL
+from milepost.core.networks.denoiser import NO_LABEL, build_denoiser
 from milepost.core.networks.discriminator import Discriminator
 from milepost.core.training.strategies.recompute import matching_blocks
 from tests.support.denoisers import SMALL_NET, image_batch, record_calls, scramble

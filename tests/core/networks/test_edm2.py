@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from milepost.core.networks.building import build_denoiser
 from milepost.core.networks.config import NetConfig
+from milepost.core.networks.denoiser import build_denoiser
 from milepost.core.networks.edm2 import MPLayer, mp_cat, mp_silu, mp_sum
 from tests.support.denoisers import SMALL_NET, record_calls, scramble
 

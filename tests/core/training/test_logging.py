@@ -11,7 +11,6 @@ import torch
 import milepost
 from milepost.core.errors import UsageError
 from milepost.core.run.opening.claim import claim
-from milepost.core.run.recording.values import start_transfer
 from milepost.observers.outlets.mirrors import NO_MIRRORS
 from tests.support.compare import assert_same_run
 from tests.support.counting import Scripted, StopAt, loader, numbers, points
@@ -157,14 +156,12 @@ def test_no_step_reads_a_tensor_that_is_on_another_device(tmp_path):
         for kind in REDUCTIONS:
             for value in (1.0, torch.ones(1, device="meta"), torch.ones((), device="meta", dtype=torch.half), 2.0):
                 model.log(kind, value, on_epoch=True, prog_bar=True, reduce_fx=kind)
-            model.log(kind, torch.ones((), device="meta"), on_epoch=True, reduce_fx=kind)
+            for value in (1.0, torch.ones((), device="meta")):
+                model.log(kind, value, on_epoch=True, reduce_fx=kind, batch_size=torch.ones((), device="meta"))
 
     trainer = unrecorded(tmp_path, Scripted(training), max_iter=4)
     values = [trainer.callback_metrics[f"{kind}_{level}"] for kind in REDUCTIONS for level in ("step", "epoch")]
     assert {(value.device.type, value.dtype) for value in values} == {("meta", torch.float64)}
-    fetch = start_transfer(values)
-    with pytest.raises(RuntimeError, match="meta"):
-        fetch()
 
 
 @pytest.mark.parametrize("name", ["step", "eta", "loss/total_loss"])

@@ -92,8 +92,9 @@ def test_counting_in_tensors_finds_a_streak_that_ended_between_two_checks():
     for iteration, value in enumerate([math.nan, 1.0, 1.0, 1.0, math.nan, math.inf, math.nan, 1.0], start=1):
         advance(iteration, value)
     assert flags == [True, False, False, False, True, True, True, False]
-    with pytest.raises(MilepostError, match="by step 9"):
-        advance(9, 1.0)
+    advance(9, 1.0)  # This check sends the counts on their way, and the next one reads them.
+    with pytest.raises(MilepostError, match="by step 12"):
+        advance(12, 1.0)
     assert callback.state_dict()["skipped_steps"] == 4
 
 

@@ -1,0 +1,63 @@
+"""Copies from a device to the host, which any thread can wait for without calling the device.
+
+A second thread that uses MPS aborts the process, and one that waits for CUDA breaks a graph's capture. So the host's
+memory is filled with a pattern first, and a number has arrived once the pattern is gone.
+"""
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+# By their size in bytes: signalling NaNs, which neither arithmetic nor a conversion gives.
+_ABSENT = {8: 0x7FF5_A5A5_A5A5_A5A5, 4: 0x7FA5_A5A5}
+_SHORTEST_NAP = 5e-5
+_LONGEST_NAP = 5e-3
+_SUSPECT_SECONDS = 10
+
+
+def widest_float(tensor: torch.Tensor) -> torch.dtype:
+    return torch.float32 if tensor.is_mps else torch.float64
+
+
+class Transfer:
+    """Starts one copy for all the tensors among `values`, which have no dimension."""
+
+    def __init__(self, values: Sequence[float | torch.Tensor]) -> None:
+        self._known = [None if isinstance(value, torch.Tensor) else value for value in values]
+        self._bits = np.empty(0, np.int64)
+        tensors = [value for value in values if isinstance(value, torch.Tensor)]
+        if not tensors:
+            return
+        self._device = tensors[0].device
+        dtype = widest_float(tensors[0])
+        stacked = torch.stack([tensor.to(self._device, dtype) for tensor in tensors])
+        host = torch.empty(len(tensors), dtype=dtype, device="cpu", pin_memory=stacked.is_cuda)
+        self._bits = host.numpy().view(f"i{dtype.itemsize}")
+        self._bits.fill(_ABSENT[dtype.itemsize])
+        host.copy_(stacked, non_blocking=True)
+
+    @property
+    def has_arrived(self) -> bool:
+        return _ABSENT[self._bits.itemsize] not in self._bits.tolist()
+
+    def wait(self) -> list[float]:
+        """All the values, as plain numbers."""
+        nap = _SHORTEST_NAP
+        suspect_at = time.monotonic() + _SUSPECT_SECONDS
+        while not self.has_arrived:
+            if time.monotonic() > suspect_at and self._device.type == "cuda":
+                # After a failed kernel nothing arrives, and this raises its error. No capture is under way meanwhile,
+                # since one begins by waiting for all that the device has been given.
+                torch.cuda.default_stream(self._device).query()
+                suspect_at += _SUSPECT_SECONDS
+            time.sleep(nap)
+            nap = min(2 * nap, _LONGEST_NAP)
+        arrived = iter(self._bits.view(f"f{self._bits.itemsize}").tolist())
+        return [next(arrived) if value is None else value for value in self._known]
+
+
+def after_earlier_copies(device: torch.device) -> Transfer:
+    """Arrives after all that CUDA's current stream on `device` has been given so far."""
+    return Transfer([torch.zeros((), dtype=torch.float64, device=device)])
