@@ -10,7 +10,7 @@ READY :=
 endif
 endif
 
-.PHONY: setup demo test check-wheel soak bench lint services
+.PHONY: setup demo test check-wheel soak gpu-check bench lint services
 
 setup: $(READY)
 
@@ -43,6 +43,14 @@ check-wheel: setup
 
 soak: setup services
 	$(BIN)/python -m pytest -m soak --capture no
+
+# It installs nothing, and so takes .venv only if that is there. `make gpu-check PYTHON=…` names another Python.
+gpu-check: PYTHON := $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+gpu-check: export PYTHONPATH := $(CURDIR)/src
+gpu-check:
+	@$(PYTHON) -c 'import torch; raise SystemExit(0 if torch.cuda.is_available() else f"torch {torch.__version__} sees no GPU")'
+	$(PYTHON) -m pytest tests/devices -m '' --numprocesses auto --maxprocesses 8 --dist worksteal; \
+		status=$$?; $(PYTHON) -m benchmarks gpu && exit $$status
 
 # The peers have an environment of their own. `make bench ONLY="saving reading"` runs a part.
 .tools/bench/.ready: pyproject.toml constraints.txt benchmarks/peers.txt

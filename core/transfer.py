@@ -32,7 +32,8 @@ class Transfer:
             return
         self._device = tensors[0].device
         dtype = widest_float(tensors[0])
-        stacked = torch.stack([tensor.to(self._device, dtype) for tensor in tensors])
+        together = [one if one.device == self._device else one.to(self._device) for one in tensors]
+        stacked = torch.stack(together).to(dtype)
         host = torch.empty(len(tensors), dtype=dtype, device="cpu", pin_memory=stacked.is_cuda)
         self._bits = host.numpy().view(f"i{dtype.itemsize}")
         self._bits.fill(_ABSENT[dtype.itemsize])

@@ -79,8 +79,8 @@ def launch(tmp_path):
     """Starts a script, given by its path in the project, as a process that works in this test's folder."""
     started = []
 
-    def start(script, *arguments, env=None):
-        started.append(Process(script, *arguments, cwd=tmp_path, env=env))
+    def start(script, *arguments, **options):
+        started.append(Process(script, *arguments, cwd=tmp_path, **options))
         return started[-1]
 
     yield start

@@ -55,7 +55,7 @@ def insist_on_determinism(operators: tuple[str, ...], backend: str) -> torch.lib
     with warnings.catch_warnings(action="ignore"):  # That a kernel is replaced.
         for name in operators:
             kernel = torch.library.get_kernel(f"aten::{name}", backend)
-            library.impl(name, partial(_call_strictly, kernel), backend, with_keyset=True)
+            library.impl(name, partial(_call_strictly, kernel), backend, with_keyset=True, allow_override=True)
     return library
 
 

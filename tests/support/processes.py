@@ -42,17 +42,20 @@ def _become(script, arguments, environment, cwd, log):
 
 
 class Process:
-    """`python SCRIPT ARGUMENTS…` in `cwd`, as the leader of a process group. Its root is `cwd/runs`."""
+    """`python SCRIPT ARGUMENTS…` in `cwd`, as the leader of a process group. Its root is `cwd/runs`.
 
-    def __init__(self, script, *arguments, cwd, env=None):
+    One that is to use CUDA must be `fresh`, and not forked from the server.
+    """
+
+    def __init__(self, script, *arguments, cwd, env=None, fresh=False):
         self.log = Path(cwd) / f"output-{uuid.uuid4().hex[:8]}.txt"
         self.log.touch()
         environment = {**os.environ, **{key: str(value) for key, value in (env or {}).items()}}
         words = [str(argument) for argument in arguments]
-        self._process = _CONTEXT.Process(
-            target=_become, args=(str(PROJECT / script), words, environment, cwd, self.log)
-        )
-        _start_server()
+        context = multiprocessing.get_context("spawn") if fresh else _CONTEXT
+        self._process = context.Process(target=_become, args=(str(PROJECT / script), words, environment, cwd, self.log))
+        if not fresh:
+            _start_server()
         self._process.start()
         self.pid = self._process.pid
 

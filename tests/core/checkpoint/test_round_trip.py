@@ -254,15 +254,6 @@ def test_digest_depends_on_content_only(save):
     assert len({digest, *(checkpoint_digest(save({"a": w, "b": w, "n": 1} | c)) for c in changes)}) == 6
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_gpu_snapshot_is_not_overtaken_by_the_next_update(tmp_path):
-    weight = torch.zeros(4096, 4096, device="cuda").T
-    snapshot = Snapshotter().take({"w": weight})
-    weight += 1
-    write_checkpoint(tmp_path / "a.h5", snapshot, {})
-    assert not load_checkpoint(tmp_path / "a.h5")["w"].any()
-
-
 def test_all_finite_passes_over_an_infinite_mask_between_parameters():
     snapshot = Snapshotter().take({"a": torch.ones(3), "mask": torch.full((3,), -torch.inf), "b": torch.ones(3)})
     assert snapshot.all_finite([("a",), ("b",)])
