@@ -17,10 +17,13 @@ def derive_seed(*parts: int) -> int:
 def seed_all(seed: int) -> None:
     _seed_host(seed)
     seed_gpus(seed)
+    if torch.cuda.is_available():
+        torch.cuda.manual_seed_all(seed)  # It keeps the seed until it is set up.
 
 
 def seed_gpus(seed: int) -> None:
-    if torch.cuda.is_available():
+    """Those that are set up, and so have a state that can be put back."""
+    if torch.cuda.is_initialized():
         torch.cuda.manual_seed_all(seed)
     if torch.backends.mps.is_available():
         torch.mps.manual_seed(seed)
@@ -75,7 +78,7 @@ def private_rng(seed: int | None = None, *, gpus: bool = True) -> Iterator[None]
     try:
         if seed is not None:
             _seed_host(seed)
-            if any(map(len, of_gpus.values())):  # A CUDA that is not set up yet would keep this seed for training.
+            if gpus:
                 seed_gpus(seed)
         yield
     finally:

@@ -22,7 +22,7 @@ def unit_rms(x: Tensor, dims: tuple[int, ...]) -> Tensor:
     """`x` over its RMS along `dims`, in float32."""
     x = x.float()
     norm = torch.linalg.vector_norm(x, dim=dims, keepdim=True)  # Unlike √Σ, its gradient at 0 is finite.
-    return x / (norm / math.sqrt(math.prod(x.shape[dim] for dim in dims)) + _EPSILON)
+    return x / (norm / math.sqrt(math.prod([x.shape[dim] for dim in dims])) + _EPSILON)
 
 
 def mp_silu(x: Tensor) -> Tensor:

@@ -184,8 +184,9 @@ def through_trainer(training, kind, callbacks=(), **config):
     if "teacher" in method.model_dict:
         method.load_teacher(copy.deepcopy(method.net.state_dict()))
     method.ema = copy.deepcopy(method.net)  # Before the compiler has its hands on the net.
-    if training.form == "compiled":
-        method.net.backbone.forward = training.compile(method.net.backbone.forward)
+    if training.form == "compiled":  # One block has every kind of layer, and the whole net would take minutes.
+        block = method.net.backbone.encoder[0][0]
+        block.forward = training.compile(block.forward)
     images = [{"real": torch.rand(1, 8, 8) * 2 - 1, "condition": torch.tensor(index % 10)} for index in range(24)]
     settings = {
         "max_iter": STEPS,
