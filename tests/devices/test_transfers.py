@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import sacred
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import TensorDataset
@@ -139,3 +140,22 @@ def test_logging_from_compiled_code_gives_every_point_and_compiles_nothing_anew(
         for number in run.steps(4):
             step(torch.tensor(number, device=device))
     assert (milepost.open(tmp_path)["b"].curve("x").values.tolist(), len(graphs)) == ([2, 3, 4, 5], 4)
+
+
+def test_sacreds_heartbeat_leaves_a_tensor_on_a_device_to_the_scripts_thread(tmp_path, monkeypatch):
+    monkeypatch.setenv("MILEPOST_ROOT", str(tmp_path))
+    ex = sacred.Experiment("a", interactive=True, save_git_info=False)
+    milepost.track(ex)
+    stored = []
+
+    @ex.main
+    def main(_run):
+        _run.info.update(epoch=3, losses=[torch.ones((), device="meta")])
+        for event in (_run._emit_heartbeat, lambda: _run.log_scalar("x", 1), _run._emit_heartbeat):
+            event()
+            [run] = milepost.open(tmp_path).values()
+            stored.append(run.attempts[0].info)
+
+    ex.run()
+    assert stored[0] == {"epoch": 3, "losses": None}
+    assert stored[1] == stored[2] != stored[0]

@@ -21,7 +21,7 @@ from milepost.core.store.artifacts import newest_versions
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.journal.journal_reader import JournalFollower
 from milepost.core.store.names import check_metric_name
-from milepost.observers.outlets.sacred.omissions import Omissions
+from milepost.observers.outlets.sacred.omissions import Omissions, has_device_tensor
 
 # Stores a metric's value at a step, and returns the value and the step that other observers get.
 _Log = Callable[[Any, Any, Any], tuple[Any, Any]]
@@ -41,8 +41,11 @@ class SacredBridge(RunObserver):
         self._from_sacred: set[str] = set()
         self._artifacts_sent = 0
         self._omissions = Omissions()
+        self._stored_info: dict[str, Any] = {}
+        self._is_info_behind = False  # Whether a heartbeat has left entries to the script's own thread.
         if claimed.folder is not None and claimed.folder.exists():
-            run.info.update({**claimed.folder.attempts()[-1].info, **run.info})
+            self._stored_info = claimed.folder.attempts()[-1].info
+            run.info.update({**self._stored_info, **run.info})
         run.observers = [*self._others, self]  # Scripts reach for their own as `_run.observers[0]`.
         run._metrics = _Metrics(self, log or self._log_whole_step, forward=bool(self._others))
         # Sacred's own capture serves the other observers. Its default, by file descriptor, can fail a finished run.
@@ -62,7 +65,7 @@ class SacredBridge(RunObserver):
         return None if self._others else self._claim.name  # `_run._id`, unless another observer has one to give.
 
     def heartbeat_event(self, info: dict[str, Any], captured_out: str, beat_time: Any, result: Any) -> None:
-        self._store_info()
+        self._store_info(may_read_devices=False)
         view = self._view_for_others()
         if view is None:
             return
@@ -91,10 +94,21 @@ class SacredBridge(RunObserver):
         with self._omissions.storing(f"the resource {path!r}"):
             self._claim.add_artifact(path, path, kind="resource")
 
-    def _store_info(self) -> None:
-        if self._claim.attempt is not None:
-            with self._omissions.storing("the run's info"):
-                self._claim.attempt.store_info(self._omissions.entries(self._run.info, "the run's info"))
+    def catch_up_on_info(self) -> None:
+        if self._is_info_behind:
+            self._store_info()
+
+    def _store_info(self, *, may_read_devices: bool = True) -> None:
+        """A second thread that reads a GPU's tensor can abort on MPS, and can break a CUDA graph's capture."""
+        if self._claim.attempt is None:
+            return
+        with self._omissions.storing("the run's info"):
+            info = dict(self._run.info)
+            unread = [] if may_read_devices else [key for key, value in info.items() if has_device_tensor(value)]
+            self._is_info_behind = bool(unread)
+            info.update({key: self._stored_info.get(key) for key in unread})
+            self._stored_info = self._omissions.entries(info, "the run's info")
+            self._claim.attempt.store_info(self._stored_info)
 
     def _log_whole_step(self, name: str, value: Any, step: Any) -> tuple[float, int | None]:
         if isinstance(step, float | np.floating) and not step % 1:
@@ -148,6 +162,7 @@ class _Metrics(MetricsLogger):
 
     def log_scalar_metric(self, metric_name: str, value: Any, step: Any = None) -> None:
         point = self._log(metric_name, value, step)
+        self._bridge.catch_up_on_info()
         if self._forward:
             super().log_scalar_metric(metric_name, *point)
 

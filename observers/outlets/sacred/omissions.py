@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -61,6 +62,20 @@ class Omissions:
             total -= sizes[key]
             del kept[key]
         return kept
+
+
+def has_device_tensor(value: Any) -> bool:
+    """Whether reading it would call a GPU. Nothing is read to find out."""
+    waiting = [value]
+    seen = {}  # It keeps the containers, so that no other gets their id.
+    while waiting:
+        item = waiting.pop()
+        if type(item).__name__ in ("Tensor", "Parameter") and not getattr(item, "is_cpu", True):
+            return True
+        if isinstance(item, dict | list | tuple | deque) and id(item) not in seen:
+            seen[id(item)] = item
+            waiting += list(item.values() if isinstance(item, dict) else item)
+    return False
 
 
 def _plain(value: Any, what: str) -> Any:
