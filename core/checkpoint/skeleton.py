@@ -18,7 +18,7 @@ import torch
 
 from milepost.core.checkpoint.encode import KeyPath, key_text
 from milepost.core.checkpoint.snapshot import Copy
-from milepost.core.store.checkpoints.checkpoint_file import FORMAT, Extent
+from milepost.core.store.checkpoints.checkpoint_file import Extent, format_of
 
 _PAGE = 4096
 _MAX_RANK = 32
@@ -78,6 +78,7 @@ class Skeleton:
     index: list[Extent]
     manifest_offset: int
     index_offset: int
+    format: int
 
 
 class _Array(NamedTuple):
@@ -86,29 +87,35 @@ class _Array(NamedTuple):
     dtype: torch.dtype | np.dtype
     shape: tuple[int, ...]
     size: int
-    paths: tuple[KeyPath, ...]  # None of them, if another rank's file holds it.
+    paths: tuple[KeyPath, ...]  # None of them, if other ranks' files hold all of it.
     in_state: bool
     name: str  # It tells apart keys that are equal, such as 1 and True.
 
     @classmethod
     def of(cls, copy: Copy) -> "_Array":
         record = copy.record
-        paths = () if "same_as" in record else tuple(copy.paths)
-        return cls(copy.dtype, tuple(record["shape"]), copy.data.size, paths, copy.in_state, record["name"])
+        shape = tuple(record["shape"])
+        paths = tuple(copy.paths)
+        if "held_by" in record:
+            shape = (copy.data.size // copy.dtype.itemsize,)
+            paths = paths if copy.data.size else ()
+        return cls(copy.dtype, shape, copy.data.size, paths, copy.in_state, record["name"])
 
 
 def build_skeleton(copies: Sequence[Copy], manifest: bytes, meta: Mapping[str, Any]) -> Skeleton:
     """Lay out the file for these arrays."""
     template, index = _lay_out(tuple(map(_Array.of, copies)))
     image = template.copy()
+    version = format_of(copy.record for copy in copies)
     with h5py.File(image, "r+", libver=_LAYOUT) as file:
+        file.attrs["format"] = version
         for name in ("step", "attempt"):
             if isinstance(meta.get(name), int | str):
                 file.attrs[name] = meta[name]
         rows = np.array(index, dtype=[(field, "<u8") for field in Extent._fields])
         manifest_offset = file.create_dataset("manifest", data=np.bytes_(manifest)).id.get_offset()
         index_offset = file.create_dataset("index", data=rows).id.get_offset() or 0
-    return Skeleton(image, index, manifest_offset, index_offset)
+    return Skeleton(image, index, manifest_offset, index_offset, version)
 
 
 # A run's checkpoints share one layout, and its EMA snapshots another. Making it anew takes seconds beside a busy
@@ -117,7 +124,6 @@ def build_skeleton(copies: Sequence[Copy], manifest: bytes, meta: Mapping[str, A
 def _lay_out(arrays: tuple[_Array, ...]) -> tuple[SparseImage, list[Extent]]:
     image, index = SparseImage(), []
     with h5py.File(image, "w", libver=_LAYOUT) as file:
-        file.attrs["format"] = FORMAT
         state, root = _Groups(file.create_group("state").id), _Groups(file.id)
         for array in arrays:
             if not array.paths:

@@ -12,7 +12,9 @@ import torch
 from milepost.core.checkpoint.copying import copy_flat, lies_flat
 from milepost.core.checkpoint.decode import as_bits
 from milepost.core.checkpoint.encode import KeyPath, Leaf, describe, encode
+from milepost.core.checkpoint.replicas import own_share
 from milepost.core.errors import StateError
+from milepost.core.ranks.group import ALONE, Ranks
 
 # Arrays of one dtype share a buffer up to this size. The saver's thread has to win the GIL back after every torch
 # call, so it looks at whole buffers. A power of two, since torch rounds pinned memory up to one.
@@ -48,6 +50,7 @@ class Snapshot:
     copies: list[Copy]
     events: list[torch.cuda.Event]
     buffers: Sequence[tuple[_Bin, torch.Tensor]] = ()
+    is_share: bool = False  # Whether it lacks what other ranks have copied.
 
     def wait(self) -> None:
         """Return once the copies from GPUs have arrived."""
@@ -105,9 +108,11 @@ class Snapshotter:
     def __init__(self) -> None:
         self._held: list[tuple[_Bin, torch.Tensor]] = []
 
-    def take(self, state: Mapping[Any, Any]) -> Snapshot:
-        """Copy `state`, overwriting the previous snapshot."""
+    def take(self, state: Mapping[Any, Any], ranks: Ranks = ALONE) -> Snapshot:
+        """Copy `state`, overwriting the previous snapshot. Of what the `ranks` have alike, each copies a share."""
         tree, leaves = encode(state)
+        if ranks.size > 1:
+            leaves = own_share(leaves, ranks)
         copies, transfers, flat = {}, [], []
         with torch.inference_mode(False):  # Buffers made in inference mode could not be reused outside it.
             self._hold(_bins(leaves))
@@ -137,7 +142,7 @@ class Snapshotter:
         # even a forward pass changes state, such as a BatchNorm's.
         devices = {source.device for _, source, pinned in transfers if pinned}
         events = [torch.cuda.current_stream(device).record_event(torch.cuda.Event(blocking=True)) for device in devices]
-        return Snapshot(tree, [copies[number] for number in range(len(leaves))], events, self._held)
+        return Snapshot(tree, [copies[number] for number in range(len(leaves))], events, self._held, ranks.size > 1)
 
     def _hold(self, bins: list[_Bin]) -> None:
         """Have a buffer for each, reusing those of the last call and dropping the rest."""

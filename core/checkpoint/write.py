@@ -19,26 +19,22 @@ _MAX_PIECES = 1024  # IOV_MAX on Linux and macOS.
 _MAX_WRITE = 64 << 20
 
 
-def array_checksums(snapshot: Snapshot) -> list[int]:
-    snapshot.wait()
+def _checksums(snapshot: Snapshot) -> list[int]:
     return [checksum([copy.data.data]) for copy in snapshot.copies]
 
 
-def write_checkpoint(
-    path: StrPath, snapshot: Snapshot, meta: Mapping[str, Any], checksums: Sequence[int] | None = None
-) -> None:
+def write_checkpoint(path: StrPath, snapshot: Snapshot, meta: Mapping[str, Any]) -> None:
     """Write atomically and durably, from any thread. `meta` is plain JSON; a WriteError keeps its cause's errno."""
     manifest = manifest_bytes(snapshot.tree, [copy.record for copy in snapshot.copies], meta)
     snapshot.wait()
     with ThreadPoolExecutor(1, "milepost-hash") as beside:
-        get_checksums: Callable[[], list[int]] = partial(array_checksums, snapshot)
-        if checksums is None:
-            with suppress(RuntimeError):  # Python starts no thread for a save from an atexit handler.
-                get_checksums = beside.submit(get_checksums).result
+        get_checksums: Callable[[], list[int]] = partial(_checksums, snapshot)
+        with suppress(RuntimeError):  # Python starts no thread for a save from an atexit handler.
+            get_checksums = beside.submit(get_checksums).result
         skeleton = build_skeleton(snapshot.copies, manifest, meta)
         with replacing(path) as temporary, open(temporary, "xb", buffering=0) as file:
             _write_all(file.fileno(), _pieces(skeleton, snapshot))
-            _seal(file.fileno(), skeleton, len(manifest), get_checksums() if checksums is None else checksums)
+            _seal(file.fileno(), skeleton, len(manifest), get_checksums())
 
 
 def _frame(skeleton: Skeleton) -> list[bytes]:
@@ -61,7 +57,7 @@ def _seal(descriptor: int, skeleton: Skeleton, manifest_size: int, checksums: Se
     image.seek(skeleton.index_offset)
     image.write(rows)
     where = (skeleton.manifest_offset, manifest_size), (skeleton.index_offset, len(index))
-    ending = trailer(image.size, *where, checksum(_frame(skeleton)))
+    ending = trailer(skeleton.format, image.size, *where, checksum(_frame(skeleton)))
     for offset, piece in ((skeleton.index_offset, rows), (image.size, ending)):
         os.lseek(descriptor, offset, os.SEEK_SET)
         _write_all(descriptor, [piece])

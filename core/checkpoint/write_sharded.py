@@ -6,8 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from milepost.core.checkpoint.snapshot import Copy, Snapshot
-from milepost.core.checkpoint.write import array_checksums, write_checkpoint
+from milepost.core.checkpoint.replicas import share_out
+from milepost.core.checkpoint.snapshot import Snapshot
+from milepost.core.checkpoint.write import write_checkpoint
+from milepost.core.errors import UsageError
 from milepost.core.ranks.group import Ranks
 from milepost.core.store.checkpoints.checkpoint_file import checksum, rank_file
 from milepost.core.store.files import replace_folder, writing
@@ -17,23 +19,21 @@ def write_together(path: Path, snapshot: Snapshot, meta: Mapping[str, Any], rank
     """Collective. The checkpoint appears once every rank's file is durable; if one rank fails, all do."""
     if ranks.size == 1:
         return write_checkpoint(path, snapshot, meta)
-    checksums = array_checksums(snapshot)
-    keys = [(copy.record["name"], copy.data.size, one) for copy, one in zip(snapshot.copies, checksums, strict=True)]
-    first_keys, first_meta = ranks.once(lambda: (keys, dict(meta)))
-    finite = not ranks.highest(not meta.get("finite", True))[0]
-    meta = {**first_meta, "finite": finite, "rank": ranks.rank, "world_size": ranks.size}
-    if not ranks.first:
-        # What is replicated is found by its bytes, since nothing declares it: ranks' BatchNorms, say, may differ.
-        numbers = {key: number for number, key in enumerate(first_keys) if key[1]}
-        copies = [_unless_shared(copy, numbers.get(key)) for copy, key in zip(snapshot.copies, keys, strict=True)]
-        checksums = [one if copy.data.size else checksum([]) for copy, one in zip(copies, checksums, strict=True)]
-        snapshot = replace(snapshot, copies=copies)
+    is_spoilt, any_share, any_whole = ranks.highest(
+        not meta.get("finite", True), snapshot.is_share, not snapshot.is_share
+    )
+    if any_share and any_whole:  # A share would refer to bytes that another rank has since replaced.
+        raise UsageError(f"cannot write {path}: only some ranks saved this step again. Call run.save() on every rank.")
+    first_meta = ranks.once(lambda: dict(meta))
+    meta = {**first_meta, "finite": not is_spoilt, "rank": ranks.rank, "world_size": ranks.size}
+    if any_whole:
+        snapshot = _own_share(snapshot, ranks)
     unfinished = path.with_name(f".{path.name}.tmp")
 
     def write_own() -> None:
         with writing(path):
             unfinished.mkdir(exist_ok=True)
-        write_checkpoint(rank_file(unfinished, ranks.rank), snapshot, meta, checksums)
+        write_checkpoint(rank_file(unfinished, ranks.rank), snapshot, meta)
 
     def commit() -> None:
         with writing(path):
@@ -47,5 +47,20 @@ def write_together(path: Path, snapshot: Snapshot, meta: Mapping[str, Any], rank
             shutil.rmtree(unfinished, ignore_errors=True)
 
 
-def _unless_shared(copy: Copy, number: int | None) -> Copy:
-    return copy if number is None else copy._replace(data=copy.data[:0], record={**copy.record, "same_as": number})
+def _own_share(snapshot: Snapshot, ranks: Ranks) -> Snapshot:
+    """Each rank took its copy alone, and so took all. They can still share the writing."""
+    snapshot.wait()
+    whole = snapshot.copies
+    shares = share_out(
+        [copy.record for copy in whole],
+        [copy.data.size for copy in whole],
+        lambda numbers: [checksum([whole[number].data.data]) for number in numbers],
+        ranks,
+    )
+    kept = list(whole)
+    for number, share in shares.items():
+        copy = whole[number]
+        itemsize = copy.dtype.itemsize
+        data = copy.data[share.start * itemsize : share.stop * itemsize]
+        kept[number] = copy._replace(data=data, record={**copy.record, "held_by": share.held_by})
+    return replace(snapshot, copies=kept, is_share=True)

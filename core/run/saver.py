@@ -62,44 +62,55 @@ class Saver:
     # Between two steps.
 
     def agree(
-        self, errand: Literal["step", "write", "leave"], step: int, received: int = 0, awaits_update: bool = False
+        self,
+        errand: Literal["step", "write", "leave"],
+        step: int,
+        received: int = 0,
+        awaits_update: bool = False,
+        *,
+        anew: bool = False,
     ) -> Agreed:
-        """Whatever a loop can do on some ranks only starts with this call, since gloo hangs on calls that differ."""
+        """Whatever a loop can do on some ranks only starts with this call, since gloo hangs on calls that differ.
+
+        Among several ranks, it takes the copy that any of them owes, holds or wants `anew`.
+        """
         checkpoints = self._checkpoints
         is_overdue = self._policy.is_overdue(checkpoints.is_writing)
         if self._pool is None:
             return Agreed(received, is_overdue, awaits_update)
-        wants_save = checkpoints.is_holding and not self._copied_at_break
-        wants_save |= self.is_owed and errand == "step"
+        anew |= self.is_owed and errand == "step"
+        keeps_copy = checkpoints.is_holding and not anew
+        wants_save = anew or (keeps_copy and not self._copied_at_break)
         highest = self._ranks.highest(
-            *(received, is_overdue, awaits_update, wants_save),
+            *(received, is_overdue, awaits_update, wants_save, keeps_copy),
             *(self._pool.due, not self._pool.on_host),
             *(errand == "step", errand == "write", errand == "leave"),
             *(step, -step),
         )
-        stop, overdue, awaiting, saving, exchange, on_gpu, stepping, writing, leaving, latest, earliest = highest
+        stop, overdue, awaiting, saving, keeping, exchange, on_gpu, *where = highest
+        stepping, writing, leaving, latest, earliest = where
         if stepping + writing + leaving > 1 or (stepping and latest != -earliest):
             self.exchange_points(step)
             checkpoints.wait()
             raise self._gone_apart(step, by_writing=bool(writing))
         if saving:  # One rank's wish holds for all.
             self._copied_at_break = False
-            if not checkpoints.is_holding:
-                self.copy(step)
+            if not keeps_copy:
+                self.copy(step, together=not keeping)
         if exchange or stop:
             self.exchange_points(step - bool(on_gpu and not stop))
         return Agreed(stop, bool(overdue), bool(awaiting))
 
     def save_if_due(self, step: int, agreed: Agreed) -> None:
-        """The copy is held until `release`."""
+        """The copy is held until `release`. After `agree`, all ranks decide alike here."""
         self.is_due |= self._policy.asks_at(step)
         if self.is_owed:
-            self.copy(step)
+            self.copy(step, together=True)
         elif self.has(step):
             self.is_due = False
             self.exchange_points(step)  # Its checkpoint may be ahead of them, and no resume would log them again.
         elif (self.is_due or agreed.is_overdue) and not agreed.awaits_update:
-            self.copy(step, autosave=self._policy.is_automatic and not self.is_due)
+            self.copy(step, autosave=self._policy.is_automatic and not self.is_due, together=True)
 
     def exchange_points(self, last: int) -> None:
         if self._pool is not None:
@@ -111,11 +122,12 @@ class Saver:
         """All that a checkpoint of this moment holds."""
         return self._checkpoints.state.capture(self._bookmark.to_store(), self._updates.accumulating(step))
 
-    def copy(self, step: int, *, autosave: bool = False) -> None:
+    def copy(self, step: int, *, autosave: bool = False, together: bool = False) -> None:
+        """Unless the ranks are known to be `together`, this waits for none of them, and copies the whole state."""
         self._copied_at_break = False
         if self._covers_until is not None:
             self._covers_until = time.time()
-        self._checkpoints.copy(step, lambda: self.capture(step), autosave=autosave)
+        self._checkpoints.copy(step, lambda: self.capture(step), autosave=autosave, together=together)
         self.is_owed = False
         self.is_due = False
 
@@ -125,20 +137,22 @@ class Saver:
             self._checkpoints.drop_copy()
             self.is_owed = True
 
-    def write_now(self, step: int) -> None:
+    def write_now(self, step: int, *, anew: bool) -> None:
+        """Start writing the held copy, or one that is taken `anew`. Every rank calls this."""
         if self._pool is not None:
             with reminding("waiting for the other ranks. Each must call run.wait(), and run.save() outside a step"):
-                self.agree("write", step)
+                self.agree("write", step, anew=anew)
             self.exchange_points(step)
+        elif anew:
+            self.copy(step)
         self.release(step)
 
-    def wait(self, step: int) -> None:
-        self.write_now(step)
+    def wait(self) -> None:
         self._checkpoints.wait()
         self._checker.wait()
 
     def wait_alone(self, step: int) -> None:
-        """As `wait`, for a rank that cannot count on the others any more. They would never join a new write."""
+        """As `write_now` and `wait`, for a rank that cannot count on the others any more. They would never join a new write."""
         if self._ranks.size == 1:
             self.release(step)
         self._checkpoints.wait()

@@ -340,10 +340,11 @@ class StepLoop:
         if is_handling and self.in_step and self.left_by is not LoopExit.BREAK:
             self._saver.is_owed = True  # The step has met an exception, and must get to its end to be saved.
             return
-        self._saver.copy(self.step)
+        if self.in_step:
+            self._saver.copy(self.step)
+        else:
+            self._saver.write_now(self.step, anew=True)
         self._saver.is_owed = self.bookmark.in_set_up  # Step 0 is saved again when set-up is over.
-        if not self.in_step:
-            self._saver.write_now(self.step)
 
     def _is_repeated_save(self) -> bool:
         if self.bookmark.awaits_save:
@@ -352,25 +353,24 @@ class StepLoop:
 
     def save_again(self) -> None:
         """Between two loops, for a caller whose state tells a resume what has been done there."""
-        self._saver.copy(self.step)
-        self._saver.write_now(self.step)
+        self._saver.write_now(self.step, anew=True)
 
-    def wait(self) -> None:
-        """Return once every save so far is durable."""
+    def wait(self, *, anew: bool = False) -> None:
+        """Return once every save so far is durable. With `anew`, the current step is saved first."""
         if self.refusal is not None:
             return self.refuse("wait()")
-        if self._is_save_put_off and self.bookmark.is_after_loop:  # It cannot wait for the next loop's head after all.
+        is_put_off = self._is_save_put_off and self.bookmark.is_after_loop
+        if is_put_off:  # It cannot wait for the next loop's head after all.
             self._is_save_put_off = False
-            if not self._is_repeated_save():
-                self._saver.copy(self.step)
-            self._saver.is_owed = True
-        self._saver.wait(self.step)
+            anew |= not self._is_repeated_save()
+        self._saver.write_now(self.step, anew=anew)
+        self._saver.is_owed |= is_put_off
+        self._saver.wait()
 
     def ensure_saved(self) -> None:
         """Return once the current step has a durable checkpoint."""
-        if (self._saver.is_owed or not self._saver.has(self.step)) and not self.bookmark.is_before_place:
-            self._saver.copy(self.step)
-        self.wait()
+        is_unsaved = self._saver.is_owed or not self._saver.has(self.step)
+        self.wait(anew=is_unsaved and not self.bookmark.is_before_place)
 
     def wait_alone(self) -> None:
         self._saver.wait_alone(self.step)

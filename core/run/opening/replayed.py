@@ -99,7 +99,7 @@ class ReplayedRun:
 
     def _write(self, path: Path, state: RunState, restored: Restored, loop: StepLoop) -> None:
         end = self._replay.end
-        snapshot = Snapshotter().take(loop.capture())
+        snapshot = Snapshotter().take(loop.capture(), self._ranks)
         meta = {
             "method": restored.meta["method"],
             **end._asdict(),

@@ -28,8 +28,11 @@ class Checkpoints(Protocol):
     def expect(self, first: int, last: int) -> None:
         """The attempt began at step `first`, and a loop is about to run to `last`."""
 
-    def copy(self, step: int, capture: Callable[[], Mapping[Any, Any]], *, autosave: bool) -> None:
-        """Wait for the save in flight, and then copy what `capture` gives."""
+    def copy(self, step: int, capture: Callable[[], Mapping[Any, Any]], *, autosave: bool, together: bool) -> None:
+        """Wait for the save in flight, and then copy what `capture` gives.
+
+        `together` promises that every rank is making this call, so that each can copy only its share.
+        """
 
     def drop_copy(self) -> None: ...
 
@@ -43,7 +46,7 @@ class Checkpoints(Protocol):
         """Wait for all that is being written, and then do as `poll` does."""
 
     def save_snapshot(self, step: int, state: Mapping[str, Any], meta: Mapping[str, Any]) -> None:
-        """Copy a part of the state as an EMA snapshot, which is durable before any later checkpoint."""
+        """Collective. Copy a part of the state as an EMA snapshot, which is durable before any later checkpoint."""
 
 
 class UnsavedCheckpoints:
@@ -60,7 +63,7 @@ class UnsavedCheckpoints:
         self.stall = 0.0
 
     def expect(self, first: int, last: int) -> None: ...
-    def copy(self, step: int, capture: Callable[[], Mapping[Any, Any]], *, autosave: bool) -> None: ...
+    def copy(self, step: int, capture: Callable[[], Mapping[Any, Any]], *, autosave: bool, together: bool) -> None: ...
     def drop_copy(self) -> None: ...
     def release(self, covers_until: float) -> None: ...
     def poll(self) -> None: ...

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from milepost.core.checkpoint.snapshot import Snapshot, Snapshotter
 from milepost.core.checkpoint.state import parameter_paths
 from milepost.core.checkpoint.write_sharded import write_together
-from milepost.core.ranks.group import Ranks
+from milepost.core.ranks.group import ALONE, Ranks
 from milepost.core.run.launch import Launch
 from milepost.core.run.saving.background import BackgroundWriter
 from milepost.core.run.saving.bookkeeper import Bookkeeper
@@ -63,7 +63,8 @@ class SavedCheckpoints:
         self.stall = 0.0
         self._launch = launch
         self._folder = folder
-        self._ranks = ranks.in_background
+        self._ranks = ranks
+        self._writing_ranks = ranks.in_background
         self._number = number
         self._durable = base
         self._bookkeeper = bookkeeper
@@ -89,7 +90,7 @@ class SavedCheckpoints:
         if self._bookkeeper is not None:
             self._bookkeeper.expect(first, last)
 
-    def copy(self, step: int, capture: Callable[[], Mapping[Any, Any]], *, autosave: bool) -> None:
+    def copy(self, step: int, capture: Callable[[], Mapping[Any, Any]], *, autosave: bool, together: bool) -> None:
         clock = self.policy.clock
         started = clock()
         self._collect()
@@ -97,7 +98,7 @@ class SavedCheckpoints:
         copying_since = clock()
         if self._listener is not None:
             self._listener.before_copy(step)
-        snapshot = self._checkpoint_buffers.take(capture())
+        snapshot = self._checkpoint_buffers.take(capture(), self._ranks if together else ALONE)
         parameters = parameter_paths(self.state.objects)
         now = clock()
         self._held = _Copy(Position(self._number, step), snapshot, parameters, now - copying_since, autosave)
@@ -132,7 +133,7 @@ class SavedCheckpoints:
     def save_snapshot(self, step: int, state: Mapping[str, Any], meta: Mapping[str, Any]) -> None:
         self._wait_for_snapshot()
         position = Position(self._number, step)
-        snapshot = self._snapshot_buffers.take(state)
+        snapshot = self._snapshot_buffers.take(state, self._ranks)
         write = partial(self._write_snapshot, position, snapshot, {**self._describe(position), **meta})
         self._snapshot_written = self._background.submit(write)
 
@@ -175,9 +176,9 @@ class SavedCheckpoints:
             if self._bookkeeper is not None:
                 self._bookkeeper.before_commit(held.position, held.is_autosave)
 
-        self._ranks.each(prepare)
+        self._writing_ranks.each(prepare)
         started = self.policy.clock()
-        write_together(self._folder.checkpoint_path(held.position), held.snapshot, meta, self._ranks)
+        write_together(self._folder.checkpoint_path(held.position), held.snapshot, meta, self._writing_ranks)
         if self.policy.is_automatic:
             self.policy.note_save(started, held.seconds, self.policy.clock() - started)
         self._durable = held.position
@@ -190,5 +191,5 @@ class SavedCheckpoints:
             if self._bookkeeper is not None:
                 self._bookkeeper.before_snapshot()
 
-        self._ranks.each(prepare)
-        write_together(self._folder.ema_snapshot_path(position), snapshot, meta, self._ranks)
+        self._writing_ranks.each(prepare)
+        write_together(self._folder.ema_snapshot_path(position), snapshot, meta, self._writing_ranks)

@@ -17,8 +17,11 @@ def checkpoint_digest(path: StrPath) -> str:
 
 def _canonical(file: CheckpointFile, node: Any) -> Any:
     if isinstance(node, dict):  # The only JSON objects in a tree refer to arrays.
-        record = file.arrays[node["array"]]
-        return [record["dtype"], record["shape"], file.index[node["array"]].checksum]
+        number = node["array"]
+        record = file.arrays[number]
+        # Runs have stored the digests of their teachers, so `same_as` must count as it did in format 1.
+        pieces = file.pieces_of(number) if "held_by" in record else [(file, number)]
+        return [record["dtype"], record["shape"], *(holder.index[its].checksum for holder, its in pieces)]
     if not isinstance(node, list):
         return node
     parts = [_canonical(file, part) for part in node]

@@ -8,7 +8,7 @@ import os
 import stat
 import struct
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -21,7 +21,7 @@ from milepost.core.store.callback_names import migrate_names
 from milepost.core.store.files import StrPath
 from milepost.core.store.validation import Count, parse_record
 
-FORMAT = 1
+FORMAT = 2
 MAX_DEPTH = 64
 MAX_MANIFEST_BYTES = 64 << 20
 MAX_ARRAYS = 1 << 20
@@ -63,7 +63,8 @@ class _Borrowed(TypedDict):
     """What an array's record may say about other ranks' files."""
 
     shape: list[Count]
-    same_as: NotRequired[Count]
+    held_by: NotRequired[list[tuple[Count, Count]]]
+    same_as: NotRequired[Count]  # Format 1's way to say that the first rank holds it all.
     shard: NotRequired[_Shard]
 
 
@@ -85,9 +86,14 @@ def gaps(index: Iterable[Extent], end: int) -> list[tuple[int, int]]:
     return list(zip(edges[::2], edges[1::2], strict=True))
 
 
-def trailer(end: int, manifest: tuple[int, int], index: tuple[int, int], frame_checksum: int) -> bytes:
+def format_of(records: Iterable[Mapping[str, Any]]) -> int:
+    """The lowest format that can describe these arrays, so that older readers refuse no more than they must."""
+    return 2 if any("held_by" in record for record in records) else 1
+
+
+def trailer(version: int, end: int, manifest: tuple[int, int], index: tuple[int, int], frame_checksum: int) -> bytes:
     """What follows `end` bytes of HDF5, given the manifest's (offset, size) and the index's (offset, rows)."""
-    fields = _TRAILER.pack(_MAGIC, FORMAT, end + _TRAILER_BYTES, *manifest, *index, frame_checksum)
+    fields = _TRAILER.pack(_MAGIC, version, end + _TRAILER_BYTES, *manifest, *index, frame_checksum)
     return fields + checksum([fields]).to_bytes(8, "little")
 
 
@@ -105,7 +111,6 @@ class CheckpointFile:
     def __init__(self, path: StrPath, descriptor: int, closing: ExitStack) -> None:
         self.path = os.fspath(path)
         self._closing = closing
-        self._peers: dict[int, CheckpointFile] = {}
         self._descriptor = descriptor
         self.index, text = self._read_frame()
         manifest = json.loads(text)
@@ -115,6 +120,7 @@ class CheckpointFile:
         if len(self.arrays) != len(self.index):
             raise self.damage("its manifest and its index list different arrays")
         self._check_manifest()
+        self._peers: dict[int, CheckpointFile] = {self.meta.get("rank", 0): self}
         if "config" in self.meta:  # Only now, since the check has bounded its depth.
             self.meta["config"] = migrate_names(self.meta["config"])
 
@@ -126,9 +132,9 @@ class CheckpointFile:
         if rank >= size:
             raise self.damage(f"it says that it is from rank {rank} of {size}")
         for record in self.arrays:
-            if "same_as" in record or "shard" in record:
+            if "held_by" in record or "same_as" in record or "shard" in record:
                 parse_record(record, _Borrowed, where)
-                if ("same_as" in record and not rank) or ("shard" in record and not _lies_within(record)):
+                if not _holders_fit(record, rank, size) or ("shard" in record and not _lies_within(record)):
                     raise self.damage(f"the record of {record['name']} does not fit its rank or its whole")
 
     def damage(self, what: str) -> DamageError:
@@ -136,24 +142,28 @@ class CheckpointFile:
         return DamageError(f"checkpoint {self.path} is damaged: {what}")
 
     def size_of(self, number: int) -> int:
-        holder, number = self._holder(number)
-        return holder.index[number].size
+        return sum(holder.index[its].size for holder, its in self.pieces_of(number))
 
     def read_array(self, number: int, into: memoryview | None = None) -> None:
         """Verify an array's bytes, and leave them in `into` if that is given."""
-        holder, number = self._holder(number)
-        offset, size, expected = holder.index[number]
-        if checksum(holder._chunks(offset, offset + size, into)) != expected:
-            raise holder.damage(f"the bytes of {holder.arrays[number]['name']} do not match their checksum")
+        for holder, its in self.pieces_of(number):
+            holder.read_piece(its, into)
+            if into is not None:
+                into = into[holder.index[its].size :]
+
+    def read_piece(self, number: int, into: memoryview | None = None) -> None:
+        """As `read_array`, for as much of the array as this file holds."""
+        offset, size, expected = self.index[number]
+        if checksum(self._chunks(offset, offset + size, into)) != expected:
+            raise self.damage(f"the bytes of {self.arrays[number]['name']} do not match their checksum")
 
     def peer(self, rank: int) -> "CheckpointFile":
         """The file that a rank wrote for the same checkpoint."""
-        if rank == self.meta.get("rank", 0):
-            return self
         if rank not in self._peers:
             peer = _open_rank(os.path.dirname(self.path), rank, self._closing)
             if {**peer.meta, "rank": None} != {**self.meta, "rank": None}:
                 raise peer.damage(f"it belongs to another checkpoint than {self.path}")
+            peer._peers = self._peers  # Or each file would open all the others again.
             self._peers[rank] = peer
         return self._peers[rank]
 
@@ -168,16 +178,21 @@ class CheckpointFile:
     def _numbers(self) -> dict[str, int]:
         return {record["name"]: number for number, record in enumerate(self.arrays)}
 
-    def _holder(self, number: int) -> tuple["CheckpointFile", int]:
-        """Bytes that the first rank has too are stored only in its file."""
+    def pieces_of(self, number: int) -> list[tuple["CheckpointFile", int]]:
+        """The files that hold an array's bytes, in order, each with the array's number there."""
         record = self.arrays[number]
-        if "same_as" not in record:
-            return self, number
-        first = self.peer(0)
-        number = record["same_as"]
-        if number >= len(first.arrays) or first.arrays[number]["name"] != record["name"]:
-            raise self.damage(f"{first.path} does not hold {record['name']} for it")
-        return first, number
+        holders = _holders(record)
+        if holders is None:
+            return [(self, number)]
+        pieces = []
+        for rank, its in holders:
+            holder = self.peer(rank)
+            if its >= len(holder.arrays) or holder.arrays[its]["name"] != record["name"]:
+                raise self.damage(f"{holder.path} does not hold {record['name']} for it")
+            if (_holders(holder.arrays[its]) or [[rank, its]]) != holders:
+                raise self.damage(f"it disagrees with {holder.path} on which ranks hold {record['name']}")
+            pieces.append((holder, its))
+        return pieces
 
     def _chunks(self, start: int, stop: int, into: memoryview | None = None) -> Iterator[memoryview]:
         """Without `into`, each chunk overwrites the one before."""
@@ -221,6 +236,21 @@ class CheckpointFile:
         if checksum(chunk for gap in frame for chunk in self._chunks(*gap)) != expected:
             raise self.damage("its HDF5 structure, manifest or index does not match the checksum")
         return index, self._read(manifest_at, manifest_size)
+
+
+def _holders(record: dict[str, Any]) -> list[list[int]] | None:
+    """The [rank, number] of each piece of an array, unless its own file holds it all."""
+    if "same_as" in record:
+        return [[0, record["same_as"]]]
+    return record.get("held_by")
+
+
+def _holders_fit(record: dict[str, Any], own_rank: int, world_size: int) -> bool:
+    holders = _holders(record)
+    if holders is None:
+        return True
+    ranks = [rank for rank, _ in holders]
+    return ranks not in ([], [own_rank]) and ranks == sorted(set(ranks)) and ranks[-1] < world_size
 
 
 def _lies_within(record: dict[str, Any]) -> bool:
@@ -299,8 +329,6 @@ def verify_checkpoint(path: StrPath) -> None:
     """Check every byte, in constant memory. Raises DamageError, which names the file and the array."""
     with open_checkpoint(path) as file:
         for one in file.all_ranks():
-            for number, record in enumerate(one.arrays):
-                if "same_as" in record:
-                    one.size_of(number)  # Its bytes are read in the first rank's file, if they are there.
-                else:
-                    one.read_array(number)
+            for number in range(len(one.arrays)):
+                one.pieces_of(number)  # Only that they are there: each is read once, in its own file.
+                one.read_piece(number)

@@ -58,10 +58,10 @@ def test_damaged_tensor_is_named_and_the_rest_stays_readable(path, tmp_path):
 
 def test_newer_format_is_not_damage(path):
     data = bytearray(path.read_bytes())
-    data[-64:-56] = struct.pack("<Q", 2)
+    data[-64:-56] = struct.pack("<Q", 3)
     data[-8:] = struct.pack("<Q", xxhash.xxh3_64_intdigest(bytes(data[-72:-8])))
     path.write_bytes(data)
-    with pytest.raises(NewerFormatError, match="format 2"):
+    with pytest.raises(NewerFormatError, match="format 3"):
         load_checkpoint(path)
 
 
