@@ -44,7 +44,8 @@ def export_checkpoint(src: StrPath, out: StrPath, module: str | None = None) -> 
 
 def _write_packed(src: Path, out: Path) -> None:
     """A checkpoint that also carries the branch that led to it (docs/formats.md)."""
-    meta = read_meta(src)
+    # It is one file, so its readers must not look for other ranks'.
+    meta = {key: value for key, value in read_meta(src).items() if key not in ("rank", "world_size")}
     if "config" in meta:
         meta["config"] = redact_data(meta["config"])  # Format 1 let more secrets through.
     if out.exists() and out.samefile(src):
