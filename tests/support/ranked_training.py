@@ -16,6 +16,7 @@ from tests.support.toys import regression_data
 RANK = int(os.environ.get("RANK", 0))
 name, options = sys.argv[1], {key: json.loads(value) for key, value in (word.split("=") for word in sys.argv[2:])}
 noisy = options.pop("noisy", False)
+width = options.pop("width", 7)
 pooling.SALVAGE_SECONDS = 0  # A killed rank hands nothing in.
 
 
@@ -23,8 +24,8 @@ class Toy(milepost.Method):
     def __init__(self, config):
         super().__init__(config)
         torch.manual_seed(RANK)  # The first rank's weights are to win.
-        block = nn.Sequential(nn.Linear(3, 7), *([nn.BatchNorm1d(7), nn.Dropout(0.2)] if noisy else []), nn.Tanh())
-        self.net = nn.Sequential(block, nn.Linear(7, 1))
+        block = nn.Sequential(nn.Linear(3, width), *([nn.BatchNorm1d(width), nn.Dropout(0.2)] if noisy else []), nn.Tanh())
+        self.net = nn.Sequential(block, nn.Linear(width, 1))
         self.net.recompute_blocks = ["0"]
 
     def training_step(self, data_batch, iteration):

@@ -103,6 +103,9 @@ def test_senseless_records_of_ranks_never_give_a_wrong_tensor(ranks, tmp_path, d
         assert torch.equal(read_weights(path)["weight"], WHOLE)
 
 
+WRONG_HOLDERS = ([], [[1]], [[2, 0]], [[1, 1]], [[1, 2]], [[1, 0], [1, 0]], [[0, 0], [1, 0]])
+
+
 @pytest.mark.parametrize(
     ("rank", "number", "edit", "reader"),
     [
@@ -112,6 +115,7 @@ def test_senseless_records_of_ranks_never_give_a_wrong_tensor(ranks, tmp_path, d
         (1, 1, {"same_as": 0}, verify_checkpoint),
         (1, 1, {"same_as": -1}, verify_checkpoint),
         (0, 1, {"same_as": 1}, verify_checkpoint),
+        *((0, 0, {"held_by": holders}, verify_checkpoint) for holders in WRONG_HOLDERS),
     ],
 )
 def test_parts_that_do_not_fit_together_are_damage(ranks, tmp_path, rank, number, edit, reader):
