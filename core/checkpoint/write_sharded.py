@@ -22,7 +22,7 @@ def write_together(path: Path, snapshot: Snapshot, meta: Mapping[str, Any], rank
     is_spoilt, any_share, any_whole = ranks.highest(
         not meta.get("finite", True), snapshot.is_share, not snapshot.is_share
     )
-    if any_share and any_whole:  # A share would refer to bytes that another rank has since replaced.
+    if any_share and any_whole:  # A share would refer to bytes of a copy that another rank has replaced.
         raise UsageError(f"cannot write {path}: only some ranks saved this step again. Call run.save() on every rank.")
     first_meta = ranks.once(lambda: dict(meta))
     meta = {**first_meta, "finite": not is_spoilt, "rank": ranks.rank, "world_size": ranks.size}

@@ -44,6 +44,20 @@ with milepost.start("saves-and-breaks") as run:
     run.wait()
     assert milepost.open()["saves-and-breaks"].checkpoints[-1].step == 1 or rank
 
+with milepost.start("owes") as run:
+    for _ in run.steps(2):
+        if rank == 0:
+            run.save()
+            try:
+                _ = 1 / rank
+            except ZeroDivisionError:
+                run.save()  # It is owed at the step's end, although a copy is held.
+assert [one.step for one in milepost.open()["owes"].checkpoints] == [0, 1, 2]
+
+with milepost.start("stream", save_every=1) as run:  # Each copy is held until the stream goes on, and the last dropped.
+    list(run.batches(number for number in range(2)))
+assert [one.step for one in milepost.open()["stream"].checkpoints] == [0, 1, 2]
+
 catching = contextlib.suppress(ZeroDivisionError)
 with pytest.raises(UsageError, match="some ranks left the loop"), milepost.start("one-catches") as run, catching:
     for _ in run.steps(4):

@@ -1,8 +1,10 @@
 """Three ranks whose state is mostly alike. They save in every way, and check what each copies and gets back."""
 
 import copy
+from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -10,6 +12,9 @@ from torch import nn
 import milepost
 from milepost.core.checkpoint.snapshot import Snapshotter
 from milepost.core.checkpoint.state import capture
+from milepost.core.checkpoint.write_sharded import write_together
+from milepost.core.errors import UsageError
+from milepost.core.ranks.group import current_ranks
 from tests.support.compare import leaves
 
 dist.init_process_group("gloo")
@@ -80,6 +85,12 @@ for step in (2, 3, 4, 5):
 with milepost.start("nan", state={"net": state["net"]}) as run:
     for _ in run.steps(1):
         state["net"][0].weight.data[-1, -1] = torch.nan  # The last rank's share.
+
+snapshot = Snapshotter().take(capture(state), current_ranks())
+if rank == 1:
+    snapshot = Snapshotter().take(capture(state))
+with pytest.raises(UsageError, match="only some ranks saved"):
+    write_together(Path("mixed.h5"), snapshot, {}, current_ranks())
 if rank == 0:
     torch.save(expected[5]["net"], "net.pt")
 dist.destroy_process_group()

@@ -24,7 +24,9 @@ class Toy(milepost.Method):
     def __init__(self, config):
         super().__init__(config)
         torch.manual_seed(RANK)  # The first rank's weights are to win.
-        block = nn.Sequential(nn.Linear(3, width), *([nn.BatchNorm1d(width), nn.Dropout(0.2)] if noisy else []), nn.Tanh())
+        block = nn.Sequential(
+            nn.Linear(3, width), *([nn.BatchNorm1d(width), nn.Dropout(0.2)] if noisy else []), nn.Tanh()
+        )
         self.net = nn.Sequential(block, nn.Linear(width, 1))
         self.net.recompute_blocks = ["0"]
 
