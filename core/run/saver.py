@@ -152,7 +152,7 @@ class Saver:
         self._checker.wait()
 
     def wait_alone(self, step: int) -> None:
-        """As `write_now` and `wait`, for a rank that cannot count on the others any more. They would never join a new write."""
+        """As `write_now` and `wait`, for a rank that cannot count on the others. They would never join a new write."""
         if self._ranks.size == 1:
             self.release(step)
         self._checkpoints.wait()
