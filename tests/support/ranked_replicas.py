@@ -39,11 +39,14 @@ def build():
         "swapped": torch.arange(1000.0),
         "own": torch.zeros(100),
     }
-    if rank == 1:  # So that its arrays have other numbers, and another order.
-        values = {"more": torch.ones(3), **dict(reversed(values.items()))}
+    if rank == 1:
+        values["more"] = torch.ones(3)
     optimizer = torch.optim.Adam(net.parameters())
     noise = torch.Generator().manual_seed(rank)
-    return {"values": milepost.Values(**values), "net": net, "optimizer": optimizer, "noise": noise}
+    state = {"values": milepost.Values(**values), "net": net, "optimizer": optimizer, "noise": noise}
+    if rank == 1:  # So that its arrays have other numbers, and another order.
+        return dict(reversed(state.items()))
+    return state
 
 
 Snapshotter.take = counting_take
@@ -84,7 +87,7 @@ for step in (2, 3, 4, 5):
         assert leaves(capture(fresh)) == leaves(expected[step]), step
 with milepost.start("nan", state={"net": state["net"]}) as run:
     for _ in run.steps(1):
-        state["net"][0].weight.data[-1, -1] = torch.nan  # The last rank's share.
+        state["net"][0].weight.data[-1, -1] = torch.nan  # In the last rank's share.
 
 snapshot = Snapshotter().take(capture(state), current_ranks())
 if rank == 1:
