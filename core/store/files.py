@@ -1,7 +1,9 @@
 """Writing files so that a kill or a power cut leaves the old content or the new."""
 
+import errno
 import hashlib
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -12,6 +14,10 @@ from typing import BinaryIO
 from milepost.core.errors import WriteError
 
 _ASIDE = ".old"
+# What is on its way out has such a name. NFS gives one of its own to a file that is removed while it is open.
+_REMAINS = re.compile(r"\..*\.[0-9a-f]{12}\.gone|\.nfs[0-9a-f]+")
+# Another process has a file open, or is removing it too. Some servers say EEXIST of a folder that is not empty.
+_IN_USE = (errno.EBUSY, errno.ENOTEMPTY, errno.EEXIST, errno.ENOENT, errno.ESTALE)
 
 StrPath = str | os.PathLike[str]
 
@@ -68,7 +74,11 @@ def md5_of(content: bytes | BinaryIO) -> str:
 
 def size_of(path: Path) -> int:
     """The bytes of a file, or of a folder of files."""
-    return sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]))
+    size = 0
+    for file in path.glob("*") if path.is_dir() else [path]:
+        with suppress(FileNotFoundError):
+            size += file.stat().st_size
+    return size
 
 
 def copy_file(source: Path, target: Path) -> None:
@@ -107,6 +117,7 @@ def remove_leftovers(folder: Path) -> None:
         _settle(aside)
     for leftover in list(folder.glob(".*.tmp")):
         remove_path(leftover)
+    sweep(folder)
 
 
 def _settle(aside: Path) -> None:
@@ -118,16 +129,49 @@ def _settle(aside: Path) -> None:
 
 
 def remove_path(path: Path) -> None:
-    """Remove a file or a folder, if it is there. A kill leaves no half of a folder under its name."""
-    with suppress(FileNotFoundError):
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path.rename(_temporary(path)))
-        else:
+    """Remove a file or a folder, if it is there. A folder first loses its name, so no reader sees half of it.
+
+    On NFS, a folder cannot go while a file in it is open. Its remains are then left to `sweep`, as after a kill.
+    """
+    with _unless_in_use():
+        if path.is_symlink() or not path.is_dir():
             path.unlink()
+            return
+        if not is_remains(path.name):
+            path = path.rename(_temporary(path, ".gone"))
+        for entry in list(path.iterdir()):
+            remove_path(entry)
+        path.rmdir()
 
 
-def _temporary(path: Path) -> Path:
-    return path.with_name(f".{path.name[:48]}.{secrets.token_hex(6)}.tmp")
+def is_remains(name: str) -> bool:
+    return _REMAINS.fullmatch(name) is not None
+
+
+def remains_in(folder: Path) -> list[Path]:
+    """What removals have had to leave. NFS's own files are not among them, since it removes those itself."""
+    return sorted(path for path in folder.glob(".*.gone") if is_remains(path.name))
+
+
+def sweep(folder: Path) -> None:
+    """Try to finish the removals in a folder. That needs no lock, and never fails."""
+    with suppress(OSError):
+        for path in remains_in(folder):
+            with suppress(OSError):
+                remove_path(path)
+
+
+@contextmanager
+def _unless_in_use() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _IN_USE:
+            raise
+
+
+def _temporary(path: Path, suffix: str = ".tmp") -> Path:
+    return path.with_name(f".{path.name[:48]}.{secrets.token_hex(6)}{suffix}")
 
 
 @contextmanager

@@ -14,9 +14,10 @@ from milepost.core.store import lineage
 from milepost.core.store.artifacts import INDEX_NAME, ArtifactIndex, read_artifact_index
 from milepost.core.store.checkpoints.checkpoint_file import read_meta
 from milepost.core.store.code.code_archive import unzip_code
-from milepost.core.store.files import StrPath, md5_of, write_file
+from milepost.core.store.files import StrPath, is_remains, md5_of, write_file
 from milepost.core.store.journal.blocks import Block, Points
 from milepost.core.store.journal.journal_reader import JournalReader, glance_at_last_step
+from milepost.core.store.lease import is_lease
 from milepost.core.store.lock import RunLock
 from milepost.core.store.record_files import read_record, write_record
 from milepost.core.store.records import (
@@ -129,6 +130,11 @@ class RunFolder(RunSource):
 
     def exists(self) -> bool:
         return (self.path / MANIFEST_NAME).is_file()
+
+    def contents(self) -> set[str]:
+        """The names in the folder, apart from its lock and what is on its way out."""
+        names = (path.name for path in self.path.glob("*"))
+        return {name for name in names if name != "lock" and not is_lease(name) and not is_remains(name)}
 
     def owns(self, path: Path) -> bool:
         """Whether a path inside the folder belongs to the run's record, unlike a figure that a user puts beside it."""

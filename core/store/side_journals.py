@@ -1,7 +1,6 @@
 """Attaching points to steps that a run has already taken, from any process, also while the run is live."""
 
 import secrets
-import shutil
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -9,7 +8,7 @@ from pathlib import Path
 
 from milepost.core.notices import logger
 from milepost.core.store import lineage
-from milepost.core.store.files import sync_folder, writing
+from milepost.core.store.files import remove_path, sync_folder, writing
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.journal.journal_writer import JournalWriter
 from milepost.core.store.records import JournalId, Position
@@ -47,7 +46,8 @@ class SideJournals:
         for attempt, writer in self._writers.items():
             with suppress(OSError):
                 writer.close()
-            shutil.rmtree(self._hidden(attempt), ignore_errors=True)
+            with suppress(OSError):
+                remove_path(self._hidden(attempt))
         self._writers.clear()
 
     def _hidden(self, attempt: int) -> Path:

@@ -1,8 +1,6 @@
 """Taking hold of a run folder: creating, forking, rewinding or resuming it."""
 
-import os
 import shlex
-import shutil
 import time
 import uuid
 from contextlib import suppress
@@ -16,7 +14,7 @@ from milepost.core.run.opening.resuming import check_resumable, is_new_rewind
 from milepost.core.run.saving.origin import Start
 from milepost.core.store.checkpoints.checkpoint_file import verify_checkpoint
 from milepost.core.store.checkpoints.holding import holding
-from milepost.core.store.files import copy_path, remove_leftovers, remove_path, sync_folder, writing
+from milepost.core.store.files import copy_path, remove_leftovers, remove_path, sweep, sync_folder, writing
 from milepost.core.store.folder import CREATING_NAME, MANIFEST_NAME, RunFolder
 from milepost.core.store.history.inheritance import Forkable, inherit
 from milepost.core.store.journal.journal_writer import seal_abandoned
@@ -83,8 +81,13 @@ class HeldRun:
             with suppress(OSError):
                 self.lock.confirm()
                 self._clear()  # The mark goes last, so that a kill leaves a folder that may still be cleared.
-                shutil.rmtree(self.folder.path, ignore_errors=True)
+                if not self.folder.path.is_symlink():
+                    remove_path(self.folder.path)
         self.lock.release()
+        # Only now, since the lock and the mirrors had files open.
+        path = self.folder.path
+        for place in (path / "checkpoints", self.folder.ema_snapshots_path, path, path.parent):
+            sweep(place)
 
     def _create(self) -> None:
         launch = self._launch
@@ -167,9 +170,7 @@ class HeldRun:
             logger.warning(f"points are missing from {path}. See: milepost verify {self.folder.name} --repair")
 
     def _refuse_foreign_folder(self) -> None:
-        if not self.folder.path.is_dir():
-            return
-        names = set(os.listdir(self.folder.path)) - {"lock"}
+        names = self.folder.contents()
         if names and not names & {CREATING_NAME, MANIFEST_NAME}:
             raise UsageError(
                 f"{self.folder.path} holds {min(names)!r} but no {MANIFEST_NAME}, so it is no run or a damaged one. "
@@ -177,9 +178,8 @@ class HeldRun:
             )
 
     def _clear(self) -> None:
-        for entry in self.folder.path.iterdir():
-            if entry.name not in ("lock", CREATING_NAME):
-                remove_path(entry)
+        for name in self.folder.contents() - {CREATING_NAME}:
+            remove_path(self.folder.path / name)
 
     def _holder(self) -> str:
         if not self.folder.exists():

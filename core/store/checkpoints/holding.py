@@ -1,6 +1,7 @@
 """Keeping a checkpoint from being pruned while another process reads it.
 
 The reader has a shared lock on the file. That needs no write access, and ends with the reader, however it ends.
+Where files cannot be locked, it has a lease in the run folder instead, if it may write there.
 """
 
 import os
@@ -10,7 +11,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from milepost.core.store.checkpoints.checkpoint_file import rank_file
-from milepost.core.store.files import remove_path
+from milepost.core.store.files import remove_path, sweep
+from milepost.core.store.folder import RunFolder
+from milepost.core.store.lease import OwnLease, leases_on
 from milepost.core.store.lock import try_lock
 
 
@@ -19,7 +22,7 @@ def holding(find: Callable[[], Path]) -> Iterator[Path]:
     """The checkpoint that `find` gives, until the block ends. If that is pruned first, `find` is asked again."""
     with ExitStack() as held:
         path = find()
-        while not (_lock(path, held, shared=True) and path.exists()):
+        while not (_hold(path, held) and path.exists()):
             gone, path = path, find()
             if path == gone:  # It is missing for good, which the caller will find out.
                 break
@@ -27,20 +30,41 @@ def holding(find: Callable[[], Path]) -> Iterator[Path]:
 
 
 def remove_unless_held(path: Path) -> bool:
+    """Whether it is gone. `path` lies in a run's folder of checkpoints or of snapshots."""
     with ExitStack() as held:
-        if not _lock(path, held, shared=False):
+        if _lock(path, held, shared=False) is False:
             return False
+        for lease in leases_on(path.parent.parent, path.name):
+            if lease.looks_live():
+                return False
+            lease.revoke()
+        is_folder = path.is_dir()
         remove_path(path)
+    if is_folder:
+        sweep(path.parent)  # On NFS, the file that was opened for the lock has kept its folder.
+    return not path.exists()
+
+
+def _hold(path: Path, held: ExitStack) -> bool:
+    """False only if the checkpoint is being removed."""
+    has_flock = _lock(path, held, shared=True)
+    if has_flock is not None:
+        return has_flock
+    real = path.resolve()
+    run = RunFolder(real.parent.parent)
+    if run.exists():
+        with suppress(OSError):
+            held.callback(OwnLease(run.path, real.name).release)
     return True
 
 
-def _lock(path: Path, held: ExitStack, *, shared: bool) -> bool:
-    """False only if another process is in the way. Where files cannot be locked, work goes on without."""
+def _lock(path: Path, held: ExitStack, *, shared: bool) -> bool | None:
+    """As `try_lock`."""
     if sys.platform == "win32":  # Its locks keep everyone from reading.
-        return True
+        return None
     with suppress(OSError):
         file = rank_file(path, 0) if path.is_dir() else path
         descriptor = os.open(file, os.O_RDONLY if shared else os.O_RDWR)  # NFS wants the mode to fit the lock.
         held.callback(os.close, descriptor)
-        return try_lock(descriptor, shared=shared)
-    return True
+        return try_lock(file, descriptor, shared=shared)
+    return None

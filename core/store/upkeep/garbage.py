@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from milepost.core.store.checkpoints.checkpoint_file import verify_checkpoint
 from milepost.core.store.checkpoints.holding import remove_unless_held
-from milepost.core.store.files import size_of
+from milepost.core.store.files import remains_in, size_of
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.records import Retention
 from milepost.core.store.retention import expendable_in, is_finite
@@ -27,7 +27,9 @@ def find_garbage(folder: RunFolder, keep_last: int | None = None, *, abandoned: 
     if abandoned:
         kept = {checkpoint.position for checkpoint in folder.checkpoints()} | folder.pinned()
         found += [(one.path, "abandoned") for one in folder.all_checkpoints() if one.position not in kept]
-    found += [(path, "unfinished") for path in sorted((folder.path / "checkpoints").glob(".*.tmp"))]
+    for place in (folder.path / "checkpoints", folder.ema_snapshots_path):
+        found += [(path, "unfinished") for path in sorted(place.glob(".*.tmp"))]
+        found += [(path, "half removed") for path in remains_in(place)]
     return [Garbage(path, size_of(path), reason) for path, reason in found]
 
 

@@ -12,11 +12,12 @@ from milepost.core.notices import logger
 from milepost.core.store import lineage
 from milepost.core.store.artifacts import INDEX_NAME
 from milepost.core.store.checkpoints.checkpoint_file import read_meta
-from milepost.core.store.files import remove_path, sync_folder, writing
+from milepost.core.store.files import remove_path, sweep, sync_folder, writing
 from milepost.core.store.folder import ATTEMPT_NAME, CREATING_NAME, MANIFEST_NAME, RunFolder
 from milepost.core.store.journal.journal_reader import OPEN_NAME, SEALED_NAME, JournalReader
 from milepost.core.store.journal.journal_writer import write_journal
 from milepost.core.store.journal.mending import mend
+from milepost.core.store.lock import RunLock
 from milepost.core.store.records import Checkpoint, JournalId, Retention
 from milepost.core.store.references import BEST, LATEST
 from milepost.core.store.retention import ranked, scores_of
@@ -68,22 +69,23 @@ def download(bucket: Bucket, index: Index, root: Path, selector: str = LATEST, *
 @contextmanager
 def _target(folder: RunFolder) -> Iterator[RunFolder]:
     """The run's folder if there is one. Otherwise a hidden one, which takes its place once it is complete."""
-    hidden = RunFolder(folder.path.with_name(f".{folder.name}.fetching"))
+    scratch = folder.path.with_name(f".{folder.name}.fetching")
+    hidden = RunFolder(scratch / "run")
     with ExitStack() as stack:
         if not folder.exists():
-            lock = hidden.lock
+            stack.callback(sweep, scratch.parent)  # Last, when the lock's file is closed.
+            lock = RunLock(scratch / "lock")
             lock.acquire(patience=math.inf)  # Another launch may be fetching the same teacher.
             stack.callback(lock.release)
-            stack.callback(remove_path, hidden.path)
+            stack.callback(remove_path, scratch)
         if folder.exists():
             yield folder
             return
-        names = {entry.name for entry in folder.path.glob("*")}
-        if folder.lock.is_held() or (names - {"lock"} and CREATING_NAME not in names):
+        names = folder.contents()
+        if folder.lock.is_held() or (names and CREATING_NAME not in names):
             raise UsageError(f"{folder.path} is in use but holds no run. Move it away, so that the run can be fetched")
-        for leftover in hidden.path.iterdir():
-            if leftover.name != "lock":
-                remove_path(leftover)
+        remove_path(hidden.path)
+        hidden.path.mkdir()
         yield hidden
         remove_path(folder.path)
         hidden.path.rename(folder.path)

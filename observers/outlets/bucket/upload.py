@@ -121,10 +121,13 @@ class RunUpload:
         try:
             verify_checkpoint(checkpoint.path)
             return bool(read_meta(checkpoint.path).get("finite"))
-        except (DamageError, NotFoundError, FileNotFoundError) as error:
-            if checkpoint.path.exists():
-                self._damaged.append(str(error))
-                self._passed_over.add(checkpoint)
+        except (DamageError, NotFoundError, OSError) as error:
+            if not checkpoint.path.exists():
+                return None
+            if isinstance(error, OSError) and not isinstance(error, FileNotFoundError):
+                raise  # It says nothing about the checkpoint, which the next update tries again.
+            self._damaged.append(str(error))
+            self._passed_over.add(checkpoint)
             return None
 
     def _expendable(self, attempts: Sequence[AttemptRecord], finite: Mapping[Checkpoint, bool]) -> list[Checkpoint]:
@@ -173,24 +176,25 @@ class RunUpload:
         return True
 
     def _send_whole(self, path: Path) -> dict[str, Entry]:
-        """A checkpoint or a snapshot; nothing if it is gone or just replaced. Pruning cannot take open files."""
-        with ExitStack() as stack:
-            try:
+        """A checkpoint or a snapshot; nothing if it is gone or just replaced."""
+        try:
+            with ExitStack() as stack:
                 progress = save_number(path)
                 paths = sorted(path.glob("rank-*.h5")) if path.is_dir() else [path]
+                # All are opened first, since pruning cannot take open files; except on NFS, from another machine.
                 files = {relative(self._folder, one): stack.enter_context(open(one, "rb")) for one in paths}
                 finite = bool(read_meta(path).get("finite"))
-            except (DamageError, NotFoundError, FileNotFoundError):
-                if path.exists():
-                    raise
-                return {}
-            if save_number(path) != progress:
-                return {}  # The ranks' files may be of two saves.
-            entries = {}
-            for name, file in files.items():
-                pieces = send_pieces(self._bucket, self._index, name, file, os.fstat(file.fileno()).st_size)
-                entries[name] = Entry(pieces, progress, finite)
-            return entries
+                if save_number(path) != progress:
+                    return {}  # The ranks' files may be of two saves.
+                entries = {}
+                for name, file in files.items():
+                    pieces = send_pieces(self._bucket, self._index, name, file, os.fstat(file.fileno()).st_size)
+                    entries[name] = Entry(pieces, progress, finite)
+                return entries
+        except (DamageError, NotFoundError, OSError):
+            if path.exists():
+                raise
+            return {}
 
 
 def _finite(checkpoints: Mapping[Checkpoint, Entry]) -> dict[Checkpoint, bool]:

@@ -95,11 +95,13 @@ def main() -> None:
     threading.Thread(target=forwarder.await_outcome, daemon=True).start()
     warnings.showwarning = forwarder.show_warning  # type: ignore[assignment]
     warnings.simplefilter("default", DamageWarning)  # Whatever PYTHONWARNINGS says.
+    outlet = md5_of(json.dumps(order["options"]).encode())[:8]
+    lock = RunLock(folder.path / f".{order['sink']}-{outlet}.lock")
     try:
         # The last attempt's process may still be finishing. One that hangs is not waited for.
-        outlet = md5_of(json.dumps(order["options"]).encode())[:8]
-        RunLock(folder.path / f".{order['sink']}-{outlet}.lock").acquire(patience=HANDOVER_SECONDS)
+        lock.acquire(patience=HANDOVER_SECONDS)
         forwarder.forward(order["sink"], order["options"])
+        lock.release()
     except Exception as error:
         logger.warning(redact(f"forwarding to {order['sink']} has stopped, and is tried again later: {error}"))
         os._exit(1)  # At a usual exit, W&B would print a traceback for each try to reach its dead service.
