@@ -18,6 +18,7 @@ from milepost.core.store.retention import (
     scores_of,
     unjudged,
 )
+from milepost.core.store.upkeep.known_mirrors import known_mirrors, note_removals
 
 
 class Pruner:
@@ -57,6 +58,10 @@ class Pruner:
                 )
             self._has_pruned = True
             remove_checkpoints(folder, unprotected)
+            # An earlier attempt may have sent these to a bucket, which need never hear of this attempt's policy.
+            earlier = [one.position for one in unprotected if one.attempt < attempt.number and not one.path.exists()]
+            if earlier and known_mirrors(folder.path):
+                note_removals(folder.path, earlier)
 
     def _update_scores(self, metric: str, attempt: int, checkpoints: Sequence[Checkpoint]) -> None:
         """The whole curve is read only at first, when `eval` has attached scores, or if points choose their steps."""

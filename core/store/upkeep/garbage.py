@@ -18,11 +18,17 @@ class Garbage(NamedTuple):
     reason: str
 
 
-def find_garbage(folder: RunFolder, keep_last: int | None = None, *, abandoned: bool = False) -> list[Garbage]:
-    """By the run's own retention, with `keep_last` in place of its own if given. The run must not be live."""
+def retention_for(folder: RunFolder, keep_last: int | None) -> Retention:
+    """The run's own, with `keep_last` in place of its own if given."""
     policy = Retention(**folder.attempts()[-1].retention)
-    if keep_last is not None:
-        policy = dataclasses.replace(policy, keep_last=keep_last)
+    if keep_last is None:
+        return policy
+    return dataclasses.replace(policy, keep_last=keep_last)
+
+
+def find_garbage(folder: RunFolder, keep_last: int | None = None, *, abandoned: bool = False) -> list[Garbage]:
+    """The run must not be live."""
+    policy = retention_for(folder, keep_last)
     found = [(checkpoint.path, "not retained") for checkpoint in expendable_in(folder, policy)]
     if abandoned:
         kept = {checkpoint.position for checkpoint in folder.checkpoints()} | folder.pinned()

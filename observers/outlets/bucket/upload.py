@@ -11,8 +11,7 @@ from milepost.core.store import lineage
 from milepost.core.store.checkpoints.checkpoint_file import read_meta, verify_checkpoint
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.records import AttemptRecord, Checkpoint, Retention
-from milepost.core.store.retention import autosaves_of, expendable, late_saves_of, scores_of, unjudged
-from milepost.core.store.upkeep.known_mirrors import note_mirror
+from milepost.core.store.upkeep.known_mirrors import note_mirror, noted_removals
 from milepost.core.store.upkeep.verification import altered_records, records_without_checksum, refuse_altered
 from milepost.observers.outlets.bucket.client import Bucket, OvertakenError
 from milepost.observers.outlets.bucket.index import (
@@ -28,6 +27,7 @@ from milepost.observers.outlets.bucket.index import (
 )
 from milepost.observers.outlets.bucket.local_files import SNAPSHOTS, decides_pins, save_number
 from milepost.observers.outlets.bucket.remote_copy import BucketCopy
+from milepost.observers.outlets.bucket.removal import dispensable, not_retained, pinned_in, remove
 from milepost.observers.outlets.bucket.small_files import SmallFiles, send_pieces
 
 _TRIES = 3
@@ -43,6 +43,7 @@ class RunUpload:
         self._passed_over: set[Checkpoint] = set()
         self._damaged: list[str] = []
         self._verified: dict[Checkpoint, bool] = {}  # Those that wait to be sent, and whether each is finite.
+        self._judged: dict[Checkpoint, Entry] = {}  # What the bucket held when removals were last followed.
         self._tidy = False  # Whether no update that was cut short can have left pieces behind.
 
     @property
@@ -87,6 +88,7 @@ class RunUpload:
                 break
         if not committed:
             self._commit(attempts, None)
+        self._follow_removals()
 
     def _check_unaltered(self, index: Index) -> None:
         if index.stored is None or not records_without_checksum(self._folder):
@@ -131,18 +133,22 @@ class RunUpload:
             return None
 
     def _expendable(self, attempts: Sequence[AttemptRecord], finite: Mapping[Checkpoint, bool]) -> list[Checkpoint]:
-        policy = Retention(**attempts[-1].retention)
-        automatic = autosaves_of(attempts)
-        if policy.keep_last is None and not automatic:
-            return []
-        checkpoints = lineage.branch_checkpoints(lineage.branch(attempts), finite)
-        scores = scores_of(self._folder, policy.best_metric, checkpoints)
-        folder, pinned = self._folder, self._folder.pinned()
-        if not decides_pins(folder):
-            files = self._index.files()
-            pinned = {one.position for one in checkpoints if relative(folder, folder.pin_path(one)) in files}
-        spared = pinned | unjudged(folder, policy, checkpoints, scores) | late_saves_of(attempts)
-        return expendable(checkpoints, policy, scores, spared, finite.__getitem__, automatic)
+        folder = self._folder
+        pinned = folder.pinned() if decides_pins(folder) else pinned_in(folder, self._index)
+        return not_retained(folder, attempts, Retention(**attempts[-1].retention), finite, pinned)
+
+    def _follow_removals(self) -> None:
+        """What was removed here while the bucket was out of reach, or still needed it."""
+        folder = self._folder
+        noted = noted_removals(folder.path)
+        held = checkpoints_in(folder, self._index.files())
+        unwanted = [one for one in held if one.position in noted and not one.path.exists()]
+        if not unwanted or held == self._judged:  # Judging may take a download.
+            return
+        removable = dispensable(self._bucket, self._index, folder, unwanted, verify=True)
+        if removable:
+            self._index = remove(self._bucket, self._index, folder, removable)
+        self._judged = held
 
     def _commit(self, attempts: Sequence[AttemptRecord], checkpoint: Checkpoint | None) -> bool:
         """The checkpoint is read first, so that the snapshots and the journal that are read after it cover it."""

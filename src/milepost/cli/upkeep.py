@@ -13,7 +13,7 @@ from milepost.core.store.checkpoints.checkpoint_file import is_checkpoint_path
 from milepost.core.store.files import write_file
 from milepost.core.store.folder import MANIFEST_NAME, RunFolder, find_run, headless_run_names, own_run_names
 from milepost.core.store.references import find_checkpoint, find_position, home_of, parse_reference
-from milepost.core.store.upkeep.garbage import Garbage, check_resumable, find_garbage, remove_garbage
+from milepost.core.store.upkeep.garbage import Garbage
 from milepost.core.store.upkeep.verification import find_checkpoint_damage, find_damage
 
 Runs = Annotated[list[str] | None, typer.Argument(metavar="[RUN]...", help="Default: every run under the root.")]
@@ -116,39 +116,44 @@ def gc(
     apply: Annotated[bool, typer.Option("--apply", "--yes", "-y", help="Remove them. Default: only show.")] = False,
     root: Root = None,
     json: Json = False,
+    bucket: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="'' for none. Default: MILEPOST_BUCKET_URL, and where each run was mirrored."),
+    ] = None,
 ) -> None:
-    """Show, or remove, the checkpoints that no rule retains. Live runs, pins and points are never touched."""
+    """Show, or remove, the checkpoints that no rule retains, here and in the bucket. Live runs and pins stay."""
+    from milepost.analysis.collecting import Collector
+
     folder, only = _place(folder_root(context, root, must_exist=not runs))
+    collector = Collector(keep_last, abandoned=abandoned, apply=apply, bucket=bucket)
     rows: list[dict[str, Any]] = []
+    bucket_rows: list[dict[str, Any]] = []
     failed = False
     for run in [find_run(folder, name) for name in dict.fromkeys(runs or only or own_run_names(folder))]:
-        try:
-            garbage = _collect(run, keep_last, abandoned, apply)
-        except (MilepostError, OSError) as error:
-            warn(f"error: run {run.name!r} is left alone: {error}")
+        collected = collector.collect(run)
+        rows += [_row(run, one) for one in collected.here]
+        bucket_rows += [{**_row(run, one), "bucket": url} for url, found in collected.buckets.items() for one in found]
+        for error in collected.errors:
+            warn(f"error: {error}")
             failed = True
-            continue
-        rows += [{"run": run.name, "file": one.path.name, "bytes": one.size, "reason": one.reason} for one in garbage]
     if json:
-        print_json({"removed": apply, "files": rows})
-    elif rows:
-        print_table(("run", "file", "reason"), [(row["run"], row["file"], row["reason"]) for row in rows])
-        amount = f"{len(rows)} files, {sum(row['bytes'] for row in rows) / 2**20:,.1f} MiB"
-        say(f"Removed {amount}." if apply else f"Would remove {amount}. Add --apply to do so.")
+        print_json({"removed": apply, "files": rows, "bucket_files": bucket_rows})
+    elif rows or bucket_rows:
+        _show_garbage(rows, "", apply)
+        for url in dict.fromkeys(row["bucket"] for row in bucket_rows):
+            _show_garbage([row for row in bucket_rows if row["bucket"] == url], f" from {url}", apply)
     else:
         say("Nothing to remove. --keep-last N and --abandoned look for more.")
     raise typer.Exit(int(failed))
 
 
-def _collect(run: RunFolder, keep_last: int | None, abandoned: bool, apply: bool) -> list[Garbage]:
-    lock = run.lock
-    if not (lock.acquire(patience=0.2) if apply else not lock.is_held()):
-        warn(f"run {run.name!r} is live, and is left alone")
-        return []
-    try:
-        if apply:
-            check_resumable(run)  # First, since it can take minutes, in which a pin may be set.
-        garbage = find_garbage(run, keep_last, abandoned=abandoned)
-        return remove_garbage(garbage) if apply else garbage
-    finally:
-        lock.release()
+def _row(run: RunFolder, garbage: Garbage) -> dict[str, Any]:
+    return {"run": run.name, "file": garbage.path.name, "bytes": garbage.size, "reason": garbage.reason}
+
+
+def _show_garbage(rows: list[dict[str, Any]], place: str, apply: bool) -> None:
+    if not rows:
+        return
+    print_table(("run", "file", "reason"), [(row["run"], row["file"], row["reason"]) for row in rows])
+    amount = f"{len(rows)} files, {sum(row['bytes'] for row in rows) / 2**20:,.1f} MiB{place}"
+    say(f"Removed {amount}." if apply else f"Would remove {amount}. Add --apply to do so.")

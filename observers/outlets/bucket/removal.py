@@ -1,0 +1,158 @@
+"""Removing checkpoints from a bucket. That this machine lacks one is never a reason."""
+
+import shlex
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from milepost.core.errors import MilepostError
+from milepost.core.notices import logger
+from milepost.core.store import lineage
+from milepost.core.store.folder import RunFolder, own_run_names
+from milepost.core.store.journal.journal_reader import OPEN_NAME
+from milepost.core.store.records import AttemptRecord, Checkpoint, Position, Retention
+from milepost.core.store.retention import autosaves_of, expendable, late_saves_of, scores_of, unjudged
+from milepost.core.store.upkeep.garbage import Garbage, retention_for
+from milepost.core.store.upkeep.known_mirrors import known_mirrors, noted_removals
+from milepost.observers.outlets.bucket.client import Bucket
+from milepost.observers.outlets.bucket.index import (
+    ConflictError,
+    Entry,
+    Index,
+    checkpoints_in,
+    history_of,
+    index_key,
+    parts_of,
+    read_index,
+    relative,
+)
+from milepost.observers.outlets.bucket.local_files import progress_of
+
+
+def not_retained(
+    folder: RunFolder,
+    attempts: Sequence[AttemptRecord],
+    policy: Retention,
+    finite: Mapping[Checkpoint, bool],
+    pinned: set[Position],
+) -> list[Checkpoint]:
+    """Retention for checkpoints that need not be on this machine. `finite` has them all."""
+    automatic = autosaves_of(attempts)
+    if policy.keep_last is None and not automatic:
+        return []
+    checkpoints = lineage.branch_checkpoints(lineage.branch(attempts), finite)
+    scores = scores_of(folder, policy.best_metric, checkpoints)
+    spared = pinned | unjudged(folder, policy, checkpoints, scores) | late_saves_of(attempts)
+    return expendable(checkpoints, policy, scores, spared, finite.__getitem__, automatic)
+
+
+def pinned_in(folder: RunFolder, index: Index) -> set[Position]:
+    files = index.files()
+    return {one.position for one in checkpoints_in(folder, files) if relative(folder, folder.pin_path(one)) in files}
+
+
+def collect(
+    bucket: Bucket, path: Path, keep_last: int | None, *, abandoned: bool, apply: bool, going: Collection[Path]
+) -> list[Garbage]:
+    """`milepost gc` for the bucket's copy of a run. `going` is what it removes from the folder. Nothing is sent."""
+    folder = RunFolder(path, warn=False)
+    index = read_index(bucket, folder.name)
+    if index is None:
+        return []
+    attempts = folder.attempts()
+    if index.is_ahead_of(folder, history_of(attempts), bucket) or _has_more_points(index, folder):
+        command = shlex.join(["milepost", "sync", str(bucket), "--root", str(folder.path.parent), "--fetch", index.name])
+        raise ConflictError(f"it has more of the run than this machine. To get that: {command}")
+    files = index.files()
+    held = checkpoints_in(folder, files)
+
+    noted = noted_removals(path)
+    reasons = {one: "removed here" for one in held if one.position in noted or one.path in going}
+    finite = {one: entry.finite for one, entry in held.items()}
+    for one in not_retained(folder, attempts, retention_for(folder, keep_last), finite, set()):
+        reasons[one] = "not retained"
+    if abandoned:
+        kept = set(lineage.branch_checkpoints(lineage.branch(attempts), held))
+        reasons.update({one: "abandoned" for one in held if one not in kept})
+    # What stays here stays there too, or the next update would only send it again.
+    unwanted = [one for one in reasons if one.path in going or not one.path.exists()]
+
+    pinned_elsewhere = pinned_in(folder, index) - folder.pinned()
+    for one in unwanted:
+        if one.position in pinned_elsewhere:
+            logger.info(f"{one.path.name} stays in {bucket}, where it is pinned")
+    removable = dispensable(bucket, index, folder, unwanted, verify=apply)
+    garbage = [Garbage(one.path, _size_of(relative(folder, one.path), files), reasons[one]) for one in removable]
+    if apply:
+        remove(bucket, index, folder, removable)
+    return garbage
+
+
+def dispensable(
+    bucket: Bucket, index: Index, folder: RunFolder, unwanted: Collection[Checkpoint], *, verify: bool
+) -> list[Checkpoint]:
+    """Those that are not pinned, and that neither a resume nor a fork needs on a machine that has only the bucket."""
+    pinned = folder.pinned() | pinned_in(folder, index)
+    spare = {one for one in unwanted if one.position not in pinned}
+    # The bucket may not have heard of a rewind yet, and then a resume from it takes another branch.
+    attempts = [attempt for attempt in folder.attempts() if str(attempt.number) in index.history]
+    held = checkpoints_in(folder, index.files())
+    for one in reversed(lineage.branch_checkpoints(lineage.branch(attempts), held)):
+        spare.discard(one)
+        if not spare:
+            return []
+        if held[one].finite and (not verify or _is_intact(bucket, index, relative(folder, one.path))):
+            break
+    awaited = _fork_points(bucket, index.uid, folder.path.parent)
+    return sorted((one for one in spare if one.step not in awaited), key=lambda one: one.path)
+
+
+def remove(bucket: Bucket, index: Index, folder: RunFolder, checkpoints: Collection[Checkpoint]) -> Index:
+    """Also removes the pieces that an interrupted upload or removal has left. Returns the new index."""
+    files = index.files()
+    paths = [path for one in checkpoints for path in parts_of(relative(folder, one.path), files)]
+    # Listed before the commit: whoever is still uploading one of these will fail to commit, and start over.
+    present = bucket.keys_under(f"{index.name}/data")
+    if not paths and present <= index.keys():
+        return index
+    index = index.commit(bucket, dict.fromkeys(paths), index.history)
+    bucket.remove(present - index.keys())
+    return index
+
+
+def _has_more_points(index: Index, folder: RunFolder) -> bool:
+    """A score that only the bucket has may make any checkpoint the best."""
+    journals = {path: entry for path, entry in index.files().items() if Path(path).name == OPEN_NAME}
+    return any(progress_of(folder.inside(path)) < entry.progress for path, entry in journals.items())
+
+
+def _size_of(unit: str, files: Mapping[str, Entry]) -> int:
+    return sum(piece.size for path in parts_of(unit, files) for piece in files[path].pieces)
+
+
+def _is_intact(bucket: Bucket, index: Index, unit: str) -> bool:
+    """A checkpoint was verified before it was sent, so its pieces' checksums are enough."""
+    for path in parts_of(unit, index.files()):
+        pieces = index.entry(path).pieces
+        contents = bucket.read_many([index.key(path, piece) for piece in pieces])
+        if not all(data is not None and piece.matches(data) for piece, data in zip(pieces, contents, strict=True)):
+            logger.warning(f"{bucket}/{index.name}/{path} is damaged, so the checkpoint before it stays")
+            return False
+    return True
+
+
+def _fork_points(bucket: Bucket, uid: str, root: Path) -> set[int]:
+    """The steps at which the forks in `root` start that are on their way to the bucket, but not yet in it.
+
+    Once a fork is there, it has a checkpoint of its own.
+    """
+    steps = set()
+    for name in own_run_names(root):
+        parent = None
+        with suppress(MilepostError, OSError):  # Another run's trouble is not this one's.
+            parent = RunFolder(root / name).manifest().parent
+        if parent is None or parent.uid != uid:
+            continue
+        if str(bucket) in known_mirrors(root / name) and bucket.read(index_key(name)) is None:
+            steps.add(parent.step)
+    return steps
