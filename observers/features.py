@@ -11,6 +11,7 @@ from torch import Tensor
 
 from milepost.core.errors import UsageError, require_extra
 from milepost.core.rng import private_rng
+from milepost.core.store.files import refuse_url
 
 _DINOV2 = "facebook/dinov2-small"
 _BATCH_SIZE = 16
@@ -34,6 +35,7 @@ class FeatureModel:
     """A model's pooled output for images that its own processor has prepared. DINOv2's is its class token."""
 
     def __init__(self, name: str) -> None:
+        refuse_url(name, "a feature model's folder")
         require_extra("transformers", extra="features", purpose=f"FD in the features of {name!r}")
         source = _DINOV2 if name == "dinov2" else os.path.expanduser(name)
         try:

@@ -17,7 +17,7 @@ from milepost.core.checkpoint.weights import TORCH_SUFFIXES, read_pth
 from milepost.core.checkpoint.write import write_checkpoint
 from milepost.core.errors import UsageError
 from milepost.core.store.checkpoints.checkpoint_file import read_meta
-from milepost.core.store.files import StrPath
+from milepost.core.store.files import StrPath, local_path
 
 _NUMBERED = re.compile(r"([0-9]+)\.(h5|pth|pt)", re.IGNORECASE)
 
@@ -32,7 +32,7 @@ class Checkpointer:
         save_dir = config.get("save_dir") if isinstance(config, Mapping) else getattr(config, "save_dir", None)
         if not save_dir:
             raise UsageError("a Checkpointer's config needs save_dir, the folder for its checkpoints")
-        self._save_dir = Path(save_dir).expanduser()
+        self._save_dir = local_path(save_dir, "save_dir")
 
     def save(
         self,
@@ -48,7 +48,7 @@ class Checkpointer:
         iteration = operator.index(iteration)
         if iteration < 0:
             raise UsageError(f"iteration must be 0 or more, not {iteration}")
-        target = Path(path).expanduser() if path is not None else self._save_dir / f"{iteration:07d}.h5"
+        target = local_path(path, "path") if path is not None else self._save_dir / f"{iteration:07d}.h5"
         state = capture(_groups(model_dict, optimizer_dict, scheduler_dict, grad_scaler, callbacks))
         if target.suffix.lower() in TORCH_SUFFIXES:
             check_storable(state)
@@ -73,7 +73,7 @@ class Checkpointer:
         Returns 0 without loading only when there is no `path` and `save_dir` holds no checkpoint.
         """
         objects = _groups(model_dict, optimizer_dict, scheduler_dict, grad_scaler, callbacks)
-        source = Path(path).expanduser() if path is not None else self._newest()
+        source = local_path(path, "path") if path is not None else self._newest()
         if source is None:
             return 0
         if source.suffix.lower() in TORCH_SUFFIXES:

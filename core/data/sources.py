@@ -16,6 +16,7 @@ from milepost.core.data.images import Images, ImageStore, spread
 from milepost.core.data.named_arrays import open_hdf5, open_npz
 from milepost.core.data.pixels import Shape
 from milepost.core.errors import UsageError, concerning
+from milepost.core.store.files import local_path
 
 
 def load_dataset(path: str | None, shape: Shape | None = None, trained_on: str | None = None) -> Digits | Images:
@@ -26,7 +27,7 @@ def load_dataset(path: str | None, shape: Shape | None = None, trained_on: str |
     if path is None:
         return Digits(shape)
     with concerning("dataloader_train.path"):
-        if not path or not Path(path).expanduser().exists():
+        if not path or not local_path(path, "dataloader_train.path").exists():
             raise UsageError(f"dataloader_train.path={path!r} does not exist")
         store = _open(Path(path).expanduser().absolute(), trained_on)
         return Images(store, shape)

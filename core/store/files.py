@@ -11,15 +11,34 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from milepost.core.errors import WriteError
+from milepost.core.errors import UsageError, WriteError
 
 _ASIDE = ".old"
 # What is on its way out has such a name. NFS gives one of its own to a file that is removed while it is open.
 _REMAINS = re.compile(r"\..*\.[0-9a-f]{12}\.gone|\.nfs[0-9a-f]+")
 # Another process has a file open, or is removing it too. Some servers say EEXIST of a folder that is not empty.
 _IN_USE = (errno.EBUSY, errno.ENOTEMPTY, errno.EEXIST, errno.ENOENT, errno.ESTALE)
+# With one slash too, since `Path` drops the other. A single letter is a drive.
+_URL = re.compile(r"\s*([A-Za-z][\w+.:-]+):[/\\]")
 
 StrPath = str | os.PathLike[str]
+
+
+def url_scheme(path: StrPath) -> str | None:
+    match = _URL.match(os.fspath(path))
+    return None if match is None else match[1].lower()
+
+
+def refuse_url(path: StrPath, what: str, advice: str = "") -> None:
+    """For a path that a user gave as `what`. Taken for one, s3://lab/x would lie in a folder named `s3:`."""
+    scheme = url_scheme(path)
+    if scheme is not None:  # The rest is not repeated, since it may hold a key.
+        raise UsageError(f"{what} must be a path on this machine, not a URL ({scheme}://…){advice}")
+
+
+def local_path(path: StrPath, what: str, advice: str = "") -> Path:
+    refuse_url(path, what, advice)
+    return Path(path).expanduser()
 
 
 def sync_folder(folder: Path) -> None:

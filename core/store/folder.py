@@ -14,7 +14,7 @@ from milepost.core.store import lineage
 from milepost.core.store.artifacts import INDEX_NAME, ArtifactIndex, read_artifact_index
 from milepost.core.store.checkpoints.checkpoint_file import read_meta
 from milepost.core.store.code.code_archive import unzip_code
-from milepost.core.store.files import StrPath, is_remains, md5_of, write_file
+from milepost.core.store.files import StrPath, is_remains, local_path, md5_of, write_file
 from milepost.core.store.journal.blocks import Block, Points
 from milepost.core.store.journal.journal_reader import JournalReader, glance_at_last_step
 from milepost.core.store.lease import is_lease
@@ -42,7 +42,8 @@ _CHECKPOINT_NAME = re.compile(r"step-(\d+)-attempt-(\d+)\.h5")
 
 
 def resolve_root(root: StrPath | None = None) -> Path:
-    return Path(root or os.environ.get("MILEPOST_ROOT") or "runs").expanduser()
+    advice = ". To mirror a folder of runs, set MILEPOST_BUCKET_URL or MILEPOST_MONGO_URL, or use `milepost sync`"
+    return local_path(root or os.environ.get("MILEPOST_ROOT") or "runs", "the root", advice)
 
 
 def run_names(root: Path) -> list[str]:
@@ -71,7 +72,7 @@ def headless_run_names(root: Path) -> list[str]:
 
 def find_run(root: Path, name: str) -> "RunFolder":
     """The run with this name under `root`, or else at this path."""
-    for path in (root / name, Path(name).expanduser()):
+    for path in (root / name, local_path(name, "a run")):
         if name and os.path.isfile(path / MANIFEST_NAME):
             if is_stock_folder(path):
                 raise UsageError(f"{path} was written by Sacred's FileStorageObserver, and can only be read")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from milepost.core.errors import NotFoundError, UsageError
 from milepost.core.store import lineage
 from milepost.core.store.checkpoints.checkpoint_file import is_checkpoint_path
+from milepost.core.store.files import local_path
 from milepost.core.store.folder import RunFolder, find_run
 from milepost.core.store.history.packed_run import PackedRun, is_packed
 from milepost.core.store.records import Checkpoint, Position, Retention
@@ -64,7 +65,7 @@ def select_checkpoint(run: RunSource, selector: str) -> Checkpoint:
 
 def find_checkpoint(root: Path, text: str) -> Path:
     """The file that a reference names."""
-    path = Path(text).expanduser()
+    path = local_path(text, "a checkpoint")
     if is_checkpoint_path(path):
         return path
     reference = parse_reference(text)
@@ -93,7 +94,7 @@ def history_of(path: Path) -> tuple[RunFolder | PackedRun, Position] | None:
 
 def find_fork_point(root: Path, text: str) -> tuple[RunFolder | PackedRun, Position]:
     """As `find_position`, but an exported file will do too."""
-    path = Path(text).expanduser()
+    path = local_path(text, "a checkpoint")
     if path.suffix.lower() == ".h5" and not os.path.exists(path) and not RunFolder(root / text).exists():
         raise NotFoundError(f"there is no file {text}")
     return history_of(path) or find_position(root, text)
@@ -101,7 +102,7 @@ def find_fork_point(root: Path, text: str) -> tuple[RunFolder | PackedRun, Posit
 
 def find_position(root: Path, text: str) -> tuple[RunFolder, Position]:
     """The run and the step that a reference names. A step that the run has executed needs no checkpoint."""
-    path = Path(os.path.abspath(Path(text).expanduser()))
+    path = Path(os.path.abspath(local_path(text, "a checkpoint")))
     if is_checkpoint_path(path):
         if (home := home_of(path)) is None:
             raise UsageError(

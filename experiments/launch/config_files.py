@@ -11,6 +11,7 @@ from typing import Any
 
 from milepost.core.errors import UsageError
 from milepost.core.json_text import load_json
+from milepost.core.store.files import refuse_url
 from milepost.core.store.plain_data.plain import MAX_BYTES, MAX_DEPTH, to_plain
 from milepost.experiments.launch.config_yaml import MAX_VALUES, Spelt, load_yaml
 
@@ -69,6 +70,7 @@ def is_config_file(name: str) -> bool:
 
 def read_config_file(path: Path, groups: Collection[str] = ()) -> dict[str, Any]:
     """`groups` are the dotted keys that hold other keys. One with nothing under it changes nothing."""
+    refuse_url(path, "a config file")
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)

@@ -12,7 +12,6 @@ from pathlib import Path
 
 from milepost.core.store.checkpoints.checkpoint_file import rank_file
 from milepost.core.store.files import remove_path, sweep
-from milepost.core.store.folder import RunFolder
 from milepost.core.store.lease import OwnLease, leases_on
 from milepost.core.store.lock import try_lock
 
@@ -51,10 +50,10 @@ def _hold(path: Path, held: ExitStack) -> bool:
     if has_flock is not None:
         return has_flock
     real = path.resolve()
-    run = RunFolder(real.parent.parent)
-    if run.exists():
+    run = real.parent.parent
+    if (run / "attempts").is_dir():  # Nothing prunes a checkpoint that lies in no run.
         with suppress(OSError):
-            held.callback(OwnLease(run.path, real.name).release)
+            held.callback(OwnLease(run, real.name).release)
     return True
 
 

@@ -9,8 +9,9 @@ from milepost.core.checkpoint.decode import load_checkpoint
 from milepost.core.data.digits import Digits
 from milepost.core.data.images import Images
 from milepost.core.data.sources import load_dataset
-from milepost.core.errors import DamageError, UsageError
+from milepost.core.errors import DamageError, UsageError, concerning
 from milepost.core.networks.config import NetConfig
+from milepost.core.store.files import refuse_url
 from milepost.core.store.folder import RunFolder
 from milepost.core.training.config import Config
 from milepost.experiments.launch.config_layers import merge
@@ -23,6 +24,8 @@ def with_data(values: dict[str, Any], request: Request) -> dict[str, Any]:
     path = _group(values, "dataloader_train").get("path")
     if not isinstance(path, str | int | os.PathLike) or path == "":
         return values
+    with concerning("dataloader_train.path"):
+        refuse_url(str(path), "dataloader_train.path")
     path = os.path.abspath(os.path.expanduser(str(path)))  # A resume or `milepost eval` may start in another folder.
     values = merge(values, {"dataloader_train": {"path": path}})
     net = _group(_group(values, "model"), "net")

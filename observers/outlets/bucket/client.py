@@ -84,8 +84,11 @@ class Bucket:
         raise OvertakenError(f"another process is writing {self}/{key}")
 
     def keys_under(self, folder: str) -> set[str]:
-        found = self._ask(lambda: self._files.find(self._path(folder), timeout=_REQUEST_SECONDS))
-        return {path.removeprefix(f"{self._base}/") for path in found}
+        return set(self.sizes_under(folder))
+
+    def sizes_under(self, folder: str) -> dict[str, int]:
+        found = self._ask(lambda: self._files.find(self._path(folder), detail=True, timeout=_REQUEST_SECONDS))
+        return {path.removeprefix(f"{self._base}/"): details["size"] for path, details in found.items()}
 
     def remove(self, keys: Iterable[str]) -> None:
         for key in keys:

@@ -61,7 +61,7 @@ def collect(
         return []
     attempts = folder.attempts()
     if index.is_ahead_of(folder, history_of(attempts), bucket) or _has_more_points(index, folder):
-        command = shlex.join(["milepost", "sync", str(bucket), "--root", str(folder.path.parent), "--fetch", index.name])
+        command = shlex.join(["milepost", "sync", str(bucket), "--root", str(path.parent), "--fetch", index.name])
         raise ConflictError(f"it has more of the run than this machine. To get that: {command}")
     files = index.files()
     held = checkpoints_in(folder, files)

@@ -14,6 +14,7 @@ from milepost.core.notices import logger
 from milepost.core.run.attempt_files import AttemptView
 from milepost.core.training.hooks.callback import Callback
 from milepost.observers.outlets.forwarding import process
+from milepost.observers.outlets.forwarding.event_files import place_of
 from milepost.observers.outlets.forwarding.feed import Row
 from milepost.observers.outlets.forwarding.sinks import SINKS, Sink, Source
 
@@ -116,7 +117,12 @@ class WandbCallback(_Forwarding):
 
 
 class TensorBoardCallback(_Forwarding):
-    """Writes events to `<log_dir>/<run>`, or by default to `tensorboard` in the run folder."""
+    """Writes events to `<log_dir>/<run>`, or by default to `tensorboard` in the run folder.
 
-    def __init__(self, log_dir: str | None = None) -> None:
+    `log_dir` is a folder, or s3://BUCKET/PREFIX.
+    """
+
+    def __init__(self, log_dir: str | Path | None = None) -> None:
+        if log_dir:
+            log_dir = str(place_of(log_dir))  # A bad one is refused now, and no key reaches the process's arguments.
         super().__init__("tensorboard", {"log_dir": log_dir})

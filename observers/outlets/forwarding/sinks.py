@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 from PIL import Image
 
 from milepost.core.store.records import AttemptRecord, Position
+from milepost.observers.outlets.forwarding.event_files import event_files
 from milepost.observers.outlets.forwarding.feed import Row
 from milepost.observers.outlets.forwarding.wandb_log import last_row
 
@@ -133,20 +134,9 @@ class TensorBoardSink:
         from tensorboard.summary.writer.record_writer import RecordWriter
 
         self._event = event_pb2.Event
-        self._records = RecordWriter
-        folder = source.path / "tensorboard"
-        if options.get("log_dir"):
-            folder = Path(options["log_dir"]).expanduser() / source.path.name
-        folder.mkdir(parents=True, exist_ok=True)
-
-        self._uid = source.uid or uuid.uuid4().hex
         started = time.time()
-        # Files are read in the order of their names, and only if "tfevents" is in them.
-        self._path = folder / f"events.out.tfevents.{started:017.6f}.{self._uid}"
-        self._draft = folder / f".{started:017.6f}.{self._uid}.tmp"
-        for leftover in folder.glob(f".*.{self._uid}.tmp"):
-            leftover.unlink(missing_ok=True)
-        self._file = open(self._draft, "wb")  # noqa: SIM115
+        self._files = event_files(options.get("log_dir"), source.path, source.uid or uuid.uuid4().hex, started)
+        self._records = RecordWriter(self._files)
         self._add(self._event(wall_time=started, file_version="brain.Event:2"))
         if source.attempt is not None:
             # This makes the Python loader forget all that it has read. It takes the first of them for no restart.
@@ -164,24 +154,19 @@ class TensorBoardSink:
         self._add(event)
 
     def caught_up(self, *, keep_earlier: bool) -> None:
-        self._file.close()
-        self._draft.replace(self._path)
-        self._file = open(self._path, "ab")  # noqa: SIM115
-        if keep_earlier:
-            return
-        # Not removed: a Python loader that is reading one would never move on, and a bucket would bring it back.
-        for earlier in set(self._path.parent.glob(f"events.out.tfevents.*.{self._uid}")) - {self._path}:
-            if earlier.stat().st_size:
-                earlier.write_bytes(b"")
+        self._files.publish()
+        if not keep_earlier:
+            # Not removed: a Python loader that is reading one would never move on, and a bucket would bring it back.
+            self._files.empty_earlier()
 
     def flush(self) -> None:
-        self._file.flush()
+        self._files.flush()
 
     def close(self, *, failed: bool) -> None:
-        self._file.close()
+        self._files.close()
 
     def _add(self, event: Any) -> None:
-        self._records(self._file).write(event.SerializeToString())
+        self._records.write(event.SerializeToString())
 
 
 SINKS: dict[str, Callable[[Source, Mapping[str, Any]], Sink]] = {"wandb": WandbSink, "tensorboard": TensorBoardSink}

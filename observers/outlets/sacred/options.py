@@ -16,6 +16,7 @@ from sacred.run import Run
 
 from milepost.core.errors import UsageError, suggest
 from milepost.core.notices import logger
+from milepost.core.store.files import refuse_url
 from milepost.core.store.plain_data.redaction import redact
 
 _CAPTURE_MODES = ("no", "sys", "fd")
@@ -37,6 +38,8 @@ def checked_options(experiment: Experiment, options: Mapping[str, Any] | None) -
         raise UsageError(f"--capture takes one of {', '.join(_CAPTURE_MODES)}, not {given['--capture']!r:.80}")
     if "--enforce_clean" in given:
         _check_clean(experiment.get_experiment_info()["repositories"])
+    for flag in given.keys() & {"--file_storage", "--tiny_db"}:
+        refuse_url(given[flag], flag)
     for flag in _OBSERVERS.keys() & given.keys():
         _try_observer(flag, given[flag])
     if "--file_storage" in given and "--unobserved" not in given:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from milepost.core.errors import DamageError, UsageError
+from milepost.core.store.files import local_path
 from milepost.core.store.folder import RunFolder
 
 
@@ -12,7 +13,7 @@ def destination(out: Path, *, is_export: bool = False) -> Path:
     """`out`, unless writing it would destroy what no command can make again. Only an export replaces an export."""
     from milepost.core.store.history.packed_run import is_packed
 
-    path = out.expanduser()
+    path = local_path(out, "the output")
     real = Path(os.path.realpath(path.parent), path.name)  # A link by that name is replaced, not followed.
     for folder in map(RunFolder, real.parents):
         if folder.owns(real):

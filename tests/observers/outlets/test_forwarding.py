@@ -16,6 +16,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.utils.tensorboard import SummaryWriter
 
 import milepost
+from milepost.core.store.folder import RunFolder
+from milepost.observers.outlets.bucket.client import Bucket, BucketError
+from milepost.observers.outlets.forwarding import event_files
+from milepost.observers.outlets.forwarding.feed import Row
+from milepost.observers.outlets.forwarding.sinks import Source, TensorBoardSink
 from milepost.observers.outlets.forwarding.wandb_log import last_row
 from tests.support.compare import curves
 from tests.support.forwarded import Pictures
@@ -214,6 +219,42 @@ def test_an_outlet_that_fails_changes_nothing(tmp_path, capsys):
     run = train(tmp_path, callbacks=[milepost.TensorBoardCallback(str(tmp_path / "file"))])
     assert "forwarding to tensorboard failed" in capsys.readouterr().err
     assert run.status == "COMPLETED" and curves(run) == curves(train(tmp_path, "b"))
+
+
+def test_a_bucket_as_log_dir_gets_each_point_of_the_branch_once(url, seaweed, tmp_path):
+    train(tmp_path, callbacks=[Pictures()], max_iter=4)
+    uid = RunFolder(tmp_path / "a").manifest().uid
+    earlier = TensorBoardSink(Source(tmp_path / "a", uid), {"log_dir": url})
+    earlier.write(Row(3, 3, 0.0, {"abandoned": 1.0}))
+    earlier.close(failed=True)
+    (first,) = seaweed.files.ls(f"{url}/a")
+    run = train(tmp_path, callbacks=[Pictures(), milepost.TensorBoardCallback(url)], max_iter=9)
+    assert seaweed.files.size(first) == 0
+    assert_shows(plugin_event_accumulator.EventAccumulator(f"{url}/a", size_guidance={"tensors": 0}), run)
+    assert [path.name for path in tmp_path.iterdir()] == ["a"]
+
+
+def test_events_reach_a_bucket_in_parts_and_after_an_outage(url, monkeypatch, tmp_path, capsys):
+    def refuse(self, objects):
+        raise BucketError("it is down")
+
+    monkeypatch.setattr("fsspec.config.conf", {"s3": {"use_listings_cache": False}})  # For TensorBoard's loader.
+    monkeypatch.setattr(event_files, "PART_BYTES", 100)
+    monkeypatch.setattr(event_files, "SEND_SECONDS", 0)
+    sink = TensorBoardSink(Source(tmp_path / "a"), {"log_dir": url})
+    sink.caught_up(keep_earlier=False)
+    events = plugin_event_accumulator.EventAccumulator(f"{url}/a", size_guidance={"tensors": 0})
+    for step in range(12):
+        sink.write(Row(step, step, 0.0, {"x": step}))
+        with monkeypatch.context() as patch:
+            if 2 <= step < 9:
+                patch.setattr(Bucket, "write_many", refuse)
+            sink.flush()
+        if step in (0, 1, 9, 11):
+            assert [event.step for event in events.Reload().Tensors("x")] == list(range(step + 1))
+    sink.close(failed=False)
+    assert len(Bucket(url).keys_under("a")) > 2
+    assert capsys.readouterr().err.count("keeps trying") == 1
 
 
 def test_called_by_hand_it_forwards_the_losses(tmp_path, monkeypatch):

@@ -19,6 +19,7 @@ from milepost.observers.outlets.bucket import mirror, small_files, upload
 from milepost.observers.outlets.bucket.client import Bucket, BucketError, OvertakenError
 from milepost.observers.outlets.bucket.index import read_index
 from milepost.observers.outlets.bucket.restore import Restorer
+from tests.support import mounts
 from tests.support.compare import assert_same_run
 from tests.support.mongod import free_port
 from tests.support.own_loop import SCRIPT, train
@@ -152,6 +153,15 @@ def test_an_upload_that_is_cut_short_commits_nothing_and_pruning_during_one_is_h
     upload.RunUpload(Path("A/a"), bucket).update()
     assert command("sync", url, "--root", "B", "--fetch", "a") == 0
     assert milepost.open("B")["a"].checkpoints[-1].path.read_bytes() == whole
+
+
+def test_a_run_is_fetched_and_continued_on_nfs_without_locks(url, monkeypatch):
+    train_until(4, root="A", bucket=url)
+    renamed = mounts.like_nfs(monkeypatch)
+    mounts.without_flock(monkeypatch)
+    assert train(root="B", bucket=url, keep_last=1).attempts[1].base.step == 4
+    assert renamed and list(Path("B").iterdir()) == [Path("B/a")]
+    assert saved_steps(url) == [0, 12]
 
 
 def test_a_new_checkpoint_goes_before_the_backlog(url):
