@@ -16,7 +16,7 @@ from milepost.core.checkpoint.encode import FACTORIES, PATHS, SPARSE_PARTS, KeyP
 from milepost.core.checkpoint.shards import read_part, whole_shape
 from milepost.core.errors import NotFoundError, suggest
 from milepost.core.store.checkpoints.checkpoint_file import MAPPING_TAGS, CheckpointFile, open_until, trusting_manifest
-from milepost.core.store.files import StrPath
+from milepost.core.store.files import StrPath, refuse_url
 
 DTYPES = {short_name(value): value for value in list(vars(torch).values()) if type(value) is torch.dtype}
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -44,6 +44,7 @@ def load_checkpoint(path: StrPath, only: Sequence[Any] = ()) -> Any:
 
     Of a checkpoint that several ranks wrote, sharded tensors come whole, and all else is the first rank's.
     """
+    refuse_url(path, "a checkpoint")
     return load_share(path, {}, only)
 
 

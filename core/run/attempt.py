@@ -32,7 +32,7 @@ from milepost.core.run.signals import Stopped, StopSignals, raise_stop_behind
 from milepost.core.run.step_loop import StepLoop
 from milepost.core.run.updates import Updates
 from milepost.core.store import lineage
-from milepost.core.store.files import StrPath
+from milepost.core.store.files import StrPath, refuse_url
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.plain_data.plain import differences, to_plain
 from milepost.core.store.plain_data.redaction import redact_text
@@ -352,6 +352,7 @@ def warn_inexact(reason: str) -> None:
 def artifact_source(name: str, content: bytes | StrPath) -> bytes | Path:
     if isinstance(content, bytes):
         return content
+    refuse_url(content, f"the artifact {name!r}")
     if not os.path.isfile(content):
         raise NotFoundError(f"cannot add the artifact {name!r}: there is no file {Path(content)}")
     return Path(content)
