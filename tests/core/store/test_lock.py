@@ -47,9 +47,9 @@ def status(root="runs"):
     ("theirs", "our_error"),
     [
         ({"workers": 1}, errno.ENOSYS),  # The worker outlives the trainer.
-        ({"host": "other"}, errno.ENOLCK),
+        pytest.param({"host": "other"}, errno.ENOLCK, marks=pytest.mark.soak),
         ({"host": "other", "has_flock": True}, errno.EOPNOTSUPP),
-        ({"host": "other"}, None),
+        pytest.param({"host": "other"}, None, marks=pytest.mark.soak),
     ],
 )
 def test_a_live_run_is_refused_and_a_killed_one_resumes(trainer, monkeypatch, theirs, our_error):

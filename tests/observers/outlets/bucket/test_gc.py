@@ -79,6 +79,7 @@ def test_the_checkpoint_before_a_damaged_one_stays(url, seaweed):
     assert_same_run(train(root="B", bucket=url), whole)
 
 
+@pytest.mark.soak
 def test_a_forks_start_stays_until_the_fork_is_in_the_bucket(url):
     train(root="A", bucket=url)
     train("b", root="A", fork="a@4", last=6)
@@ -89,7 +90,7 @@ def test_a_forks_start_stays_until_the_fork_is_in_the_bucket(url):
     assert (saved_steps(url), saved_steps(url, "b")) == ([0, 12], [4, 6])
 
 
-@pytest.mark.parametrize("later", ["attempt", "points"])
+@pytest.mark.parametrize("later", [pytest.param("attempt", marks=pytest.mark.soak), "points"])
 def test_a_stale_copy_removes_nothing_from_the_bucket(url, capsys, later):
     def fetch_half_way(run, step, state):
         if step == 9:
