@@ -9,6 +9,7 @@ from typing import Any
 
 from milepost.core.errors import UsageError
 from milepost.core.store.callback_names import BUILT_IN_CALLBACKS, stored_name
+from milepost.core.store.files import url_scheme
 from milepost.core.store.history.inheritance import Forkable
 from milepost.core.store.history.packed_run import PackedRun
 from milepost.core.training.hooks.callback_specs import TARGET
@@ -45,16 +46,20 @@ def check_targets(config: Mapping[str, Any], source: Forkable, named: Collection
     ]
     if refused:
         raise UsageError(
-            f"the config of run {source.name!r:.200} comes from an exported file, and names code that is not built in: "
-            f"{', '.join(refused[:8])}. Nothing of it was imported. If you trust that code, name it yourself: give the "
+            f"the config of run {source.name!r:.200} comes from an exported file, and names code that is not built in, or a bucket: "
+            f"{', '.join(refused[:8])}. Nothing of it was imported. If you trust that, name it yourself: give the "
             "same key and value after `with`, in a config file or in the script. "
             "To do without a callback, give trainer.callbacks.NAME=None"
         )
 
 
 def _targets(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    """Each `_target_` with its dotted key. A script's own groups count, since it may hand them to Hydra."""
-    if key.rpartition(".")[2] == TARGET:
+    """Each `_target_` with its dotted key. A script's own groups count, since it may hand them to Hydra.
+
+    A bucket for TensorBoard counts as one, since the fork's curves and pictures would be sent there.
+    """
+    last = key.rpartition(".")[2]
+    if last == TARGET or (last == "log_dir" and isinstance(value, str) and url_scheme(value) is not None):
         yield repr(key)[1:-1], value  # A stranger's key must not reach the terminal raw.
     elif isinstance(value, Mapping | list | tuple):
         for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):

@@ -83,6 +83,7 @@ def assert_refused(naming, *words):
         (f"{PROBE_KEY}=milepost.observers.param_count.Callback", "param_count.Callback"),
         ("hydra.steps=[{a: {_target_: os.getcwd}}]", "hydra.steps.0.a._target_='os.getcwd'"),
         ("hydra._target_=milepost.start", "'milepost.start'"),
+        ("hydra.log_dir=S3://theirs/curves", "hydra.log_dir='S3://theirs/curves'"),
     ],
 )
 def test_a_fork_refuses_code_that_only_the_export_names(exported, word, naming):
