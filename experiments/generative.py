@@ -12,7 +12,7 @@ from torch.utils.data import Subset
 from milepost.core.errors import UsageError
 from milepost.core.methods.generative import GenerativeMethod, StudentMethod
 from milepost.core.notices import logger
-from milepost.core.ranks.group import alone, current_ranks
+from milepost.core.ranks.group import alone
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.plain_data.plain import differences, flatten, to_plain
 from milepost.core.store.trials import current_trial
@@ -80,7 +80,6 @@ class GenerativeExperiment(ImageExperiment):
         if model["teacher"] is not None:
             self._teacher = teachers.load_teacher(teachers.find_teacher(plan.request.root, model["teacher"]))
         else:
-            current_ranks()  # Joined first, or the others' patience would run out while one of them trains it.
             with alone():
                 self._teacher = _own_teacher(plan, self._method, record=record)
         if self._teacher.data and plan.config.dataloader_train.path is None and not lacks_data(plan.config):

@@ -7,6 +7,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -14,43 +17,71 @@ import torch.distributed as dist
 
 from milepost.core.errors import MilepostError
 from milepost.core.notices import EVERY_RANK, logger, set_rank
+from milepost.core.ranks.agent import stop_with_agent
+from milepost.core.ranks.meeting import meet
+from milepost.core.ranks.pulse import Pulse
 
 _Value = TypeVar("_Value")
 _PATIENCE_SECONDS = 60
+_NO_TIMEOUT = timedelta(days=20)  # About the most milliseconds that fit the 32 bits of a system call.
+
+
+@dataclass(frozen=True)
+class _Links:
+    """Milepost's own connections between the ranks. The script's group lends them neither backend nor timeout."""
+
+    group: Any
+    background_group: Any
+    store: Any
+    pulse: Pulse
 
 
 class Ranks:
     """Every method is collective: all ranks call it, in the same order. With one process, none touches torch.
 
-    The values travel between hosts through gloo, so that agreeing never waits for a GPU.
+    The values travel between hosts through gloo, so that agreeing never waits for a GPU. A rank waits for the others
+    for as long as they live.
     """
 
-    def __init__(self, group: Any = None, background_group: Any = None) -> None:
-        self.rank: int = 0 if group is None else group.rank()
-        self.size: int = 1 if group is None else group.size()
+    def __init__(self, links: _Links | None = None, *, in_background: bool = False) -> None:
+        self._links: Any = links
+        self._group: Any = None
+        self.rank = 0
+        self.size = 1
+        if links is not None:
+            self._group = links.background_group if in_background else links.group
+            self.rank = self._group.rank()
+            self.size = self._group.size()
         self.first = self.rank == 0
-        self._group = group
-        self._background_group = background_group
 
     @property
     def in_background(self) -> "Ranks":
         """The same ranks for the thread that writes checkpoints, whose calls must not mix with the loop's."""
-        return Ranks(self._background_group)
+        return Ranks(self._links, in_background=True)
 
     def gather(self, value: _Value) -> list[_Value]:
         """Each rank's value."""
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, self._group)
-        return values
+        if self.size == 1:
+            return [value]
+        pickled = pickle.dumps(value)
+        [longest] = self.highest(len(pickled))
+        own = torch.frombuffer(bytearray(pickled.ljust(longest)), dtype=torch.uint8)  # pickle ignores the padding.
+        parts = [torch.empty_like(own) for _ in range(self.size)]
+        self._links.pulse.wait(self._group.allgather([parts], [own]), self._group)
+        return [pickle.loads(part.numpy().data) for part in parts]
 
     def highest(self, *numbers: int) -> list[int]:
         """The maximum of each number over the ranks."""
         if self.size == 1:
             return list(numbers)
         tensor = torch.tensor(numbers, dtype=torch.int64, device="cpu")
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, self._group)
+        self._links.pulse.wait(self._group.allreduce([tensor], dist.ReduceOp.MAX), self._group)
         return tensor.tolist()
+
+    def leave_together(self) -> None:
+        """Wait for the others, unless one of them is gone."""
+        with suppress(RuntimeError, MilepostError):
+            self.highest(0)
 
     def each(self, action: Callable[[], _Value]) -> _Value:
         """This rank's result of `action`. If it fails on any rank, it fails on all."""
@@ -59,7 +90,7 @@ class Ranks:
         try:
             result = action()
         except Exception as error:
-            with suppress(RuntimeError):  # The others may have met the same failure earlier, and be gone.
+            with suppress(RuntimeError, MilepostError):  # The others may have failed earlier, and be gone.
                 self.gather(_portable(error))
             raise
         for failure in self.gather(None):
@@ -84,7 +115,7 @@ class Ranks:
 
         def send() -> None:
             with suppress(RuntimeError):  # The store may have gone with its host.
-                store = self._group.get_group_store()
+                store = self._links.store
                 own = make()
                 if not self.first:
                     store.set(keys[self.rank - 1], pickle.dumps(own))
@@ -103,7 +134,8 @@ class Ranks:
 
 
 ALONE = Ranks()
-_joined: tuple[Any, Ranks] | None = None
+_joined: tuple[Any, Ranks] | None = None  # With torch's default group of that time.
+_own_world: Any = None  # The default group, if Milepost has set it up.
 _working_alone = False
 
 
@@ -124,14 +156,18 @@ def current_ranks() -> Ranks:
     if place()[1] == 1:
         return ALONE
     if _joined is None or _joined[0] is not dist.group.WORLD:
+        if _joined is not None:
+            _joined[1]._links.pulse.stop()
         hint = "waiting for the other ranks. Each must start the run; for a run of this rank's own, pass alone=True"
         with reminding(hint):
-            if not dist.is_initialized():
-                _init_process_group()
-            ranks = Ranks(dist.new_group(backend="gloo"), dist.new_group(backend="gloo"))
+            ranks = Ranks(_join())
         _joined = dist.group.WORLD, ranks
         set_rank(ranks.rank)
     return _joined[1]
+
+
+def script_has_set_up_group() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.group.WORLD is not _own_world
 
 
 @contextmanager
@@ -160,15 +196,29 @@ def alone() -> Iterator[None]:
         set_rank(rank)
 
 
-def _init_process_group() -> None:
-    cuda = torch.cuda.is_available()
-    if cuda:
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-    store, rank, size = next(dist.rendezvous("env://"))
-    # torchrun keeps its store over restarts, and with it the addresses of ranks that are dead.
-    store = dist.PrefixStore(f"milepost-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    dist.init_process_group("cpu:gloo,cuda:nccl" if cuda else "gloo", store=store, rank=rank, world_size=size)
-    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+def _join() -> _Links:
+    stop_with_agent()
+    if dist.group.WORLD is not None:
+        store = dist.group.WORLD.get_group_store()
+        rank, size = place()
+    else:
+        store, rank, size = next(dist.rendezvous("env://"))
+    return meet(store, rank, size, partial(_connect, rank=rank, size=size))
+
+
+def _connect(store: Any, rank: int, size: int) -> _Links:
+    global _own_world
+    if not dist.is_initialized():
+        # NCCL touches no GPU until a collective is given a tensor that lies on one.
+        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+        _own_world = dist.group.WORLD
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    # Not by `new_group`, which would look for addresses where the script's earlier launches have left theirs.
+    group = dist.ProcessGroupGloo(dist.PrefixStore("loop", store), rank, size, _NO_TIMEOUT)
+    background_group = dist.ProcessGroupGloo(dist.PrefixStore("background", store), rank, size, _NO_TIMEOUT)
+    own_store = store.clone()  # torch's threads may keep the shared connection waiting.
+    return _Links(group, background_group, own_store, Pulse(own_store, rank, size))
 
 
 def _portable(error: Exception) -> Exception:

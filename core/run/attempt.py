@@ -58,6 +58,7 @@ class Holdings:
     output: OutputCapture
     # Closing it gives all back, the last taken first: mirrors, captured output, the lock, and the signal handlers.
     resources: ExitStack
+    parting: ExitStack  # The part of `resources` that is closed just before the signal handlers are given back.
 
 
 @dataclass(frozen=True)
@@ -235,15 +236,25 @@ class Attempt:
             try:
                 status = self._settle(error)
             except BaseException as failure:
+                if isinstance(failure, Stopped):
+                    self._part_together()
                 if error is None or isinstance(error, Stopped):
                     self._record_end(self._status_after(failure), failure)
                     raise
                 if failure is not error:
                     logger.warning(f"while closing the run: {failure}")
                 status = self._status_after(error)
+            else:
+                if status != FAILED:
+                    self._part_together()
             self._record_end(status, error)
         if error is None and signals.ours_to_raise:  # It came too late for the save, but must still end the script.
             raise Stopped(signals.ours_to_raise)
+
+    def _part_together(self) -> None:
+        """The first rank may upload for long. A rank that went ahead would time out, or have torchrun end the job."""
+        if self.loop.ends_together:
+            self._holdings.parting.callback(self.ranks.leave_together)
 
     def _settle(self, error: BaseException | None) -> str:
         """Bring to disk what is sound, and return the status."""

@@ -61,6 +61,7 @@ class StepLoop:
         self.may_look_ahead = True  # Whether the next step would be just as the first one of a resume from here.
         # The step that a stop signal has saved. Later ones run only to give the resume something to compare with.
         self.stopped_at: int | None = None
+        self.ends_together = False  # Whether the ranks have agreed to end, and need nothing more of each other.
         # The last batch is no place to resume from: the code after its loop may use that loop's variables.
         self.has_next: bool | None = True  # Whether another batch follows this step. None until a stream has told.
 
@@ -397,6 +398,7 @@ class StepLoop:
         if is_cut_short:
             self.exchange_points()
             self.wait_alone()
+            self.ends_together = True
             return False
         if is_in_doubt_anywhere:
             self._mark_doubt()
@@ -404,6 +406,7 @@ class StepLoop:
         saver.keep_copy_at_break()
         self.ensure_saved()
         [number] = self._ranks.highest(self._signals.ours_to_raise)
+        self.ends_together = True
         if number:
             raise Stopped(number)
         return True
@@ -422,6 +425,7 @@ class StepLoop:
             saver.is_due |= self._checker.after_step(self, is_whole=not agreed.awaits_update)
         if self.stopped_at is not None:
             if ends_step and (not agreed.awaits_update or self.has_next is False):
+                self.ends_together = True
                 self.stop_looking_ahead()
             return
 
@@ -449,6 +453,7 @@ class StepLoop:
             self.ensure_saved()
             self._signals.received = stop  # It may have come to another rank.
             if (self._ranks.size > 1 or not self._signals.gives_way()) and not self._look_ahead():
+                self.ends_together = True
                 raise Stopped(stop)
 
     @property

@@ -2,33 +2,78 @@
 
 import copy
 import dataclasses
+import functools
+import os
 from collections import UserDict
 from collections.abc import Callable
 from typing import Any
 
+import psutil
 import torch
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_map
 
 from milepost.core.errors import UsageError
+from milepost.core.notices import logger
+from milepost.core.ranks.agent import has_agent, is_only_agent
+from milepost.core.ranks.group import script_has_set_up_group
 
 _CPU = torch.device("cpu")
 
 
 def choose_device(name: str) -> torch.device:
-    if name.lower() == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    """The device that `trainer.device` means for this rank. A GPU also becomes torch's current one."""
+    is_auto = name.lower() == "auto"
+    if is_auto and not torch.cuda.is_available():
+        return _CPU
     try:
-        device = torch.device(name.lower())
+        device = torch.device("cuda" if is_auto else name.lower())
     except RuntimeError:
         device = None
     if device is None or device.type not in ("cpu", "cuda"):
         raise UsageError(f"trainer.device={name!r} is none of auto, cpu, cuda and cuda:N", keys=["trainer.device"])
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise UsageError(
-            f"trainer.device={name!r}, but torch sees {torch.cuda.device_count()} GPUs", keys=["trainer.device"]
-        )
-    return device
+    if device.type == "cpu":
+        return device
+    gpus = torch.cuda.device_count()
+    if (device.index or 0) >= gpus:
+        raise UsageError(f"trainer.device={name!r}, but torch sees {gpus} GPUs", keys=["trainer.device"])
+    if device.index is not None:
+        torch.cuda.set_device(device.index)
+        return device
+    if "LOCAL_RANK" not in os.environ or _script_has_chosen_gpu():
+        return device
+
+    sharers = _ranks_that_share_gpus()
+    if sharers <= gpus:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % gpus)  # A rank may see only its own.
+        return device
+    shortage = f"the {sharers} ranks of this machine need a GPU each, and torch sees {gpus}"
+    if is_auto and is_only_agent():  # Other machines may have enough, and would not follow.
+        _warn_once(f"{shortage}, so they train on the CPU")
+        return _CPU
+    raise UsageError(f"{shortage}. Launch fewer ranks, or set trainer.device=cpu", keys=["trainer.device"])
+
+
+def _script_has_chosen_gpu() -> bool:
+    return torch.cuda.is_initialized() and (script_has_set_up_group() or torch.cuda.current_device() != 0)
+
+
+def _ranks_that_share_gpus() -> int:
+    """How many ranks are known to see the GPUs that this one sees. All ranks of a machine get the same answer."""
+    if "SLURM_LOCALID" in os.environ and not has_agent():  # Each task may have been given its own.
+        return 1
+    try:
+        launchers = psutil.Process(os.getppid()).environ().get("CUDA_VISIBLE_DEVICES")
+    except psutil.Error:
+        return 1
+    if launchers != os.environ.get("CUDA_VISIBLE_DEVICES") and torch.cuda.device_count() == 1:
+        return 1  # It was picked for this rank, as by torchrun's --virtual-local-rank.
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    logger.warning(message)
 
 
 def to_device(batch: Any, device: torch.device) -> Any:

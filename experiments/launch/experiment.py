@@ -18,7 +18,7 @@ from sacred.run import Run
 from sacred.utils import SacredInterrupt
 
 from milepost.core.errors import UsageError, concerning
-from milepost.core.ranks.group import place
+from milepost.core.ranks.group import current_ranks, place
 from milepost.core.rng import seed_all
 from milepost.core.run.launch import Launch, Replay
 from milepost.core.run.mirroring import catch_up
@@ -31,6 +31,7 @@ from milepost.core.store.plain_data.plain import Difference, differences, flatte
 from milepost.core.store.records import COMPLETED, Position
 from milepost.core.store.references import find_checkpoint
 from milepost.core.training.config import Config
+from milepost.core.training.devices import choose_device
 from milepost.core.training.hooks.callback_dict import CallbackDict
 from milepost.core.training.launching import trainer_launch
 from milepost.core.training.method import Method
@@ -209,6 +210,7 @@ class Experiment(sacred.Experiment):
     def _execute(self, plan: Plan, run: Run, resume_command: Callable[[str], str] | None) -> RunFolder | None:
         """Open the run, and call the main function in it. The first rank gets the folder of a run that is complete."""
         launch = self._launch(plan, run)
+        current_ranks()  # Only ranks that have met wait without limit, as for one that fetches or trains a teacher.
         inputs = self._prepare(plan, record=launch.recorded)
         launch = dataclasses.replace(launch, inputs=inputs, resume_command=resume_command)
         with claim(launch, plan.mirrors) as claimed:
@@ -223,11 +225,11 @@ class Experiment(sacred.Experiment):
                 run.result = folder.attempts()[-1].result
             elif relaunch is Relaunch.HAS_WORK:
                 self._call_main(plan, claimed, run)
-        if not claimed.ranks.first:
-            return None
         if relaunch is Relaunch.FINISHED:
-            catch_up(plan.mirrors, folder)
+            claimed.ranks.once(partial(catch_up, plan.mirrors, folder))
         elif claimed.attempt is None:  # This line is outgrown, or its main function does not train.
+            return None
+        if not claimed.ranks.first:
             return None
         return folder if folder.attempts()[-1].status == COMPLETED else None
 
@@ -257,6 +259,7 @@ class Experiment(sacred.Experiment):
         )
 
     def _call_main(self, plan: Plan, claimed: Claim, run: Run) -> None:
+        choose_device(plan.config.trainer.device)  # The main function may put its data on "cuda".
         outer = self._current  # A fork may re-execute its parent before its own main function is called.
         self._current = plan, claimed
         try:

@@ -52,6 +52,7 @@ def claim(launch: Launch, mirrors: Mirrors) -> "Claim":
     with ExitStack() as resources:
         signals = StopSignals(has_state=launch.has_state)
         resources.callback(signals.close)
+        parting = resources.enter_context(ExitStack())
         purpose: Purpose | None = None
         try:
             if launch.replay is not None:
@@ -63,7 +64,7 @@ def claim(launch: Launch, mirrors: Mirrors) -> "Claim":
             raise
         output = OutputCapture(keep=is_recorded and ranks.first)
         resources.callback(output.stop)
-        holdings = Holdings(name, launch, mirrors, ranks, key, signals, command, output, resources.pop_all())
+        holdings = Holdings(name, launch, mirrors, ranks, key, signals, command, output, resources.pop_all(), parting)
     return Claim(holdings, purpose)
 
 

@@ -9,17 +9,20 @@ import shlex
 import socket
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 import psutil
 import xxhash
 
-from milepost.core.ranks.group import current_ranks
+from milepost.core.ranks import agent
+from milepost.core.ranks.group import Ranks, current_ranks
 from milepost.core.run.launch import Launch
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.plain_data.redaction import redact_command
 
 _NAME_VARIABLE = "MILEPOST_RUN"
+_asked: Counter[str] = Counter()  # How often this process has named a run for each request.
 
 
 def settle_name(launch: Launch) -> str:
@@ -28,10 +31,15 @@ def settle_name(launch: Launch) -> str:
         return launch.name
     if not launch.recorded:
         return launch.experiment
-    return current_ranks().once(lambda: _name_for(launch))
+    ranks = current_ranks()
+    name = ranks.once(lambda: _name_outside_job(launch))
+    if name is None:
+        return _name_in_job(launch, ranks)
+    return name
 
 
-def _name_for(launch: Launch) -> str:
+def _name_outside_job(launch: Launch) -> str | None:
+    """None if it is for the job to say."""
     named = os.environ.get(_NAME_VARIABLE)
     if not launch.has_state:  # Such a launch cannot continue a run, so its name must be new.
         if named and not (launch.root / named).exists():
@@ -39,11 +47,9 @@ def _name_for(launch: Launch) -> str:
         return new_name(launch.experiment)
     if named:
         return named
-    experiment = launch.method or launch.experiment
-    job = _job()
-    if job is None:
-        return new_name(experiment)
-    return _name_in_job(launch, f"{_prefix(experiment)}-job{job}")
+    if _job() is None:
+        return new_name(launch.method or launch.experiment)
+    return None
 
 
 def new_name(experiment: str) -> str:
@@ -59,26 +65,65 @@ def _job() -> str | None:
     job = os.environ.get("SLURM_JOB_ID", "")
     if job.isdigit():
         return job
-    if "TORCHELASTIC_RUN_ID" in os.environ:  # Often just "none", but torchrun's own process outlives a restart.
-        agent = psutil.Process(os.getppid())
-        return xxhash.xxh32_hexdigest(f"{socket.gethostname()} {agent.pid} {agent.create_time()}".encode())
+    if agent.has_agent():  # Its run id is often just "none".
+        parent = psutil.Process(os.getppid())
+        return _digest(f"{socket.gethostname()} {parent.pid} {parent.create_time()}")
     return None
 
 
-def _name_in_job(launch: Launch, stem: str) -> str:
-    """A new name; but in a job that has been restarted, the one that the same launch got before."""
-    # One job may launch several runs, which differ in what they ask for or in the task that launches them.
-    identity = json.dumps([launch.config, sys.argv[1:], os.environ.get("SLURM_PROCID")], default=str)
-    first = f"{stem}-{xxhash.xxh32_hexdigest(identity.encode())[:6]}"
+def _name_in_job(launch: Launch, ranks: Ranks) -> str:
+    """A new name; but in a job that has been restarted, the one that the same launch got before.
+
+    Any rank may be the only one that knows. An agent counts only the restarts that its own ranks have caused, and
+    after a restart the first rank may have another agent, or a new one.
+    """
+    prefix = _prefix(launch.method or launch.experiment)
+    # One job may launch several runs, which differ in what they ask for or in who launches them.
+    asked = [launch.config, sys.argv[1:], *_rank_if_alone(ranks)]
+    identity = json.dumps([*asked, _first_task(ranks)], default=str)
+    request = ranks.gather(_digest(json.dumps([prefix, *asked], default=str)))[0]
+    _asked[request] += 1
+    key = f"{request}-{_asked[request]}"
+
+    has_counted = any(os.environ.get(f"{by}_RESTART_COUNT", "0") != "0" for by in ("SLURM", "TORCHELASTIC"))
+    [is_restarted] = ranks.highest(has_counted)
+    name = next(filter(None, ranks.gather(agent.read_note(key))), None)
+    if name is None:
+        first = f"{prefix}-job{_job()}-{_digest(identity)[:6]}"
+        name = ranks.once(lambda: _numbered_name(launch.root, first, is_restarted=bool(is_restarted)))
+    agent.leave_note(key, name)
+    return name
+
+
+def _first_task(ranks: Ranks) -> str | None:
+    """The lowest of the SLURM tasks that launch this run together. Which of them has the first rank can change."""
+    task = os.environ.get("SLURM_PROCID")
+    if task is not None and ranks.size == 1 and agent.has_agent() and not agent.is_only_agent():
+        return "0"  # The other tasks of this torchrun cannot be asked. The rank tells such runs apart.
+    return min(filter(None, ranks.gather(task)), key=int, default=None)
+
+
+def _rank_if_alone(ranks: Ranks) -> list[str]:
+    """Each rank of a torchrun may have a run of its own. The first one's is named as if it were the only one."""
+    rank = os.environ.get("RANK", "0")
+    if ranks.size > 1 or rank == "0" or not agent.has_agent():
+        return []
+    return [rank]
+
+
+def _numbered_name(root: Path, first: str, *, is_restarted: bool) -> str:
     previous = None
     for name in itertools.chain([first], (f"{first}-{number}" for number in itertools.count(2))):
-        if not RunFolder(launch.root / name).exists():
+        if not RunFolder(root / name).exists():
             break
         previous = name
-    restarted = any(os.environ.get(f"{by}_RESTART_COUNT", "0") != "0" for by in ("SLURM", "TORCHELASTIC"))
-    if restarted and previous is not None:
+    if is_restarted and previous is not None:
         return previous
     return name
+
+
+def _digest(text: str) -> str:
+    return xxhash.xxh32_hexdigest(text.encode())
 
 
 def resume_command(launch: Launch, name: str) -> str | None:
