@@ -66,3 +66,10 @@ def test_ranks_that_save_or_leave_apart_do_not_hang_and_keep_their_points(launch
     assert runs["fails"].curve("x").values.tolist() == [1.0, 1.5]
     assert runs["fails-alone"].metrics == []
     assert output.count("are lost") == output.count("the points from step 1 on are lost") == 1
+
+
+@pytest.mark.parametrize("fate", ["SIGSTOP", pytest.param("SIGKILL", marks=pytest.mark.soak)])
+def test_ranks_wait_for_a_slow_first_rank_whatever_the_timeout_but_not_for_a_dead_one(launch_ranks, fate):
+    other = launch_ranks(2, "tests/support/ranked_waiting.py", fate).ranks[1].expect(1)
+    assert "all was sent" in other.output
+    assert ("rank 0 has given no sign of life" in other.output) == (fate == "SIGSTOP")

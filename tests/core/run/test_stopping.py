@@ -68,6 +68,19 @@ def test_unnamed_run_resumes_only_when_slurm_requeues_it(monkeypatch, unbroken):
     assert final_state(requeued) == final_state(unbroken)
 
 
+@pytest.mark.parametrize("torchrun", [{}, {"TORCHELASTIC_RUN_ID": "own", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}])
+def test_independent_tasks_of_a_requeued_job_each_find_their_own_run(monkeypatch, torchrun):
+    def name(task, restarts):
+        for key, value in dict(torchrun, SLURM_JOB_ID="7", SLURM_PROCID=task, SLURM_RESTART_COUNT=restarts).items():
+            monkeypatch.setenv(key, value)
+        with milepost.start() as run:
+            return run.name
+
+    first = [name(task, "0") for task in "01"]
+    assert first[0] != first[1]
+    assert [name(task, "1") for task in "01"] == first
+
+
 def test_forked_child_can_still_be_terminated(loop):
     assert "the child ended with -15" in loop(at=[[2, "terminate_a_child"]]).expect().output
 

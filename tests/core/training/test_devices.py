@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence
 
-from milepost.core.training.devices import size_of, to_device
+from milepost.core.errors import UsageError
+from milepost.core.training.devices import choose_device, size_of, to_device
 from milepost.core.training.strategies.precision import Precision
 from tests.support.toys import Regression
 
@@ -49,3 +50,53 @@ def test_an_object_that_knows_how_moves_itself():
             return device
 
     assert to_device([Graph(), "text", Fields], META) == [META, "text", Fields]
+
+
+TORCHRUN = {"TORCHELASTIC_RUN_ID": "a", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2", "WORLD_SIZE": "2"}
+SRUN = {"SLURM_LOCALID": "1", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2", "WORLD_SIZE": "2"}
+
+
+@pytest.fixture
+def choose(monkeypatch):
+    """On a machine with so many GPUs, gives the kind of device that a rank gets, and the GPUs that it selects."""
+
+    def on(gpus, name, environment, current=None):
+        selected = []
+        for key, value in environment.items():
+            monkeypatch.setenv(key, value)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+        monkeypatch.setattr(torch.cuda, "is_initialized", lambda: current is not None)
+        monkeypatch.setattr(torch.cuda, "current_device", lambda: current)
+        monkeypatch.setattr(torch.cuda, "set_device", selected.append)
+        return choose_device(name).type, selected
+
+    return on
+
+
+@pytest.mark.parametrize(
+    ("gpus", "name", "environment", "expected"),
+    [
+        (1, "auto", {}, ("cuda", [])),
+        (2, "auto", TORCHRUN, ("cuda", [1])),
+        (2, "cpu", TORCHRUN, ("cpu", [])),
+        (4, "cuda:3", TORCHRUN, ("cuda", [3])),
+        (1, "auto", TORCHRUN, ("cpu", [])),
+        (1, "auto", {**TORCHRUN, "LOCAL_RANK": "0"}, ("cpu", [])),
+        (1, "auto", {**TORCHRUN, "CUDA_VISIBLE_DEVICES": "GPU-own"}, ("cuda", [0])),
+        (1, "auto", SRUN, ("cuda", [0])),
+        (2, "cuda", SRUN, ("cuda", [1])),
+    ],
+)
+def test_a_rank_selects_its_own_gpu_or_none(choose, gpus, name, environment, expected):
+    assert choose(gpus, name, environment) == expected
+
+
+def test_the_gpu_that_a_script_has_selected_stays(choose):
+    assert choose(4, "auto", TORCHRUN, current=3) == ("cuda", [])
+
+
+@pytest.mark.parametrize(("name", "world"), [("cuda", "2"), ("auto", "4")])
+def test_too_few_gpus_are_refused_unless_all_ranks_can_take_the_cpu(choose, name, world):
+    with pytest.raises(UsageError, match="2 ranks of this machine need a GPU each, and torch sees 1"):
+        choose(1, name, {**TORCHRUN, "WORLD_SIZE": world})
