@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -198,27 +197,35 @@ def alone() -> Iterator[None]:
 
 def _join() -> _Links:
     stop_with_agent()
+    store: Any
     if dist.group.WORLD is not None:
         store = dist.group.WORLD.get_group_store()
         rank, size = place()
     else:
         store, rank, size = next(dist.rendezvous("env://"))
-    return meet(store, rank, size, partial(_connect, rank=rank, size=size))
+    spare = store.clone()  # torch waits on the first connection, which then answers nothing else.
+
+    def connect(prefix: str) -> _Links:
+        if not dist.is_initialized():
+            _init_process_group(dist.PrefixStore(prefix, store), rank, size)
+        # Not by `new_group`, which would look for addresses where the script's earlier launches have left theirs.
+        group, background_group = (
+            dist.ProcessGroupGloo(dist.PrefixStore(f"{prefix}/{name}", store), rank, size, _NO_TIMEOUT)
+            for name in ("loop", "background")
+        )
+        own_store = dist.PrefixStore(prefix, spare)
+        return _Links(group, background_group, own_store, Pulse(own_store, rank, size))
+
+    return meet(spare, rank, size, connect)
 
 
-def _connect(store: Any, rank: int, size: int) -> _Links:
+def _init_process_group(store: Any, rank: int, size: int) -> None:
     global _own_world
-    if not dist.is_initialized():
-        # NCCL touches no GPU until a collective is given a tensor that lies on one.
-        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
-        _own_world = dist.group.WORLD
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-    # Not by `new_group`, which would look for addresses where the script's earlier launches have left theirs.
-    group = dist.ProcessGroupGloo(dist.PrefixStore("loop", store), rank, size, _NO_TIMEOUT)
-    background_group = dist.ProcessGroupGloo(dist.PrefixStore("background", store), rank, size, _NO_TIMEOUT)
-    own_store = store.clone()  # torch's threads may keep the shared connection waiting.
-    return _Links(group, background_group, own_store, Pulse(own_store, rank, size))
+    # NCCL touches no GPU until a collective is given a tensor that lies on one.
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    _own_world = dist.group.WORLD
+    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
 
 def _portable(error: Exception) -> Exception:

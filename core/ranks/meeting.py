@@ -20,11 +20,13 @@ MEETING_SECONDS = 1800  # As long as torch waits.
 _Value = TypeVar("_Value")
 
 
-def meet(store: "dist.Store", rank: int, size: int, connect: Callable[["dist.Store"], _Value]) -> _Value:
-    """Wait for all ranks, and call `connect` with a part of the store that only they have ever used."""
+def meet(store: "dist.Store", rank: int, size: int, connect: Callable[[str], _Value]) -> _Value:
+    """Wait for all ranks, and call `connect` with a prefix for keys that only they have ever had.
+
+    `connect` must wait on another connection than `store`, since one that is waiting for a key answers nothing else.
+    """
     deadline = time.monotonic() + MEETING_SECONDS
-    # A connection of our own, since one that is waiting for a key answers nothing else.
-    lobby = dist.PrefixStore("milepost", store.clone())  # type: ignore[attr-defined]
+    lobby = dist.PrefixStore("milepost", store)
     generation = _await_full_generation(lobby, rank, size, deadline)
 
     # Nothing interrupts torch while it waits for the address of a rank, which may have died just now.
@@ -32,7 +34,7 @@ def meet(store: "dist.Store", rank: int, size: int, connect: Callable[["dist.Sto
 
     def try_to_connect() -> None:
         try:
-            connected.set_result(connect(dist.PrefixStore(f"milepost/{generation}", store)))
+            connected.set_result(connect(f"milepost/{generation}"))
         except Exception as error:
             connected.set_exception(error)
 

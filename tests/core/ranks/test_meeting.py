@@ -1,4 +1,4 @@
-"""Threads stand for ranks here, so that one can die at any chosen request to a real store."""
+"""Threads stand for ranks here, so that one can die at any chosen request to the store."""
 
 import threading
 import uuid
@@ -33,7 +33,7 @@ class Mortal:
 @pytest.fixture
 def store(monkeypatch):
     monkeypatch.setattr(meeting, "MEETING_SECONDS", 30)
-    return dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    return dist.HashStore()
 
 
 @pytest.fixture
@@ -43,12 +43,13 @@ def arrive(store):
     def start(rank, connect=None):
         own = uuid.uuid4().hex.encode()
 
-        def exchange(fresh):
+        def exchange(prefix):
+            fresh = dist.PrefixStore(prefix, store)
             fresh.set(str(rank), own)
             return own, [fresh.get(str(other)) for other in range(3)]
 
         before = store.add("milepost/generation", 0)
-        future = pool.submit(meeting.meet, store.clone(), rank, 3, connect or exchange)
+        future = pool.submit(meeting.meet, store, rank, 3, connect or exchange)
         wait_until(lambda: store.add("milepost/generation", 0) > before)
         return future
 
@@ -84,7 +85,7 @@ def test_the_death_of_a_rank_that_was_connecting_ends_the_others_when_it_is_back
     connecting = threading.Barrier(4)
     over = threading.Event()
 
-    def stuck(fresh):
+    def stuck(prefix):
         connecting.wait()
         over.wait()
 

@@ -82,6 +82,8 @@ def test_two_agents_restart_a_killed_rank_into_the_same_unnamed_run(survive):
 @pytest.mark.parametrize("node", [0, 1])
 @pytest.mark.parametrize("setup", ["static", "c10d", "fresh stores", "fresh stores, the script's group"])
 def test_two_agents_survive_any_kill(survive, setup, node, victim):
+    if setup == "c10d" and node == 1 and victim != "rank":
+        pytest.skip("torchrun fails before it starts a rank: its old agent tells a new one nothing of the shared store")
     owner = "script" if "script" in setup else "milepost"
     name = ["a"] if node == 0 and victim != "rank" else []  # With all agents new, it is another job.
     env = FRESH_STORES if "fresh" in setup else None
