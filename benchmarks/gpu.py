@@ -67,6 +67,7 @@ def saving(device: torch.device, folder: Path, width: int = 800, rounds: int = 5
         contenders = {"Milepost": ours, FLOOR: pinned_copy, "torch.save": torch_save, "dcp.async_save": async_save}
         with warnings.catch_warnings(action="ignore"):  # That there is no process group.
             times = side_by_side(contenders, rounds)
+        run.save()  # The loop is left within a step, and this says that the step is whole.
     size = sum(tensor.nbytes for _, tensor in pairs)
     result = f"{times['Milepost'] / times[FLOOR]:.2f}× a bare {FLOOR}; " + ", ".join(
         f"{rounded(times[peer] / times['Milepost'])}× faster than {peer}" for peer in ("torch.save", "dcp.async_save")
@@ -94,6 +95,7 @@ def logging(device: torch.device, folder: Path, steps: int = 2000, rounds: int =
             "item()": lambda: [value.item() for value in values.values()],
         }
         times = side_by_side({name: partial(each_step, action) for name, action in actions.items()}, rounds)
+        run.save()  # As above.
     ratios = {name: times["Milepost"] / times[name] for name in (FLOOR, "item()")}
     result = f"{ratios[FLOOR]:.1f}× a bare {FLOOR}; {ratios['item()']:.2f}× reading each with item() from an idle GPU"
     return Row(f"logging {SCALARS} tensors that lie on the GPU", result, figures=listed(times, "µs a step", 1e6))

@@ -3,10 +3,24 @@
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+
+
+@dataclass(frozen=True)
+class GpuGenerator:
+    """A GPU's global generator, with the methods of a `torch.Generator` that deal with its state."""
+
+    device: torch.device
+
+    def get_state(self) -> torch.Tensor:
+        return getattr(torch, self.device.type).get_rng_state(self.device)
+
+    def set_state(self, state: torch.Tensor) -> None:
+        getattr(torch, self.device.type).set_rng_state(state, self.device)
 
 
 def derive_seed(*parts: int) -> int:
@@ -50,6 +64,17 @@ def capture_gpu_rng(cuda_order: Sequence[int] = ()) -> dict[str, Any]:
     if torch.backends.mps.is_available():
         states["mps"] = torch.mps.get_rng_state()
     return states
+
+
+def gpu_generators(cuda_order: Sequence[int] = ()) -> dict[str, GpuGenerator]:
+    """Those that are set up, under names that tell a GPU's place in `cuda_order`, and not its index."""
+    found = {}
+    if torch.cuda.is_initialized():
+        for role, index in enumerate(cuda_order or range(torch.cuda.device_count()), 1):
+            found[f"the generator of the run's GPU {role}"] = GpuGenerator(torch.device("cuda", index))
+    if torch.backends.mps.is_available():
+        found["the generator of MPS"] = GpuGenerator(torch.device("mps"))
+    return found
 
 
 def restore_rng(state: dict[str, Any], cuda_order: Sequence[int] = ()) -> None:

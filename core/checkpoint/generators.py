@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from milepost.core.checkpoint.reach import within
+from milepost.core.rng import GpuGenerator
 
 Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
 
@@ -29,8 +30,8 @@ def generators_within(target: Any) -> dict[str, Generator]:
     return {path: found for path, found in within(target) if is_generator(found) and id(found) not in shared}
 
 
-def generator_state(generator: Generator) -> Any:
-    if isinstance(generator, torch.Generator):
+def generator_state(generator: Generator | GpuGenerator) -> Any:
+    if isinstance(generator, torch.Generator | GpuGenerator):
         return generator.get_state()
     if isinstance(generator, np.random.RandomState):
         return generator.get_state(legacy=False)
@@ -44,8 +45,8 @@ def generator_state(generator: Generator) -> Any:
     return state
 
 
-def set_generator_state(generator: Generator, state: Any) -> None:
-    if isinstance(generator, torch.Generator | np.random.RandomState):
+def set_generator_state(generator: Generator | GpuGenerator, state: Any) -> None:
+    if isinstance(generator, torch.Generator | GpuGenerator | np.random.RandomState):
         generator.set_state(state)
     elif isinstance(generator, random.Random):
         version, words, gauss = state

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from milepost.core.checkpoint.deferred import Deferred
 from milepost.core.checkpoint.encode import KeyPath, describe
+from milepost.core.checkpoint.reach import has_state
 from milepost.core.checkpoint.shards import is_sharded
 from milepost.core.checkpoint.state import RESERVED, objects_in
 from milepost.core.checkpoint.wrappers import plain_key
@@ -26,15 +27,20 @@ class Placement:
 
     def __init__(self, objects: Mapping[Any, Any], state: Mapping[Any, Any]) -> None:
         self._objects = objects
-        self._live = {path: tensor.device for path, tensor in _tensors(state, ()) if not tensor.is_cpu}
+        self._constructed = _devices(state)
+        self._live = self._constructed
+
+    def update(self, state: Mapping[Any, Any]) -> None:
+        """The script may have moved tensors since."""
+        self._live = _devices(state)
 
     def in_use(self) -> list[torch.device]:
         """A tensor that only training makes does not count, since a relaunch lacks it. A module may move, though."""
-        if not self._live and not _visible_gpus():
+        if not self._constructed and not _visible_gpus():
             return []
         modules = [target for _, target in objects_in(self._objects) if isinstance(target, nn.Module)]
         of_modules = [one.device for module in modules for one in module.parameters() if not one.is_cpu]
-        return list(dict.fromkeys([*of_modules, *self._live.values()]))
+        return list(dict.fromkeys([*of_modules, *self._constructed.values()]))
 
     def roles(self) -> list[torch.device]:
         return list(dict.fromkeys([*self.in_use(), *_visible_gpus()]))
@@ -46,7 +52,7 @@ class Placement:
         return [device.index for device in self.roles() if device.type == "cuda"]
 
     def to_store(self) -> dict[str, list[str]]:
-        on_gpu = [describe(owner) for owner, _ in objects_in(self._objects) if self._home(owner) is not None]
+        on_gpu = [describe(owner) for owner, _ in self._owners() if _home(self._constructed, owner) is not None]
         return {"roles": list(map(str, self.roles())), "in use": list(map(str, self.in_use())), "objects": on_gpu}
 
     def place(self, saved: dict[Any, Any], stored: Mapping[KeyPath, str], then: Mapping[str, list[str]] | None) -> None:
@@ -66,7 +72,7 @@ class Placement:
         moved: dict[int, tuple[Tensor, Tensor]] = {}  # Tensors that were one stay one.
 
         def place_object(owner: KeyPath, left_alone: Callable[[KeyPath], bool]) -> None:
-            home = self._home(owner)
+            home = _home(self._live, owner)
             began_on_gpu = describe(owner) in then["objects"]
             was_on_gpu = began_on_gpu or any(path[: len(owner)] == owner for path in stored)
 
@@ -82,6 +88,8 @@ class Placement:
 
             def move(path: KeyPath, tensor: Tensor) -> Tensor:
                 device = device_for(path, tensor)
+                if device.type == "mps" and tensor.dtype in (torch.float64, torch.complex128):  # It has neither.
+                    return tensor
                 if device == _CPU or is_sharded(tensor) or isinstance(tensor, Deferred):
                     return tensor
                 if id(tensor) not in moved:
@@ -90,12 +98,25 @@ class Placement:
 
             _replace_at(saved, owner, move)
 
-        for owner, target in objects_in(self._objects):
+        for owner, target in self._owners():
             place_object(owner, _placed_by_loading(target))
         place_object((RESERVED, "place"), lambda keys: False)  # It has the state of a stream of batches.
 
-    def _home(self, owner: KeyPath) -> torch.device | None:
-        return next((device for path, device in self._live.items() if path[: len(owner)] == owner), None)
+    def _owners(self) -> Iterator[tuple[KeyPath, Any]]:
+        """The objects. One that is a mapping of others, as the trainer's callbacks are, counts as those."""
+        for path, target in objects_in(self._objects):
+            if isinstance(target, Mapping) and target and all(map(has_state, target.values())):
+                yield from (((*path, name), one) for name, one in target.items())
+            else:
+                yield path, target
+
+
+def _devices(state: Mapping[Any, Any]) -> dict[KeyPath, torch.device]:
+    return {path: tensor.device for path, tensor in _tensors(state, ()) if not tensor.is_cpu}
+
+
+def _home(devices: Mapping[KeyPath, torch.device], owner: KeyPath) -> torch.device | None:
+    return next((device for path, device in devices.items() if path[: len(owner)] == owner), None)
 
 
 def _visible_gpus() -> list[torch.device]:

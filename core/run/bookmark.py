@@ -44,7 +44,8 @@ class Bookmark:
         self.in_epochs = False
         self.in_set_up = True
         self.saved_address = Address(*place.get("address", ()))
-        self.passes = Passes(place.get("passes"), state.objects, is_fork=restored is not None and restored.is_fork)
+        is_fork = restored is not None and restored.is_fork
+        self.passes = Passes(place.get("passes"), state.objects, state.placement, is_fork=is_fork)
         self._first_passes = FirstPasses(state.objects)
         self._settle = state.settle
         self._placement = state.placement

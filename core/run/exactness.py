@@ -1,6 +1,6 @@
 """Whether an attempt can match an unbroken run bit for bit."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,16 +11,22 @@ from milepost.core.store.code.provenance import changed_sources, describe_host
 from milepost.core.store.records import AttemptRecord
 
 
-def describe_machine(more: Mapping[str, Any]) -> dict[str, Any]:
-    """The host; and as its `arithmetic`, what decides the bits of a step apart from code, config and CPU."""
+def describe_machine(gpus: Sequence[torch.device], more: Mapping[str, Any]) -> dict[str, Any]:
+    """The host; and as its `arithmetic`, what decides the bits of a step apart from code, config and CPU.
+
+    `gpus` are those that the state lies on.
+    """
     cuda = torch.cuda.is_initialized()
+    names = [torch.cuda.get_device_name(gpu) if gpu.type == "cuda" else gpu.type for gpu in gpus]
+    if cuda and not names:
+        names = [torch.cuda.get_device_name()]
     arithmetic = {
         "world size": place()[1],
         "torch version": str(torch.__version__),
         "NumPy version": np.__version__,
         "thread count": torch.get_num_threads(),
         "instruction set": torch.backends.cpu.get_cpu_capability(),
-        "GPU": torch.cuda.get_device_name() if cuda else None,
+        "GPU": ", ".join(dict.fromkeys(names)) or None,
         "deterministic": not cuda or torch.are_deterministic_algorithms_enabled(),
     }
     return {**describe_host(), "arithmetic": {**arithmetic, **more}}

@@ -46,9 +46,9 @@ def check_targets(config: Mapping[str, Any], source: Forkable, named: Collection
     ]
     if refused:
         raise UsageError(
-            f"the config of run {source.name!r:.200} comes from an exported file, and names code that is not built in, or a bucket: "
-            f"{', '.join(refused[:8])}. Nothing of it was imported. If you trust that, name it yourself: give the "
-            "same key and value after `with`, in a config file or in the script. "
+            f"the config of run {source.name!r:.200} comes from an exported file, and names a bucket, or code that is "
+            f"not built in: {', '.join(refused[:8])}. Nothing of it was used. If you trust it, name it yourself: "
+            "give the same key and value after `with`, in a config file or in the script. "
             "To do without a callback, give trainer.callbacks.NAME=None"
         )
 

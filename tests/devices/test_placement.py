@@ -48,16 +48,20 @@ class Labels(TorchFunctionMode):
 def generators(monkeypatch):
     """torch finds two GPUs, of which there is nothing but their generators."""
     both = [torch.Generator(), torch.Generator()]
+
+    def own(device):
+        return both[device if isinstance(device, int) else device.index]
+
     answers = {
         "is_available": lambda: True,
         "is_initialized": lambda: True,
         "init": lambda: None,
         "device_count": lambda: 2,
         "current_device": lambda: 0,
-        "get_device_name": lambda: "none",
+        "get_device_name": lambda device=None: "none",
         "manual_seed_all": lambda seed: [one.manual_seed(seed) for one in both],
-        "get_rng_state": lambda index: both[index].get_state(),
-        "set_rng_state": lambda state, index: both[index].set_state(state),
+        "get_rng_state": lambda device: own(device).get_state(),
+        "set_rng_state": lambda state, device: own(device).set_state(state),
     }
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, answer)
@@ -179,3 +183,33 @@ def test_a_restore_keeps_the_tensors_of_an_optimizer_that_a_graph_has_captured(t
     now = [optimizer.param_groups[0]["lr"], *optimizer.state[model.weight].values()]
     assert list(map(id, now)) == list(map(id, captured))
     assert all(map(torch.equal, now, expected))
+
+
+def test_a_stream_that_draws_on_the_gpu_goes_on_with_the_same_batches(tmp_path, generators):
+    def train(name, gpu, last):
+        seed_all(0)
+        stream = (one for _ in range(3) for one in torch.rand(2, generator=generators[gpu]))
+        with milepost.start(name, state=objects_on(f"cuda:{gpu}", None), root=tmp_path, save_every=3) as run:
+            for batch in run.batches(stream):
+                run.log({"x": batch + torch.rand((), generator=generators[gpu])})
+                if run.step == last:
+                    raise TimeoutError
+        return milepost.open(tmp_path)[name].curve("x").values.tolist()
+
+    with Labels():
+        unbroken = train("unbroken", 0, None)
+        with pytest.raises(TimeoutError):
+            train("a", 0, 5)
+        assert train("a", 1, None) == unbroken
+
+
+def test_what_the_script_moves_to_a_gpu_after_the_start_stays_there(tmp_path, generators):
+    with Labels():
+        for device in ("cpu", "cuda:1"):
+            objects = objects_on("cpu", "cpu")
+            with milepost.start("a", state=objects, root=tmp_path) as run:
+                objects["model"][0] = nn.Parameter(objects["model"][0].detach().to(device))
+                objects["holder"].held = {"mean": objects["holder"].held["mean"].to(device)}
+                for _ in run.steps(run.step + 1):
+                    seen = str(objects["holder"].held["mean"].device)
+            assert seen == device

@@ -65,6 +65,8 @@ def test_a_resume_that_goes_another_way_has_diverged(launch, tmp_path):
 def test_ranks_resume_exactly(launch_ranks, tmp_path, way, form):
     """Over NCCL, which wants a GPU for each rank. The script's own group has no other backend."""
     size = 1 if torch.cuda.device_count() == 1 and form != "on_host" else 2
+    if size == 1 and way != "own_loop":
+        pytest.skip("the trainer spreads nothing over one rank, and there is one GPU")
     launch_ranks(size, SCRIPT, way, "fp32", form, "unbroken", "a:7").expect(KILLED)
     launch_ranks(size, SCRIPT, way, "fp32", form, "a").expect()
     assert_exact(tmp_path / "runs")

@@ -59,6 +59,19 @@ def test_another_thread_waits_for_a_transfer_without_calling_torch(device):
     assert (repr(result.result()), was_early, calls) == ("[1.5, 0.1, nan, -inf, 7]", False, [])
 
 
+def test_a_buffer_is_reused_only_once_its_last_transfer_has_arrived(device):
+    values = list(torch.arange(7.0, device=device))
+    with HeldBack() as late:
+        Transfer(values)
+    with HeldBack() as following:
+        transfer = Transfer(values)
+    torch.Tensor.copy_(*late.copy)
+    assert not transfer.has_arrived
+    with HeldBack() as third:
+        Transfer(values)
+    assert third.copy[0] is late.copy[0] is not following.copy[0]
+
+
 def test_points_are_right_when_the_device_lags_and_the_tensor_is_reused(tmp_path, device):
     value = torch.zeros((), dtype=torch.float64, device=device)
     with milepost.start("a", root=tmp_path) as run:
@@ -105,8 +118,9 @@ def test_data_may_lie_on_the_device(tmp_path, device):
     assert milepost.open(tmp_path)["b"].curve("loss/total_loss").values.tolist() == expected
 
 
-def test_a_data_set_on_a_device_is_loaded_without_workers():
-    batches = milepost.Batches(TensorDataset(torch.ones(8, 3, device="meta")), 4, num_workers=2, pin_memory=True)
+@pytest.mark.parametrize("hold", [TensorDataset, lambda rows: list(zip(rows))])
+def test_a_data_set_on_a_device_is_loaded_without_workers(hold):
+    batches = milepost.Batches(hold(torch.ones(300, 3, device="meta")), 4, num_workers=2, pin_memory=True)
     assert (next(batches)[0].is_meta, batches.num_workers) == (True, 0)
 
 

@@ -140,11 +140,11 @@ def captured(update, run, device):
     with torch.cuda.stream(side):
         for _ in range(3):
             loss = update()
+        run.log({"warm-up": loss})
+        run.save()
     torch.cuda.current_stream().wait_stream(side)
-    run.log({"warm-up": loss})
-    run.save()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, stream=side):  # The stream that their copies have used.
         loss = update()
         run.log({"during the capture": loss})
         time.sleep(2 * FLUSH_SECONDS)

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import IterableDataset, TensorDataset, default_collate
 from torch.utils.data._utils.pin_memory import pin_memory as pinned
 
-from milepost.core.checkpoint.reach import within
+from milepost.core.checkpoint.reach import MAX_ITEMS, within
 from milepost.core.errors import StateError, UsageError, require_whole
 from milepost.core.ranks.group import place
 from milepost.core.rng import derive_seed
@@ -58,10 +58,11 @@ class Batches:
         self.num_workers = require_whole("Batches: num_workers", num_workers, least=0)
         self.shuffle = bool(shuffle)
         self._pin = pin_memory and torch.cuda.is_available()
-        if (self.num_workers or self._pin) and _lies_on_a_gpu(dataset):  # Out of a worker's reach, and of pinning's.
+        on_gpu = _lies_on_a_gpu(dataset)
+        if on_gpu:  # Out of a worker's reach, and of pinning's.
             self.num_workers = 0
             self._pin = False
-        self._loader = _BatchLoader(dataset, collate_fn or default_collate, self.seed)
+        self._loader = _BatchLoader(dataset, collate_fn or default_collate, self.seed, on_gpu=on_gpu)
         self._position = 0
         self._rank, self._world_size = place()
         self._batches: Iterator[Any] | None = None
@@ -131,8 +132,8 @@ class Batches:
 class _BatchLoader(Fetcher):
     """Its requests have the batch's position in place of a seed, which most batches turn out not to need."""
 
-    def __init__(self, dataset: Any, collate: Callable[[Any], Any], seed: int) -> None:
-        super().__init__(dataset, collate)
+    def __init__(self, dataset: Any, collate: Callable[[Any], Any], seed: int, *, on_gpu: bool) -> None:
+        super().__init__(dataset, collate, on_gpu=on_gpu)
         self.seed = seed
 
     def __getitem__(self, request: _Request) -> Any:
@@ -153,7 +154,10 @@ def _selected(dataset: Any, indices: list[int]) -> Any:
 
 
 def _lies_on_a_gpu(dataset: Any) -> bool:
-    return any(isinstance(part, torch.Tensor) and not part.is_cpu for _, part in within(dataset))
+    parts = [part for _, part in within(dataset)]
+    samples = [part[0] for part in parts if isinstance(part, list | tuple) and len(part) > MAX_ITEMS]
+    parts += [part for _, part in within(samples)]  # It does not enter a long list.
+    return any(isinstance(part, torch.Tensor) and not part.is_cpu for part in parts)
 
 
 def _is_plain(tensor: Any) -> bool:

@@ -20,10 +20,13 @@ Request = tuple[int, Any]  # A seed, and what the sampler gave.
 class Fetcher(Dataset[Any]):
     """Turns a request into a batch, the same in any process. Unless it `is_batched`, a request has one index."""
 
-    def __init__(self, dataset: Any, collate: Callable[[Any], Any], *, is_batched: bool = True) -> None:
+    def __init__(
+        self, dataset: Any, collate: Callable[[Any], Any], *, is_batched: bool = True, on_gpu: bool = False
+    ) -> None:
         self.dataset = dataset
         self.collate = collate
         self._is_batched = is_batched
+        self._on_gpu = on_gpu  # Whether it may draw there, which no worker can.
         self._generators: list[Generator] | None = None  # Found at the first batch: a worker's set-up may add some.
 
     def __getitem__(self, request: Request) -> Any:
@@ -34,7 +37,7 @@ class Fetcher(Dataset[Any]):
         try:
             for number, generator in enumerate(self._generators):
                 reseed(generator, derive_seed(seed, number))
-            with private_rng(seed, gpus=False):
+            with private_rng(seed, gpus=self._on_gpu):
                 return self.fetch(indices)
         finally:
             for generator, state in zip(self._generators, before, strict=True):

@@ -1,6 +1,6 @@
 """One pass over a script's own loader, which can be taken up again at any batch."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -16,7 +16,7 @@ from milepost.core.checkpoint.state import is_torchdata_loader
 from milepost.core.errors import StateError
 from milepost.core.notices import logger
 from milepost.core.ranks.group import place
-from milepost.core.rng import derive_seed, private_rng
+from milepost.core.rng import derive_seed, gpu_generators, private_rng
 from milepost.core.run.batches.fetching import Fetcher
 from milepost.core.run.batches.loader_state import is_hugging_faces, is_stock
 from milepost.core.run.batches.tape import States, Tape
@@ -41,14 +41,21 @@ class LoaderPass:
     """
 
     def __init__(
-        self, source: Any, generators: Mapping[str, Generator], kept: FetchingWorkers | None, *, is_first: bool
+        self,
+        source: Any,
+        generators: Mapping[str, Generator],
+        cuda_order: Sequence[int],
+        kept: FetchingWorkers | None,
+        *,
+        is_first: bool,
     ) -> None:
         self.source = source
         self.count = 0  # The batches given in this epoch.
         self.kept_workers = kept  # Persistent ones, which outlive the pass.
         self._taken = 0  # More than that, if the source is an iterator that earlier epochs have read from.
         self._generators = generators
-        self._tape = Tape({**_GLOBAL, **generators})
+        self._all_generators = {**_GLOBAL, **gpu_generators(cuda_order), **generators}
+        self._tape = Tape(self._all_generators)
         self._loader = _loader_behind(source)
         self.is_map_style = self._loader is not None and not isinstance(self._loader.dataset, IterableDataset)
         self._stateful = self._find_stateful()
@@ -213,7 +220,7 @@ class LoaderPass:
             self._workers = None if loader.persistent_workers else workers
             yield from workers.fetch((derive_seed(seeds[0], number), indices) for number, indices in requests)
             return
-        everything = Tape({**_GLOBAL, **self._generators})
+        everything = Tape(self._all_generators)
         must_pin = loader.pin_memory and torch.cuda.is_available()
         for number, indices in requests:
             if number == self._to_skip and self._before_fetch is not None and self._taken < self._to_skip:

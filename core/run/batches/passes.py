@@ -6,6 +6,7 @@ from typing import Any
 from milepost.core.checkpoint.digest import state_digest
 from milepost.core.checkpoint.encode import describe
 from milepost.core.checkpoint.generators import generators_within, is_generator
+from milepost.core.checkpoint.placement import Placement
 from milepost.core.checkpoint.state import objects_in
 from milepost.core.notices import logger
 from milepost.core.run.batches.loader_pass import LoaderPass
@@ -18,9 +19,12 @@ class Passes:
     Of each, only the attributes that have been seen to change are stored. The others are the script's to set.
     """
 
-    def __init__(self, saved: Mapping[str, Any] | None, objects: Mapping[Any, Any], *, is_fork: bool) -> None:
+    def __init__(
+        self, saved: Mapping[str, Any] | None, objects: Mapping[Any, Any], placement: Placement, *, is_fork: bool
+    ) -> None:
         saved = saved or {}
         self._objects = objects
+        self._placement = placement
         self._is_fork = is_fork
         self._saved_pass = saved.get("current")
         self._first: dict[int, dict[str, int]] = dict(saved.get("first", {}))  # Digests, as the run first saw them.
@@ -126,7 +130,9 @@ class Passes:
         for path, one in objects_in(self._objects):  # A stream may use one by its global name.
             if is_generator(one) and id(one) not in held:
                 generators[describe(path)] = one
-        return LoaderPass(source, generators, kept, is_first=self._slot not in self._moved)
+        return LoaderPass(
+            source, generators, self._placement.cuda_order(), kept, is_first=self._slot not in self._moved
+        )
 
     def _apply_new_seeds(
         self, source: Any, found: Mapping[str, Noted], first: dict[str, int], carried: Mapping[str, Any]

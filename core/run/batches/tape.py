@@ -9,6 +9,7 @@ import torch
 
 from milepost.core.checkpoint.generators import Generator, generator_state, set_generator_state
 from milepost.core.notices import logger
+from milepost.core.rng import GpuGenerator
 
 MAX_ENTRIES = 4096  # Each takes up to 10 kB of a checkpoint.
 
@@ -21,7 +22,7 @@ class Tape:
     the last such call left it. So there is one entry in all, or one for each batch if the steps draw from it too.
     """
 
-    def __init__(self, generators: Mapping[str, Generator]) -> None:
+    def __init__(self, generators: Mapping[str, Generator | GpuGenerator]) -> None:
         self.generators = dict(generators)
         self._entries: dict[int, States] = {}
         self._calls = 0

@@ -151,6 +151,7 @@ class Verifier:
         self._step = base
         self._began = 0.0
         self._last_job: Future[None] | None = None
+        self._samples: list[Sample | None] = []  # Freeing their pinned memory calls CUDA, which only this thread may.
         # These belong to the background thread.
         self._repeated: dict[int, Fingerprint] = {}
         self._told = ""
@@ -244,6 +245,9 @@ class Verifier:
         if self._collector is not None and is_kept:
             rows = self._collector.rows
             self._collector.rows = []
+        if self._last_job is None or self._last_job.done():
+            self._samples.clear()
+        self._samples.append(sample)
         self._submit(partial(self._store, step, sample, rows, is_kept))
 
     def _submit(self, job: Callable[[], None]) -> None:

@@ -13,11 +13,11 @@ from torch.utils.data import DataLoader
 
 from milepost.core.checkpoint.digest import state_digest
 from milepost.core.checkpoint.encode import describe
-from milepost.core.checkpoint.generators import generator_state, is_generator
+from milepost.core.checkpoint.generators import GLOBAL_GENERATORS, generator_state, is_generator
 from milepost.core.checkpoint.placement import Placement
 from milepost.core.checkpoint.shards import local
 from milepost.core.checkpoint.state import capture_object, objects_in
-from milepost.core.rng import capture_rng
+from milepost.core.rng import gpu_generators
 from milepost.core.store.volatile import is_clock_reading, is_volatile
 from milepost.core.transfer import after_earlier_copies
 
@@ -44,11 +44,10 @@ class Fingerprint(NamedTuple):
 
 
 def generator_hashes(objects: Mapping[Any, Any], placement: Placement) -> dict[str, str]:
-    rng = capture_rng(placement.cuda_order())
-    states = {f"the generator of the run's GPU {role}": one for role, one in enumerate(rng.pop("cuda"), 1)}
-    states |= {f"the global {name} generator": one for name, one in rng.items()}
-    states |= {describe(path): generator_state(one) for path, one in objects_in(objects) if is_generator(one)}
-    return {name: f"{state_digest(one):x}" for name, one in states.items()}
+    generators: dict[str, Any] = {f"the global {name} generator": one for name, one in GLOBAL_GENERATORS.items()}
+    generators |= gpu_generators(placement.cuda_order())
+    generators |= {describe(path): one for path, one in objects_in(objects) if is_generator(one)}
+    return {name: f"{state_digest(generator_state(one)):x}" for name, one in generators.items()}
 
 
 class Sample:

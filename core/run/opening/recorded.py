@@ -152,7 +152,7 @@ class RecordedRun:
 
     def _describe_attempt(self, held: HeldRun, holdings: Holdings, set_up: SetUp) -> AttemptFiles:
         launch = self._launch
-        host = describe_machine(set_up.arithmetic)
+        host = describe_machine(set_up.state.placement.in_use(), set_up.arithmetic)
         code, sources = gather_code()
         base = None
         inexact = []

@@ -86,7 +86,11 @@ class ReplayedRun:
 
     def _compare_after(self, base: int, set_up: SetUp) -> Comparison:
         end = self._replay.end
-        causes = inexact_reasons(self._attempts[end.attempt], describe_machine(set_up.arithmetic), gather_code()[0])
+        causes = inexact_reasons(
+            self._attempts[end.attempt],
+            describe_machine(set_up.state.placement.in_use(), set_up.arithmetic),
+            gather_code()[0],
+        )
         for segment in self._segments:
             reasons = self._attempts[segment.attempt].inexact
             if segment.first > base and reasons:

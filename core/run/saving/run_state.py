@@ -117,6 +117,7 @@ class RunState:
             return
         if source.is_fork or has_moved:  # A fork's changes tie several objects together.
             names = set(self.objects)
+        self.placement.update(capture(self.objects))
         with ExitStack() as closing:
             origin = load_start(source.run, source.start, self._only(names), source.ranks, closing, only_these=True)
             source.ranks.each(lambda: self._take(origin, names))
