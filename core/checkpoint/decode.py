@@ -75,6 +75,10 @@ class StoredState:
         with trusting_manifest(self._path):
             return list(self._children_of(_key_path(under)))
 
+    def tensor_paths(self, under: Sequence[Any] = ()) -> list[KeyPath]:
+        with trusting_manifest(self._path):
+            return [path for path, _ in _Decoder(self._file).tensors(self._find(_key_path(under)), _key_path(under))]
+
     def load(
         self,
         only: Sequence[Any] = (),
@@ -136,6 +140,10 @@ def _stored_tensor(file: CheckpointFile, number: int) -> torch.Tensor:
     return decoder.value({"array": number})
 
 
+def _joined_tensor(file: CheckpointFile, number: int) -> torch.Tensor:
+    return read_part(file, number, None, _stored_tensor)
+
+
 def _numpy_dtype(description: Any) -> np.dtype:
     dtype = np.lib.format.descr_to_dtype(description)
     if dtype.hasobject:
@@ -165,7 +173,11 @@ class _Decoder:
         """`cuts` has the DTensor to follow for each array that is to be cut."""
         unread = []
         for number in numbers:
-            if number in cuts or "shard" in self._file.arrays[number]:
+            is_shard = "shard" in self._file.arrays[number]
+            if is_shard and number in deferred and number not in cuts:
+                dtype = _joined_tensor(self._file, number).dtype  # Which verifies every part.
+                self._built[number] = Deferred.of(self._file, number, dtype, _joined_tensor)
+            elif is_shard or number in cuts:
                 self._built[number] = read_part(self._file, number, cuts.get(number), _stored_tensor)
             elif number in deferred and self._file.size_of(number):
                 self._built[number] = Deferred.of(self._file, number, self._dense_layout(number)[0], _stored_tensor)

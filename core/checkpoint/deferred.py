@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+from milepost.core.checkpoint.shards import whole_shape
 from milepost.core.store.checkpoints.checkpoint_file import CheckpointFile
 
 # The loaders of torch's own layers. Those of the norms only add or refuse keys of old versions, and then copy too.
@@ -36,7 +37,7 @@ class Deferred(torch.Tensor):
     def of(
         file: CheckpointFile, number: int, dtype: torch.dtype, read: Callable[[CheckpointFile, int], torch.Tensor]
     ) -> "Deferred":
-        shape = file.arrays[number]["shape"]
+        shape = whole_shape(file.arrays[number])
         tensor = torch.Tensor._make_wrapper_subclass(Deferred, shape, dtype=dtype, device=torch.device("cpu"))
         tensor._file = file
         tensor._number = number
@@ -55,10 +56,11 @@ class Deferred(torch.Tensor):
         return function(*args, **kwargs)
 
 
-def _same_bytes(target: torch.Tensor, source: torch.Tensor) -> bool:
+def _same_bytes(target: torch.Tensor, source: Deferred) -> bool:
     """Whether `target` lies in memory just as `source` does in the file."""
     return (
         type(target) in (torch.Tensor, nn.Parameter)
+        and "shard" not in source._file.arrays[source._number]
         and (target.device.type, target.layout) == ("cpu", torch.strided)
         and (target.dtype, target.shape) == (source.dtype, source.shape)
         and target.is_contiguous()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from milepost.core.checkpoint.decode import StoredState
 from milepost.core.checkpoint.encode import KeyPath
-from milepost.core.checkpoint.state import RESERVED, copied_paths, sharded_places
+from milepost.core.checkpoint.state import RESERVED, copied_paths, objects_in, sharded_places
 from milepost.core.errors import DamageError
 from milepost.core.notices import logger
 from milepost.core.ranks.group import Ranks
@@ -70,7 +70,14 @@ def _load(
     meta = read_meta(path)
     if meta.get("attempt") != position.attempt or meta.get("step") != position.step:
         raise DamageError(f"{path} holds step {meta.get('step')} of attempt {meta.get('attempt')}, against its name")
-    load = partial(StoredState(path, closing, rank).load, places=places, deferred=copied_paths(state))
+    stored = StoredState(path, closing, rank)
+    deferred = copied_paths(state)
+    if places:  # What a fork leaves out has no live tensor to be cut by, and would be read whole.
+        held = {(RESERVED,), *(place for place, _ in objects_in(state))}
+        for one in stored.tensor_paths():
+            if not any(one[:depth] in held for depth in range(len(one))):
+                deferred.add(one)
+    load = partial(stored.load, places=places, deferred=deferred)
     if only_these:
         saved = {name: load((name,)) for name in (*state, RESERVED)}
     else:
