@@ -326,8 +326,7 @@ class BaseTrainer:
 
     def _init_model(self) -> None:
         self._call("on_model_init_start", self.model)
-        if self._parallel.kind != "fsdp":  # The whole model may not fit on one GPU.
-            self.model.to(self.device)
+        self._parallel.place(self.model)
         has_history = self._claim is not None and self._claim.has_history
         if self.config.trainer.warm_start is not None and not has_history:
             warm_start(self.model, self._root, self.config.trainer.warm_start)

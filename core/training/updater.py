@@ -1,6 +1,8 @@
 """From a step's losses to new weights."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -14,8 +16,9 @@ from milepost.core.training.method import Method
 from milepost.core.training.metrics.metric_log import MetricLog
 from milepost.core.training.optimization.optimizers import build_optimizer
 from milepost.core.training.optimization.schedule import Schedule
+from milepost.core.training.strategies.averaging import Averaging
 from milepost.core.training.strategies.parallel import Parallel
-from milepost.core.training.strategies.precision import MasterWeights, Unscaling
+from milepost.core.training.strategies.precision import MasterWeights, Unscaling, take_gradient
 
 
 class Updater:
@@ -28,6 +31,7 @@ class Updater:
         self._model, self._log, self._scaler = model, log, model.grad_scaler
         self._norms: dict[str, Tensor] | None = None
         self._skip: Tensor | None = None
+        self._averaging: Averaging | None = None
         self._accumulating = False
         self._untrained: set[str] = set()
         model.optimizer_dict, model.scheduler_dict = {}, {}
@@ -54,15 +58,24 @@ class Updater:
         """Add the gradients of one of the step's `parts`."""
         self._parallel.before_backward(self.modules, last=last)
         loss = loss if parts == 1 else loss / parts
-        (loss if self._scaler is None else self._scaler.scale(loss.float())).backward()
+        if self._scaler is not None:
+            loss = self._scaler.scale(loss.float())
+        if last and self._parallel.kind:
+            tensors = [tensor for name in self.modules for tensor in self._tensors(name)]
+            self._averaging = self._parallel.begin_averaging(self.modules, tensors)
+        if self._averaging is not None and self._parallel.kind == "ddp":
+            self._backward_while_averaging(loss, self._averaging)
+        else:
+            loss.backward()
         for name, masters in self.masters.items():
             masters.take_gradients() if name in self.modules else masters.drop_gradients()
 
     def finish_gradients(self) -> None:
         """Average, unscale and check them. The scale then moves, once for all of the step's optimizers."""
         self._accumulating = False
-        if self._parallel.kind:
-            self._parallel.average_gradients([tensor for name in self.modules for tensor in self._tensors(name)])
+        if self._averaging is not None:
+            self._parallel.finish_averaging(self.modules, self._averaging)
+            self._averaging = None  # It holds this rank's own gradients.
         if self._scaler is not None and (grads := [grad for name in self.modules for grad in self._grads(name)]):
             self._log.log("amp/loss_scale", self._scaler.scale(local(grads[0]).new_ones(())))
             gradients = Unscaling(grads)
@@ -115,6 +128,20 @@ class Updater:
                 "them, have them unfrozen at set-up, in `net` or in another module that optimizer_configs() names. "
                 "Otherwise freeze them with requires_grad_(False)."
             )
+
+    def _backward_while_averaging(self, loss: Tensor, averaging: Averaging) -> None:
+        def arrive(tensor: Tensor, parameter: Tensor) -> None:
+            if parameter is not tensor:
+                take_gradient(parameter, tensor)
+            averaging.arrive(tensor)
+
+        halves = {id(master): half for masters in self.masters.values() for half, master in masters.pairs()}
+        with ExitStack() as hooks:
+            for tensor in averaging.tensors:
+                parameter = halves.get(id(tensor), tensor)
+                if parameter.requires_grad:  # A callback may have frozen it.
+                    hooks.enter_context(parameter.register_post_accumulate_grad_hook(partial(arrive, tensor)))
+            loss.backward()
 
     def _tensors(self, name: str) -> list[Tensor]:
         """Asked of the optimizer each time, since a callback may add a parameter group to it."""

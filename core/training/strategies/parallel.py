@@ -1,22 +1,22 @@
 """Data parallelism: a replica of each module on every rank, or a shard of it (FSDP2)."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from milepost.core.checkpoint.scattered import Scattered, gather, require_in_step
 from milepost.core.checkpoint.shards import is_sharded, spread_like
 from milepost.core.errors import UsageError
 from milepost.core.notices import logger
 from milepost.core.ranks.group import Ranks
 from milepost.core.training.config import TrainerConfig
 from milepost.core.training.method import Method
+from milepost.core.training.strategies.averaging import MOST_BYTES, Averaging, Timing, in_buckets
 from milepost.core.training.strategies.recompute import matching_blocks
-
-_BUCKET_BYTES = 32 << 20
 
 
 def parallelism(config: TrainerConfig, world_size: int) -> str | None:
@@ -30,40 +30,45 @@ def parallelism(config: TrainerConfig, world_size: int) -> str | None:
 
 
 class Parallel:
-    """Keeps the ranks' weights in step.
-
-    Replicas are averaged here and not by DistributedDataParallel, which would send the idle modules of an alternating
-    method along, knows no master weights, and regroups its buckets after an attempt's first step. The order of a sum
-    depends on the bucket, so a resumed run would have other bits.
-    """
+    """Keeps the ranks' weights in step."""
 
     def __init__(self, config: TrainerConfig, ranks: Ranks, device: torch.device) -> None:
         self.kind = parallelism(config, ranks.size)
         self._ranks, self._device = ranks, device
         self._sharded: dict[str, Any] = {}
+        self._group: Any = None
+        self._timings: dict[tuple[str, ...], Timing] = {}
         if (config.ddp or config.fsdp) and self.kind is None:
             logger.info("trainer.ddp and trainer.fsdp do nothing in one process. Launch with torchrun for more.")
         elif config.ddp and config.fsdp:
             logger.info("trainer.ddp and trainer.fsdp are both set, and FSDP is used. For DDP, add trainer.fsdp=False.")
 
+    def place(self, model: Method) -> None:
+        """Move the model to the device. With FSDP that waits for `spread`, since the whole may not fit on one GPU."""
+        if self.kind != "fsdp":
+            self._gather(model)
+            model.to(self._device)
+
     def spread(self, model: Method) -> list[str]:
         """Start every rank from the first one's weights, and shard them if that was asked for. Returns what it did."""
         if self.kind is None:
             return []
+        require_in_step(model.parameters())
         for name, module in model.model_dict.items():
             if any(map(is_sharded, module.parameters())):  # By an earlier `run`, `validate` or `test`.
                 self._sharded[name] = module
                 continue
             masters = model.master_weights.get(name, {})
-            for bucket in _buckets([*module.parameters(), *module.buffers(), *masters.values()]):
-                self._in_buckets(bucket, lambda flat: dist.broadcast(flat, 0, async_op=True))
+            tensors = chain(module.parameters(), module.buffers(), masters.values())
+            self._broadcast([tensor for tensor in tensors if not isinstance(tensor, Scattered)])
             if self.kind == "fsdp" and name not in model.unsharded and next(module.parameters(), None) is not None:
                 self._sharded[name] = self._shard(module)
-                parameters = dict(module.named_parameters())
-                masters.update({key: spread_like(parameters[key], master) for key, master in masters.items()})
+            parameters = dict(module.named_parameters())
+            for key, master in masters.items():
+                gather(master, self._device)
+                masters[key] = spread_like(parameters[key], master).to(self._device)
+        self._gather(model)
         model.to(self._device)
-        for masters in model.master_weights.values():
-            masters.update({key: master.to(self._device) for key, master in masters.items()})
         return [self.kind]
 
     def before_backward(self, modules: Sequence[str], *, last: bool) -> None:
@@ -71,22 +76,24 @@ class Parallel:
         for name in self._sharded.keys() & modules:
             self._sharded[name].set_requires_gradient_sync(last)
 
-    def average_gradients(self, tensors: Sequence[Tensor]) -> None:
-        """FSDP has seen to the sharded ones. A gradient that only some ranks have counts as 0 on the others."""
-        replicas = [tensor for tensor in tensors if not is_sharded(tensor)]
-        if not replicas:
-            return
-        used = self._ranks.highest(*(tensor.grad is not None for tensor in replicas))
-        grads = []
-        for tensor in (tensor for tensor, anywhere in zip(replicas, used, strict=True) if anywhere):
-            tensor.grad = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad.to_dense()
-            grads.append(tensor.grad)
-        self._in_buckets(grads, lambda flat: dist.all_reduce(flat.div_(self._ranks.size), async_op=True))
+    def begin_averaging(self, modules: Sequence[str], tensors: Iterable[Tensor]) -> Averaging:
+        """For the tensors that a step updates. FSDP sees to the sharded ones itself."""
+        if self.kind == "ddp" and self._group is None:
+            # Ranks send a bucket at different moments, so it must not queue with collectives of the model's own,
+            # such as a SyncBatchNorm's.
+            self._group = dist.new_group()
+        replicas = {id(tensor): tensor for tensor in tensors if not is_sharded(tensor)}
+        earlier = self._timings.get(tuple(modules))
+        return Averaging(list(replicas.values()), earlier, self._ranks, self._group, self._device)
+
+    def finish_averaging(self, modules: Sequence[str], averaging: Averaging) -> None:
+        if averaging.tensors:
+            self._timings[tuple(modules)] = averaging.finish()
 
     def share_buffers(self, modules: Iterable[nn.Module]) -> None:
         """As in torch's DDP, the first rank's running statistics count."""
         buffers = [buffer for module in modules for buffer in module.buffers()]
-        self._in_buckets(buffers, lambda flat: dist.broadcast(flat, 0, async_op=True))
+        self._broadcast(buffers)
 
     def _shard(self, module: nn.Module) -> Any:
         from torch.distributed.device_mesh import init_device_mesh
@@ -100,30 +107,21 @@ class Parallel:
         }
         for block in matching_blocks(module, True).values():
             if block is not module:
+                self._gather(block)
                 fully_shard(block, **options)
+        self._gather(module)
         return fully_shard(module, **options)
 
+    def _gather(self, module: nn.Module) -> None:
+        """Make whole what `sharded_init` has cut up. The host holds one such tensor at a time."""
+        for tensor in (*module.parameters(), *module.buffers()):
+            gather(tensor, self._device)
+
     @torch.no_grad()
-    def _in_buckets(self, tensors: Sequence[Tensor], start: Callable[[Tensor], Any]) -> None:
-        """Run a collective on tensors, in place and many at a time."""
-        running = []
-        for bucket in _buckets(tensors):
+    def _broadcast(self, tensors: Sequence[Tensor]) -> None:
+        """Give them the first rank's values, many at a time."""
+        for bucket in in_buckets(tensors, MOST_BYTES):
             flat = torch.cat([tensor.reshape(-1) for tensor in bucket]).to(self._device)
-            running.append((bucket, flat, start(flat)))
-        for bucket, flat, work in running:
-            work.wait()
+            dist.broadcast(flat, 0)
             parts = flat.to(bucket[0].device).split([tensor.numel() for tensor in bucket])
             torch._foreach_copy_(bucket, [part.view(one.shape) for part, one in zip(parts, bucket, strict=True)])
-
-
-def _buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
-    kinds: dict[Any, list[Tensor]] = defaultdict(list)
-    sizes: dict[Any, int] = defaultdict(int)
-    for tensor in tensors:
-        kind = tensor.dtype, tensor.device
-        kinds[kind].append(tensor)
-        sizes[kind] += tensor.nbytes
-        if sizes[kind] >= _BUCKET_BYTES:
-            del sizes[kind]
-            yield kinds.pop(kind)
-    yield from kinds.values()

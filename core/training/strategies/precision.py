@@ -1,6 +1,6 @@
 """Half-precision forward passes or parameters, float32 master weights, and loss scaling."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -77,6 +77,12 @@ class Unscaling:
         self.overflowed = self.found_inf > 0
 
 
+def take_gradient(half: Tensor, master: Tensor) -> None:
+    if half.grad is not None:
+        master.grad = half.grad.float() if master.grad is None else master.grad.add_(half.grad)
+        half.grad = None
+
+
 class MasterWeights:
     """One module's float32 masters: the tensors that its optimizer steps."""
 
@@ -87,12 +93,14 @@ class MasterWeights:
         parameters = dict(model.model_dict[name].named_parameters())
         self._halves = [parameters[key] for key in self.masters]
 
+    def pairs(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each half-precision parameter, with its master."""
+        return zip(self._halves, self.masters.values(), strict=True)
+
     def take_gradients(self) -> None:
         """Called after each backward pass, so that micro-batches add up in float32."""
-        for half, master in zip(self._halves, self.masters.values(), strict=True):
-            if half.grad is not None:
-                master.grad = half.grad.float() if master.grad is None else master.grad.add_(half.grad)
-                half.grad = None
+        for half, master in self.pairs():
+            take_gradient(half, master)
 
     def drop_gradients(self) -> None:
         for half in self._halves:

@@ -1,0 +1,168 @@
+"""Averaging replicas' gradients while the step's last backward pass still runs.
+
+Beyond two ranks, the bits of a sum depend on the bucket that carries it. So the buckets follow from the step's tensors
+alone. Earlier steps decide only when and in which order they leave, which changes no bit.
+
+torch's DistributedDataParallel is not used: it regroups its buckets after an attempt's first step, must see each
+forward pass, would send the idle modules of an alternating method along, and knows no master weights.
+"""
+
+import threading
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from milepost.core.ranks.group import Ranks
+
+# The sizes of DistributedDataParallel's first bucket and of its others. Between them a step gets about `_BUCKETS`,
+# since nothing is left to overlap the last one with.
+_LEAST_BYTES = 1 << 20
+MOST_BYTES = 25 << 20
+_BUCKETS = 8
+
+
+def in_buckets(tensors: Iterable[Tensor], limit: int) -> list[list[Tensor]]:
+    """Runs of tensors of one dtype and device, each closed once it has `limit` bytes."""
+    buckets = []
+    filling: dict[Any, list[Tensor]] = defaultdict(list)
+    sizes: dict[Any, int] = defaultdict(int)
+    for tensor in tensors:
+        kind = tensor.dtype, tensor.device
+        filling[kind].append(tensor)
+        sizes[kind] += tensor.nbytes
+        if sizes[kind] >= limit:
+            del sizes[kind]
+            buckets.append(filling.pop(kind))
+    return [*buckets, *filling.values()]
+
+
+class Timing(NamedTuple):
+    """What the earlier steps that updated the same modules have shown."""
+
+    arrivals: list[int]  # The most that each tensor's gradient was added to in one pass: 0 if it is never used.
+    order: list[int]  # The buckets, as they were last completed. It is the same on every rank.
+
+
+class _Bucket:
+    def __init__(self, tensors: list[Tensor]) -> None:
+        # Odd sizes go last, so that the others' gradients stay aligned for CUDA's vectorised kernels.
+        self.tensors = sorted(tensors, key=lambda tensor: tensor.nbytes % 16 != 0)
+        self.awaited = 0
+        self.last_arrival = 0
+        self._sent: list[tuple[Tensor | None, int]] = []
+        self._transfer: tuple[Tensor, Any] | None = None
+
+    @torch.no_grad()
+    def send(self, group: Any, device: torch.device) -> None:
+        """The gradients themselves stay as they are, so the bucket can be sent again."""
+        grads = [tensor.grad for tensor in self.tensors]
+        self._sent = [(grad, 0 if grad is None else grad._version) for grad in grads]
+        parts = [
+            tensor.new_zeros(tensor.numel()) if grad is None else grad.to_dense().reshape(-1)
+            for tensor, grad in zip(self.tensors, grads, strict=True)
+        ]
+        flat = torch.cat(parts).to(device).div_(dist.get_world_size(group))
+        self._transfer = flat, dist.all_reduce(flat, group=group, async_op=True)
+
+    def is_outdated(self) -> bool:
+        return any(
+            tensor.grad is not grad or (grad is not None and grad._version != version)
+            for tensor, (grad, version) in zip(self.tensors, self._sent, strict=True)
+        )
+
+    @torch.no_grad()
+    def receive(self, used: set[int]) -> None:
+        """Give the average to the tensors whose ids are in `used`."""
+        assert self._transfer is not None
+        flat, work = self._transfer
+        work.wait()  # With NCCL it is the stream that waits, and not the host.
+        parts = flat.to(self.tensors[0].device).split([tensor.numel() for tensor in self.tensors])
+        for tensor, part in zip(self.tensors, parts, strict=True):
+            if id(tensor) not in used:
+                continue
+            if tensor.is_contiguous():
+                tensor.grad = part.as_strided(tensor.shape, tensor.stride())
+            else:  # A fused optimizer needs a gradient to have its parameter's strides.
+                tensor.grad = torch.empty_like(tensor).copy_(part.view(tensor.shape))
+
+
+class Averaging:
+    """One step's gradients on their way. A gradient that only some ranks have counts as 0 on the others.
+
+    Every rank sends every bucket, in the same order, each as soon as it expects nothing more for it. If a gradient
+    changes after all, as under reentrant checkpointing, its bucket is sent a second time.
+    """
+
+    def __init__(
+        self, tensors: Sequence[Tensor], earlier: Timing | None, ranks: Ranks, group: Any, device: torch.device
+    ) -> None:
+        self.tensors = tensors
+        self._ranks = ranks
+        self._group = group
+        self._device = device
+        limit = min(max(sum(tensor.nbytes for tensor in tensors) // _BUCKETS, _LEAST_BYTES), MOST_BYTES)
+        self._buckets = [_Bucket(bucket) for bucket in in_buckets(reversed(tensors), limit)]
+        self._bucket_of = {id(tensor): bucket for bucket in self._buckets for tensor in bucket.tensors}
+
+        if earlier is None or (len(earlier.arrivals), len(earlier.order)) != (len(tensors), len(self._buckets)):
+            self._most_arrivals = [0] * len(tensors)
+            earlier = Timing([1] * len(tensors), list(range(len(self._buckets))))
+        else:
+            self._most_arrivals = earlier.arrivals
+        self._expected = dict(zip(map(id, tensors), earlier.arrivals, strict=True))
+        for key, count in self._expected.items():
+            self._bucket_of[key].awaited += count
+        self._unsent = [self._buckets[number] for number in reversed(earlier.order)]
+
+        self._arrivals = dict.fromkeys(self._expected, 0)
+        self._clock = 0
+        self._streams: set[torch.cuda.Stream] = set()
+        self._lock = threading.Lock()  # Autograd has a thread for each device.
+
+    def arrive(self, tensor: Tensor) -> None:
+        """The last backward pass has added to this tensor's gradient."""
+        key = id(tensor)
+        bucket = self._bucket_of[key]
+        with self._lock:
+            if tensor.is_cuda:
+                self._streams.add(torch.cuda.current_stream(tensor.device))
+            self._clock += 1
+            bucket.last_arrival = self._clock
+            self._arrivals[key] += 1
+            if self._arrivals[key] <= self._expected[key]:
+                bucket.awaited -= 1
+            while self._unsent and not self._unsent[-1].awaited:
+                self._join_streams()
+                self._unsent.pop().send(self._group, self._device)
+
+    def finish(self) -> Timing:
+        """Collective. Leaves the averages in `grad`, which stays None where no rank has a gradient."""
+        while self._unsent:
+            self._unsent.pop().send(self._group, self._device)
+        # Only facts that the host knows, so that agreeing on them waits for no device.
+        facts = iter(
+            self._ranks.highest(
+                *(tensor.grad is not None for tensor in self.tensors),
+                *(bucket.is_outdated() for bucket in self._buckets),
+                *(bucket.last_arrival for bucket in self._buckets),
+            )
+        )
+        used = {id(tensor) for tensor in self.tensors if next(facts)}
+        outdated = [bucket for bucket in self._buckets if next(facts)]
+        completed = list(facts)
+        for bucket in outdated:
+            bucket.send(self._group, self._device)
+        order = sorted(range(len(completed)), key=completed.__getitem__)
+        for number in order:
+            self._buckets[number].receive(used)
+        return Timing(list(map(max, self._most_arrivals, self._arrivals.values())), order)
+
+    def _join_streams(self) -> None:
+        """A gradient is made on the stream of its forward pass, and a method may have used several."""
+        if len(self._streams) > 1:
+            for stream in self._streams:
+                torch.cuda.current_stream(self._device).wait_stream(stream)
