@@ -68,7 +68,8 @@ class Classifier(milepost.Method):
 
     def __init__(self, config: Any = None) -> None:
         super().__init__(config)
-        self.net = RowReader(self.config.width, self.config.dropout)
+        with milepost.sharded_init():  # On several ranks, none then builds the whole net.
+            self.net = RowReader(self.config.width, self.config.dropout)
 
     def split_batch(self, data_batch: list[Tensor]) -> list[dict[str, Any]]:
         images, labels = data_batch

@@ -2,13 +2,15 @@
 
 import shlex
 import tempfile
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext, suppress
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
 from torch.utils.data import Subset
 
+from milepost.core.checkpoint.scattered import scatter
 from milepost.core.errors import UsageError
 from milepost.core.methods.generative import GenerativeMethod, StudentMethod
 from milepost.core.notices import logger
@@ -77,12 +79,16 @@ class GenerativeExperiment(ImageExperiment):
         # `teacher_config`, which can name code, may be a stranger's.
         if not self._is_student or (source is not None and (source.all_checkpoints() or source.manifest().parent)):
             return {}
-        if model["teacher"] is not None:
-            self._teacher = teachers.load_teacher(teachers.find_teacher(plan.request.root, model["teacher"]))
-        else:
-            current_ranks()  # Joined first, or the others' patience would run out while one of them trains it.
-            with alone():
-                self._teacher = _own_teacher(plan, self._method, record=record)
+        ranks = current_ranks()  # Joined first, or the others' patience would run out while one trains the teacher.
+        is_sharded = plan.config.trainer.fsdp and ranks.size > 1
+        with ExitStack() as scratch:
+            if model["teacher"] is not None:
+                place = teachers.find_teacher(plan.request.root, model["teacher"])
+            else:
+                with alone():
+                    # A sharded student may not fit into one process, so it is not rehearsed in one.
+                    place = _own_teacher(plan, None if is_sharded else self._method, scratch, record=record)
+            self._teacher = teachers.load_teacher(place, _keep_share if is_sharded else None)
         if self._teacher.data and plan.config.dataloader_train.path is None and not lacks_data(plan.config):
             raise UsageError(
                 f"the teacher was trained on {self._teacher.data}, and the student would get the digits. "
@@ -102,6 +108,10 @@ class GenerativeExperiment(ImageExperiment):
         return model
 
 
+def _keep_share(key: str, tensor: Tensor) -> Tensor:
+    return scatter(tensor, current_ranks())
+
+
 def _teacher_words(words: Any) -> list[str]:
     if isinstance(words, list | tuple | None):
         return [str(word) for word in words or ()]
@@ -113,8 +123,11 @@ def _teacher_words(words: Any) -> list[str]:
     )
 
 
-def _own_teacher(student: Plan, method: Callable[[Any], Method], *, record: bool) -> teachers.Teacher:
-    """The EDM run for this student's data and network, which is trained now unless the root has it."""
+def _own_teacher(student: Plan, method: type[Method] | None, scratch: ExitStack, *, record: bool) -> Path:
+    """The checkpoint of the EDM run for this student's data and network, which is trained now unless the root has it.
+
+    `method` is rehearsed first. A run that is not recorded lasts until `scratch` closes.
+    """
     from milepost.experiments.edm import ex  # Building it takes time, which most launches need not spend.
 
     values = student.config.model_dump()
@@ -140,15 +153,16 @@ def _own_teacher(student: Plan, method: Callable[[Any], Method], *, record: bool
         root = trial.scratch / "teachers"
     if student.mirrors.restorer is not None:
         student.mirrors.restorer.run(root, name)
-    in_root = record or teachers.finished_checkpoint(RunFolder(root / name), steps) is not None
-    with nullcontext(str(root)) if in_root else tempfile.TemporaryDirectory() as place:
+    if not record and teachers.finished_checkpoint(RunFolder(root / name), steps) is None:
+        root = Path(scratch.enter_context(tempfile.TemporaryDirectory()))
 
-        def train() -> None:
+    def train() -> None:
+        if method is not None:
             dataset = fitted_dataset(student.config)
             rehearse(student, method, dataset, Subset(dataset, [0]))  # A typo must not wait for this training.
-            logger.info(f"no teacher was given, so run {name!r} trains one first. Later launches reuse it.")
-            plan = ex._plan(Path(place), names, {**updates, "name": name}, student.mirrors)
-            # If it is stopped, the student's own command is the one that resumes it.
-            ex._execute(plan, ex._sacred_run(plan), resume_command=None)
+        logger.info(f"no teacher was given, so run {name!r} trains one first. Later launches reuse it.")
+        plan = ex._plan(root, names, {**updates, "name": name}, student.mirrors)
+        # If it is stopped, the student's own command is the one that resumes it.
+        ex._execute(plan, ex._sacred_run(plan), resume_command=None)
 
-        return teachers.load_teacher(teachers.trained_teacher(RunFolder(Path(place) / name), steps, train))
+    return teachers.trained_teacher(RunFolder(root / name), steps, train)

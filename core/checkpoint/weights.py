@@ -1,14 +1,19 @@
 """Reads one module's weights from our checkpoints, FastGen's, bare state dicts and safetensors files."""
 
+import hashlib
 import pickle
-from collections.abc import Mapping, Sequence
+import zipfile
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
+import xxhash
 
-from milepost.core.checkpoint.decode import checkpoint_keys, load_checkpoint
+from milepost.core.checkpoint.decode import StoredState, checkpoint_keys, load_checkpoint
+from milepost.core.checkpoint.deferred import Deferred
 from milepost.core.checkpoint.state import RESERVED
 from milepost.core.checkpoint.wrappers import without_wrappers
 from milepost.core.errors import DamageError, NotFoundError, StateError, UsageError, suggest
@@ -17,42 +22,67 @@ from milepost.core.store.files import StrPath
 
 TORCH_SUFFIXES = (".pth", ".pt")
 
+# From a tensor's name and values to the part of it that this rank holds on to.
+Keep = Callable[[str, torch.Tensor], torch.Tensor]
+
 
 def is_ours(path: Path) -> bool:
     return path.suffix.lower() in (".h5", ".hdf5")
 
 
-def read_weights(path: StrPath, module: str | None = "net") -> dict[str, torch.Tensor]:
-    """A module's state dict. "net" also finds a file's only module; None takes "ema", else "net", else the only one."""
+def read_weights(path: StrPath, module: str | None = "net", keep: Keep | None = None) -> dict[str, torch.Tensor]:
+    """A module's state dict. "net" also finds a file's only module; None takes "ema", else "net", else the only one.
+
+    With `keep`, the tensors are read one at a time, and the result has what it makes of each.
+    """
     path = Path(path)
     suffix = path.suffix.lower()
     if suffix == ".safetensors":
         _require(path)
         try:
-            return safetensors.torch.load_file(path)
+            return kept(safetensors.torch.load_file(path), keep)  # It maps the file.
         except safetensors.SafetensorError as error:
             raise DamageError(f"{path} is damaged or is not a safetensors file: {error}") from error
     if suffix in TORCH_SUFFIXES:
-        content = read_pth(path)
-        if _is_weights(content):
-            return _without_compile_prefix(content)
-        nested = content.get("model")
-        holder = nested if isinstance(nested, Mapping) and not _is_weights(nested) else content
-        modules = {name: value for name, value in holder.items() if _is_weights(value)}
-        return _without_compile_prefix(modules[_choose(list(modules), module, path)])
+        content = read_pth(path, mapped=keep is not None)
+        if not _is_weights(content):
+            nested = content.get("model")
+            holder = nested if isinstance(nested, Mapping) and not _is_weights(nested) else content
+            modules = {name: value for name, value in holder.items() if _is_weights(value)}
+            content = modules[_choose(list(modules), module, path)]
+        return kept(_without_compile_prefix(content), keep)
     if not is_ours(path):
         _require(path)
         raise UsageError(f"cannot read weights from {path}: the name must end in .h5, .pth, .pt or .safetensors")
     places = module_paths(path)
-    return load_checkpoint(path, only=places[_choose(list(places), module, path)])
+    place = places[_choose(list(places), module, path)]
+    if keep is None:
+        return load_checkpoint(path, only=place)
+    with ExitStack() as closing:
+        stored = StoredState(path, closing)
+        unread = stored.load(place, deferred={(*place, key) for key in stored.keys(place)})
+        return kept(unread, lambda key, tensor: keep(key, tensor.clone() if isinstance(tensor, Deferred) else tensor))
 
 
-def read_pth(path: Path) -> dict[Any, Any]:
-    """A torch.save file's dict, on the CPU, without running anything that it names."""
+def kept(weights: dict[str, Any], keep: Keep | None) -> dict[str, Any]:
+    """Replace each tensor by what `keep` makes of it."""
+    if keep is not None:
+        for key, value in weights.items():
+            if isinstance(value, torch.Tensor):
+                weights[key] = keep(key, value)
+    return weights
+
+
+def read_pth(path: Path, *, mapped: bool = False) -> dict[Any, Any]:
+    """A torch.save file's dict, on the CPU, without running anything that it names.
+
+    If `mapped`, its tensors stay in the file, unless that is in the format from before torch 1.6.
+    """
     _require(path)
     with open(path, "rb") as file:
+        mapped = mapped and zipfile.is_zipfile(path)
         try:
-            content = torch.load(file, map_location="cpu", weights_only=True)
+            content = torch.load(path if mapped else file, map_location="cpu", weights_only=True, mmap=mapped)
         except pickle.UnpicklingError as error:
             raise DamageError(
                 f"{path} is damaged, or holds objects that only unrestricted unpickling could load"
@@ -62,6 +92,13 @@ def read_pth(path: Path) -> dict[Any, Any]:
     if not isinstance(content, dict):
         raise StateError(f"{path} holds a {type(content).__name__}, not a dict")
     return content
+
+
+def file_digest(path: Path) -> str:
+    """It reads the file in pieces."""
+    hasher: Any = xxhash.xxh3_128
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, hasher).hexdigest()
 
 
 def module_paths(path: StrPath) -> dict[Any, tuple[Any, ...]]:

@@ -7,11 +7,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from milepost.core.checkpoint.decode import checkpoint_keys, load_checkpoint, load_share
+from milepost.core.checkpoint.scattered import Scattered, scatter
+from milepost.core.checkpoint.shards import is_sharded, spread_like
 from milepost.core.checkpoint.state import capture, restore, sharded_places
 from milepost.core.checkpoint.weights import is_ours, read_weights
+from milepost.core.checkpoint.wrappers import plain_state
 from milepost.core.errors import UsageError
 from milepost.core.notices import logger
 from milepost.core.run.attempt import Attempt
@@ -24,7 +27,22 @@ from milepost.core.training.state import MethodState
 
 def warm_start(model: Method, root: Path, reference: str) -> None:
     path = find_checkpoint(root, reference)
-    restore({"net": model.net}, {"net": read_weights(path)}, str(path))
+    restore({"net": model.net}, {"net": _weights_for(model.net, path)}, str(path))
+
+
+def _weights_for(net: nn.Module, path: Path) -> dict[str, Tensor]:
+    """Where a rank has only a share of the net, it keeps only that share of the file."""
+    own = plain_state(net)
+    if not any(is_sharded(one) or isinstance(one, Scattered) for one in own.values()):
+        return read_weights(path)
+
+    def share(key: str, tensor: Tensor) -> Tensor:
+        like: Any = own.get(key)
+        if is_sharded(like) and like.shape == tensor.shape:
+            return spread_like(like, tensor)
+        return scatter(tensor, like.memory.ranks) if isinstance(like, Scattered) else tensor
+
+    return read_weights(path, keep=share)
 
 
 @contextmanager
@@ -47,13 +65,14 @@ def weights_from(path: Path | None, model: Method) -> Iterator[None]:
     if is_ours(path) and path.exists() and {"model", "method"} <= set(checkpoint_keys(path)):
         # The model may have gained modules without state, such as metric objects, and may lack the run's EMAs.
         modules = {name: module for name, module in model.model_dict.items() if module.state_dict()}
-        stored = load_share(path, sharded_places({"model": modules}), only=("model",))
-        weights = {name: one for name, one in stored.items() if name in modules}
+        places = sharded_places({"model": modules})
+        names = [name for name in checkpoint_keys(path, ("model",)) if name in modules]
+        weights = {name: load_share(path, places, only=("model", name)) for name in names}
         objects = {"model": modules, "method": MethodState(model)}
         saved = {"model": weights, "method": load_checkpoint(path, only=("method",))}
     else:
         objects = {"net": model.net}
-        saved = {"net": read_weights(path)}
+        saved = {"net": _weights_for(model.net, path)}
     before = copy.deepcopy(capture(objects))
     try:
         restore(objects, saved, str(path))

@@ -6,6 +6,7 @@ from .analysis.figures.plots import plot as plot
 from .analysis.reading.runs import open as open
 from .core.checkpoint.checkpointer import Checkpointer as Checkpointer
 from .core.checkpoint.decode import load_checkpoint as load_checkpoint
+from .core.checkpoint.scattered import sharded_init as sharded_init
 from .core.checkpoint.values import Values as Values
 from .core.errors import MilepostError as MilepostError
 from .core.errors import UsageError as UsageError

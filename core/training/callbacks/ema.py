@@ -91,6 +91,7 @@ class EMACallback(ConfiguredCallback):
         pairs = self._paired(model)
         if pairs is not None:
             pairs.update(0.0)
+        self._pairs = None  # They would keep the whole parameters alive while FSDP replaces them.
 
     def on_model_init_end(self, model: Any) -> None:
         if not claim(self, f"average {self.ema_name}"):

@@ -2,16 +2,20 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from sacred.run import Run
 from torch.utils.data import Subset
 
+from milepost.core.checkpoint.scattered import sharded_init
 from milepost.core.data.images import Images, spread
 from milepost.core.methods.generative import GenerativeMethod
 from milepost.core.notices import logger
 from milepost.core.run.launch import Launch
+from milepost.core.training.config import Config
+from milepost.core.training.method import Method
 from milepost.experiments.launch.experiment import Experiment
 from milepost.experiments.launch.generative.image_data import fitted_dataset, has_moved, stored_fingerprint, with_data
 from milepost.experiments.launch.generative.implied import WEIGHT_NORM, with_best_metric, with_weight_norm
@@ -73,6 +77,10 @@ class ImageExperiment(Experiment):
 
     def _complete(self, values: dict[str, Any], request: Request) -> dict[str, Any]:
         return with_data(values, request)
+
+    def _build_model(self, config: Config) -> Method:
+        with sharded_init() if config.trainer.fsdp else nullcontext():
+            return super()._build_model(config)
 
     def _launch(self, plan: Plan, run: Run) -> Launch:
         launch = super()._launch(plan, run)

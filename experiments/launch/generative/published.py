@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import xxhash
 from torch import Tensor
 
-from milepost.core.checkpoint.weights import read_pth, read_weights
+from milepost.core.checkpoint.weights import Keep, file_digest, kept, read_pth, read_weights
 from milepost.core.errors import NotFoundError, UsageError, require_extra
 from milepost.core.networks.config import NetConfig
 from milepost.core.networks.diffusers_config import DiffusersConfig, NoiseSchedule
@@ -51,18 +50,21 @@ class Published:
             diffusers=config,
         ).model_dump()
 
-    def weights(self) -> tuple[dict[str, Tensor], str]:
+    def weights(self, keep: Keep | None = None) -> tuple[dict[str, Tensor], str]:
         """The weights under the names that our denoiser gives them, and the digest of their file."""
         place = "unet/" if self._require(*_CONFIGS)[0] != _CONFIGS[0] else ""
         _, path = self._require(*(place + name for name in _WEIGHTS))
-        weights = read_pth(path) if path.suffix == ".bin" else read_weights(path)
+        if path.suffix == ".bin":
+            weights = kept(read_pth(path, mapped=keep is not None), keep)
+        else:
+            weights = read_weights(path, keep=keep)
         if not all(isinstance(value, Tensor) for value in weights.values()):
             raise UsageError(f"{path} holds more than a network's weights")
         renamed = {
             "backbone.unet." + ".".join(_OLD_ATTENTION.get(part, part) for part in str(key).split(".")): value
             for key, value in weights.items()
         }
-        return renamed, xxhash.xxh3_128_hexdigest(path.read_bytes())
+        return renamed, file_digest(path)
 
     def _json(self, *names: str) -> dict[str, Any]:
         _, path = self._require(*names)

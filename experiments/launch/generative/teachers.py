@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import xxhash
 
-from milepost.core.checkpoint.weights import is_ours, read_weights
+from milepost.core.checkpoint.weights import Keep, file_digest, is_ours, read_weights
 from milepost.core.errors import MilepostError, UsageError, concerning
 from milepost.core.notices import logger
 from milepost.core.run.opening.held_run import RunIsLiveError
@@ -53,22 +53,22 @@ def teacher_network(root: Path, text: str, null_class: int | None) -> dict[str, 
 
 
 @concerning("model.teacher")
-def load_teacher(place: Path | Published) -> Teacher:
+def load_teacher(place: Path | Published, keep: Keep | None = None) -> Teacher:
     """A published model's weights; a checkpoint's EMA weights if it has them, and else its net's."""
     if isinstance(place, Published):
-        weights, digest = place.weights()
+        weights, digest = place.weights(keep)
         teacher = Teacher(weights, {"source": place.name, "digest": digest})
     else:
-        teacher = _from_checkpoint(place)
+        teacher = _from_checkpoint(place, keep)
     if not all(tensor.isfinite().all() for tensor in teacher.weights.values()):
         raise UsageError(f"the teacher {teacher.record['source']} has weights that are not finite")
     return teacher
 
 
-def _from_checkpoint(path: Path) -> Teacher:
-    weights = read_weights(path, module=None)
+def _from_checkpoint(path: Path, keep: Keep | None) -> Teacher:
+    weights = read_weights(path, module=None, keep=keep)
     if not is_ours(path):
-        return Teacher(weights, {"source": path.name, "digest": xxhash.xxh3_128_hexdigest(path.read_bytes())})
+        return Teacher(weights, {"source": path.name, "digest": file_digest(path)})
     meta = read_meta(path)
     source = f"{meta['run']}@{meta['step']}" if "run" in meta else path.name
     config = meta.get("config", {})
