@@ -6,7 +6,9 @@ which it would not on the meta device, and a rank never holds more than its shar
 """
 
 import copy
+import ctypes
 import itertools
+import platform
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -88,6 +90,7 @@ class _Memory:
         return _Memory(self.ranks, self.size, self.share)
 
     def blank(self) -> Tensor:
+        _return_freed_memory()
         return torch.empty(self._share_size * self.ranks.size, dtype=torch.uint8, device="cpu")
 
     def read(self) -> Tensor:
@@ -99,6 +102,7 @@ class _Memory:
 
     def write(self, data: Tensor) -> None:
         _agree(self.ranks, -self._number, self.size)
+        _return_freed_memory()
         shares = None
         if self.ranks.first:
             if len(data) % self.ranks.size:
@@ -161,6 +165,10 @@ class Scattered(Tensor):
             memory = args[0].memory
             layout = args[0].within(torch.empty(memory.size, dtype=torch.uint8, device="meta"))
             return tree_map_only(Tensor, lambda view: cls(memory, view), function(layout, *args[1:], **kwargs))
+        if function is aten._foreach_copy_.default:  # Or all of them would be whole at once.
+            for target, source in zip(*args[:2], strict=True):
+                target.copy_(source)
+            return None
         if function is aten.copy_.default and _lie_alike(*args[:2]):  # As in loading a teacher or resetting an EMA.
             args[0].memory.share = args[1].memory.share
             return args[0]
@@ -189,6 +197,12 @@ def _agree(ranks: Ranks, action: int = 0, size: int = 0) -> None:
             "experiment's are with trainer.fsdp. Until on_model_init_end is over, make, read and write them on "
             "every rank alike. The first rank's values count."
         )
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps the holes that whole tensors leave between the shares, and they would add up to the model."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @cache

@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from milepost.core.checkpoint.scattered import Scattered
 from milepost.core.checkpoint.shards import is_sharded, local, spread_like, whole
 from milepost.core.checkpoint.wrappers import unwrap, without_wrappers
 from milepost.core.errors import UsageError
@@ -49,7 +48,7 @@ class WeightPairs:
             (source.dtype, source.device) != (target.dtype, target.device)
             for target, source in zip(self._targets, self._sources, strict=True)
         )
-        self._sharded = any(is_sharded(one) or isinstance(one, Scattered) for one in (*self._targets, *self._sources))
+        self._sharded = any(map(is_sharded, (*self._targets, *self._sources)))
         self._integers = [(targets[key], sources[key]) for key in targets.keys() - averaged]
         self._buffers = [(*target_slots[key], source_slots[key][0]) for key in target_slots]
 
