@@ -14,7 +14,7 @@ import psutil
 
 from benchmarks.measure import rows_of
 
-NAMES = ("tracking", "reading", "saving", "training", "ema", "demo", "resuming", "scale")
+NAMES = ("tracking", "reading", "saving", "training", "ddp", "ema", "demo", "resuming", "scale")
 _LIBRARIES = (
     *("torch", "numpy", "h5py", "safetensors", "pymongo", "sacred", "trackio", "wandb"),
     *("tensorboard", "mlflow", "lightning", "ema-pytorch"),

@@ -2,10 +2,12 @@
 
 import gc
 import os
+import re
 import statistics
 import time
 from collections.abc import Callable, Mapping
 from importlib import import_module
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -39,6 +41,16 @@ def side_by_side(contenders: Mapping[str, Callable[[], float]], rounds: int) -> 
             gc.collect()
             results[name].append(contenders[name]())
     return {name: statistics.median(values) for name, values in results.items()}
+
+
+def resident(field: str) -> int:
+    """The bytes of `VmRSS`, or of its peak, `VmHWM`. This needs Linux."""
+    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def reset_peak() -> int:
+    Path("/proc/self/clear_refs").write_text("5")
+    return resident("VmRSS")
 
 
 def rounded(value: float) -> str:

@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import re
 import shutil
 import statistics
 import tempfile
@@ -22,7 +21,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import milepost
-from benchmarks.measure import Row, listed, rounded, seconds, side_by_side
+from benchmarks.measure import Row, listed, reset_peak, resident, rounded, seconds, side_by_side
 
 LAYERS, WIDTH = 100, 800
 SIZE = 4 * LAYERS * WIDTH * WIDTH * 4
@@ -195,32 +194,23 @@ def _load(savers: _Savers, folder: Path) -> Row:
     return Row("verified load of it, from the page cache", result, "no slower", ratio <= 1, listed(times, "ms", 1e3))
 
 
-def _resident(field: str) -> int:
-    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
-
-
-def _reset_peak() -> int:
-    Path("/proc/self/clear_refs").write_text("5")
-    return _resident("VmRSS")
-
-
 def _memory_of_saving(root: Path) -> int:
     state = _trained()
-    before = _reset_peak()
+    before = reset_peak()
     with milepost.start("own", root=root, state=state, save_every=1, keep_last=1, keep_first=False) as run:
         list(run.steps(1))
-    return _resident("VmHWM") - before
+    return resident("VmHWM") - before
 
 
 def _memory_of_resuming(root: Path) -> int:
     """Adam's moments, half of the state, come into being by loading. They are state, and not extra."""
     net = _net()
     state = {"net": net, "ema": _net(), "optimizer": torch.optim.Adam(net.parameters())}
-    before = _reset_peak()
+    before = reset_peak()
     with milepost.start("own", root=root, state=state) as run:
         if run.step != 1:
             raise RuntimeError("the run was not resumed")
-        return _resident("VmHWM") - before - SIZE // 2
+        return resident("VmHWM") - before - SIZE // 2
 
 
 class _Deep(milepost.Method):
@@ -236,10 +226,10 @@ class _PeakOfLoading(milepost.Callback):
     steers = False
 
     def on_load_checkpoint_start(self, model: Any) -> None:
-        self.before = _reset_peak()
+        self.before = reset_peak()
 
     def on_load_checkpoint_end(self, model: Any, iteration: int = 0) -> None:
-        self.extra = _resident("VmHWM") - self.before - (SIZE // 2 if iteration else 0)
+        self.extra = resident("VmHWM") - self.before - (SIZE // 2 if iteration else 0)
 
 
 def _memory_of_trainer(root: Path, last: int) -> int:
