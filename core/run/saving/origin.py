@@ -75,7 +75,7 @@ def _load(
     if places:  # What a fork leaves out has no live tensor to be cut by, and would be read whole.
         held = {(RESERVED,), *(place for place, _ in objects_in(state))}
         for one in stored.tensor_paths():
-            if not any(one[:depth] in held for depth in range(len(one))):
+            if not any(one[:depth] in held for depth in range(len(one) + 1)):
                 deferred.add(one)
     load = partial(stored.load, places=places, deferred=deferred)
     if only_these:
