@@ -17,7 +17,7 @@ from milepost.core.training.strategies import averaging
 from tests.support.toys import regression_data
 
 WIDTH = 64
-averaging._LEAST_BYTES = 4 * WIDTH**2  # A bucket for each wide layer.
+averaging.MOST_BYTES = 4 * WIDTH**2  # A bucket for each wide layer.
 name, precision, *fork = sys.argv[1:]
 sent = []
 

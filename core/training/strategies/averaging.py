@@ -18,11 +18,10 @@ from torch import Tensor
 
 from milepost.core.ranks.group import Ranks
 
-# The sizes of DistributedDataParallel's first bucket and of its others. Between them a step gets about `_BUCKETS`,
-# since nothing is left to overlap the last one with.
+# The sizes of DistributedDataParallel's first bucket and of its others. Between them a step gets two: nothing is
+# left to overlap the last one with, and each further one costs time of its own.
 _LEAST_BYTES = 1 << 20
 MOST_BYTES = 25 << 20
-_BUCKETS = 8
 
 
 def in_buckets(tensors: Iterable[Tensor], limit: int) -> list[list[Tensor]]:
@@ -51,6 +50,7 @@ class _Bucket:
     def __init__(self, tensors: list[Tensor]) -> None:
         # Odd sizes go last, so that the others' gradients stay aligned for CUDA's vectorised kernels.
         self.tensors = sorted(tensors, key=lambda tensor: tensor.nbytes % 16 != 0)
+        self._sizes = [tensor.numel() for tensor in self.tensors]
         self.awaited = 0
         self.last_arrival = 0
         self._sent: list[tuple[Tensor | None, int]] = []
@@ -61,11 +61,17 @@ class _Bucket:
         """The gradients themselves stay as they are, so the bucket can be sent again."""
         grads = [tensor.grad for tensor in self.tensors]
         self._sent = [(grad, 0 if grad is None else grad._version) for grad in grads]
-        parts = [
-            tensor.new_zeros(tensor.numel()) if grad is None else grad.to_dense().reshape(-1)
-            for tensor, grad in zip(self.tensors, grads, strict=True)
-        ]
-        flat = torch.cat(parts).to(device).div_(dist.get_world_size(group))
+        first = self.tensors[0]
+        # Unlike `torch.empty`, this is not filled first under deterministic algorithms.
+        memory = torch.UntypedStorage(sum(self._sizes) * first.itemsize, device=first.device)
+        flat = first.new_empty(0).set_(memory)
+        share = 1 / dist.get_world_size(group)
+        for grad, part in zip(grads, flat.split(self._sizes), strict=True):
+            if grad is None:
+                part.zero_()
+            else:  # One pass both copies and divides.
+                torch.mul(grad.to_dense(), share, out=part.view(grad.shape))
+        flat = flat.to(device)
         self._transfer = flat, dist.all_reduce(flat, group=group, async_op=True)
 
     def is_outdated(self) -> bool:
@@ -80,7 +86,7 @@ class _Bucket:
         assert self._transfer is not None
         flat, work = self._transfer
         work.wait()  # With NCCL it is the stream that waits, and not the host.
-        parts = flat.to(self.tensors[0].device).split([tensor.numel() for tensor in self.tensors])
+        parts = flat.to(self.tensors[0].device).split(self._sizes)
         for tensor, part in zip(self.tensors, parts, strict=True):
             if id(tensor) not in used:
                 continue
@@ -104,7 +110,7 @@ class Averaging:
         self._ranks = ranks
         self._group = group
         self._device = device
-        limit = min(max(sum(tensor.nbytes for tensor in tensors) // _BUCKETS, _LEAST_BYTES), MOST_BYTES)
+        limit = min(max(sum(tensor.nbytes for tensor in tensors) // 2, _LEAST_BYTES), MOST_BYTES)
         self._buckets = [_Bucket(bucket) for bucket in in_buckets(reversed(tensors), limit)]
         self._bucket_of = {id(tensor): bucket for bucket in self._buckets for tensor in bucket.tensors}
 
