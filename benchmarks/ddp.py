@@ -27,8 +27,8 @@ Result = TypeVar("Result")
 RANKS = 2
 WIDTH, LAYERS, TOKENS = 384, 6, 32
 LARGE_WIDTH, LARGE_LAYERS = 1024, 16
-BATCHES = (2, 16)  # With the first, averaging is much of a step.
-WARM_UP, TURNS = 5, 100
+TURNS = {2: 400, 16: 100}  # By batch size. With the small one, averaging is much of a step.
+WARM_UP = 5
 
 
 def transformer(width: int, layers: int) -> nn.Module:
@@ -81,7 +81,8 @@ class TorchsTurn(milepost.Callback):
             loss_of(self._wrapped, next(self._batches)).backward()
             self._optimizer.step()
             self.pairs.append((ours, self._lap()))
-        if iteration == WARM_UP + TURNS + 1 and not all(map(torch.equal, model.parameters(), self._twin.parameters())):
+        is_last = iteration == self.config.trainer.max_iter
+        if is_last and not all(map(torch.equal, model.parameters(), self._twin.parameters())):
             raise AssertionError("the trainer and torch's DDP have different weights")
         self._since = perf_counter()
 
@@ -100,7 +101,7 @@ class PeakOfSetUp(milepost.Callback):
 def _steps(root: Path, batch: int) -> list[tuple[float, float]]:
     net = transformer(WIDTH, LAYERS)
     turn = TorchsTurn(copy.deepcopy(net), batch)
-    train(root, net, WIDTH, batch, [turn], ddp=True, max_iter=WARM_UP + TURNS + 1)
+    train(root, net, WIDTH, batch, [turn], ddp=True, max_iter=WARM_UP + TURNS[batch] + 1)
     return turn.pairs[WARM_UP:]
 
 
@@ -139,7 +140,7 @@ def on_ranks(size: int, action: Callable[..., Result], *arguments: Any) -> list[
 
 
 def rows() -> Iterator[Row]:
-    for batch in BATCHES:
+    for batch in TURNS:
         pairs = on_ranks(RANKS, _steps, batch)[0]
         low, ratio, high = statistics.quantiles([ours / theirs for ours, theirs in pairs], n=4)
         medians = dict(zip(("Milepost", "torch"), map(statistics.median, zip(*pairs, strict=True)), strict=True))
