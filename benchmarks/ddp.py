@@ -19,6 +19,7 @@ from torch.utils.data import TensorDataset
 
 import milepost
 from benchmarks.measure import Row, listed, reset_peak, resident
+from milepost.core.store.files import size_of
 from tests.support.mongod import free_port
 from tests.support.ranks import LOOPBACK
 
@@ -108,7 +109,7 @@ def _steps(root: Path, batch: int) -> list[tuple[float, float]]:
 def _checkpoint_bytes(root: Path) -> int:
     train(root, transformer(WIDTH, LAYERS), WIDTH, 2, [milepost.EMACallback()], ddp=True, max_iter=2)
     path = Path(milepost.open(root)["a"].checkpoints[-1].path)
-    return sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]))
+    return size_of(path)
 
 
 def _memory_of_set_up(root: Path, is_sharded: bool) -> tuple[int, int]:
