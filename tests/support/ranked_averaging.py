@@ -81,6 +81,7 @@ class Awkward(milepost.Method):
 
 class Check(milepost.Callback):
     steers = False
+    kept = ()
 
     def on_training_step_begin(self, model, iteration=0):
         model.batches, model.early = [], [0]
@@ -93,6 +94,9 @@ class Check(milepost.Callback):
         for x in model.batches:
             (loss_of(twins, x, iteration) / len(model.batches)).backward()
         stepped = model.master_weights.get(updated) or dict(model.model_dict[updated].named_parameters())
+        assert all(torch.equal(grad, then) for grad, then in self.kept), "a gradient that was kept has changed"
+        if iteration == 2:
+            self.kept = [(one.grad.detach(), one.grad.clone()) for one in stepped.values() if one.grad is not None]
         for key, twin in twins[updated].named_parameters():
             grad = stepped[key].grad
             total = torch.zeros(twin.shape) if twin.grad is None else twin.grad.float().contiguous()

@@ -40,14 +40,16 @@ def in_buckets(tensors: Iterable[Tensor], limit: int) -> list[list[Tensor]]:
 
 
 class Timing(NamedTuple):
-    """What the earlier steps that updated the same modules have shown."""
+    """What the earlier steps that updated the same modules have shown, and left."""
 
     arrivals: list[int]  # The most that each tensor's gradient was added to in one pass: 0 if it is never used.
     order: list[int]  # The buckets, as they were last completed. It is the same on every rank.
+    memories: list[torch.UntypedStorage | None]  # Those of the buckets on the host.
 
 
 class _Bucket:
     def __init__(self, tensors: list[Tensor]) -> None:
+        self.memory: torch.UntypedStorage | None = None
         # Odd sizes go last, so that the others' gradients stay aligned for CUDA's vectorised kernels.
         self.tensors = sorted(tensors, key=lambda tensor: tensor.nbytes % 16 != 0)
         self._sizes = [tensor.numel() for tensor in self.tensors]
@@ -61,10 +63,7 @@ class _Bucket:
         """The gradients themselves stay as they are, so the bucket can be sent again."""
         grads = [tensor.grad for tensor in self.tensors]
         self._sent = [(grad, 0 if grad is None else grad._version) for grad in grads]
-        first = self.tensors[0]
-        # Unlike `torch.empty`, this is not filled first under deterministic algorithms.
-        memory = torch.UntypedStorage(sum(self._sizes) * first.itemsize, device=first.device)
-        flat = first.new_empty(0).set_(memory)
+        flat = self._blank()
         share = 1 / dist.get_world_size(group)
         for grad, part in zip(grads, flat.split(self._sizes), strict=True):
             if grad is None:
@@ -73,6 +72,18 @@ class _Bucket:
                 torch.mul(grad.to_dense(), share, out=part.view(grad.shape))
         flat = flat.to(device)
         self._transfer = flat, dist.all_reduce(flat, group=group, async_op=True)
+
+    def _blank(self) -> Tensor:
+        """The host's memory is reused unless a tensor still refers to it, since fresh pages cost a tenth of a step."""
+        first = self.tensors[0]
+        size = sum(self._sizes) * first.itemsize
+        memory = self.memory
+        if memory is None or memory.nbytes() != size or torch._C._storage_Use_Count(memory._cdata) > 1:
+            # Unlike `torch.empty`, this is not filled first under deterministic algorithms.
+            memory = torch.UntypedStorage(size, device=first.device)
+        if first.is_cpu:  # A GPU's allocator does that itself, and can lend the memory out meanwhile.
+            self.memory = memory
+        return first.new_empty(0).set_(memory)
 
     def is_outdated(self) -> bool:
         return any(
@@ -116,9 +127,11 @@ class Averaging:
 
         if earlier is None or (len(earlier.arrivals), len(earlier.order)) != (len(tensors), len(self._buckets)):
             self._most_arrivals = [0] * len(tensors)
-            earlier = Timing([1] * len(tensors), list(range(len(self._buckets))))
+            earlier = Timing([1] * len(tensors), list(range(len(self._buckets))), [])
         else:
             self._most_arrivals = earlier.arrivals
+        for bucket, memory in zip(self._buckets, earlier.memories, strict=False):
+            bucket.memory = memory
         self._expected = dict(zip(map(id, tensors), earlier.arrivals, strict=True))
         for key, count in self._expected.items():
             self._bucket_of[key].awaited += count
@@ -165,7 +178,8 @@ class Averaging:
         order = sorted(range(len(completed)), key=completed.__getitem__)
         for number in order:
             self._buckets[number].receive(used)
-        return Timing(list(map(max, self._most_arrivals, self._arrivals.values())), order)
+        arrivals = list(map(max, self._most_arrivals, self._arrivals.values()))
+        return Timing(arrivals, order, [bucket.memory for bucket in self._buckets])
 
     def _join_streams(self) -> None:
         """A gradient is made on the stream of its forward pass, and a method may have used several."""
