@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
@@ -74,6 +75,7 @@ def _guessed(module: nn.Module) -> set[nn.Module]:
     """The members of its lists that have layers inside, or else its Sequentials. A lone layer has nothing to drop."""
     lists = [one for one in module.modules() if isinstance(one, nn.ModuleList | nn.ModuleDict | nn.Sequential)]
     members = {member for one in lists for member in one.children() if _has_layers(member)}
+    members = {one for one in members if not isinstance(one, ParametrizationList)}  # It computes a weight.
     return members or {one for one in lists if isinstance(one, nn.Sequential)}
 
 
