@@ -87,6 +87,7 @@ class GenerativeExperiment(ImageExperiment):
                 with alone():
                     # A sharded student may not fit into one process, so it is not rehearsed in one.
                     place = _own_teacher(plan, None if is_sharded else self._method, scratch, record=record)
+                current_ranks().highest(0)  # One may still be uploading it, for longer than torch would wait.
             self._teacher = teachers.load_teacher(place, _keep_share if is_sharded else None)
         if self._teacher.data and plan.config.dataloader_train.path is None and not lacks_data(plan.config):
             raise UsageError(

@@ -66,7 +66,10 @@ def scatter(tensor: Tensor, ranks: Ranks) -> Tensor:
 def gather(tensor: Tensor, device: torch.device) -> None:
     """Collective, if `tensor` is scattered. It becomes an ordinary one on `device`, wherever it is referred to."""
     if isinstance(tensor, Scattered):
-        _replace(tensor, tensor.within(tensor.memory.read()).to(device))
+        memory = tensor.memory
+        if memory.gathered is None:
+            memory.gathered = memory.read()
+        _replace(tensor, tensor.within(memory.gathered).to(device))
 
 
 def require_in_step(tensors: Iterable[Tensor]) -> None:
@@ -84,6 +87,7 @@ class _Memory:
         self.size = size
         self._share_size = -(-size // ranks.size)
         self.share = share  # It is replaced and never changed, so copies may have it in common.
+        self.gathered: Tensor | None = None  # For other tensors on this memory, which must stay tied to the first.
         self._number = next(_serial_numbers)
 
     def copy(self) -> "_Memory":
@@ -159,6 +163,9 @@ class Scattered(Tensor):
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
+        if function is aten.set_.source_Tensor and _have_one_layout(*args):  # As when a parametrization is registered.
+            args[0].copy_(args[1])
+            return args[0]
         if torch.Tag.inplace_view in function.tags:
             raise UsageError(f"{function} cannot reshape a parameter that was made under sharded_init()")
         if function.is_view:
@@ -226,7 +233,11 @@ def _lie_alike(target: Tensor, source: Tensor) -> bool:
     """Whether each rank's share of the one is to be its share of the other."""
     if not all(isinstance(one, Scattered) and one.fills_memory() for one in (target, source)):
         return False
-    return (target.dtype, target.shape, target.stride()) == (source.dtype, source.shape, source.stride())
+    return _have_one_layout(target, source)
+
+
+def _have_one_layout(one: Tensor, other: Tensor) -> bool:
+    return (one.dtype, one.shape, one.stride()) == (other.dtype, other.shape, other.stride())
 
 
 def _written(function: Any, args: Any, kwargs: Any) -> list[Any]:

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-from xxhash import xxh3_64_hexdigest
+from xxhash import xxh32_hexdigest
 
 from milepost.core.notices import logger
 
@@ -28,6 +28,8 @@ RENEW_SECONDS = 1.0
 EXPIRY_SECONDS = 30.0
 # Clocks differ between machines, so even a lease that looks expired is watched for this long before a takeover.
 WATCH_SECONDS = 5.0
+# Where `flock` says that nobody holds the lock, a lease counts only if it is renewed as often as this.
+BUSY_SECONDS = 3.0
 
 _NAME = re.compile(r"\.(.+)\.([0-9a-f]{16})-([0-9]{1,9})-([0-9]+)-(flock|bare)-[0-9a-f]{12}\.lease")
 _GONE = (errno.ENOENT, errno.ESTALE)
@@ -78,16 +80,20 @@ class Lease:
     start: int
     has_flock: bool
 
-    def looks_live(self) -> bool:
+    def looks_live(self, *, flock_is_free: bool = False) -> bool:
         """Answers at once, and needs no write access. Of a holder on another machine, it trusts the clocks."""
+        if flock_is_free and self.has_flock:
+            return self._is_busy_elsewhere()
         is_running = self._is_running()
         if is_running is not None:
             return is_running
         renewed = self._renewed()
         return renewed is not None and time.time() - renewed < EXPIRY_SECONDS
 
-    def proves_live(self) -> bool:
+    def proves_live(self, *, flock_is_free: bool = False) -> bool:
         """Watches a holder on another machine until it renews, releases, or has been silent for long enough."""
+        if flock_is_free and self.has_flock:
+            return self._is_busy_elsewhere() and self._is_renewed_within(BUSY_SECONDS, self._renewed())
         is_running = self._is_running()
         if is_running is not None:
             return is_running
@@ -97,7 +103,15 @@ class Lease:
         patience = min(max(renewed + EXPIRY_SECONDS - time.time(), WATCH_SECONDS), EXPIRY_SECONDS)
         if time.time() - renewed > 2 * RENEW_SECONDS:
             logger.info(f"waiting {patience:.0f} s to be sure that no other machine still holds {self.path.parent}")
-        deadline = time.monotonic() + patience
+        return self._is_renewed_within(patience, renewed)
+
+    def _is_busy_elsewhere(self) -> bool:
+        """Some file systems grant each machine a `flock` of its own, and no option of the mount tells."""
+        renewed = None if self.viewpoint.startswith(_machine()) else self._renewed()
+        return renewed is not None and abs(time.time() - renewed) < BUSY_SECONDS
+
+    def _is_renewed_within(self, seconds: float, renewed: float | None) -> bool:
+        deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             time.sleep(RENEW_SECONDS / 4)
             latest = self._renewed()
@@ -154,10 +168,14 @@ def is_lease(name: str) -> bool:
 
 def _viewpoint(folder: Path) -> str:
     """Equal for processes that mean the same by a process's number, and that use this very folder and not a copy."""
-    facts = [socket.gethostname(), str(folder.stat().st_ino)]
+    return _machine() + xxh32_hexdigest(str(folder.stat().st_ino).encode())
+
+
+def _machine() -> str:
+    facts = [socket.gethostname()]
     with suppress(OSError):  # Containers may share a host's name, and machines a container's.
         facts += [Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/pid")]
-    return xxh3_64_hexdigest(ascii(facts).encode())
+    return xxh32_hexdigest(ascii(facts).encode())
 
 
 def _start_of(process: psutil.Process) -> int:

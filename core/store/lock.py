@@ -107,7 +107,7 @@ class RunLock:
         if not self._is_at_path(self._descriptor):
             return None
         for lease in self._leases():
-            if not (has_flock and lease.has_flock) and lease.proves_live():
+            if lease.proves_live(flock_is_free=bool(has_flock)):
                 return False
             lease.revoke()
         try:
@@ -171,7 +171,7 @@ class RunLock:
             os.close(descriptor)
         if has_flock is False:
             return True
-        return any(lease.looks_live() for lease in self._leases() if not (has_flock and lease.has_flock))
+        return any(lease.looks_live(flock_is_free=bool(has_flock)) for lease in self._leases())
 
     def _leases(self) -> list[Lease]:
         return leases_on(self._path.parent, self._path.name)

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map
 from milepost.core.errors import UsageError
 from milepost.core.notices import logger
 from milepost.core.ranks.agent import has_agent, is_only_agent
-from milepost.core.ranks.group import script_has_set_up_group
+from milepost.core.ranks.group import current_ranks, script_has_set_up_group
 
 _CPU = torch.device("cpu")
 
@@ -55,7 +55,14 @@ def choose_device(name: str) -> torch.device:
 
 
 def _script_has_chosen_gpu() -> bool:
-    return torch.cuda.is_initialized() and (script_has_set_up_group() or torch.cuda.current_device() != 0)
+    """GPU 0 is also what a script has that never chose. It counts if another rank has chosen, or there is no choice."""
+    has_chosen = torch.cuda.is_initialized() and torch.cuda.current_device() != 0
+    if not script_has_set_up_group():
+        return has_chosen
+    ranks = current_ranks()
+    if any(ranks.gather(has_chosen)):
+        return True
+    return torch.cuda.is_initialized() and (ranks.size == 1 or _ranks_that_share_gpus() > torch.cuda.device_count())
 
 
 def _ranks_that_share_gpus() -> int:

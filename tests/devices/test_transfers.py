@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.data import TensorDataset
 
 import milepost
+from milepost.core.checkpoint.digest import weighted_sums
 from milepost.core.checkpoint.snapshot import Snapshotter
 from milepost.core.checkpoint.write import write_checkpoint
 from milepost.core.run.recording.reduction import Reduction
@@ -173,3 +174,9 @@ def test_sacreds_heartbeat_leaves_a_tensor_on_a_device_to_the_scripts_thread(tmp
     ex.run()
     assert stored[0] == {"epoch": 3, "losses": None}
     assert stored[1] == stored[2] != stored[0]
+
+
+def test_ranks_tell_alike_tensors_by_sums_that_the_device_computes(device):
+    tensors = [torch.randn(5, 7).to(dtype) for dtype in (torch.float32, torch.bfloat16, torch.float64, torch.int8)]
+    on_device = weighted_sums([tensor.to(device).T for tensor in tensors])
+    assert all(map(torch.equal, on_device, weighted_sums([tensor.T.contiguous() for tensor in tensors])))

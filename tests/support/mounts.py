@@ -25,6 +25,7 @@ def without_flock(patch, number=errno.ENOSYS):
 
 def with_short_leases(patch):
     patch.setattr(lease, "RENEW_SECONDS", 0.04)
+    patch.setattr(lease, "BUSY_SECONDS", 0.8)
     patch.setattr(lease, "WATCH_SECONDS", 0.8)
     patch.setattr(lease, "EXPIRY_SECONDS", 1.0)
 
@@ -59,7 +60,9 @@ def like_nfs(patch):
 def main(host=None, has_flock=False, **options):
     patch = pytest.MonkeyPatch()
     with_short_leases(patch)
-    if not has_flock:
+    if has_flock == "on its own machine":
+        patch.setattr(fcntl, "flock", lambda *unused: None)
+    elif not has_flock:
         without_flock(patch)
     if host is not None:
         patch.setattr(socket, "gethostname", lambda: host)

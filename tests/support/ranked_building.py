@@ -6,7 +6,7 @@ import sys
 
 import torch
 from torch import nn
-from torch.nn.utils.parametrizations import weight_norm
+from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 
 import milepost
 from milepost.core.checkpoint import scattered
@@ -24,6 +24,7 @@ class Net(nn.Module):
         self.lstm = nn.LSTM(3, 5)
         self.attention = nn.MultiheadAttention(5, 1)
         self.normed = weight_norm(nn.Linear(5, 1))
+        self.spectral = spectral_norm(nn.Linear(3, 3))
         self.table = nn.Embedding(7, 3, padding_idx=2)
         self.tied = nn.Linear(3, 7)
         self.tied.weight = self.table.weight
@@ -59,10 +60,12 @@ class Built(milepost.Method):
             self.twin[0].weight.neg_()
             self.small = nn.Linear(3, 3)
             self.own = nn.Parameter(torch.ones(9))
+            self.own_again = nn.Parameter(self.own.view(3, 3))
 
     def training_step(self, data_batch, iteration):
         assert not self.twin[0].weight.requires_grad
         assert {type(one) for one in (self.small.weight, self.own)} == {nn.Parameter}
+        assert self.own.data_ptr() == self.own_again.data_ptr()
         return self.net(data_batch[0]).square().mean()
 
 

@@ -120,6 +120,8 @@ class CheckpointFile:
         if len(self.arrays) != len(self.index):
             raise self.damage("its manifest and its index list different arrays")
         self._check_manifest()
+        if self._stands_alone():
+            self.meta = {key: value for key, value in self.meta.items() if key not in ("rank", "world_size")}
         self._peers: dict[int, CheckpointFile] = {self.meta.get("rank", 0): self}
         if "config" in self.meta:  # Only now, since the check has bounded its depth.
             self.meta["config"] = migrate_names(self.meta["config"])
@@ -136,6 +138,11 @@ class CheckpointFile:
                 parse_record(record, _Borrowed, where)
                 if not _holders_fit(record, rank, size) or ("shard" in record and not _lies_within(record)):
                     raise self.damage(f"the record of {record['name']} does not fit its rank or its whole")
+
+    def _stands_alone(self) -> bool:
+        """Format 1 gave an export, which is one file, the number of ranks of the checkpoint that it came from."""
+        is_whole = not any("held_by" in record or "shard" in record for record in self.arrays)
+        return is_whole and not self.meta.get("rank") and Path(self.path).name != rank_file("", 0).name
 
     def damage(self, what: str) -> DamageError:
         """The error to raise about this file."""

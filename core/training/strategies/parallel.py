@@ -81,7 +81,10 @@ class Parallel:
         if self.kind == "ddp" and self._group is None:
             # Ranks send a bucket at different moments, so it must not queue with collectives of the model's own,
             # such as a SyncBatchNorm's.
-            self._group = dist.new_group()
+            world: Any = dist.group.WORLD
+            self._group = dist.new_group(timeout=world._get_backend(self._device).options._timeout)
+            # NCCL connects at its first use and blocks meanwhile, which must not happen amid a backward pass.
+            dist.all_reduce(torch.zeros(1, device=self._device), group=self._group)
         replicas = {id(tensor): tensor for tensor in tensors if not is_sharded(tensor)}
         earlier = self._timings.get(tuple(modules))
         return Averaging(list(replicas.values()), earlier, self._ranks, self._group, self._device)

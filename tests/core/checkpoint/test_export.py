@@ -1,4 +1,5 @@
 from collections import Counter, defaultdict, deque
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -8,9 +9,12 @@ import torch
 from torch import nn
 
 from milepost.core.checkpoint.export import export_checkpoint
+from milepost.core.checkpoint.snapshot import Snapshotter
 from milepost.core.checkpoint.state import capture
 from milepost.core.checkpoint.weights import read_weights
+from milepost.core.checkpoint.write import write_checkpoint
 from milepost.core.errors import DamageError, NotFoundError, UsageError
+from milepost.core.store.checkpoints.checkpoint_file import open_until
 
 
 def network():
@@ -77,3 +81,9 @@ def test_missing_and_foreign_weights_are_named(tmp_path, name):
     (tmp_path / name).write_text("not weights" * 20)
     with pytest.raises(DamageError, match=name):
         read_weights(tmp_path / name)
+
+
+def test_an_export_that_format_1_made_of_several_ranks_checkpoint_needs_no_other_file(tmp_path):
+    write_checkpoint(tmp_path / "a.h5", Snapshotter().take({"w": torch.ones(2)}), {"rank": 0, "world_size": 2})
+    with ExitStack() as closing:
+        assert len(list(open_until(closing, tmp_path / "a.h5").all_ranks())) == 1

@@ -1,6 +1,7 @@
 from collections import UserDict
 from dataclasses import dataclass
 from operator import attrgetter, itemgetter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -94,6 +95,16 @@ def test_a_rank_selects_its_own_gpu_or_none(choose, gpus, name, environment, exp
 
 def test_the_gpu_that_a_script_has_selected_stays(choose):
     assert choose(4, "auto", TORCHRUN, current=3) == ("cuda", [])
+
+
+@pytest.mark.parametrize(("other_has_chosen", "selected"), [(False, [1]), (True, [])])
+def test_with_the_scripts_own_group_gpu_0_is_a_choice_only_beside_others(
+    choose, monkeypatch, other_has_chosen, selected
+):
+    ranks = SimpleNamespace(size=2, gather=lambda own: [other_has_chosen, own])
+    monkeypatch.setattr("milepost.core.training.devices.script_has_set_up_group", lambda: True)
+    monkeypatch.setattr("milepost.core.training.devices.current_ranks", lambda: ranks)
+    assert choose(2, "auto", TORCHRUN, current=0) == ("cuda", selected)
 
 
 @pytest.mark.parametrize(("name", "world"), [("cuda", "2"), ("auto", "4")])
