@@ -85,7 +85,7 @@ def test_a_sharded_run_is_forked_replayed_and_read_by_one_process(launch_ranks, 
     assert "fake_score" in capsys.readouterr().out
 
 
-@pytest.mark.early
+@pytest.mark.soak  # The ranks' own tests have two agents that restart a loop.
 @pytest.mark.usefixtures("quick_interpreters")
 def test_torchrun_restarts_a_killed_rank_into_the_same_unnamed_run(launch, launch_ranks, tmp_path, mongo_url):
     # So few that torchrun's ranks, which are new interpreters, validate on the same ones as those of `launch_ranks`.
