@@ -63,6 +63,7 @@ class Launch:
     save_every: int | None = None
     save_minutes: float | None = None
     retention: Retention = field(default_factory=Retention)
+    store_once: bool = False  # Whether its checkpoints share the tensors that they have alike.
     clock: Callable[[], float] = time.monotonic
 
     # How it ends, and what the user is then told to type.

@@ -32,6 +32,7 @@ class _Saving(Section):
     keep_first: bool
     best_metric: str | None
     best_mode: Literal["min", "max"]
+    store_once: bool
 
 
 def start(
@@ -50,6 +51,7 @@ def start(
     keep_first: bool = True,
     best_metric: str | None = None,
     best_mode: Literal["min", "max"] = "min",
+    store_once: bool = False,
     may_change: Iterable[str] = (),
     volatile: Iterable[str] = (),
     fork: StrPath | None = None,
@@ -63,6 +65,7 @@ def start(
     refused, except for the dotted keys in `may_change`. `fork="a@500"` starts a new run from another's checkpoint,
     and `rewind=500` takes this one back; repeating either call continues the branch that it began.
     A resume is compared with what was recorded, except for the curves that `volatile` names, such as `["rate/*"]`.
+    With `store_once`, a tensor that does not change, as of a frozen model, is written once and not at every save.
     With `bucket="s3://…"` the run is mirrored there, and resumed from there if this machine lacks it.
     Under torchrun every rank calls this, and they share one run; with `alone`, the run is this process's own.
     """
@@ -77,6 +80,7 @@ def start(
             "keep_first": keep_first,
             "best_metric": best_metric,
             "best_mode": best_mode,
+            "store_once": store_once,
         },
     )
     stored = config_to_plain(config)
@@ -96,7 +100,8 @@ def start(
         rewind=None if rewind is None else parse_reference(f"{name or 'RUN'}@{rewind}").selector,
         save_every=saving.save_every,
         save_minutes=saving.save_minutes,
-        retention=Retention(**saving.model_dump(exclude={"save_every", "save_minutes"})),
+        retention=Retention(**saving.model_dump(exclude={"save_every", "save_minutes", "store_once"})),
+        store_once=saving.store_once,
     )
     if deterministic:
         make_deterministic()
