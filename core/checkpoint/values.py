@@ -74,7 +74,7 @@ class Values:
             if name in how.get("pickled", ()):
                 value = self.__unpickled(name, value)
             given = self.__given.get(name)
-            if name in how.get("in place", ()) and _refill(given, value):
+            if name in how.get("in place", ()) and refill(given, value):
                 value = given
             setattr(self, name, value)
 
@@ -124,7 +124,7 @@ def _can_be_refilled(value: Any) -> bool:
     return is_container or (hasattr(value, "__dict__") and not isinstance(value, type | FunctionType))
 
 
-def _refill(target: Any, value: Any) -> bool:
+def refill(target: Any, value: Any) -> bool:
     """Give `target` the content of `value`, if it can hold that. Returns whether."""
     if type(target) is not type(value):
         return False
@@ -140,7 +140,7 @@ def _refill(target: Any, value: Any) -> bool:
         target.clear()
         target.update(value)
     elif isinstance(target, SimpleNamespace):  # Its dict cannot be replaced.
-        _refill(vars(target), vars(value))
+        refill(vars(target), vars(value))
     else:
         target.__dict__ = value.__dict__  # The very dict, since its parts may refer back to `value`.
     return True

@@ -44,8 +44,8 @@ class Bookmark:
         self.in_epochs = False
         self.in_set_up = True
         self.saved_address = Address(*place.get("address", ()))
-        is_fork = restored is not None and restored.is_fork
-        self.passes = Passes(place.get("passes"), state.objects, state.placement, is_fork=is_fork)
+        self.is_fork = restored is not None and restored.is_fork
+        self.passes = Passes(place.get("passes"), state.objects, state.placement, is_fork=self.is_fork)
         self._first_passes = FirstPasses(state.objects)
         self._settle = state.settle
         self._placement = state.placement
@@ -60,7 +60,7 @@ class Bookmark:
         self._lead_in: dict[str, Any] | None = place.get("lead-in")
         self._next_lead_in: dict[str, Any] | None = None
         self._objects = state.objects
-        self._left_of: int | None = place.get("left of")  # The number of epochs of a loop that `break` has ended.
+        self._left_of = place.get("left of")  # The length of a loop that has ended for good, as by `break`.
         # A `run.save()` outside the loops is a place too. They are counted from the end of the last loop.
         self._saves = 0
         self._awaited_save: int = place.get("saves", 0)
@@ -93,9 +93,9 @@ class Bookmark:
             return self._lead_in["step"]
         return None
 
-    def was_left(self, epochs: int) -> bool:
-        """Whether `break` has ended this outer loop for good. With another number of epochs, it goes on."""
-        return self.is_before_place and self.address.outer == self.saved_address.outer and self._left_of == epochs
+    def was_left(self, length: Any) -> bool:
+        """Whether this outer loop has ended for good. With another length, it goes on."""
+        return self.is_before_place and self.address.outer == self.saved_address.outer and self._left_of == length
 
     def begin_outer(self) -> int | None:
         """Returns the index of the epoch to begin with, or None if the whole loop is to be passed over."""
@@ -117,6 +117,12 @@ class Bookmark:
         if not self.is_before_place:
             self._left_of = left_of
         self.begin_epoch(epochs_done)
+
+    def end_here(self, length: Any) -> None:
+        """As `end_outer`, but the place stays where it is, which may be within a pass."""
+        self.in_epochs = False
+        self._left_of = length
+        self._rng_after_loop = None
 
     def begin_inner(self) -> None:
         if self.in_epochs:

@@ -279,6 +279,13 @@ class StepLoop:
             self.end_loop()
         self.bookmark.lead_in(self.step)
 
+    def end_here(self, length: Any) -> None:
+        """In place of `end_epochs`, for a framework that has stopped. A launch of another `length` goes on from here."""
+        self._saver.is_owed |= not self.bookmark.is_before_place
+        self.bookmark.end_here(length)
+        self._begin(self.step, self.step)
+        self.end_loop()
+
     def leave_epochs(self, how: LoopExit) -> None:
         """As `leave_step`, for the outer loop. An epoch that has had its steps counts as done."""
         bookmark = self.bookmark
@@ -346,6 +353,11 @@ class StepLoop:
         else:
             self._saver.write_now(self.step, anew=True)
         self._saver.is_owed = self.bookmark.in_set_up  # Step 0 is saved again when set-up is over.
+
+    def save_soon(self) -> None:
+        """Save at the next place that a loop reaches, for a caller who cannot tell how much of the step is done."""
+        self._saver.is_owed |= not self.bookmark.is_before_place
+        self.wake()
 
     def _is_repeated_save(self) -> bool:
         if self.bookmark.awaits_save:

@@ -2,6 +2,7 @@
 # It takes only relative imports and ignores `as`, so a name must be the same here as in its module.
 
 from ._start import start as start
+from .adapters.attaching import attach as attach
 from .analysis.figures.plots import plot as plot
 from .analysis.reading.runs import open as open
 from .core.checkpoint.checkpointer import Checkpointer as Checkpointer

@@ -19,8 +19,9 @@ from milepost.core.ranks.group import place
 from milepost.core.rng import derive_seed, gpu_generators, private_rng
 from milepost.core.run.batches.fetching import Fetcher
 from milepost.core.run.batches.loader_state import is_hugging_faces, is_stock
+from milepost.core.run.batches.own_draws import ReportingWorkers
 from milepost.core.run.batches.tape import States, Tape
-from milepost.core.run.batches.workers import FetchingWorkers, Workers
+from milepost.core.run.batches.workers import FetchingWorkers, Workers, worker_options
 
 _GLOBAL = {f"the global {name} generator": generator for name, generator in GLOBAL_GENERATORS.items()}
 _END = object()
@@ -33,11 +34,22 @@ def length_of(source: Any) -> int | None:
         return None
 
 
+def resumed_count(saved: Mapping[str, Any], source: Any) -> int:
+    """How many batches of a saved pass are done. With another batch size, it is the same share of the epoch."""
+    length = length_of(source)
+    if _is_map_style(_loader_behind(source)) and length and saved["length"]:
+        return saved["count"] * length // saved["length"]
+    return saved["count"]
+
+
 class LoaderPass:
     """`generators` are those that the loader may draw from, besides the global ones. Nothing is drawn before `next`.
 
     There are three ways back to a batch. For a map-style data set the sampler runs again, and nothing is loaded.
     A stream that has a state is given it back. Any other is read again.
+
+    Workers get a seed for each batch, so that their number may change. With `keeps_draws` they are left to draw as
+    the loader's own would.
     """
 
     def __init__(
@@ -45,9 +57,10 @@ class LoaderPass:
         source: Any,
         generators: Mapping[str, Generator],
         cuda_order: Sequence[int],
-        kept: FetchingWorkers | None,
+        kept: FetchingWorkers | ReportingWorkers | None,
         *,
         is_first: bool,
+        keeps_draws: bool,
     ) -> None:
         self.source = source
         self.count = 0  # The batches given in this epoch.
@@ -57,12 +70,19 @@ class LoaderPass:
         self._all_generators = {**_GLOBAL, **gpu_generators(cuda_order), **generators}
         self._tape = Tape(self._all_generators)
         self._loader = _loader_behind(source)
-        self.is_map_style = self._loader is not None and not isinstance(self._loader.dataset, IterableDataset)
+        self.is_map_style = _is_map_style(self._loader)
         self._stateful = self._find_stateful()
         # Accelerate has a loader of torchdata's make its first iterator in advance, and that has drawn its order.
         self._takes_over = is_first and self._loader is not source and not getattr(self._loader, "num_workers", 0)
         self._batches: Iterator[Any] | None = None
-        self._workers: Workers | FetchingWorkers | None = None
+        self._workers: Workers | FetchingWorkers | ReportingWorkers | None = None
+        self._reporting: ReportingWorkers | None = None
+        if keeps_draws and self._loader is not None and self._loader.num_workers and self._stateful is None:
+            self._reporting = kept if isinstance(kept, ReportingWorkers) else ReportingWorkers(self._loader)
+            if self._loader.persistent_workers:
+                self.kept_workers = self._reporting
+            else:
+                self._workers = self._reporting
         self._to_skip = 0
         self._before_fetch: States | None = None  # That of the batch which Accelerate has fetched ahead.
         self._waiting: Mapping[str, Any] | None = None  # A stream's state, until the first batch is asked for.
@@ -76,6 +96,8 @@ class LoaderPass:
         batch = next(self._batches)
         self.count += 1
         self._taken += 1
+        if self._reporting is not None:
+            self._reporting.note_taken()
         return batch
 
     def close(self) -> None:
@@ -99,6 +121,8 @@ class LoaderPass:
             "tape": self._tape.state_dict(),
             "before fetch": self._before_fetch,
         }
+        if self._reporting is not None:
+            state["workers"] = self._reporting.state_dict()
         if self._stateful is not None and self._taken:
             state["stream"] = self._stateful.state_dict()
             # For a last batch that is not full, a loader has read the stream to its end, where that may start over.
@@ -109,11 +133,13 @@ class LoaderPass:
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self._tape.load_state_dict(saved["tape"])
         self._before_fetch = saved["before fetch"]
+        if self._reporting is not None and "workers" in saved:
+            self._reporting.load_state_dict(saved["workers"])
         taken = saved["taken"]
-        count = saved["count"]
+        count = resumed_count(saved, self.source)
         length = length_of(self.source)
         if self.is_map_style and length and saved["length"] and length != saved["length"]:
-            count = taken = count * length // saved["length"]
+            taken = count
             logger.warning(f"an epoch had {saved['length']} batches and now has {length}; this one goes on at {count}")
         if "stream" in saved and self._stateful is not None:
             self._waiting = saved  # The stream may be in the run's state too, which is yet to be settled.
@@ -153,10 +179,13 @@ class LoaderPass:
             return self._continue_stream()
         if loader is None or not (self.is_map_style or loader.num_workers):
             return self._taped(partial(iter, self.source))
-        begin = partial(self._fetch_each if self.is_map_style else self._open_stream, loader)
+        if self._reporting is not None:
+            begin = partial(self._reporting.read, self._to_skip)
+        else:
+            begin = partial(self._fetch_each if self.is_map_style else self._open_stream, loader)
         if loader is not self.source:
             begin = partial(_through_wrapper, self.source, begin)
-        return begin() if self.is_map_style else self._taped(begin)
+        return begin() if self.is_map_style and self._reporting is None else self._taped(begin)
 
     def _taped(self, begin: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         iterator = self._tape.watch(begin)
@@ -214,7 +243,9 @@ class LoaderPass:
             yield None
         fetcher = Fetcher(loader.dataset, loader.collate_fn, is_batched=loader.batch_sampler is not None)
         if loader.num_workers:
-            workers = self.kept_workers or FetchingWorkers(fetcher, loader.num_workers, **_worker_options(loader))
+            workers = self.kept_workers
+            if not isinstance(workers, FetchingWorkers):
+                workers = FetchingWorkers(fetcher, loader.num_workers, **worker_options(loader))
             if loader.persistent_workers:
                 self.kept_workers = workers
             self._workers = None if loader.persistent_workers else workers
@@ -233,22 +264,22 @@ class LoaderPass:
             yield pinned(batch) if must_pin else batch
 
 
+def _is_map_style(loader: DataLoader[Any] | None) -> bool:
+    return loader is not None and not isinstance(loader.dataset, IterableDataset)
+
+
 def _is_sampler(part: Any) -> bool:
     kind = type(part)
     is_data = hasattr(kind, "__getitem__") or kind.__module__ == "builtins"
     return hasattr(kind, "__iter__") and not is_data
 
 
-def _worker_options(loader: DataLoader[Any]) -> dict[str, Any]:
-    names = ("pin_memory", "timeout", "worker_init_fn", "multiprocessing_context", "prefetch_factor")
-    return {name: getattr(loader, name) for name in (*names, "persistent_workers")}
-
-
 def _loader_behind(source: Any) -> DataLoader[Any] | None:
-    """The loader, if it iterates as torch's does: the source itself, or the one in Accelerate's usual wrapper."""
+    """The loader, if it iterates as torch's does: the source itself, or the one in Accelerate's wrapper."""
     if not isinstance(source, DataLoader):
         return None
-    if type(source).__name__ == "DataLoaderShard":
+    name = type(source).__name__
+    if name == "DataLoaderShard" or (name == "DataLoaderDispatcher" and not _is_map_style(source)):
         source = vars(source).get("base_dataloader")
     kind = type(source)
     if kind.__module__.startswith("torchdata."):

@@ -9,8 +9,9 @@ from milepost.core.checkpoint.generators import generators_within, is_generator
 from milepost.core.checkpoint.placement import Placement
 from milepost.core.checkpoint.state import objects_in
 from milepost.core.notices import logger
-from milepost.core.run.batches.loader_pass import LoaderPass
+from milepost.core.run.batches.loader_pass import LoaderPass, resumed_count
 from milepost.core.run.batches.loader_state import Noted, note_attributes, set_attributes
+from milepost.core.run.batches.own_draws import ReportingWorkers
 
 
 class Passes:
@@ -46,7 +47,10 @@ class Passes:
         """Whether the checkpoint was taken within a pass, and not after it."""
         return self._saved_pass is not None
 
-    def begin(self, source: Any, slot: int, *, is_resumed: bool) -> LoaderPass:
+    def saved_count(self, source: Any) -> int:
+        return 0 if self._saved_pass is None else resumed_count(self._saved_pass, source)
+
+    def begin(self, source: Any, slot: int, *, is_resumed: bool, keeps_draws: bool = False) -> LoaderPass:
         self.end()
         saved = self._saved_pass if is_resumed else None
         found = note_attributes(source)
@@ -64,7 +68,7 @@ class Passes:
         set_attributes(source, carried)
         self._at_start = note_attributes(source) if carried else found
         self._slot = slot
-        current = self._latest[slot] = self._next_pass(source, self._latest.get(slot))
+        current = self._latest[slot] = self._next_pass(source, self._latest.get(slot), keeps_draws=keeps_draws)
         if saved is not None:
             current.load_state_dict(saved)
             set_attributes(source, saved["data set"])
@@ -116,13 +120,15 @@ class Passes:
     def _note_changing(self, slot: int, keys: list[str]) -> None:
         self._changing[slot] = sorted({*self._changing.get(slot, ()), *keys})
 
-    def _next_pass(self, source: Any, last: LoaderPass | None) -> LoaderPass:
+    def _next_pass(self, source: Any, last: LoaderPass | None, *, keeps_draws: bool) -> LoaderPass:
         kept = None
         if last is not None and last.source is source:
             if isinstance(source, Iterator):
                 last.count = 0
                 return last
             kept = last.kept_workers
+            if isinstance(kept, ReportingWorkers):
+                kept.end_pass()
         elif last is not None and last.kept_workers is not None:
             last.kept_workers.close()
         generators = generators_within(source)
@@ -130,9 +136,9 @@ class Passes:
         for path, one in objects_in(self._objects):  # A stream may use one by its global name.
             if is_generator(one) and id(one) not in held:
                 generators[describe(path)] = one
-        return LoaderPass(
-            source, generators, self._placement.cuda_order(), kept, is_first=self._slot not in self._moved
-        )
+        is_first = self._slot not in self._moved
+        cuda_order = self._placement.cuda_order()
+        return LoaderPass(source, generators, cuda_order, kept, is_first=is_first, keeps_draws=keeps_draws)
 
     def _apply_new_seeds(
         self, source: Any, found: Mapping[str, Noted], first: dict[str, int], carried: Mapping[str, Any]

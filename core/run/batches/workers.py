@@ -42,6 +42,10 @@ class Workers:
     def __next__(self) -> Any:
         return next(self._results)
 
+    def stop_asking(self) -> None:
+        """The pass ends with the batches that the workers have been asked for."""
+        self._results._sampler_iter = iter(())
+
     def close(self) -> None:
         self._stop()
         atexit.unregister(self._stop)
@@ -75,6 +79,11 @@ class FetchingWorkers:
     def close(self) -> None:
         if self._workers is not None:
             self._workers.close()
+
+
+def worker_options(loader: DataLoader[Any]) -> dict[str, Any]:
+    names = ("pin_memory", "timeout", "worker_init_fn", "multiprocessing_context", "prefetch_factor")
+    return {name: getattr(loader, name) for name in (*names, "persistent_workers")}
 
 
 class _Requests:

@@ -1,0 +1,173 @@
+"""A loader's workers, left to draw the random numbers that they would without Milepost, and resumable all the same."""
+
+import copy
+import pickle
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+
+from milepost.core.checkpoint.generators import (
+    GLOBAL_GENERATORS,
+    Generator,
+    generator_state,
+    generators_within,
+    set_generator_state,
+)
+from milepost.core.run.batches.fetching import Fetcher
+from milepost.core.run.batches.workers import Workers, worker_options
+
+
+class ReportingWorkers:
+    """Each worker sends the state of its generators with every batch, and a resumed one starts from that.
+
+    Workers take turns. So a resume asks them for every batch from the epoch's first, and they load none that is done.
+    A stream is read again, from the states that they had when the epoch began.
+    """
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._loader = loader
+        self._is_stream = isinstance(loader.dataset, IterableDataset)
+        self._states: dict[int, Any] = {}  # By worker. Those from a report are still pickled.
+        self._seed_source: torch.Tensor | None = None  # The state of the generator that gave the workers their seed.
+        self._is_first_pass = True
+        self._reports: deque[tuple[int, bytes]] = deque()  # Of batches that the training may not have taken yet.
+        self._read_since: dict[int, bytes] = {}  # Since the stream's pass began.
+        self._requests = _Requests(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
+        self._inner: DataLoader[Any] | None = None
+        self._workers: Workers | None = None
+
+    def read(self, skipped: int) -> Iterator[Any]:
+        """Begin a pass. A map-style data set gives None for the first `skipped` batches."""
+        self._requests.skipped = skipped
+        if self._workers is None or self._inner is None:
+            self._inner = self._build()
+            self._workers = Workers(self._inner)
+        else:
+            iter(self._inner)  # That sets its one iterator back to the start.
+        return self._batches(self._workers)
+
+    def note_taken(self) -> None:
+        """The training has taken one more batch. Accelerate's wrapper reads ahead of that."""
+        if not self._is_stream:
+            worker, report = self._reports.popleft()
+            if report:
+                self._states[worker] = report
+
+    def end_pass(self) -> None:
+        """Persistent workers go on from the batches that they have loaded ahead, even if nobody takes those."""
+        if self._workers is not None:
+            self._workers.stop_asking()
+            deque(self._batches(self._workers), maxlen=0)
+            self._states |= self._read_since | {worker: report for worker, report in self._reports if report}
+            self._reports.clear()
+            self._is_first_pass = False
+
+    def state_dict(self) -> dict[str, Any]:
+        states = {worker: pickle.loads(one) if type(one) is bytes else one for worker, one in self._states.items()}
+        return {"states": states, "seed source": self._seed_source, "is first pass": self._is_first_pass}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self._states = dict(saved["states"])
+        self._seed_source = saved["seed source"]
+        self._is_first_pass = saved["is first pass"]
+
+    def close(self) -> None:
+        if self._workers is not None:
+            self._workers.close()
+
+    def _batches(self, workers: Workers) -> Iterator[Any]:
+        for batch, worker, report in workers:
+            if self._is_stream:
+                self._read_since[worker] = report
+            else:
+                self._reports.append((worker, report))
+            yield batch
+
+    def _build(self) -> DataLoader[Any]:
+        loader = self._loader
+        if self._is_stream:
+            inner = copy.copy(loader)
+            inner._iterator = None
+            inner.collate_fn = _Reporter(loader.collate_fn, loader.dataset)
+        else:
+            fetcher = Fetcher(loader.dataset, loader.collate_fn, is_batched=loader.batch_sampler is not None)
+            inner = DataLoader(
+                _Skippable(fetcher),
+                batch_size=None,
+                sampler=self._requests,
+                num_workers=loader.num_workers,
+                collate_fn=_Reporter(None, (loader.dataset, loader.collate_fn)),
+                generator=loader.generator,
+                **worker_options(loader),
+            )
+        states = self.state_dict()["states"]
+        inner.worker_init_fn = partial(_resume_worker, loader.worker_init_fn, inner.collate_fn, states)
+        if self._is_first_pass:
+            self._seed_source = (loader.generator or torch.default_generator).get_state()
+        elif self._seed_source is not None:  # Persistent workers draw their seed, and ask for an order, only once.
+            inner.generator = torch.Generator().set_state(self._seed_source)
+            self._requests.unanswered = 1
+        return inner
+
+
+class _Requests:
+    """The sampler's indices, with None for the batches that are skipped."""
+
+    def __init__(self, sampler: Iterable[Any]) -> None:
+        self.skipped = 0
+        self.unanswered = 0  # A new loader asks twice for its iterator, and drops the first.
+        self._sampler = sampler
+
+    def __iter__(self) -> Iterator[Any]:
+        if self.unanswered:
+            self.unanswered -= 1
+            return iter(())
+        return (None if number < self.skipped else indices for number, indices in enumerate(self._sampler))
+
+
+class _Skippable(Dataset[Any]):
+    def __init__(self, fetcher: Fetcher) -> None:
+        self.fetcher = fetcher
+
+    def __getitem__(self, indices: Any) -> Any:
+        return None if indices is None else self.fetcher.fetch(indices)
+
+
+class _Reporter:
+    """Stands in for the function that collates, which is the last to run for a batch in its worker."""
+
+    def __init__(self, collate: Callable[[Any], Any] | None, drawing: Any) -> None:
+        self._collate = collate
+        self._drawing = drawing
+        self.generators: dict[str, Generator] = {}
+
+    def find_generators(self) -> None:
+        self.generators = {**GLOBAL_GENERATORS, **generators_within((self._drawing, self._collate))}
+
+    def __call__(self, data: Any) -> tuple[Any, int, bytes]:
+        info = get_worker_info()
+        assert info is not None
+        if data is None:
+            return None, info.id, b""
+        batch = data if self._collate is None else self._collate(data)
+        # Pickled, since each tensor would travel in shared memory of its own.
+        return batch, info.id, pickle.dumps({name: generator_state(one) for name, one in self.generators.items()})
+
+
+def _resume_worker(
+    scripts_own: Callable[[int], None] | None, reporter: _Reporter, states: Mapping[int, Any], worker: int
+) -> None:
+    info = get_worker_info()
+    if info is not None and isinstance(info.dataset, _Skippable):  # The script looks for its own there. It is frozen.
+        object.__setattr__(info, "dataset", info.dataset.fetcher.dataset)
+    if scripts_own is not None:
+        scripts_own(worker)
+    reporter.find_generators()
+    for name, generator in reporter.generators.items():
+        with suppress(KeyError):
+            set_generator_state(generator, states[worker][name])

@@ -1,0 +1,95 @@
+"""The options that `start` and `attach` have in common, and the launch that they ask for."""
+
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from milepost.core.errors import UsageError
+from milepost.core.ranks import group
+from milepost.core.run.determinism import make_deterministic
+from milepost.core.run.launch import Launch
+from milepost.core.run.opening.claim import Claim, claim
+from milepost.core.store.folder import resolve_root
+from milepost.core.store.plain_data.plain import config_to_plain
+from milepost.core.store.records import Retention
+from milepost.core.store.references import parse_reference
+from milepost.core.training.config import Count, PositiveFloat, PositiveInt, Section
+from milepost.core.training.config_checks import validated
+from milepost.observers.outlets.mirrors import choose_mirrors
+
+
+class Options(Section):
+    """`start` says what they mean. Those of any type are checked where they are used."""
+
+    root: Any = None
+    mongo: Any = None
+    bucket: Any = None
+    save_every: PositiveInt | None = None
+    save_minutes: PositiveFloat | None = None
+    keep_last: PositiveInt | None = None
+    keep_every: PositiveInt | None = None
+    keep_best: Count = 1
+    keep_first: bool = True
+    best_metric: str | None = None
+    best_mode: Literal["min", "max"] = "min"
+    store_once: bool = False
+    may_change: tuple[str, ...] = ()
+    volatile: tuple[str, ...] = ()
+    fork: Any = None
+    rewind: Any = None
+    deterministic: bool = False
+    alone: bool = False
+
+    @classmethod
+    def checked(cls, given: Mapping[str, Any]) -> Self:
+        lists = {key: _texts(key, given[key]) for key in ("may_change", "volatile") if key in given}
+        return validated(cls, {**given, **lists})
+
+    def launch(self, name: str | None, config: Any) -> Launch:
+        script = Path(sys.argv[0])
+        kept = {"keep_last", "keep_every", "keep_best", "keep_first", "best_metric", "best_mode"}
+        return Launch(
+            name=name,
+            root=resolve_root(self.root),
+            config=config_to_plain(config),
+            given_config=config,
+            has_own_loop=True,
+            volatile=self.volatile,
+            experiment=script.stem if script.suffix == ".py" else "run",
+            free_keys=self.may_change,
+            fork=None if self.fork is None else os.fspath(self.fork),
+            rewind=None if self.rewind is None else parse_reference(f"{name or 'RUN'}@{self.rewind}").selector,
+            save_every=self.save_every,
+            save_minutes=self.save_minutes,
+            retention=Retention(**self.model_dump(include=kept)),
+            store_once=self.store_once,
+        )
+
+    def ranks(self) -> AbstractContextManager[None]:
+        """The run must be opened within this block."""
+        return group.alone() if self.alone else nullcontext()
+
+    def claim(self, launch: Launch) -> Claim:
+        if self.deterministic:
+            make_deterministic()
+        return claim(launch, choose_mirrors(self.mongo, self.bucket))
+
+
+def checked_state(state: Any) -> Mapping[str, Any]:
+    if state is None:
+        return {}
+    if not isinstance(state, Mapping) or hasattr(state, "state_dict"):
+        raise UsageError(f"state must be a dict such as {{'model': model}}, not a {type(state).__name__}")
+    return state
+
+
+def _texts(argument: str, given: Iterable[str]) -> tuple[str, ...]:
+    if isinstance(given, str):
+        return (given,)
+    texts = tuple(given) if isinstance(given, Iterable) else (given,)
+    if not all(isinstance(text, str) for text in texts):
+        raise UsageError(f"{argument} takes a list of names, not {given!r:.80}")
+    return texts

@@ -1,0 +1,131 @@
+"""What every adapter does with its run: opening it as training begins, passing on what is logged, and closing it."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from milepost._options import Options
+from milepost.core.errors import UsageError
+from milepost.core.notices import logger
+from milepost.core.run.attempt import Attempt
+from milepost.core.run.driven import DrivenLoop
+from milepost.core.run.opening.claim import Claim
+from milepost.core.run.recording.values import scalar
+from milepost.core.store.names import check_metric_name, check_run_name
+from milepost.core.store.plain_data.plain import Difference
+from milepost.core.store.volatile import is_volatile
+
+
+class Attachment:
+    """An adapter calls `claim` and `begin` as its framework starts to train, and `end` when that call is over.
+
+    Neither the model nor the ranks need exist before then. After a failure, the next such call is a resume.
+    """
+
+    def __init__(self, name: str | None, config: Any, state: Mapping[str, Any], options: Options) -> None:
+        if name is not None:
+            check_run_name(name)
+        self.launch = options.launch(name, config)
+        self.options = options
+        self.claimed: Claim | None = None
+        self.driven: DrivenLoop | None = None
+        self.is_held = False  # Whether the script's `with` block closes the run.
+        self._state = state
+        self._early: list[Mapping[str, Any]] = []
+        self._unnamable: set[Any] = set()
+
+    @property
+    def attempt(self) -> Attempt | None:
+        return None if self.claimed is None else self.claimed.attempt
+
+    def claim(
+        self,
+        config: Mapping[str, Any],
+        free_keys: Iterable[str],
+        *,
+        default_keys: Iterable[str] = (),
+        best: tuple[str, str] | None = None,
+    ) -> Claim:
+        """`config` is plain data from the framework. `best` is the metric and mode by which that picks a model."""
+        if self.driven is not None and self.driven.is_finished:
+            raise UsageError(
+                f"run {self.launch.name!r} has been trained by this launch already. "
+                "To train again, first call milepost.attach with another name"
+            )
+        self.close(None)
+        given = self.launch
+        retention = given.retention
+        if best is not None and retention.best_metric is None:
+            retention = dataclasses.replace(retention, best_metric=best[0], best_mode=best[1])
+        launch = dataclasses.replace(
+            given,
+            config={**config, **given.config},
+            given_config=None,
+            free_keys=(*(key for key in free_keys if key not in given.config), *given.free_keys),
+            default_keys=frozenset(default_keys),
+            retention=retention,
+            fork_command=_fork_with_attach,
+        )
+        self.driven = None
+        with self.options.ranks():
+            self.claimed = self.options.claim(launch)
+        self.launch = dataclasses.replace(given, name=self.claimed.name)
+        return self.claimed
+
+    def begin(
+        self, state: Mapping[str, Any], length: Any, last_step: int, *, unchecked: Sequence[str] = ()
+    ) -> DrivenLoop:
+        """Restore `state`, if the run has a checkpoint. The framework must have built all of it by now."""
+        assert self.claimed is not None
+        for name in self._state.keys() & state.keys():
+            raise UsageError(f"attach() saves the trainer's {name!r} by itself. Leave it out of `state`, or rename it")
+        with self.options.ranks():
+            attempt = self.claimed.begin({**state, **self._state}, unchecked=unchecked)
+        self.driven = DrivenLoop(attempt.loop, length, last_step)
+        if self.driven.is_over:
+            logger.info(f"training has ended at step {attempt.loop.step}. To train on, fork or change its length")
+        while self._early:
+            attempt.log(self._early.pop(0))
+        return self.driven
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        """Before training, points wait for step 0. After it they are scores of the last step, and replace no point."""
+        attempt = self.attempt
+        if attempt is None or self.driven is None:
+            self._early.append({name: scalar(name, value) for name, value in values.items()})
+        elif self.driven.is_finished:
+            if self.driven.is_over:  # The time that this launch has taken says nothing of the run.
+                values = {name: one for name, one in values.items() if not is_volatile(name, self.options.volatile)}
+            attempt.attach_scores({name: scalar(name, value) for name, value in values.items()}, None)
+        else:
+            attempt.log(values)
+
+    def log_numbers(self, values: Mapping[str, Any]) -> None:
+        """Of what the framework logs, all that a curve can hold."""
+        attempt = self.attempt
+        if attempt is not None and not attempt.is_open and not (self.driven and self.driven.is_finished):
+            return  # Training has failed, so the weights are those of no checkpoint.
+        numbers = {}
+        for name, value in values.items():
+            try:
+                numbers[check_metric_name(name)] = scalar(name, value)
+            except UsageError as error:
+                if name not in self._unnamable and not isinstance(value, str | None):
+                    self._unnamable.add(name)
+                    logger.warning(f"{error}, so it gets no curve")
+        self.log(numbers)
+
+    def end(self, error: BaseException | None) -> None:
+        if error is not None or not self.is_held:
+            self.close(error)
+
+    def close(self, error: BaseException | None) -> None:
+        if self.claimed is not None:
+            self.claimed.close(error)
+
+
+def _fork_with_attach(reference: str, changes: Sequence[Difference]) -> str:
+    return (
+        f"milepost.attach(trainer, NEW_NAME, fork={reference!r}, …). "
+        "If it does not alter training, name it in `may_change`"
+    )

@@ -1,0 +1,1 @@
+"""`milepost.attach` for `transformers.Trainer`."""
