@@ -54,6 +54,8 @@ class Launch:
     free_keys: tuple[str, ...] = ()  # These keys, and all below them, may change on resume.
     # Keys at their defaults. One that an older run lacks was added to the code since, and is no change.
     default_keys: frozenset[str] = frozenset()
+    # Curves of running means, each with the free keys that say over which steps. Such a change is no divergence.
+    averaged_by: Mapping[str, Sequence[str]] = field(default_factory=dict)
     # Values that follow from free keys and must stay the same all the same, such as the global batch.
     invariants: Callable[[Mapping[str, Any]], dict[str, Any]] = lambda config: {}
     name_key: str | None = None  # The top-level key that gets the run's name.

@@ -280,7 +280,7 @@ class StepLoop:
         self.bookmark.lead_in(self.step)
 
     def end_here(self, length: Any) -> None:
-        """In place of `end_epochs`, for a framework that has stopped. A launch of another `length` goes on from here."""
+        """In place of `end_epochs`, for a framework that has stopped. A launch of another `length` goes on here."""
         self._saver.is_owed |= not self.bookmark.is_before_place
         self.bookmark.end_here(length)
         self._begin(self.step, self.step)

@@ -1,9 +1,13 @@
 """Bit-for-bit comparisons of runs and of state."""
 
+import re
+
 import numpy as np
 import torch
 
 import milepost
+
+_TIMINGS = re.compile(r"dt|tok/s|SPS|\w+_(runtime|per_second|preparation_time)")  # The examples', and Transformers'.
 
 
 def leaves(value, path=""):
@@ -18,12 +22,13 @@ def leaves(value, path=""):
 
 def final_state(run, *groups):
     state = milepost.load_checkpoint(run.checkpoints[-1].path)
-    return leaves({name: state[name] for name in groups or state})
+    found = leaves({name: state[name] for name in groups or state})
+    return {path: leaf for path, leaf in found.items() if "/log history/readings/" not in path}
 
 
 def curves(run, but=()):
-    timings = ("dt", "tok/s", "SPS")  # Those of the examples.
-    names = [name for name in run.metrics if not (name.startswith(("profiler/", "system/", *but)) or name in timings)]
+    names = [name for name in run.metrics if not name.startswith(("profiler/", "system/", *but))]
+    names = [name for name in names if not _TIMINGS.fullmatch(name)]
     return {name: (run.curve(name).steps.tolist(), run.curve(name).values.tobytes()) for name in names}
 
 
@@ -33,6 +38,6 @@ def differing(one, other):
 
 def assert_same_run(run, unbroken):
     assert curves(unbroken), "there is nothing to compare"
-    assert differing(curves(run), curves(unbroken)) == []
+    assert not (names := differing(curves(run), curves(unbroken))), names
     assert run.checkpoints[-1].step == unbroken.checkpoints[-1].step
-    assert differing(final_state(run), final_state(unbroken)) == []
+    assert not (paths := differing(final_state(run), final_state(unbroken))), paths

@@ -11,6 +11,7 @@ for name in (
     "gymnasium",
     "aiobotocore.session",  # Not s3fs, which would read its settings before a test has pointed it at its server.
     "milepost._start",
+    "milepost.adapters.transformers.adapter",
     "milepost.cli",
     "milepost.experiments.edm",  # Every student imports its teacher's script.
     "milepost.experiments.generative",
@@ -21,6 +22,7 @@ for name in (
     "torch._dynamo",
     "torch.distributed.checkpoint",
     "torch.distributed.fsdp",
+    "transformers.models.gpt2.modeling_gpt2",
 ):
     importlib.import_module(name)
 

@@ -19,6 +19,7 @@ from milepost.core.checkpoint.generators import generator_state, generators_with
 from milepost.core.checkpoint.reach import within
 from milepost.core.checkpoint.state import objects_in
 from milepost.core.rng import private_rng
+from milepost.core.run.batches.own_draws import Reporter
 
 
 class FirstPasses:
@@ -69,6 +70,8 @@ def _all_loaders() -> list[DataLoader[Any]]:
     for one in gc.get_referrers(*kinds):  # An object refers to its class.
         # Accelerate's wrapper has no iterator, and the loader inside it is found too.
         has_iterator = type(one) in kinds and "_iterator" in vars(one)
+        if has_iterator and isinstance(one.collate_fn, Reporter):  # Its pass knows whether it is the first.
+            continue
         if has_iterator and (one.persistent_workers or "_initial_iter_for_state_dict" in vars(one)):
             found.append(one)
     return found

@@ -49,6 +49,23 @@ def set_attributes(loader: Any, values: Mapping[str, Any]) -> None:
             attribute.write(copy.deepcopy(values[key]))
 
 
+def counters_of(dataset: Any) -> dict[str, tuple[Any, str]]:
+    """Its integers, such as an epoch, each by its holder and its name there."""
+    return {
+        f"{path}.{name}": (holder, name)
+        for path, holder in within(dataset)
+        if _gives_data(holder)
+        for name, value in vars(holder).items()
+        if type(value) is int
+    }
+
+
+def _gives_data(holder: Any) -> bool:
+    kind = type(holder)
+    has_items = hasattr(kind, "__iter__") or hasattr(kind, "__getitem__")
+    return has_items and hasattr(holder, "__dict__") and not isinstance(holder, nn.Module | torch.Tensor | type)
+
+
 def _attributes(loader: Any) -> Iterator[tuple[str, _Attribute]]:
     for path, generator in generators_within(loader).items():
         yield path, _of_object(generator)
@@ -56,10 +73,7 @@ def _attributes(loader: Any) -> Iterator[tuple[str, _Attribute]]:
     for path, holder in within(loader):
         if any(f"{path}.".startswith(outer) for outer in stateful):  # Its parts are its own business.
             continue
-        kind = type(holder)
-        is_iterable = hasattr(kind, "__iter__")
-        gives_data = (is_iterable or hasattr(kind, "__getitem__")) and hasattr(holder, "__dict__")
-        if not gives_data or isinstance(holder, nn.Module | torch.Tensor | type) or "_iterator" in path.split("."):
+        if not _gives_data(holder) or "_iterator" in path.split("."):
             continue
         if isinstance(holder, DataLoader):
             names = [name for name in vars(holder) if name == "iteration"]  # Accelerate counts the epochs there.
@@ -69,7 +83,7 @@ def _attributes(loader: Any) -> Iterator[tuple[str, _Attribute]]:
                 yield path, _of_object(holder)
             continue
         else:
-            may_shuffle = is_iterable and not is_stock(holder)
+            may_shuffle = hasattr(type(holder), "__iter__") and not is_stock(holder)
             names = [name for name, one in vars(holder).items() if type(one) is int or (may_shuffle and _is_order(one))]
         for name in names:
             yield f"{path}.{name}", _Attribute(partial(_read, holder, name), partial(_write, holder, name))

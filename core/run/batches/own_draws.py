@@ -4,7 +4,6 @@ import copy
 import pickle
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -19,11 +18,12 @@ from milepost.core.checkpoint.generators import (
     set_generator_state,
 )
 from milepost.core.run.batches.fetching import Fetcher
+from milepost.core.run.batches.loader_state import counters_of
 from milepost.core.run.batches.workers import Workers, worker_options
 
 
 class ReportingWorkers:
-    """Each worker sends the state of its generators with every batch, and a resumed one starts from that.
+    """Each worker sends its generators and its data set's counters with every batch, and a resumed one starts from that.
 
     Workers take turns. So a resume asks them for every batch from the epoch's first, and they load none that is done.
     A stream is read again, from the states that they had when the epoch began.
@@ -68,7 +68,12 @@ class ReportingWorkers:
             self._is_first_pass = False
 
     def state_dict(self) -> dict[str, Any]:
-        states = {worker: pickle.loads(one) if type(one) is bytes else one for worker, one in self._states.items()}
+        """Of the counters, only those that a worker does not get from here. A persistent one misses `set_epoch`."""
+        here = {key: vars(holder)[name] for key, (holder, name) in counters_of(self._loader.dataset).items()}
+        states = {}
+        for worker, state in self._states.items():
+            generators, counters = pickle.loads(state) if type(state) is bytes else state
+            states[worker] = generators, {key: value for key, value in counters.items() if here.get(key) != value}
         return {"states": states, "seed source": self._seed_source, "is first pass": self._is_first_pass}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
@@ -93,7 +98,7 @@ class ReportingWorkers:
         if self._is_stream:
             inner = copy.copy(loader)
             inner._iterator = None
-            inner.collate_fn = _Reporter(loader.collate_fn, loader.dataset)
+            inner.collate_fn = Reporter(loader.collate_fn, loader.dataset, loader.collate_fn)
         else:
             fetcher = Fetcher(loader.dataset, loader.collate_fn, is_batched=loader.batch_sampler is not None)
             inner = DataLoader(
@@ -101,7 +106,7 @@ class ReportingWorkers:
                 batch_size=None,
                 sampler=self._requests,
                 num_workers=loader.num_workers,
-                collate_fn=_Reporter(None, (loader.dataset, loader.collate_fn)),
+                collate_fn=Reporter(None, loader.dataset, loader.collate_fn),
                 generator=loader.generator,
                 **worker_options(loader),
             )
@@ -138,16 +143,24 @@ class _Skippable(Dataset[Any]):
         return None if indices is None else self.fetcher.fetch(indices)
 
 
-class _Reporter:
+class Reporter:
     """Stands in for the function that collates, which is the last to run for a batch in its worker."""
 
-    def __init__(self, collate: Callable[[Any], Any] | None, drawing: Any) -> None:
+    def __init__(self, collate: Callable[[Any], Any] | None, dataset: Any, collator: Any) -> None:
         self._collate = collate
-        self._drawing = drawing
-        self.generators: dict[str, Generator] = {}
+        self._dataset = dataset
+        self._collator = collator
+        self._generators: dict[str, Generator] = {}
+        self._counters: dict[str, tuple[Any, str]] = {}
 
-    def find_generators(self) -> None:
-        self.generators = {**GLOBAL_GENERATORS, **generators_within((self._drawing, self._collate))}
+    def set_up(self, generators: Mapping[str, Any], counters: Mapping[str, int]) -> None:
+        """In the worker, after the script's own set-up, which may add generators."""
+        self._generators = {**GLOBAL_GENERATORS, **generators_within((self._dataset, self._collator))}
+        self._counters = counters_of(self._dataset)
+        for name in generators.keys() & self._generators.keys():
+            set_generator_state(self._generators[name], generators[name])
+        for key in counters.keys() & self._counters.keys():
+            setattr(*self._counters[key], counters[key])
 
     def __call__(self, data: Any) -> tuple[Any, int, bytes]:
         info = get_worker_info()
@@ -155,19 +168,18 @@ class _Reporter:
         if data is None:
             return None, info.id, b""
         batch = data if self._collate is None else self._collate(data)
+        generators = {name: generator_state(one) for name, one in self._generators.items()}
+        counters = {key: value for key, place in self._counters.items() if type(value := getattr(*place)) is int}
         # Pickled, since each tensor would travel in shared memory of its own.
-        return batch, info.id, pickle.dumps({name: generator_state(one) for name, one in self.generators.items()})
+        return batch, info.id, pickle.dumps((generators, counters))
 
 
 def _resume_worker(
-    scripts_own: Callable[[int], None] | None, reporter: _Reporter, states: Mapping[int, Any], worker: int
+    scripts_own: Callable[[int], None] | None, reporter: Reporter, states: Mapping[int, Any], worker: int
 ) -> None:
     info = get_worker_info()
     if info is not None and isinstance(info.dataset, _Skippable):  # The script looks for its own there. It is frozen.
         object.__setattr__(info, "dataset", info.dataset.fetcher.dataset)
     if scripts_own is not None:
         scripts_own(worker)
-    reporter.find_generators()
-    for name, generator in reporter.generators.items():
-        with suppress(KeyError):
-            set_generator_state(generator, states[worker][name])
+    reporter.set_up(*states.get(worker, ({}, {})))

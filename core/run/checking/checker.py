@@ -102,6 +102,7 @@ class Standard:
     tolerance: Tolerance
     causes: list[str]
     ignores_idle_generators: bool = False  # Those of another launch, which differ without any effect.
+    uncompared: Sequence[str] = ()  # Curves that the two attempts do not mean alike.
 
 
 class _Collector(DiscardingRecorder):
@@ -297,7 +298,7 @@ class Verifier:
         # What follows a checkpoint within its step is executed again too. At step 0 that is all of the set-up.
         first = max(self._base, 1)
         for name in folder.names_in(journal):
-            if is_volatile(name, self._volatile):
+            if is_volatile(name, self._volatile) or name in standard.uncompared:
                 continue
             recorded = standard.tail.curve(name)
             repeated = lineage.cut(folder.points_in(journal, name), first, last)

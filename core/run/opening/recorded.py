@@ -19,7 +19,7 @@ from milepost.core.run.mirroring import catch_up
 from milepost.core.run.opening.held_run import HeldRun
 from milepost.core.run.opening.naming import stored_command
 from milepost.core.run.opening.purpose import SetUp
-from milepost.core.run.opening.resuming import finished_at
+from milepost.core.run.opening.resuming import config_changes, finished_at
 from milepost.core.run.recording.journal_recorder import JournalRecorder
 from milepost.core.run.recording.recorder import DiscardingRecorder
 from milepost.core.run.recording.seam import Seam
@@ -125,7 +125,10 @@ class RecordedRun:
             folder = self._held.folder
             before = self._held.attempt(set_up.restored.position.attempt)
         tolerance = OTHER_ARITHMETIC if arithmetic_changes(before, record.host) else SAME_ARITHMETIC
-        return Standard(Tail(folder, Position(before.number, base)), tolerance, list(record.inexact), is_twin)
+        changed = {change.key for change in config_changes(before, self._launch)}
+        uncompared = [name for name, keys in self._launch.averaged_by.items() if changed.intersection(keys)]
+        tail = Tail(folder, Position(before.number, base))
+        return Standard(tail, tolerance, list(record.inexact), is_twin, uncompared)
 
     def _hold(self, resources: ExitStack) -> None:
         launch = self._launch

@@ -30,7 +30,7 @@ class Attachment:
         self.claimed: Claim | None = None
         self.driven: DrivenLoop | None = None
         self.is_held = False  # Whether the script's `with` block closes the run.
-        self._state = state
+        self.state = state
         self._early: list[Mapping[str, Any]] = []
         self._unnamable: set[Any] = set()
 
@@ -45,6 +45,7 @@ class Attachment:
         *,
         default_keys: Iterable[str] = (),
         best: tuple[str, str] | None = None,
+        averaged_by: Mapping[str, Sequence[str]] | None = None,
     ) -> Claim:
         """`config` is plain data from the framework. `best` is the metric and mode by which that picks a model."""
         if self.driven is not None and self.driven.is_finished:
@@ -64,6 +65,7 @@ class Attachment:
             free_keys=(*(key for key in free_keys if key not in given.config), *given.free_keys),
             default_keys=frozenset(default_keys),
             retention=retention,
+            averaged_by=averaged_by or {},
             fork_command=_fork_with_attach,
         )
         self.driven = None
@@ -77,10 +79,10 @@ class Attachment:
     ) -> DrivenLoop:
         """Restore `state`, if the run has a checkpoint. The framework must have built all of it by now."""
         assert self.claimed is not None
-        for name in self._state.keys() & state.keys():
+        for name in self.state.keys() & state.keys():
             raise UsageError(f"attach() saves the trainer's {name!r} by itself. Leave it out of `state`, or rename it")
         with self.options.ranks():
-            attempt = self.claimed.begin({**state, **self._state}, unchecked=unchecked)
+            attempt = self.claimed.begin({**state, **self.state}, unchecked=unchecked)
         self.driven = DrivenLoop(attempt.loop, length, last_step)
         if self.driven.is_over:
             logger.info(f"training has ended at step {attempt.loop.step}. To train on, fork or change its length")

@@ -72,9 +72,8 @@ class Attributes:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self._large_and_changed.clear()
-        undone = {
-            name: copy.deepcopy(self._plain_starts[name]) for name in self.state_dict().keys() & self._plain_starts
-        }
+        changed_since = self.state_dict().keys() & self._plain_starts.keys()
+        undone = {name: copy.deepcopy(self._plain_starts[name]) for name in changed_since}
         in_place = state_dict.get(_IN_PLACE, {})
         for name, value in {**undone, **state_dict}.items():
             held = vars(self._target).get(name)

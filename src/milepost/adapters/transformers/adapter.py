@@ -1,0 +1,223 @@
+"""Follows a `transformers.Trainer` through its loop, and takes a resumed one back to its place.
+
+A callback hears of steps, epochs and logs. Two methods are wrapped on the instance: `train`, since no callback hears
+of a failure, and `_run_epoch`, since the only other way into the middle of an epoch is a checkpoint of the Trainer's.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from transformers import Trainer, TrainerCallback
+from transformers.trainer_utils import get_last_checkpoint
+
+from milepost.adapters.attachment import Attachment
+from milepost.adapters.transformers.loaders import FedLoader, make_eval_loaders, make_late_generators
+from milepost.adapters.transformers.settings import FREE_KEYS, best_metric, config_of, default_keys, refuse_inexact
+from milepost.adapters.transformers.trainer_state import BestWeights, Callbacks, Progress
+from milepost.core.checkpoint.pretrained.processor import store_processor
+from milepost.core.checkpoint.values import Values
+from milepost.core.errors import UsageError
+from milepost.core.notices import logger
+from milepost.core.run.batches.loader_pass import LoaderPass, length_of
+from milepost.core.run.driven import DrivenLoop
+from milepost.core.store.trials import current_trial
+
+
+def attach_to(trainer: Trainer, attachment: Attachment) -> None:
+    refuse_inexact(trainer)
+    earlier = trainer.pop_callback(Adapter)
+    train = earlier.plain_train if isinstance(earlier, Adapter) else trainer.train
+    adapter = Adapter(trainer, attachment, train)
+    trainer.add_callback(adapter)
+    trainer.train = adapter.train  # type: ignore[method-assign]
+
+
+class Adapter(TrainerCallback):
+    def __init__(self, trainer: Trainer, attachment: Attachment, plain_train: Callable[..., Any]) -> None:
+        self.plain_train = plain_train
+        self._trainer = trainer
+        self._attachment = attachment
+        self._training: _Training | None = None
+
+    def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
+        trainer = self._trainer
+        if options.get("trial", arguments[0] if arguments else None) is not None:
+            raise UsageError("hyperparameter_search() trains many times, and attach() makes one run. Leave it out")
+        refuse_inexact(trainer)
+        claimed = self._attachment.claim(
+            config_of(trainer),
+            FREE_KEYS,
+            default_keys=default_keys(trainer),
+            best=best_metric(trainer),
+            averaged_by={"loss": ("logging_strategy", "logging_steps", "logging_first_step")},
+        )
+        plain_run_epoch = trainer._run_epoch
+        try:
+            _set_aside(resume_from_checkpoint, trainer, has_history=claimed.has_history)
+            trainer.remove_callback(self)
+            trainer.callback_handler.callbacks.insert(0, self)  # The others are to see what it restores and corrects.
+            self._training = _Training(trainer, self._attachment)
+            trainer._run_epoch = partial(self._training.run_epoch, plain_run_epoch)  # type: ignore[method-assign]
+            output = self.plain_train(None, *arguments, **options) if arguments else self.plain_train(**options)
+        except BaseException as error:
+            self._attachment.end(error)
+            raise
+        finally:
+            trainer._run_epoch = plain_run_epoch  # type: ignore[method-assign]
+            self._training = None
+        self._attachment.end(None)
+        return output
+
+    def on_train_begin(self, *unused: Any, **others: Any) -> None:
+        if self._training is None:
+            raise UsageError("this training has gone round attach(). Call `trainer.train()` after that line")
+
+    def on_epoch_begin(self, *unused: Any, **others: Any) -> None:
+        assert self._training is not None
+        self._training.begin_epoch()
+
+    def on_step_end(self, *unused: Any, **others: Any) -> None:
+        assert self._training is not None
+        self._training.note_update()
+
+    def on_epoch_end(self, *unused: Any, **others: Any) -> None:
+        assert self._training is not None
+        self._training.driven.end_batches()
+
+    def on_save(self, *unused: Any, **others: Any) -> None:
+        if self._training is not None:
+            self._training.best.note_save()
+
+    def on_train_end(self, *unused: Any, **others: Any) -> None:
+        assert self._training is not None
+        self._training.best.load()
+
+    def on_log(self, *unused: Any, logs: dict[str, Any], **others: Any) -> None:
+        if self._trainer.is_world_process_zero():  # Every rank has the same numbers.
+            self._attachment.log_numbers(logs)
+
+    def on_predict(self, *unused: Any, metrics: dict[str, Any], **others: Any) -> None:
+        if self._training is None:
+            self.on_log(logs=metrics)
+
+
+class _Training:
+    """One call of `train`. The Trainer counts its epochs from 0 and their batches from the first, also in a resume."""
+
+    def __init__(self, trainer: Trainer, attachment: Attachment) -> None:
+        self.best = BestWeights(trainer)
+        self._trainer = trainer
+        self._attachment = attachment
+        self._epoch: int | None = None
+        self._epoch_start: Any = Values(index=None, counters=None)
+        self._counters: tuple[Any, int] | None = None  # The true ones, while callbacks hear that an epoch begins.
+        self._batches_in_epoch = 1
+        self._batches: LoaderPass | None = None
+        self._is_update_done = False
+
+    @property
+    def driven(self) -> DrivenLoop:
+        assert self._attachment.driven is not None
+        return self._attachment.driven
+
+    def begin_epoch(self) -> None:
+        if self._epoch is None:
+            self._begin_run()
+            self._epoch = self.driven.first_epoch
+        else:
+            self._epoch += 1
+        if not self._has_steps_left():
+            return
+        self.driven.begin_epoch(self._epoch)
+        state = self._trainer.state
+        if self._epoch_start.index != self._epoch:
+            self._epoch_start.index = self._epoch
+            self._epoch_start.counters = state.epoch, state.global_step
+        # The other callbacks hear of a resumed epoch again, and must do what they did then, to the data for one.
+        self._counters = state.epoch, state.global_step
+        state.epoch, state.global_step = self._epoch_start.counters
+
+    def run_epoch(self, plain_run_epoch: Callable[..., None], **arguments: Any) -> None:
+        trainer = self._trainer
+        assert self._epoch is not None
+        loader = arguments["train_dataloader"]
+        self._batches = None
+        if self._counters is not None:
+            trainer.state.epoch, trainer.state.global_step = self._counters
+            self._counters = None
+            self._batches_in_epoch = arguments["steps_in_epoch"]
+            arguments |= {"epoch": self._epoch, "train_dataloader": FedLoader(loader, self._read)}
+            done = self.driven.batches_done(loader)
+            if done and length_of(loader) is not None:  # To the Trainer, this epoch is as short as what is left of it.
+                left = self._batches_in_epoch - done
+                updates = -(-left // trainer.args.gradient_accumulation_steps)
+                arguments |= {"steps_in_epoch": left, "num_update_steps_per_epoch": updates}
+            plain_run_epoch(**arguments)
+        if trainer.control.should_training_stop or not self._has_steps_left(after=1):
+            self.driven.finish(is_epoch_over=self._batches is not None and self._batches.count == length_of(loader))
+            trainer.control.should_training_stop = True
+            self.best.before_loading()
+
+    def note_update(self) -> None:
+        assert self._epoch is not None and self._batches is not None
+        self._is_update_done = True
+        self._trainer.state.epoch = self._epoch + self._batches.count / self._batches_in_epoch
+
+    def _begin_run(self) -> None:
+        """Only now, so that what callbacks do as training begins, they do to the same state in every launch."""
+        trainer = self._trainer
+        make_eval_loaders(trainer)
+        saved = {"model": trainer.model, "optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler}
+        elsewhere = [*saved.values(), *self._attachment.state.values(), trainer.model_wrapped]
+        state = {
+            **saved,
+            "trainer": Progress(trainer, elsewhere, self._attachment.options.volatile),
+            "callbacks": Callbacks(trainer.callback_handler.callbacks[1:], elsewhere),
+            "best": self.best,
+            "epoch": self._epoch_start,
+        }
+        last = trainer.state.max_steps
+        # The running sums depend on how often they are logged, which may change.
+        self._attachment.begin(state, last, last, unchecked=("trainer", "best"))
+        attempt = self._attachment.attempt
+        assert attempt is not None
+        if attempt.loop.step == 0 and attempt.ranks.first:
+            store_processor(attempt.add_artifact, trainer.processing_class)
+
+    def _has_steps_left(self, after: int = 0) -> bool:
+        state = self._trainer.state
+        assert self._epoch is not None
+        is_within = state.global_step < state.max_steps and self._epoch + after < state.num_train_epochs
+        return is_within and not self.driven.is_over
+
+    def _read(self, loader: Any) -> Iterator[Any]:
+        make_late_generators(loader)
+        batches = self._batches = self.driven.open_batches(loader)
+        while True:
+            if self._is_update_done:  # It has also been logged, evaluated and saved by now.
+                self._is_update_done = False
+                self.driven.end_step()
+            try:
+                batch = next(batches)
+            except StopIteration:
+                return
+            self.driven.begin_step()
+            yield batch
+
+
+def _set_aside(checkpoint: Any, trainer: Trainer, *, has_history: bool) -> None:
+    """`resume_from_checkpoint` never takes effect."""
+    if checkpoint is True:
+        folder = trainer.args.output_dir
+        checkpoint = get_last_checkpoint(folder) if folder and os.path.isdir(folder) else None
+    if not checkpoint:
+        return
+    if has_history or current_trial() is not None:
+        logger.info(f"resume_from_checkpoint is set aside: the run goes on from its own state, not from {checkpoint}")
+        return
+    raise UsageError(
+        f"a new run starts at step 0, and cannot go on from the Trainer's checkpoint {checkpoint}. "
+        "To start from its weights, load them with from_pretrained, and leave out resume_from_checkpoint"
+    )
