@@ -31,7 +31,7 @@ def export_checkpoint(src: StrPath, out: StrPath, module: str | None = None) -> 
     out = Path(out)
     suffix = out.suffix.lower()
     if suffix not in (*TORCH_SUFFIXES, ".safetensors", ".h5"):
-        raise UsageError(f"cannot export to {out}: the name must end in .pth, .safetensors or .h5")
+        raise UsageError(f"cannot export to {out}: the name must end in .pth, .safetensors or .h5. A folder needs --as")
     if suffix == ".h5" and module is not None:
         raise UsageError("an .h5 export holds the whole state; export one module to .safetensors or .pth")
     if suffix == ".safetensors":

@@ -69,6 +69,31 @@ def replacing(path: StrPath) -> Iterator[Path]:
             temporary.unlink()
 
 
+@contextmanager
+def filling_folder(folder: Path) -> Iterator[Path]:
+    """Yield a temporary folder to fill. If the block succeeds, `folder`, which is new or empty, gets its content."""
+    temporary = _temporary(next(one for one in (folder, *folder.parents) if one.exists()) / folder.name)
+    try:
+        with writing(folder):
+            temporary.mkdir()
+            yield temporary
+            for path in (*temporary.rglob("*"), temporary):
+                if path.is_dir():
+                    sync_folder(path)
+                else:
+                    with open(path, "rb+") as file:
+                        os.fsync(file.fileno())
+            if temporary.parent == folder:  # It must stay: it may be a mount point, or where a shell is.
+                for path in list(temporary.iterdir()):
+                    os.rename(path, folder / path.name)
+            else:
+                folder.parent.mkdir(parents=True, exist_ok=True)
+                os.rename(temporary, folder)
+            sync_folder(temporary.parent)
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+
+
 def write_file(path: Path, data: bytes) -> None:
     with replacing(path) as temporary:
         temporary.write_bytes(data)

@@ -9,6 +9,7 @@ from milepost.core.checkpoint.digest import state_digest
 from milepost.core.checkpoint.encode import KeyPath, check_storable, describe
 from milepost.core.checkpoint.extras import Extras
 from milepost.core.checkpoint.placement import Placement
+from milepost.core.checkpoint.pretrained.description import ENTRY, describe_models
 from milepost.core.checkpoint.state import RESERVED, capture, capture_object, objects_in, restore
 from milepost.core.errors import UsageError
 from milepost.core.notices import logger
@@ -72,6 +73,9 @@ class RunState:
             if found:
                 extras[describe(path)] = found
         own = {**of_loop, "extras": extras, "constructed": self._constructed, "devices": self.placement.to_store()}
+        models = describe_models(self.objects)
+        if models:
+            own[ENTRY] = models
         return {**capture(self.objects), RESERVED: own}
 
     def restore(self, run: str, start: Start, ranks: Ranks, adapt: Adapter | None) -> Restored:

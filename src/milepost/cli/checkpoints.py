@@ -1,16 +1,24 @@
 """The commands that use a checkpoint: `sample` and `export`. They find it before torch is imported, which is slow."""
 
+from enum import StrEnum
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from milepost.cli.destination import destination
+from milepost.cli.destination import destination, destination_folder
 from milepost.cli.options import Reference, Root, root_of
 from milepost.cli.output import say, warn
 from milepost.core.errors import UsageError
 from milepost.core.store.checkpoints.holding import holding
+
+
+class Library(StrEnum):
+    """Each has a writer in core/checkpoint/pretrained/folders.py."""
+
+    TRANSFORMERS = "transformers"
+    PEFT = "peft"
 
 
 def sample(
@@ -46,10 +54,16 @@ def sample(
 def export(
     context: typer.Context,
     reference: Reference,
-    out: Annotated[Path, typer.Argument(metavar="OUT", help="A .pth, .safetensors or .h5 file.")],
+    out: Annotated[
+        Path, typer.Argument(metavar="OUT", help="A .pth, .safetensors or .h5 file; with --as, a new folder.")
+    ],
     module: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="Only this module. A .safetensors always holds one: by default the EMA."),
+    ] = None,
+    library: Annotated[
+        Library | None,
+        typer.Option("--as", case_sensitive=False, help="Write a folder that this library's from_pretrained loads."),
     ] = None,
     root: Root = None,
 ) -> None:
@@ -57,9 +71,16 @@ def export(
     from milepost.analysis.reading.lookup import checkpoint_named
 
     with holding(partial(checkpoint_named, root_of(context, root), reference)) as path:
-        target = destination(out, is_export=True)
+        if library is None:
+            target = destination(out, is_export=True)
 
-        from milepost.core.checkpoint.export import export_checkpoint
+            from milepost.core.checkpoint.export import export_checkpoint
 
-        export_checkpoint(path, target, module)
+            export_checkpoint(path, target, module)
+        else:
+            target = destination_folder(out)
+
+            from milepost.core.checkpoint.pretrained.folders import export_folder
+
+            export_folder(path, target, library.value, module)
     say(f"Wrote {out} from {path}")

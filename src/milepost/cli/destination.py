@@ -22,3 +22,11 @@ def destination(out: Path, *, is_export: bool = False) -> Path:
         if not is_export and is_packed(path):
             raise UsageError(f"{out} is an exported run, which would be lost. Choose another name, or remove it first")
     return path
+
+
+def destination_folder(out: Path) -> Path:
+    """`out`, if it is new or empty. Files that were there would be lost, or be loaded along with the new ones."""
+    folder = destination(local_path(out, "the output").resolve(), is_export=True)
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UsageError(f"{out} is there already, and is no empty folder. Choose another name, or remove it first")
+    return folder
