@@ -137,6 +137,7 @@ def without_wrapper(base):
     return base
 
 
+ON_VALUES = {"target_modules": ["value"]}
 ADAPTED = {
     "lora": (gpt, lambda base: lora(base, task_type="CAUSAL_LM", bias="all")),
     "head": (classifier, lambda base: lora(base, task_type="SEQ_CLS", target_modules=["key", "value"], use_dora=True)),
@@ -144,6 +145,8 @@ ADAPTED = {
     "copy of a tied weight": (t5, lambda base: lora(base, task_type="SEQ_2_SEQ_LM", modules_to_save=["lm_head"])),
     "resized": (gpt, lambda base: lora(resized(base))),
     "pissa": (gpt, lambda base: lora(base, init_lora_weights="pissa")),
+    "oft": (classifier, lambda base: peft.get_peft_model(base, peft.OFTConfig(oft_block_size=4, **ON_VALUES))),
+    "shira": (classifier, lambda base: peft.get_peft_model(base, peft.ShiraConfig(r=1, random_seed=1, **ON_VALUES))),
     "trained norm": (gpt, with_trained_norm),
     "second adapter": (gpt, with_second_adapter),
     "no wrapper": (gpt, without_wrapper),
@@ -181,11 +184,13 @@ def test_an_adapter_that_was_saved_merged_is_not_merged_twice(export):
     assert torch.equal(outputs(load(transformers.AutoModelForCausalLM)), outputs(model))
 
 
-@pytest.mark.parametrize("config", ["PromptTuningConfig", "PromptEncoderConfig"])
-def test_a_learned_prompt_is_an_adapter_that_cannot_be_merged(export, cli, config):
-    base = gpt()
-    settings = getattr(peft, config)(task_type="CAUSAL_LM", num_virtual_tokens=3)
-    model = train(peft.get_peft_model(resized(copy.deepcopy(base)), settings))
+@pytest.mark.parametrize(
+    ("build", "kind", "task"),
+    [(gpt, peft.PromptEncoderConfig, "CAUSAL_LM"), (classifier, peft.PromptTuningConfig, "SEQ_CLS")],
+)
+def test_a_learned_prompt_is_an_adapter_that_cannot_be_merged(export, cli, build, kind, task):
+    base = build()
+    model = train(peft.get_peft_model(resized(copy.deepcopy(base)), kind(task_type=task, num_virtual_tokens=3)))
     assert "`--as peft`" in cli("export", "a", "out", "--as", "transformers").err
     export("peft")
     assert torch.equal(outputs(peft.PeftModel.from_pretrained(resized(base), "out")), outputs(model))
@@ -206,6 +211,7 @@ def test_one_of_several_models_is_chosen_wherever_it_lies(export, cli):
     student = lora(gpt())
     teacher = transformers.BertModel(transformers.BertConfig(**SIZES), add_pooling_layer=False)
     holder = nn.ModuleDict({"student": nn.DataParallel(student), "teacher": teacher, "head": nn.Linear(2, 2)})
+    holder.peft_config = student.peft_config["default"]  # As a Lightning module may keep it.
     train(holder, state={"task": nn.DataParallel(holder)})
     assert "'task.student', 'task.teacher'" in cli("export", "a", "out", "--as", "transformers").err
     assert "Did you mean 'task.teacher'" in cli("export", "a", "out", "--as", "peft", "--module", "taecher").err
@@ -228,6 +234,11 @@ def test_a_subclass_becomes_the_librarys_class_if_its_weights_fit(export, cli):
     assert sorted(os.listdir()) == ["out", "runs"]
     export("transformers", "--module", "model.transformer", reference="b", out="inner")
     assert torch.equal(outputs(load(transformers.AutoModel, "inner")), outputs(model.transformer))
+    adapted = train(lora(copy.deepcopy(model), target_modules=["c_attn", "value_head"]), "c")
+    export("peft", reference="c", out="adapter")
+    loaded = peft.PeftModel.from_pretrained(model, "adapter")
+    assert torch.equal(outputs(loaded), outputs(adapted))
+    assert torch.equal(loaded.value_head(torch.ones(8)), adapted.value_head(torch.ones(8)))
 
 
 def test_each_checkpoint_has_the_configs_of_its_step_without_secrets(export, cli):
@@ -243,7 +254,8 @@ def test_each_checkpoint_has_the_configs_of_its_step_without_secrets(export, cli
     assert (loaded.config.pad_token_id, loaded.config.middle_token) == (7, "▁<middle of it>")
     stored = b"".join(file.read_bytes() for file in Path("runs/a/checkpoints").iterdir())
     assert b"pad_token_id" in stored and SECRET.encode() not in stored and b"hunter" not in stored
-    assert "pretrained" not in cli("diff", "a@1", "a@2").out
+    compared = cli("diff", "a@1", "a@2")
+    assert compared.code == 0 and "pretrained" not in compared.out
 
 
 def test_the_tokenizer_comes_along_through_a_fork_and_an_exported_run(export, cli):
@@ -296,7 +308,7 @@ def test_a_refusal_names_its_cause_and_leaves_all_as_it_was(export, cli, root, m
         assert outcome.code == 2 and cause in outcome.err
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "peft", None)
-        assert "pip install peft" in cli("export", "a", "out", "--as", "peft").err
+        assert "`peft` extra: pip install" in cli("export", "a", "out", "--as", "peft").err
     assert sorted(os.listdir()) == ["full", "runs", "store"]
     Path("full/notes").unlink()
     export("transformers", out="full")

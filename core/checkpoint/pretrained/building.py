@@ -9,12 +9,12 @@ from torch import nn
 from milepost.core.checkpoint.pretrained.description import Configs, Description
 from milepost.core.errors import StateError
 
+IN_PEFT_MODEL = "base_model.model."
+_WRAPPED = {"base_layer", "original_module", "token_adapter"}  # Where PEFT's layers hold the ones that they replace.
+
 # With these, a config would make Transformers import, fetch or copy code.
 _ABOUT_CODE = ("auto_map", "_auto_class", "custom_pipelines", "trust_remote_code")
-_LAYERS = {
-    kind.__name__: kind
-    for kind in (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.LayerNorm, nn.MultiheadAttention)
-}
+_LAYERS = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.LayerNorm, nn.MultiheadAttention)
 
 
 def library_model(description: Description, configs: Configs, keys: Collection[str]) -> Any:
@@ -51,19 +51,37 @@ def _without_code(settings: Any) -> Any:
     }
 
 
-def stand_in(description: Description, keys: Collection[str]) -> nn.Module:
-    """For a class of the user's: only the layers that PEFT changes, under their names. `keys` are the base model's."""
-    root = nn.Module()
+def stand_in(description: Description, configs: Configs, keys: Collection[str]) -> nn.Module:
+    """As much of the base model as PEFT needs: the library's class, if any, and the user's layers that it changes."""
+    from transformers.pytorch_utils import Conv1D
+
+    kinds = {kind.__name__: kind for kind in (*_LAYERS, Conv1D)}
+    base = nn.Module() if description.library_class is None else library_model(description, configs, keys)
     with torch.device("meta"):
         for name, (kind, arguments) in description.layers.items():
-            path, _, last = name.rpartition(".")
-            if "base_layer" not in name.split("."):  # Attention's adapter makes one for its projection itself.
-                _module_at(root, path).add_module(last, _LAYERS[kind](*arguments))
-        for key in keys:
+            if _WRAPPED.isdisjoint(name.split(".")):  # PEFT makes the others itself.
+                path, _, last = name.rpartition(".")
+                parent = _module_at(base, path)
+                if last not in parent._modules:
+                    parent.add_module(last, kinds[kind](*arguments))
+        for name, key in base_keys(configs, keys).items():
             if ".original_module." in key:  # One of `modules_to_save`.
-                path, _, last = key.replace(".original_module.", ".").rpartition(".")
-                _module_at(root, path).register_buffer(last, torch.empty(0))
-    return root
+                path, _, last = name.rpartition(".")
+                parent = _module_at(base, path)
+                if not hasattr(parent, last):
+                    parent.register_buffer(last, torch.empty(0))
+    return base
+
+
+def base_keys(configs: Configs, keys: Collection[str]) -> dict[str, str]:
+    """A PeftModel's keys, by what they were called before the adapters came."""
+    is_prompt = any(_adapter_config(one).is_prompt_learning for one in configs.adapters.values())
+    prefix = "base_model." if is_prompt else IN_PEFT_MODEL
+    return {
+        ".".join(part for part in key.removeprefix(prefix).split(".") if part not in _WRAPPED): key
+        for key in keys
+        if key.startswith(prefix)
+    }
 
 
 def _module_at(module: nn.Module, path: str) -> nn.Module:

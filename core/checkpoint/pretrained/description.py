@@ -93,9 +93,8 @@ def _models_in(module: nn.Module, prefix: str, covered: set[int]) -> Iterator[tu
     if _is(module, "peft", "PeftModel"):
         yield prefix, module
         covered.add(id(_base_of(module)))
-    elif id(module) not in covered and not _is(module, "peft.tuners.tuners_utils", "BaseTuner"):
-        if _is_pretrained(module) or _adapters_of(module):
-            yield prefix, module
+    elif (_is_pretrained(module) or _adapters_of(module)) and id(module) not in covered:
+        yield prefix, module
     is_whole = id(module) in covered or _is_pretrained(module)
     for name, child in module.named_children():
         if is_whole and type(module).__module__.startswith("transformers.") and not _adapters_of(unwrap(child)):
@@ -108,7 +107,14 @@ def _base_of(model: Any) -> Any:
 
 
 def _adapters_of(model: Any) -> dict[str, Any]:
-    return model.peft_config if _is(model, "peft", "PeftModel") else vars(model).get("peft_config", {})
+    if _is(model, "peft", "PeftModel"):
+        return model.peft_config
+    if _is(model, "peft.tuners.tuners_utils", "BaseTuner"):  # The model inside it has them too.
+        return {}
+    found = vars(model).get("peft_config")  # A module of the user's may keep a single config under that name.
+    if isinstance(found, dict) and all(_is(one, "peft", "PeftConfig") for one in found.values()):
+        return found
+    return {}
 
 
 def _describe(model: Any, place: KeyPath, prefix: str) -> Description:
@@ -167,7 +173,7 @@ def _configs_text(model: nn.Module) -> str:
 
 
 def _outline(tuned: Any) -> tuple[str, list[Any]]:
-    """A class of `torch.nn` with its arguments, to which PEFT gives the same adapter as to this layer."""
+    """A layer's class and arguments, to which PEFT gives the same adapter as to this layer."""
     layer = tuned.get_base_layer()
     for kind in (nn.Conv1d, nn.Conv2d, nn.Conv3d):
         if isinstance(layer, kind):
@@ -178,6 +184,8 @@ def _outline(tuned: Any) -> tuple[str, list[Any]]:
         return "MultiheadAttention", [layer.embed_dim, layer.num_heads]
     if isinstance(layer, nn.LayerNorm):
         return "LayerNorm", [layer.normalized_shape]
+    if _is(layer, "transformers.pytorch_utils", "Conv1D"):
+        return "Conv1D", [layer.nf, layer.nx]
     return "Linear", [getattr(tuned, "in_features", None), getattr(tuned, "out_features", None)]
 
 
@@ -197,7 +205,7 @@ def _changed_keys(model: nn.Module, base: Any) -> list[str]:
 
 def _is_resized(model: Any) -> bool:
     now = getattr(model.config.get_text_config(), "vocab_size", None)
-    loaded = _vocabulary_at(type(model.config), str(model.config.name_or_path))
+    loaded = _vocabulary_at(model.config.__class__, str(model.config.name_or_path))
     if loaded is not None:
         return now != loaded
     if "vocab_size" not in vars(model):  # `resize_token_embeddings` leaves it there, but so do some constructors.

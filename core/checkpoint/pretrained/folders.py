@@ -11,7 +11,13 @@ import safetensors.torch
 import torch
 
 from milepost.core.checkpoint.decode import StoredState
-from milepost.core.checkpoint.pretrained.building import library_model, stand_in, with_adapters
+from milepost.core.checkpoint.pretrained.building import (
+    IN_PEFT_MODEL,
+    base_keys,
+    library_model,
+    stand_in,
+    with_adapters,
+)
 from milepost.core.checkpoint.pretrained.description import ENTRY, Description
 from milepost.core.checkpoint.pretrained.processor import write_processor
 from milepost.core.checkpoint.state import RESERVED
@@ -30,8 +36,6 @@ from milepost.core.notices import logger
 from milepost.core.store.files import filling_folder
 from milepost.core.store.names import artifact_file_name
 
-_IN_PEFT_MODEL = "base_model.model."
-
 
 class StoredModel:
     """A model in an open checkpoint. If it has adapters, its keys are those of a PeftModel."""
@@ -40,7 +44,7 @@ class StoredModel:
         self.description = description
         self.configs = description.read_configs()
         self._state = state
-        wrapper = _IN_PEFT_MODEL if self.configs.adapters and not description.is_peft_model else ""
+        wrapper = IN_PEFT_MODEL if self.configs.adapters and not description.is_peft_model else ""
         own = [key for key in state.keys(description.place) if key.startswith(description.prefix)]
         self.keys = {wrapper + key.removeprefix(description.prefix): key for key in own}
         self.changed = [wrapper + key for key in description.changed]
@@ -146,12 +150,13 @@ def _write_transformers(stored: StoredModel, folder: Path) -> None:
 
 def _merged(base: Any, stored: StoredModel) -> Any:
     require_extra("peft", extra="peft", purpose="merging an adapter")
+    _load_base(base, stored)
     model = with_adapters(base, stored.configs.adapters)
     if model.active_peft_config.is_prompt_learning or model.active_peft_config.is_adaption_prompt:
         raise StateError("a learned prompt cannot be merged into the weights. Export it with `--as peft`")
     model.base_model.set_adapter(stored.description.active)
     _load_whole(model, stored)
-    # PEFT would take the weights for untied, since each has been read by itself.
+    # Each weight has been read by itself, so PEFT would warn that it unties them. The caller decides that.
     is_tied = getattr(base.config, "tie_word_embeddings", False)
     if is_tied:
         base.config.tie_word_embeddings = False
@@ -159,6 +164,14 @@ def _merged(base: Any, stored: StoredModel) -> Any:
     if is_tied:
         merged.config.tie_word_embeddings = True
     return merged
+
+
+def _load_base(base: torch.nn.Module, stored: StoredModel) -> None:
+    """Some adapters make tensors that no state dict holds: on the device of the base model's, or from their values."""
+    wanted = base.state_dict()
+    weights = {name: stored.read(key) for name, key in base_keys(stored.configs, stored.keys).items() if name in wanted}
+    fitting = {key: tensor for key, tensor in weights.items() if tensor.shape == wanted[key].shape}
+    base.load_state_dict(fitting, assign=True, strict=False)
 
 
 def _load_whole(model: torch.nn.Module, stored: StoredModel) -> None:
@@ -184,13 +197,12 @@ def _write_peft(stored: StoredModel, folder: Path) -> None:
     """The active adapter, and if there are several, each in a folder of its own. The frozen weights are not read."""
     description = stored.description
     adapters = stored.configs.adapters
-    if description.layers:
-        base = stand_in(description, [key.removeprefix(_IN_PEFT_MODEL) for key in stored.keys])
-    else:
-        base = library_model(description, stored.configs, stored.keys)
-    frozen = {id(tensor): tensor for tensor in base.state_dict(keep_vars=True).values()}  # Held, so no id is reused.
-    model = with_adapters(base, adapters)
-    added = {key for key, tensor in model.state_dict(keep_vars=True).items() if id(tensor) not in frozen}
+    try:
+        model, added = _adapt(stand_in(description, stored.configs, stored.keys), stored)
+    except NotImplementedError:  # On the meta device. A few methods, such as SHiRA, need values to be constructed.
+        base = stand_in(description, stored.configs, stored.keys)
+        _load_base(base, stored)
+        model, added = _adapt(base, stored)
     missing = sorted(added - stored.keys.keys())
     if missing:
         raise StateError(f"the checkpoint lacks weights that the adapter's config asks for: {listed(missing, 4)}")
@@ -209,6 +221,13 @@ def _write_peft(stored: StoredModel, folder: Path) -> None:
             _write_adapter(model, name, stored, weights, beside, folder / artifact_file_name(name))
     if len(description.active) > 1:
         logger.warning(f"several adapters were active: load each of {listed(description.active)} from its subfolder")
+
+
+def _adapt(base: torch.nn.Module, stored: StoredModel) -> tuple[Any, set[str]]:
+    """The PeftModel, and the keys of the tensors that `base` did not have."""
+    frozen = {id(tensor): tensor for tensor in base.state_dict(keep_vars=True).values()}  # Held, so no id is reused.
+    model = with_adapters(base, stored.configs.adapters)
+    return model, {key for key, tensor in model.state_dict(keep_vars=True).items() if id(tensor) not in frozen}
 
 
 def _write_adapter(

@@ -1,4 +1,4 @@
-"""Keeps a tokenizer or processor with a run, for its exports. It is one artifact, so it is stored whole or not at all."""
+"""Keeps a tokenizer or processor with a run, for its exports. As one artifact, it is stored whole or not at all."""
 
 import io
 import json

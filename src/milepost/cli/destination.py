@@ -27,6 +27,7 @@ def destination(out: Path, *, is_export: bool = False) -> Path:
 def destination_folder(out: Path) -> Path:
     """`out`, if it is new or empty. Files that were there would be lost, or be loaded along with the new ones."""
     folder = destination(local_path(out, "the output").resolve(), is_export=True)
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    # A killed export leaves its hidden folder behind.
+    if folder.is_file() or any(not entry.match(".*.tmp") for entry in folder.glob("*")):
         raise UsageError(f"{out} is there already, and is no empty folder. Choose another name, or remove it first")
     return folder
