@@ -19,6 +19,7 @@ from torch import nn
 import milepost
 from milepost.core.checkpoint.pretrained import description
 from milepost.core.checkpoint.pretrained.processor import store_processor
+from tests.support.manual import blocks, commands
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's advice on these odd models.
 
@@ -174,6 +175,22 @@ def test_an_adapter_loads_onto_its_base_or_comes_merged(export, kind, tmp_path):
 
     export("transformers")
     torch.testing.assert_close(outputs(load(type(original))), outputs(model))
+
+
+def test_the_manuals_lines_export_and_load_the_best_step(cli):
+    gpt().save_pretrained("base")
+    model = lora(transformers.AutoModelForCausalLM.from_pretrained("base"), task_type="CAUSAL_LM")
+    seen = {}
+    with milepost.start("a", state={"model": model}, save_every=1, best_metric="loss", keep_best=1) as run:
+        for step in run.steps(3):
+            nn.init.normal_(model.transformer.h[0].attn.c_attn.lora_B["default"].weight)
+            seen[step] = outputs(model)
+            run.log({"loss": abs(step - 2)})
+    assert [cli(*words[1:]).code for words in commands("docs/checkpoints.md") if "--as" in words] == [0, 0]
+    [snippet] = [one for one in blocks("docs/checkpoints.md", "python") if "from_pretrained" in one]
+    names = {"transformers": transformers, "peft": peft}
+    exec(snippet, names)
+    assert torch.equal(outputs(names["model"]), seen[2])
 
 
 def test_an_adapter_that_was_saved_merged_is_not_merged_twice(export):

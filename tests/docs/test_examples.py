@@ -93,8 +93,10 @@ def test_the_analysis_page_reads_those_runs(folder):
 
 
 def test_the_checkpoints_page_exports_and_loads(folder):
-    run_commands([words for words in commands("docs/checkpoints.md") if words[1] == "export"], folder)
-    found = run_python(blocks("docs/checkpoints.md", "python"), folder)
+    # `export --as` needs another run: see tests/cli/test_export_pretrained.py.
+    exports = [words for words in commands("docs/checkpoints.md") if words[1] == "export" and "--as" not in words]
+    run_commands(exports, folder)
+    found = run_python([one for one in blocks("docs/checkpoints.md", "python") if "from_pretrained" not in one], folder)
     runs = milepost.open(folder / "runs")
     assert found["weights"].keys() == found["ema"].keys() == torch.load(folder / "net.pth")["model"]["net"].keys()
     assert found["iteration"] == 500
