@@ -18,6 +18,7 @@ FORK_ADVICE = {
     "start": r"milepost\.start\(NEW_NAME, fork='(a@\d+)'",
     "Trainer": r"milepost\.Trainer\(.*NEW_NAME.*, fork='(a@\d+)'",
     "Experiment": r"ways_in\.py with fork=(a@\d+) name=NEW_NAME seed=1",
+    "transformers": r"milepost\.attach\(trainer, NEW_NAME, fork='(a@\d+)'",
 }
 
 every_way = pytest.mark.parametrize("way", WAYS, scope="module")

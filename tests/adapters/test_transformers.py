@@ -3,11 +3,13 @@
 import json
 import re
 import shutil
+import sys
 
 import pytest
 
 import milepost
 from tests.support.compare import assert_same_run
+from tests.support.processes import PROJECT
 
 SCRIPT = "tests/support/transformers_training.py"
 BEST = "load_best_model_at_end=True save_strategy='steps' save_steps=4 save_total_limit=1"
@@ -70,3 +72,84 @@ def test_a_run_that_is_killed_in_and_between_epochs_ends_as_the_plain_script(tra
     assert_same_run(runs()["cut"], runs()["whole"])
     assert verdicts(runs()["cut"]) == ["verified"] * 4
     assert not [reason for attempt in runs()["cut"].attempts for reason in attempt.inexact]
+
+
+def test_what_the_trainer_logs_becomes_curves_and_its_arguments_the_config(train, runs, tmp_path):
+    history = summary(train("a", "lora subclass hub_token='hf_abcdefghijklmnopqrstuvwxyz'"))["history"]
+    run = runs()["a"]
+    logged = {key for entry in history for key in entry} - {"step", "text"}
+    assert {"loss", "grad_norm", "eval_loss", "first_id", "train_loss", "final_loss"} <= logged <= set(run.metrics)
+    for name in logged - {"epoch"}:
+        points = zip(run.curve(name).steps.tolist(), run.curve(name).values.tolist(), strict=True)
+        assert list(points) == [(entry["step"], entry[name]) for entry in history if name in entry]
+    assert (run.config["learning_rate"], run.config["model"]["n_embd"], run.config["peft"]["r"]) == (0.01, 8, 2)
+    assert not [path for path in (tmp_path / "runs").rglob("*") if path.is_file() and b"hf_abcdef" in path.read_bytes()]
+
+
+def test_an_early_stop_comes_at_the_same_step_and_its_best_model_needs_no_folder_of_the_trainers(train, runs, tmp_path):
+    words = f"early {BEST} greater_is_better=True num_train_epochs=9 resume_from_checkpoint=True"
+    plain = summary(train("plain", words.rpartition(" ")[0]))
+    assert plain["output"][0] == 16
+    train("a", words, "14 SIGKILL").expect(-9)
+    shutil.rmtree(tmp_path / "out-a")
+    assert summary(train("a", words)) == plain
+    again = train("a", words)
+    assert summary(again) == plain
+    assert "resume_from_checkpoint is set aside" in again.output
+    assert (len(runs()["a"].attempts), runs()["a"].step) == (2, 16)
+    assert "cannot go on from the Trainer's checkpoint" in train("b", f"{words} output_dir='out-a'").expect(1).output
+    assert "b" not in runs()
+
+
+def test_only_where_and_how_often_may_change_on_a_resume(train, runs):
+    plain = train("plain")
+    train("a", "", "10 SIGKILL").expect(-9)
+    assert "learning_rate=0.01, not 0.02" in train("a", "learning_rate=0.02").expect(1).output
+    changed = train("a", "logging_steps=1 output_dir='elsewhere' save_strategy='epoch'")
+    assert summary(changed)["weights"] == summary(plain)["weights"]
+    assert verdicts(runs()["a"]) == ["verified"]
+
+
+def test_a_fork_applies_its_rate_and_a_rewind_trains_again(train, runs):
+    whole = summary(train("a"))
+    fork = train("b", "fork='a@6' learning_rate=0.02")
+    fork.expect()
+    rates = {name: runs()[name].curve("learning_rate").values for name in "ab"}
+    assert (rates["b"] / rates["a"]).tolist() == [1, 1, 2, 2, 2]
+    assert summary(train("a", "rewind=6")) == whole
+    assert runs()["a"].attempts[-1].base.step == 6
+
+
+@pytest.mark.parametrize("words", ["", soak("stream")])
+def test_a_longer_launch_goes_on_within_the_epoch(train, runs, words):
+    words += " lr_scheduler_type='constant' may_change='max_steps' eval_steps=6"
+    plain = train("plain", f"{words} max_steps=14")
+    train("a", f"{words} max_steps=6").expect()
+    assert summary(train("a", f"{words} max_steps=14"))["weights"] == summary(plain)["weights"]
+
+
+@pytest.mark.parametrize("words", ["", soak("stream max_steps=14"), soak(f"{BEST} {WORKERS} greater_is_better=True")])
+def test_two_ranks_end_as_those_of_the_plain_script(launch_ranks, runs, monkeypatch, words):
+    def train(name, at="0"):
+        monkeypatch.setenv("AT", at)
+        return launch_ranks(2, SCRIPT, name, "per_device_train_batch_size=2", *words.split())
+
+    plain = summary(train("plain").expect().ranks[0])
+    train("a", "5 SIGTERM").expect(143)
+    train("a", "10 SIGTERM").expect(143)
+    train("a", "14 SIGUSR1").expect(138)
+    assert summary(train("a").expect().ranks[0]) == plain
+    assert verdicts(runs()["a"])[:2] == ["verified"] * 2
+    assert runs()["a"].curve("loss").values.tolist() == [one["loss"] for one in plain["history"] if "loss" in one]
+
+
+@pytest.mark.soak
+def test_check_passes_an_exact_script(launch):
+    command = ["check", "--", sys.executable, PROJECT / SCRIPT, "a"]
+    assert "exact" in launch("src/milepost/__main__.py", *command).expect().output
+
+
+def test_what_cannot_be_exact_is_refused_at_attach(train, tmp_path):
+    output = train("a", f"auto_find_batch_size=True {WORKERS} dataloader_in_order=False").expect(1).output
+    assert re.search(r"in attach_to.*uses auto_find_batch_size, .*, and dataloader_in_order=False", output, re.DOTALL)
+    assert not (tmp_path / "runs").exists()

@@ -40,10 +40,27 @@ def test_every_import_is_declared_and_extras_are_imported_only_when_used():
     base = {"milepost", *sys.stdlib_module_names, *modules_of(DECLARED["dependencies"])}
     optional = {"pynvml", *modules_of(line for lines in EXTRAS.values() for line in lines)}  # `dev` omits `gpu`.
     files = {path.resolve() for folder in (*LAYERS, "src") for path in (PROJECT / folder).rglob("*.py")}
-    trees = [ast.parse(path.read_bytes()) for path in files]
-    at_the_top = {name for tree in trees for name in imported(tree.body)}
+    trees = {path: ast.parse(path.read_bytes()) for path in files}
+    # A framework's adapter is itself imported only when it is used.
+    eager = [tree for path, tree in trees.items() if path.parents[1].name != "adapters"]
+    at_the_top = {name for tree in eager for name in imported(tree.body)}
     assert "torch" in at_the_top and at_the_top - base == set()
-    assert {name for tree in trees for name in imported(ast.walk(tree))} - base - optional == set()
+    assert {name for tree in trees.values() for name in imported(ast.walk(tree))} - base - optional == set()
+
+
+def test_no_framework_is_imported_unless_it_is_used(tmp_path, quick_interpreters):
+    script = """
+import sys, milepost
+try:
+    milepost.attach(object())
+except milepost.UsageError as error:
+    print(error)
+with milepost.start("a") as run:
+    run.log({"loss": 1})
+print(sys.modules.keys() & {"transformers", "peft", "accelerate", "lightning", "pytorch_lightning"})
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert "or a lightning.Trainer, not a object" in done.stdout and done.stdout.endswith("set()\n"), done.stderr
 
 
 @pytest.mark.parametrize(

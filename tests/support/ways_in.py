@@ -84,6 +84,31 @@ def through_experiment(**unused):
     ex.run_commandline()
 
 
+def through_transformers(name=None, seed=0, fork=None):
+    import transformers
+
+    class Toy(transformers.Trainer):
+        def compute_loss(self, model, inputs, **unused):
+            loss = torch.nn.functional.mse_loss(model(inputs["x"]), inputs["y"])
+            run.log({LOSS: loss})
+            return loss
+
+    class Meddling(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, *unused, model, **others):
+            meddle(run.step, run.wait, model)
+
+    settings = {"max_steps": STEPS, "seed": int(seed), "save_strategy": "no", "remove_unused_columns": False}
+    trainer = Toy(
+        Regression().net,
+        transformers.TrainingArguments(".", use_cpu=True, disable_tqdm=True, **settings),
+        lambda rows: dict(zip("xy", torch.utils.data.default_collate(rows), strict=True)),
+        regression_data(),
+        callbacks=[Meddling()],
+    )
+    run = milepost.attach(trainer, name, save_every=SAVE_EVERY, fork=fork)
+    trainer.train()
+
+
 def through_track(name=None, seed=0):
     if name is not None:
         os.environ["MILEPOST_RUN"] = name  # It has no argument for a name.
@@ -103,7 +128,13 @@ def report(number, frame):
     print(f"the handler finds the run {run.status} with {[one.step for one in run.checkpoints]}")
 
 
-WAYS = {"start": through_start, "Trainer": through_trainer, "Experiment": through_experiment, "track": through_track}
+WAYS = {
+    "start": through_start,
+    "Trainer": through_trainer,
+    "Experiment": through_experiment,
+    "track": through_track,
+    "transformers": through_transformers,
+}
 
 if __name__ == "__main__":
     signal.signal(signal.SIGHUP, signal.SIG_IGN if "NOHUP" in os.environ else signal.SIG_DFL)

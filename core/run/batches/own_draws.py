@@ -23,7 +23,7 @@ from milepost.core.run.batches.workers import Workers, worker_options
 
 
 class ReportingWorkers:
-    """Each worker sends its generators and its data set's counters with every batch, and a resumed one starts from that.
+    """A worker sends its generators and its data set's counters with each batch, and a resumed one starts there.
 
     Workers take turns. So a resume asks them for every batch from the epoch's first, and they load none that is done.
     A stream is read again, from the states that they had when the epoch began.
@@ -95,10 +95,11 @@ class ReportingWorkers:
 
     def _build(self) -> DataLoader[Any]:
         loader = self._loader
+        reporter = Reporter(loader.dataset, loader.collate_fn, collates=self._is_stream)
         if self._is_stream:
             inner = copy.copy(loader)
             inner._iterator = None
-            inner.collate_fn = Reporter(loader.collate_fn, loader.dataset, loader.collate_fn)
+            inner.collate_fn = reporter
         else:
             fetcher = Fetcher(loader.dataset, loader.collate_fn, is_batched=loader.batch_sampler is not None)
             inner = DataLoader(
@@ -106,12 +107,11 @@ class ReportingWorkers:
                 batch_size=None,
                 sampler=self._requests,
                 num_workers=loader.num_workers,
-                collate_fn=Reporter(None, loader.dataset, loader.collate_fn),
+                collate_fn=reporter,
                 generator=loader.generator,
                 **worker_options(loader),
             )
-        states = self.state_dict()["states"]
-        inner.worker_init_fn = partial(_resume_worker, loader.worker_init_fn, inner.collate_fn, states)
+        inner.worker_init_fn = partial(reporter.set_up, loader.worker_init_fn, self.state_dict()["states"])
         if self._is_first_pass:
             self._seed_source = (loader.generator or torch.default_generator).get_state()
         elif self._seed_source is not None:  # Persistent workers draw their seed, and ask for an order, only once.
@@ -146,17 +146,22 @@ class _Skippable(Dataset[Any]):
 class Reporter:
     """Stands in for the function that collates, which is the last to run for a batch in its worker."""
 
-    def __init__(self, collate: Callable[[Any], Any] | None, dataset: Any, collator: Any) -> None:
-        self._collate = collate
+    def __init__(self, dataset: Any, collate: Callable[[Any], Any], *, collates: bool) -> None:
         self._dataset = dataset
-        self._collator = collator
+        self._collate = collate
+        self._collates = collates  # Or the batch comes collated.
         self._generators: dict[str, Generator] = {}
         self._counters: dict[str, tuple[Any, str]] = {}
 
-    def set_up(self, generators: Mapping[str, Any], counters: Mapping[str, int]) -> None:
-        """In the worker, after the script's own set-up, which may add generators."""
-        self._generators = {**GLOBAL_GENERATORS, **generators_within((self._dataset, self._collator))}
-        self._counters = counters_of(self._dataset)
+    def set_up(self, scripts_own: Callable[[int], None] | None, states: Mapping[int, Any], worker: int) -> None:
+        object.__setattr__(get_worker_info(), "dataset", self._dataset)  # The script looks for its own. It is frozen.
+        before = {key: (place, getattr(*place)) for key, place in counters_of(self._dataset).items()}
+        if scripts_own is not None:
+            scripts_own(worker)
+        # What the script's set-up has assigned, such as a file's descriptor, belongs to this process.
+        self._counters = {key: place for key, (place, value) in before.items() if getattr(*place, None) is value}
+        self._generators = {**GLOBAL_GENERATORS, **generators_within((self._dataset, self._collate))}
+        generators, counters = states.get(worker, ({}, {}))
         for name in generators.keys() & self._generators.keys():
             set_generator_state(self._generators[name], generators[name])
         for key in counters.keys() & self._counters.keys():
@@ -165,21 +170,11 @@ class Reporter:
     def __call__(self, data: Any) -> tuple[Any, int, bytes]:
         info = get_worker_info()
         assert info is not None
-        if data is None:
+        if data is None and not self._collates:
             return None, info.id, b""
-        batch = data if self._collate is None else self._collate(data)
+        batch = self._collate(data) if self._collates else data
         generators = {name: generator_state(one) for name, one in self._generators.items()}
-        counters = {key: value for key, place in self._counters.items() if type(value := getattr(*place)) is int}
+        counters = {key: getattr(*place, None) for key, place in self._counters.items()}
+        counters = {key: value for key, value in counters.items() if type(value) is int}
         # Pickled, since each tensor would travel in shared memory of its own.
         return batch, info.id, pickle.dumps((generators, counters))
-
-
-def _resume_worker(
-    scripts_own: Callable[[int], None] | None, reporter: Reporter, states: Mapping[int, Any], worker: int
-) -> None:
-    info = get_worker_info()
-    if info is not None and isinstance(info.dataset, _Skippable):  # The script looks for its own there. It is frozen.
-        object.__setattr__(info, "dataset", info.dataset.fetcher.dataset)
-    if scripts_own is not None:
-        scripts_own(worker)
-    reporter.set_up(*states.get(worker, ({}, {})))

@@ -94,13 +94,13 @@ class Adapter(TrainerCallback):
         assert self._training is not None
         self._training.best.load()
 
-    def on_log(self, *unused: Any, logs: dict[str, Any], **others: Any) -> None:
+    def on_log(self, *unused: Any, **others: Any) -> None:
         if self._trainer.is_world_process_zero():  # Every rank has the same numbers.
-            self._attachment.log_numbers(logs)
+            self._attachment.log_numbers(others["logs"])
 
-    def on_predict(self, *unused: Any, metrics: dict[str, Any], **others: Any) -> None:
+    def on_predict(self, *unused: Any, **others: Any) -> None:
         if self._training is None:
-            self.on_log(logs=metrics)
+            self.on_log(logs=others["metrics"])
 
 
 class _Training:

@@ -29,7 +29,7 @@ class FedLoader:
 
 
 def make_eval_loaders(trainer: Trainer) -> None:
-    """One with persistent workers draws a seed only in its first pass, so a resume must be able to take it past that."""
+    """One with persistent workers draws a seed only in its first pass, so a resume must find it, to get past that."""
     data = trainer.eval_dataset
     if data is not None and trainer.args.dataloader_persistent_workers:
         for name in data if isinstance(data, dict) else [None]:
@@ -43,7 +43,7 @@ def make_late_generators(loader: Any) -> None:
         if isinstance(sampler, SeedableRandomSampler) and sampler.generator is None:
             sampler.generator = torch.Generator(torch.get_default_device())  # It is seeded for each epoch.
     collate = getattr(loader, "collate_fn", None)
-    collator = getattr(collate, "data_collator", collate)  # The Trainer wraps it to drop unused columns.
+    collator: Any = getattr(collate, "data_collator", collate)  # The Trainer wraps it to drop unused columns.
     if getattr(collator, "seed", None) is None or not hasattr(collator, "create_rng"):
         return
     if collator.seed == 0 and not hasattr(collator, "_generator_pid"):  # Older versions take 0 for no seed.

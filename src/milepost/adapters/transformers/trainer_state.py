@@ -25,7 +25,7 @@ class Progress:
 
     def __init__(self, trainer: Trainer, saved: Collection[Any], volatile: Sequence[str]) -> None:
         self._trainer = trainer
-        self._parts = {
+        self._parts: dict[str, Any] = {
             "state": Attributes(trainer.state, ignored=("log_history", "stateful_callbacks", "best_model_checkpoint")),
             "attributes": Attributes(trainer, ignored=_NO_PROGRESS, saved=saved),
             "log history": _History(trainer, volatile),
