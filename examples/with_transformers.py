@@ -16,6 +16,7 @@ LENGTH = 32
 
 set_seed(0)
 tokenizer = AutoTokenizer.from_pretrained(BASE)
+tokenizer.pad_token = tokenizer.eos_token
 lora = LoraConfig(task_type="CAUSAL_LM", r=4, lora_dropout=0.05, fan_in_fan_out=True)
 model = get_peft_model(AutoModelForCausalLM.from_pretrained(BASE), lora)
 

@@ -108,6 +108,15 @@ def test_only_where_and_how_often_may_change_on_a_resume(train, runs):
     changed = train("a", "logging_steps=1 output_dir='elsewhere' save_strategy='epoch'")
     assert summary(changed)["weights"] == summary(plain)["weights"]
     assert verdicts(runs()["a"]) == ["verified"]
+    seconds, speed = (runs()["a"].curve(f"train_{name}").values[-1] for name in ("runtime", "steps_per_second"))
+    assert seconds * speed == pytest.approx(15 - 8, rel=0.02)
+
+
+def test_training_again_after_an_interruption_resumes_within_the_process(train, runs):
+    plain = train("plain", "subclass")
+    assert summary(train("a", "subclass notebook", "8 interrupt")) == summary(plain)
+    assert summary(train("a", "subclass rewind=8")) == summary(plain)
+    assert verdicts(runs()["a"]) == ["verified"] * 2
 
 
 def test_a_fork_applies_its_rate_and_a_rewind_trains_again(train, runs):

@@ -5,6 +5,7 @@ With the name `plain` it trains without Milepost. A key is one of `TrainingArgum
 """
 
 import ast
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -55,6 +56,9 @@ class Killer(transformers.TrainerCallback):
         at, _, event = os.environ.get("AT", "0").partition(" ")
         if state.global_step == int(at):
             run.wait()
+            os.environ["AT"] = "0"
+            if event == "interrupt":
+                raise KeyboardInterrupt
             signal.raise_signal(signal.Signals[event])
 
 
@@ -171,6 +175,9 @@ run = None
 if name != "plain":
     options = {"save_every": 2} | {key: value for key, value in settings.items() if key not in fields}
     run = milepost.attach(trainer, name, **options)
+if "notebook" in features:
+    with contextlib.suppress(KeyboardInterrupt):
+        trainer.train()
 output = trainer.train(resume_from_checkpoint=arguments.get("resume_from_checkpoint"))
 scores = trainer.evaluate(metric_key_prefix="final")
 

@@ -14,7 +14,14 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from milepost.adapters.attachment import Attachment
 from milepost.adapters.transformers.loaders import FedLoader, make_eval_loaders, make_late_generators
-from milepost.adapters.transformers.settings import FREE_KEYS, best_metric, config_of, default_keys, refuse_inexact
+from milepost.adapters.transformers.settings import (
+    FREE_KEYS,
+    best_metric,
+    default_keys,
+    describe_arguments,
+    describe_model,
+    refuse_inexact,
+)
 from milepost.adapters.transformers.trainer_state import BestWeights, Callbacks, Progress
 from milepost.core.checkpoint.pretrained.processor import store_processor
 from milepost.core.checkpoint.values import Values
@@ -39,6 +46,7 @@ class Adapter(TrainerCallback):
         self.plain_train = plain_train
         self._trainer = trainer
         self._attachment = attachment
+        self._model_config = describe_model(trainer.model)  # Now, since training and saving add to it.
         self._training: _Training | None = None
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
@@ -47,9 +55,9 @@ class Adapter(TrainerCallback):
             raise UsageError("hyperparameter_search() trains many times, and attach() makes one run. Leave it out")
         refuse_inexact(trainer)
         claimed = self._attachment.claim(
-            config_of(trainer),
+            describe_arguments(trainer) | self._model_config,
             FREE_KEYS,
-            default_keys=default_keys(trainer),
+            default_keys=default_keys(trainer, self._model_config),
             best=best_metric(trainer),
             averaged_by={"loss": ("logging_strategy", "logging_steps", "logging_first_step")},
         )
@@ -95,6 +103,8 @@ class Adapter(TrainerCallback):
         self._training.best.load()
 
     def on_log(self, *unused: Any, **others: Any) -> None:
+        if self._training is not None and "train_runtime" in others["logs"]:
+            self._training.correct_speeds(others["logs"])
         if self._trainer.is_world_process_zero():  # Every rank has the same numbers.
             self._attachment.log_numbers(others["logs"])
 
@@ -164,6 +174,14 @@ class _Training:
         assert self._epoch is not None and self._batches is not None
         self._is_update_done = True
         self._trainer.state.epoch = self._epoch + self._batches.count / self._batches_in_epoch
+
+    def correct_speeds(self, summary: dict[str, Any]) -> None:
+        """The Trainer has divided the steps of all launches by the seconds of this one."""
+        assert self._attachment.attempt is not None
+        loop = self._attachment.attempt.loop
+        for name in summary.keys() & {"train_samples_per_second", "train_steps_per_second"}:
+            summary[name] = round(summary[name] * (1 - loop.first_step / max(loop.step, 1)), 3)
+            self._trainer.state.log_history[-1][name] = summary[name]
 
     def _begin_run(self) -> None:
         """Only now, so that what callbacks do as training begins, they do to the same state in every launch."""

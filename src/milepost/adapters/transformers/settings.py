@@ -29,23 +29,26 @@ _HOW_OFTEN = """
 FREE_KEYS = (*_WHERE.split(), *_HOW_OFTEN.split())
 
 
-def config_of(trainer: Trainer) -> dict[str, Any]:
-    """The arguments, with the model's config under `model`, and that of its active adapter under `peft`."""
-    config = trainer.args.to_dict()
-    model: Any = trainer.model
+def describe_model(model: Any) -> dict[str, Any]:
+    """The model's config under `model`, and that of its active adapter under `peft`."""
+    config = {}
     if isinstance(getattr(model, "config", None), transformers.PretrainedConfig):
         config["model"] = {**model.config.to_diff_dict(), "_name_or_path": model.config.name_or_path}
     adapters = getattr(model, "peft_config", None)
     if isinstance(adapters, dict) and adapters:
         config["peft"] = adapters.get(getattr(model, "active_adapter", None), next(iter(adapters.values()))).to_dict()
-    return to_plain(config, "the trainer's config")
+    return to_plain(config, "the model's config")
 
 
-def default_keys(trainer: Trainer) -> list[str]:
+def describe_arguments(trainer: Trainer) -> dict[str, Any]:
+    return to_plain(trainer.args.to_dict(), "the trainer's arguments")
+
+
+def default_keys(trainer: Trainer, model: dict[str, Any]) -> list[str]:
     """An upgrade of the libraries adds keys, which is no reason to refuse a resume."""
     args = trainer.args
     untouched = [one.name for one in dataclasses.fields(args) if getattr(args, one.name, None) == one.default]
-    return [*untouched, *(key for key in flatten(config_of(trainer)) if key.startswith(("model.", "peft.")))]
+    return [*untouched, *flatten(model)]
 
 
 def best_metric(trainer: Trainer) -> tuple[str, str] | None:

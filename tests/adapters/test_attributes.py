@@ -1,0 +1,86 @@
+"""The state of objects that export none, through real checkpoints."""
+
+import time
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+import milepost
+from milepost.adapters.attributes import MAX_ITEMS, Attributes
+
+
+class Holder:
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+
+@pytest.fixture
+def relaunch(tmp_path):
+    def launch(holder, change=lambda: None):
+        with milepost.start("a", state={"holder": Attributes(holder)}, root=tmp_path) as run:
+            for _ in run.steps(1):
+                change()
+        return milepost.load_checkpoint(milepost.open(tmp_path)["a"].checkpoints[-1].path)["holder"]
+
+    return launch
+
+
+def test_what_training_has_changed_comes_back_and_the_rest_is_the_scripts(relaunch):
+    def build(rate):
+        return Holder(rate=rate, count=0, outputs=[], teacher=nn.Linear(1, 1), average=nn.Linear(1, 1), began=None)
+
+    def change():
+        first.count = 3
+        first.outputs.append(torch.ones(2))
+        first.average.bias.data.fill_(7)
+        first.began = time.time()
+        first.late = "new"
+
+    first = build(0.1)
+    assert relaunch(first, change).keys() == {"count", "outputs", "average", "late"}
+    second = build(0.2)
+    outputs = second.outputs
+    relaunch(second)
+    assert (second.rate, second.count, second.late, second.average.bias.item()) == (0.2, 3, "new", 7)
+    assert second.outputs is outputs and outputs[0].tolist() == [1, 1]
+
+
+def test_tensors_that_are_shared_stay_shared_and_those_that_were_replaced_do_not_overwrite(relaunch):
+    def build():
+        shared = torch.zeros(2)
+        layer = nn.Linear(1, 1)
+        return Holder(views={"kept": shared[:1], "replaced": shared[1:]}, parameters=[layer.bias]), shared, layer
+
+    def change():
+        first.views["kept"] += 1
+        first.views["replaced"] = torch.full((1,), 2.0)
+        first.parameters[0].data += 1
+
+    first = build()[0]
+    relaunch(first, change)
+    second, shared, layer = build()
+    relaunch(second)
+    assert (shared.tolist(), second.views["replaced"].item()) == ([1, 0], 2)
+    assert second.parameters[0] is layer.bias
+
+
+def test_neither_data_nor_the_flags_of_something_opened_are_kept(relaunch):
+    def change():
+        holder.rows.reverse()
+        holder.writer = SimpleNamespace()
+        holder.is_open = True
+        holder.lines = 5
+
+    holder = Holder(rows=list(range(MAX_ITEMS + 1)), writer=None, is_open=False, lines=0)
+    assert relaunch(holder, change) == {"lines": 5}
+
+
+def test_a_change_that_set_up_code_makes_again_is_undone():
+    holder = Holder(is_first_batch=False)
+    attributes = Attributes(holder)
+    saved = attributes.state_dict()
+    holder.is_first_batch = True
+    attributes.load_state_dict(saved)
+    assert holder.is_first_batch is False
