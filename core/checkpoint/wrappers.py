@@ -4,9 +4,11 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from milepost.core.checkpoint.shards import spread_like
+from milepost.core.errors import StateError
 
 # Where torch.compile's wrapper and torch's activation checkpointing hold the real module.
 _WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
@@ -69,6 +71,12 @@ def load_plain_state(module: nn.Module, saved: Mapping[str, Any]) -> None:
     state: Any = OrderedDict()
     for key, old in own.items():
         value = saved[plain_key(module, key)]
+        owner, is_of_weight, _ = key.partition("weight.")
+        if is_of_weight and f"{owner}weight" in own:
+            # bitsandbytes lists the scales of a 4-bit weight under its name, and refuses to load them.
+            if not torch.equal(old, value.to(old.device)):
+                raise StateError(f"{key} differs from the checkpoint's, so this is another model or quantization")
+            continue
         state[key] = old if value is None and nn.parameter.is_lazy(old) else spread_like(old, value)
     if hasattr(saved, "_metadata"):
         names = {name: plain_key(module, name) for name, _ in module.named_modules(remove_duplicate=False)}

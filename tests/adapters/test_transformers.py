@@ -159,6 +159,6 @@ def test_check_passes_an_exact_script(launch):
 
 
 def test_what_cannot_be_exact_is_refused_at_attach(train, tmp_path):
-    output = train("a", f"auto_find_batch_size=True {WORKERS} dataloader_in_order=False").expect(1).output
-    assert re.search(r"in attach_to.*uses auto_find_batch_size, .*, and dataloader_in_order=False", output, re.DOTALL)
+    output = train("a", "auto_find_batch_size=True optim='galore_adamw_layerwise'").expect(1).output
+    assert re.search(r"in attach_to.*uses auto_find_batch_size, .*, and optim='galore", output, re.DOTALL)
     assert not (tmp_path / "runs").exists()

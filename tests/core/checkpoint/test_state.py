@@ -121,3 +121,21 @@ def test_state_moves_between_plain_compiled_and_wrapped_modules(save):
 def test_object_without_state_is_refused_by_name():
     with pytest.raises(StateError, match=r"state\['a'\]\['count'\] is a int"):
         capture({"a": {"count": 3}})
+
+
+def test_the_scales_that_a_quantized_weight_lists_and_cannot_load_must_be_the_same():
+    class Quantized(nn.Linear):
+        def __init__(self, scale):
+            super().__init__(2, 2)
+            self.scale = torch.tensor(scale)
+
+        def _save_to_state_dict(self, destination, prefix, keep_vars):
+            super()._save_to_state_dict(destination, prefix, keep_vars)
+            destination[f"{prefix}weight.absmax"] = self.scale
+
+    first, second = nn.Sequential(Quantized(1.0)), nn.Sequential(Quantized(1.0))
+    saved = capture({"model": first})
+    restore({"model": second}, saved, "the checkpoint")
+    assert torch.equal(second[0].weight, first[0].weight)
+    with pytest.raises(StateError, match=r"0\.weight\.absmax differs"):
+        restore({"model": nn.Sequential(Quantized(2.0))}, saved, "the checkpoint")
