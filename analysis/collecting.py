@@ -58,7 +58,7 @@ class Collector:
             return find_garbage(run, self._keep_last, abandoned=self._abandoned)
         check_resumable(run)  # First, since it can take minutes, in which a pin may be set.
         before = run.all_checkpoints()
-        removed = remove_garbage(find_garbage(run, self._keep_last, abandoned=self._abandoned))
+        removed = remove_garbage(run, find_garbage(run, self._keep_last, abandoned=self._abandoned))
         if self._urls_of(run):
             note_removals(run.path, [one.position for one in before if not one.path.exists()])
         return removed

@@ -1,7 +1,7 @@
 """Copying many tensors at the speed of memory."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -35,9 +35,17 @@ def copy_flat(pairs: Sequence[tuple[np.ndarray, torch.Tensor]]) -> None:
         for piece in pieces:
             ctypes.memmove(*piece)
 
-    threads = min(torch.get_num_threads(), _MAX_THREADS, sum(len(target) for target, _ in pairs) // _PIECE_BYTES)
+    on_threads(work, sum(len(target) for target, _ in pairs))
+
+
+def on_threads(work: Callable[[], None], size: int) -> None:
+    """Call `work` on as many threads as a pass over `size` bytes is worth, this one included."""
+    threads = min(torch.get_num_threads(), _MAX_THREADS, size // _PIECE_BYTES)
+    started = []
     with ThreadPoolExecutor(_MAX_THREADS, "milepost-copy") as helpers:
         with suppress(RuntimeError):  # Python starts no thread for a save from an atexit handler.
             for _ in range(threads - 1):
-                helpers.submit(work)
+                started.append(helpers.submit(work))
         work()
+    for one in started:
+        one.result()

@@ -6,6 +6,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from milepost.core.checkpoint.encode import FACTORIES, PATHS, SPARSE_PARTS, KeyP
 from milepost.core.checkpoint.shards import read_part, whole_shape
 from milepost.core.errors import NotFoundError, suggest
 from milepost.core.store.checkpoints.checkpoint_file import MAPPING_TAGS, CheckpointFile, open_until, trusting_manifest
+from milepost.core.store.checkpoints.holding import holding
 from milepost.core.store.files import StrPath, refuse_url
 
 DTYPES = {short_name(value): value for value in list(vars(torch).values()) if type(value) is torch.dtype}
@@ -70,6 +72,8 @@ class StoredState:
         self._path, first = path, open_until(closing, path)
         with trusting_manifest(path):
             self._file = first.peer(rank if rank < first.meta.get("world_size", 1) else 0)
+        if first.tensor_folder.is_dir():  # Pruning cannot take an open file away, but it can take those.
+            closing.enter_context(holding(lambda: Path(path)))
         self._children: dict[KeyPath, dict[Any, Any]] = {}
 
     def keys(self, under: Sequence[Any] = ()) -> list[Any]:

@@ -42,6 +42,7 @@ class Leaf:
     value: torch.Tensor | np.ndarray
     record: dict[str, Any]
     paths: list[KeyPath]
+    is_passing: bool = False  # Whether no later save is expected to copy it, so that no buffer should be kept.
 
 
 def describe(path: KeyPath) -> str:

@@ -36,8 +36,13 @@ def share_out(
     sizes: Sequence[int],
     digests: Callable[[list[int]], list[int]],
     ranks: Ranks,
+    *,
+    may_cut: bool,
 ) -> dict[int, Share]:
-    """Collective. By their numbers, the arrays that this rank need not store whole. `digests` takes such numbers."""
+    """Collective. By their numbers, the arrays that this rank need not store whole. `digests` takes such numbers.
+
+    Where a cut falls depends on the rest of the state and on the number of ranks, so `store_once` wants none.
+    """
     outlines = {number: _outline(record) for number, record in enumerate(records) if sizes[number]}
     # A digest reads the array, and on a GPU waits for it. What only one rank has, as under FSDP, is spared that.
     counts = Counter(chain.from_iterable(ranks.gather(list(outlines.values()))))
@@ -52,7 +57,9 @@ def share_out(
     for owners, keys in groups.items():
         keys.sort(key=numbers_by_rank[owners[0]].__getitem__)  # Each owner may have them in an order of its own.
         arrays = [(sizes[own[key]], math.prod(records[own[key]]["shape"])) for key in keys]
-        for key, pieces in zip(keys, _cut_evenly(arrays, owners), strict=True):
+        for key, (_, count), pieces in zip(keys, arrays, _cut_evenly(arrays, owners), strict=True):
+            if not may_cut:
+                pieces = {max(pieces, key=lambda rank: pieces[rank][1] - pieces[rank][0]): (0, count)}
             if list(pieces) != [ranks.rank]:
                 held_by = [(rank, numbers_by_rank[rank][key]) for rank in pieces]
                 shares[own[key]] = Share(*pieces.get(ranks.rank, (0, 0)), held_by)
@@ -88,13 +95,14 @@ def _cut_evenly(arrays: Sequence[tuple[int, int]], owners: Sequence[int]) -> Ite
         position += size
 
 
-def own_share(leaves: Sequence[Leaf], ranks: Ranks) -> list[Leaf]:
+def own_share(leaves: Sequence[Leaf], ranks: Ranks, *, may_cut: bool) -> list[Leaf]:
     """Collective. The same leaves, each cut down to what this rank has to copy."""
     shares = share_out(
         [leaf.record for leaf in leaves],
         [leaf.value.nbytes for leaf in leaves],
         lambda numbers: array_digests([leaves[number].value for number in numbers]),
         ranks,
+        may_cut=may_cut,
     )
     kept = list(leaves)
     for number, share in shares.items():

@@ -87,7 +87,7 @@ class _Array(NamedTuple):
     dtype: torch.dtype | np.dtype
     shape: tuple[int, ...]
     size: int
-    paths: tuple[KeyPath, ...]  # None of them, if other ranks' files hold all of it.
+    paths: tuple[KeyPath, ...]  # None of them, if other files hold all of it.
     in_state: bool
     name: str  # It tells apart keys that are equal, such as 1 and True.
 
@@ -96,7 +96,7 @@ class _Array(NamedTuple):
         record = copy.record
         shape = tuple(record["shape"])
         paths = tuple(copy.paths)
-        if "held_by" in record:
+        if "held_by" in record or "once" in record:
             shape = (copy.data.size // copy.dtype.itemsize,)
             paths = paths if copy.data.size else ()
         return cls(copy.dtype, shape, copy.data.size, paths, copy.in_state, record["name"])

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -31,6 +31,7 @@ class Copy(NamedTuple):
     record: dict[str, Any]
     paths: list[KeyPath]
     in_state: bool = True  # Otherwise its paths start at the file's root.
+    checksum: int | None = None  # Of `data`, if someone has computed it already.
 
 
 @dataclass
@@ -39,6 +40,7 @@ class _Bin:
 
     pinned: bool
     dtype: torch.dtype | np.dtype
+    is_passing: bool  # Its buffer goes with the snapshot.
     size: int = 0
     ranges: dict[int, tuple[int, int]] = field(default_factory=dict)
 
@@ -93,10 +95,11 @@ def _bins(leaves: Sequence[Leaf]) -> list[_Bin]:
     bins: dict[object, list[_Bin]] = defaultdict(list)
     for number, leaf in enumerate(leaves):
         value, size = leaf.value, leaf.value.nbytes
-        pinned = isinstance(value, torch.Tensor) and value.is_cuda
-        alike = bins[pinned, leaf.record["dtype"]]
+        # torch never gives pinned memory back to the system.
+        pinned = isinstance(value, torch.Tensor) and value.is_cuda and not leaf.is_passing
+        alike = bins[pinned, leaf.record["dtype"], leaf.is_passing]
         if not alike or alike[-1].size + size > _BUFFER_BYTES:
-            alike.append(_Bin(pinned, value.dtype))
+            alike.append(_Bin(pinned, value.dtype, leaf.is_passing))
         last = alike[-1]
         last.ranges[number] = last.size, last.size + size
         last.size += size
@@ -109,15 +112,24 @@ class Snapshotter:
     def __init__(self) -> None:
         self._held: list[tuple[_Bin, torch.Tensor]] = []
 
-    def take(self, state: Mapping[Any, Any], ranks: Ranks = ALONE) -> Snapshot:
-        """Copy `state`, overwriting the previous snapshot. Of what the `ranks` have alike, each copies a share."""
+    def take(
+        self, state: Mapping[Any, Any], ranks: Ranks = ALONE, sift: Callable[[list[Leaf]], list[Leaf]] | None = None
+    ) -> Snapshot:
+        """Copy `state`, overwriting the previous snapshot. Of what the `ranks` have alike, each copies a share.
+
+        `sift` is that of `StoreOnce`.
+        """
         tree, leaves = encode(state)
         if ranks.size > 1:
-            leaves = own_share(leaves, ranks)
+            leaves = own_share(leaves, ranks, may_cut=sift is None)
+        if sift is not None:
+            leaves = sift(leaves)
         copies, transfers, flat = {}, [], []
         with torch.inference_mode(False):  # Buffers made in inference mode could not be reused outside it.
-            self._hold(_bins(leaves))
-            for one, buffer in self._held:
+            bins = _bins(leaves)
+            self._hold([one for one in bins if not one.is_passing])
+            buffers = self._held + [(one, _new_buffer(one)) for one in bins if one.is_passing]
+            for one, buffer in buffers:
                 memory = buffer.numpy()
                 for number, (start, stop) in one.ranges.items():
                     leaf, data = leaves[number], memory[start:stop]
@@ -143,7 +155,7 @@ class Snapshotter:
         # even a forward pass changes state, such as a BatchNorm's.
         devices = {source.device for _, source, pinned in transfers if pinned}
         events = [after_earlier_copies(device) for device in devices]
-        return Snapshot(tree, [copies[number] for number in range(len(leaves))], events, self._held, ranks.size > 1)
+        return Snapshot(tree, [copies[number] for number in range(len(leaves))], events, buffers, ranks.size > 1)
 
     def _hold(self, bins: list[_Bin]) -> None:
         """Have a buffer for each, reusing those of the last call and dropping the rest."""

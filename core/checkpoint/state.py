@@ -94,6 +94,15 @@ def parameter_paths(objects: Mapping[Any, Any]) -> list[KeyPath]:
     return paths
 
 
+def frozen_paths(objects: Mapping[Any, Any]) -> set[KeyPath]:
+    """Where the modules' parameters that take no gradient would be in what `capture` gives."""
+    paths = set()
+    for path, target in _objects(objects, ()):
+        if isinstance(target, nn.Module):
+            paths |= {(*path, plain_key(target, key)) for key, p in target.named_parameters() if not p.requires_grad}
+    return paths
+
+
 def sharded_places(objects: Mapping[Any, Any]) -> dict[KeyPath, torch.Tensor]:
     """The DTensors in what `capture` gives, and each sharded parameter at the place of its optimizer's state."""
     places: dict[KeyPath, torch.Tensor] = {}

@@ -20,7 +20,7 @@ _MAX_WRITE = 64 << 20
 
 
 def _checksums(snapshot: Snapshot) -> list[int]:
-    return [checksum([copy.data.data]) for copy in snapshot.copies]
+    return [copy.checksum or checksum([copy.data.data]) for copy in snapshot.copies]
 
 
 def write_checkpoint(path: StrPath, snapshot: Snapshot, meta: Mapping[str, Any]) -> None:

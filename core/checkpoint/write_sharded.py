@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from milepost.core.checkpoint.once import StoreOnce
 from milepost.core.checkpoint.replicas import share_out
 from milepost.core.checkpoint.snapshot import Snapshot
 from milepost.core.checkpoint.write import write_checkpoint
@@ -15,10 +16,20 @@ from milepost.core.store.checkpoints.checkpoint_file import checksum, rank_file
 from milepost.core.store.files import replace_folder, writing
 
 
-def write_together(path: Path, snapshot: Snapshot, meta: Mapping[str, Any], ranks: Ranks) -> None:
-    """Collective. The checkpoint appears once every rank's file is durable; if one rank fails, all do."""
+def write_together(
+    path: Path, snapshot: Snapshot, meta: Mapping[str, Any], ranks: Ranks, once: StoreOnce | None = None
+) -> None:
+    """Collective. The checkpoint appears once every rank's file is durable; if one rank fails, all do.
+
+    `once` is what has sifted the snapshot, if anything has.
+    """
+
+    def write_file(target: Path) -> None:
+        rest = snapshot if once is None else once.store(snapshot, is_finite=meta["finite"])
+        write_checkpoint(target, rest, meta)
+
     if ranks.size == 1:
-        return write_checkpoint(path, snapshot, meta)
+        return write_file(path)
     is_spoilt, any_share, any_whole = ranks.highest(
         not meta.get("finite", True), snapshot.is_share, not snapshot.is_share
     )
@@ -27,13 +38,13 @@ def write_together(path: Path, snapshot: Snapshot, meta: Mapping[str, Any], rank
     first_meta = ranks.once(lambda: dict(meta))
     meta = {**first_meta, "finite": not is_spoilt, "rank": ranks.rank, "world_size": ranks.size}
     if any_whole:
-        snapshot = _own_share(snapshot, ranks)
+        snapshot = _own_share(snapshot, ranks, may_cut=once is None)
     unfinished = path.with_name(f".{path.name}.tmp")
 
     def write_own() -> None:
         with writing(path):
             unfinished.mkdir(exist_ok=True)
-        write_checkpoint(rank_file(unfinished, ranks.rank), snapshot, meta)
+        write_file(rank_file(unfinished, ranks.rank))
 
     def commit() -> None:
         with writing(path):
@@ -47,7 +58,7 @@ def write_together(path: Path, snapshot: Snapshot, meta: Mapping[str, Any], rank
             shutil.rmtree(unfinished, ignore_errors=True)
 
 
-def _own_share(snapshot: Snapshot, ranks: Ranks) -> Snapshot:
+def _own_share(snapshot: Snapshot, ranks: Ranks, *, may_cut: bool) -> Snapshot:
     """Each rank took its copy alone, and so took all. They can still share the writing."""
     snapshot.wait()
     whole = snapshot.copies
@@ -56,6 +67,7 @@ def _own_share(snapshot: Snapshot, ranks: Ranks) -> Snapshot:
         [copy.data.size for copy in whole],
         lambda numbers: [checksum([whole[number].data.data]) for number in numbers],
         ranks,
+        may_cut=may_cut,
     )
     kept = list(whole)
     for number, share in shares.items():

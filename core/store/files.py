@@ -69,7 +69,7 @@ def replacing(path: StrPath) -> Iterator[Path]:
             temporary.unlink()
 
 
-def write_file(path: Path, data: bytes) -> None:
+def write_file(path: Path, data: bytes | memoryview) -> None:
     with replacing(path) as temporary:
         temporary.write_bytes(data)
 

@@ -13,6 +13,7 @@ from milepost.core.errors import DamageError, DamageWarning, NotFoundError, Usag
 from milepost.core.store import lineage
 from milepost.core.store.artifacts import INDEX_NAME, ArtifactIndex, read_artifact_index
 from milepost.core.store.checkpoints.checkpoint_file import read_meta
+from milepost.core.store.checkpoints.tensor_files import TensorFiles
 from milepost.core.store.code.code_archive import unzip_code
 from milepost.core.store.files import StrPath, is_remains, local_path, md5_of, write_file
 from milepost.core.store.journal.blocks import Block, Points
@@ -156,8 +157,16 @@ class RunFolder(RunSource):
         attempt = self.attempt_path(journal.attempt)
         return attempt / "side" / journal.side if journal.side else attempt
 
+    @property
+    def checkpoints_path(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def tensor_files(self) -> TensorFiles:
+        return TensorFiles(self.checkpoints_path)
+
     def checkpoint_path(self, position: Position) -> Path:
-        return self.path / "checkpoints" / f"step-{position.step:08d}-attempt-{position.attempt:04d}.h5"
+        return self.checkpoints_path / f"step-{position.step:08d}-attempt-{position.attempt:04d}.h5"
 
     @property
     def ema_snapshots_path(self) -> Path:
@@ -234,7 +243,7 @@ class RunFolder(RunSource):
         write_record(self.record_path(attempt.number), attempt.to_record())
 
     def all_checkpoints(self) -> list[Checkpoint]:
-        return _checkpoints_in(self.path / "checkpoints")
+        return _checkpoints_in(self.checkpoints_path)
 
     def all_ema_snapshots(self) -> list[Checkpoint]:
         return _checkpoints_in(self.ema_snapshots_path)

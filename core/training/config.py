@@ -119,6 +119,7 @@ class TrainerConfig(Section):
     keep_first: bool = True
     best_metric: str | None = None
     best_mode: Literal["min", "max"] = "min"
+    store_once: bool = False  # Whether checkpoints share the tensors that do not change, such as a teacher's.
     batch_size_global: PositiveInt | None = None
     grad_accum_rounds: PositiveInt = 1
     ddp: bool = False

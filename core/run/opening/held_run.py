@@ -14,6 +14,7 @@ from milepost.core.run.opening.resuming import check_resumable, is_new_rewind
 from milepost.core.run.saving.origin import Start
 from milepost.core.store.checkpoints.checkpoint_file import verify_checkpoint
 from milepost.core.store.checkpoints.holding import holding
+from milepost.core.store.checkpoints.tensor_files import TensorFiles
 from milepost.core.store.files import copy_path, remove_leftovers, remove_path, sweep, sync_folder, writing
 from milepost.core.store.folder import CREATING_NAME, MANIFEST_NAME, RunFolder
 from milepost.core.store.history.inheritance import Forkable, inherit
@@ -139,6 +140,7 @@ class HeldRun:
         (self.folder.path / CREATING_NAME).unlink(missing_ok=True)
         (self.folder.path / "checkpoints").mkdir(exist_ok=True)
         remove_leftovers(self.folder.path / "checkpoints")
+        remove_leftovers(self.folder.tensor_files.path)
         remove_leftovers(self.folder.ema_snapshots_path)
         for attempt in self.attempts:
             # In format 1 only checkpoints tell of a journal that has lost its end, and they may be pruned from now on.
@@ -190,4 +192,5 @@ class HeldRun:
 
 def _copy_verified(checkpoint: Path, target: Path) -> None:
     verify_checkpoint(checkpoint)
+    TensorFiles(target.parent).copy_for(checkpoint)
     copy_path(checkpoint, target)

@@ -29,3 +29,4 @@ class BackgroundWriter:
                 done.set_exception(error)
             else:
                 done.set_result(None)
+            del write  # It holds a copy of the state, which may be the last hold on its buffers.

@@ -55,6 +55,7 @@ class Bookkeeper:
         with writing(files.folder.path / "checkpoints"):
             files.lock.confirm()
             self._pruner.prune(files.record)
+            self._pruner.free_tensors(position)
         if not is_autosave:
             self._disk.after_save(position)
 

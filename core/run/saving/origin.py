@@ -10,7 +10,8 @@ from torch import Tensor
 
 from milepost.core.checkpoint.decode import StoredState
 from milepost.core.checkpoint.encode import KeyPath
-from milepost.core.checkpoint.state import RESERVED, copied_paths, objects_in, sharded_places
+from milepost.core.checkpoint.once import mend_from
+from milepost.core.checkpoint.state import RESERVED, capture, copied_paths, objects_in, sharded_places
 from milepost.core.errors import DamageError
 from milepost.core.notices import logger
 from milepost.core.ranks.group import Ranks
@@ -46,7 +47,15 @@ def load_start(
     for checkpoint in reversed(start.checkpoints):
         try:
             if start.chosen or ranks.once(partial(read_meta, checkpoint.path)).get("finite"):
-                return ranks.each(partial(_load, checkpoint, state, places, ranks.rank, closing, only_these))
+                load = partial(_load, checkpoint, state, places, ranks.rank, closing, only_these)
+                try:
+                    return ranks.each(load)
+                except DamageError:
+                    # All checkpoints may need the one file that is lost, so passing over this one would not help.
+                    is_mended = ranks.each(partial(mend_from, capture(state), checkpoint.path))
+                    if not any(ranks.gather(is_mended)):
+                        raise
+                return ranks.each(load)
             logger.warning(f"passing over {checkpoint.path}: its parameters are not finite")
         except DamageError as error:
             if start.chosen:

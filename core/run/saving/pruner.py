@@ -33,6 +33,7 @@ class Pruner:
         self._since = 0  # The newest checkpoint's step, which may still get points.
         self._has_pruned = False
         self._has_met_damage = False
+        self._known: set[Position] = set()  # The checkpoints that there were after the last save.
 
     def prune(self, attempt: AttemptRecord) -> None:
         folder = self._folder
@@ -62,6 +63,16 @@ class Pruner:
             earlier = [one.position for one in unprotected if one.attempt < attempt.number and not one.path.exists()]
             if earlier and known_mirrors(folder.path):
                 note_removals(folder.path, earlier)
+
+    def free_tensors(self, saved: Position) -> None:
+        """Asking the checkpoints what they need takes time, so only at first, and when one is gone or replaced."""
+        files = self._folder.tensor_files
+        if not files.path.is_dir():
+            return
+        present = {checkpoint.position for checkpoint in self._folder.all_checkpoints()}
+        if not self._known or saved in self._known or not self._known <= present:
+            files.remove_unneeded()
+        self._known = present
 
     def _update_scores(self, metric: str, attempt: int, checkpoints: Sequence[Checkpoint]) -> None:
         """The whole curve is read only at first, when `eval` has attached scores, or if points choose their steps."""

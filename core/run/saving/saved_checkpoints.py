@@ -6,8 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from milepost.core.checkpoint.once import StoreOnce
 from milepost.core.checkpoint.snapshot import Snapshot, Snapshotter
-from milepost.core.checkpoint.state import parameter_paths
+from milepost.core.checkpoint.state import frozen_paths, parameter_paths
 from milepost.core.checkpoint.write_sharded import write_together
 from milepost.core.ranks.group import ALONE, Ranks
 from milepost.core.run.launch import Launch
@@ -77,6 +78,7 @@ class SavedCheckpoints:
         self._checkpoint_buffers = Snapshotter()
         self._snapshot_buffers = Snapshotter()
         self._background = background
+        self._once = StoreOnce(folder.checkpoints_path, is_new_run=base is None) if launch.store_once else None
 
     @property
     def is_holding(self) -> bool:
@@ -98,7 +100,8 @@ class SavedCheckpoints:
         copying_since = clock()
         if self._listener is not None:
             self._listener.before_copy(step)
-        snapshot = self._checkpoint_buffers.take(capture(), self._ranks if together else ALONE)
+        sift = None if self._once is None else partial(self._once.sift, frozen=frozen_paths(self.state.objects))
+        snapshot = self._checkpoint_buffers.take(capture(), self._ranks if together else ALONE, sift)
         parameters = parameter_paths(self.state.objects)
         now = clock()
         self._held = _Copy(Position(self._number, step), snapshot, parameters, now - copying_since, autosave)
@@ -178,7 +181,8 @@ class SavedCheckpoints:
 
         self._writing_ranks.each(prepare)
         started = self.policy.clock()
-        write_together(self._folder.checkpoint_path(held.position), held.snapshot, meta, self._writing_ranks)
+        path = self._folder.checkpoint_path(held.position)
+        write_together(path, held.snapshot, meta, self._writing_ranks, self._once)
         if self.policy.is_automatic:
             self.policy.note_save(started, held.seconds, self.policy.clock() - started)
         self._durable = held.position

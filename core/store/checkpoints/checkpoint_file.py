@@ -5,6 +5,7 @@ docs/formats.md describes the format.
 
 import json
 import os
+import re
 import stat
 import struct
 import threading
@@ -12,8 +13,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, NotRequired, TypedDict
+from typing import Annotated, Any, NamedTuple, NotRequired, TypedDict
 
+import msgspec
 import xxhash
 
 from milepost.core.errors import DamageError, NewerFormatError, NotFoundError, UsageError
@@ -27,6 +29,9 @@ MAX_MANIFEST_BYTES = 64 << 20
 MAX_ARRAYS = 1 << 20
 MAPPING_TAGS = ("dict", "OrderedDict", "Counter", "defaultdict")
 INDEX_ROW = struct.Struct("<QQQ")
+TENSORS = "tensors"  # The folder beside the checkpoints that has what `store_once` keeps for them all.
+TENSOR_NAME = re.compile(r"\A[0-9a-f]{32}\Z")
+TensorName = Annotated[str, msgspec.Meta(pattern=TENSOR_NAME.pattern)]  # No such name leads to another folder.
 
 _MAGIC = b"MILEPOST"
 # Magic, format, file size, manifest offset and size, index offset and rows, frame checksum. Every format keeps the
@@ -60,12 +65,13 @@ class _Shard(TypedDict):
 
 
 class _Borrowed(TypedDict):
-    """What an array's record may say about other ranks' files."""
+    """What an array's record may say about other files."""
 
     shape: list[Count]
     held_by: NotRequired[list[tuple[Count, Count]]]
     same_as: NotRequired[Count]  # Format 1's way to say that the first rank holds it all.
     shard: NotRequired[_Shard]
+    once: NotRequired[tuple[TensorName, Count]]  # The file in `TENSORS` that has its bytes, and their number.
 
 
 def checksum(pieces: Iterable[bytes | memoryview]) -> int:
@@ -74,6 +80,11 @@ def checksum(pieces: Iterable[bytes | memoryview]) -> int:
     for piece in pieces:
         hasher.update(piece)
     return hasher.intdigest()
+
+
+def checksum_in(tensor_name: str) -> int:
+    """The name is the bytes' 128-bit xxh3. Of more than 240 bytes, its lower half is the 64-bit one."""
+    return int(tensor_name[16:], 16)
 
 
 def gaps(index: Iterable[Extent], end: int) -> list[tuple[int, int]]:
@@ -88,7 +99,7 @@ def gaps(index: Iterable[Extent], end: int) -> list[tuple[int, int]]:
 
 def format_of(records: Iterable[Mapping[str, Any]]) -> int:
     """The lowest format that can describe these arrays, so that older readers refuse no more than they must."""
-    return 2 if any("held_by" in record for record in records) else 1
+    return 2 if any("held_by" in record or "once" in record for record in records) else 1
 
 
 def trailer(version: int, end: int, manifest: tuple[int, int], index: tuple[int, int], frame_checksum: int) -> bytes:
@@ -120,6 +131,12 @@ class CheckpointFile:
         if len(self.arrays) != len(self.index):
             raise self.damage("its manifest and its index list different arrays")
         self._check_manifest()
+        self.tensor_files: set[str] = set()  # The names of those that it refers to.
+        for number, record in enumerate(self.arrays):
+            if "once" in record:
+                name, size = record["once"]
+                self.index[number] = Extent(0, size, checksum_in(name))
+                self.tensor_files.add(name)
         if self._stands_alone():
             self.meta = {key: value for key, value in self.meta.items() if key not in ("rank", "world_size")}
         self._peers: dict[int, CheckpointFile] = {self.meta.get("rank", 0): self}
@@ -134,7 +151,7 @@ class CheckpointFile:
         if rank >= size:
             raise self.damage(f"it says that it is from rank {rank} of {size}")
         for record in self.arrays:
-            if "held_by" in record or "same_as" in record or "shard" in record:
+            if "held_by" in record or "same_as" in record or "shard" in record or "once" in record:
                 parse_record(record, _Borrowed, where)
                 if not _holders_fit(record, rank, size) or ("shard" in record and not _lies_within(record)):
                     raise self.damage(f"the record of {record['name']} does not fit its rank or its whole")
@@ -149,7 +166,12 @@ class CheckpointFile:
         return DamageError(f"checkpoint {self.path} is damaged: {what}")
 
     def size_of(self, number: int) -> int:
-        return sum(holder.index[its].size for holder, its in self.pieces_of(number))
+        """Callers allocate so much, so it is never more than the files have."""
+        pieces = self.pieces_of(number)
+        for holder, its in pieces:
+            if "once" in holder.arrays[its]:
+                holder._find_tensor_file(its)
+        return sum(holder.index[its].size for holder, its in pieces)
 
     def read_array(self, number: int, into: memoryview | None = None) -> None:
         """Verify an array's bytes, and leave them in `into` if that is given."""
@@ -161,8 +183,32 @@ class CheckpointFile:
     def read_piece(self, number: int, into: memoryview | None = None) -> None:
         """As `read_array`, for as much of the array as this file holds."""
         offset, size, expected = self.index[number]
-        if checksum(self._chunks(offset, offset + size, into)) != expected:
-            raise self.damage(f"the bytes of {self.arrays[number]['name']} do not match their checksum")
+        record = self.arrays[number]
+        if "once" in record:
+            path = self._find_tensor_file(number)
+            with open(path, "rb", buffering=0) as file:
+                if checksum(self._chunks(0, size, into, file.fileno())) != expected:
+                    raise self.damage(f"the bytes of {record['name']} in {path} do not match their checksum")
+        elif checksum(self._chunks(offset, offset + size, into)) != expected:
+            raise self.damage(f"the bytes of {record['name']} do not match their checksum")
+
+    def _find_tensor_file(self, number: int) -> Path:
+        record = self.arrays[number]
+        name, size = record["once"]
+        path = self.tensor_folder / name
+        if not path.is_file():
+            raise DamageError(
+                f"checkpoint {self.path} lacks {record['name']}: {path} is missing. With store_once, a checkpoint "
+                f"needs the folder {TENSORS!r} beside it. For one file that stands alone: milepost export RUN x.h5"
+            )
+        if path.stat().st_size != size:
+            raise self.damage(f"{path} has {path.stat().st_size} bytes, but {size} of {record['name']} were written")
+        return path
+
+    @cached_property
+    def tensor_folder(self) -> Path:
+        folder = Path(self.path).resolve().parent  # The checkpoint may have been reached through a link.
+        return (folder.parent if "world_size" in self.meta else folder) / TENSORS
 
     def peer(self, rank: int) -> "CheckpointFile":
         """The file that a rank wrote for the same checkpoint."""
@@ -201,8 +247,12 @@ class CheckpointFile:
             pieces.append((holder, its))
         return pieces
 
-    def _chunks(self, start: int, stop: int, into: memoryview | None = None) -> Iterator[memoryview]:
-        """Without `into`, each chunk overwrites the one before."""
+    def _chunks(
+        self, start: int, stop: int, into: memoryview | None = None, descriptor: int | None = None
+    ) -> Iterator[memoryview]:
+        """Of this file, unless another's `descriptor` is given. Without `into`, each overwrites the one before."""
+        if descriptor is None:
+            descriptor = self._descriptor
         scratch = into
         if scratch is None:
             scratch = memoryview(bytearray(min(_CHUNK, stop - start)))
@@ -210,7 +260,7 @@ class CheckpointFile:
         while position < stop:
             skip = 0 if into is None else position - start
             chunk = scratch[skip : skip + min(_CHUNK, stop - position)]
-            count = _read_at(self._descriptor, chunk, position)
+            count = _read_at(descriptor, chunk, position)
             if not count:
                 raise self.damage("it was cut short")
             position += count
@@ -332,10 +382,19 @@ def read_meta(path: StrPath) -> dict[str, Any]:
         return file.meta
 
 
-def verify_checkpoint(path: StrPath) -> None:
-    """Check every byte, in constant memory. Raises DamageError, which names the file and the array."""
+def verify_checkpoint(path: StrPath, intact: set[str] | None = None) -> None:
+    """Check every byte, in constant memory. Raises DamageError, which names the file and the array.
+
+    The tensor files named in `intact` are not read again, and those that are read are added to it.
+    """
+    if intact is None:
+        intact = set()
     with open_checkpoint(path) as file:
         for one in file.all_ranks():
-            for number in range(len(one.arrays)):
+            for number, record in enumerate(one.arrays):
                 one.pieces_of(number)  # Only that they are there: each is read once, in its own file.
-                one.read_piece(number)
+                if "once" not in record:
+                    one.read_piece(number)
+                elif record["once"][0] not in intact:
+                    one.read_piece(number)
+                    intact.add(record["once"][0])

@@ -11,6 +11,8 @@ from milepost.core.store.folder import RunFolder
 from milepost.core.store.records import Retention
 from milepost.core.store.retention import expendable_in, is_finite
 
+UNNEEDED = "needed by no checkpoint"
+
 
 class Garbage(NamedTuple):
     path: Path
@@ -33,9 +35,10 @@ def find_garbage(folder: RunFolder, keep_last: int | None = None, *, abandoned: 
     if abandoned:
         kept = {checkpoint.position for checkpoint in folder.checkpoints()} | folder.pinned()
         found += [(one.path, "abandoned") for one in folder.all_checkpoints() if one.position not in kept]
-    for place in (folder.path / "checkpoints", folder.ema_snapshots_path):
+    for place in (folder.checkpoints_path, folder.tensor_files.path, folder.ema_snapshots_path):
         found += [(path, "unfinished") for path in sorted(place.glob(".*.tmp"))]
         found += [(path, "half removed") for path in remains_in(place)]
+    found += [(path, UNNEEDED) for path in folder.tensor_files.unneeded([path for path, _ in found])]
     return [Garbage(path, size_of(path), reason) for path, reason in found]
 
 
@@ -48,6 +51,10 @@ def check_resumable(folder: RunFolder) -> None:
             verify_checkpoint(checkpoint.path)
 
 
-def remove_garbage(garbage: list[Garbage]) -> list[Garbage]:
-    """Returns what is gone: not a checkpoint that another process is reading."""
-    return [item for item in garbage if remove_unless_held(item.path)]
+def remove_garbage(folder: RunFolder, garbage: list[Garbage]) -> list[Garbage]:
+    """Returns what is gone: not a checkpoint that another process is reading, nor the tensors that it needs."""
+    for item in garbage:
+        if item.reason != UNNEEDED:
+            remove_unless_held(item.path)
+    folder.tensor_files.remove_unneeded()
+    return [item for item in garbage if not item.path.exists()]

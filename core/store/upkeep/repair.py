@@ -64,7 +64,8 @@ def repair(path: Path, spare: Spare) -> Iterator[Path]:
                 if journal_damage(folder.reader(journal)):
                     yield from _repair_journal(folder.reader(journal), spare.blocks(journal))
     checks: list[tuple[Checkpoint, Callable[[Checkpoint], None]]]
-    checks = [(one, verify_run_checkpoint) for one in folder.all_checkpoints()]
+    verify_sharing = partial(verify_run_checkpoint, intact=set())
+    checks = [(one, verify_sharing) for one in folder.all_checkpoints()]
     checks += [(one, verify_snapshot) for one in folder.all_ema_snapshots()]
     for checkpoint, verify in checks:
         if damage_in(partial(verify, checkpoint)) and spare.fetch_checkpoint(checkpoint):

@@ -66,9 +66,10 @@ def _find_damage(folder: RunFolder) -> Iterator[str]:
             attempts.append(folder.read_attempt(number))
         except (DamageError, OSError) as error:
             yield str(error)
+    intact: set[str] = set()
     for checkpoint in folder.all_checkpoints():
         with suppress(NotFoundError):
-            damage = damage_in(partial(verify_run_checkpoint, checkpoint))
+            damage = damage_in(partial(verify_run_checkpoint, checkpoint, intact))
             if checkpoint.path.exists():  # Else it was pruned just now.
                 yield from damage
     for snapshot in folder.all_ema_snapshots():
@@ -103,9 +104,9 @@ def _holes(holes: Sequence[str]) -> list[str]:
     return [f"it lacks points that were lost before it was copied: {hole}" for hole in holes]
 
 
-def verify_run_checkpoint(checkpoint: Checkpoint) -> None:
-    """Check every byte, and that it is the checkpoint that its name says."""
-    verify_checkpoint(checkpoint.path)
+def verify_run_checkpoint(checkpoint: Checkpoint, intact: set[str] | None = None) -> None:
+    """As `verify_checkpoint`, and check that it is the checkpoint that its name says."""
+    verify_checkpoint(checkpoint.path, intact)
     meta = read_meta(checkpoint.path)
     if (meta.get("attempt"), meta.get("step")) != checkpoint.position:
         raise DamageError(

@@ -97,6 +97,7 @@ class _Fetch:
         self.count, self.files = 0, index.files()
         self._bucket, self._index, self._folder = bucket, index, folder
         self._held = ExitStack()
+        self._intact: set[str] = set()  # The tensor files that have been verified here.
         self._locked = self._new = not folder.exists()
 
     def run(self, selector: str, snapshots: bool) -> None:
@@ -207,7 +208,7 @@ class _Fetch:
         return False
 
     def _get_whole(self, checkpoint: Checkpoint) -> bool:
-        is_here = fetch_checkpoint(self._bucket, self._index, checkpoint)
+        is_here = fetch_checkpoint(self._bucket, self._index, checkpoint, self._intact)
         self.count += is_here
         return is_here
 

@@ -12,12 +12,14 @@ import msgspec
 import xxhash
 
 from milepost.core.errors import DamageError, NewerFormatError, UsageError
+from milepost.core.store.checkpoints.checkpoint_file import TENSORS, TensorName
 from milepost.core.store.folder import RunFolder, checkpoints_named
 from milepost.core.store.records import AttemptRecord, Checkpoint
 from milepost.core.store.validation import Count, Seconds, parse_record
 from milepost.observers.outlets.bucket.client import Bucket
 
-INDEX_FORMAT = 1
+INDEX_FORMAT = 2
+_TENSORS = f"checkpoints/{TENSORS}/"
 _PAGE_ENTRIES = 32
 
 
@@ -45,6 +47,7 @@ class Entry(NamedTuple):
     pieces: tuple[Piece, ...]
     progress: Count = 0  # Of two copies of a file, the one with less never replaces the other.
     finite: bool = True  # Whether a checkpoint's parameters are.
+    needs: tuple[TensorName, ...] = ()  # The tensor files that this file of a checkpoint refers to.
 
 
 Changes = dict[str, Entry | None]  # By path in the run folder. None is a removal.
@@ -98,21 +101,27 @@ class Index:
         return keys | {self.key(None, piece) for piece, _ in self.pages}
 
     def commit(self, bucket: Bucket, changes: Changes, history: dict[str, float]) -> Self:
-        """Older changes move into pages, which merge when they are of a size, so the index itself stays small."""
+        """Older changes move into pages, which merge when they are of a size, so the index itself stays small.
+
+        A tensor file leaves in the same commit as the last checkpoint that needs it.
+        """
         pages = list(self.pages)
         recent = {**self.recent, **changes}
+        recent.update(dict.fromkeys(unneeded_in(replace(self, recent=recent).files())))
         if len(recent) > _PAGE_ENTRIES:
             while pages and len(pages[-1][1]) <= len(recent):
                 recent = {**pages.pop()[1], **recent}
             page = {path: entry for path, entry in recent.items() if pages or entry is not None}
-            data = _encode(page)
+            data = _encode(_rows(page))
             piece = Piece.of(0, data)
             bucket.write_many([(self.key(None, piece), data)])
             pages.append((piece, page))
             recent = {}
-        body = {"uid": self.uid, "history": history, "pages": [piece for piece, _ in pages], "recent": recent}
+        body = {"uid": self.uid, "history": history, "pages": [piece for piece, _ in pages], "recent": _rows(recent)}
         body["token"] = secrets.token_hex(6)  # No two commits are equal, or a swap could miss one.
-        stored = _encode({"format": INDEX_FORMAT, "checksum": xxhash.xxh3_64_hexdigest(_encode(body)), **body})
+        entries = (entry for part in (recent, *(page for _, page in pages)) for entry in part.values())
+        version = 2 if any(entry and entry.needs for entry in entries) else 1  # Older readers refuse what they must.
+        stored = _encode({"format": version, "checksum": xxhash.xxh3_64_hexdigest(_encode(body)), **body})
         bucket.swap(index_key(self.name), self.stored, stored)
         return replace(self, history=history, pages=tuple(pages), recent=recent, stored=stored)
 
@@ -145,6 +154,19 @@ def parts_of(unit: str, paths: Iterable[str]) -> list[str]:
     return [path for path in paths if path == unit or path.startswith(f"{unit}/")]
 
 
+def tensor_path(name: str) -> str:
+    return _TENSORS + name
+
+
+def needed_in(files: Mapping[str, Entry], paths: Iterable[str]) -> set[str]:
+    """The paths of the tensor files that those at `paths` refer to."""
+    return set(map(tensor_path, set().union(*(files[path].needs for path in paths))))
+
+
+def unneeded_in(files: Mapping[str, Entry]) -> list[str]:
+    return sorted({path for path in files if path.startswith(_TENSORS)} - needed_in(files, files))
+
+
 def relative(folder: RunFolder, path: Path) -> str:
     return path.relative_to(folder.path).as_posix()
 
@@ -168,6 +190,11 @@ def read_index(bucket: Bucket, name: str, known: Index | None = None) -> Index |
         if bucket.read(index_key(name)) != stored:
             return read_index(bucket, name)  # A page was merged away while it was read.
         raise DamageError(f"{bucket}/{index_key(name)} is damaged: {error}") from None
+
+
+def _rows(changes: Changes) -> dict[str, Any]:
+    """Format 1 has no `needs`."""
+    return {path: entry if entry is None or entry.needs else entry[:3] for path, entry in changes.items()}
 
 
 def _encode(value: Any) -> bytes:

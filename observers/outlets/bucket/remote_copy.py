@@ -10,13 +10,14 @@ from milepost.core.errors import DamageError
 from milepost.core.notices import logger
 from milepost.core.store.artifacts import INDEX_NAME, read_artifact_index
 from milepost.core.store.checkpoints.checkpoint_file import verify_checkpoint
+from milepost.core.store.checkpoints.tensor_files import TensorFiles, needed_by
 from milepost.core.store.files import remove_path, replacing, sync_folder
 from milepost.core.store.folder import ATTEMPT_NAME, MANIFEST_NAME, RunFolder
 from milepost.core.store.journal.blocks import Block
 from milepost.core.store.journal.journal_reader import OPEN_NAME, SEALED_NAME
 from milepost.core.store.records import Artifact, AttemptRecord, Checkpoint, JournalId
 from milepost.observers.outlets.bucket.client import Bucket
-from milepost.observers.outlets.bucket.index import Index, checkpoints_in, parts_of, read_index, relative
+from milepost.observers.outlets.bucket.index import Index, checkpoints_in, parts_of, read_index, relative, tensor_path
 from milepost.observers.outlets.bucket.local_files import is_intact, journal_at, save_number
 
 
@@ -62,11 +63,14 @@ class BucketCopy(RunFolder):
         return super().blocks(journal)
 
     def fetch_checkpoint(self, checkpoint: Checkpoint) -> bool:
-        return fetch_checkpoint(self._bucket, self._index, checkpoint)
+        return fetch_checkpoint(self._bucket, self._index, checkpoint, set())
 
 
-def fetch_checkpoint(bucket: Bucket, index: Index, checkpoint: Checkpoint) -> bool:
-    """A checkpoint or a snapshot appears whole or not at all, and never replaces a later one, so it needs no lock."""
+def fetch_checkpoint(bucket: Bucket, index: Index, checkpoint: Checkpoint, intact: set[str]) -> bool:
+    """A checkpoint or a snapshot appears whole or not at all, and never replaces a later one, so it needs no lock.
+
+    `intact` is as for `verify_checkpoint`.
+    """
     unit = "/".join(checkpoint.path.parts[-2:])
     paths = parts_of(unit, index.files())
     if not paths:
@@ -76,7 +80,14 @@ def fetch_checkpoint(bucket: Bucket, index: Index, checkpoint: Checkpoint) -> bo
     try:
         for path in paths:
             _fetch_file(bucket, index, path, hidden / Path(path).relative_to(unit))
-        verify_checkpoint(hidden)  # The pieces' checksums only tell that they are what was sent.
+        tensors = TensorFiles(hidden.parent)
+        for name in needed_by(hidden) - intact:  # Only now: a live run removes those that no checkpoint needs.
+            if tensors.is_intact(name):
+                intact.add(name)
+            elif index.entry(tensor_path(name)).pieces:
+                tensors.make_folder()
+                _fetch_file(bucket, index, tensor_path(name), tensors.path / name)
+        verify_checkpoint(hidden, intact)  # The pieces' checksums only tell that they are what was sent.
         # Another launch may have fetched it meanwhile.
         if save_number(checkpoint.path) < save_number(hidden) or not is_intact(checkpoint):
             remove_path(checkpoint.path)
@@ -96,6 +107,14 @@ def fetch_artifact_list(bucket: Bucket, index: Index, path: str, attempt: Attemp
     with TemporaryDirectory() as scratch:
         _fetch_file(bucket, index, path, Path(scratch, INDEX_NAME))
         return read_artifact_index(Path(scratch, INDEX_NAME), attempt).artifacts
+
+
+def is_intact_in(bucket: Bucket, index: Index, path: str) -> bool:
+    """Whether the bucket has the file as it was sent. This downloads it."""
+    pieces = index.entry(path).pieces
+    contents = bucket.read_many([index.key(path, piece) for piece in pieces])
+    pairs = zip(pieces, contents, strict=True)
+    return bool(pieces) and all(data is not None and piece.matches(data) for piece, data in pairs)
 
 
 def _fetch_file(bucket: Bucket, index: Index, path: str, target: Path) -> None:

@@ -12,7 +12,7 @@ from milepost.core.store.folder import RunFolder, own_run_names
 from milepost.core.store.journal.journal_reader import OPEN_NAME
 from milepost.core.store.records import AttemptRecord, Checkpoint, Position, Retention
 from milepost.core.store.retention import autosaves_of, expendable, late_saves_of, scores_of, unjudged
-from milepost.core.store.upkeep.garbage import Garbage, retention_for
+from milepost.core.store.upkeep.garbage import UNNEEDED, Garbage, retention_for
 from milepost.core.store.upkeep.known_mirrors import known_mirrors, noted_removals
 from milepost.observers.outlets.bucket.client import Bucket
 from milepost.observers.outlets.bucket.index import (
@@ -22,11 +22,14 @@ from milepost.observers.outlets.bucket.index import (
     checkpoints_in,
     history_of,
     index_key,
+    needed_in,
     parts_of,
     read_index,
     relative,
+    unneeded_in,
 )
 from milepost.observers.outlets.bucket.local_files import progress_of
+from milepost.observers.outlets.bucket.remote_copy import is_intact_in
 
 
 def not_retained(
@@ -83,6 +86,9 @@ def collect(
             logger.info(f"{one.path.name} stays in {bucket}, where it is pinned")
     removable = dispensable(bucket, index, folder, unwanted, verify=apply)
     garbage = [Garbage(one.path, _size_of(relative(folder, one.path), files), reasons[one]) for one in removable]
+    gone = {part for one in removable for part in parts_of(relative(folder, one.path), files)}
+    for tensor in unneeded_in({part: entry for part, entry in files.items() if part not in gone}):
+        garbage.append(Garbage(folder.inside(tensor), _size_of(tensor, files), UNNEEDED))
     if apply:
         remove(bucket, index, folder, removable)
     return garbage
@@ -132,10 +138,10 @@ def _size_of(unit: str, files: Mapping[str, Entry]) -> int:
 
 def _is_intact(bucket: Bucket, index: Index, unit: str) -> bool:
     """A checkpoint was verified before it was sent, so its pieces' checksums are enough."""
-    for path in parts_of(unit, index.files()):
-        pieces = index.entry(path).pieces
-        contents = bucket.read_many([index.key(path, piece) for piece in pieces])
-        if not all(data is not None and piece.matches(data) for piece, data in zip(pieces, contents, strict=True)):
+    files = index.files()
+    parts = parts_of(unit, files)
+    for path in (*parts, *sorted(needed_in(files, parts))):
+        if not is_intact_in(bucket, index, path):
             logger.warning(f"{bucket}/{index.name}/{path} is damaged, so the checkpoint before it stays")
             return False
     return True

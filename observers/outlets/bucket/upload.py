@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 from milepost.core.errors import DamageError, NotFoundError
 from milepost.core.store import lineage
 from milepost.core.store.checkpoints.checkpoint_file import read_meta, verify_checkpoint
+from milepost.core.store.checkpoints.tensor_files import needed_by
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.records import AttemptRecord, Checkpoint, Retention
 from milepost.core.store.upkeep.known_mirrors import note_mirror, noted_removals
@@ -24,9 +25,10 @@ from milepost.observers.outlets.bucket.index import (
     parts_of,
     read_index,
     relative,
+    tensor_path,
 )
 from milepost.observers.outlets.bucket.local_files import SNAPSHOTS, decides_pins, save_number
-from milepost.observers.outlets.bucket.remote_copy import BucketCopy
+from milepost.observers.outlets.bucket.remote_copy import BucketCopy, is_intact_in
 from milepost.observers.outlets.bucket.removal import dispensable, not_retained, pinned_in, remove
 from milepost.observers.outlets.bucket.small_files import SmallFiles, send_pieces
 
@@ -44,6 +46,7 @@ class RunUpload:
         self._damaged: list[str] = []
         self._verified: dict[Checkpoint, bool] = {}  # Those that wait to be sent, and whether each is finite.
         self._judged: dict[Checkpoint, Entry] = {}  # What the bucket held when removals were last followed.
+        self._sound: dict[str, Entry] = {}  # By name, the tensor files that were sent from here, or read back.
         self._tidy = False  # Whether no update that was cut short can have left pieces behind.
 
     @property
@@ -104,13 +107,16 @@ class RunUpload:
     def _unsent(self, attempts: Sequence[AttemptRecord]) -> list[Checkpoint]:
         sent = checkpoints_in(self._folder, self._index.files())
         unsent = {}
+        intact = {name for name in self._sound if self._has_sound(name)}
         for checkpoint in set(self._folder.all_checkpoints()) - self._passed_over:
             if checkpoint in sent and save_number(checkpoint.path) <= sent[checkpoint].progress:
                 continue
             if checkpoint in self._verified:
                 unsent[checkpoint] = self._verified[checkpoint]
-            elif checkpoint.attempt <= attempts[-1].number and (finite := self._examine(checkpoint)) is not None:
-                unsent[checkpoint] = finite
+            elif checkpoint.attempt <= attempts[-1].number:
+                finite = self._examine(checkpoint, intact)
+                if finite is not None:
+                    unsent[checkpoint] = finite
         self._verified = unsent
         if unsent:
             self._passed_over.update(self._expendable(attempts, {**_finite(sent), **unsent}))
@@ -118,10 +124,10 @@ class RunUpload:
         wanted = unsent.keys() - self._passed_over
         return sorted(wanted, key=lambda one: (lineage.on_branch(branch, *one.position), one.step), reverse=True)
 
-    def _examine(self, checkpoint: Checkpoint) -> bool | None:
+    def _examine(self, checkpoint: Checkpoint, intact: set[str] | None = None) -> bool | None:
         """Whether it is finite. None if it is gone, or damaged: then it must not displace a good one."""
         try:
-            verify_checkpoint(checkpoint.path)
+            verify_checkpoint(checkpoint.path, intact)
             return bool(read_meta(checkpoint.path).get("finite"))
         except (DamageError, NotFoundError, OSError) as error:
             if not checkpoint.path.exists():
@@ -190,17 +196,39 @@ class RunUpload:
                 # All are opened first, since pruning cannot take open files; except on NFS, from another machine.
                 files = {relative(self._folder, one): stack.enter_context(open(one, "rb")) for one in paths}
                 finite = bool(read_meta(path).get("finite"))
+                needs = {relative(self._folder, one): tuple(sorted(needed_by(one))) for one in paths}
                 if save_number(path) != progress:
                     return {}  # The ranks' files may be of two saves.
-                entries = {}
+                entries = self._send_tensors(set().union(*needs.values()))
                 for name, file in files.items():
                     pieces = send_pieces(self._bucket, self._index, name, file, os.fstat(file.fileno()).st_size)
-                    entries[name] = Entry(pieces, progress, finite)
+                    entries[name] = Entry(pieces, progress, finite, needs[name])
                 return entries
         except (DamageError, NotFoundError, OSError):
             if path.exists():
                 raise
             return {}
+
+    def _send_tensors(self, names: set[str]) -> dict[str, Entry]:
+        """Those that the bucket lacks. What an earlier launch sent is read back once, before more is built on it."""
+        files = self._folder.tensor_files
+        entries = {}
+        for name in sorted(names):
+            path = tensor_path(name)
+            if self._has_sound(name) or is_intact_in(self._bucket, self._index, path):
+                self._sound[name] = self._index.entry(path)
+                continue
+            if not files.is_intact(name):  # It may be long since its checkpoint was examined.
+                self._verified.clear()
+                raise DamageError(f"{files.path / name} is missing or damaged")
+            with open(files.path / name, "rb") as file:
+                pieces = send_pieces(self._bucket, self._index, path, file, os.fstat(file.fileno()).st_size)
+            entries[path] = Entry(pieces)
+            self._sound[name] = entries[path]
+        return entries
+
+    def _has_sound(self, name: str) -> bool:
+        return self._sound.get(name) == self._index.entry(tensor_path(name))
 
 
 def _finite(checkpoints: Mapping[Checkpoint, Entry]) -> dict[Checkpoint, bool]:

@@ -68,7 +68,7 @@ def test_the_cadence_may_change_and_an_abandoned_tail_keeps_its_snapshots_to_its
 def test_retention_and_gc_leave_snapshots_alone_and_verify_checks_them(tmp_path):
     run = train(tmp_path, callbacks=two_emas(), save_ckpt_iter=1, ema_snapshot_iter=1, keep_last=2)
     folder = RunFolder(tmp_path / "a")
-    remove_garbage(find_garbage(folder, 1, abandoned=True))
+    remove_garbage(folder, find_garbage(folder, 1, abandoned=True))
     assert [one.step for one in run.checkpoints] == [0, 6]
     assert len(positions(folder.path)) == 6 and not list(find_damage(folder))
     first, second, third = (one.path for one in folder.ema_snapshots()[:3])

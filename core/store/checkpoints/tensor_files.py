@@ -1,0 +1,100 @@
+"""The files in which a run with `store_once` keeps tensors for all its checkpoints.
+
+A file is named by the hash of its bytes, so whoever has those bytes may write it, at any time and without a lock.
+It is durable before the first checkpoint that needs it. Nothing counts references: `unneeded` asks the checkpoints.
+"""
+
+import os
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+import xxhash
+
+from milepost.core.errors import MilepostError
+from milepost.core.store.checkpoints.checkpoint_file import TENSOR_NAME, TENSORS, open_checkpoint
+from milepost.core.store.files import copy_file, is_remains, sync_folder, write_file, writing
+
+_CHUNK = 1 << 20
+
+
+def tensor_name(data: memoryview) -> str:
+    return xxhash.xxh3_128_hexdigest(data)
+
+
+def needed_by(checkpoint: Path) -> set[str]:
+    """The names of the files that a checkpoint refers to, or one rank's file of it."""
+    with open_checkpoint(checkpoint) as first:
+        names = first.tensor_files
+    for rank in range(1, first.meta.get("world_size", 1) if checkpoint.is_dir() else 1):
+        with open_checkpoint(checkpoint) as first:  # Anew for each, since a process may open only so many files.
+            names |= first.peer(rank).tensor_files
+    return names
+
+
+class TensorFiles:
+    """Those of the checkpoints that lie in the folder `checkpoints`."""
+
+    def __init__(self, checkpoints: Path) -> None:
+        self.path = checkpoints / TENSORS
+
+    def names(self) -> set[str]:
+        try:
+            return {name for name in os.listdir(self.path) if TENSOR_NAME.fullmatch(name)}
+        except (FileNotFoundError, NotADirectoryError):
+            return set()
+
+    def is_intact(self, name: str) -> bool:
+        """This reads all of it."""
+        digest = xxhash.xxh3_128()
+        try:
+            with open(self.path / name, "rb", buffering=0) as file:
+                for chunk in iter(lambda: file.read(_CHUNK), b""):
+                    digest.update(chunk)
+        except OSError:
+            return False
+        return digest.hexdigest() == name
+
+    def write(self, name: str, data: memoryview) -> None:
+        self.make_folder()
+        write_file(self.path / name, data)
+
+    def copy_for(self, checkpoint: Path) -> None:
+        """Get all that another run's checkpoint needs, so that a copy of it can outlive that run."""
+        theirs = TensorFiles(checkpoint.resolve().parent)
+        for name in needed_by(checkpoint):
+            self.make_folder()
+            copy_file(theirs.path / name, self.path / name)
+
+    def make_folder(self) -> None:
+        if not self.path.is_dir():
+            with writing(self.path):
+                self.path.mkdir(exist_ok=True)
+                sync_folder(self.path.parent)
+
+    def unneeded(self, going: Collection[Path] = ()) -> list[Path]:
+        """The files that no checkpoint needs, apart from those `going`. None, while one cannot tell what it needs.
+
+        The caller holds the run, and no save is under way. A download may be, which brings its checkpoint first,
+        under a hidden name. So the files are listed before the checkpoints, and hidden checkpoints count.
+        """
+        spare = self.names()
+        if not spare:
+            return []
+        others = set(self.path.parent.glob("*.h5*")).difference(going)
+        checkpoints = sorted(path for path in others if not is_remains(path.name))
+        for checkpoint in checkpoints[-1:] + checkpoints[:-1]:  # The last and the first usually need them all.
+            try:
+                spare -= needed_by(checkpoint)
+            except (MilepostError, OSError):
+                # It may have been renamed just now. What is half written or a stranger's needs nothing.
+                if checkpoint.match("*step-*.h5") or checkpoint.suffix == ".old" or not checkpoint.exists():
+                    return []
+            if not spare:
+                break
+        return [self.path / name for name in sorted(spare)]
+
+    def remove_unneeded(self) -> None:
+        for path in self.unneeded():
+            with suppress(FileNotFoundError, PermissionError):  # Windows keeps a file that is open.
+                path.unlink()
