@@ -8,7 +8,8 @@ from contextlib import suppress
 import numpy as np
 import torch
 
-_PIECE_BYTES = 16 << 20
+_THREAD_BYTES = 16 << 20  # Less is not worth a thread.
+_MAX_PIECE_BYTES = 128 << 20
 _MAX_THREADS = 16
 
 
@@ -23,28 +24,33 @@ def copy_flat(pairs: Sequence[tuple[np.ndarray, torch.Tensor]]) -> None:
     Threads that each take whole pieces beat `copy_`, whose threads meet after every tensor. It goes by address,
     since `Tensor.numpy` would forbid resizing the tensor ever after.
     """
-    pieces = iter(
-        [
-            (target.ctypes.data + start, source.data_ptr() + start, min(_PIECE_BYTES, len(target) - start))
-            for target, source in pairs
-            for start in range(0, len(target), _PIECE_BYTES)
-        ]
-    )
+    size = sum(len(target) for target, _ in pairs)
+    # As long as will still keep all threads busy: `memmove` writes past the cache, and is faster, only on long ones.
+    length = min(max(size // (4 * _threads_for(size)), _THREAD_BYTES), _MAX_PIECE_BYTES)
+    pieces = [
+        (target.ctypes.data + start, source.data_ptr() + start, min(length, len(target) - start))
+        for target, source in pairs
+        for start in range(0, len(target), length)
+    ]
+    waiting = iter(sorted(pieces, key=lambda piece: -piece[2]))
 
     def work() -> None:
-        for piece in pieces:
+        for piece in waiting:
             ctypes.memmove(*piece)
 
-    on_threads(work, sum(len(target) for target, _ in pairs))
+    on_threads(work, size)
+
+
+def _threads_for(size: int) -> int:
+    return max(1, min(torch.get_num_threads(), _MAX_THREADS, size // _THREAD_BYTES))
 
 
 def on_threads(work: Callable[[], None], size: int) -> None:
     """Call `work` on as many threads as a pass over `size` bytes is worth, this one included."""
-    threads = min(torch.get_num_threads(), _MAX_THREADS, size // _PIECE_BYTES)
     started = []
     with ThreadPoolExecutor(_MAX_THREADS, "milepost-copy") as helpers:
         with suppress(RuntimeError):  # Python starts no thread for a save from an atexit handler.
-            for _ in range(threads - 1):
+            for _ in range(_threads_for(size) - 1):
                 started.append(helpers.submit(work))
         work()
     for one in started:

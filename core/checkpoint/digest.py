@@ -80,6 +80,8 @@ def host_bytes(array: torch.Tensor | np.ndarray) -> memoryview:
     if not array.numel():
         return memoryview(b"")
     tensor = as_bits(array.resolve_conj().resolve_neg()).cpu().contiguous()
+    if not tensor.data_ptr():  # Autograd's zeros have no memory.
+        tensor = torch.zeros(tensor.nbytes, dtype=torch.uint8, device="cpu")
     # Not through numpy(), which would leave the live tensor's storage unresizable for good.
     memory: Any = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
     memory.owner = tensor

@@ -16,12 +16,13 @@ import torch
 from milepost.core.checkpoint.digest import host_bytes, wide_digests
 from milepost.core.checkpoint.encode import KeyPath, Leaf, encode
 from milepost.core.checkpoint.snapshot import Copy, Snapshot
+from milepost.core.checkpoint.state import RESERVED
 from milepost.core.notices import EVERY_RANK, logger
 from milepost.core.store.checkpoints.checkpoint_file import checksum_in
 from milepost.core.store.checkpoints.tensor_files import TensorFiles, needed_by, tensor_name
 from milepost.core.store.files import sync_folder, writing
 
-MIN_BYTES = 16 << 10  # A smaller array is not worth a file.
+MIN_BYTES = 4096  # A file takes a block of the disk, however small it is.
 
 
 class _Look(NamedTuple):
@@ -43,9 +44,9 @@ class _Saved(NamedTuple):
 class StoreOnce:
     """Serves one rank of one attempt. `sift` and `store` take turns, as a save's copy and its write do."""
 
-    def __init__(self, checkpoints: Path, *, is_new_run: bool) -> None:
+    def __init__(self, checkpoints: Path, step: int | None) -> None:
         self._files = TensorFiles(checkpoints)
-        self._is_first_save = is_new_run
+        self._step = step  # That of the run's last checkpoint.
         self._looks: dict[int, _Look] = {}
         self._saved: dict[str, _Saved] = {}
         # The files that this attempt has written or read whole, each with its stamp of that time. Only those of the
@@ -58,10 +59,9 @@ class StoreOnce:
         checked: dict[int, torch.Tensor] = {}
         for number, leaf in enumerate(leaves):
             value = leaf.value
-            if value.nbytes < MIN_BYTES:
+            if value.nbytes < MIN_BYTES or leaf.paths[0][0] == RESERVED:  # Of the latter, no script has a spare.
                 continue
-            has_version = isinstance(value, torch.Tensor) and not value.is_inference()
-            look = _Look(getattr(value, "_version") if has_version else None, leaf.paths[0] in frozen)  # noqa: B009
+            look = _Look(_version_of(value), leaf.paths[0] in frozen)
             self._looks[number] = look
             if isinstance(value, torch.Tensor) and _is_worth_checking(look, self._saved.get(leaf.record["name"])):
                 checked[number] = value
@@ -71,32 +71,24 @@ class StoreOnce:
             leaf = leaves[number]
             look = self._looks[number]._replace(digest=digest)
             self._looks[number] = look
-            file = _file_of(tensor, digest, self._saved.get(leaf.record["name"]))
+            before = self._saved.get(leaf.record["name"])
+            file = _file_of(tensor, digest, before)
             if file is not None and self._is_trusted(file):
                 sifted[number] = Leaf(tensor.new_empty(0), {**leaf.record, "once": (file, tensor.nbytes)}, leaf.paths)
-            elif look.is_frozen:
+            elif before is None:  # Frozen from the start. Any other has a buffer, until its copy is skipped.
                 sifted[number] = replace(leaf, is_passing=True)
         return sifted
 
-    def store(self, snapshot: Snapshot, *, is_finite: bool) -> Snapshot:
+    def store(self, snapshot: Snapshot, step: int, *, is_finite: bool) -> Snapshot:
         """Write the files that the sifted snapshot's checkpoint is to refer to. Returns what is left for itself."""
         snapshot.wait()
         copies = list(snapshot.copies)
-        wanted = self._files.names()
-        saved: dict[str, _Saved] = {}
-        files: dict[int, str] = {}
-        for number, look in self._looks.items():
-            copy = copies[number]
-            if "held_by" in copy.record:  # Another rank has taken it over since.
-                continue
-            file = copy.record["once"][0] if "once" in copy.record else tensor_name(copy.data.data)
-            before = self._saved.get(copy.record["name"])
-            is_steady = _is_newly_frozen(look, before) or (before is not None and before.file == file)
-            # What training changes stays in the checkpoint, or each save would make a file for every tensor.
-            if is_steady or self._is_first_save or (look.is_frozen and before is not None and before.is_steady):
-                wanted.add(file)
-            saved[copy.record["name"]] = _Saved(look, file, is_steady)
-            files[number] = file
+        files = {}
+        for number in self._looks:
+            record = copies[number].record
+            if "held_by" not in record:  # Else another rank has taken it over since.
+                files[number] = record["once"][0] if "once" in record else tensor_name(copies[number].data.data)
+        wanted = self._files.names() | self._choose(copies, files, step)
 
         trusted = {}
         for number, file in files.items():
@@ -106,18 +98,35 @@ class StoreOnce:
             elif file in wanted:
                 if file not in trusted:
                     trusted[file] = self._provide(file, copy)
-                copies[number] = copy._replace(
-                    data=copy.data[:0], record={**copy.record, "once": (file, len(copy.data))}
-                )
+                record = {**copy.record, "once": (file, len(copy.data))}
+                copies[number] = copy._replace(data=copy.data[:0], record=record)
             else:
                 copies[number] = copy._replace(checksum=checksum_in(file))
         if trusted.keys() - self._trusted.keys():
             with writing(self._files.path):
                 sync_folder(self._files.path)  # A launch that was killed may have left a name that is not durable.
-        self._is_first_save = False
-        self._saved = saved
         self._trusted = trusted if is_finite else {}  # What is not copied is not searched for NaN, either.
         return replace(snapshot, copies=copies)
+
+    def _choose(self, copies: Sequence[Copy], files: Mapping[int, str], step: int) -> set[str]:
+        """The files that are worth having. What training changes is not, or each save would make one per tensor."""
+        chosen = set()
+        saved = {}
+        for number, file in files.items():
+            name = copies[number].record["name"]
+            look = self._looks[number]
+            before = self._saved.get(name)
+            was_steady = before is not None and before.is_steady
+            # Between two saves of one step, nothing has had a chance to change.
+            has_stayed = before is not None and before.file == file and (was_steady or step != self._step)
+            is_steady = has_stayed or _is_newly_frozen(look, before)
+            is_edited = was_steady and look.is_frozen  # And likely to stay as it is now.
+            if is_steady or is_edited or self._step is None:  # A run's first save cannot tell yet what is trained.
+                chosen.add(file)
+            saved[name] = _Saved(look, file, is_steady)
+        self._saved = saved
+        self._step = step
+        return chosen
 
     def _provide(self, file: str, copy: Copy) -> object:
         """See to it that the file is there and intact, which also mends the checkpoints that need it. Its stamp."""
@@ -135,6 +144,12 @@ class StoreOnce:
         except OSError:
             return None
         return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _version_of(value: object) -> int | None:
+    if isinstance(value, torch.Tensor) and not value.is_inference():
+        return value._version
+    return None
 
 
 def _is_newly_frozen(look: _Look, before: _Saved | None) -> bool:

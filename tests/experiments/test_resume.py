@@ -6,6 +6,7 @@ import safetensors.torch
 import torch
 
 import milepost
+from milepost.core.store.checkpoints.checkpoint_file import open_checkpoint
 from tests.support.compare import assert_same_run, curves, final_state, leaves
 from tests.support.meddlers import Gambler, Signal, callback
 
@@ -54,9 +55,11 @@ def test_cadences_workers_and_watchers_may_change_on_resume(launch, runs):
     launch(DMD2, "with", "tiny", "name=a", "trainer.max_iter=7", *callback("old", Gambler)).expect()
     changes = ("trainer.validation_iter=6", "trainer.save_ckpt_iter=3", "trainer.logging_iter=1", "tags=[x]")
     watchers = ("trainer.callbacks.old=None", *callback("new", Gambler, fail_at=15))
-    more = ("trainer.max_iter=20", "dataloader_train.num_workers=1")
+    more = ("trainer.max_iter=20", "dataloader_train.num_workers=1", "trainer.store_once=true")
     assert "out of luck" in launch(DMD2, "with", "resume=a", *changes, *watchers, *more).expect().output
     assert runs["a"].curve("eval/fd").steps.tolist() == [7, 12, 18, 20]
+    with open_checkpoint(runs["a"].checkpoints[-1].path) as file:
+        assert any("once" in record for record in file.arrays if "teacher" in record["name"])
     assert curves(runs["a"], but=["eval/", "val/"]) == curves(runs["dmd2"], but=["eval/", "val/"])
     assert final_state(runs["a"], "model", "optimizer") == final_state(runs["dmd2"], "model", "optimizer")
 

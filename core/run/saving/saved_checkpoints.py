@@ -78,7 +78,7 @@ class SavedCheckpoints:
         self._checkpoint_buffers = Snapshotter()
         self._snapshot_buffers = Snapshotter()
         self._background = background
-        self._once = StoreOnce(folder.checkpoints_path, is_new_run=base is None) if launch.store_once else None
+        self._once = StoreOnce(folder.checkpoints_path, self.saved_step) if launch.store_once else None
 
     @property
     def is_holding(self) -> bool:

@@ -117,7 +117,10 @@ def test_what_changes_at_every_save_is_neither_hashed_in_the_stall_nor_given_fil
         for _ in run.steps(4):
             model(torch.randn(2, WIDTH)).sum().backward()
             optimizer.step()
-    assert (hashed, len(tensor_files())) == ([0] * 5, 3)  # Those of step 0.
+            run.save()
+            run.wait()
+            run.save()
+    assert (hashed, len(tensor_files())) == ([0] * 9, 3)  # Those of step 0.
 
 
 def swap_two(weight):
