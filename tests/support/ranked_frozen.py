@@ -30,6 +30,8 @@ def new_state(kind):
     model = build()
     if kind == "fsdp":
         fully_shard(model, reshard_after_forward=True)
+    else:  # So large that an even share for each rank would cut it.
+        model.register_parameter("table", torch.nn.Parameter(torch.arange(1e5), requires_grad=False))
     return {"model": model, "optimizer": torch.optim.SGD(model[2].parameters(), lr=0.1, momentum=0.9)}
 
 

@@ -282,7 +282,8 @@ def test_kills_between_writing_and_pruning_lose_no_tensor_and_leave_none_behind(
 def test_ranks_store_replicas_and_shards_once(launch_ranks):
     launch_ranks(2, "tests/support/ranked_frozen.py").expect()
     base = build()[1].weight
-    assert [times_stored(base, "ddp"), *(times_stored(half, "fsdp") for half in base.chunk(2))] == [1, 1, 1]
+    assert [times_stored(whole, "ddp") for whole in (base, torch.arange(1e5))] == [1, 1]
+    assert [times_stored(half, "fsdp") for half in base.chunk(2)] == [1, 1]
     assert [damage(name) for name in ("ddp", "fsdp", "ddp-6", "fsdp-6")] == [[]] * 4
     for name in ("ddp", "fsdp"):
         whole = milepost.load_checkpoint(milepost.open("runs")[name].checkpoints[-1].path)
