@@ -10,20 +10,13 @@ from torch.utils._pytree import tree_map_only
 
 import milepost
 from milepost.core.checkpoint.shards import local
-from milepost.core.checkpoint.snapshot import Snapshotter
 from tests.support.compare import leaves
+from tests.support.copies import count_copied_bytes
 from tests.support.frozen_loop import LAYER_BYTES, WIDTH, build
 
 dist.init_process_group("gloo")
 rank = dist.get_rank()
-copied = []
-take = Snapshotter.take
-
-
-def counting_take(*arguments):
-    snapshot = take(*arguments)
-    copied.append(sum(buffer.nbytes for _, buffer in snapshot.buffers))
-    return snapshot
+copied = count_copied_bytes()
 
 
 def new_state(kind):
@@ -39,7 +32,6 @@ def own_part(state):
     return leaves(tree_map_only(torch.Tensor, local, dict(state["model"].state_dict())))
 
 
-Snapshotter.take = counting_take
 for kind in ("ddp", "fsdp"):
     state = new_state(kind)
     model = state["model"]

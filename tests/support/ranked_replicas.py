@@ -16,17 +16,11 @@ from milepost.core.checkpoint.write_sharded import write_together
 from milepost.core.errors import UsageError
 from milepost.core.ranks.group import current_ranks
 from tests.support.compare import leaves
+from tests.support.copies import count_copied_bytes
 
 dist.init_process_group("gloo")
 rank = dist.get_rank()
-copied = []
-take = Snapshotter.take
-
-
-def counting_take(*arguments):
-    snapshot = take(*arguments)
-    copied.append(sum(buffer.nbytes for _, buffer in snapshot.buffers))
-    return snapshot
+copied = count_copied_bytes()
 
 
 def build():
@@ -49,7 +43,6 @@ def build():
     return state
 
 
-Snapshotter.take = counting_take
 state = build()
 values = state["values"]
 model = nn.parallel.DistributedDataParallel(state["net"])

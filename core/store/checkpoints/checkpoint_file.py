@@ -10,10 +10,10 @@ import stat
 import struct
 import threading
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, NotRequired, TypedDict
+from typing import Annotated, Any, BinaryIO, NamedTuple, NotRequired, TypedDict
 
 import msgspec
 import xxhash
@@ -170,7 +170,7 @@ class CheckpointFile:
         pieces = self.pieces_of(number)
         for holder, its in pieces:
             if "once" in holder.arrays[its]:
-                holder._find_tensor_file(its)
+                holder._open_tensor_file(its).close()
         return sum(holder.index[its].size for holder, its in pieces)
 
     def read_array(self, number: int, into: memoryview | None = None) -> None:
@@ -185,25 +185,27 @@ class CheckpointFile:
         offset, size, expected = self.index[number]
         record = self.arrays[number]
         if "once" in record:
-            path = self._find_tensor_file(number)
-            with open(path, "rb", buffering=0) as file:
+            with self._open_tensor_file(number) as file:
                 if checksum(self._chunks(0, size, into, file.fileno())) != expected:
-                    raise self.damage(f"the bytes of {record['name']} in {path} do not match their checksum")
+                    raise self.damage(f"the bytes of {record['name']} in {file.name} do not match their checksum")
         elif checksum(self._chunks(offset, offset + size, into)) != expected:
             raise self.damage(f"the bytes of {record['name']} do not match their checksum")
 
-    def _find_tensor_file(self, number: int) -> Path:
+    def _open_tensor_file(self, number: int) -> BinaryIO:
         record = self.arrays[number]
         name, size = record["once"]
         path = self.tensor_folder / name
-        if not path.is_file():
-            raise DamageError(
-                f"checkpoint {self.path} lacks {record['name']}: {path} is missing. With store_once, a checkpoint "
-                f"needs the folder {TENSORS!r} beside it. For one file that stands alone: milepost export RUN x.h5"
-            )
-        if path.stat().st_size != size:
-            raise self.damage(f"{path} has {path.stat().st_size} bytes, but {size} of {record['name']} were written")
-        return path
+        with suppress(FileNotFoundError, NotADirectoryError):
+            found = path.stat().st_size
+            if found != size:
+                raise self.damage(f"{path} has {found} bytes, but {size} of {record['name']} were written")
+            return open(path, "rb", buffering=0)
+        if not os.path.exists(self.path):
+            raise NotFoundError(f"checkpoint {self.path} was removed while it was read")
+        raise DamageError(
+            f"checkpoint {self.path} lacks {record['name']}: {path} is missing. With store_once, a checkpoint "
+            f"needs the folder {TENSORS!r} beside it. For one file that stands alone: milepost export RUN x.h5"
+        )
 
     @cached_property
     def tensor_folder(self) -> Path:

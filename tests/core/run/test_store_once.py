@@ -9,6 +9,7 @@ import shutil
 import signal
 import sys
 import weakref
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -17,11 +18,12 @@ import torch
 import milepost
 from milepost.cli import main
 from milepost.core.checkpoint import once
+from milepost.core.checkpoint.decode import StoredState
 from milepost.core.checkpoint.digest import device_digests
 from milepost.core.checkpoint.snapshot import Snapshotter
-from milepost.core.errors import DamageError
+from milepost.core.errors import DamageError, NotFoundError
 from milepost.core.store.checkpoints.checkpoint_digest import checkpoint_digest
-from milepost.core.store.checkpoints.checkpoint_file import read_meta
+from milepost.core.store.checkpoints.checkpoint_file import open_until, read_meta
 from milepost.core.store.checkpoints.holding import holding
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.upkeep.verification import find_damage
@@ -194,6 +196,17 @@ def test_pruning_frees_what_no_checkpoint_needs_also_once_the_option_is_off(plai
     assert len(tensor_files()) == 2
     assert_same_run(train(store_once=False, **options), plain)
     assert tensor_files() == []
+
+
+def test_a_checkpoint_that_is_being_loaded_keeps_its_tensors_and_one_that_is_pruned_first_is_no_damage():
+    first, second, _ = (one.path for one in train(last=2, edit_at=[1], keep_first=False).checkpoints)
+    with ExitStack() as closing:
+        loading = StoredState(second, closing)
+        unheld = open_until(closing, first)
+        assert command("gc", "--keep-last", 1, "--apply") == 0
+        assert second.exists() and loading.load()
+        with pytest.raises(NotFoundError, match="removed while it was read"):
+            list(map(unheld.read_array, range(len(unheld.arrays))))
 
 
 def test_gc_frees_tensors_with_their_last_checkpoint_unless_that_is_read_or_unreadable(capsys):

@@ -314,7 +314,7 @@ def test_an_index_that_is_newer_damaged_or_leads_outside_is_refused(url, seaweed
         with pytest.raises(error, match=match):
             train(root="B", bucket=url)
 
-    expect(NewerFormatError, "Upgrade", {**index, "format": 2})
+    expect(NewerFormatError, "Upgrade", {**index, "format": 3})
     expect(DamageError, "checksum", {**index, "uid": "x"})
     for path in ("../../out", str(tmp_path / "out")):
         body = {key: index[key] for key in ("uid", "history", "pages")} | {"recent": {path: [[], 0, True]}}
