@@ -162,3 +162,34 @@ def test_what_cannot_be_exact_is_refused_at_attach(train, tmp_path):
     output = train("a", "auto_find_batch_size=True optim='galore_adamw_layerwise'").expect(1).output
     assert re.search(r"in attach_to.*uses auto_find_batch_size, .*, and optim='galore", output, re.DOTALL)
     assert not (tmp_path / "runs").exists()
+
+
+OWN_RESUMES = {  # The rows of the manual's table: the script, the step that is killed, and the one that both resume from.
+    "dropout, accumulation, warm-up": ("calm fixed", 10, 8),
+    "evaluation after each epoch": ("calm fixed eval_strategy='epoch'", 12, 10),
+    "random augmentation": ("calm", 10, 8),
+    "random augmentation in workers": (f"calm {WORKERS}", 10, 8),
+    "a masking collator with a `seed`": ("calm fixed masking", 10, 8),
+    "a shuffled stream, in its second pass": ("calm datasets max_steps=14", 8, 6),
+    "`EarlyStoppingCallback`": ("calm fixed early metric_for_best_model='loss' num_train_epochs=9", 12, 10),
+    "a callback that keeps an average": ("fixed", 10, 8),
+}
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("row", OWN_RESUMES)
+def test_the_manuals_table_is_what_each_resume_gives(train, row):
+    words, killed, saved = OWN_RESUMES[row]
+
+    def outcome(resumed):
+        losses = [[entry["loss"] for entry in one["history"] if "loss" in entry] for one in (resumed, unbroken)]
+        same = (resumed["weights"] == unbroken["weights"], losses[0] == losses[1])
+        return {(True, True): "same", (True, False): "another loss"}.get(same, "other weights")
+
+    unbroken = summary(train("plain", words))
+    own = f"{words} output_dir='own' save_strategy='steps' save_steps={saved}"
+    train("plain", own, f"{killed} SIGKILL").expect(-9)
+    theirs = outcome(summary(train("plain", f"{own} resume_from_checkpoint=True")))
+    train("a", f"{words} save_every={saved}", f"{killed} SIGKILL").expect(-9)
+    ours = outcome(summary(train("a", words)))
+    assert f"| {row} | {theirs} | {ours} |" in (PROJECT / "docs/transformers.md").read_text().splitlines()

@@ -278,8 +278,11 @@ def test_each_checkpoint_has_the_configs_of_its_step_without_secrets(export, cli
 def test_the_tokenizer_comes_along_through_a_fork_and_an_exported_run(export, cli):
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<unk>": 0, "end": 1, "password": 2}, "<unk>"))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end", api_key=SECRET)
-    train(lora(gpt()), processor=tokenizer)
-    train(lora(gpt(resid_pdrop=0.3)), "b", fork="a@1")
+    train(lora(gpt()), "same words", processor=tokenizer)
+    export("peft", reference="same words")
+    assert sorted(os.listdir("out")) == ["adapter_config.json", "adapter_model.safetensors"]
+    train(lora(resized(gpt())), processor=tokenizer)
+    train(lora(resized(gpt(resid_pdrop=0.3))), "b", fork="a@1")
     assert cli("export", "b", "b.h5").code == 0
     for library, reference in (("peft", "b"), ("transformers", "b.h5")):
         export(library, reference=reference, out=library)

@@ -18,16 +18,16 @@ from tests.support.processes import wait_until
 
 pytestmark = pytest.mark.soak
 
-KILLS = 250  # For each example.
+KILLS = dict.fromkeys(EXAMPLES, 250) | {"with_transformers": 40}  # A real model takes seconds to load.
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize("name", KILLS)
 def test_no_kill_changes_a_bit_or_gets_a_false_verdict(launch, tmp_path, name):
     script = f"examples/{name}.py"
     chance = random.Random(name)
     launch(script, env={"MILEPOST_ROOT": "unbroken"}).expect()
     unbroken = milepost.open(tmp_path / "unbroken")[name]
-    longest = min((unbroken.attempts[0].stopped - unbroken.attempts[0].started) / 2, 1)
+    longest = min((unbroken.attempts[0].stopped - unbroken.attempts[0].started) / 2, 250 / KILLS[name])
     kills = collections.Counter()
     verdicts = collections.Counter()
 
@@ -37,7 +37,7 @@ def test_no_kill_changes_a_bit_or_gets_a_false_verdict(launch, tmp_path, name):
             attempts = len(folder.attempt_numbers())
             process = launch(script, env={"MILEPOST_ROOT": folder.path.parent})
             sent = chance.choice([signal.SIGKILL, signal.SIGTERM])
-            if kills.total() < KILLS:
+            if kills.total() < KILLS[name]:
                 if chance.random() < 0.9:  # The others may come during start-up.
                     wait_until(lambda: process.code is not None or len(folder.attempt_numbers()) > attempts)  # noqa: B023
                 time.sleep(chance.uniform(0, longest))
@@ -52,7 +52,7 @@ def test_no_kill_changes_a_bit_or_gets_a_false_verdict(launch, tmp_path, name):
         assert_same_result(run, unbroken)
         assert [one.inexact for one in run.attempts if one.inexact] == []
         verdicts.update(one.verdict for one in run.attempts if one.base is not None)
-        if kills.total() >= KILLS:
+        if kills.total() >= KILLS[name]:
             break
     print(f"\n{name}: {number} runs survived {dict(kills)}, with the verdicts {dict(verdicts)}")
     assert verdicts.keys() <= {"verified", "unchecked"}

@@ -55,7 +55,8 @@ class Killer(transformers.TrainerCallback):
     def on_step_end(self, args, state, control, **_):
         at, _, event = os.environ.get("AT", "0").partition(" ")
         if state.global_step == int(at):
-            run.wait()
+            if run is not None:
+                run.wait()
             os.environ["AT"] = "0"
             if event == "interrupt":
                 raise KeyboardInterrupt
@@ -75,7 +76,8 @@ class Meddler(transformers.TrainerCallback):
 
     def on_epoch_begin(self, args, state, control, **_):
         self.epochs += 1
-        data.shift = state.global_step
+        if not isinstance(data, list):
+            data.shift = state.global_step
 
     def on_step_end(self, args, state, control, **_):
         for parameter, average in zip(self.parameters, self.averages, strict=True):
@@ -125,6 +127,8 @@ def build_data():
 
         rows = datasets.Dataset.from_list([row(ids.tolist()) for ids in IDS[:32]])
         return rows.to_iterable_dataset(num_shards=4).shuffle(seed=0, buffer_size=6)
+    if "fixed" in features:
+        return [row(ids) for ids in IDS]
     return Stream() if "stream" in features else Augmented()
 
 
@@ -156,7 +160,7 @@ arguments = {
     "dataloader_pin_memory": False,
     "disable_tqdm": True,
 } | {key: value for key, value in settings.items() if key in fields}
-callbacks = [Meddler(), Killer()]
+callbacks = [Killer()] if "calm" in features else [Meddler(), Killer()]
 if "early" in features:
     callbacks.append(transformers.EarlyStoppingCallback(3, early_stopping_threshold=10))
 kind = Counting if "subclass" in features else transformers.Trainer

@@ -46,6 +46,7 @@ class Description(msgspec.Struct, frozen=True):
     is_peft_model: bool = False  # Adapters can also be put into a model without that wrapper.
     active: list[str] = []
     is_merged: bool = False
+    is_resized: bool = False  # Whether the vocabulary is no longer the base model's.
     changed: list[str] = []  # The keys of all that may differ from the base model as it was loaded.
     layers: dict[str, tuple[str, list[Any]]] = {}  # If the class is the user's: the layers that have adapters.
 
@@ -137,12 +138,14 @@ def _describe(model: Any, place: KeyPath, prefix: str) -> Description:
     if not description.is_library_model:
         layers = {plain_key(base, name): _outline(layer) for name, layer in tuned.items()}
     is_peft_model = _is(model, "peft", "PeftModel")
+    is_resized = _is_pretrained(base) and _is_resized(base)
     return msgspec.structs.replace(
         description,
         is_peft_model=is_peft_model,
         active=list((model if is_peft_model else next(iter(tuned.values()))).active_adapters),
         is_merged=any(layer.merged for layer in tuned.values()),
-        changed=_changed_keys(model, base),
+        is_resized=is_resized,
+        changed=_changed_keys(model, base, is_resized=is_resized),
         layers=layers,
     )
 
@@ -189,13 +192,13 @@ def _outline(tuned: Any) -> tuple[str, list[Any]]:
     return "Linear", [getattr(tuned, "in_features", None), getattr(tuned, "out_features", None)]
 
 
-def _changed_keys(model: nn.Module, base: Any) -> list[str]:
+def _changed_keys(model: nn.Module, base: Any, *, is_resized: bool) -> list[str]:
     """What is trained, the statistics of batch norms, and embeddings that were resized."""
     changed = {id(parameter) for parameter in model.parameters() if parameter.requires_grad}
     for layer in base.modules():
         if isinstance(layer, nn.modules.batchnorm._BatchNorm):
             changed.update(map(id, layer.buffers()))
-    if _is_pretrained(base) and _is_resized(base):
+    if is_resized:
         for layer in (base.get_input_embeddings(), base.get_output_embeddings()):
             if layer is not None:
                 changed.update(map(id, layer.parameters()))

@@ -66,7 +66,9 @@ def export_folder(src: Path, folder: Path, library: str, module: str | None = No
             try:
                 if description.problem:
                     raise StateError(f"it could not be described when it was saved: {description.problem}")
-                write_processor(src, temporary)  # First, so that none of its files replaces one of the model's.
+                # A tokenizer takes megabytes, and an adapter can use that of its base model.
+                if library != "peft" or description.is_resized:
+                    write_processor(src, temporary)  # First, so that none of its files replaces one of the model's.
                 WRITERS[library](StoredModel(state, description), temporary)
             except Exception as error:  # The libraries refuse a config in many ways.
                 if isinstance(error, MilepostError | OSError) and not isinstance(error, StateError):
