@@ -75,5 +75,7 @@ def _is_machinery(target: Any) -> bool:
     module = str(type(target).__module__)
     if module == "milepost.core.checkpoint.values":  # All that it holds is the script's.
         return False
+    if "_accelerator_connector" in getattr(target, "__dict__", ()):  # Lightning's trainer, which its module refers to.
+        return True
     package = module.partition(".")[0]
     return package == "milepost" or package in sys.stdlib_module_names

@@ -1,5 +1,6 @@
 """Where a script stands in its loops, and finding the way back to the place of a checkpoint."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from milepost.core.checkpoint.digest import state_digest
@@ -46,6 +47,9 @@ class Bookmark:
         self.saved_address = Address(*place.get("address", ()))
         self.is_fork = restored is not None and restored.is_fork
         self.passes = Passes(place.get("passes"), state.objects, state.placement, is_fork=self.is_fork)
+        # What else an adapter needs to get back to the place. Unlike the state, it may hold paths and clock readings.
+        self.take_notes: Callable[[], Any] | None = None
+        self.saved_notes: Any = place.get("notes")
         self._first_passes = FirstPasses(state.objects)
         self._settle = state.settle
         self._placement = state.placement
@@ -206,6 +210,8 @@ class Bookmark:
             "passes": self.passes.state_dict(),
             "begun": begun,
         }
+        if self.take_notes is not None:
+            place["notes"] = self.take_notes()
         return {"rng": rng, "undrawn": self._undrawn or {}, "place": place}
 
     def _capture_rng(self) -> _Randomness:

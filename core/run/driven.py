@@ -40,6 +40,11 @@ class DrivenLoop:
         self._epoch = index
         self._loop.begin_epoch(index, index + 1)
 
+    @property
+    def resumes_in_epoch(self) -> bool:
+        """Whether the checkpoint's place is among this epoch's batches, and is yet to be reached."""
+        return self._bookmark.is_before_place and self._bookmark.saved_address[1:] == (self._epoch, 0)
+
     def batches_done(self, loader: Any) -> int:
         """Before `open_batches`: how many of this epoch's batches it will leave out."""
         is_resumed = self._bookmark.is_before_place and self._bookmark.saved_address.epoch == self.first_epoch
@@ -50,9 +55,17 @@ class DrivenLoop:
         bookmark.begin_inner()
         is_resumed = bookmark.is_before_place and bookmark.address == bookmark.saved_address
         batches = bookmark.passes.begin(loader, 0, is_resumed=is_resumed, keeps_draws=True)
+        self._begin_reading()
+        return batches
+
+    def reach_batches(self) -> None:
+        """In place of `open_batches`, for an adapter that has opened its own passes, and keeps them in its notes."""
+        self._bookmark.begin_inner()
+        self._begin_reading()
+
+    def _begin_reading(self) -> None:
         self._is_reading = True
         self._loop.begin_open_loop(max(self._last_step - self._loop.step, 1))
-        return batches
 
     def begin_step(self) -> None:
         """It does nothing within a step, as for a further batch whose gradients are accumulated."""

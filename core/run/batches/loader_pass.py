@@ -43,7 +43,7 @@ def resumed_count(saved: Mapping[str, Any], source: Any) -> int:
 
 
 class LoaderPass:
-    """`generators` are those that the loader may draw from, besides the global ones. Nothing is drawn before `next`.
+    """`generators` are those that the loader may draw from, besides the global ones. Nothing is drawn before `start`.
 
     There are three ways back to a batch. For a map-style data set the sampler runs again, and nothing is loaded.
     A stream that has a state is given it back. Any other is read again.
@@ -89,6 +89,11 @@ class LoaderPass:
 
     def __iter__(self) -> "LoaderPass":
         return self
+
+    def start(self) -> None:
+        """Do what `iter(source)` does: draw a seed, and start the workers. Otherwise the first `next` does that."""
+        if self._batches is None and self._waiting is None:
+            self._batches = self._begin()
 
     def __next__(self) -> Any:
         if self._batches is None:
@@ -188,7 +193,9 @@ class LoaderPass:
         return begin() if self.is_map_style and self._reporting is None else self._taped(begin)
 
     def _taped(self, begin: Callable[[], Iterator[Any]]) -> Iterator[Any]:
-        iterator = self._tape.watch(begin)
+        return self._watched(self._tape.watch(begin))
+
+    def _watched(self, iterator: Iterator[Any]) -> Iterator[Any]:
         while True:
             item = self._tape.watch(partial(next, iterator, _END))
             if item is _END:
@@ -209,7 +216,7 @@ class LoaderPass:
         saved = self._waiting
         self._waiting = None
         if saved is None:
-            return self._open_stream(self.source)
+            return self._tape.watch(partial(self._open_stream, self.source))
         with private_rng():
             self._stateful.load_state_dict(saved["stream"])
             batches = iter(()) if saved["ended"] else self._open_stream(self.source)
@@ -232,13 +239,16 @@ class LoaderPass:
             seeds.append(int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator)))
             return indices
 
-        def numbered() -> Iterator[tuple[int, Any]]:
-            for number, indices in enumerate(self._taped(begin)):
+        def numbered(order: Iterator[Any]) -> Iterator[tuple[int, Any]]:
+            for number, indices in enumerate(order):
                 if number == 0 and all(is_stock(one) for _, one in within(sampler) if _is_sampler(one)):
                     self._tape.generators = dict(self._generators)  # From here on they leave the global ones alone.
                 yield number, indices
 
-        requests = numbered()
+        requests = numbered(self._taped(begin))
+        return self._fetched(loader, requests, seeds[0])
+
+    def _fetched(self, loader: DataLoader[Any], requests: Iterator[tuple[int, Any]], seed: int) -> Iterator[Any]:
         for _ in islice(requests, self._to_skip):
             yield None
         fetcher = Fetcher(loader.dataset, loader.collate_fn, is_batched=loader.batch_sampler is not None)
@@ -249,7 +259,7 @@ class LoaderPass:
             if loader.persistent_workers:
                 self.kept_workers = workers
             self._workers = None if loader.persistent_workers else workers
-            yield from workers.fetch((derive_seed(seeds[0], number), indices) for number, indices in requests)
+            yield from workers.fetch((derive_seed(seed, number), indices) for number, indices in requests)
             return
         everything = Tape(self._all_generators)
         must_pin = loader.pin_memory and torch.cuda.is_available()
