@@ -1,0 +1,56 @@
+"""Wraps a trainer's `fit`, `validate` and `test` on the instance, since no hook comes before or after all of one."""
+
+from collections.abc import Callable
+from typing import Any
+
+from milepost.adapters.attachment import Attachment
+from milepost.adapters.lightning.curves import Curves
+from milepost.adapters.lightning.fitting import Fitting
+from milepost.adapters.lightning.reaching import Wraps
+from milepost.adapters.lightning.settings import is_rehearsal, refuse_inexact
+from milepost.core.notices import logger
+
+_ADAPTER = "_milepost"
+
+
+def attach_to(trainer: Any, attachment: Attachment) -> None:
+    refuse_inexact(trainer)
+    if _ADAPTER in vars(trainer):
+        vars(trainer)[_ADAPTER].detach()
+    vars(trainer)[_ADAPTER] = Adapter(trainer, attachment)
+
+
+class Adapter:
+    def __init__(self, trainer: Any, attachment: Attachment) -> None:
+        self._trainer = trainer
+        self._attachment = attachment
+        self._wraps = Wraps()
+        self._curves = Curves(trainer, attachment, self._wraps)
+        self._wraps.wrap(trainer, "fit", self._fit)
+        self._wraps.wrap(trainer, "validate", self._evaluate)
+        self._wraps.wrap(trainer, "test", self._evaluate)
+
+    def detach(self) -> None:
+        self._wraps.close()
+
+    def _fit(self, plain: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        if is_rehearsal(self._trainer):
+            logger.info("this fit() is only a trial, by fast_dev_run or a Tuner, and is no part of the run")
+            with self._curves.deaf():
+                return plain(*arguments, **options)
+        refuse_inexact(self._trainer)
+        self._curves.listen_to_loggers()
+        with Wraps() as wraps:
+            fitting = Fitting(self._trainer, self._attachment, wraps)
+            try:
+                output = plain(*arguments, **options)
+            except BaseException as error:
+                self._attachment.end(fitting.failure if isinstance(fitting.failure, KeyboardInterrupt) else error)
+                raise
+            self._attachment.end(None)
+        return output
+
+    def _evaluate(self, plain: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        self._curves.listen_to_loggers()
+        with self._curves.as_scores():
+            return plain(*arguments, **options)

@@ -1,0 +1,103 @@
+"""Hearing all that Lightning logs.
+
+A logger of ours would not do. Under `logger=False` it would become `trainer.logger`, and move the checkpoints' folder;
+beside others, it would miss `self.logger.log_metrics`.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from milepost.adapters.attachment import Attachment
+from milepost.adapters.lightning.reaching import Wraps
+
+
+class Curves:
+    def __init__(self, trainer: Any, attachment: Attachment, wraps: Wraps) -> None:
+        self._trainer = trainer
+        self._attachment = attachment
+        self._wraps = wraps
+        self._loggers: list[Any] = []
+        self._is_deaf = False
+        self._scores: dict[str, Any] | None = None
+        self._last_heard: tuple[Any, list[Any]] = None, []  # Metrics, and the loggers that have been given them.
+        self._step_with_epoch = -1
+        # All of `self.log` goes through this method, which returns at once if there is no logger.
+        wraps.wrap(trainer._logger_connector, "log_metrics", self._hear_connector)
+        self.listen_to_loggers()
+
+    def listen_to_loggers(self) -> None:
+        """The script may have set others since."""
+        for logger in self._trainer.loggers:
+            if not any(logger is one for one in self._loggers):
+                self._loggers.append(logger)
+                self._wraps.wrap(logger, "log_metrics", partial(self._hear_logger, logger))
+
+    @contextmanager
+    def deaf(self) -> Iterator[None]:
+        was_deaf = self._is_deaf
+        self._is_deaf = True
+        try:
+            yield
+        finally:
+            self._is_deaf = was_deaf
+
+    @contextmanager
+    def as_scores(self) -> Iterator[None]:
+        """Outside training there are no steps, so each name gets one point: its last value in this block."""
+        scores = self._scores = {}
+        try:
+            yield
+        finally:
+            self._scores = None
+        if scores:
+            self._attachment.log_numbers(scores)
+
+    def _hear_connector(self, plain: Callable[..., None], metrics: Mapping[str, Any], step: int | None = None) -> None:
+        was_deaf = self._is_deaf
+        if metrics and not was_deaf:
+            self._record(self._with_epoch(metrics))
+        self._is_deaf = True  # It passes them on to the loggers.
+        try:
+            plain(metrics, step)
+        finally:
+            self._is_deaf = was_deaf
+
+    def _hear_logger(self, logger: Any, plain: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        if self._is_deaf:
+            return plain(*arguments, **options)
+        metrics = arguments[0] if arguments else options.get("metrics", {})
+        last, served = self._last_heard
+        # A callback gives the same metrics to each logger in turn.
+        if last is not None and last == metrics.keys() and not any(logger is one for one in served):
+            served.append(logger)
+        else:
+            self._last_heard = set(metrics), [logger]
+            self._record(_flat(metrics))
+        with self.deaf():  # One logger may hand on to another.
+            return plain(*arguments, **options)
+
+    def _with_epoch(self, metrics: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Lightning adds it to every row. A step needs it once."""
+        attempt = self._attachment.attempt
+        if attempt is None or not attempt.loop.in_step or attempt.loop.step == self._step_with_epoch:
+            return metrics
+        self._step_with_epoch = attempt.loop.step
+        return {"epoch": float(self._trainer.current_epoch), **metrics}
+
+    def _record(self, metrics: Mapping[str, Any]) -> None:
+        if self._scores is None:
+            self._attachment.log_numbers(metrics)
+        else:
+            self._scores.update(metrics)
+
+
+def _flat(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    flat = {}
+    for name, value in metrics.items():
+        if isinstance(value, Mapping):
+            flat |= {f"{name}/{inner}": one for inner, one in _flat(value).items()}
+        else:
+            flat[name] = value
+    return flat

@@ -1,0 +1,156 @@
+"""Where training and validation stand in their data, and the way back there."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from milepost.adapters.lightning.held_batch import put_together, taken_apart
+from milepost.adapters.lightning.hooked import Hooked, copy_of
+from milepost.adapters.lightning.loaders import Loaders
+from milepost.adapters.lightning.progress import as_in_epoch
+from milepost.adapters.lightning.reaching import Wraps
+from milepost.core.checkpoint.encode import check_storable
+from milepost.core.errors import StateError, UsageError
+from milepost.core.rng import capture_rng, private_rng, restore_rng
+
+
+class Source:
+    """A loop's `train_dataloader()` or `val_dataloader()`, which it may call again in any epoch.
+
+    A resume repeats the last such call, with the epoch, the random numbers and the state that it had then.
+    """
+
+    def __init__(self, trainer: Any, loop: Any, loaders: Loaders, wraps: Wraps, epoch_attribute: str) -> None:
+        self.loaders = loaders
+        self.owners: list[Hooked] = []  # Empty in set-up code, whose calls every launch makes by itself.
+        self._trainer = trainer
+        self._loop = loop
+        self._epoch_attribute = epoch_attribute  # From it, the loop tells when the next call is due.
+        self._last_call: dict[str, Any] | None = None
+        wraps.wrap(loop._data_source, "dataloader", self._note_call)
+
+    def take_over(self) -> None:
+        self.loaders.take_over(self._loop._combined_loader)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "loaders": self.loaders.state_dict(),
+            "last call": self._last_call,
+            "loaded in": getattr(self._loop, self._epoch_attribute),
+        }
+
+    def load_state_dict(self, saved: Mapping[str, Any], *, is_fork: bool) -> None:
+        if saved["last call"] is not None:
+            self._repeat(saved["last call"])
+        self._last_call = saved["last call"]
+        setattr(self._loop, self._epoch_attribute, saved["loaded in"])
+        self.loaders.load_state_dict(saved["loaders"], is_fork=is_fork)
+
+    @property
+    def _owner(self) -> Hooked | None:
+        return next((one for one in self.owners if one.target is self._loop._data_source.instance), None)
+
+    def _note_call(self, plain: Callable[[], Any]) -> Any:
+        if self.owners:
+            state = None if self._owner is None else copy_of(self._owner.state_dict())
+            self._last_call = {"epoch": self._trainer.current_epoch, "rng": capture_rng(), "owner": state}
+        return plain()
+
+    def _repeat(self, call: Mapping[str, Any]) -> None:
+        owner = self._owner
+        now = None if owner is None else copy_of(owner.state_dict())
+        with private_rng(), as_in_epoch(self._trainer, call["epoch"]):
+            if owner is not None:
+                owner.load_state_dict(copy_of(call["owner"] or {}))
+            restore_rng(call["rng"])
+            self._loop._combined_loader = None
+            self._loop.setup_data()
+            if owner is not None and now is not None:
+                owner.load_state_dict(now)
+
+
+class Feeding:
+    def __init__(self, trainer: Any, objects: Mapping[Any, Any], wraps: Wraps) -> None:
+        self._trainer = trainer
+        fit_loop = trainer.fit_loop
+        val_loop = fit_loop.epoch_loop.val_loop
+        loaders = partial(Loaders, trainer, objects, wraps)
+        self.training = Source(trainer, fit_loop, loaders(is_training=True), wraps, "_last_train_dl_reload_epoch")
+        self.validation = Source(trainer, val_loop, loaders(is_training=False), wraps, "_last_val_dl_reload_epoch")
+        self._saved: Mapping[str, Any] | None = None  # Until the training's passes are back at their batch.
+        # `setup_data` makes the training loaders and begins to read them. Only this is called in between.
+        wraps.wrap(fit_loop, "_load_combined_loader_states", lambda plain: self.training.take_over())
+        wraps.wrap(val_loop, "setup_data", self._set_up_validation)
+        wraps.wrap(val_loop, "run", self._validate)
+
+    def rehearse(self) -> None:
+        self.training.loaders.rehearsing = True
+        self.validation.loaders.rehearsing = True
+
+    def begin(self, owners: list[Hooked], saved: Mapping[str, Any] | None, *, is_fork: bool) -> None:
+        for name, source in (("training", self.training), ("validation", self.validation)):
+            source.owners = owners
+            if saved is not None:
+                source.load_state_dict(saved[name], is_fork=is_fork)
+        self._saved = saved
+
+    def state_dict(self) -> Mapping[str, Any]:
+        if self._saved is not None:
+            return self._saved
+        state = {"training": self.training.state_dict(), "validation": self.validation.state_dict()}
+        fetcher = self._fetcher
+        ahead = taken_apart(fetcher.batches)
+        try:
+            check_storable({"batch": ahead})
+        except StateError as error:
+            raise UsageError(
+                f"Lightning reads one batch ahead of a loader without a length, and no checkpoint can hold it: {error} "
+                "Or give the data set a length, or the trainer a number as limit_train_batches"
+            ) from error
+        # `_consumed` says which of several loaders have started over. When all have, the epoch ends.
+        cycled = getattr(fetcher.combined_loader._iterator, "_consumed", [])
+        return {**state, "ahead": ahead, "fetched": fetcher.fetched, "cycled": list(cycled)}
+
+    def leave_checkpoint(self) -> None:
+        self._saved = None
+
+    @property
+    def begins_early(self) -> bool:
+        """Whether more than a seed depends on the first epoch's pass having begun before the hooks."""
+        loaders = self._fetcher.combined_loader.flattened
+        return self._fetcher.length is None or any(getattr(one, "num_workers", 0) for one in loaders)
+
+    def reopen(self) -> None:
+        """Take each pass back to its batch, and have Lightning's fetcher hold what it held."""
+        assert self._saved is not None
+        fetcher = self._fetcher
+        with Wraps() as wraps:
+            wraps.replace(fetcher, "prefetch_batches", 0)
+            iter(fetcher)
+        fetcher.batches = put_together(self._saved["ahead"])
+        fetcher.fetched = self._saved["fetched"]
+        if fetcher.length is not None:
+            done = self.training.loaders.batches_done
+            fetcher.fetched = fetcher.fetched if done is None else done
+            fetcher.done = fetcher.fetched >= fetcher.length
+        cycled = getattr(fetcher.combined_loader._iterator, "_consumed", [])
+        if len(cycled) == len(self._saved["cycled"]):
+            cycled[:] = self._saved["cycled"]
+        self._saved = None
+
+    @property
+    def batches_done(self) -> int:
+        return self._fetcher.fetched - len(self._fetcher.batches)
+
+    @property
+    def _fetcher(self) -> Any:
+        return self._trainer.fit_loop._data_fetcher
+
+    def _set_up_validation(self, plain: Callable[[], None]) -> None:
+        plain()
+        self.validation.take_over()
+
+    def _validate(self, plain: Callable[[], Any]) -> Any:
+        outputs = plain()
+        self.validation.loaders.end()
+        return outputs

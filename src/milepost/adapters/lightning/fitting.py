@@ -1,0 +1,237 @@
+"""One call of `fit`: follows Lightning through its loops, and takes a resumed one back to its place.
+
+A callback hears that `fit` has its ranks, that a batch has come, and what has gone wrong. The other moments have no
+hook, since they lie before or after all hooks of a kind, so there a method of a loop is wrapped.
+"""
+
+import os
+import signal
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from milepost.adapters.attachment import Attachment
+from milepost.adapters.lightning import settings
+from milepost.adapters.lightning.feeding import Feeding
+from milepost.adapters.lightning.hooked import Callbacks, Hooked, PathsAndClocks
+from milepost.adapters.lightning.logged import Logged
+from milepost.adapters.lightning.progress import Adjustments, Progress, as_in_epoch
+from milepost.adapters.lightning.reaching import Wraps, part_of
+from milepost.core.errors import UsageError
+from milepost.core.notices import logger
+from milepost.core.store.trials import current_trial
+
+
+class Fitting:
+    """Its wrappers stay on until `wraps` is closed."""
+
+    def __init__(self, trainer: Any, attachment: Attachment, wraps: Wraps) -> None:
+        self.failure: BaseException | None = None  # Lightning turns a KeyboardInterrupt into an exit.
+        self._trainer = trainer
+        self._attachment = attachment
+        self._wraps = wraps
+        self._feeding = Feeding(trainer, attachment.state, wraps)
+        self._find_checkpoint: Callable[[], Any] = lambda: None
+        self._add_callback()
+        # It is where `ckpt_path` is looked up, and also `trainer.ckpt_path` and what SLURM's requeuing has left.
+        wraps.wrap(trainer._checkpoint_connector, "_select_ckpt_path", self._put_off_checkpoint)
+        wraps.wrap(trainer.fit_loop, "on_run_start", self._begin)
+
+    def _add_callback(self) -> None:
+        trainer = self._trainer
+        hooks = {
+            "__module__": __package__,
+            "setup": lambda *unused, **others: self._claim(),
+            "on_train_batch_start": lambda *unused: self._attachment.driven.begin_step(),  # type: ignore[union-attr]
+            "on_exception": lambda callback, trainer, module, error: setattr(self, "failure", error),
+        }
+        callback = type("Milepost", (part_of(trainer).Callback,), hooks)()
+        trainer.callbacks.insert(0, callback)  # What the others log as a batch starts belongs to its step.
+        self._wraps.callback(lambda: trainer.callbacks.remove(callback))
+
+    def _put_off_checkpoint(self, plain: Callable[..., Any], *arguments: Any, **options: Any) -> None:
+        def find() -> Any:
+            with suppress(ValueError):  # For "best" or "hpc", there is none.
+                return plain(*arguments, **options)
+
+        self._find_checkpoint = find
+
+    def _claim(self) -> None:
+        trainer = self._trainer
+        settings.refuse_inexact(trainer)
+        _take_signals(trainer, self._wraps)
+        config, free_keys = settings.config_of(trainer)
+        claimed = self._attachment.claim(config, free_keys, best=settings.best_metric(trainer))
+        if claimed.has_history:
+            self._feeding.rehearse()
+        _set_aside(self._find_checkpoint(), has_history=claimed.has_history)
+        for doubt in settings.doubts(trainer):
+            logger.warning(f"a resume of this run may not be exact: {doubt}")
+
+    def _begin(self, plain: Callable[[], None]) -> None:
+        """Only after `on_train_start`, so that all set-up code does the same in every launch."""
+        plain()
+        _Training(self._trainer, self._attachment, self._feeding, self._wraps)
+
+
+class _Training:
+    """From the first epoch on. Making it restores the state."""
+
+    def __init__(self, trainer: Any, attachment: Attachment, feeding: Feeding, wraps: Wraps) -> None:
+        self._trainer = trainer
+        self._feeding = feeding
+        self._progress = Progress(trainer)
+        self._fit_loop = trainer.fit_loop
+        self._epoch_loop = trainer.fit_loop.epoch_loop
+        self._is_reopened = False
+        self._has_begun_epoch = False
+
+        trained = _trained(trainer)
+        schedulers = [one.scheduler for one in trainer.lr_scheduler_configs]
+        elsewhere = [trainer.lightning_module, *trainer.optimizers, *schedulers, *attachment.state.values()]
+        of_lightning = vars(part_of(trainer).LightningModule())
+        owners = {"module": Hooked(trainer, trainer.lightning_module, elsewhere, of_lightning)}
+        if trainer.datamodule is not None:
+            owners["datamodule"] = Hooked(trainer, trainer.datamodule, elsewhere)
+        # They follow the cadences, which a resume may change, and may count seconds under any name.
+        unchecked = {
+            "trainer": self._progress,
+            "logged": Logged(trainer),
+            "adjusted": Adjustments(trainer),
+            "callbacks": Callbacks(trainer, elsewhere),
+            **owners,
+        }
+        paths_and_clocks = PathsAndClocks(trainer)
+        # They are loaded in this order. Hooks are to find the weights there, and some set a rate as they load.
+        state = {"model": trainer.lightning_module, **unchecked, **trained}
+        length = settings.length_of_training(trainer)
+        self._driven = attachment.begin(state, length, settings.expected_steps(trainer), unchecked=list(unchecked))
+
+        assert attachment.attempt is not None
+        self._loop = attachment.attempt.loop
+        bookmark = self._loop.bookmark
+        notes = bookmark.saved_notes or {}
+        feeding.begin(list(owners.values()), notes.get("data"), is_fork=bookmark.is_fork)
+        if not bookmark.is_fork:
+            paths_and_clocks.load_state_dict(notes.get("callbacks", {}))
+        self._progress.load_again()
+        bookmark.take_notes = lambda: {"data": feeding.state_dict(), "callbacks": paths_and_clocks.state_dict()}
+
+        if self._driven.is_over or self._has_nothing_left():
+            self._end_at_once()
+            return
+        wraps.wrap(self._fit_loop, "on_advance_start", self._begin_epoch)
+        wraps.wrap(self._epoch_loop, "on_run_start", self._reach_batches)
+        wraps.wrap(self._epoch_loop, "advance", self._before_batch)
+        wraps.wrap(self._fit_loop, "on_advance_end", self._end_epoch)
+        wraps.wrap(self._fit_loop, "on_run_end", self._end)
+
+    def _has_nothing_left(self) -> bool:
+        trainer = self._trainer
+        return 0 <= trainer.max_steps <= trainer.global_step or 0 <= trainer.max_epochs <= trainer.current_epoch
+
+    def _end_at_once(self) -> None:
+        self._driven.finish(is_epoch_over=False)
+        if self._driven.is_over and self._progress.is_in_epoch:  # Its last checkpoint came before these hooks.
+            self._fit_loop.on_advance_end()
+        if not self._has_nothing_left():
+            self._trainer.should_stop = True
+
+    def _begin_epoch(self, plain: Callable[[], None]) -> None:
+        epoch = self._trainer.current_epoch
+        if self._has_begun_epoch:
+            self._feeding.training.loaders.end()
+        self._has_begun_epoch = True
+        self._driven.begin_epoch(epoch)
+        if not self._driven.resumes_in_epoch:
+            self._feeding.leave_checkpoint()
+        elif epoch == 0 and self._feeding.begins_early:
+            self._feeding.reopen()
+            self._is_reopened = True
+        self._fit_loop.setup_data()
+        self._loop.bookmark.lead_in(self._loop.step)  # Again, since new loaders may have drawn random numbers.
+        plain()
+
+    def _reach_batches(self, plain: Callable[[Any], None], fetcher: Any) -> None:
+        if not self._driven.resumes_in_epoch:
+            plain(fetcher)
+            self._driven.reach_batches()
+            return
+        with as_in_epoch(self._trainer, 0):  # Or it would begin a pass of its own.
+            plain(fetcher)
+        if not self._is_reopened:
+            self._feeding.reopen()
+        self._progress.load_again()
+        self._driven.reach_batches()
+        self._progress.set_batches_done(self._feeding.batches_done)
+
+    def _before_batch(self, plain: Callable[[Any], None], fetcher: Any) -> None:
+        if not self._epoch_loop._should_accumulate():  # Whether the last batch's gradients wait for more.
+            self._driven.end_step()
+        plain(fetcher)
+
+    def _end_epoch(self, plain: Callable[[], None]) -> None:
+        self._driven.end_batches()
+        trainer = self._trainer
+        is_cut_short = not trainer.is_last_batch and 0 <= trainer.max_steps <= trainer.global_step
+        if is_cut_short:  # Lightning now calls the hooks for an epoch's end, which a longer launch must not have had.
+            self._driven.finish(is_epoch_over=False)
+        plain()
+
+    def _end(self, plain: Callable[[], None]) -> None:
+        """Before `on_train_end`, which may put averaged weights into the model. A relaunch calls that again."""
+        if not self._driven.is_finished:
+            self._feeding.training.loaders.end()
+            self._driven.finish(is_epoch_over=True)
+        plain()
+
+
+def _trained(trainer: Any) -> dict[str, Any]:
+    state: dict[str, Any] = {}
+    schedulers = [one.scheduler for one in trainer.lr_scheduler_configs]
+    for name, objects in (("optimizer", trainer.optimizers), ("scheduler", schedulers)):
+        if len(objects) == 1:
+            state[name] = objects[0]
+        elif objects:
+            state[f"{name}s"] = dict(enumerate(objects))
+    if trainer.scaler is not None:
+        state["scaler"] = trainer.scaler
+    elif trainer.precision_plugin.state_dict():
+        state["precision"] = trainer.precision_plugin
+    return state
+
+
+def _set_aside(checkpoint: Any, *, has_history: bool) -> None:
+    """`ckpt_path` never takes effect."""
+    if not checkpoint:
+        return
+    if has_history or current_trial() is not None:
+        logger.info(f"ckpt_path is set aside: the run goes on from its own state, not from {checkpoint}")
+    elif "://" in str(checkpoint) or os.path.exists(checkpoint):
+        raise UsageError(
+            f"a new run starts at step 0, and cannot go on from Lightning's checkpoint {checkpoint}. To start from "
+            "its weights, load them with load_from_checkpoint. Then leave out ckpt_path, or move that file away"
+        )
+
+
+def _take_signals(trainer: Any, wraps: Wraps) -> None:
+    """Lightning's handler of SIGTERM would end training without a save, so it gets none.
+
+    Its handler that requeues a SLURM job is installed before ours, which then calls it once the run is saved.
+    """
+    connector = trainer._signal_connector
+    if threading.current_thread() is threading.main_thread():
+        before = signal.getsignal(signal.SIGTERM)
+
+        def requeue(plain: Callable[..., None], *arguments: Any) -> None:
+            with Wraps() as without:  # Its checkpoint is not needed, and would wait for ranks that had no signal.
+                without.replace(trainer, "save_checkpoint", lambda path: None)
+                plain(*arguments)
+
+        wraps.wrap(connector, "_slurm_sigusr_handler_fn", requeue)
+        connector.register_signal_handlers()
+        signal.signal(signal.SIGTERM, before)
+        wraps.callback(connector.teardown)
+        wraps.replace(connector, "teardown", lambda: None)  # Ours stay until the run is closed.
+    wraps.replace(connector, "register_signal_handlers", lambda: None)

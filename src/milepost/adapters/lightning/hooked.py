@@ -1,0 +1,197 @@
+"""The state of the objects that have hooks: the module beside its weights, the data module, and the callbacks."""
+
+import copy
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from milepost.adapters.attributes import Attributes
+from milepost.adapters.lightning.progress import as_in_epoch
+from milepost.adapters.lightning.reaching import callbacks_of_kind, part_of
+from milepost.adapters.lightning.settings import validation_seconds
+from milepost.core.checkpoint.encode import check_storable
+from milepost.core.checkpoint.extras import accumulated, is_torchmetrics, restore_accumulated
+from milepost.core.errors import StateError
+
+_WATCHING = ("ProgressBar", "ModelSummary", "LearningRateMonitor", "DeviceStatsMonitor", "ThroughputMonitor")
+_GIVEN_BY_LIGHTNING = ("log", "log_dict", "trainer", "_hparams", "_hparams_initial")
+_OF_SWA = ("_initialized", "_swa_scheduler", "_average_model", "_scheduler_state", "_init_n_averaged", "momenta")
+
+
+class Hooked:
+    """All that Lightning's own checkpoint would hold of one object, and the attributes that it would leave out.
+
+    `elsewhere` has the objects that are saved under names of their own.
+    """
+
+    def __init__(self, trainer: Any, target: Any, elsewhere: Collection[Any], ignored: Collection[str] = ()) -> None:
+        self.target = target
+        self._trainer = trainer
+        self._attributes = Attributes(target, ignored={*_GIVEN_BY_LIGHTNING, *ignored}, saved=elsewhere)
+        self._is_module = target is trainer.lightning_module
+        self._stashes: set[str] = set()  # Where its `load_state_dict` puts things for later, which are no state.
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {
+            "attributes": {name: one for name, one in self._attributes.state_dict().items() if name not in self._stashes},
+            "metrics": {name: accumulated(metric) for name, metric in self._metrics().items()},
+            "own": None if self._is_module else self.target.state_dict(),
+            "checkpoint": {key: value for key, value in self._added_to_checkpoint()[1].items() if _is_storable(value)},
+        }
+        return {kind: values for kind, values in state.items() if values}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        attributes = state.get("attributes", {})
+        self._attributes.load_state_dict(attributes)
+        for name, metric in self._metrics().items():
+            if name in state.get("metrics", ()):
+                restore_accumulated(metric, state["metrics"][name])
+        hook = self._hook("on_load_checkpoint")
+        if hook is not None:
+            checkpoint, added = self._added_to_checkpoint()  # What cannot be stored is as it would be saved now.
+            hook(checkpoint | added | state.get("checkpoint", {}))
+        if "own" in state:
+            self.target.load_state_dict(state["own"])
+        self._stashes |= self._attributes.state_dict().keys() - attributes.keys()
+
+    def _metrics(self) -> dict[str, Any]:
+        """Those of torchmetrics leave their sums out of their state. The module's are saved with its weights."""
+        if self._is_module:
+            return {}
+        held = {name: one for name, one in vars(self.target).items() if isinstance(one, nn.Module)}
+        layers = (found for name, one in held.items() for found in one.named_modules(prefix=name))
+        return {name: layer for name, layer in layers if is_torchmetrics(layer)}
+
+    def _hook(self, name: str) -> Callable[[dict[str, Any]], None] | None:
+        """None unless a subclass has given it a body."""
+        trainer = self._trainer
+        pl = part_of(trainer)
+        if not isinstance(self.target, pl.LightningModule | pl.Callback):
+            return None
+        hook = getattr(self.target, name)
+        if getattr(hook, "__func__", None) is getattr(pl.LightningModule if self._is_module else pl.Callback, name):
+            return None
+        return hook if self._is_module else lambda checkpoint: hook(trainer, trainer.lightning_module, checkpoint)
+
+    def _added_to_checkpoint(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """A checkpoint of Lightning's form, and the entries that `on_save_checkpoint` adds to it or replaces."""
+        hook = self._hook("on_save_checkpoint")
+        if hook is None and self._hook("on_load_checkpoint") is None:
+            return {}, {}
+        given = _outline_of_checkpoint(self._trainer)
+        checkpoint = {key: copy.copy(value) for key, value in given.items()}
+        before = dict(checkpoint)
+        if hook is not None:
+            hook(checkpoint)
+        return given, {key: value for key, value in checkpoint.items() if before.get(key, self) is not value}
+
+
+def _outline_of_checkpoint(trainer: Any) -> dict[str, Any]:
+    """Lightning's own way to one would call every object's hooks at once, and wait for the other ranks."""
+    module = trainer.lightning_module
+    return {
+        "epoch": trainer.current_epoch,
+        "global_step": trainer.global_step,
+        "pytorch-lightning_version": part_of(trainer).__version__,
+        "state_dict": module.state_dict(),
+        "loops": {"fit_loop": trainer.fit_loop.state_dict()},
+        "callbacks": {},
+        "optimizer_states": [one.state_dict() for one in trainer.optimizers],
+        "lr_schedulers": [one.scheduler.state_dict() for one in trainer.lr_scheduler_configs],
+        "hyper_parameters": dict(module.hparams),
+    }
+
+
+def _is_storable(value: Any) -> bool:
+    try:
+        check_storable({"": value})
+    except StateError:
+        return False
+    return True
+
+
+def copy_of(state: Any) -> Any:
+    return copy.deepcopy(tree_map_only(Tensor, Tensor.detach, state))
+
+
+class Averaging(Hooked):
+    """StochasticWeightAveraging takes up a loaded state only as an epoch of averaging begins, and its last one is none."""
+
+    def __init__(self, trainer: Any, target: Any, elsewhere: Collection[Any]) -> None:
+        super().__init__(trainer, target, elsewhere, ignored=_OF_SWA)
+
+    def state_dict(self) -> dict[str, Any]:
+        layers = self._trainer.lightning_module.named_modules()
+        momenta = {name: self.target.momenta[layer] for name, layer in layers if layer in self.target.momenta}
+        return {**super().state_dict(), "momenta": momenta}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        swa = self.target
+        module = self._trainer.lightning_module
+        swa.momenta = {module.get_submodule(name): momentum for name, momentum in state.get("momenta", {}).items()}
+        if state["own"]["scheduler_state"] is not None and not swa._initialized:
+            with as_in_epoch(self._trainer, swa.swa_start):  # It has averaged in that one, and only makes its scheduler.
+                swa.on_train_epoch_start(self._trainer, module)
+
+
+class Callbacks:
+    """Each is known by its class. A resume may add or drop some, and those that only watch have no state here."""
+
+    def __init__(self, trainer: Any, elsewhere: Collection[Any]) -> None:
+        left_out = callbacks_of_kind(trainer, *_WATCHING, "ModelCheckpoint", "Timer")
+        averaging = callbacks_of_kind(trainer, "StochasticWeightAveraging")
+        self._each = {
+            name: (Averaging if one in averaging else Hooked)(trainer, one, elsewhere)
+            for name, one in _by_name(trainer.callbacks).items()
+            if one not in left_out
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        states = {name: one.state_dict() for name, one in self._each.items()}
+        return {name: state for name, state in states.items() if state}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, one in self._each.items():
+            if name in state or not isinstance(one, Averaging):
+                one.load_state_dict(state.get(name, {}))
+
+
+class PathsAndClocks:
+    """What differs between two runs that train alike, and so is no part of the state. A fork starts these afresh."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._timers = _by_name(callbacks_of_kind(trainer, "Timer"))
+        # Not its `load_state_dict`, which forgets the best scores when the logger's version has moved its folder.
+        self._savers = {
+            name: Attributes(one, ignored=(*_GIVEN_BY_LIGHTNING, "_last_time_checked"))
+            for name, one in _by_name(callbacks_of_kind(trainer, "ModelCheckpoint")).items()
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = {name: one.state_dict() for name, one in (self._timers | self._savers).items()}
+        if validation_seconds(self._trainer) is not None:  # Or a job that is often requeued would never validate.
+            state["since validation"] = time.monotonic() - self._trainer._last_val_time
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, one in (self._timers | self._savers).items():
+            if name in state:
+                one.load_state_dict(state[name])
+        if "since validation" in state:
+            self._trainer._last_val_time = time.monotonic() - state["since validation"]
+
+
+def _by_name(callbacks: Collection[Any]) -> dict[str, Any]:
+    seen: Counter[str] = Counter()
+    named = {}
+    for callback in callbacks:
+        name = type(callback).__name__
+        seen[name] += 1
+        named[name if seen[name] == 1 else f"{name} {seen[name]}"] = callback
+    return named
