@@ -10,6 +10,7 @@ for name in (
     "accelerate",
     "gymnasium",
     "aiobotocore.session",  # Not s3fs, which would read its settings before a test has pointed it at its server.
+    "lightning",
     "milepost._start",
     "milepost.adapters.transformers.adapter",
     "milepost.cli",

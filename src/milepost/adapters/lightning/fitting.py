@@ -6,7 +6,6 @@ hook, since they lie before or after all hooks of a kind, so there a method of a
 
 import os
 import signal
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -20,6 +19,7 @@ from milepost.adapters.lightning.progress import Adjustments, Progress, as_in_ep
 from milepost.adapters.lightning.reaching import Wraps, part_of
 from milepost.core.errors import UsageError
 from milepost.core.notices import logger
+from milepost.core.run.signals import STOP_SIGNALS
 from milepost.core.store.trials import current_trial
 
 
@@ -216,22 +216,26 @@ def _set_aside(checkpoint: Any, *, has_history: bool) -> None:
 
 
 def _take_signals(trainer: Any, wraps: Wraps) -> None:
-    """Lightning's handler of SIGTERM would end training without a save, so it gets none.
+    """Lightning's handler of SIGTERM would end training without a save, so it is not installed.
 
-    Its handler that requeues a SLURM job is installed before ours, which then calls it once the run is saved.
+    The one that requeues a SLURM job is, before ours, which then calls it once the run is saved.
     """
     connector = trainer._signal_connector
-    if threading.current_thread() is threading.main_thread():
-        before = signal.getsignal(signal.SIGTERM)
 
-        def requeue(plain: Callable[..., None], *arguments: Any) -> None:
-            with Wraps() as without:  # Its checkpoint is not needed, and would wait for ranks that had no signal.
-                without.replace(trainer, "save_checkpoint", lambda path: None)
-                plain(*arguments)
+    def requeue(plain: Callable[..., None], *arguments: Any) -> None:
+        with Wraps() as without:  # Its checkpoint is not needed, and would wait for ranks that had no signal.
+            without.replace(trainer, "save_checkpoint", lambda path: None)
+            plain(*arguments)
 
-        wraps.wrap(connector, "_slurm_sigusr_handler_fn", requeue)
-        connector.register_signal_handlers()
-        signal.signal(signal.SIGTERM, before)
-        wraps.callback(connector.teardown)
-        wraps.replace(connector, "teardown", lambda: None)  # Ours stay until the run is closed.
+    def put_back(number: int, ours: Any, before: Any) -> None:
+        if signal.getsignal(number) is ours:  # Or the script holds the run open.
+            signal.signal(number, before)
+
+    wraps.wrap(connector, "_slurm_sigusr_handler_fn", requeue)
+    connector.register_signal_handlers()
+    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS if number != signal.SIGTERM}
+    connector.teardown()
+    for number, handler in handlers.items():
+        if signal.getsignal(number) is not handler:
+            wraps.callback(put_back, number, handler, signal.signal(number, handler))
     wraps.replace(connector, "register_signal_handlers", lambda: None)
