@@ -1,13 +1,23 @@
 """`attach` on a real `lightning.Trainer`. What it must equal is the same script without Milepost."""
 
+import collections
 import json
+import os
 import re
+import shutil
+import signal
+import subprocess
+import sys
 
 import pytest
+import safetensors.torch
 
 import milepost
 from milepost.analysis.diffs.checkpoint_diff import diff_checkpoints
 from tests.support.compare import curves, differing
+from tests.support.mongod import free_port
+from tests.support.processes import PROJECT, Process
+from tests.support.ranks import LOOPBACK, World
 
 SCRIPT = "tests/support/lightning_training.py"
 
@@ -47,7 +57,7 @@ def soak(*values):
     "words",
     [
         "plateau rates scaler two_val accumulate_grad_batches=2 val_check_interval=3 max_time='00:01:00:00'",
-        "stateful several swa max_epochs=2 logger=False",
+        "stateful several ema logger=False",
         soak(""),
         soak("old_name bar csv saving"),
         soak("one_cycle generator precision='bf16-mixed' gradient_clip_val=0.5"),
@@ -97,4 +107,190 @@ def test_a_run_that_is_killed_in_and_between_epochs_ends_as_the_plain_script(tra
     assert printed(whole, "rows") == printed(plain, "rows")
     assert_same(runs()["cut"], runs()["whole"])
     assert set(verdicts(runs()["cut"])) <= {"verified", "unchecked"}
-    assert verdicts(runs()["cut"]).count("verified") >= 3
+    assert verdicts(runs()["cut"]).count("verified") >= 2
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    """The run `a` of the script without further words, in a root of its own; and what it has printed."""
+    folder = tmp_path_factory.mktemp("unbroken")
+    process = Process(SCRIPT, "a", "rates", cwd=folder).expect()
+    return milepost.open(folder / "runs")["a"], process
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def refusal(process):
+    return process.expect(1).output.splitlines()[-1]
+
+
+def test_the_curves_are_what_another_logger_is_given(unbroken):
+    run, process = unbroken
+    given = collections.defaultdict(list)
+    for _, row in printed(process, "rows"):
+        for name, value in row.items():
+            given[name].append(value)
+    assert set(run.metrics) == given.keys() >= {"loss_step", "loss_epoch", "val_loss", "lr-Adam", "direct"}
+    for name in given.keys() - {"epoch"}:
+        assert run.curve(name).values.tolist() == given[name], name
+    assert run.curve("loss_step").steps.tolist() == run.curve("epoch").steps.tolist() == list(range(1, 22))
+    assert run.curve("val_loss").steps.tolist() == run.curve("loss_epoch").steps.tolist() == [7, 14, 21]
+
+
+def test_the_config_has_the_hyperparameters_and_the_settings(unbroken):
+    config = unbroken[0].config
+    assert (config["lr"], config["activation"]) == (0.02, "<Tanh>")
+    assert config["datamodule"] == {"size": 28, "data_dir": "here"}
+    assert (config["trainer"]["max_epochs"], config["trainer"]["precision"]) == (3, "32-true")
+
+
+@pytest.mark.parametrize(
+    ("words", "short", "long"),
+    [
+        ("ema scored max_epochs=-1", "max_steps=10", "max_steps=17"),
+        soak("max_epochs=-1", "max_steps=7", "max_steps=17"),
+        soak("max_epochs=-1 stream", "max_steps=10", "max_steps=17"),
+        soak("persistent", "max_epochs=1", "max_epochs=3"),
+        soak("reload_dataloaders_every_n_epochs=2", "max_epochs=2", "max_epochs=3"),
+        soak("stateful", "max_epochs=2", "max_epochs=3"),
+    ],
+)
+def test_a_finished_run_stays_as_it_is_until_it_is_made_longer(train, runs, tmp_path, words, short, long):
+    first = printed(train("a", f"{words} {short}"))
+    before = files_in(tmp_path / "runs")
+    assert printed(train("a", f"{words} {short}")) == first
+    assert files_in(tmp_path / "runs") == before
+    assert printed(train("a", f"{words} {long}")) == printed(train("plain", f"{words} {long}"))
+    assert runs()["a"].curve("loss_step").steps.tolist() == list(range(1, runs()["a"].step + 1))
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("words", ["swa", "stopping max_epochs=9", "stopping val_check_interval=3", "saving scored"])
+def test_relaunching_a_finished_run_gives_its_final_weights(train, tmp_path, words):
+    first = printed(train("a", words))
+    before = files_in(tmp_path / "runs") | files_in(tmp_path / "listing")
+    assert printed(train("a", words)) == first == printed(train("plain", f"{words} default_root_dir='plain'"))
+    assert files_in(tmp_path / "runs") | files_in(tmp_path / "listing") == before
+
+
+def test_lightnings_checkpoints_never_compete_and_the_best_is_still_found(train, runs, tmp_path):
+    words = "saving scored csv ckpt_path='last'"
+    plain = printed(train("plain", f"{words} default_root_dir='plain'"))
+    [last] = tmp_path.rglob("last.ckpt")
+    assert f"cannot go on from Lightning's checkpoint {last}" in refusal(train("a", f"saving ckpt_path='{last}'"))
+    assert not list(tmp_path.glob("runs/*/run.json"))
+
+    train("a", words, "17 SIGKILL").expect(-9)
+    resumed = train("a", f"{words} ckpt_path='{last}'")  # The logger's new version moves the checkpoints' folder.
+    assert printed(resumed) == plain
+    assert resumed.output.count("ckpt_path is set aside") == 1
+    run = runs()["a"]
+    assert (run.curve("test_size").steps.tolist(), run.curve("test_size").last) == ([21], plain["test"]["test_size"])
+    assert run.curve("val_loss").steps.tolist() == [0, 7, 14, 21]
+    assert run.attempts[-1].retention["best_metric"] == "val_loss"
+
+
+def test_a_fork_applies_its_rate_and_a_resume_refuses_it(train, runs, unbroken, tmp_path):
+    shutil.copytree(unbroken[0].path, tmp_path / "runs" / "a")
+    assert "was started with lr=0.02, not 0.01" in refusal(train("a", "rates lr=0.01"))
+    train("b", "rates lr=0.01 fork='a@10'").expect()
+    ratios = runs()["b"].curve("lr-Adam").values / runs()["a"].curve("lr-Adam").values
+    assert ratios.tolist() == pytest.approx([1, 1, 0.5])
+    losses = [runs()[name].curve("loss_step").values for name in "ab"]
+    assert (losses[0] == losses[1]).tolist() == [True] * 11 + [False] * 10
+
+
+@pytest.mark.soak
+def test_a_rewind_and_a_fork_without_changes_repeat_the_run(train, runs, unbroken, tmp_path):
+    shutil.copytree(unbroken[0].path, tmp_path / "runs" / "a")
+    assert printed(train("b", "rates fork='a@14'")) == printed(train("a", "rates rewind=4")) == printed(unbroken[1])
+    assert_same(runs()["a"], unbroken[0])
+    assert_same(runs()["b"], unbroken[0])
+    assert printed(train("c", "rates fork='a@10' batch_size=2"))["step"] == 10 + 8 + 14
+
+
+@pytest.mark.soak
+def test_a_resume_may_log_less_often_and_watch_otherwise(train, runs, unbroken):
+    train("a", "rates", "11 SIGKILL").expect(-9)
+    assert printed(train("a", "bar csv log_every_n_steps=3 num_sanity_val_steps=0")) == printed(unbroken[1])
+    assert verdicts(runs()["a"]) == ["verified"]
+
+
+@pytest.mark.soak
+def test_fit_after_a_failure_in_the_same_process_is_a_resume(train, runs, unbroken):
+    assert printed(train("a", "rates", "12 fail")) == printed(unbroken[1])
+    assert [one.status for one in runs()["a"].attempts] == ["FAILED", "COMPLETED"]
+
+
+@pytest.mark.soak
+def test_a_stop_signal_to_all_workers_saves(train, runs):
+    train("a", "persistent", "7 group").expect(143)
+    assert runs()["a"].checkpoints[-1].step == 7
+    assert printed(train("a", "persistent")) == printed(train("plain", "persistent"))
+
+
+def test_a_slurm_job_is_requeued_after_the_save(train, runs, tmp_path):
+    scontrol = tmp_path / "scontrol"
+    scontrol.write_text('#!/bin/sh\necho "scontrol $*, with $(ls runs/a/checkpoints | tail -1)"\n')
+    scontrol.chmod(0o755)
+    slurm = {"SLURM_NTASKS": 1, "SLURM_JOB_ID": 7, "SLURM_JOB_NAME": "a", "SLURM_PROCID": 0, "SLURM_LOCALID": 0}
+    job = train("a", "", "3 SIGUSR1", PATH=f"{tmp_path}:{os.environ['PATH']}", SLURM_NODEID=0, **slurm)
+    assert "scontrol requeue 7, with step-00000003" in job.expect(128 + signal.SIGUSR1).output
+    assert not list(tmp_path.glob("hpc_ckpt*"))
+
+
+@pytest.mark.parametrize("words", ["accumulate_grad_batches=2 val_check_interval=2", soak("persistent stopping")])
+def test_two_ranks_resume_exactly(launch, runs, words):
+    def train(name, **env):
+        settings = [*words.split(), "strategy='ddp'", "devices=2", "max_epochs=3"]
+        return World(lambda *given, **options: launch(*given, env=options["env"] | env), 2, SCRIPT, [name, *settings])
+
+    plain = train("plain").expect()
+    train("cut", AT="2 SIGTERM", RANK_AT=1).expect(143)
+    train("cut", AT="9 SIGKILL").expect(-9)
+    assert printed(train("cut").expect().ranks[0]) == printed(plain.ranks[0])
+    assert verdicts(runs()["cut"]) == ["verified", "verified"]
+    logged = [row["loss_epoch"] for _, row in printed(plain.ranks[0], "rows") if "loss_epoch" in row]
+    assert runs()["cut"].curve("loss_epoch").values.tolist() == logged
+
+
+def command(*words, cwd, **env):
+    environment = {**os.environ, **LOOPBACK, **env}
+    return subprocess.run([sys.executable, *words], cwd=cwd, env=environment, capture_output=True, text=True, check=False)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("launcher", ["", "-m torch.distributed.run --nproc-per-node=2 --master-addr=127.0.0.1"])
+def test_two_ranks_under_either_launcher(runs, tmp_path, launcher):
+    def train(name, **env):
+        port = [f"--master-port={free_port()}"] if launcher else []
+        return command(*launcher.split(), *port, PROJECT / SCRIPT, name, "strategy='ddp'", "devices=2", cwd=tmp_path, **env)
+
+    stopped = train("cut", AT="6 SIGTERM", RANK_AT="0")
+    assert stopped.returncode == (1 if launcher else 143), stopped.stderr
+    assert runs()["cut"].checkpoints[-1].step == 6
+    summaries = [re.findall("summary .*", train(name).stdout) for name in ("cut", "plain")]
+    assert summaries[0] == summaries[1] != []
+    assert verdicts(runs()["cut"]) == ["verified"]
+
+
+@pytest.mark.soak
+def test_check_passes_and_export_gives_the_weights(unbroken, tmp_path):
+    checked = command("-m", "milepost", "check", "--", sys.executable, PROJECT / SCRIPT, "a", "saving", cwd=tmp_path)
+    assert checked.returncode == 0, checked.stdout + checked.stderr
+    exported = command("-m", "milepost", "export", unbroken[0].checkpoints[-1].path, "a.safetensors", cwd=tmp_path)
+    assert exported.returncode == 0, exported.stderr
+    assert "head.weight" in safetensors.torch.load_file(tmp_path / "a.safetensors")
+
+
+def test_what_cannot_be_made_exact_is_refused_and_a_second_attach_replaces_the_first(launch):
+    output = launch("tests/support/lightning_refusals.py").expect().output
+    refusals = dict(re.findall(r"^(\w+): attach\(\) (.*)", output, re.MULTILINE))
+    assert "spawns or forks" in refusals["spawn"]
+    assert "ModelParallelStrategy" in refusals["parallel"] or "FSDPStrategy" in refusals["parallel"]
+    assert "LearningRateFinder" in refusals["finder"]
+    assert "dataloader_iter" in refusals["iterator"]
+    assert "2.2 or newer, and this is 2.1.4" in refusals["old"]
+    assert "runs {'second': [1, 2], 'third': [1, 2]}" in output

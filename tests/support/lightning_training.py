@@ -14,6 +14,7 @@ import os
 import random
 import signal
 import sys
+from unittest import mock
 
 import numpy as np
 import torch
@@ -137,7 +138,7 @@ class Tally:
 class Net(pl.LightningModule):
     def __init__(self, lr, activation):
         super().__init__()
-        self.save_hyperparameters()
+        self.save_hyperparameters(ignore=["activation"] if WORDS & {"tuned", "saving"} else [])  # They unpickle it.
         self.backbone = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), activation, nn.Dropout(0.2))
         self.head = nn.Linear(8, 2)
         self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=2)
@@ -335,8 +336,8 @@ if __name__ == "__main__":
     if NAME != "plain":
         run = milepost.attach(trainer, NAME, save_every=2, keep_every=2, fork=OWN["fork"], rewind=OWN["rewind"])
     if "tuned" in WORDS:
-        pl.tuner.Tuner(trainer).lr_find(net, datamodule=data, max_lr=0.1, num_training=25, early_stop_threshold=None)
-        trainer.fit_loop.epoch_loop.batch_progress.total.reset()
+        with mock.patch.dict(os.environ, AT="0"):
+            pl.tuner.Tuner(trainer).lr_find(net, datamodule=data, max_lr=0.1, num_training=25)
     if "scored" in WORDS:
         trainer.validate(net, data, verbose=False)
     try:

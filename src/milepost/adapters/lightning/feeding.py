@@ -80,6 +80,7 @@ class Feeding:
         self._saved: Mapping[str, Any] | None = None  # Until the training's passes are back at their batch.
         # `setup_data` makes the training loaders and begins to read them. Only this is called in between.
         wraps.wrap(fit_loop, "_load_combined_loader_states", lambda plain: self.training.take_over())
+        wraps.wrap(fit_loop, "setup_data", self._set_up_training)
         wraps.wrap(val_loop, "setup_data", self._set_up_validation)
         wraps.wrap(val_loop, "run", self._validate)
 
@@ -145,6 +146,11 @@ class Feeding:
     @property
     def _fetcher(self) -> Any:
         return self._trainer.fit_loop._data_fetcher
+
+    def _set_up_training(self, plain: Callable[[], None]) -> None:
+        plain()
+        if self.training.loaders.rehearsing:
+            self.training.loaders.end()
 
     def _set_up_validation(self, plain: Callable[[], None]) -> None:
         plain()

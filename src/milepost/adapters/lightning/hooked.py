@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
+from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from milepost.adapters.attributes import Attributes
 from milepost.adapters.lightning.progress import as_in_epoch
@@ -31,7 +32,9 @@ class Hooked:
     def __init__(self, trainer: Any, target: Any, elsewhere: Collection[Any], ignored: Collection[str] = ()) -> None:
         self.target = target
         self._trainer = trainer
-        self._attributes = Attributes(target, ignored={*_GIVEN_BY_LIGHTNING, *ignored}, saved=elsewhere)
+        # Their passes save these. One that is loaded between two passes may begin the next where the last one ended.
+        streams = [name for name, one in vars(target).items() if isinstance(one, IterableDataset | DataLoader | Sampler)]
+        self._attributes = Attributes(target, ignored={*_GIVEN_BY_LIGHTNING, *streams, *ignored}, saved=elsewhere)
         self._is_module = target is trainer.lightning_module
         self._stashes: set[str] = set()  # Where its `load_state_dict` puts things for later, which are no state.
 

@@ -10,8 +10,11 @@ from functools import partial
 from itertools import repeat
 from typing import Any
 
+from torch.utils.data import IterableDataset
+
 from milepost.adapters.lightning.reaching import Wraps
 from milepost.core.checkpoint.placement import Placement
+from milepost.core.checkpoint.reach import has_state, within
 from milepost.core.checkpoint.state import is_torchdata_loader
 from milepost.core.run.batches.loader_pass import LoaderPass
 from milepost.core.run.batches.loader_state import Noted, note_attributes, set_attributes
@@ -20,14 +23,13 @@ from milepost.core.run.batches.passes import Passes
 
 
 class Feed:
-    """The passes over one loader. `saved` is what `state_dict` gave."""
+    """The passes over one of a loop's loaders, and over those that Lightning reloads in its place."""
 
-    def __init__(self, make_passes: Callable[[Any], Passes], saved: Mapping[str, Any] | None = None) -> None:
-        saved = saved or {}
+    def __init__(self, passes: Passes, saved_workers: Any = None) -> None:
         self.current: LoaderPass | None = None
-        self.saved_workers = saved.get("workers")  # Persistent ones go on drawing from where their last pass ended.
-        self._passes = make_passes(saved.get("passes"))
-        self._is_resumed = self._passes.was_in_pass
+        self.saved_workers = saved_workers  # Persistent ones go on drawing from where their last pass ended.
+        self._passes = passes
+        self._is_resumed = passes.was_in_pass
 
     def open(self, loader: Any) -> LoaderPass:
         current = self.current = self._passes.begin(loader, 0, is_resumed=self._is_resumed, keeps_draws=True)
@@ -40,33 +42,43 @@ class Feed:
 
     def end(self) -> None:
         self._passes.end()
-        workers = None if self.current is None else self.current.kept_workers
-        if isinstance(workers, ReportingWorkers):
-            workers.end_pass()
+        if self._kept_workers is not None:
+            self._kept_workers.end_pass()
 
     def close(self) -> None:
         self._passes.close()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, loader: Any) -> dict[str, Any]:
         passes = self._passes.state_dict()
+        if passes is None or passes["current"] is not None:
+            return {"passes": passes, "workers": None, "left": {}}
+        # What has `moved` would be given to the next pass's loader, which may be a new one. It belongs to this one.
+        changing = passes["changing"].get(0, ())
+        noted = note_attributes(loader) if changing else {}
+        return {
+            "passes": {**passes, "moved": {0: {}}},
+            "workers": self.saved_workers if self._kept_workers is None else self._kept_workers.state_dict(),
+            "left": {key: one.value for key, one in noted.items() if key in changing},
+        }
+
+    @property
+    def _kept_workers(self) -> ReportingWorkers | None:
         workers = None if self.current is None else self.current.kept_workers
-        if isinstance(workers, ReportingWorkers) and passes is not None and passes["current"] is None:
-            return {"passes": passes, "workers": workers.state_dict()}
-        return {"passes": passes, "workers": self.saved_workers}
+        return workers if isinstance(workers, ReportingWorkers) else None
 
 
 class Loaders:
     """Those of one loop. `objects` is the script's own state, which may have generators that they draw from.
 
     Until `load_state_dict`, a resume is `rehearsing`: its set-up is to draw what the first launch's drew, and to leave
-    the loaders as they were. Validation's are read even then, for the sanity check.
+    the loaders as they were.
     """
 
     def __init__(self, trainer: Any, objects: Mapping[Any, Any], wraps: Wraps, *, is_training: bool) -> None:
         self.rehearsing = False
         self._trainer = trainer
         self._objects = objects
-        self._wraps = wraps
+        self._wraps = Wraps()  # Those on the present loaders.
         self._is_training = is_training
         self._is_fork = False
         self._combined: Any = None
@@ -87,10 +99,15 @@ class Loaders:
         if not self.rehearsing:
             for feed in self._feeds.values():
                 feed.saved_workers = None  # They belonged to the loader before this one.
-        kind = getattr(combined, "plain_class", type(combined))
-        methods = {"plain_class": kind, "__iter__": lambda one: self._iterate(one, kind), "_state_dicts": _own_states}
-        combined.__class__ = type(kind.__name__, (kind,), methods)  # Python looks for `__iter__` on the class alone.
+        self._wraps.close()
+        kind = type(combined)
+        # Python looks for `__iter__` on the class alone.
+        combined.__class__ = type(kind.__name__, (kind,), {"__iter__": lambda one: self._iterate(one, kind)})
         self._wraps.callback(setattr, combined, "__class__", kind)
+        for loader in combined.flattened:
+            # A pass reads in its stead, and knows the place. Asked for its state, it would begin one and draw for that.
+            if is_torchdata_loader(loader) and not isinstance(loader.dataset, IterableDataset):
+                self._wraps.replace(loader, "state_dict", dict)
 
     def end(self) -> None:
         for feed in self._feeds.values():
@@ -103,12 +120,16 @@ class Loaders:
             set_attributes(loader, {key: before[key].value for key in moved})
 
     def state_dict(self) -> dict[int, Any]:
-        return {number: feed.state_dict() for number, feed in self._feeds.items()}
+        loaders = [] if self._combined is None else self._combined.flattened
+        return {number: feed.state_dict(loaders[number]) for number, feed in self._feeds.items() if number < len(loaders)}
 
     def load_state_dict(self, saved: Mapping[int, Any], *, is_fork: bool) -> None:
         self.rehearsing = False
         self._is_fork = is_fork
-        self._feeds = {number: Feed(self._make_passes, one) for number, one in saved.items()}
+        for number, loader in enumerate([] if self._combined is None else self._combined.flattened):
+            if number in saved:
+                self._feeds[number] = Feed(self._make_passes(saved[number]["passes"]), saved[number]["workers"])
+                set_attributes(loader, saved[number]["left"])
 
     def _iterate(self, combined: Any, kind: Any) -> Any:
         loaders = combined.flattened
@@ -122,15 +143,15 @@ class Loaders:
     def _open(self, number: int, loader: Any) -> Iterator[Any]:
         if not self.rehearsing:
             if number not in self._feeds:
-                self._feeds[number] = Feed(self._make_passes)
+                self._feeds[number] = Feed(self._make_passes(None))
             return self._feeds[number].open(loader)
-        feed = Feed(self._make_passes)
+        feed = Feed(self._make_passes(None))
         self._rehearsed.append((feed, loader, note_attributes(loader)))
+        parts = [part for path, part in within(loader) if "_iterator" not in path]
         batches = feed.open(loader)
-        if not self._is_training:
-            return batches
-        self.end()
-        return repeat(None)  # For Lightning to read ahead. An iterator could not be given its batch back.
+        if self._is_training and any(isinstance(part, Iterator) and not has_state(part) for part in parts):
+            return repeat(None)  # Lightning may read one ahead, which an iterator could not be given back.
+        return batches
 
     def _make_passes(self, saved: Mapping[str, Any] | None) -> Passes:
         """The run's own placement is not there yet when Lightning first asks. It only tells the order of GPUs."""
@@ -138,6 +159,7 @@ class Loaders:
         return Passes(saved, self._objects, Placement(model, {}), is_fork=self._is_fork)
 
     def _close(self) -> None:
+        self._wraps.close()
         for feed in [*self._feeds.values(), *(one[0] for one in self._rehearsed)]:
             feed.close()
 
@@ -152,10 +174,3 @@ class _StandIn:
 
     def __len__(self) -> int:
         return len(self._loader)
-
-
-def _own_states(combined: Any) -> list[Any]:
-    """For Lightning's checkpoints. Asking a loader of torchdata's that a pass reads in its stead would draw a seed."""
-    if any(is_torchdata_loader(one) and one._iterator is None for one in combined.flattened):
-        return []
-    return combined.plain_class._state_dicts(combined)

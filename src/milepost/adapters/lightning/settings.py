@@ -18,7 +18,7 @@ OLDEST = "2.2"  # Before it, nothing is called between making the training loade
 MAX_ITEMS = 1000  # A longer hyperparameter is data.
 
 _LENGTHS = ("max_epochs", "max_steps", "min_epochs", "min_steps")
-_HOW_OFTEN = ("log_every_n_steps", "val_check_interval", "check_val_every_n_epoch", "num_sanity_val_steps")
+_HOW_OFTEN = ("log_every_n_steps", "check_val_every_n_epoch", "num_sanity_val_steps")
 _STEERING = (
     "accumulate_grad_batches",
     "gradient_clip_val",
@@ -28,7 +28,8 @@ _STEERING = (
     "precision",
     "reload_dataloaders_every_n_epochs",
 )
-_FREE = (*_LENGTHS, *_HOW_OFTEN, "max_time", "accelerator", "strategy", "devices", "num_nodes", "callbacks")
+_WHERE = ("accelerator", "strategy", "devices", "num_nodes")
+_FREE = (*_LENGTHS, *_HOW_OFTEN, *_WHERE, "val_check_interval", "max_time", "callbacks")
 _FREE_HYPERPARAMETER = re.compile(r"\w*_dir|max_epochs|max_steps|num_workers|pin_memory|prefetch_factor")
 
 
@@ -39,7 +40,9 @@ def config_of(trainer: Any) -> tuple[dict[str, Any], list[str]]:
         _add_section(config, "datamodule", _hyperparameters(trainer.datamodule))
     free = [key for key in flatten(config) if _FREE_HYPERPARAMETER.fullmatch(key.rpartition(".")[2])]
     settings = {name: getattr(trainer, name) for name in (*_LENGTHS, *_HOW_OFTEN, *_STEERING)}
+    seconds = validation_seconds(trainer)
     settings |= {
+        "val_check_interval": trainer.val_check_interval if seconds is None else f"{seconds:g} seconds",
         "gradient_clip_algorithm": getattr(trainer.gradient_clip_algorithm, "value", None),
         "max_time": _time_limit(trainer),
         "accelerator": trainer.strategy.root_device.type,
