@@ -187,13 +187,13 @@ def test_lightnings_checkpoints_never_compete_and_the_best_is_still_found(train,
     assert printed(resumed) == plain
     assert resumed.output.count("ckpt_path is set aside") == 1
     run = runs()["a"]
-    assert (run.curve("test_size").steps.tolist(), run.curve("test_size").last) == ([21], plain["test"]["test_size"])
+    assert (run.curve("test_size").steps.tolist(), run.curve("test_size").values[0]) == ([21], *plain["test"].values())
     assert run.curve("val_loss").steps.tolist() == [0, 7, 14, 21]
     assert run.attempts[-1].retention["best_metric"] == "val_loss"
 
 
 def test_a_fork_applies_its_rate_and_a_resume_refuses_it(train, runs, unbroken, tmp_path):
-    shutil.copytree(unbroken[0].path, tmp_path / "runs" / "a")
+    shutil.copytree(unbroken[0].checkpoints[0].path.parents[1], tmp_path / "runs" / "a")
     assert "was started with lr=0.02, not 0.01" in refusal(train("a", "rates lr=0.01"))
     train("b", "rates lr=0.01 fork='a@10'").expect()
     ratios = runs()["b"].curve("lr-Adam").values / runs()["a"].curve("lr-Adam").values
@@ -204,7 +204,7 @@ def test_a_fork_applies_its_rate_and_a_resume_refuses_it(train, runs, unbroken, 
 
 @pytest.mark.soak
 def test_a_rewind_and_a_fork_without_changes_repeat_the_run(train, runs, unbroken, tmp_path):
-    shutil.copytree(unbroken[0].path, tmp_path / "runs" / "a")
+    shutil.copytree(unbroken[0].checkpoints[0].path.parents[1], tmp_path / "runs" / "a")
     assert printed(train("b", "rates fork='a@14'")) == printed(train("a", "rates rewind=4")) == printed(unbroken[1])
     assert_same(runs()["a"], unbroken[0])
     assert_same(runs()["b"], unbroken[0])
@@ -214,14 +214,16 @@ def test_a_rewind_and_a_fork_without_changes_repeat_the_run(train, runs, unbroke
 @pytest.mark.soak
 def test_a_resume_may_log_less_often_and_watch_otherwise(train, runs, unbroken):
     train("a", "rates", "11 SIGKILL").expect(-9)
-    assert printed(train("a", "bar csv log_every_n_steps=3 num_sanity_val_steps=0")) == printed(unbroken[1])
+    assert printed(train("a", "bar csv log_every_n_steps=3 num_sanity_val_steps=1")) == printed(unbroken[1])
     assert verdicts(runs()["a"]) == ["verified"]
 
 
 @pytest.mark.soak
-def test_fit_after_a_failure_in_the_same_process_is_a_resume(train, runs, unbroken):
-    assert printed(train("a", "rates", "12 fail")) == printed(unbroken[1])
+@pytest.mark.parametrize("at", ["2 fail", "12 fail", "16 fail"])
+def test_fit_after_a_failure_in_the_same_process_is_a_resume(train, runs, at):
+    assert printed(train("a", "steady", at)) == printed(train("whole", "steady"))
     assert [one.status for one in runs()["a"].attempts] == ["FAILED", "COMPLETED"]
+    assert curves(runs()["a"]) == curves(runs()["whole"])
 
 
 @pytest.mark.soak
@@ -249,7 +251,7 @@ def test_two_ranks_resume_exactly(launch, runs, words):
 
     plain = train("plain").expect()
     train("cut", AT="2 SIGTERM", RANK_AT=1).expect(143)
-    train("cut", AT="9 SIGKILL").expect(-9)
+    train("cut", AT="10 SIGKILL").expect(-9)
     assert printed(train("cut").expect().ranks[0]) == printed(plain.ranks[0])
     assert verdicts(runs()["cut"]) == ["verified", "verified"]
     logged = [row["loss_epoch"] for _, row in printed(plain.ranks[0], "rows") if "loss_epoch" in row]

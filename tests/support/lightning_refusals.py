@@ -44,7 +44,7 @@ def try_out(label, net, **options):
         print(f"{label}: {error}")
 
 
-DATA = [torch.ones(1), torch.ones(1)]
+DATA = torch.utils.data.DataLoader(torch.ones(2, 1))
 try_out("spawn", Net(), strategy="ddp_spawn", devices=2)
 try_out("parallel", Net(), strategy=FSDPStrategy())
 try_out("finder", Net(), callbacks=[pl.callbacks.LearningRateFinder()])

@@ -94,6 +94,9 @@ class Data(pl.LightningDataModule):
         self.loader = None
 
     def train_dataloader(self):
+        if "steady" in WORDS:  # It gives the same loader whenever it is called.
+            self.loader = self.loader or loader(Noisy(28), shuffle=True, generator=torch.Generator().manual_seed(1))
+            return self.loader
         self.loads += 1
         size = self.hparams.size + 4 * (self.loads % 2 == 0)
         if "stateful" in WORDS:
@@ -111,7 +114,7 @@ class Data(pl.LightningDataModule):
         return first
 
     def val_dataloader(self):
-        loaders = [loader(Noisy(8 + int(torch.randint(4, ())))), loader(Noisy(4))]
+        loaders = [loader(Noisy(8 if "steady" in WORDS else 8 + int(torch.randint(4, ())))), loader(Noisy(4))]
         return loaders if "two_val" in WORDS else loaders[0]
 
     def test_dataloader(self):
@@ -157,7 +160,8 @@ class Net(pl.LightningModule):
         self.offset = 0.0
 
     def on_train_start(self):
-        self.offset = 0.1 * torch.randn(4)
+        if "steady" not in WORDS:
+            self.offset = 0.1 * torch.randn(4)
 
     def on_train_epoch_start(self):
         self.log("lucky", torch.rand(()))

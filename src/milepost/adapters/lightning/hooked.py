@@ -4,7 +4,7 @@ import copy
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
@@ -17,6 +17,8 @@ from milepost.adapters.lightning.settings import validation_seconds
 from milepost.core.checkpoint.encode import check_storable
 from milepost.core.checkpoint.extras import accumulated, is_torchmetrics, restore_accumulated
 from milepost.core.errors import StateError
+
+_State = TypeVar("_State")
 
 _WATCHING = ("ProgressBar", "ModelSummary", "LearningRateMonitor", "DeviceStatsMonitor", "ThroughputMonitor")
 _GIVEN_BY_LIGHTNING = ("log", "log_dict", "trainer", "_hparams", "_hparams_initial")
@@ -142,14 +144,26 @@ class Averaging(Hooked):
                 swa.on_train_epoch_start(self._trainer, module)
 
 
+class Watched:
+    """Remembers how each object was when a `fit` first saw it. After a failure, the next one finds it changed."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, Any], tuple[Any, Any]] = {}
+
+    def get(self, target: Any, kind: Callable[..., _State], *arguments: Any, **options: Any) -> _State:
+        if (id(target), kind) not in self._known:
+            self._known[id(target), kind] = target, kind(*arguments, **options)
+        return self._known[id(target), kind][1]
+
+
 class Callbacks:
     """Each is known by its class. A resume may add or drop some, and those that only watch have no state here."""
 
-    def __init__(self, trainer: Any, elsewhere: Collection[Any]) -> None:
+    def __init__(self, trainer: Any, elsewhere: Collection[Any], watched: Watched) -> None:
         left_out = callbacks_of_kind(trainer, *_WATCHING, "ModelCheckpoint", "Timer")
         averaging = callbacks_of_kind(trainer, "StochasticWeightAveraging")
         self._each = {
-            name: (Averaging if one in averaging else Hooked)(trainer, one, elsewhere)
+            name: watched.get(one, Averaging if one in averaging else Hooked, trainer, one, elsewhere)
             for name, one in _by_name(trainer.callbacks).items()
             if one not in left_out
         }
@@ -167,12 +181,12 @@ class Callbacks:
 class PathsAndClocks:
     """What differs between two runs that train alike, and so is no part of the state. A fork starts these afresh."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, watched: Watched) -> None:
         self._trainer = trainer
         self._timers = _by_name(callbacks_of_kind(trainer, "Timer"))
         # Not its `load_state_dict`, which forgets the best scores when the logger's version has moved its folder.
         self._savers = {
-            name: Attributes(one, ignored=(*_GIVEN_BY_LIGHTNING, "_last_time_checked"))
+            name: watched.get(one, Attributes, one, ignored=(*_GIVEN_BY_LIGHTNING, "_last_time_checked"))
             for name, one in _by_name(callbacks_of_kind(trainer, "ModelCheckpoint")).items()
         }
 
