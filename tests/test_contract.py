@@ -19,6 +19,7 @@ FORK_ADVICE = {
     "Trainer": r"milepost\.Trainer\(.*NEW_NAME.*, fork='(a@\d+)'",
     "Experiment": r"ways_in\.py with fork=(a@\d+) name=NEW_NAME seed=1",
     "transformers": r"milepost\.attach\(trainer, NEW_NAME, fork='(a@\d+)'",
+    "lightning": r"milepost\.attach\(trainer, NEW_NAME, fork='(a@\d+)'",
 }
 
 every_way = pytest.mark.parametrize("way", WAYS, scope="module")

@@ -109,6 +109,33 @@ def through_transformers(name=None, seed=0, fork=None):
     trainer.train()
 
 
+def through_lightning(name=None, seed=0, fork=None):
+    import lightning
+
+    class Toy(lightning.LightningModule):
+        def __init__(self, seed):
+            super().__init__()
+            self.save_hyperparameters()
+            self.net = Regression().net
+
+        def training_step(self, batch):
+            loss = torch.nn.functional.mse_loss(self.net(batch[0]), batch[1])
+            self.log(LOSS, loss)
+            return loss
+
+        def on_before_optimizer_step(self, optimizer):
+            meddle(run.step, run.wait, self)
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    lightning.seed_everything(int(seed))
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = lightning.Trainer(accelerator="cpu", max_steps=STEPS, log_every_n_steps=1, **quiet)
+    run = milepost.attach(trainer, name, save_every=SAVE_EVERY, fork=fork)
+    trainer.fit(Toy(int(seed)), torch.utils.data.DataLoader(regression_data(), 8, shuffle=True))
+
+
 def through_track(name=None, seed=0):
     if name is not None:
         os.environ["MILEPOST_RUN"] = name  # It has no argument for a name.
@@ -134,6 +161,7 @@ WAYS = {
     "Experiment": through_experiment,
     "track": through_track,
     "transformers": through_transformers,
+    "lightning": through_lightning,
 }
 
 if __name__ == "__main__":
