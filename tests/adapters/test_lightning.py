@@ -213,7 +213,7 @@ def test_a_rewind_and_a_fork_without_changes_repeat_the_run(train, runs, unbroke
 
 @pytest.mark.soak
 def test_a_resume_may_log_less_often_and_watch_otherwise(train, runs, unbroken):
-    train("a", "rates", "11 SIGKILL").expect(-9)
+    train("a", "rates", "12 SIGKILL").expect(-9)
     assert printed(train("a", "bar csv log_every_n_steps=3 num_sanity_val_steps=1")) == printed(unbroken[1])
     assert verdicts(runs()["a"]) == ["verified"]
 
@@ -223,7 +223,8 @@ def test_a_resume_may_log_less_often_and_watch_otherwise(train, runs, unbroken):
 def test_fit_after_a_failure_in_the_same_process_is_a_resume(train, runs, at):
     assert printed(train("a", "steady", at)) == printed(train("whole", "steady"))
     assert [one.status for one in runs()["a"].attempts] == ["FAILED", "COMPLETED"]
-    assert curves(runs()["a"]) == curves(runs()["whole"])
+    # `LateAverage` takes up a loaded state only if it has made no average yet.
+    assert curves(runs()["a"], but=["average"]) == curves(runs()["whole"], but=["average"])
 
 
 @pytest.mark.soak
@@ -251,7 +252,7 @@ def test_two_ranks_resume_exactly(launch, runs, words):
 
     plain = train("plain").expect()
     train("cut", AT="2 SIGTERM", RANK_AT=1).expect(143)
-    train("cut", AT="10 SIGKILL").expect(-9)
+    train("cut", AT="12 SIGKILL").expect(-9)
     assert printed(train("cut").expect().ranks[0]) == printed(plain.ranks[0])
     assert verdicts(runs()["cut"]) == ["verified", "verified"]
     logged = [row["loss_epoch"] for _, row in printed(plain.ranks[0], "rows") if "loss_epoch" in row]

@@ -22,7 +22,7 @@ class Curves:
         self._is_deaf = False
         self._scores: dict[str, Any] | None = None
         self._last_heard: tuple[Any, list[Any]] = None, []  # Metrics, and the loggers that have been given them.
-        self._step_with_epoch = -1
+        self._step_with_epoch: tuple[Any, int] | None = None  # With its attempt.
         # All of `self.log` goes through this method, which returns at once if there is no logger.
         wraps.wrap(trainer._logger_connector, "log_metrics", self._hear_connector)
         self.listen_to_loggers()
@@ -81,9 +81,9 @@ class Curves:
     def _with_epoch(self, metrics: Mapping[str, Any]) -> Mapping[str, Any]:
         """Lightning adds it to every row. A step needs it once."""
         attempt = self._attachment.attempt
-        if attempt is None or not attempt.loop.in_step or attempt.loop.step == self._step_with_epoch:
+        if attempt is None or not attempt.loop.in_step or (attempt, attempt.loop.step) == self._step_with_epoch:
             return metrics
-        self._step_with_epoch = attempt.loop.step
+        self._step_with_epoch = attempt, attempt.loop.step
         return {"epoch": float(self._trainer.current_epoch), **metrics}
 
     def _record(self, metrics: Mapping[str, Any]) -> None:
