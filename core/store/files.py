@@ -81,6 +81,7 @@ def filling_folder(folder: Path) -> Iterator[Path]:
                 if path.is_dir():
                     sync_folder(path)
                 else:
+                    path.chmod(temporary.stat().st_mode & 0o666)  # safetensors makes files that only their owner reads.
                     with open(path, "rb+") as file:
                         os.fsync(file.fileno())
             if temporary.parent == folder:  # It must stay: it may be a mount point, or where a shell is.
@@ -94,7 +95,7 @@ def filling_folder(folder: Path) -> Iterator[Path]:
         shutil.rmtree(temporary, ignore_errors=True)
 
 
-def write_file(path: Path, data: bytes) -> None:
+def write_file(path: Path, data: bytes | memoryview) -> None:
     with replacing(path) as temporary:
         temporary.write_bytes(data)
 
