@@ -228,6 +228,14 @@ def test_fit_after_a_failure_in_the_same_process_is_a_resume(train, runs, at):
 
 
 @pytest.mark.soak
+def test_the_throughput_monitor_counts_on(train, runs):
+    train("a", "throughput", "12 SIGKILL").expect(-9)
+    train("a", "throughput").expect()
+    assert runs()["a"].curve("train/samples").values.tolist() == list(range(4, 88, 4))
+    assert verdicts(runs()["a"]) == ["verified"]
+
+
+@pytest.mark.soak
 def test_a_stop_signal_to_all_workers_saves(train, runs):
     train("a", "persistent", "7 group").expect(143)
     assert runs()["a"].checkpoints[-1].step == 7
@@ -292,8 +300,17 @@ def test_what_cannot_be_made_exact_is_refused_and_a_second_attach_replaces_the_f
     output = launch("tests/support/lightning_refusals.py").expect().output
     refusals = dict(re.findall(r"^(\w+): attach\(\) (.*)", output, re.MULTILINE))
     assert "spawns or forks" in refusals["spawn"]
-    assert "ModelParallelStrategy" in refusals["parallel"] or "FSDPStrategy" in refusals["parallel"]
+    assert "FSDPStrategy" in refusals["parallel"]
     assert "LearningRateFinder" in refusals["finder"]
     assert "dataloader_iter" in refusals["iterator"]
     assert "2.2 or newer, and this is 2.1.4" in refusals["old"]
     assert "runs {'second': [1, 2], 'third': [1, 2]}" in output
+
+
+@pytest.mark.soak
+def test_the_manuals_table_is_what_both_resumes_do(launch):
+    def rows(text):
+        return re.findall(r"^\| .* \| (?:equal|differs) \|$", text, re.MULTILINE)
+
+    measured = rows(launch("tests/support/lightning_own_resume.py").expect().output)
+    assert measured == rows((PROJECT / "docs" / "lightning.md").read_text()) != []

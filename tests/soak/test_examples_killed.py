@@ -21,7 +21,7 @@ pytestmark = pytest.mark.soak
 KILLS = 250  # For each example.
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize("name", [*EXAMPLES, "with_lightning"])
 def test_no_kill_changes_a_bit_or_gets_a_false_verdict(launch, tmp_path, name):
     script = f"examples/{name}.py"
     chance = random.Random(name)

@@ -26,10 +26,6 @@ class ReadingNet(Net):
         return self.layer(next(dataloader_iter)[0]).sum()
 
 
-class FSDPStrategy(pl.strategies.FSDPStrategy):
-    """Lightning's refuses a machine without GPUs by its class."""
-
-
 def make_trainer(**options):
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
     return pl.Trainer(accelerator="cpu", max_epochs=1, log_every_n_steps=1, **quiet, **options)
@@ -46,7 +42,12 @@ def try_out(label, net, **options):
 
 DATA = torch.utils.data.DataLoader(torch.ones(2, 1))
 try_out("spawn", Net(), strategy="ddp_spawn", devices=2)
-try_out("parallel", Net(), strategy=FSDPStrategy())
+built = make_trainer()
+with mock.patch.object(pl.Trainer, "strategy", pl.strategies.FSDPStrategy()):  # Lightning asks for GPUs to build one.
+    try:
+        milepost.attach(built, "parallel")
+    except milepost.UsageError as error:
+        print(f"parallel: {error}")
 try_out("finder", Net(), callbacks=[pl.callbacks.LearningRateFinder()])
 try_out("iterator", ReadingNet())
 with mock.patch.object(pl, "__version__", "2.1.4"):

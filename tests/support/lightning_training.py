@@ -206,10 +206,11 @@ class Net(pl.LightningModule):
         self.log("test_size", self.head.weight.norm(), batch_size=4)
 
     def on_save_checkpoint(self, checkpoint):
-        checkpoint["tally"] = self.tally.count
+        checkpoint["tens"] = self.tally.count // 10
+        checkpoint["loops"]["ones"] = self.tally.count % 10
 
     def on_load_checkpoint(self, checkpoint):
-        self.tally.count = checkpoint["tally"]
+        self.tally.count = 10 * checkpoint["tens"] + checkpoint["loops"].pop("ones")
 
     def configure_optimizers(self):
         lr = self.hparams.lr
@@ -304,9 +305,12 @@ def callbacks():
         "saving_epochs": lambda: of.ModelCheckpoint("own", save_top_k=-1),
         "swa": lambda: of.StochasticWeightAveraging(0.01, 2, annealing_epochs=2),
         "ema": lambda: of.WeightAveraging(avg_fn=torch.optim.swa_utils.get_ema_avg_fn(0.9)),
+        "throughput": lambda: of.ThroughputMonitor(lambda batch: len(batch.x)),
         "finetuning": lambda: of.BackboneFinetuning(1, train_bn=False),
         "accumulating": lambda: of.GradientAccumulationScheduler({0: 1, 1: 3, 2: 2}),
     }
+    if not hasattr(of, "WeightAveraging"):  # It came with Lightning 2.6.
+        del makers["ema"]
     return [Counting(), LateAverage(), *(make() for word, make in makers.items() if word in WORDS)]
 
 

@@ -6,7 +6,6 @@ from typing import Any
 from milepost.adapters.attachment import Attachment
 from milepost.adapters.lightning.curves import Curves
 from milepost.adapters.lightning.fitting import Fitting
-from milepost.adapters.lightning.hooked import Watched
 from milepost.adapters.lightning.reaching import Wraps
 from milepost.adapters.lightning.settings import is_rehearsal, refuse_inexact
 from milepost.core.notices import logger
@@ -25,7 +24,6 @@ class Adapter:
     def __init__(self, trainer: Any, attachment: Attachment) -> None:
         self._trainer = trainer
         self._attachment = attachment
-        self._watched = Watched()
         self._wraps = Wraps()
         self._curves = Curves(trainer, attachment, self._wraps)
         self._wraps.wrap(trainer, "fit", self._fit)
@@ -43,7 +41,7 @@ class Adapter:
         refuse_inexact(self._trainer)
         self._curves.listen_to_loggers()
         with Wraps() as wraps:
-            fitting = Fitting(self._trainer, self._attachment, self._watched, wraps)
+            fitting = Fitting(self._trainer, self._attachment, wraps)
             try:
                 output = plain(*arguments, **options)
             except BaseException as error:

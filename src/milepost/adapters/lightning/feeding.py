@@ -113,6 +113,9 @@ class Feeding:
         return {**state, "ahead": ahead, "fetched": fetcher.fetched, "cycled": list(cycled)}
 
     def leave_checkpoint(self) -> None:
+        """For a checkpoint from between two epochs. Lightning takes the pass of epoch 0 for begun."""
+        if self._saved is not None and self._trainer.current_epoch == 0:
+            iter(self._fetcher)
         self._saved = None
 
     @property

@@ -13,7 +13,7 @@ from typing import Any
 from milepost.adapters.attachment import Attachment
 from milepost.adapters.lightning import settings
 from milepost.adapters.lightning.feeding import Feeding
-from milepost.adapters.lightning.hooked import Callbacks, Hooked, PathsAndClocks, Watched
+from milepost.adapters.lightning.hooked import Callbacks, Hooked, PathsAndClocks
 from milepost.adapters.lightning.logged import Logged
 from milepost.adapters.lightning.progress import Adjustments, Progress, as_in_epoch
 from milepost.adapters.lightning.reaching import Wraps, part_of
@@ -26,11 +26,10 @@ from milepost.core.store.trials import current_trial
 class Fitting:
     """Its wrappers stay on until `wraps` is closed."""
 
-    def __init__(self, trainer: Any, attachment: Attachment, watched: Watched, wraps: Wraps) -> None:
+    def __init__(self, trainer: Any, attachment: Attachment, wraps: Wraps) -> None:
         self.failure: BaseException | None = None  # Lightning turns a KeyboardInterrupt into an exit.
         self._trainer = trainer
         self._attachment = attachment
-        self._watched = watched
         self._wraps = wraps
         self._feeding = Feeding(trainer, attachment.state, wraps)
         self._find_checkpoint: Callable[[], Any] = lambda: None
@@ -73,13 +72,13 @@ class Fitting:
     def _begin(self, plain: Callable[[], None]) -> None:
         """Only after `on_train_start`, so that all set-up code does the same in every launch."""
         plain()
-        _Training(self._trainer, self._attachment, self._feeding, self._watched, self._wraps)
+        _Training(self._trainer, self._attachment, self._feeding, self._wraps)
 
 
 class _Training:
     """From the first epoch on. Making it restores the state."""
 
-    def __init__(self, trainer: Any, attachment: Attachment, feeding: Feeding, watched: Watched, wraps: Wraps) -> None:
+    def __init__(self, trainer: Any, attachment: Attachment, feeding: Feeding, wraps: Wraps) -> None:
         self._trainer = trainer
         self._feeding = feeding
         self._progress = Progress(trainer)
@@ -93,18 +92,18 @@ class _Training:
         schedulers = [one.scheduler for one in trainer.lr_scheduler_configs]
         elsewhere = [module, *trainer.optimizers, *schedulers, *attachment.state.values()]
         of_lightning = vars(part_of(trainer).LightningModule())
-        owners = {"module": watched.get(module, Hooked, trainer, module, elsewhere, of_lightning)}
+        owners = {"module": Hooked(trainer, module, elsewhere, of_lightning)}
         if data is not None:
-            owners["datamodule"] = watched.get(data, Hooked, trainer, data, elsewhere)
+            owners["datamodule"] = Hooked(trainer, data, elsewhere)
         # They follow the cadences, which a resume may change, and may count seconds under any name.
         unchecked = {
             "trainer": self._progress,
             "logged": Logged(trainer),
-            "adjusted": watched.get(module, Adjustments, trainer),
-            "callbacks": Callbacks(trainer, elsewhere, watched),
+            "adjusted": Adjustments(trainer),
+            "callbacks": Callbacks(trainer, elsewhere),
             **owners,
         }
-        paths_and_clocks = PathsAndClocks(trainer, watched)
+        paths_and_clocks = PathsAndClocks(trainer)
         # They are loaded in this order. Hooks are to find the weights there, and some set a rate as they load.
         state = {"model": module, **unchecked, **_trained(trainer)}
         length = settings.length_of_training(trainer)

@@ -4,7 +4,7 @@ import copy
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
@@ -18,9 +18,7 @@ from milepost.core.checkpoint.encode import check_storable
 from milepost.core.checkpoint.extras import accumulated, is_torchmetrics, restore_accumulated
 from milepost.core.errors import StateError
 
-_State = TypeVar("_State")
-
-_WATCHING = ("ProgressBar", "ModelSummary", "LearningRateMonitor", "DeviceStatsMonitor", "ThroughputMonitor")
+_WATCHING = ("ProgressBar", "ModelSummary", "LearningRateMonitor", "DeviceStatsMonitor")
 _GIVEN_BY_LIGHTNING = ("log", "log_dict", "trainer", "_hparams", "_hparams_initial")
 _OF_SWA = ("_initialized", "_swa_scheduler", "_average_model", "_scheduler_state", "_init_n_averaged", "momenta")
 
@@ -45,7 +43,7 @@ class Hooked:
             "attributes": {name: one for name, one in self._attributes.state_dict().items() if name not in self._stashes},
             "metrics": {name: accumulated(metric) for name, metric in self._metrics().items()},
             "own": None if self._is_module else self.target.state_dict(),
-            "checkpoint": {key: value for key, value in self._added_to_checkpoint()[1].items() if _is_storable(value)},
+            "checkpoint": {key: value for key, value in self._added_to_checkpoint().items() if _is_storable(value)},
         }
         return {kind: values for kind, values in state.items() if values}
 
@@ -55,10 +53,7 @@ class Hooked:
         for name, metric in self._metrics().items():
             if name in state.get("metrics", ()):
                 restore_accumulated(metric, state["metrics"][name])
-        hook = self._hook("on_load_checkpoint")
-        if hook is not None:
-            checkpoint, added = self._added_to_checkpoint()  # What cannot be stored is as it would be saved now.
-            hook(checkpoint | added | state.get("checkpoint", {}))
+        self._load_added(state.get("checkpoint", {}))
         if "own" in state:
             self.target.load_state_dict(state["own"])
         self._stashes |= self._attributes.state_dict().keys() - attributes.keys()
@@ -82,17 +77,32 @@ class Hooked:
             return None
         return hook if self._is_module else lambda checkpoint: hook(trainer, trainer.lightning_module, checkpoint)
 
-    def _added_to_checkpoint(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """A checkpoint of Lightning's form, and the entries that `on_save_checkpoint` adds to it or replaces."""
+    def _added_to_checkpoint(self) -> dict[tuple[str, ...], Any]:
+        """The entries that `on_save_checkpoint` adds or replaces, also within one such as `state_dict`."""
         hook = self._hook("on_save_checkpoint")
-        if hook is None and self._hook("on_load_checkpoint") is None:
-            return {}, {}
-        given = _outline_of_checkpoint(self._trainer)
-        checkpoint = {key: copy.copy(value) for key, value in given.items()}
-        before = dict(checkpoint)
-        if hook is not None:
-            hook(checkpoint)
-        return given, {key: value for key, value in checkpoint.items() if before.get(key, self) is not value}
+        if hook is None:
+            return {}
+        checkpoint = _outline_of_checkpoint(self._trainer)
+        given = dict(checkpoint)
+        inner = {key: dict(value) for key, value in given.items() if isinstance(value, dict)}
+        hook(checkpoint)
+        added: dict[tuple[str, ...], Any] = {}
+        for key, value in checkpoint.items():
+            if given.get(key, self) is not value:
+                added[(key,)] = value
+            elif key in inner:
+                added |= {(key, name): one for name, one in value.items() if inner[key].get(name, self) is not one}
+        return added
+
+    def _load_added(self, saved: Mapping[tuple[str, ...], Any]) -> None:
+        hook = self._hook("on_load_checkpoint")
+        if hook is None:
+            return
+        checkpoint = _outline_of_checkpoint(self._trainer)
+        # What cannot be stored is as it would be saved now.
+        for (*outer, key), value in {**self._added_to_checkpoint(), **saved}.items():
+            (checkpoint[outer[0]] if outer else checkpoint)[key] = value
+        hook(checkpoint)
 
 
 def _outline_of_checkpoint(trainer: Any) -> dict[str, Any]:
@@ -104,7 +114,7 @@ def _outline_of_checkpoint(trainer: Any) -> dict[str, Any]:
         "pytorch-lightning_version": part_of(trainer).__version__,
         "state_dict": module.state_dict(),
         "loops": {"fit_loop": trainer.fit_loop.state_dict()},
-        "callbacks": {},
+        "callbacks": {one.state_key: one.state_dict() for one in trainer.callbacks},
         "optimizer_states": [one.state_dict() for one in trainer.optimizers],
         "lr_schedulers": [one.scheduler.state_dict() for one in trainer.lr_scheduler_configs],
         "hyper_parameters": dict(module.hparams),
@@ -139,34 +149,37 @@ class Averaging(Hooked):
         swa = self.target
         module = self._trainer.lightning_module
         swa.momenta = {module.get_submodule(name): momentum for name, momentum in state.get("momenta", {}).items()}
-        if state["own"]["scheduler_state"] is not None and not swa._initialized:
+        if swa._scheduler_state is not None and not swa._initialized:
             with as_in_epoch(self._trainer, swa.swa_start):  # It has averaged in that one, and only makes its scheduler.
                 swa.on_train_epoch_start(self._trainer, module)
 
 
-class Watched:
-    """Remembers how each object was when a `fit` first saw it. After a failure, the next one finds it changed."""
+class Throughput:
+    """ThroughputMonitor logs how many batches and samples it has seen, and keeps those by members of an enum."""
 
-    def __init__(self) -> None:
-        self._known: dict[tuple[int, Any], tuple[Any, Any]] = {}
+    def __init__(self, target: Any) -> None:
+        self._counts = {name: one for name, one in vars(target).items() if name in ("_batches", "_samples", "_lengths")}
 
-    def get(self, target: Any, kind: Callable[..., _State], *arguments: Any, **options: Any) -> _State:
-        if (id(target), kind) not in self._known:
-            self._known[id(target), kind] = target, kind(*arguments, **options)
-        return self._known[id(target), kind][1]
+    def state_dict(self) -> dict[str, Any]:
+        return {name: counts["train"] for name, counts in self._counts.items() if "train" in counts}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name in state.keys() & self._counts.keys():
+            self._counts[name]["train"] = state[name]
 
 
 class Callbacks:
     """Each is known by its class. A resume may add or drop some, and those that only watch have no state here."""
 
-    def __init__(self, trainer: Any, elsewhere: Collection[Any], watched: Watched) -> None:
-        left_out = callbacks_of_kind(trainer, *_WATCHING, "ModelCheckpoint", "Timer")
-        averaging = callbacks_of_kind(trainer, "StochasticWeightAveraging")
-        self._each = {
-            name: watched.get(one, Averaging if one in averaging else Hooked, trainer, one, elsewhere)
-            for name, one in _by_name(trainer.callbacks).items()
-            if one not in left_out
-        }
+    def __init__(self, trainer: Any, elsewhere: Collection[Any]) -> None:
+        self._each: dict[str, Hooked | Throughput] = {}
+        for name, one in _by_name(trainer.callbacks).items():
+            if one in callbacks_of_kind(trainer, "StochasticWeightAveraging"):
+                self._each[name] = Averaging(trainer, one, elsewhere)
+            elif one in callbacks_of_kind(trainer, "ThroughputMonitor"):
+                self._each[name] = Throughput(one)
+            elif one not in callbacks_of_kind(trainer, *_WATCHING, "ModelCheckpoint", "Timer"):
+                self._each[name] = Hooked(trainer, one, elsewhere)
 
     def state_dict(self) -> dict[str, Any]:
         states = {name: one.state_dict() for name, one in self._each.items()}
@@ -174,19 +187,18 @@ class Callbacks:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name, one in self._each.items():
-            if name in state or not isinstance(one, Averaging):
-                one.load_state_dict(state.get(name, {}))
+            one.load_state_dict(state.get(name, {}))
 
 
 class PathsAndClocks:
     """What differs between two runs that train alike, and so is no part of the state. A fork starts these afresh."""
 
-    def __init__(self, trainer: Any, watched: Watched) -> None:
+    def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._timers = _by_name(callbacks_of_kind(trainer, "Timer"))
         # Not its `load_state_dict`, which forgets the best scores when the logger's version has moved its folder.
         self._savers = {
-            name: watched.get(one, Attributes, one, ignored=(*_GIVEN_BY_LIGHTNING, "_last_time_checked"))
+            name: Attributes(one, ignored=(*_GIVEN_BY_LIGHTNING, "_last_time_checked"))
             for name, one in _by_name(callbacks_of_kind(trainer, "ModelCheckpoint")).items()
         }
 

@@ -16,6 +16,7 @@ from milepost.adapters.lightning.reaching import Wraps
 from milepost.core.checkpoint.placement import Placement
 from milepost.core.checkpoint.reach import has_state, within
 from milepost.core.checkpoint.state import is_torchdata_loader
+from milepost.core.errors import UsageError
 from milepost.core.run.batches.loader_pass import LoaderPass
 from milepost.core.run.batches.loader_state import Noted, note_attributes, set_attributes
 from milepost.core.run.batches.own_draws import ReportingWorkers
@@ -105,6 +106,8 @@ class Loaders:
         combined.__class__ = type(kind.__name__, (kind,), {"__iter__": lambda one: self._iterate(one, kind)})
         self._wraps.callback(setattr, combined, "__class__", kind)
         for loader in combined.flattened:
+            if self._is_training and not getattr(loader, "in_order", True) and loader.num_workers > 1:
+                raise UsageError("attach() cannot make this trainer exact, since in_order=False leaves batches to chance")
             # A pass reads in its stead, and knows the place. Asked for its state, it would begin one and draw for that.
             if is_torchdata_loader(loader) and not isinstance(loader.dataset, IterableDataset):
                 self._wraps.replace(loader, "state_dict", dict)

@@ -4,13 +4,14 @@ import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch.nn.parallel import DistributedDataParallel
 
-from milepost.core.checkpoint.extras import is_torchmetrics
-
 _PLAIN = (type(None), bool, int, float, str)
 _ADJUSTABLE = ("accumulate_grad_batches", "gradient_clip_val", "limit_train_batches", "limit_val_batches")
+# By module. After a failure, the next `fit` finds them changed.
+_first_seen: WeakKeyDictionary[Any, dict[str, dict[str, Any]]] = WeakKeyDictionary()
 
 
 class Progress:
@@ -92,14 +93,14 @@ def as_in_epoch(trainer: Any, epoch: int) -> Iterator[None]:
 
 
 class Adjustments:
-    """The plain settings of layers, hyperparameters and the trainer that differ from what they were when this was made.
+    """The plain settings of layers, hyperparameters and the trainer that have changed since training began.
 
     A hook that sets `dropout.p` in one epoch is not called for that epoch again.
     """
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self._starts = self._settings()
+        self._starts = _first_seen.setdefault(trainer.lightning_module, self._settings())
 
     def state_dict(self) -> dict[str, dict[str, Any]]:
         changed = {}
@@ -120,9 +121,8 @@ class Adjustments:
 
     def _owners(self) -> dict[str, Any]:
         module = self._trainer.lightning_module
-        layers = {f"model.{name}": one for name, one in module.named_modules() if name and not is_torchmetrics(one)}
-        owners = {name: vars(layer) for name, layer in layers.items() if "_groups" not in vars(layer)}
-        return {"trainer": vars(self._trainer), "hparams": module.hparams, **owners}
+        layers = {f"model.{name}": vars(layer) for name, layer in module.named_modules() if name}
+        return {"trainer": vars(self._trainer), "hparams": module.hparams, **layers}
 
     def _settings(self) -> dict[str, dict[str, Any]]:
         found = {}

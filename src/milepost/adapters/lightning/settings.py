@@ -96,6 +96,9 @@ def refuse_inexact(trainer: Any) -> None:
         "LearningRateFinder or BatchSizeFinder, which train within fit(). Call Tuner's methods before fit() instead": (
             bool(callbacks_of_kind(trainer, "LearningRateFinder", "BatchSizeFinder"))
         ),
+        "ModelPruning, which gives the model other tensors than a relaunch builds": (
+            bool(callbacks_of_kind(trainer, "ModelPruning"))
+        ),
         "training_step(dataloader_iter), which hides where a step begins": (
             step is not None and "dataloader_iter" in inspect.signature(step).parameters
         ),
