@@ -42,7 +42,7 @@ def replay_advice(run: Run, step: int) -> Advice:
     if "named_configs" not in attempt.meta:  # Which only an experiment's launcher records.
         return Advice(
             note="A loop of your own has no replay. Add the logging you need and go through this step again in a "
-            f"fork: milepost.start(NEW_NAME, fork={f'{folder}@{start.step}'!r}, …)"
+            f"fork: milepost.start(NEW_NAME, fork={f'{folder}@{start.step}'!r}, …), or the same with `attach`"
             if run._source.manifest().method is None
             else f"Only an experiment script can replay. The nearest state before this step is in {start.path}"
         )

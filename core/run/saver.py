@@ -32,6 +32,7 @@ class Saver:
         pool: PooledRecorder | None,
     ) -> None:
         self.is_owed = checkpoints.saved_step is None  # A save at the next boundary, whatever the policy says.
+        self.is_spare = False  # Whether that save counts as an autosave, unless the policy asks for it too.
         self.is_due = False  # A save by the policy, which may be waiting for an update.
         self._name = name
         self._checkpoints = checkpoints
@@ -127,6 +128,7 @@ class Saver:
         self._copied_at_break = False
         if self._covers_until is not None:
             self._covers_until = time.time()
+        autosave |= self.is_spare and not (self.is_due or self._policy.asks_at(step))
         self._checkpoints.copy(step, lambda: self.capture(step), autosave=autosave, together=together)
         self.is_owed = False
         self.is_due = False
@@ -193,6 +195,7 @@ class Saver:
             self._checkpoints.release(self._covers_until or time.time())
             self._bookmark.saved_address = self._bookmark.address
             self._checker.after_save(step)
+            self.is_spare = False
 
     def _gone_apart(self, step: int, *, by_writing: bool) -> UsageError:
         where = f"at step {step} of run {self._name!r} some ranks"

@@ -281,7 +281,7 @@ class StepLoop:
 
     def end_here(self, length: Any) -> None:
         """In place of `end_epochs`, for a framework that has stopped. A launch of another `length` goes on here."""
-        self._saver.is_owed |= not self.bookmark.is_before_place
+        self.save_soon()
         self.bookmark.end_here(length)
         self._begin(self.step, self.step)
         self.end_loop()
@@ -354,10 +354,15 @@ class StepLoop:
             self._saver.write_now(self.step, anew=True)
         self._saver.is_owed = self.bookmark.in_set_up  # Step 0 is saved again when set-up is over.
 
-    def save_soon(self) -> None:
-        """Save at the next place that a loop reaches, for a caller who cannot tell how much of the step is done."""
-        self._saver.is_owed |= not self.bookmark.is_before_place
-        self.wake()
+    def save_soon(self, *, is_spare: bool = False) -> None:
+        """Save at the next place that a loop reaches, for a caller who cannot tell how much of the step is done.
+
+        Retention takes a spare one for an autosave.
+        """
+        if not self.bookmark.is_before_place:
+            self._saver.is_spare = is_spare and (self._saver.is_spare or not self._saver.is_owed)
+            self._saver.is_owed = True
+            self.wake()
 
     def _is_repeated_save(self) -> bool:
         if self.bookmark.awaits_save:

@@ -12,6 +12,7 @@ from milepost.core.store.files import remove_path, sync_folder, writing
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.journal.journal_writer import JournalWriter
 from milepost.core.store.records import JournalId, Position
+from milepost.core.store.volatile import is_volatile
 
 
 class SideJournals:
@@ -62,7 +63,7 @@ def attach_new(folder: RunFolder, position: Position, scores: Mapping[str, float
         curve = folder.curve(name, end)
         if not (there := curve.values[curve.steps == position.step].tolist()):
             new[name] = score
-        elif repr(there[-1]) != repr(score):
+        elif repr(there[-1]) != repr(score) and not is_volatile(name):
             withheld.append(name)
     if withheld:
         logger.info(f"run {folder.name!r} keeps its own {', '.join(withheld)} at step {position.step}, not this pass's")

@@ -1,14 +1,15 @@
 """The state of objects that export none, through real checkpoints."""
 
+import io
 import time
-from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
 import milepost
-from milepost.adapters.attributes import MAX_ITEMS, Attributes
+from milepost.adapters.attributes import Attributes
+from milepost.adapters.plain_values import MAX_ITEMS
 
 
 class Holder:
@@ -39,7 +40,7 @@ def test_what_training_has_changed_comes_back_and_the_rest_is_the_scripts(relaun
         first.late = "new"
 
     first = build(0.1)
-    assert relaunch(first, change).keys() == {"count", "outputs", "average", "late"}
+    assert relaunch(first, change).keys() == {"count", "outputs", "average", "late", "_to load"}
     second = build(0.2)
     outputs = second.outputs
     relaunch(second)
@@ -69,12 +70,12 @@ def test_tensors_that_are_shared_stay_shared_and_those_that_were_replaced_do_not
 def test_neither_data_nor_the_flags_of_something_opened_are_kept(relaunch):
     def change():
         holder.rows.reverse()
-        holder.writer = SimpleNamespace()
+        holder.writer = io.StringIO()
         holder.is_open = True
-        holder.lines = 5
+        holder.has_pruned = True
 
-    holder = Holder(rows=list(range(MAX_ITEMS + 1)), writer=None, is_open=False, lines=0)
-    assert relaunch(holder, change) == {"lines": 5}
+    holder = Holder(rows=list(range(MAX_ITEMS + 1)), writer=None, is_open=False, has_pruned=False)
+    assert relaunch(holder, change) == {"has_pruned": True}
 
 
 def test_a_change_that_set_up_code_makes_again_is_undone():
@@ -84,3 +85,39 @@ def test_a_change_that_set_up_code_makes_again_is_undone():
     holder.is_first_batch = True
     attributes.load_state_dict(saved)
     assert holder.is_first_batch is False
+
+
+def test_simple_objects_come_back_in_place_or_anew(relaunch):
+    def change():
+        first.meter.total += 2
+        first.seen.append(Holder(step=1))
+
+    first, second = (Holder(meter=Holder(total=0), seen=[]) for _ in range(2))
+    relaunch(first, change)
+    meter = second.meter
+    relaunch(second)
+    assert second.meter is meter and meter.total == 2
+    assert [(type(one), one.step) for one in second.seen] == [(Holder, 1)]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda one: one["a"].data.mul_(0.5),
+        lambda one: one["a"][7:8].zero_(),
+        lambda one: one.update(a=one["a"] * 0.5),
+        lambda one: one.update(count=1),
+    ],
+)
+def test_something_large_is_stored_only_once_it_has_changed(change):
+    holder = Holder(average={"a": torch.ones(1 << 19), "count": 0}, teacher=nn.Linear(1024, 512))
+    attributes = Attributes(holder)
+    assert attributes.state_dict() == {}
+    change(holder.average)
+    assert attributes.state_dict().keys() - {"_in place"} == {"average"}
+
+
+def test_a_model_that_is_made_during_training_is_named_at_the_first_save(relaunch, capfd):
+    holder = Holder(average=None)
+    relaunch(holder, lambda: setattr(holder, "average", nn.Linear(1, 1)))
+    assert capfd.readouterr().err.count("will not bring back Holder.average, since it was made during training") == 1

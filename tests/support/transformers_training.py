@@ -76,13 +76,17 @@ class Meddler(transformers.TrainerCallback):
 
     def on_epoch_begin(self, args, state, control, **_):
         self.epochs += 1
+        os.environ["PULL"] = str(0.1 * self.epochs)  # No checkpoint has this, so the hook must set it as it did.
         if not isinstance(data, list):
             data.shift = state.global_step
 
-    def on_step_end(self, args, state, control, **_):
+    def on_step_end(self, args, state, control, model, **_):
+        next(one for one in model.modules() if isinstance(one, torch.nn.Dropout)).p *= 1.1
+        if "subclass" not in features:  # Which a test trains twice in one process, where this changes the config.
+            args.max_grad_norm *= 0.9
         for parameter, average in zip(self.parameters, self.averages, strict=True):
             average.data.lerp_(parameter.data, 0.5)
-            parameter.data.lerp_(average, 0.1 * self.epochs * torch.rand((), generator=self.noise))
+            parameter.data.lerp_(average, float(os.environ["PULL"]) * torch.rand((), generator=self.noise))
 
 
 class Counting(transformers.Trainer):

@@ -1,6 +1,7 @@
 """What every adapter does with its run: opening it as training begins, passing on what is logged, and closing it."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -31,6 +32,8 @@ class Attachment:
         self.driven: DrivenLoop | None = None
         self.is_held = False  # Whether the script's `with` block closes the run.
         self.state = state
+        self.scored_step: int | None = None  # That of the weights which the framework has loaded after training.
+        self._best = math.inf
         self._early: list[Mapping[str, Any]] = []
         self._unnamable: set[Any] = set()
 
@@ -69,6 +72,7 @@ class Attachment:
             fork_command=_fork_with_attach,
         )
         self.driven = None
+        self._best = math.inf
         with self.options.ranks():
             self.claimed = self.options.claim(launch)
         self.launch = dataclasses.replace(given, name=self.claimed.name)
@@ -98,7 +102,7 @@ class Attachment:
         elif self.driven.is_finished:
             if self.driven.is_over:  # The time that this launch has taken says nothing of the run.
                 values = {name: one for name, one in values.items() if not is_volatile(name, self.options.volatile)}
-            attempt.attach_scores({name: scalar(name, value) for name, value in values.items()}, None)
+            attempt.attach_scores({name: scalar(name, value) for name, value in values.items()}, self.scored_step)
         else:
             attempt.log(values)
 
@@ -116,6 +120,17 @@ class Attachment:
                     self._unnamable.add(name)
                     logger.warning(f"{error}, so it gets no curve")
         self.log(numbers)
+
+    def save_if_best(self, scores: Mapping[str, Any]) -> None:
+        """After a validation, so that `a@best` is the best of all. Like an autosave, it goes once it is of no use."""
+        if self.claimed is None or self.attempt is None or self.driven is None or self.driven.is_finished:
+            return
+        retention = self.claimed.launch.retention
+        if retention.keep_best and retention.best_metric is not None and retention.best_metric in scores:
+            score = float(scores[retention.best_metric]) * (1 if retention.best_mode == "min" else -1)
+            if score < self._best:
+                self._best = score
+                self.attempt.loop.save_soon(is_spare=True)
 
     def end(self, error: BaseException | None) -> None:
         if error is not None or not self.is_held:

@@ -13,6 +13,7 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
 from milepost.adapters.attachment import Attachment
+from milepost.adapters.attributes import numbers_of, set_numbers
 from milepost.adapters.transformers.loaders import FedLoader, make_eval_loaders, make_late_generators
 from milepost.adapters.transformers.settings import (
     FREE_KEYS,
@@ -24,7 +25,6 @@ from milepost.adapters.transformers.settings import (
 )
 from milepost.adapters.transformers.trainer_state import BestWeights, Callbacks, Progress
 from milepost.core.checkpoint.pretrained.processor import store_processor
-from milepost.core.checkpoint.values import Values
 from milepost.core.errors import UsageError
 from milepost.core.notices import logger
 from milepost.core.run.batches.loader_pass import LoaderPass, length_of
@@ -68,7 +68,7 @@ class Adapter(TrainerCallback):
             trainer.callback_handler.callbacks.insert(0, self)  # The others are to see what it restores and corrects.
             self._training = _Training(trainer, self._attachment)
             trainer._run_epoch = partial(self._training.run_epoch, plain_run_epoch)  # type: ignore[method-assign]
-            output = self.plain_train(None, *arguments, **options) if arguments else self.plain_train(**options)
+            output = self.plain_train(None, *arguments, **options)
         except BaseException as error:
             self._attachment.end(error)
             raise
@@ -100,13 +100,18 @@ class Adapter(TrainerCallback):
 
     def on_train_end(self, *unused: Any, **others: Any) -> None:
         assert self._training is not None
-        self._training.best.load()
+        self._attachment.scored_step = self._training.best.load()
 
     def on_log(self, *unused: Any, **others: Any) -> None:
         if self._training is not None and "train_runtime" in others["logs"]:
             self._training.correct_speeds(others["logs"])
         if self._trainer.is_world_process_zero():  # Every rank has the same numbers.
-            self._attachment.log_numbers(others["logs"])
+            # The best weights are those of an earlier epoch.
+            left_out = () if self._attachment.scored_step is None else ("epoch",)
+            self._attachment.log_numbers({name: one for name, one in others["logs"].items() if name not in left_out})
+
+    def on_evaluate(self, *unused: Any, **others: Any) -> None:
+        self._attachment.save_if_best(others["metrics"])
 
     def on_predict(self, *unused: Any, **others: Any) -> None:
         if self._training is None:
@@ -121,8 +126,9 @@ class _Training:
         self._trainer = trainer
         self._attachment = attachment
         self._epoch: int | None = None
-        self._epoch_start: Any = Values(index=None, counters=None)
-        self._counters: tuple[Any, int] | None = None  # The true ones, while callbacks hear that an epoch begins.
+        self._counting: dict[str, Any] = {}  # The callbacks, and `trainer.state`.
+        self._at_epoch_start: dict[str, Any] = {}  # Their numbers.
+        self._at_place: dict[str, Any] = {}  # The checkpoint's, while callbacks hear of a resumed epoch.
         self._batches_in_epoch = 1
         self._batches: LoaderPass | None = None
         self._is_update_done = False
@@ -141,22 +147,22 @@ class _Training:
         if not self._has_steps_left():
             return
         self.driven.begin_epoch(self._epoch)
-        state = self._trainer.state
-        if self._epoch_start.index != self._epoch:
-            self._epoch_start.index = self._epoch
-            self._epoch_start.counters = state.epoch, state.global_step
-        # The other callbacks hear of a resumed epoch again, and must do what they did then, to the data for one.
-        self._counters = state.epoch, state.global_step
-        state.epoch, state.global_step = self._epoch_start.counters
+        numbers = numbers_of(self._counting, (int, float, bool))
+        if self.driven.resumes_in_epoch:  # The other callbacks hear of it again, and must do what they did then.
+            self._at_place = numbers
+            set_numbers(self._counting, self._at_epoch_start)
+        else:
+            numbers["state"] = {name: numbers["state"][name] for name in ("epoch", "global_step")}
+            self._at_epoch_start = numbers
 
     def run_epoch(self, plain_run_epoch: Callable[..., None], **arguments: Any) -> None:
         trainer = self._trainer
         assert self._epoch is not None
+        set_numbers(self._counting, self._at_place)
+        self._at_place = {}
         loader = arguments["train_dataloader"]
-        self._batches = None
-        if self._counters is not None:
-            trainer.state.epoch, trainer.state.global_step = self._counters
-            self._counters = None
+        is_read = False
+        if self._has_steps_left():
             self._batches_in_epoch = arguments["steps_in_epoch"]
             arguments |= {"epoch": self._epoch, "train_dataloader": FedLoader(loader, self._read)}
             done = self.driven.batches_done(loader)
@@ -165,8 +171,12 @@ class _Training:
                 updates = -(-left // trainer.args.gradient_accumulation_steps)
                 arguments |= {"steps_in_epoch": left, "num_update_steps_per_epoch": updates}
             plain_run_epoch(**arguments)
+            assert self._batches is not None
+            is_read = self._batches.count == length_of(loader) or getattr(loader, "end_of_dataloader", False)
+            if done and self._batches.count == done:  # A shorter run had ended just with its stream.
+                trainer.control.should_training_stop = False
         if trainer.control.should_training_stop or not self._has_steps_left(after=1):
-            self.driven.finish(is_epoch_over=self._batches is not None and self._batches.count == length_of(loader))
+            self.driven.finish(is_epoch_over=is_read)
             trainer.control.should_training_stop = True
             self.best.before_loading()
 
@@ -188,19 +198,23 @@ class _Training:
         trainer = self._trainer
         make_eval_loaders(trainer)
         saved = {"model": trainer.model, "optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler}
-        elsewhere = [*saved.values(), *self._attachment.state.values(), trainer.model_wrapped]
+        elsewhere = [*saved.values(), *self._attachment.state.values()]
+        elsewhere += [trainer, trainer.model_wrapped, trainer.args, trainer.state, trainer.control]
+        callbacks = Callbacks(trainer.callback_handler.callbacks[1:], elsewhere)
+        self._counting = {**callbacks.by_name, "state": trainer.state}
         state = {
             **saved,
             "trainer": Progress(trainer, elsewhere, self._attachment.options.volatile),
-            "callbacks": Callbacks(trainer.callback_handler.callbacks[1:], elsewhere),
+            "callbacks": callbacks,
             "best": self.best,
-            "epoch": self._epoch_start,
         }
         last = trainer.state.max_steps
         # The running sums depend on how often they are logged, which may change.
         self._attachment.begin(state, last, last, unchecked=("trainer", "best"))
         attempt = self._attachment.attempt
         assert attempt is not None
+        self._at_epoch_start = attempt.loop.bookmark.saved_notes or {}
+        attempt.loop.bookmark.take_notes = lambda: self._at_epoch_start
         if attempt.loop.step == 0 and attempt.ranks.first:
             store_processor(attempt.add_artifact, trainer.processing_class)
 

@@ -18,7 +18,8 @@ _WHERE = """
     log_level log_level_replica log_on_each_node disable_tqdm skip_memory_metrics
     use_cpu local_rank ddp_backend ddp_timeout
     dataloader_num_workers dataloader_pin_memory dataloader_prefetch_factor dataloader_multiprocessing_context
-    model._name_or_path model.transformers_version peft.base_model_name_or_path peft.peft_version
+    model._name_or_path model.transformers_version model.architectures model.dtype
+    peft.base_model_name_or_path peft.peft_version
 """
 _HOW_OFTEN = """
     logging_strategy logging_steps logging_first_step eval_strategy eval_steps eval_delay eval_on_start

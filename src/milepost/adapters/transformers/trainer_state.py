@@ -12,12 +12,12 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from milepost.adapters.attributes import Attributes
+from milepost.adapters.attributes import Attributes, Dials
 from milepost.core.checkpoint.reach import has_state
 from milepost.core.store.volatile import is_volatile
 
 _LIBRARYS_LOGGERS = ("transformers.integrations", "transformers.utils.notebook")
-_NO_PROGRESS = ("train_dataset", "eval_dataset", "_initial_num_input_tokens_seen")
+_NO_PROGRESS = ("args", "state", "control", "train_dataset", "eval_dataset", "_initial_num_input_tokens_seen")
 
 
 class Progress:
@@ -25,9 +25,12 @@ class Progress:
 
     def __init__(self, trainer: Trainer, saved: Collection[Any], volatile: Sequence[str]) -> None:
         self._trainer = trainer
+        model: Any = trainer.model
+        layers = {f"model.{name}": layer for name, layer in model.named_modules()}
         self._parts: dict[str, Any] = {
             "state": Attributes(trainer.state, ignored=("log_history", "stateful_callbacks", "best_model_checkpoint")),
             "attributes": Attributes(trainer, ignored=_NO_PROGRESS, saved=saved),
+            "dials": Dials({"args": trainer.args, "data": trainer.train_dataset, **layers}),
             "log history": _History(trainer, volatile),
         }
         if trainer.accelerator.scaler is not None:
@@ -65,7 +68,7 @@ class _History:
             for key in timed:
                 self._readings.setdefault(key, []).append(float(entry[key]))
             line = [{**entry, **dict.fromkeys(timed)}, timed]
-            self._lines += json.dumps(line, default=_as_json).encode() + b"\n"
+            self._lines += json.dumps(line, default=_as_json, skipkeys=True).encode() + b"\n"
         self._count = len(history)
         return {"lines": bytes(self._lines), "readings": self._readings}
 
@@ -95,6 +98,7 @@ class Callbacks:
     """By the names of their classes. One that a launch adds starts afresh, and one that it drops is forgotten."""
 
     def __init__(self, callbacks: Sequence[TrainerCallback], saved: Collection[Any]) -> None:
+        self.by_name: dict[str, TrainerCallback] = {}  # Those whose attributes are saved.
         self._parts: dict[str, Any] = {}
         seen: Counter[str] = Counter()
         for callback in callbacks:
@@ -102,12 +106,14 @@ class Callbacks:
             seen[name] += 1
             if seen[name] > 1:
                 name = f"{name} {seen[name]}"
+            if not _only_shows(callback):
+                self.by_name[name] = callback
             if has_state(callback):
                 self._parts[name] = callback
                 continue
             if isinstance(callback, ExportableState):
                 self._parts[f"{name} exported"] = _Exported(callback)
-            if not _only_shows(callback):
+            if name in self.by_name:
                 self._parts[name] = Attributes(callback, saved=saved)
 
     def state_dict(self) -> dict[str, Any]:
@@ -173,10 +179,13 @@ class BestWeights:
         if state.best_model_checkpoint is not None and not os.path.isdir(state.best_model_checkpoint):
             state.best_model_checkpoint = None
 
-    def load(self) -> None:
-        if self._weights and self._trainer.args.load_best_model_at_end:
-            model: Any = self._trainer.model
-            model.load_state_dict(self._weights, strict=False)
+    def load(self) -> int | None:
+        """Returns their step, if it has loaded any."""
+        if not self._trainer.args.load_best_model_at_end:
+            return None
+        model: Any = self._trainer.model
+        model.load_state_dict(self._weights, strict=False)
+        return self._step
 
     def state_dict(self) -> dict[str, Any]:
         return {"step": self._step, "weights": self._weights}

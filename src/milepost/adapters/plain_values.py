@@ -1,0 +1,164 @@
+"""An attribute's value as data that a checkpoint can hold, and telling cheaply whether it has changed."""
+
+import copy
+import sys
+import weakref
+from collections.abc import Iterator
+from functools import reduce
+from itertools import islice
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_iter, tree_map
+
+from milepost.core.checkpoint.digest import state_digest
+from milepost.core.checkpoint.encode import check_storable
+from milepost.core.checkpoint.generators import is_generator
+from milepost.core.checkpoint.reach import has_state
+from milepost.core.checkpoint.shards import local
+from milepost.core.checkpoint.state import capture_object
+from milepost.core.errors import StateError
+
+MAX_ITEMS = 10_000  # What starts out with more is data.
+MAX_DEPTH = 3  # Of objects within objects.
+_LARGE_BYTES = 1 << 20
+_SAMPLED_TENSORS = 64
+_SAMPLES = 256
+_CLASS = "_is a"  # No attribute has this name.
+
+
+def is_data(value: Any) -> bool:
+    try:
+        return next(islice(_items(value, MAX_DEPTH), MAX_ITEMS, None), _CLASS) is not _CLASS
+    except RecursionError:
+        return True
+
+
+def opened(value: Any) -> Any:
+    """With a dict for each simple object in it, or else its own state. A TypeError if no checkpoint can hold that."""
+    try:
+        if has_state(value) or is_generator(value):
+            plain = capture_object(value)
+        elif _is_simple(value) and is_data(value):
+            raise TypeError
+        else:
+            plain = _open(value, MAX_DEPTH)
+        check_storable({"": plain})
+    except (StateError, RecursionError) as error:
+        raise TypeError from error
+    if any(isinstance(leaf, nn.Parameter) for leaf in tree_iter(plain)):
+        raise TypeError  # They are the model's, and a copy in their place would cut the holder off from it.
+    return plain
+
+
+def closed(plain: Any, held: Any) -> Any:
+    """The inverse of `opened`. An object goes into `held`, if that is of its class. No module is imported."""
+
+    def close(node: Any, into: Any = None) -> Any:
+        if not _is_object(node):
+            return node
+        if _name_of(type(into)) != node[_CLASS]:
+            module, _, name = node[_CLASS].partition(":")
+            kind = reduce(lambda outer, part: getattr(outer, part, None), name.split("."), sys.modules.get(module))
+            if not (isinstance(kind, type) and _is_simple_class(kind)):
+                raise StateError(f"cannot make a {name} again. Make it before training, or define it at a module's top")
+            into = kind.__new__(kind)
+        vars(into).update({name: closed(one, vars(into).get(name)) for name, one in node.items() if name != _CLASS})
+        return into
+
+    return close(plain, held) if _is_object(plain) else tree_map(close, plain, is_leaf=_is_object)
+
+
+def tensors_in(plain: Any) -> dict[str, Tensor]:
+    return {keystr(path): leaf for path, leaf in tree_flatten_with_path(plain)[0] if isinstance(leaf, Tensor)}
+
+
+class Start:
+    """A value as training begins.
+
+    Reading a teacher at every save would take too long. So what is large counts as unchanged while it has the same
+    tensors, no operation has written to them, and a sample of them is the same, which a write through `.data` alters.
+    """
+
+    def __init__(self, value: Any) -> None:
+        self.can_load = has_state(value) or is_generator(value)
+        self.plain: list[Any] = []  # A copy of it, if it has no tensors.
+        self._identity = id(value)
+        self._tensors: dict[str, weakref.ref[Tensor]] = {}
+        self._mark: object = None  # None if no checkpoint can hold it.
+        self._is_large = False
+        try:
+            plain = opened(value)
+        except TypeError:
+            return
+        tensors = tensors_in(value.state_dict(keep_vars=True) if isinstance(value, nn.Module) else plain)
+        self._tensors = {path: weakref.ref(tensor) for path, tensor in tensors.items()}
+        self._is_large = len(tensors) > _SAMPLED_TENSORS or sum(one.nbytes for one in tensors.values()) > _LARGE_BYTES
+        self._mark = self._glance(value) if self._is_large else state_digest(plain)
+        if not (tensors or self.can_load):
+            self.plain = [copy.deepcopy(plain)]
+
+    def tensor_at(self, path: str) -> Tensor | None:
+        return self._tensors[path]() if path in self._tensors else None
+
+    def still_holds(self, value: Any) -> bool:
+        if self._mark is None:
+            return id(value) == self._identity
+        if self._is_large:
+            return id(value) == self._identity and self._glance(value) == self._mark
+        try:
+            return state_digest(opened(value)) == self._mark
+        except TypeError:
+            return False
+
+    def _glance(self, value: Any) -> object:
+        tensors = [one for reference in self._tensors.values() if (one := reference()) is not None]
+        if len(tensors) < len(self._tensors):
+            return object()
+        versions = [0 if one.is_inference() else one._version for one in tensors]
+        chosen = [local(one).detach() for one in tensors[:: -(-len(tensors) // _SAMPLED_TENSORS)]]
+        flat = [one.reshape(-1) for one in chosen if one.layout is torch.strided and not one.is_quantized]
+        samples = [one[:: len(one) // _SAMPLES | 1] for one in flat]
+        # A small part of it may have changed by itself, such as a count beside an average.
+        parts = vars(value) if _is_simple(value) or self.can_load else value
+        scalars = [one for one in parts.values() if type(one) in (int, float, bool)] if isinstance(parts, dict) else []
+        return versions, state_digest([samples, scalars]), len(parts) if isinstance(parts, list | dict) else 0
+
+
+def _is_simple_class(kind: type) -> bool:
+    """Whether its objects are all in their attributes."""
+    is_library = kind.__module__.partition(".")[0] in (*sys.stdlib_module_names, "torch", "milepost")
+    return kind is SimpleNamespace or (kind.__new__ is object.__new__ and not is_library)
+
+
+def _is_simple(value: Any) -> bool:
+    return _is_simple_class(type(value)) and hasattr(value, "__dict__") and not isinstance(value, nn.Module)
+
+
+def _is_object(node: Any) -> bool:
+    return type(node) is dict and _CLASS in node
+
+
+def _name_of(kind: type) -> str:
+    return f"{kind.__module__}:{kind.__qualname__}"
+
+
+def _open(value: Any, depth: int) -> Any:
+    def open_leaf(leaf: Any) -> Any:
+        if depth and _is_simple(leaf):
+            return {_CLASS: _name_of(type(leaf)), **_open(vars(leaf), depth - 1)}
+        return leaf
+
+    return tree_map(open_leaf, value)
+
+
+def _items(value: Any, depth: int) -> Iterator[Any]:
+    for leaf in tree_iter(value):
+        if depth and _is_simple(leaf):
+            yield from _items(vars(leaf), depth - 1)
+        elif isinstance(leaf, set | frozenset):
+            yield from leaf
+        else:
+            yield leaf
