@@ -105,7 +105,7 @@ class Attempt:
             holdings.signals,
             self.ranks,
             self._pool,
-            self._mark_inexact,
+            self.mark_inexact,
             self._divert,
             parts.forced_last,
         )
@@ -345,7 +345,7 @@ class Attempt:
         saved = "not saved yet" if step is None else f"saved at step {step}"
         logger.info(f"run {self.name!r} was stopped{cause}, and is {saved}. To resume it:\n  {command}")
 
-    def _mark_inexact(self, reason: str) -> None:
+    def mark_inexact(self, reason: str) -> None:
         warn_inexact(reason)
         if self._files is not None:
             self._files.add_inexact(reason)

@@ -1,5 +1,6 @@
 """A framework's training loop as calls to the step loop."""
 
+from collections.abc import Callable
 from typing import Any
 
 from milepost.core.run.batches.loader_pass import LoaderPass
@@ -20,10 +21,12 @@ class DrivenLoop:
     On a resume, what the framework does before `open_batches` is set-up code, and is undone there.
 
     `length` is whatever says how long the framework will train, and `last_step` is a guess at where that ends.
+    `at_place` is called whenever batches are about to be read, or training ends. By then a resume is complete.
     """
 
-    def __init__(self, loop: StepLoop, length: Any, last_step: int) -> None:
+    def __init__(self, loop: StepLoop, length: Any, last_step: int, at_place: Callable[[], None]) -> None:
         self._loop = loop
+        self._at_place = at_place
         self._length = length
         self._last_step = last_step
         self._bookmark = loop.bookmark
@@ -66,6 +69,7 @@ class DrivenLoop:
     def _begin_reading(self) -> None:
         self._is_reading = True
         self._loop.begin_open_loop(max(self._last_step - self._loop.step, 1))
+        self._at_place()
 
     def begin_step(self) -> None:
         """It does nothing within a step, as for a further batch whose gradients are accumulated."""
@@ -98,4 +102,5 @@ class DrivenLoop:
             self._loop.end_epoch()
             self._bookmark.begin_epoch(self._epoch + 1)
         self._loop.end_here(self._length)
+        self._at_place()
         self.is_finished = True

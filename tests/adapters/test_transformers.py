@@ -124,6 +124,12 @@ def test_training_again_after_an_interruption_resumes_within_the_process(train, 
     assert verdicts(runs()["a"]) == ["verified"] * 2
 
 
+def test_what_a_resume_cannot_bring_back_is_named_before_and_after_the_kill(train, runs):
+    assert "will not bring back LateAverage.average" in train("a", "late_average", "4 SIGKILL").expect(-9).output
+    train("a", "late_average").expect()
+    assert runs()["a"].attempts[-1].inexact[0].startswith("LateAverage.average was made during training")
+
+
 def test_a_fork_applies_its_rate_and_a_rewind_trains_again(train, runs):
     whole = summary(train("a"))
     fork = train("b", "fork='a@6' learning_rate=0.02")

@@ -18,7 +18,9 @@ from tests.support.processes import wait_until
 
 pytestmark = pytest.mark.soak
 
-KILLS = dict.fromkeys([*EXAMPLES, "with_lightning"], 250) | {"with_transformers": 40}  # A real model takes seconds to load.
+KILLS = dict.fromkeys([*EXAMPLES, "with_lightning"], 250) | {
+    "with_transformers": 40
+}  # A real model takes seconds to load.
 
 
 @pytest.mark.parametrize("name", KILLS)

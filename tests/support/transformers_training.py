@@ -89,6 +89,14 @@ class Meddler(transformers.TrainerCallback):
             parameter.data.lerp_(average, float(os.environ["PULL"]) * torch.rand((), generator=self.noise))
 
 
+class LateAverage(transformers.TrainerCallback):
+    average = None
+
+    def on_step_end(self, args, state, control, model, **_):
+        self.average = self.average or torch.optim.swa_utils.AveragedModel(model)
+        self.average.update_parameters(model)
+
+
 class Counting(transformers.Trainer):
     """Keeps a running mean of its own, and reads from a loader that Accelerate has not prepared."""
 
@@ -165,6 +173,8 @@ arguments = {
     "disable_tqdm": True,
 } | {key: value for key, value in settings.items() if key in fields}
 callbacks = [Killer()] if "calm" in features else [Meddler(), Killer()]
+if "late_average" in features:
+    callbacks.append(LateAverage())
 if "early" in features:
     callbacks.append(transformers.EarlyStoppingCallback(3, early_stopping_threshold=10))
 kind = Counting if "subclass" in features else transformers.Trainer

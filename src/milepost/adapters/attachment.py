@@ -3,9 +3,11 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from milepost._options import Options
+from milepost.adapters.attributes import take_lost
 from milepost.core.errors import UsageError
 from milepost.core.notices import logger
 from milepost.core.run.attempt import Attempt
@@ -87,7 +89,7 @@ class Attachment:
             raise UsageError(f"attach() saves the trainer's {name!r} by itself. Leave it out of `state`, or rename it")
         with self.options.ranks():
             attempt = self.claimed.begin({**state, **self.state}, unchecked=unchecked)
-        self.driven = DrivenLoop(attempt.loop, length, last_step)
+        self.driven = DrivenLoop(attempt.loop, length, last_step, partial(_mark_lost, attempt))
         if self.driven.is_over:
             logger.info(f"training has ended at step {attempt.loop.step}. To train on, fork or change its length")
         while self._early:
@@ -112,7 +114,7 @@ class Attachment:
         if attempt is not None and not attempt.is_open and not (self.driven and self.driven.is_finished):
             return  # Training has failed, so the weights are those of no checkpoint.
         numbers = {}
-        for name, value in values.items():
+        for name, value in flat_metrics(values).items():
             try:
                 numbers[check_metric_name(name)] = scalar(name, value)
             except UsageError as error:
@@ -139,6 +141,21 @@ class Attachment:
     def close(self, error: BaseException | None) -> None:
         if self.claimed is not None:
             self.claimed.close(error)
+
+
+def _mark_lost(attempt: Attempt) -> None:
+    for name in take_lost():
+        attempt.mark_inexact(f"{name} was made during training, so this launch had nothing to restore it into")
+
+
+def flat_metrics(metrics: Mapping[Any, Any]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in metrics.items():
+        if isinstance(value, Mapping):
+            flat |= {f"{name}/{inner}": one for inner, one in flat_metrics(value).items()}
+        else:
+            flat[str(name)] = value
+    return flat
 
 
 def _fork_with_attach(reference: str, changes: Sequence[Difference]) -> str:

@@ -25,6 +25,14 @@ _IN_PLACE = "_in place"
 _LOADED = "_to load"
 
 _first_seen: dict[tuple[int, str], Any] = {}
+_lost: set[str] = set()
+
+
+def take_lost() -> list[str]:
+    """The attributes whose state a checkpoint has had, with no object there to load it."""
+    lost = sorted(_lost)
+    _lost.clear()
+    return lost
 
 
 def _as_first_seen(target: Any, aspect: str, look: Callable[[], Any]) -> Any:
@@ -91,8 +99,10 @@ class Attributes:
             if name in (_IN_PLACE, _LOADED) or (name not in state_dict and is_clock_reading(held)):
                 continue
             if name in state_dict.get(_LOADED, ()):
-                if _can_load(held):
+                _lost.add(self._describe(name))
+                if _can_load(held):  # It may be so only at the second load, after the hooks for the epoch's start.
                     load_object(held, value)
+                    _lost.remove(self._describe(name))
                 continue
             if in_place and name in self._starts:
                 value = _into_kept_tensors(name, value, in_place, self._starts[name])
@@ -110,7 +120,10 @@ class Attributes:
     def _name_once(self, name: str, cause: str) -> None:
         if name not in self._named:
             self._named.add(name)
-            logger.warning(f"a resume will not bring back {type(self._target).__name__}.{name}, since {cause}")
+            logger.warning(f"a resume will not bring back {self._describe(name)}, since {cause}")
+
+    def _describe(self, name: str) -> str:
+        return f"{type(self._target).__name__}.{name}"
 
 
 def _can_load(value: Any) -> bool:
