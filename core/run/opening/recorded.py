@@ -74,6 +74,7 @@ class RecordedRun:
             bookkeeper=None if files is None else Bookkeeper(self._launch, files),
             listener=set_up.listener,
         )
+        holdings.resources.callback(checkpoints.close)  # It runs after the mirrors', which may hold a checkpoint.
         checker = self._build_checker(set_up, files, background)
         if held is None or files is None:
             return Parts(DiscardingRecorder(), checkpoints, checker=checker)

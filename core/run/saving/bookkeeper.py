@@ -1,7 +1,9 @@
 """What the first rank does around each write: syncing points, keeping the attempt's record, and pruning."""
 
 import math
+from contextlib import suppress
 
+from milepost.core.errors import MilepostError
 from milepost.core.run.attempt_files import AttemptFiles
 from milepost.core.run.launch import Launch
 from milepost.core.run.saving.disk_space import DiskWatch
@@ -16,6 +18,7 @@ class Bookkeeper:
         self._files = files
         self._pruner = Pruner(files.folder.path, launch.retention)
         self._disk = DiskWatch(files.folder, launch)
+        self._is_uncommitted = False  # Whether the last save has begun to write, and has not come to its commit.
 
     @property
     def journal_rows(self) -> int:
@@ -29,6 +32,7 @@ class Bookkeeper:
     def before_commit(self, position: Position, is_autosave: bool) -> None:
         files = self._files
         files.create()
+        self._is_uncommitted = True
         late_saves = files.record.late_saves
         if self._has_passed_milestone(files.saved_step or 0, position.step):
             late_saves = [*late_saves, position.step]
@@ -51,6 +55,7 @@ class Bookkeeper:
 
     def after_commit(self, position: Position, is_autosave: bool) -> None:
         files = self._files
+        self._is_uncommitted = False
         files.update(saved=True)
         with writing(files.folder.path / "checkpoints"):
             files.lock.confirm()
@@ -58,6 +63,16 @@ class Bookkeeper:
             self._pruner.free_tensors(position)
         if not is_autosave:
             self._disk.after_save(position)
+
+    def tidy(self) -> None:
+        """At the end, with no save under way: remove what a reader has held so far, and a failed save's tensors."""
+        if not (self._pruner.is_behind or self._is_uncommitted):
+            return
+        with suppress(MilepostError, OSError):  # The attempt has its status by now, and `gc` can do the same.
+            self._files.lock.confirm()
+            if self._pruner.is_behind:
+                self._pruner.prune(self._files.record)
+            self._files.folder.tensor_files.remove_unneeded()
 
     def before_snapshot(self) -> None:
         self._files.flush()  # Whoever reads a snapshot checks it against the logged betas.

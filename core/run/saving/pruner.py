@@ -33,6 +33,7 @@ class Pruner:
         self._since = 0  # The newest checkpoint's step, which may still get points.
         self._has_pruned = False
         self._has_met_damage = False
+        self.is_behind = False  # Whether the last call has had to leave a checkpoint to its reader.
         self._known: set[Position] = set()  # The checkpoints that there were after the last save.
 
     def prune(self, attempt: AttemptRecord) -> None:
@@ -52,6 +53,7 @@ class Pruner:
             self._update_scores(policy.best_metric, attempt.number, checkpoints)
         spared = folder.pinned() | self._unjudged | late_saves_of(attempts)
         unprotected = expendable(checkpoints, policy, self._scores, spared, is_finite, autosaves_of(attempts))
+        self.is_behind = False
         if unprotected:
             if policy.best_metric and not (self._has_pruned or self._scores):
                 logger.warning(
@@ -59,6 +61,7 @@ class Pruner:
                 )
             self._has_pruned = True
             remove_checkpoints(folder, unprotected)
+            self.is_behind = any(one.path.exists() for one in unprotected)
             # An earlier attempt may have sent these to a bucket, which need never hear of this attempt's policy.
             earlier = [one.position for one in unprotected if one.attempt < attempt.number and not one.path.exists()]
             if earlier and known_mirrors(folder.path):

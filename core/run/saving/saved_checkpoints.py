@@ -140,6 +140,10 @@ class SavedCheckpoints:
         write = partial(self._write_snapshot, position, snapshot, {**self._describe(position), **meta})
         self._snapshot_written = self._background.submit(write)
 
+    def close(self) -> None:
+        if self._bookkeeper is not None and not self.is_writing:  # A second stop signal does not wait for a write.
+            self._bookkeeper.tidy()
+
     def _describe(self, position: Position) -> dict[str, Any]:
         """What a stored state says about itself. The first rank's words count."""
         return {

@@ -200,8 +200,12 @@ class CheckpointFile:
             if found != size:
                 raise self.damage(f"{path} has {found} bytes, but {size} of {record['name']} were written")
             return open(path, "rb", buffering=0)
-        if not os.path.exists(self.path):
-            raise NotFoundError(f"checkpoint {self.path} was removed while it was read")
+        try:
+            is_replaced = not os.path.samestat(os.stat(self.path), os.fstat(self._descriptor))
+        except OSError:
+            raise NotFoundError(f"checkpoint {self.path} was removed while it was read") from None
+        if is_replaced:
+            raise NotFoundError(f"checkpoint {self.path} was saved again while it was read. Read it once more")
         raise DamageError(
             f"checkpoint {self.path} lacks {record['name']}: {path} is missing. With store_once, a checkpoint "
             f"needs the folder {TENSORS!r} beside it. For one file that stands alone: milepost export RUN x.h5"

@@ -81,18 +81,24 @@ class TensorFiles:
         spare = self.names()
         if not spare:
             return []
-        others = set(self.path.parent.glob("*.h5*")).difference(going)
-        checkpoints = sorted(path for path in others if not is_remains(path.name))
+        checkpoints = self._checkpoints(going)
         for checkpoint in checkpoints[-1:] + checkpoints[:-1]:  # The last and the first usually need them all.
             try:
                 spare -= needed_by(checkpoint)
-            except (MilepostError, OSError):
-                # It may have been renamed just now. What is half written or a stranger's needs nothing.
-                if checkpoint.match("*step-*.h5") or checkpoint.suffix == ".old" or not checkpoint.exists():
+            except OSError:
+                return []
+            except MilepostError:  # What is half written or a stranger's needs nothing.
+                if checkpoint.match("*step-*.h5") or checkpoint.suffix == ".old":
                     return []
             if not spare:
-                break
+                return []
+        if self._checkpoints(going) != checkpoints:  # Reading them takes time, in which one may come or get its name.
+            return []
         return [self.path / name for name in sorted(spare)]
+
+    def _checkpoints(self, going: Collection[Path]) -> list[Path]:
+        others = set(self.path.parent.glob("*.h5*")).difference(going)
+        return sorted(path for path in others if not is_remains(path.name))
 
     def remove_unneeded(self) -> None:
         for path in self.unneeded():

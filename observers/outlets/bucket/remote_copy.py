@@ -2,11 +2,12 @@
 
 import secrets
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import BinaryIO
 
-from milepost.core.errors import DamageError
+from milepost.core.errors import DamageError, NotFoundError
 from milepost.core.notices import logger
 from milepost.core.store.artifacts import INDEX_NAME, read_artifact_index
 from milepost.core.store.checkpoints.checkpoint_file import verify_checkpoint
@@ -16,6 +17,7 @@ from milepost.core.store.folder import ATTEMPT_NAME, MANIFEST_NAME, RunFolder
 from milepost.core.store.journal.blocks import Block
 from milepost.core.store.journal.journal_reader import OPEN_NAME, SEALED_NAME
 from milepost.core.store.records import Artifact, AttemptRecord, Checkpoint, JournalId
+from milepost.core.store.upkeep.verification import verify_run_checkpoint
 from milepost.observers.outlets.bucket.client import Bucket
 from milepost.observers.outlets.bucket.index import Index, checkpoints_in, parts_of, read_index, relative, tensor_path
 from milepost.observers.outlets.bucket.local_files import is_intact, journal_at, save_number
@@ -63,7 +65,13 @@ class BucketCopy(RunFolder):
         return super().blocks(journal)
 
     def fetch_checkpoint(self, checkpoint: Checkpoint) -> bool:
-        return fetch_checkpoint(self._bucket, self._index, checkpoint, set())
+        intact: set[str] = set()
+        # It may lack only tensors, which the bucket can have from other checkpoints.
+        with suppress(DamageError, NotFoundError):
+            if _fetch_tensors(self._bucket, self._index, checkpoint.path, intact):
+                verify_run_checkpoint(checkpoint, intact)
+                return True
+        return fetch_checkpoint(self._bucket, self._index, checkpoint, intact)
 
 
 def fetch_checkpoint(bucket: Bucket, index: Index, checkpoint: Checkpoint, intact: set[str]) -> bool:
@@ -80,13 +88,7 @@ def fetch_checkpoint(bucket: Bucket, index: Index, checkpoint: Checkpoint, intac
     try:
         for path in paths:
             _fetch_file(bucket, index, path, hidden / Path(path).relative_to(unit))
-        tensors = TensorFiles(hidden.parent)
-        for name in needed_by(hidden) - intact:  # Only now: a live run removes those that no checkpoint needs.
-            if tensors.is_intact(name):
-                intact.add(name)
-            elif index.entry(tensor_path(name)).pieces:
-                tensors.make_folder()
-                _fetch_file(bucket, index, tensor_path(name), tensors.path / name)
+        _fetch_tensors(bucket, index, hidden, intact)  # Only now: a live run removes those that no checkpoint needs.
         verify_checkpoint(hidden, intact)  # The pieces' checksums only tell that they are what was sent.
         # Another launch may have fetched it meanwhile.
         if save_number(checkpoint.path) < save_number(hidden) or not is_intact(checkpoint):
@@ -100,6 +102,21 @@ def fetch_checkpoint(bucket: Bucket, index: Index, checkpoint: Checkpoint, intac
     finally:
         remove_path(hidden)
     return True
+
+
+def _fetch_tensors(bucket: Bucket, index: Index, checkpoint: Path, intact: set[str]) -> bool:
+    """Those that a checkpoint on this machine lacks, as far as the bucket has them. Returns whether there was one."""
+    tensors = TensorFiles(checkpoint.parent)
+    intact &= tensors.names()  # A live run may have pruned some since.
+    has_fetched = False
+    for name in needed_by(checkpoint) - intact:
+        if tensors.is_intact(name):
+            intact.add(name)
+        elif index.entry(tensor_path(name)).pieces:
+            tensors.make_folder()
+            _fetch_file(bucket, index, tensor_path(name), tensors.path / name)
+            has_fetched = True
+    return has_fetched
 
 
 def fetch_artifact_list(bucket: Bucket, index: Index, path: str, attempt: AttemptRecord) -> list[Artifact]:

@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 from milepost.core.errors import DamageError, NotFoundError
 from milepost.core.store import lineage
 from milepost.core.store.checkpoints.checkpoint_file import read_meta, verify_checkpoint
+from milepost.core.store.checkpoints.holding import holding
 from milepost.core.store.checkpoints.tensor_files import needed_by
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.records import AttemptRecord, Checkpoint, Retention
@@ -46,6 +47,7 @@ class RunUpload:
         self._damaged: list[str] = []
         self._verified: dict[Checkpoint, bool] = {}  # Those that wait to be sent, and whether each is finite.
         self._judged: dict[Checkpoint, Entry] = {}  # What the bucket held when removals were last followed.
+        self._intact: set[str] = set()  # The tensor files that were examined. That may outlast their checkpoint.
         self._sound: dict[str, Entry] = {}  # By name, the tensor files that were sent from here, or read back.
         self._tidy = False  # Whether no update that was cut short can have left pieces behind.
 
@@ -107,14 +109,13 @@ class RunUpload:
     def _unsent(self, attempts: Sequence[AttemptRecord]) -> list[Checkpoint]:
         sent = checkpoints_in(self._folder, self._index.files())
         unsent = {}
-        intact = {name for name in self._sound if self._has_sound(name)}
         for checkpoint in set(self._folder.all_checkpoints()) - self._passed_over:
             if checkpoint in sent and save_number(checkpoint.path) <= sent[checkpoint].progress:
                 continue
             if checkpoint in self._verified:
                 unsent[checkpoint] = self._verified[checkpoint]
             elif checkpoint.attempt <= attempts[-1].number:
-                finite = self._examine(checkpoint, intact)
+                finite = self._examine(checkpoint)
                 if finite is not None:
                     unsent[checkpoint] = finite
         self._verified = unsent
@@ -124,12 +125,14 @@ class RunUpload:
         wanted = unsent.keys() - self._passed_over
         return sorted(wanted, key=lambda one: (lineage.on_branch(branch, *one.position), one.step), reverse=True)
 
-    def _examine(self, checkpoint: Checkpoint, intact: set[str] | None = None) -> bool | None:
+    def _examine(self, checkpoint: Checkpoint) -> bool | None:
         """Whether it is finite. None if it is gone, or damaged: then it must not displace a good one."""
         try:
-            verify_checkpoint(checkpoint.path, intact)
+            verify_checkpoint(checkpoint.path, self._intact)
             return bool(read_meta(checkpoint.path).get("finite"))
-        except (DamageError, NotFoundError, OSError) as error:
+        except NotFoundError:  # If it was saved again, the next update finds the new one.
+            return None
+        except (DamageError, OSError) as error:
             if not checkpoint.path.exists():
                 return None
             if isinstance(error, OSError) and not isinstance(error, FileNotFoundError):
@@ -189,9 +192,9 @@ class RunUpload:
 
     def _send_whole(self, path: Path) -> dict[str, Entry]:
         """A checkpoint or a snapshot; nothing if it is gone or just replaced."""
+        progress = save_number(path)
         try:
             with ExitStack() as stack:
-                progress = save_number(path)
                 paths = sorted(path.glob("rank-*.h5")) if path.is_dir() else [path]
                 # All are opened first, since pruning cannot take open files; except on NFS, from another machine.
                 files = {relative(self._folder, one): stack.enter_context(open(one, "rb")) for one in paths}
@@ -199,36 +202,43 @@ class RunUpload:
                 needs = {relative(self._folder, one): tuple(sorted(needed_by(one))) for one in paths}
                 if save_number(path) != progress:
                     return {}  # The ranks' files may be of two saves.
-                entries = self._send_tensors(set().union(*needs.values()))
+                entries = self._send_tensors(path, set().union(*needs.values()))
                 for name, file in files.items():
                     pieces = send_pieces(self._bucket, self._index, name, file, os.fstat(file.fileno()).st_size)
                     entries[name] = Entry(pieces, progress, finite, needs[name])
                 return entries
         except (DamageError, NotFoundError, OSError):
-            if path.exists():
+            if path.exists() and save_number(path) == progress:
                 raise
+            self._tidy = False  # Some of its pieces may have been sent.
             return {}
 
-    def _send_tensors(self, names: set[str]) -> dict[str, Entry]:
+    def _send_tensors(self, checkpoint: Path, names: set[str]) -> dict[str, Entry]:
         """Those that the bucket lacks. What an earlier launch sent is read back once, before more is built on it."""
-        files = self._folder.tensor_files
+        unsure = [name for name in sorted(names) if self._sound.get(name) != self._index.entry(tensor_path(name))]
+        if not unsure:
+            return {}
         entries = {}
-        for name in sorted(names):
-            path = tensor_path(name)
-            if self._has_sound(name) or is_intact_in(self._bucket, self._index, path):
-                self._sound[name] = self._index.entry(path)
-                continue
-            if not files.is_intact(name):  # It may be long since its checkpoint was examined.
-                self._verified.clear()
-                raise DamageError(f"{files.path / name} is missing or damaged")
-            with open(files.path / name, "rb") as file:
-                pieces = send_pieces(self._bucket, self._index, path, file, os.fstat(file.fileno()).st_size)
-            entries[path] = Entry(pieces)
-            self._sound[name] = entries[path]
+        # They are too many to keep open. If pruning took one, all would be sent again, and maybe never arrive.
+        with holding(lambda: checkpoint):
+            for name in unsure:
+                path = tensor_path(name)
+                if is_intact_in(self._bucket, self._index, path):
+                    self._sound[name] = self._index.entry(path)
+                else:
+                    entries[path] = self._send_tensor(name)
+                    self._sound[name] = entries[path]
         return entries
 
-    def _has_sound(self, name: str) -> bool:
-        return self._sound.get(name) == self._index.entry(tensor_path(name))
+    def _send_tensor(self, name: str) -> Entry:
+        files = self._folder.tensor_files
+        if not files.is_intact(name):  # It may be long since it was examined.
+            self._intact.discard(name)
+            self._verified.clear()
+            raise DamageError(f"{files.path / name} is missing or damaged")
+        with open(files.path / name, "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            return Entry(send_pieces(self._bucket, self._index, tensor_path(name), file, size))
 
 
 def _finite(checkpoints: Mapping[Checkpoint, Entry]) -> dict[Checkpoint, bool]:

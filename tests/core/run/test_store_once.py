@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import errno
 import json
 import os
 import random
@@ -17,11 +18,12 @@ import torch
 
 import milepost
 from milepost.cli import main
-from milepost.core.checkpoint import once
+from milepost.core.checkpoint import once, write_sharded
 from milepost.core.checkpoint.decode import StoredState
 from milepost.core.checkpoint.digest import device_digests
 from milepost.core.checkpoint.snapshot import Snapshotter
 from milepost.core.errors import DamageError, NotFoundError
+from milepost.core.store.checkpoints import tensor_files as sweeping
 from milepost.core.store.checkpoints.checkpoint_digest import checkpoint_digest
 from milepost.core.store.checkpoints.checkpoint_file import open_until, read_meta
 from milepost.core.store.checkpoints.holding import holding
@@ -231,6 +233,52 @@ def test_gc_frees_tensors_with_their_last_checkpoint_unless_that_is_read_or_unre
     [row] = json.loads(capsys.readouterr().out)["files"]
     assert (row["file"], row["bytes"], old.exists()) == (old.name, LAYER_BYTES, True)
     assert (command("gc", "--apply"), old.exists(), damage()) == (0, False, [])
+
+
+def test_a_reader_of_a_step_that_is_saved_again_sees_no_damage():
+    model = build()
+    with milepost.start("a", state={"model": model}, store_once=True) as run, ExitStack() as closing:
+        run.save()
+        run.wait()
+        loading = StoredState(next(Path("runs/a/checkpoints").glob("*.h5")), closing)
+        model[0].weight.neg_()
+        run.save()
+        run.wait()
+        with pytest.raises(NotFoundError, match="saved again"):
+            loading.load()
+
+
+def test_no_tensor_goes_while_a_checkpoint_cannot_be_opened_or_is_arriving(monkeypatch):
+    zeroth = train(last=1).checkpoints[0].path
+    before = tensor_files()
+    mine = zeroth.with_name("mine.h5")
+    needed_by = sweeping.needed_by
+
+    def failing(path):
+        if path == mine:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return needed_by(path)
+
+    def arriving(path):
+        shutil.copy("away", mine)
+        return needed_by(path)
+
+    zeroth.rename("away")
+    for ask in (arriving, failing):
+        monkeypatch.setattr(sweeping, "needed_by", ask)
+        RunFolder(Path("runs/a")).tensor_files.remove_unneeded()
+        assert tensor_files() == before
+
+
+def test_a_save_that_fills_the_disk_gives_back_the_room_of_its_tensors(monkeypatch):
+    def full(*unused):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    train(last=1, store_once=False)
+    monkeypatch.setattr(write_sharded, "write_checkpoint", full)
+    with pytest.raises(OSError, match="No space"):
+        train(last=2)
+    assert tensor_files() == []
 
 
 def test_forks_and_exports_outlive_the_run_and_a_lone_copy_says_what_to_do(plain):

@@ -1,9 +1,14 @@
 """`store_once` in the bucket. Each root stands for a machine."""
 
 import json
+import shutil
+import threading
+from collections import Counter
 from pathlib import Path
 
+from milepost.core.store.checkpoints.checkpoint_file import CheckpointFile
 from milepost.core.store.checkpoints.tensor_files import needed_by
+from milepost.observers.outlets.bucket import download, upload
 from milepost.observers.outlets.bucket.client import Bucket
 from milepost.observers.outlets.bucket.index import read_index
 from tests.observers.outlets.bucket.test_own_loop import command
@@ -44,3 +49,73 @@ def test_the_folder_and_the_bucket_mend_each_other_s_tensors(url, seaweed):
     train(root="A", bucket=url, last=2)
     assert (command("sync", url, "--fetch", "a", "--root", "B"), command("verify", "--root", "B")) == (0, 0)
     assert len(list(Path("B/a/checkpoints").glob("*.h5"))) == 3
+
+
+def test_a_repair_finds_the_tensors_of_a_checkpoint_that_the_bucket_never_got(url):
+    options = {"root": "A", "keep_last": 1, "keep_first": False}
+    train(last=1, bucket=url, **options)
+    train(last=2, **options)
+    shutil.rmtree("A/a/checkpoints/tensors")
+    assert (command("verify", "--repair", "--root", "A"), command("verify", "--root", "A")) == (0, 0)
+
+
+def test_pruning_does_not_make_a_slow_upload_start_over_and_catches_up_at_the_end(url, monkeypatch):
+    sent = Counter()
+    is_sending = threading.Event()
+    is_trained = threading.Event()
+    send_pieces = upload.send_pieces
+
+    def send_slowly(bucket, index, path, *arguments):
+        sent[path] += 1
+        is_sending.set()
+        assert is_trained.wait(30)
+        return send_pieces(bucket, index, path, *arguments)
+
+    monkeypatch.setattr(upload, "send_pieces", send_slowly)
+
+    def hold_up(run, step, model):
+        assert is_sending.wait(30)
+        if step == 3:
+            run.wait()
+            threading.Timer(0.2, is_trained.set).start()  # After the last save, as a rule.
+
+    run = train(root="A", bucket=url, last=3, edit_at=[1], keep_last=1, keep_first=False, during=hold_up)
+    assert "checkpoints/step-00000000-attempt-0001.h5" in sent and set(sent.values()) == {1}
+    [last] = run.checkpoints
+    assert {path.name for path in Path("A/a/checkpoints/tensors").iterdir()} == needed_by(last.path)
+    assert tensors_in(url).keys() == needed_by(last.path)
+
+
+def test_checkpoints_that_go_before_they_are_sent_do_not_have_their_tensors_read_again_and_again(url, monkeypatch):
+    reads = Counter()
+    read_piece = CheckpointFile.read_piece
+
+    def counted(file, number, *arguments):
+        if "once" in file.arrays[number]:
+            reads[file.arrays[number]["once"][0]] += 1
+        read_piece(file, number, *arguments)
+
+    def examine(run, step, model):
+        run.wait()
+        if step == 1:
+            uploads.append(upload.RunUpload(run.path, Bucket(url)))
+        uploads[0]._unsent(uploads[0]._folder.attempts())
+
+    uploads = []
+    monkeypatch.setattr(CheckpointFile, "read_piece", counted)
+    train(root="A", last=3, keep_last=1, keep_first=False, during=examine)
+    assert set(reads.values()) == {1}
+
+
+def test_a_fetch_gets_a_tensor_again_that_was_pruned_meanwhile(url, monkeypatch):
+    train(root="A", bucket=url, last=1)
+    fetch = download.fetch_checkpoint
+
+    def after_pruning(bucket, index, checkpoint, intact):
+        shutil.rmtree(checkpoint.path.parent, ignore_errors=True)
+        return fetch(bucket, index, checkpoint, intact)
+
+    monkeypatch.setattr(download, "fetch_checkpoint", after_pruning)
+    assert command("sync", url, "--fetch", "a", "--root", "B") == 0
+    [checkpoint] = Path("B/a/checkpoints").glob("*.h5")
+    assert command("verify", checkpoint) == 0
