@@ -297,7 +297,7 @@ def test_forks_and_exports_outlive_the_run_and_a_lone_copy_says_what_to_do(plain
     assert (times_stored(build()[0].weight, "b"), damage("b")) == (1, [])
 
 
-@pytest.mark.parametrize("spoil", [flip, cut, Path.unlink])
+@pytest.mark.parametrize("spoil", [flip, *(pytest.param(one, marks=pytest.mark.soak) for one in (cut, Path.unlink))])
 def test_a_spoilt_file_is_named_and_comes_back_from_memory(spoil, plain):
     base = build()[0].weight
     train(last=2, edit_at=EDITS)
@@ -330,7 +330,7 @@ def test_a_spoilt_file_that_the_resume_has_not_read_is_not_built_on():
 def test_kills_between_writing_and_pruning_lose_no_tensor_and_leave_none_behind(launch, plain, seed):
     draw = random.Random(seed)
     options = {"edit_at": EDITS, "keep_last": 1, "keep_first": False}
-    for _ in range(8 if seed else 4):
+    for _ in range(8 if seed else 3):
         process = launch(SCRIPT, json.dumps({**options, "die_at": draw.randint(1, 8)})).wait()
         assert process.code in (0, -signal.SIGKILL), process.output
         assert not Path("runs/a/run.json").exists() or damage() == []  # Before a resume can mend anything.

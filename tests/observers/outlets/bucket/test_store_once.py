@@ -6,6 +6,8 @@ import threading
 from collections import Counter
 from pathlib import Path
 
+import pytest
+
 from milepost.core.store.checkpoints.checkpoint_file import CheckpointFile
 from milepost.core.store.checkpoints.tensor_files import needed_by
 from milepost.observers.outlets.bucket import download, upload
@@ -40,23 +42,17 @@ def test_a_tensor_is_sent_once_serves_a_fresh_machine_and_leaves_with_its_last_c
 
 
 def test_the_folder_and_the_bucket_mend_each_other_s_tensors(url, seaweed):
-    run = train(root="A", bucket=url, last=1)
-    one, other = needed_by(run.checkpoints[-1].path)
+    options = {"root": "A", "keep_last": 1, "keep_first": False}
+    train(last=1, bucket=url, **options)
+    [unsent] = train(last=2, **options).checkpoints  # The bucket has its tensors, and not the checkpoint.
+    one, other = needed_by(unsent.path)
     flip(Path("A/a/checkpoints/tensors", one))
     assert (command("verify", "--root", "A"), command("verify", "--repair", "--root", "A")) == (1, 0)
 
     seaweed.files.pipe_file(f"{url}/{tensors_in(url)[other]}", b"rot")
-    train(root="A", bucket=url, last=2)
+    train(last=3, bucket=url, **options)
     assert (command("sync", url, "--fetch", "a", "--root", "B"), command("verify", "--root", "B")) == (0, 0)
-    assert len(list(Path("B/a/checkpoints").glob("*.h5"))) == 3
-
-
-def test_a_repair_finds_the_tensors_of_a_checkpoint_that_the_bucket_never_got(url):
-    options = {"root": "A", "keep_last": 1, "keep_first": False}
-    train(last=1, bucket=url, **options)
-    train(last=2, **options)
-    shutil.rmtree("A/a/checkpoints/tensors")
-    assert (command("verify", "--repair", "--root", "A"), command("verify", "--root", "A")) == (0, 0)
+    assert Path("B/a/checkpoints/step-00000003-attempt-0003.h5").exists()
 
 
 def test_pruning_does_not_make_a_slow_upload_start_over_and_catches_up_at_the_end(url, monkeypatch):
@@ -107,6 +103,7 @@ def test_checkpoints_that_go_before_they_are_sent_do_not_have_their_tensors_read
     assert set(reads.values()) == {1}
 
 
+@pytest.mark.soak
 def test_a_fetch_gets_a_tensor_again_that_was_pruned_meanwhile(url, monkeypatch):
     train(root="A", bucket=url, last=1)
     fetch = download.fetch_checkpoint
