@@ -129,7 +129,8 @@ def refill(target: Any, value: Any) -> bool:
     if type(target) is not type(value):
         return False
     if isinstance(target, torch.Tensor | np.ndarray):
-        if (target.shape, target.dtype) != (value.shape, value.dtype):
+        is_dense = getattr(target, "layout", torch.strided) is getattr(value, "layout", torch.strided) is torch.strided
+        if not is_dense or (target.shape, target.dtype) != (value.shape, value.dtype):
             return False
         with torch.no_grad():
             target[...] = value
