@@ -20,10 +20,20 @@ WORDS = {
     **{name: f"model.net_optimizer.type={name}" for name in ("lars", "lamb")},
 }
 COMBINATIONS = [*([name] for name in WORDS), ["recompute", "amp_bf16", "lars"], ["recompute", "amp_fp16", "lamb"]]
+# These have each strategy between them. The rest is for the soak.
+IN_MAKE_TEST = {
+    CLASSIFY: [["pure_bf16"], ["pure_fp16"], ["qat"], ["recompute", "amp_fp16", "lamb"]],
+    DMD2: [["recompute", "amp_bf16", "lars"]],
+}
 CASES = [
-    pytest.param(script, strategies, id=f"{name}-{'+'.join(strategies)}", marks=[pytest.mark.soak] if slow else [])
+    pytest.param(
+        script,
+        strategies,
+        id=f"{name}-{'+'.join(strategies)}",
+        marks=[] if strategies in IN_MAKE_TEST[script] else [pytest.mark.soak],
+    )
     for strategies in COMBINATIONS
-    for name, script, slow in (("classify", CLASSIFY, False), ("dmd2", DMD2, len(strategies) == 1))
+    for name, script in (("classify", CLASSIFY), ("dmd2", DMD2))
 ]
 
 

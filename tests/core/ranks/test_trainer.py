@@ -11,7 +11,6 @@ import milepost
 from tests.support.compare import assert_same_run
 
 SCRIPT = "tests/support/ranked_training.py"
-KINDS = ("ddp", "fsdp")
 
 
 def words(name, kind=None, **options):
@@ -58,15 +57,20 @@ def test_three_ranks_train_as_one_process_does(launch, launch_ranks, tmp_path, k
     assert run.attempts[-1].strategies[-1] == kind
 
 
-@pytest.mark.parametrize("kind", KINDS)
+AMP = {"optimizer": "lamb", "precision": "amp_fp16", "recompute": True, "poison": 2}
+PURE = {"optimizer": "adamw", "precision": "pure_fp16", "poison": 2}
+
+
 @pytest.mark.parametrize(
-    "options",
+    ("kind", "options"),
     [
-        {"optimizer": "adam"},
-        {"optimizer": "lamb", "precision": "amp_fp16", "recompute": True, "poison": 2},
-        {"optimizer": "adamw", "precision": "pure_fp16", "poison": 2},
+        pytest.param("ddp", {"optimizer": "adam"}, id="ddp-fp32", marks=pytest.mark.soak),
+        pytest.param("ddp", AMP, id="ddp-amp"),
+        pytest.param("ddp", PURE, id="ddp-pure", marks=pytest.mark.soak),
+        pytest.param("fsdp", {"optimizer": "adam"}, id="fsdp-fp32", marks=pytest.mark.soak),
+        pytest.param("fsdp", AMP, id="fsdp-amp", marks=pytest.mark.soak),
+        pytest.param("fsdp", PURE, id="fsdp-pure"),
     ],
-    ids=["fp32", "amp+recompute+lamb", "pure"],
 )
 def test_a_killed_rank_leaves_no_trace(launch_ranks, tmp_path, kind, options):
     launch_ranks(3, *words("whole", kind, noisy=True, **options)).expect()
