@@ -96,6 +96,12 @@ def soak(*values):
         soak("several mode='max_size'"),
         soak("several mode='min_size' max_epochs=7"),
         soak("tuned"),
+        soak("curriculum"),
+        soak("curriculum workers"),
+        soak("curriculum reload_dataloaders_every_n_epochs=2 max_epochs=4"),
+        soak("skipping max_epochs=4"),
+        soak("iterator max_epochs=1"),
+        soak("hugging_face"),
     ],
 )
 def test_a_run_that_is_killed_in_and_between_epochs_ends_as_the_plain_script(train, runs, words):
@@ -228,6 +234,48 @@ def test_fit_after_a_failure_in_the_same_process_is_a_resume(train, runs, at):
 
 
 @pytest.mark.soak
+@pytest.mark.parametrize("words", ["ema", "max_steps=21 max_epochs=-1 limit_train_batches=6 val_check_interval=3"])
+@pytest.mark.parametrize("event", ["SIGKILL", "SIGTERM"])
+def test_a_run_may_be_ended_in_its_last_step_its_last_validation_or_after_both(train, runs, words, event):
+    whole = printed(train("whole", words))
+    for hook in ("step", "validation", "end"):
+        train(hook, words, f"21 {event}", HOOK=hook).expect(143 if event == "SIGTERM" else -9)
+        assert printed(train(hook, words)) == whole
+        assert_same(runs()[hook], runs()["whole"])
+        assert runs()[hook].status == "COMPLETED"
+
+
+@pytest.mark.soak
+def test_a_validation_by_the_clock_is_named_and_its_wait_carries_over(train, runs):
+    words = "val_check_interval='00:01:00:00'"
+    assert "may not be exact: val_check_interval is a time" in train("a", words, "5 SIGTERM").expect(143).output
+    train("a", words, "9 SIGTERM").expect(143)
+    notes = [milepost.load_checkpoint(one.path)["_milepost"]["place"]["notes"] for one in runs()["a"].checkpoints]
+    waits = [one["callbacks"]["since validation"] for one in notes]
+    assert waits == sorted(waits)
+
+
+@pytest.mark.soak
+def test_the_default_logger_and_checkpoints_keep_their_folders(train, runs, tmp_path):
+    words = "logger=True enable_checkpointing=True"
+    train("plain", f"{words} default_root_dir='plain'").expect()
+    train("whole", f"{words} default_root_dir='whole'").expect()
+    for root in ("plain", "whole"):
+        [path] = (tmp_path / root).rglob("*.ckpt")
+        assert path == tmp_path / root / "lightning_logs/version_0/checkpoints/epoch=2-step=21.ckpt"
+    train("cut", words, "12 SIGKILL").expect(-9)
+    train("cut", words).expect()
+    assert_same(runs()["cut"], runs()["whole"])
+
+
+@pytest.mark.soak
+def test_a_run_of_two_ranks_goes_on_alone(launch_ranks, train, runs):
+    launch_ranks(2, SCRIPT, "a", "strategy='ddp'", "devices=2", "max_epochs=-1", "max_steps=6").expect()
+    assert printed(train("a", "max_epochs=2"))["step"] == 6 + 4  # Half of its second epoch was left.
+    assert runs()["a"].attempts[-1].inexact == ["the world size was 2 and is now 1"]
+
+
+@pytest.mark.soak
 def test_the_throughput_monitor_counts_on(train, runs):
     train("a", "throughput", "12 SIGKILL").expect(-9)
     train("a", "throughput").expect()
@@ -269,7 +317,9 @@ def test_two_ranks_resume_exactly(launch, runs, words):
 
 def command(*words, cwd, **env):
     environment = {**os.environ, **LOOPBACK, **env}
-    return subprocess.run([sys.executable, *words], cwd=cwd, env=environment, capture_output=True, text=True, check=False)
+    return subprocess.run(
+        [sys.executable, *words], cwd=cwd, env=environment, capture_output=True, text=True, check=False
+    )
 
 
 @pytest.mark.soak
@@ -277,7 +327,9 @@ def command(*words, cwd, **env):
 def test_two_ranks_under_either_launcher(runs, tmp_path, launcher):
     def train(name, **env):
         port = [f"--master-port={free_port()}"] if launcher else []
-        return command(*launcher.split(), *port, PROJECT / SCRIPT, name, "strategy='ddp'", "devices=2", cwd=tmp_path, **env)
+        return command(
+            *launcher.split(), *port, PROJECT / SCRIPT, name, "strategy='ddp'", "devices=2", cwd=tmp_path, **env
+        )
 
     stopped = train("cut", AT="6 SIGTERM", RANK_AT="0")
     assert stopped.returncode == (1 if launcher else 143), stopped.stderr
@@ -304,6 +356,8 @@ def test_what_cannot_be_made_exact_is_refused_and_a_second_attach_replaces_the_f
     assert "LearningRateFinder" in refusals["finder"]
     assert "dataloader_iter" in refusals["iterator"]
     assert "2.2 or newer, and this is 2.1.4" in refusals["old"]
+    assert "batch: Lightning reads one batch ahead of a loader without a length" in output
+    assert "no part of the run" in output
     assert "runs {'second': [1, 2], 'third': [1, 2]}" in output
 
 

@@ -66,7 +66,9 @@ def train(feature, *, cut=False, name=None, saving=None, ckpt_path=None):
     counting = Counting()
     callbacks = [counting] if saving is None else [counting, saving]
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    trainer = pl.Trainer(max_epochs=3, accelerator="cpu", callbacks=callbacks, enable_checkpointing=bool(saving), **quiet)
+    trainer = pl.Trainer(
+        max_epochs=3, accelerator="cpu", callbacks=callbacks, enable_checkpointing=bool(saving), **quiet
+    )
     if name is not None:
         milepost.attach(trainer, name[0], save_every=name[1])
     kind = StatefulDataLoader if feature == "stateful" else DataLoader

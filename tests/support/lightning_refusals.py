@@ -1,4 +1,4 @@
-"""Attaches to trainers that cannot be made exact, and prints what it is told. Then it attaches to one again and again."""
+"""Attaches to trainers that cannot be made exact and prints the refusals. Then attaches to one trainer thrice."""
 
 from unittest import mock
 
@@ -27,15 +27,20 @@ class ReadingNet(Net):
 
 
 def make_trainer(**options):
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+    quiet = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
     return pl.Trainer(accelerator="cpu", max_epochs=1, log_every_n_steps=1, **quiet, **options)
 
 
-def try_out(label, net, **options):
+def try_out(label, net, data=None, **options):
     trainer = make_trainer(**options)
     try:
         milepost.attach(trainer, label)
-        trainer.fit(net, DATA)
+        trainer.fit(net, data or DATA)
     except milepost.UsageError as error:
         print(f"{label}: {error}")
 
@@ -52,6 +57,7 @@ try_out("finder", Net(), callbacks=[pl.callbacks.LearningRateFinder()])
 try_out("iterator", ReadingNet())
 with mock.patch.object(pl, "__version__", "2.1.4"):
     try_out("old", Net())
+try_out("batch", Net(), (object() for _ in range(3)))
 try_out("trial", Net(), fast_dev_run=True)
 
 net = Net()
@@ -62,4 +68,4 @@ trainer.fit(net, DATA)
 trainer.fit_loop.max_epochs = 2
 milepost.attach(trainer, "third")
 trainer.fit(net, DATA)
-print("runs", {name: run.curve("loss").steps.tolist() for name, run in sorted(milepost.open().items())})
+print("runs", {name: run.curve("loss").steps.tolist() for name, run in sorted(milepost.open().items()) if run.step})

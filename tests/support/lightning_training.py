@@ -1,12 +1,14 @@
 """A Lightning script: `python lightning_training.py NAME WORD… KEY=VALUE…`. The name `plain` leaves Milepost out.
 
 Each word turns on a feature below, and each pair is an argument of the trainer, or else one of `OWN`.
-`AT="5 SIGKILL"` has a signal come in that batch of the whole training, counted from 1. `RANK_AT` says on which rank.
+`AT="5 SIGKILL"` has a signal come in that batch of the whole training, counted from 1. `RANK_AT` says on which rank,
+and `HOOK` that it comes in the `validation` or at the `end` that follows.
 It prints a summary: a hash of the weights, and of all that another logger was given.
 """
 
 import ast
 import collections
+import dataclasses
 import hashlib
 import importlib
 import json
@@ -32,20 +34,29 @@ OWN = {"lr": 0.02, "fork": None, "rewind": None, "ckpt_path": None, "batch_size"
 OWN |= {key: PAIRS.pop(key) for key in OWN.keys() & PAIRS.keys()}
 pl = importlib.import_module("pytorch_lightning" if "old_name" in WORDS else "lightning.pytorch")
 Pair = collections.namedtuple("Pair", ["x", "y"])
+Y = torch.tensor([0, 1, 0, 1])
 run = None
+
+
+@dataclasses.dataclass
+class Batch:
+    x: torch.Tensor
+    y: torch.Tensor
 
 
 class Noisy(Dataset):
     def __init__(self, size):
         self.x = torch.linspace(-1, 1, size * 4).reshape(4, size).T
         self.own = np.random.default_rng(size)
+        self.noise = 0.1
+        self.shift = 0.0
 
     def __len__(self):
         return len(self.x)
 
     def __getitem__(self, index):
         noise = torch.randn(4) + np.random.randn() + random.random() + self.own.random()
-        return Pair(self.x[index] + 0.1 * noise, index % 2)
+        return Pair(self.x[index] + self.noise * noise + self.shift, index % 2)
 
 
 class Stream(IterableDataset):
@@ -92,6 +103,10 @@ class Data(pl.LightningDataModule):
         self.loads = 0
         self.stream = StatefulStream(size)
         self.loader = None
+        if "hugging_face" in WORDS:
+            import datasets
+
+            self.table = datasets.Dataset.from_dict({"x": Noisy(size).x.tolist()}).to_iterable_dataset(2)
 
     def train_dataloader(self):
         if "steady" in WORDS:  # It gives the same loader whenever it is called.
@@ -99,7 +114,11 @@ class Data(pl.LightningDataModule):
             return self.loader
         self.loads += 1
         size = self.hparams.size + 4 * (self.loads % 2 == 0)
-        if "stateful" in WORDS:
+        if "iterator" in WORDS:
+            first = (torch.utils.data.default_collate([Noisy(size)[n], Noisy(size)[n + 1]]) for n in range(21))
+        elif "hugging_face" in WORDS:
+            first = loader(self.table, collate_fn=lambda rows: Batch(torch.tensor([row["x"] for row in rows]), Y))
+        elif "stateful" in WORDS:
             first = loader(self.stream)
         elif "stream" in WORDS:
             first = loader(Stream(size))
@@ -160,13 +179,27 @@ class Net(pl.LightningModule):
         self.offset = 0.0
 
     def on_train_start(self):
-        if "steady" not in WORDS:
+        if not WORDS & {"steady", "iterator"}:
             self.offset = 0.1 * torch.randn(4)
 
     def on_train_epoch_start(self):
         self.log("lucky", torch.rand(()))
         if self.current_epoch == 1:
             self.backbone[3].p = 0.1
+        if "curriculum" in WORDS:
+            data = self.trainer.train_dataloader.dataset
+            data.shift = 0.5 + self.global_step / 100
+            if self.current_epoch == 1:
+                data.noise = 0.3
+
+    def on_train_batch_start(self, batch, index):
+        return -1 if "skipping" in WORDS and index == 5 else None
+
+    def on_validation_batch_end(self, *unused, **others):
+        meddle(self.trainer, "validation")
+
+    def on_train_end(self):
+        meddle(self.trainer, "end")
 
     def training_step(self, batch, index):
         meddle(self.trainer)
@@ -228,6 +261,8 @@ class Net(pl.LightningModule):
         if "plateau" in WORDS:
             plateau = lr_scheduler.ReduceLROnPlateau(optimizer, "max", 0.7, patience=0)
             schedulers.append({"scheduler": plateau, "monitor": "val_loss", "interval": "step", "strict": False})
+            plateau = lr_scheduler.ReduceLROnPlateau(optimizer, "max", 0.9, patience=0)
+            schedulers.append({"scheduler": plateau, "monitor": "loss_epoch"})
         return [optimizer], schedulers
 
 
@@ -279,9 +314,9 @@ class Listing(pl.loggers.Logger):
         pass
 
 
-def meddle(trainer):
+def meddle(trainer, hook="step"):
     at, _, event = os.environ.get("AT", "0").partition(" ")
-    is_here = trainer.fit_loop.total_batch_idx + 1 == int(at)
+    is_here = trainer.fit_loop.total_batch_idx + 1 == int(at) > 0 and os.environ.get("HOOK", "step") == hook
     if is_here and run is not None:
         run.wait()  # So that a test knows what is on disk.
     if not is_here or os.environ.get("RANK_AT", str(trainer.global_rank)) != str(trainer.global_rank):

@@ -22,7 +22,7 @@ def attach(
     if ("transformers", "Trainer") in ancestry:
         from milepost.adapters.transformers.adapter import attach_to
     elif {("lightning", "Trainer"), ("pytorch_lightning", "Trainer")} & ancestry:
-        from milepost.adapters.lightning.adapter import attach_to  # type: ignore[assignment]
+        from milepost.adapters.lightning.adapter import attach_to
     else:
         raise UsageError(
             f"attach() takes a transformers.Trainer or a lightning.Trainer, not a {type(trainer).__name__}. "

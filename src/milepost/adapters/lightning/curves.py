@@ -94,7 +94,7 @@ class Curves:
 
 
 def _flat(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in metrics.items():
         if isinstance(value, Mapping):
             flat |= {f"{name}/{inner}": one for inner, one in _flat(value).items()}

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+from milepost.adapters.lightning.data_settings import DataSettings
 from milepost.adapters.lightning.held_batch import put_together, taken_apart
 from milepost.adapters.lightning.hooked import Hooked, copy_of
 from milepost.adapters.lightning.loaders import Loaders
@@ -77,6 +78,7 @@ class Feeding:
         loaders = partial(Loaders, trainer, objects, wraps)
         self.training = Source(trainer, fit_loop, loaders(is_training=True), wraps, "_last_train_dl_reload_epoch")
         self.validation = Source(trainer, val_loop, loaders(is_training=False), wraps, "_last_val_dl_reload_epoch")
+        self.settings = DataSettings(self._each_loader)
         self._saved: Mapping[str, Any] | None = None  # Until the training's passes are back at their batch.
         # `setup_data` makes the training loaders and begins to read them. Only this is called in between.
         wraps.wrap(fit_loop, "_load_combined_loader_states", lambda plain: self.training.take_over())
@@ -149,6 +151,10 @@ class Feeding:
     @property
     def _fetcher(self) -> Any:
         return self._trainer.fit_loop._data_fetcher
+
+    def _each_loader(self) -> dict[str, Any]:
+        sources = {"training": self.training, "validation": self.validation}
+        return {f"{name} {n}": one for name, source in sources.items() for n, one in enumerate(source.loaders.present)}
 
     def _set_up_training(self, plain: Callable[[], None]) -> None:
         plain()

@@ -117,7 +117,14 @@ class _Training:
         if not bookmark.is_fork:
             paths_and_clocks.load_state_dict(notes.get("callbacks", {}))
         self._progress.load_again()
-        bookmark.take_notes = lambda: {"data": feeding.state_dict(), "callbacks": paths_and_clocks.state_dict()}
+        # How things stood before the hooks of this epoch. A resume calls those again, and they must do as they did.
+        self._epoch_start: dict[str, Any] = notes.get("epoch start", {"data": {}})
+        feeding.settings.load_state_dict(self._epoch_start["data"])
+        bookmark.take_notes = lambda: {
+            "data": feeding.state_dict(),
+            "callbacks": paths_and_clocks.state_dict(),
+            "epoch start": self._epoch_start,
+        }
 
         if self._driven.is_over or self._has_nothing_left():
             self._end_at_once()
@@ -145,14 +152,21 @@ class _Training:
             self._feeding.training.loaders.end()
         self._has_begun_epoch = True
         self._driven.begin_epoch(epoch)
-        if not self._driven.resumes_in_epoch:
+        if self._driven.resumes_in_epoch:
+            self._progress.set_to(self._epoch_start["progress"])
+            if epoch == 0 and self._feeding.begins_early:
+                self._feeding.reopen()
+                self._is_reopened = True
+        else:
             self._feeding.leave_checkpoint()
-        elif epoch == 0 and self._feeding.begins_early:
-            self._feeding.reopen()
-            self._is_reopened = True
-        self._fit_loop.setup_data()
+            self._fit_loop.setup_data()
+            self._note_epoch_start()
         self._loop.bookmark.lead_in(self._loop.step)  # Again, since new loaders may have drawn random numbers.
-        plain()
+        with self._feeding.settings.watching():
+            plain()
+
+    def _note_epoch_start(self) -> None:
+        self._epoch_start = {"progress": self._progress.state_dict(), "data": self._feeding.settings.state_dict()}
 
     def _reach_batches(self, plain: Callable[[Any], None], fetcher: Any) -> None:
         if not self._driven.resumes_in_epoch:
@@ -178,12 +192,14 @@ class _Training:
         is_cut_short = not trainer.is_last_batch and 0 <= trainer.max_steps <= trainer.global_step
         if is_cut_short:  # Lightning now calls the hooks for an epoch's end, which a longer launch must not have had.
             self._driven.finish(is_epoch_over=False)
-        plain()
+        with self._feeding.settings.watching():
+            plain()
 
     def _end(self, plain: Callable[[], None]) -> None:
         """Before `on_train_end`, which may put averaged weights into the model. A relaunch calls that again."""
         if not self._driven.is_finished:
             self._feeding.training.loaders.end()
+            self._note_epoch_start()
             self._driven.finish(is_epoch_over=True)
         plain()
 

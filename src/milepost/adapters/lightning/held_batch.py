@@ -37,7 +37,8 @@ def put_together(stored: Any) -> Any:
         return stored
     if _CLASS not in stored:
         return {key: put_together(value) for key, value in stored.items()}
-    return _instance(*stored[_CLASS], put_together(stored["parts"]))
+    module, name = stored[_CLASS]
+    return _instance(module, name, put_together(stored["parts"]))
 
 
 def _instance(module: str, name: str, parts: Mapping[str, Any]) -> Any:

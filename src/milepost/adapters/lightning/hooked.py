@@ -33,14 +33,18 @@ class Hooked:
         self.target = target
         self._trainer = trainer
         # Their passes save these. One that is loaded between two passes may begin the next where the last one ended.
-        streams = [name for name, one in vars(target).items() if isinstance(one, IterableDataset | DataLoader | Sampler)]
+        streams = [
+            name for name, one in vars(target).items() if isinstance(one, IterableDataset | DataLoader | Sampler)
+        ]
         self._attributes = Attributes(target, ignored={*_GIVEN_BY_LIGHTNING, *streams, *ignored}, saved=elsewhere)
         self._is_module = target is trainer.lightning_module
         self._stashes: set[str] = set()  # Where its `load_state_dict` puts things for later, which are no state.
 
     def state_dict(self) -> dict[str, Any]:
         state = {
-            "attributes": {name: one for name, one in self._attributes.state_dict().items() if name not in self._stashes},
+            "attributes": {
+                name: one for name, one in self._attributes.state_dict().items() if name not in self._stashes
+            },
             "metrics": {name: accumulated(metric) for name, metric in self._metrics().items()},
             "own": None if self._is_module else self.target.state_dict(),
             "checkpoint": {key: value for key, value in self._added_to_checkpoint().items() if _is_storable(value)},
@@ -134,7 +138,7 @@ def copy_of(state: Any) -> Any:
 
 
 class Averaging(Hooked):
-    """StochasticWeightAveraging takes up a loaded state only as an epoch of averaging begins, and its last one is none."""
+    """StochasticWeightAveraging takes up a loaded state only in an epoch of averaging, which its last need not be."""
 
     def __init__(self, trainer: Any, target: Any, elsewhere: Collection[Any]) -> None:
         super().__init__(trainer, target, elsewhere, ignored=_OF_SWA)
@@ -150,7 +154,9 @@ class Averaging(Hooked):
         module = self._trainer.lightning_module
         swa.momenta = {module.get_submodule(name): momentum for name, momentum in state.get("momenta", {}).items()}
         if swa._scheduler_state is not None and not swa._initialized:
-            with as_in_epoch(self._trainer, swa.swa_start):  # It has averaged in that one, and only makes its scheduler.
+            with as_in_epoch(
+                self._trainer, swa.swa_start
+            ):  # It has averaged in that one, and only makes its scheduler.
                 swa.on_train_epoch_start(self._trainer, module)
 
 

@@ -88,6 +88,10 @@ class Loaders:
         wraps.callback(self._close)
 
     @property
+    def present(self) -> list[Any]:
+        return [] if self._combined is None else self._combined.flattened
+
+    @property
     def batches_done(self) -> int | None:
         """In this epoch, if one loader tells that."""
         current = self._feeds[0].current if len(self._feeds) == 1 else None
@@ -107,7 +111,9 @@ class Loaders:
         self._wraps.callback(setattr, combined, "__class__", kind)
         for loader in combined.flattened:
             if self._is_training and not getattr(loader, "in_order", True) and loader.num_workers > 1:
-                raise UsageError("attach() cannot make this trainer exact, since in_order=False leaves batches to chance")
+                raise UsageError(
+                    "attach() cannot make this trainer exact, since in_order=False leaves batches to chance"
+                )
             # A pass reads in its stead, and knows the place. Asked for its state, it would begin one and draw for that.
             if is_torchdata_loader(loader) and not isinstance(loader.dataset, IterableDataset):
                 self._wraps.replace(loader, "state_dict", dict)
@@ -123,13 +129,13 @@ class Loaders:
             set_attributes(loader, {key: before[key].value for key in moved})
 
     def state_dict(self) -> dict[int, Any]:
-        loaders = [] if self._combined is None else self._combined.flattened
-        return {number: feed.state_dict(loaders[number]) for number, feed in self._feeds.items() if number < len(loaders)}
+        feeds = self._feeds
+        return {number: feeds[number].state_dict(one) for number, one in enumerate(self.present) if number in feeds}
 
     def load_state_dict(self, saved: Mapping[int, Any], *, is_fork: bool) -> None:
         self.rehearsing = False
         self._is_fork = is_fork
-        for number, loader in enumerate([] if self._combined is None else self._combined.flattened):
+        for number, loader in enumerate(self.present):
             if number in saved:
                 self._feeds[number] = Feed(self._make_passes(saved[number]["passes"]), saved[number]["workers"])
                 set_attributes(loader, saved[number]["left"])

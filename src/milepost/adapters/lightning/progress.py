@@ -49,6 +49,9 @@ class Progress:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._loaded = state
+        self.set_to(state)
+
+    def set_to(self, state: Mapping[str, Any]) -> None:
         loop = self._trainer.fit_loop.epoch_loop
         for name, tracker in self._trackers.items():
             tracker.load_state_dict(copy.deepcopy(state[name]))
@@ -61,7 +64,7 @@ class Progress:
 
     def load_again(self) -> None:
         if self._loaded is not None:
-            self.load_state_dict(self._loaded)
+            self.set_to(self._loaded)
 
     def set_batches_done(self, count: int) -> None:
         """In this epoch. With another batch size, they are not as many as the checkpoint says."""

@@ -136,7 +136,7 @@ def _time_limit(trainer: Any) -> float | None:
 
 
 def _hyperparameters(owner: Any) -> dict[str, Any]:
-    plain = {}
+    plain: dict[str, Any] = {}
     for key, value in owner.hparams.items():
         stand_in = f"<{type(value).__name__}>"
         try:
