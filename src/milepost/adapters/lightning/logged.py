@@ -57,10 +57,16 @@ class Logged:
         }
 
     def _rebuild(self, saved: Mapping[str, Any]) -> Any:
-        """Lightning refuses the next `self.log` of this name unless all its options are equal to these."""
+        class Yielding(self._classes._Metadata):  # type: ignore[name-defined]
+            """Lightning refuses a `self.log` whose options differ from the last. They may, as on other devices."""
+
+            def __ne__(self, next_options: Any) -> bool:
+                result.meta = next_options
+                return next_options.reduce_fx is not self.reduce_fx
+
         is_builtin, reduction = saved["options"]["reduce_fx"]
         reduce = getattr(builtins if is_builtin else torch, reduction)
-        meta = self._classes._Metadata(**{**saved["options"], "reduce_fx": reduce})
+        meta = Yielding(**{**saved["options"], "reduce_fx": reduce})
         should, rank_zero_only, group = saved["sync"]
         meta.sync = self._classes._Sync(
             fn=self._trainer.strategy.reduce,
