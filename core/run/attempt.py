@@ -105,7 +105,7 @@ class Attempt:
             holdings.signals,
             self.ranks,
             self._pool,
-            self._mark_inexact,
+            self.mark_inexact,
             self._divert,
             parts.forced_last,
         )
@@ -191,15 +191,15 @@ class Attempt:
         if self._files is not None and self.is_open:
             self._files.update(info=info)
 
-    def attach_scores(self, values: Mapping[str, Any], checkpoint: Path | None) -> None:
-        """Add scores at the step of one of the run's checkpoints, or at its last, replacing none. Also when closed."""
+    def attach_scores(self, values: Mapping[str, Any], checkpoint: Path | int | None) -> None:
+        """Add scores at one of the run's checkpoints or steps, or at its last, replacing none. Also when closed."""
         if self._files is None:
             return
         if self.is_open:
             self._files.flush()
         folder = RunFolder(self._files.folder.path)
-        if checkpoint is None:
-            positions = [lineage.position_of(folder.branch(), self.loop.step)]
+        if not isinstance(checkpoint, Path):
+            positions = [lineage.position_of(folder.branch(), self.loop.step if checkpoint is None else checkpoint)]
         else:
             positions = [one.position for one in folder.checkpoints() if one.path.resolve() == checkpoint.resolve()]
         if not positions:  # The weights are another run's.
@@ -345,7 +345,7 @@ class Attempt:
         saved = "not saved yet" if step is None else f"saved at step {step}"
         logger.info(f"run {self.name!r} was stopped{cause}, and is {saved}. To resume it:\n  {command}")
 
-    def _mark_inexact(self, reason: str) -> None:
+    def mark_inexact(self, reason: str) -> None:
         warn_inexact(reason)
         if self._files is not None:
             self._files.add_inexact(reason)

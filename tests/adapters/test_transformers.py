@@ -87,7 +87,7 @@ def test_what_the_trainer_logs_becomes_curves_and_its_arguments_the_config(train
 
 
 def test_an_early_stop_comes_at_the_same_step_and_its_best_model_needs_no_folder_of_the_trainers(train, runs, tmp_path):
-    words = f"early {BEST} greater_is_better=True num_train_epochs=9 resume_from_checkpoint=True"
+    words = f"early {BEST} greater_is_better=False num_train_epochs=9 save_every=7 resume_from_checkpoint=True"
     plain = summary(train("plain", words.rpartition(" ")[0]))
     assert plain["output"][0] == 16
     train("a", words, "14 SIGKILL").expect(-9)
@@ -96,7 +96,12 @@ def test_an_early_stop_comes_at_the_same_step_and_its_best_model_needs_no_folder
     again = train("a", words)
     assert summary(again) == plain
     assert "resume_from_checkpoint is set aside" in again.output
-    assert (len(runs()["a"].attempts), runs()["a"].step) == (2, 16)
+    run = runs()["a"]
+    assert (len(run.attempts), run.step) == (2, 16)
+    scores = dict(zip(run.curve("eval_loss").steps.tolist(), run.curve("eval_loss").values.tolist(), strict=True))
+    best = min(scores, key=scores.get)
+    assert best < 16 and best in [one.step for one in run.checkpoints]
+    assert (run.curve("final_loss").steps.tolist(), run.curve("final_loss").values.tolist()) == ([best], [scores[best]])
     assert "cannot go on from the Trainer's checkpoint" in train("b", f"{words} output_dir='out-a'").expect(1).output
     assert "b" not in runs()
 
@@ -119,6 +124,12 @@ def test_training_again_after_an_interruption_resumes_within_the_process(train, 
     assert verdicts(runs()["a"]) == ["verified"] * 2
 
 
+def test_what_a_resume_cannot_bring_back_is_named_before_and_after_the_kill(train, runs):
+    assert "will not bring back LateAverage.average" in train("a", "late_average", "4 SIGKILL").expect(-9).output
+    train("a", "late_average").expect()
+    assert runs()["a"].attempts[-1].inexact[0].startswith("LateAverage.average was made during training")
+
+
 def test_a_fork_applies_its_rate_and_a_rewind_trains_again(train, runs):
     whole = summary(train("a"))
     fork = train("b", "fork='a@6' learning_rate=0.02")
@@ -129,11 +140,11 @@ def test_a_fork_applies_its_rate_and_a_rewind_trains_again(train, runs):
     assert runs()["a"].attempts[-1].base.step == 6
 
 
-@pytest.mark.parametrize("words", ["", soak("stream")])
-def test_a_longer_launch_goes_on_within_the_epoch(train, runs, words):
-    words += " lr_scheduler_type='constant' may_change='max_steps' eval_steps=6"
+@pytest.mark.parametrize(("words", "first"), [("", 6), ("stream", 8), soak("stream", 6), soak("datasets", 8)])
+def test_a_longer_launch_goes_on_where_the_data_was(train, runs, words, first):
+    words += " lr_scheduler_type='constant' may_change='max_steps' eval_steps=2"
     plain = train("plain", f"{words} max_steps=14")
-    train("a", f"{words} max_steps=6").expect()
+    train("a", f"{words} max_steps={first}").expect()
     assert summary(train("a", f"{words} max_steps=14"))["weights"] == summary(plain)["weights"]
 
 
@@ -164,7 +175,7 @@ def test_what_cannot_be_exact_is_refused_at_attach(train, tmp_path):
     assert not (tmp_path / "runs").exists()
 
 
-OWN_RESUMES = {  # The rows of the manual's table: the script, the step that is killed, and the one that both resume from.
+OWN_RESUMES = {  # For each row of the manual's table: the script, the step that is killed, and the one that is saved.
     "dropout, accumulation, warm-up": ("calm fixed", 10, 8),
     "evaluation after each epoch": ("calm fixed eval_strategy='epoch'", 12, 10),
     "random augmentation": ("calm", 10, 8),

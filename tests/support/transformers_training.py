@@ -76,13 +76,25 @@ class Meddler(transformers.TrainerCallback):
 
     def on_epoch_begin(self, args, state, control, **_):
         self.epochs += 1
+        os.environ["PULL"] = str(0.1 * self.epochs)  # No checkpoint has this, so the hook must set it as it did.
         if not isinstance(data, list):
             data.shift = state.global_step
 
-    def on_step_end(self, args, state, control, **_):
+    def on_step_end(self, args, state, control, model, **_):
+        next(one for one in model.modules() if isinstance(one, torch.nn.Dropout)).p *= 1.1
+        if "subclass" not in features:  # Which a test trains twice in one process, where this changes the config.
+            args.max_grad_norm *= 0.9
         for parameter, average in zip(self.parameters, self.averages, strict=True):
             average.data.lerp_(parameter.data, 0.5)
-            parameter.data.lerp_(average, 0.1 * self.epochs * torch.rand((), generator=self.noise))
+            parameter.data.lerp_(average, float(os.environ["PULL"]) * torch.rand((), generator=self.noise))
+
+
+class LateAverage(transformers.TrainerCallback):
+    average = None
+
+    def on_step_end(self, args, state, control, model, **_):
+        self.average = self.average or torch.optim.swa_utils.AveragedModel(model)
+        self.average.update_parameters(model)
 
 
 class Counting(transformers.Trainer):
@@ -161,6 +173,8 @@ arguments = {
     "disable_tqdm": True,
 } | {key: value for key, value in settings.items() if key in fields}
 callbacks = [Killer()] if "calm" in features else [Meddler(), Killer()]
+if "late_average" in features:
+    callbacks.append(LateAverage())
 if "early" in features:
     callbacks.append(transformers.EarlyStoppingCallback(3, early_stopping_threshold=10))
 kind = Counting if "subclass" in features else transformers.Trainer

@@ -1,10 +1,13 @@
 """What every adapter does with its run: opening it as training begins, passing on what is logged, and closing it."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from milepost._options import Options
+from milepost.adapters.attributes import take_lost
 from milepost.core.errors import UsageError
 from milepost.core.notices import logger
 from milepost.core.run.attempt import Attempt
@@ -31,6 +34,8 @@ class Attachment:
         self.driven: DrivenLoop | None = None
         self.is_held = False  # Whether the script's `with` block closes the run.
         self.state = state
+        self.scored_step: int | None = None  # That of the weights which the framework has loaded after training.
+        self._best = math.inf
         self._early: list[Mapping[str, Any]] = []
         self._unnamable: set[Any] = set()
 
@@ -69,6 +74,7 @@ class Attachment:
             fork_command=_fork_with_attach,
         )
         self.driven = None
+        self._best = math.inf
         with self.options.ranks():
             self.claimed = self.options.claim(launch)
         self.launch = dataclasses.replace(given, name=self.claimed.name)
@@ -83,7 +89,7 @@ class Attachment:
             raise UsageError(f"attach() saves the trainer's {name!r} by itself. Leave it out of `state`, or rename it")
         with self.options.ranks():
             attempt = self.claimed.begin({**state, **self.state}, unchecked=unchecked)
-        self.driven = DrivenLoop(attempt.loop, length, last_step)
+        self.driven = DrivenLoop(attempt.loop, length, last_step, partial(_mark_lost, attempt))
         if self.driven.is_over:
             logger.info(f"training has ended at step {attempt.loop.step}. To train on, fork or change its length")
         while self._early:
@@ -98,7 +104,7 @@ class Attachment:
         elif self.driven.is_finished:
             if self.driven.is_over:  # The time that this launch has taken says nothing of the run.
                 values = {name: one for name, one in values.items() if not is_volatile(name, self.options.volatile)}
-            attempt.attach_scores({name: scalar(name, value) for name, value in values.items()}, None)
+            attempt.attach_scores({name: scalar(name, value) for name, value in values.items()}, self.scored_step)
         else:
             attempt.log(values)
 
@@ -108,7 +114,7 @@ class Attachment:
         if attempt is not None and not attempt.is_open and not (self.driven and self.driven.is_finished):
             return  # Training has failed, so the weights are those of no checkpoint.
         numbers = {}
-        for name, value in values.items():
+        for name, value in flat_metrics(values).items():
             try:
                 numbers[check_metric_name(name)] = scalar(name, value)
             except UsageError as error:
@@ -117,6 +123,17 @@ class Attachment:
                     logger.warning(f"{error}, so it gets no curve")
         self.log(numbers)
 
+    def save_if_best(self, scores: Mapping[str, Any]) -> None:
+        """After a validation, so that `a@best` is the best of all. Like an autosave, it goes once it is of no use."""
+        if self.claimed is None or self.attempt is None or self.driven is None or self.driven.is_finished:
+            return
+        retention = self.claimed.launch.retention
+        if retention.keep_best and retention.best_metric is not None and retention.best_metric in scores:
+            score = float(scores[retention.best_metric]) * (1 if retention.best_mode == "min" else -1)
+            if score < self._best:
+                self._best = score
+                self.attempt.loop.save_soon(is_spare=True)
+
     def end(self, error: BaseException | None) -> None:
         if error is not None or not self.is_held:
             self.close(error)
@@ -124,6 +141,21 @@ class Attachment:
     def close(self, error: BaseException | None) -> None:
         if self.claimed is not None:
             self.claimed.close(error)
+
+
+def _mark_lost(attempt: Attempt) -> None:
+    for name in take_lost():
+        attempt.mark_inexact(f"{name} was made during training, so this launch had nothing to restore it into")
+
+
+def flat_metrics(metrics: Mapping[Any, Any]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in metrics.items():
+        if isinstance(value, Mapping):
+            flat |= {f"{name}/{inner}": one for inner, one in flat_metrics(value).items()}
+        else:
+            flat[str(name)] = value
+    return flat
 
 
 def _fork_with_attach(reference: str, changes: Sequence[Difference]) -> str:

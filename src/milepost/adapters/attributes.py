@@ -1,165 +1,177 @@
 """The state of an object that has no `state_dict`, such as a callback that counts or a module that collects outputs."""
 
 import copy
-import json
+import re
 import weakref
-from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map_with_path
+from torch import nn
+from torch.utils._pytree import keystr, tree_map_with_path
 
-from milepost.core.checkpoint.digest import array_digests
-from milepost.core.checkpoint.encode import check_storable, encode
+from milepost.adapters.plain_values import Start, closed, is_data, opened, tensors_in
 from milepost.core.checkpoint.generators import is_generator
-from milepost.core.checkpoint.reach import has_state
-from milepost.core.checkpoint.state import capture_object, load_object
+from milepost.core.checkpoint.reach import has_state, within
+from milepost.core.checkpoint.state import load_object
 from milepost.core.checkpoint.values import refill
-from milepost.core.errors import StateError
+from milepost.core.notices import logger
 from milepost.core.store.volatile import is_clock_reading
 
-MAX_ITEMS = 10_000  # A container that starts out with more holds data.
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
-_IN_PLACE = "_in place"  # No attribute has this name, and fingerprints leave it out.
+_SAYS_IT_IS_OPEN = re.compile(r"init|set_?up|open|ready|started|connected")
+# No attribute has these names, and fingerprints leave them out.
+_IN_PLACE = "_in place"
+_LOADED = "_to load"
+
+_first_seen: dict[tuple[int, str], Any] = {}
+_lost: set[str] = set()
 
 
-class _Start(NamedTuple):
-    identity: int
-    digest: int | None  # None if no checkpoint can hold the value.
-    tensors: dict[str, weakref.ref[Tensor]]
-
-    def tensor_at(self, path: str) -> Tensor | None:
-        return self.tensors[path]() if path in self.tensors else None
+def take_lost() -> list[str]:
+    """The attributes whose state a checkpoint has had, with no object there to load it."""
+    lost = sorted(_lost)
+    _lost.clear()
+    return lost
 
 
-class _Starts:
-    """An object's attributes as a launch has constructed them."""
-
-    def __init__(self, attributes: Mapping[str, Any]) -> None:
-        self.data = {name for name, value in attributes.items() if _is_data(value)}
-        self.loadable = {name for name, value in attributes.items() if _can_load(value)}
-        self.each: dict[str, _Start] = {}
-        self.plain: dict[str, Any] = {}
-        for name in attributes.keys() - self.data:
-            value = attributes[name]
-            tensors = {path: weakref.ref(tensor) for path, tensor in _tensors(value).items()}
-            self.each[name] = _Start(id(value), _digest(self.capture(name, value)), tensors)
-            if self.each[name].digest is not None and not tensors and name not in self.loadable:
-                self.plain[name] = copy.deepcopy(value)
-
-    def capture(self, name: str, value: Any) -> Any:
-        if name in self.loadable and _can_load(value):
-            return capture_object(value)
-        return value
-
-
-# By the object's id. A notebook may train one again after an interruption, when it is no longer as constructed.
-_first_seen: dict[int, _Starts] = {}
+def _as_first_seen(target: Any, aspect: str, look: Callable[[], Any]) -> Any:
+    """A notebook may train again after an interruption, when its objects are no longer as it constructed them."""
+    key = id(target), aspect
+    if key not in _first_seen:
+        _first_seen[key] = look()
+        weakref.finalize(target, _first_seen.pop, key, None)
+    return _first_seen[key]
 
 
 class Attributes:
     """Those that differ from what they were when training began. The others are the script's to set, also in a fork.
 
-    An attribute may be plain data with tensors, a generator, or an object with a `state_dict`, such as an averaged
-    model. The names in `ignored` are left alone, and so are attributes that hold an object which is `saved` already.
+    An attribute may be plain data with tensors and simple objects, a generator, or an object with a `state_dict`.
+    The names in `ignored` are left alone, and so are attributes that hold an object which is `saved` already.
     """
 
     def __init__(self, target: Any, *, ignored: Collection[str] = (), saved: Collection[Any] = ()) -> None:
         self._target = target
         self._saved = {id(one) for one in saved if one is not None}
         self._ignored = {*ignored, *(_OF_EVERY_MODULE if isinstance(target, nn.Module) else ())}
-        if id(target) not in _first_seen:
-            _first_seen[id(target)] = _Starts(self._attributes())
-            weakref.finalize(target, _first_seen.pop, id(target), None)
-        self._starts = _first_seen[id(target)]
-        self._ignored |= self._starts.data
-        self._large_and_changed: set[str] = set()  # Hashing an average of the weights would lengthen every save.
+        starts = _as_first_seen(target, "attributes", self._look)
+        self._starts: dict[str, Start] = {name: start for name, start in starts.items() if start is not None}
+        self._ignored |= starts.keys() - self._starts.keys()
+        self._named: set[str] = set()
 
     def state_dict(self) -> dict[str, Any]:
-        state = {}
-        in_place = []
+        state: dict[str, Any] = {}
+        how: dict[str, list[str]] = {_IN_PLACE: [], _LOADED: []}
         has_opened_something = False
         for name, value in self._attributes().items():
-            start = self._starts.each.get(name, _Start(0, None, {}))
-            captured = self._starts.capture(name, value)
-            if not _is_storable(captured):
-                has_opened_something |= start.identity != id(value)
-            elif not is_clock_reading(value) and self._has_changed(name, captured, start):
-                state[name] = captured
+            start = self._starts.get(name)
+            if is_clock_reading(value) or (start is not None and start.still_holds(value)):
+                continue
+            try:
+                state[name] = opened(value)
+            except TypeError:
+                has_opened_something = True
+                if isinstance(value, Collection) and any(type(part) is torch.Tensor for _, part in within(value)):
+                    self._name_once(name, "no checkpoint can hold it. Give its holder a state_dict")
+                continue
+            if _can_load(value):
+                how[_LOADED].append(name)
+                if start is None or not start.can_load:
+                    self._name_once(name, "it was made during training. Make it before, or as training begins")
+            elif start is not None:
                 # A tensor that it has had all along may be another's too, as those of `model.state_dict()` are.
-                in_place += [name + path for path, one in _tensors(value).items() if start.tensor_at(path) is one]
-        if has_opened_something:  # Such as a file. A flag would tell a relaunch that it has done so too.
-            state = {name: value for name, value in state.items() if type(value) is not bool}
-        return {**state, _IN_PLACE: in_place} if in_place else state
+                tensors = tensors_in(state[name]).items()
+                how[_IN_PLACE] += [name + path for path, one in tensors if start.tensor_at(path) is one]
+        if has_opened_something:  # Such as a file, which a relaunch must not take for open.
+            state = {name: one for name, one in state.items() if not (one is True and _SAYS_IT_IS_OPEN.search(name))}
+        return state | {key: names for key, names in how.items() if names}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        self._large_and_changed.clear()
-        changed_since = self.state_dict().keys() & self._starts.plain.keys()
-        undone = {name: copy.deepcopy(self._starts.plain[name]) for name in changed_since}
+        attributes = vars(self._target)
         in_place = set(state_dict.get(_IN_PLACE, ()))
+        undone = {}  # What set-up code has changed, and the checkpoint has as it began.
+        for name, start in self._starts.items():
+            if start.plain and name in self._attributes() and not start.still_holds(attributes[name]):
+                undone[name] = copy.deepcopy(start.plain[0])
         for name, value in {**undone, **state_dict}.items():
-            held = vars(self._target).get(name)
-            if name in self._starts.loadable and _can_load(held):
-                load_object(held, value)
-            elif name != _IN_PLACE:
-                if in_place and name in self._starts.each:
-                    value = _into_kept_tensors(name, value, in_place, self._starts.each[name])
-                if not (isinstance(value, list | dict | set) and refill(held, value)):  # Others may hold it too.
-                    vars(self._target)[name] = value
+            held = attributes.get(name)
+            if name in (_IN_PLACE, _LOADED) or (name not in state_dict and is_clock_reading(held)):
+                continue
+            if name in state_dict.get(_LOADED, ()):
+                _lost.add(self._describe(name))
+                if _can_load(held):  # It may be so only at the second load, after the hooks for the epoch's start.
+                    load_object(held, value)
+                    _lost.remove(self._describe(name))
+                continue
+            if in_place and name in self._starts:
+                value = _into_kept_tensors(name, value, in_place, self._starts[name])
+            value = closed(value, held)
+            if not (isinstance(value, list | dict | set) and refill(held, value)):  # Others may hold it too.
+                attributes[name] = value
+
+    def _look(self) -> dict[str, Start | None]:
+        return {name: None if is_data(value) else Start(value) for name, value in self._attributes().items()}
 
     def _attributes(self) -> dict[str, Any]:
         found = vars(self._target).items()
         return {name: value for name, value in found if name not in self._ignored and id(value) not in self._saved}
 
-    def _has_changed(self, name: str, captured: Any, start: _Start) -> bool:
-        if name in self._large_and_changed or start.digest is None:
-            return True
-        if _digest(captured) == start.digest:
-            return False
-        if sum(tensor.nbytes for tensor in _tensors(captured).values()) > 1 << 20:
-            self._large_and_changed.add(name)
-        return True
+    def _name_once(self, name: str, cause: str) -> None:
+        if name not in self._named:
+            self._named.add(name)
+            logger.warning(f"a resume will not bring back {self._describe(name)}, since {cause}")
+
+    def _describe(self, name: str) -> str:
+        return f"{type(self._target).__name__}.{name}"
 
 
 def _can_load(value: Any) -> bool:
     return has_state(value) or is_generator(value)
 
 
-def _is_data(value: Any) -> bool:
-    if not isinstance(value, list | tuple | dict | set):
-        return False
-    return len(value) > MAX_ITEMS or len(tree_leaves(value)) > MAX_ITEMS
-
-
-def _is_storable(value: Any) -> bool:
-    """Parameters are the model's. A copy in their place would cut the holder off from it."""
-    try:
-        check_storable({"": value})
-    except StateError:
-        return False
-    return not any(isinstance(leaf, nn.Parameter) for leaf in tree_leaves(value))
-
-
-def _digest(value: Any) -> int | None:
-    """Each tensor is read where it lies, since one attribute may be a whole teacher on a GPU."""
-    if not _is_storable(value):
-        return None
-    tree, leaves = encode({"": value})
-    arrays = [leaf.value for leaf in leaves]
-    return hash((json.dumps(tree), *(array.shape for array in arrays), *array_digests(arrays)))
-
-
-def _tensors(value: Any) -> dict[str, Tensor]:
-    if not _is_storable(value):  # It may contain itself.
-        return {}
-    return {keystr(path): leaf for path, leaf in tree_flatten_with_path(value)[0] if isinstance(leaf, Tensor)}
-
-
-def _into_kept_tensors(name: str, value: Any, in_place: Collection[str], start: _Start) -> Any:
+def _into_kept_tensors(name: str, value: Any, in_place: Collection[str], start: Start) -> Any:
     def place(path: Any, leaf: Any) -> Any:
         kept = start.tensor_at(keystr(path)) if name + keystr(path) in in_place else None
         return kept if kept is not None and refill(kept, leaf) else leaf
 
-    with torch.no_grad():
-        return tree_map_with_path(place, value)
+    return tree_map_with_path(place, value)
+
+
+def numbers_of(holders: Mapping[str, Any], kinds: Collection[type]) -> dict[str, dict[str, Any]]:
+    """The attributes of these types, by their holder's name and their own."""
+    return {
+        key: {name: one for name, one in vars(holder).items() if type(one) in kinds and not is_clock_reading(one)}
+        for key, holder in holders.items()
+    }
+
+
+def set_numbers(holders: Mapping[str, Any], numbers: Mapping[str, Mapping[str, Any]]) -> None:
+    for key in holders.keys() & numbers.keys():
+        vars(holders[key]).update(numbers[key])
+
+
+class Dials:
+    """The floats of many objects that training has changed, such as a layer's dropout or a data set's noise.
+
+    Integers stay out, since a layer's often describe a cache that a relaunch does not have.
+    """
+
+    def __init__(self, holders: Mapping[str, Any]) -> None:
+        self._holders = {key: holder for key, holder in holders.items() if hasattr(holder, "__dict__")}
+        now = numbers_of(self._holders, (float, int))  # A script may write 0 for 0.0.
+        self._first = {key: _as_first_seen(holder, "dials", now[key].copy) for key, holder in self._holders.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        changed = {}
+        for key, numbers in numbers_of(self._holders, (float,)).items():
+            first = self._first[key]
+            turned = {name: one for name, one in numbers.items() if repr(one) != repr(first.get(name))}
+            if turned:
+                changed[key] = turned
+        return changed
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        for key, turned in self.state_dict().items():
+            vars(self._holders[key]).update({name: self._first[key][name] for name in turned.keys() & self._first[key]})
+        set_numbers(self._holders, state_dict)
