@@ -49,16 +49,23 @@ class Attributes:
 
     An attribute may be plain data with tensors and simple objects, a generator, or an object with a `state_dict`.
     The names in `ignored` are left alone, and so are attributes that hold an object which is `saved` already.
+    A target that `saves_itself` too is trusted with the objects that it makes during training.
     """
 
-    def __init__(self, target: Any, *, ignored: Collection[str] = (), saved: Collection[Any] = ()) -> None:
+    def __init__(
+        self, target: Any, *, ignored: Collection[str] = (), saved: Collection[Any] = (), saves_itself: bool = False
+    ) -> None:
         self._target = target
+        self._saves_itself = saves_itself
         self._saved = {id(one) for one in saved if one is not None}
         self._ignored = {*ignored, *(_OF_EVERY_MODULE if isinstance(target, nn.Module) else ())}
         starts = _as_first_seen(target, "attributes", self._look)
         self._starts: dict[str, Start] = {name: start for name, start in starts.items() if start is not None}
         self._ignored |= starts.keys() - self._starts.keys()
         self._named: set[str] = set()
+
+    def ignore(self, names: Collection[str]) -> None:
+        self._ignored.update(names)
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {}
@@ -67,6 +74,9 @@ class Attributes:
         for name, value in self._attributes().items():
             start = self._starts.get(name)
             if is_clock_reading(value) or (start is not None and start.still_holds(value)):
+                continue
+            if self._saves_itself and _can_load(value) and (start is None or not start.can_load):
+                has_opened_something = True
                 continue
             try:
                 state[name] = opened(value)
