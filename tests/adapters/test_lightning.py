@@ -112,6 +112,8 @@ def test_a_run_that_is_killed_in_and_between_epochs_ends_as_the_plain_script(tra
     assert printed(train("cut", words)) == printed(whole) == printed(plain)
     assert printed(whole, "rows") == printed(plain, "rows")
     assert_same(runs()["cut"], runs()["whole"])
+    assert [one.inexact for one in runs()["cut"].attempts if one.inexact] == []
+    assert "will not bring back" not in whole.output
     assert set(verdicts(runs()["cut"])) <= {"verified", "unchecked"}
     assert verdicts(runs()["cut"]).count("verified") >= 2
 
@@ -193,7 +195,9 @@ def test_lightnings_checkpoints_never_compete_and_the_best_is_still_found(train,
     assert printed(resumed) == plain
     assert resumed.output.count("ckpt_path is set aside") == 1
     run = runs()["a"]
-    assert (run.curve("test_size").steps.tolist(), run.curve("test_size").values[0]) == ([21], *plain["test"].values())
+    best = run.curve("val_loss").steps[1 + run.curve("val_loss").values[1:].argmax()]
+    assert (*run.curve("test_size").steps, *run.curve("test_size").values) == (best, plain["test"]["test_size"])
+    assert best == 7 and best in [one.step for one in run.checkpoints]  # It is no multiple of `save_every`.
     assert run.curve("val_loss").steps.tolist() == [0, 7, 14, 21]
     assert run.attempts[-1].retention["best_metric"] == "val_loss"
 

@@ -154,7 +154,10 @@ class Data(pl.LightningDataModule):
 class Tally:
     """Only `on_save_checkpoint` knows how to save it."""
 
-    count = 0
+    __slots__ = ("count",)
+
+    def __init__(self):
+        self.count = 0
 
 
 class Net(pl.LightningModule):

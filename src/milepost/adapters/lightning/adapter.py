@@ -6,7 +6,7 @@ from typing import Any
 from milepost.adapters.attachment import Attachment
 from milepost.adapters.lightning.curves import Curves
 from milepost.adapters.lightning.fitting import Fitting
-from milepost.adapters.lightning.reaching import Wraps
+from milepost.adapters.lightning.reaching import Wraps, callbacks_of_kind
 from milepost.adapters.lightning.settings import is_rehearsal, refuse_inexact
 from milepost.core.notices import logger
 
@@ -52,5 +52,17 @@ class Adapter:
 
     def _evaluate(self, plain: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         self._curves.listen_to_loggers()
-        with self._curves.as_scores():
+        with Wraps() as wraps, self._curves.as_scores():
+            wraps.wrap(self._trainer.strategy, "load_checkpoint", self._note_weights)
             return plain(*arguments, **options)
+
+    def _note_weights(self, plain: Callable[..., Any], path: Any, *arguments: Any, **options: Any) -> Any:
+        """The scores of `ckpt_path="best"` belong to the step that saved it."""
+        checkpoint = plain(path, *arguments, **options)
+        trainer = self._trainer
+        attempt = self._attachment.attempt
+        is_best = any(path == one.best_model_path for one in callbacks_of_kind(trainer, "ModelCheckpoint"))
+        self._attachment.scored_step = None
+        if attempt is not None and is_best and trainer.lightning_module.automatic_optimization:
+            self._attachment.scored_step = max(attempt.loop.step - trainer.global_step + checkpoint["global_step"], 0)
+        return checkpoint

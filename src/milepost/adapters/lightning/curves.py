@@ -58,6 +58,8 @@ class Curves:
         was_deaf = self._is_deaf
         if metrics and not was_deaf:
             self._record(self._with_epoch(metrics))
+            if self._scores is None and not self._is_training_batch:
+                self._attachment.save_if_best(metrics)
         self._is_deaf = True  # It passes them on to the loggers.
         try:
             plain(metrics, step)
@@ -74,9 +76,14 @@ class Curves:
             served.append(logger)
         else:
             self._last_heard = set(metrics), [logger]
-            self._record(_flat(metrics))
+            self._record(metrics)
         with self.deaf():  # One logger may hand on to another.
             return plain(*arguments, **options)
+
+    @property
+    def _is_training_batch(self) -> bool:
+        attempt = self._attachment.attempt
+        return attempt is not None and attempt.loop.in_step and self._trainer.training
 
     def _with_epoch(self, metrics: Mapping[str, Any]) -> Mapping[str, Any]:
         """Lightning adds it to every row. A step needs it once."""
@@ -91,13 +98,3 @@ class Curves:
             self._attachment.log_numbers(metrics)
         else:
             self._scores.update(metrics)
-
-
-def _flat(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in metrics.items():
-        if isinstance(value, Mapping):
-            flat |= {f"{name}/{inner}": one for inner, one in _flat(value).items()}
-        else:
-            flat[name] = value
-    return flat

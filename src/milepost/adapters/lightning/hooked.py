@@ -20,6 +20,7 @@ from milepost.core.errors import StateError
 
 _WATCHING = ("ProgressBar", "ModelSummary", "LearningRateMonitor", "DeviceStatsMonitor")
 _GIVEN_BY_LIGHTNING = ("log", "log_dict", "trainer", "_hparams", "_hparams_initial")
+_STREAMS = (IterableDataset, DataLoader, Sampler)
 _OF_SWA = ("_initialized", "_swa_scheduler", "_average_model", "_scheduler_state", "_init_n_averaged", "momenta")
 
 
@@ -32,19 +33,21 @@ class Hooked:
     def __init__(self, trainer: Any, target: Any, elsewhere: Collection[Any], ignored: Collection[str] = ()) -> None:
         self.target = target
         self._trainer = trainer
-        # Their passes save these. One that is loaded between two passes may begin the next where the last one ended.
-        streams = [
-            name for name, one in vars(target).items() if isinstance(one, IterableDataset | DataLoader | Sampler)
-        ]
-        self._attributes = Attributes(target, ignored={*_GIVEN_BY_LIGHTNING, *streams, *ignored}, saved=elsewhere)
         self._is_module = target is trainer.lightning_module
-        self._stashes: set[str] = set()  # Where its `load_state_dict` puts things for later, which are no state.
+        # Their passes save these. One that is loaded between two passes may begin the next where the last one ended.
+        streams = [name for name, one in vars(target).items() if isinstance(one, _STREAMS)]
+        pl = part_of(trainer)
+        has_own_state = type(target).state_dict not in (pl.Callback.state_dict, pl.LightningDataModule.state_dict)
+        self._attributes = Attributes(
+            target,
+            ignored={*_GIVEN_BY_LIGHTNING, *streams, *ignored},
+            saved=elsewhere,
+            saves_itself=(has_own_state and not self._is_module) or self._hook("on_save_checkpoint") is not None,
+        )
 
     def state_dict(self) -> dict[str, Any]:
         state = {
-            "attributes": {
-                name: one for name, one in self._attributes.state_dict().items() if name not in self._stashes
-            },
+            "attributes": self._attributes.state_dict(),
             "metrics": {name: accumulated(metric) for name, metric in self._metrics().items()},
             "own": None if self._is_module else self.target.state_dict(),
             "checkpoint": {key: value for key, value in self._added_to_checkpoint().items() if _is_storable(value)},
@@ -60,7 +63,8 @@ class Hooked:
         self._load_added(state.get("checkpoint", {}))
         if "own" in state:
             self.target.load_state_dict(state["own"])
-        self._stashes |= self._attributes.state_dict().keys() - attributes.keys()
+        # What those two have set besides is kept for later, and is no state.
+        self._attributes.ignore(self._attributes.state_dict().keys() - attributes.keys())
 
     def _metrics(self) -> dict[str, Any]:
         """Those of torchmetrics leave their sums out of their state. The module's are saved with its weights."""
@@ -154,9 +158,8 @@ class Averaging(Hooked):
         module = self._trainer.lightning_module
         swa.momenta = {module.get_submodule(name): momentum for name, momentum in state.get("momenta", {}).items()}
         if swa._scheduler_state is not None and not swa._initialized:
-            with as_in_epoch(
-                self._trainer, swa.swa_start
-            ):  # It has averaged in that one, and only makes its scheduler.
+            # It has averaged in that epoch, so it only makes its scheduler.
+            with as_in_epoch(self._trainer, swa.swa_start):
                 swa.on_train_epoch_start(self._trainer, module)
 
 

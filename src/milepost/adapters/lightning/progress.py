@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 from torch.nn.parallel import DistributedDataParallel
 
-_PLAIN = (type(None), bool, int, float, str)
+_PLAIN = (type(None), bool, float, str)
 _ADJUSTABLE = ("accumulate_grad_batches", "gradient_clip_val", "limit_train_batches", "limit_val_batches")
 # By module. After a failure, the next `fit` finds them changed.
 _first_seen: WeakKeyDictionary[Any, dict[str, dict[str, Any]]] = WeakKeyDictionary()
@@ -131,7 +131,9 @@ class Adjustments:
         found = {}
         for owner, attributes in self._owners().items():
             names = _ADJUSTABLE if owner == "trainer" else [name for name in attributes if _is_setting(name)]
-            found[owner] = {name: attributes[name] for name in names if type(attributes[name]) in _PLAIN}
+            # A layer's integers often describe a cache, which a relaunch does not have.
+            kinds = _PLAIN if owner.startswith("model.") else (*_PLAIN, int)
+            found[owner] = {name: attributes[name] for name in names if type(attributes[name]) in kinds}
         return found
 
 
