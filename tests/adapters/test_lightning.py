@@ -107,7 +107,7 @@ def soak(*values):
 def test_a_run_that_is_killed_in_and_between_epochs_ends_as_the_plain_script(train, runs, words):
     plain = train("plain", words)
     whole = train("whole", words)
-    for at in ("2 SIGKILL", "7 SIGTERM", "10 SIGTERM", "16 SIGKILL", "19 SIGKILL"):
+    for at in ("2 SIGKILL", "7 SIGTERM", "11 SIGTERM", "16 SIGKILL", "19 SIGKILL"):
         train("cut", words, at).expect(143 if "TERM" in at else -9)
     assert printed(train("cut", words)) == printed(whole) == printed(plain)
     assert printed(whole, "rows") == printed(plain, "rows")
@@ -304,7 +304,7 @@ def test_a_slurm_job_is_requeued_after_the_save(train, runs, tmp_path):
     assert not list(tmp_path.glob("hpc_ckpt*"))
 
 
-@pytest.mark.parametrize("words", ["accumulate_grad_batches=2 val_check_interval=2", soak("persistent stopping")])
+@pytest.mark.parametrize("words", ["accumulate_grad_batches=2 val_check_interval=3", soak("persistent stopping")])
 def test_two_ranks_resume_exactly(launch, runs, words):
     def train(name, **env):
         settings = [*words.split(), "strategy='ddp'", "devices=2", "max_epochs=3"]

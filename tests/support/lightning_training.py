@@ -129,7 +129,7 @@ class Data(pl.LightningDataModule):
             first = loader(data, shuffle=True, generator=generator)
         self.loader = first
         if "several" in WORDS:
-            return pl.utilities.CombinedLoader([first, loader(Noisy(12), shuffle=True)], OWN["mode"])
+            return pl.utilities.CombinedLoader([first, loader(Noisy(16), shuffle=True)], OWN["mode"])
         return first
 
     def val_dataloader(self):
