@@ -96,16 +96,24 @@ def soak(*values):
         soak("several mode='max_size'"),
         soak("several mode='min_size' max_epochs=7"),
         soak("tuned"),
+        soak("curriculum"),
+        soak("curriculum workers"),
+        soak("curriculum reload_dataloaders_every_n_epochs=2 max_epochs=4"),
+        soak("skipping max_epochs=4"),
+        soak("iterator max_epochs=1"),
+        soak("hugging_face"),
     ],
 )
 def test_a_run_that_is_killed_in_and_between_epochs_ends_as_the_plain_script(train, runs, words):
     plain = train("plain", words)
     whole = train("whole", words)
-    for at in ("2 SIGKILL", "7 SIGTERM", "10 SIGTERM", "16 SIGKILL", "19 SIGKILL"):
+    for at in ("2 SIGKILL", "7 SIGTERM", "11 SIGTERM", "16 SIGKILL", "19 SIGKILL"):
         train("cut", words, at).expect(143 if "TERM" in at else -9)
     assert printed(train("cut", words)) == printed(whole) == printed(plain)
     assert printed(whole, "rows") == printed(plain, "rows")
     assert_same(runs()["cut"], runs()["whole"])
+    assert [one.inexact for one in runs()["cut"].attempts if one.inexact] == []
+    assert "will not bring back" not in whole.output
     assert set(verdicts(runs()["cut"])) <= {"verified", "unchecked"}
     assert verdicts(runs()["cut"]).count("verified") >= 2
 
@@ -187,7 +195,9 @@ def test_lightnings_checkpoints_never_compete_and_the_best_is_still_found(train,
     assert printed(resumed) == plain
     assert resumed.output.count("ckpt_path is set aside") == 1
     run = runs()["a"]
-    assert (run.curve("test_size").steps.tolist(), run.curve("test_size").values[0]) == ([21], *plain["test"].values())
+    best = run.curve("val_loss").steps[1 + run.curve("val_loss").values[1:].argmax()]
+    assert (*run.curve("test_size").steps, *run.curve("test_size").values) == (best, plain["test"]["test_size"])
+    assert best == 7 and best in [one.step for one in run.checkpoints]  # It is no multiple of `save_every`.
     assert run.curve("val_loss").steps.tolist() == [0, 7, 14, 21]
     assert run.attempts[-1].retention["best_metric"] == "val_loss"
 
@@ -228,6 +238,48 @@ def test_fit_after_a_failure_in_the_same_process_is_a_resume(train, runs, at):
 
 
 @pytest.mark.soak
+@pytest.mark.parametrize("words", ["ema", "max_steps=21 max_epochs=-1 limit_train_batches=6 val_check_interval=3"])
+@pytest.mark.parametrize("event", ["SIGKILL", "SIGTERM"])
+def test_a_run_may_be_ended_in_its_last_step_its_last_validation_or_after_both(train, runs, words, event):
+    whole = printed(train("whole", words))
+    for hook in ("step", "validation", "end"):
+        train(hook, words, f"21 {event}", HOOK=hook).expect(143 if event == "SIGTERM" else -9)
+        assert printed(train(hook, words)) == whole
+        assert_same(runs()[hook], runs()["whole"])
+        assert runs()[hook].status == "COMPLETED"
+
+
+@pytest.mark.soak
+def test_a_validation_by_the_clock_is_named_and_its_wait_carries_over(train, runs):
+    words = "val_check_interval='00:01:00:00'"
+    assert "may not be exact: val_check_interval is a time" in train("a", words, "5 SIGTERM").expect(143).output
+    train("a", words, "9 SIGTERM").expect(143)
+    notes = [milepost.load_checkpoint(one.path)["_milepost"]["place"]["notes"] for one in runs()["a"].checkpoints]
+    waits = [one["callbacks"]["since validation"] for one in notes]
+    assert waits == sorted(waits)
+
+
+@pytest.mark.soak
+def test_the_default_logger_and_checkpoints_keep_their_folders(train, runs, tmp_path):
+    words = "logger=True enable_checkpointing=True"
+    train("plain", f"{words} default_root_dir='plain'").expect()
+    train("whole", f"{words} default_root_dir='whole'").expect()
+    for root in ("plain", "whole"):
+        [path] = (tmp_path / root).rglob("*.ckpt")
+        assert path == tmp_path / root / "lightning_logs/version_0/checkpoints/epoch=2-step=21.ckpt"
+    train("cut", words, "12 SIGKILL").expect(-9)
+    train("cut", words).expect()
+    assert_same(runs()["cut"], runs()["whole"])
+
+
+@pytest.mark.soak
+def test_a_run_of_two_ranks_goes_on_alone(launch_ranks, train, runs):
+    launch_ranks(2, SCRIPT, "a", "strategy='ddp'", "devices=2", "max_epochs=-1", "max_steps=6").expect()
+    assert printed(train("a", "max_epochs=2"))["step"] == 6 + 4  # Half of its second epoch was left.
+    assert runs()["a"].attempts[-1].inexact == ["the world size was 2 and is now 1"]
+
+
+@pytest.mark.soak
 def test_the_throughput_monitor_counts_on(train, runs):
     train("a", "throughput", "12 SIGKILL").expect(-9)
     train("a", "throughput").expect()
@@ -252,7 +304,7 @@ def test_a_slurm_job_is_requeued_after_the_save(train, runs, tmp_path):
     assert not list(tmp_path.glob("hpc_ckpt*"))
 
 
-@pytest.mark.parametrize("words", ["accumulate_grad_batches=2 val_check_interval=2", soak("persistent stopping")])
+@pytest.mark.parametrize("words", ["accumulate_grad_batches=2 val_check_interval=3", soak("persistent stopping")])
 def test_two_ranks_resume_exactly(launch, runs, words):
     def train(name, **env):
         settings = [*words.split(), "strategy='ddp'", "devices=2", "max_epochs=3"]
@@ -308,6 +360,8 @@ def test_what_cannot_be_made_exact_is_refused_and_a_second_attach_replaces_the_f
     assert "LearningRateFinder" in refusals["finder"]
     assert "dataloader_iter" in refusals["iterator"]
     assert "2.2 or newer, and this is 2.1.4" in refusals["old"]
+    assert "batch: Lightning reads one batch ahead of a loader without a length" in output
+    assert "no part of the run" in output
     assert "runs {'second': [1, 2], 'third': [1, 2]}" in output
 
 

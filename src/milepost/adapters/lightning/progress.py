@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 from torch.nn.parallel import DistributedDataParallel
 
-_PLAIN = (type(None), bool, int, float, str)
+_PLAIN = (type(None), bool, float, str)
 _ADJUSTABLE = ("accumulate_grad_batches", "gradient_clip_val", "limit_train_batches", "limit_val_batches")
 # By module. After a failure, the next `fit` finds them changed.
 _first_seen: WeakKeyDictionary[Any, dict[str, dict[str, Any]]] = WeakKeyDictionary()
@@ -49,6 +49,9 @@ class Progress:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._loaded = state
+        self.set_to(state)
+
+    def set_to(self, state: Mapping[str, Any]) -> None:
         loop = self._trainer.fit_loop.epoch_loop
         for name, tracker in self._trackers.items():
             tracker.load_state_dict(copy.deepcopy(state[name]))
@@ -61,7 +64,7 @@ class Progress:
 
     def load_again(self) -> None:
         if self._loaded is not None:
-            self.load_state_dict(self._loaded)
+            self.set_to(self._loaded)
 
     def set_batches_done(self, count: int) -> None:
         """In this epoch. With another batch size, they are not as many as the checkpoint says."""
@@ -128,7 +131,9 @@ class Adjustments:
         found = {}
         for owner, attributes in self._owners().items():
             names = _ADJUSTABLE if owner == "trainer" else [name for name in attributes if _is_setting(name)]
-            found[owner] = {name: attributes[name] for name in names if type(attributes[name]) in _PLAIN}
+            # A layer's integers often describe a cache, which a relaunch does not have.
+            kinds = _PLAIN if owner.startswith("model.") else (*_PLAIN, int)
+            found[owner] = {name: attributes[name] for name in names if type(attributes[name]) in kinds}
         return found
 
 
