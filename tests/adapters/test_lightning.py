@@ -1,7 +1,6 @@
 """`attach` on a real `lightning.Trainer`. What it must equal is the same script without Milepost."""
 
 import collections
-import json
 import os
 import re
 import shutil
@@ -14,20 +13,13 @@ import safetensors.torch
 
 import milepost
 from milepost.analysis.diffs.checkpoint_diff import diff_checkpoints
+from tests.support.attached import printed, soak, verdicts
 from tests.support.compare import curves, differing
 from tests.support.mongod import free_port
 from tests.support.processes import PROJECT, Process
 from tests.support.ranks import LOOPBACK, World
 
 SCRIPT = "tests/support/lightning_training.py"
-
-
-def printed(process, what="summary"):
-    return json.loads(re.findall(rf"^{what} (.*)", process.expect().output, re.MULTILINE)[-1])
-
-
-def verdicts(run):
-    return [attempt.verdict for attempt in run.attempts[1:]]
 
 
 def assert_same(run, unbroken):
@@ -42,15 +34,6 @@ def assert_same(run, unbroken):
 @pytest.fixture
 def train(launch):
     return lambda name, words="", at="0", **env: launch(SCRIPT, name, *words.split(), env={"AT": at, **env})
-
-
-@pytest.fixture
-def runs(tmp_path):
-    return lambda: milepost.open(tmp_path / "runs")
-
-
-def soak(*values):
-    return pytest.param(*values, marks=pytest.mark.soak)
 
 
 @pytest.mark.parametrize(
@@ -187,7 +170,7 @@ def test_lightnings_checkpoints_never_compete_and_the_best_is_still_found(train,
     words = "saving scored csv ckpt_path='last'"
     plain = printed(train("plain", f"{words} default_root_dir='plain'"))
     [last] = tmp_path.rglob("last.ckpt")
-    assert f"cannot go on from Lightning's checkpoint {last}" in refusal(train("a", f"saving ckpt_path='{last}'"))
+    assert f"cannot go on from the framework's checkpoint {last}" in refusal(train("a", f"saving ckpt_path='{last}'"))
     assert not list(tmp_path.glob("runs/*/run.json"))
 
     train("a", words, "17 SIGKILL").expect(-9)

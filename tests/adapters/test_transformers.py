@@ -1,13 +1,12 @@
 """`attach` on a real `transformers.Trainer`. What it must equal is the same script without Milepost."""
 
-import json
 import re
 import shutil
 import sys
 
 import pytest
 
-import milepost
+from tests.support.attached import printed, soak, verdicts
 from tests.support.compare import assert_same_run
 from tests.support.processes import PROJECT
 
@@ -19,26 +18,9 @@ WORKERS = "dataloader_num_workers=2"
 PERSISTENT = f"{WORKERS} dataloader_persistent_workers=True"
 
 
-def summary(process):
-    return json.loads(re.findall(r"^summary (.*)", process.expect().output, re.MULTILINE)[-1])
-
-
-def verdicts(run):
-    return [attempt.verdict for attempt in run.attempts[1:]]
-
-
 @pytest.fixture
 def train(launch):
     return lambda name, words="", at="0": launch(SCRIPT, name, *words.split(), env={"AT": at})
-
-
-@pytest.fixture
-def runs(tmp_path):
-    return lambda: milepost.open(tmp_path / "runs")
-
-
-def soak(*values):
-    return pytest.param(*values, marks=pytest.mark.soak)
 
 
 @pytest.mark.parametrize(
@@ -68,14 +50,14 @@ def test_a_run_that_is_killed_in_and_between_epochs_ends_as_the_plain_script(tra
     for at in ("2 SIGKILL", "5 SIGTERM", "10 SIGKILL", "12 SIGKILL"):  # They resume from steps 0, 5, 8 and 10.
         train("cut", words, at).expect(143 if "TERM" in at else -9)
     last = train("cut", words)
-    assert summary(last) == summary(whole) == summary(plain)
+    assert printed(last) == printed(whole) == printed(plain)
     assert_same_run(runs()["cut"], runs()["whole"])
     assert verdicts(runs()["cut"]) == ["verified"] * 4
     assert not [reason for attempt in runs()["cut"].attempts for reason in attempt.inexact]
 
 
 def test_what_the_trainer_logs_becomes_curves_and_its_arguments_the_config(train, runs, tmp_path):
-    history = summary(train("a", "lora subclass hub_token='hf_abcdefghijklmnopqrstuvwxyz'"))["history"]
+    history = printed(train("a", "lora subclass hub_token='hf_abcdefghijklmnopqrstuvwxyz'"))["history"]
     run = runs()["a"]
     logged = {key for entry in history for key in entry} - {"step", "text"}
     assert {"loss", "grad_norm", "eval_loss", "first_id", "train_loss", "final_loss"} <= logged <= set(run.metrics)
@@ -88,13 +70,13 @@ def test_what_the_trainer_logs_becomes_curves_and_its_arguments_the_config(train
 
 def test_an_early_stop_comes_at_the_same_step_and_its_best_model_needs_no_folder_of_the_trainers(train, runs, tmp_path):
     words = f"early {BEST} greater_is_better=False num_train_epochs=9 save_every=7 resume_from_checkpoint=True"
-    plain = summary(train("plain", words.rpartition(" ")[0]))
+    plain = printed(train("plain", words.rpartition(" ")[0]))
     assert plain["output"][0] == 16
     train("a", words, "14 SIGKILL").expect(-9)
     shutil.rmtree(tmp_path / "out-a")
-    assert summary(train("a", words)) == plain
+    assert printed(train("a", words)) == plain
     again = train("a", words)
-    assert summary(again) == plain
+    assert printed(again) == plain
     assert "resume_from_checkpoint is set aside" in again.output
     run = runs()["a"]
     assert (len(run.attempts), run.step) == (2, 16)
@@ -102,7 +84,7 @@ def test_an_early_stop_comes_at_the_same_step_and_its_best_model_needs_no_folder
     best = min(scores, key=scores.get)
     assert best < 16 and best in [one.step for one in run.checkpoints]
     assert (run.curve("final_loss").steps.tolist(), run.curve("final_loss").values.tolist()) == ([best], [scores[best]])
-    assert "cannot go on from the Trainer's checkpoint" in train("b", f"{words} output_dir='out-a'").expect(1).output
+    assert "cannot go on from the framework's checkpoint" in train("b", f"{words} output_dir='out-a'").expect(1).output
     assert "b" not in runs()
 
 
@@ -111,7 +93,7 @@ def test_only_where_and_how_often_may_change_on_a_resume(train, runs):
     train("a", "", "10 SIGKILL").expect(-9)
     assert "learning_rate=0.01, not 0.02" in train("a", "learning_rate=0.02").expect(1).output
     changed = train("a", "logging_steps=1 output_dir='elsewhere' save_strategy='epoch'")
-    assert summary(changed)["weights"] == summary(plain)["weights"]
+    assert printed(changed)["weights"] == printed(plain)["weights"]
     assert verdicts(runs()["a"]) == ["verified"]
     seconds, speed = (runs()["a"].curve(f"train_{name}").values[-1] for name in ("runtime", "steps_per_second"))
     assert seconds * speed == pytest.approx(15 - 8, rel=0.02)
@@ -119,8 +101,8 @@ def test_only_where_and_how_often_may_change_on_a_resume(train, runs):
 
 def test_training_again_after_an_interruption_resumes_within_the_process(train, runs):
     plain = train("plain", "subclass")
-    assert summary(train("a", "subclass notebook", "8 interrupt")) == summary(plain)
-    assert summary(train("a", "subclass rewind=8")) == summary(plain)
+    assert printed(train("a", "subclass notebook", "8 interrupt")) == printed(plain)
+    assert printed(train("a", "subclass rewind=8")) == printed(plain)
     assert verdicts(runs()["a"]) == ["verified"] * 2
 
 
@@ -131,12 +113,12 @@ def test_what_a_resume_cannot_bring_back_is_named_before_and_after_the_kill(trai
 
 
 def test_a_fork_applies_its_rate_and_a_rewind_trains_again(train, runs):
-    whole = summary(train("a"))
+    whole = printed(train("a"))
     fork = train("b", "fork='a@6' learning_rate=0.02")
     fork.expect()
     rates = {name: runs()[name].curve("learning_rate").values for name in "ab"}
     assert (rates["b"] / rates["a"]).tolist() == [1, 1, 2, 2, 2]
-    assert summary(train("a", "rewind=6")) == whole
+    assert printed(train("a", "rewind=6")) == whole
     assert runs()["a"].attempts[-1].base.step == 6
 
 
@@ -145,7 +127,7 @@ def test_a_longer_launch_goes_on_where_the_data_was(train, runs, words, first):
     words += " lr_scheduler_type='constant' may_change='max_steps' eval_steps=2"
     plain = train("plain", f"{words} max_steps=14")
     train("a", f"{words} max_steps={first}").expect()
-    assert summary(train("a", f"{words} max_steps=14"))["weights"] == summary(plain)["weights"]
+    assert printed(train("a", f"{words} max_steps=14"))["weights"] == printed(plain)["weights"]
 
 
 @pytest.mark.parametrize("words", ["", soak("stream max_steps=14"), soak(f"{BEST} {WORKERS} greater_is_better=True")])
@@ -154,11 +136,11 @@ def test_two_ranks_end_as_those_of_the_plain_script(launch_ranks, runs, monkeypa
         monkeypatch.setenv("AT", at)
         return launch_ranks(2, SCRIPT, name, "per_device_train_batch_size=2", *words.split())
 
-    plain = summary(train("plain").expect().ranks[0])
+    plain = printed(train("plain").expect().ranks[0])
     train("a", "5 SIGTERM").expect(143)
     train("a", "10 SIGTERM").expect(143)
     train("a", "14 SIGUSR1").expect(138)
-    assert summary(train("a").expect().ranks[0]) == plain
+    assert printed(train("a").expect().ranks[0]) == plain
     assert verdicts(runs()["a"])[:2] == ["verified"] * 2
     assert runs()["a"].curve("loss").values.tolist() == [one["loss"] for one in plain["history"] if "loss" in one]
 
@@ -197,10 +179,10 @@ def test_the_manuals_table_is_what_each_resume_gives(train, row):
         same = (resumed["weights"] == unbroken["weights"], losses[0] == losses[1])
         return {(True, True): "same", (True, False): "another loss"}.get(same, "other weights")
 
-    unbroken = summary(train("plain", words))
+    unbroken = printed(train("plain", words))
     own = f"{words} output_dir='own' save_strategy='steps' save_steps={saved}"
     train("plain", own, f"{killed} SIGKILL").expect(-9)
-    theirs = outcome(summary(train("plain", f"{own} resume_from_checkpoint=True")))
+    theirs = outcome(printed(train("plain", f"{own} resume_from_checkpoint=True")))
     train("a", f"{words} save_every={saved}", f"{killed} SIGKILL").expect(-9)
-    ours = outcome(summary(train("a", words)))
+    ours = outcome(printed(train("a", words)))
     assert f"| {row} | {theirs} | {ours} |" in (PROJECT / "docs/transformers.md").read_text().splitlines()

@@ -46,9 +46,13 @@ class Augmented(Dataset):
 
 
 class Stream(IterableDataset):
+    def __init__(self):
+        self.given = 0
+
     def __iter__(self):
         for index in torch.randperm(len(IDS))[:32]:
-            yield row(IDS[index].roll(random.randrange(8)))
+            self.given += 1
+            yield row((IDS[index].roll(random.randrange(8)) + self.given) % 50)
 
 
 class Killer(transformers.TrainerCallback):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -16,6 +17,7 @@ from milepost.core.run.opening.claim import Claim
 from milepost.core.run.recording.values import scalar
 from milepost.core.store.names import check_metric_name, check_run_name
 from milepost.core.store.plain_data.plain import Difference
+from milepost.core.store.trials import current_trial
 from milepost.core.store.volatile import is_volatile
 
 
@@ -79,6 +81,22 @@ class Attachment:
             self.claimed = self.options.claim(launch)
         self.launch = dataclasses.replace(given, name=self.claimed.name)
         return self.claimed
+
+    def set_aside(self, checkpoint: Any, argument: str, loader: str) -> None:
+        """After `claim`: the framework's checkpoint, which the script has given as `argument`, never takes effect."""
+        assert self.claimed is not None
+        if not checkpoint:
+            return
+        if self.claimed.has_history or current_trial() is not None:
+            logger.info(f"{argument} is set aside: the run goes on from its own state, not from {checkpoint}")
+        elif "://" in str(checkpoint) or os.path.exists(checkpoint):
+            raise UsageError(
+                f"a new run starts at step 0, and cannot go on from the framework's checkpoint {checkpoint}. To start "
+                f"from its weights, load them with {loader}. Then leave out {argument}, or move that checkpoint away"
+            )
+
+    def doubt(self, cause: str) -> None:
+        logger.warning(f"a resume of this run may not be exact: {cause}")
 
     def begin(
         self, state: Mapping[str, Any], length: Any, last_step: int, *, unchecked: Sequence[str] = ()

@@ -3,7 +3,8 @@
 import copy
 import re
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -35,7 +36,7 @@ def take_lost() -> list[str]:
     return lost
 
 
-def _as_first_seen(target: Any, aspect: str, look: Callable[[], Any]) -> Any:
+def as_first_seen(target: Any, aspect: str, look: Callable[[], Any]) -> Any:
     """A notebook may train again after an interruption, when its objects are no longer as it constructed them."""
     key = id(target), aspect
     if key not in _first_seen:
@@ -59,7 +60,7 @@ class Attributes:
         self._saves_itself = saves_itself
         self._saved = {id(one) for one in saved if one is not None}
         self._ignored = {*ignored, *(_OF_EVERY_MODULE if isinstance(target, nn.Module) else ())}
-        starts = _as_first_seen(target, "attributes", self._look)
+        starts = as_first_seen(target, "attributes", self._look)
         self._starts: dict[str, Start] = {name: start for name, start in starts.items() if start is not None}
         self._ignored |= starts.keys() - self._starts.keys()
         self._named: set[str] = set()
@@ -148,40 +149,12 @@ def _into_kept_tensors(name: str, value: Any, in_place: Collection[str], start: 
     return tree_map_with_path(place, value)
 
 
-def numbers_of(holders: Mapping[str, Any], kinds: Collection[type]) -> dict[str, dict[str, Any]]:
-    """The attributes of these types, by their holder's name and their own."""
-    return {
-        key: {name: one for name, one in vars(holder).items() if type(one) in kinds and not is_clock_reading(one)}
-        for key, holder in holders.items()
-    }
-
-
-def set_numbers(holders: Mapping[str, Any], numbers: Mapping[str, Mapping[str, Any]]) -> None:
-    for key in holders.keys() & numbers.keys():
-        vars(holders[key]).update(numbers[key])
-
-
-class Dials:
-    """The floats of many objects that training has changed, such as a layer's dropout or a data set's noise.
-
-    Integers stay out, since a layer's often describe a cache that a relaunch does not have.
-    """
-
-    def __init__(self, holders: Mapping[str, Any]) -> None:
-        self._holders = {key: holder for key, holder in holders.items() if hasattr(holder, "__dict__")}
-        now = numbers_of(self._holders, (float, int))  # A script may write 0 for 0.0.
-        self._first = {key: _as_first_seen(holder, "dials", now[key].copy) for key, holder in self._holders.items()}
-
-    def state_dict(self) -> dict[str, Any]:
-        changed = {}
-        for key, numbers in numbers_of(self._holders, (float,)).items():
-            first = self._first[key]
-            turned = {name: one for name, one in numbers.items() if repr(one) != repr(first.get(name))}
-            if turned:
-                changed[key] = turned
-        return changed
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        for key, turned in self.state_dict().items():
-            vars(self._holders[key]).update({name: self._first[key][name] for name in turned.keys() & self._first[key]})
-        set_numbers(self._holders, state_dict)
+def by_class_name(callbacks: Iterable[Any]) -> dict[str, Any]:
+    """So a resume may add some, drop some, or change their order."""
+    seen: Counter[str] = Counter()
+    named = {}
+    for callback in callbacks:
+        name = type(callback).__name__
+        seen[name] += 1
+        named[name if seen[name] == 1 else f"{name} {seen[name]}"] = callback
+    return named

@@ -6,8 +6,9 @@ from typing import Any
 from milepost.adapters.attachment import Attachment
 from milepost.adapters.lightning.curves import Curves
 from milepost.adapters.lightning.fitting import Fitting
-from milepost.adapters.lightning.reaching import Wraps, callbacks_of_kind
+from milepost.adapters.lightning.packages import callbacks_of_kind
 from milepost.adapters.lightning.settings import is_rehearsal, refuse_inexact
+from milepost.adapters.wraps import Wraps
 from milepost.core.notices import logger
 
 _ADAPTER = "_milepost"

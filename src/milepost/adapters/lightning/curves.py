@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from milepost.adapters.attachment import Attachment
-from milepost.adapters.lightning.reaching import Wraps
+from milepost.adapters.wraps import Wraps
 
 
 class Curves:

@@ -4,7 +4,6 @@ A callback hears that `fit` has its ranks, that a batch has come, and what has g
 hook, since they lie before or after all hooks of a kind, so there a method of a loop is wrapped.
 """
 
-import os
 import signal
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,12 +14,10 @@ from milepost.adapters.lightning import settings
 from milepost.adapters.lightning.feeding import Feeding
 from milepost.adapters.lightning.hooked import Callbacks, Hooked, PathsAndClocks
 from milepost.adapters.lightning.logged import Logged
-from milepost.adapters.lightning.progress import Adjustments, Progress, as_in_epoch
-from milepost.adapters.lightning.reaching import Wraps, part_of
-from milepost.core.errors import UsageError
-from milepost.core.notices import logger
+from milepost.adapters.lightning.packages import part_of
+from milepost.adapters.lightning.progress import Progress, as_in_epoch, dials_of
+from milepost.adapters.wraps import Wraps
 from milepost.core.run.signals import STOP_SIGNALS
-from milepost.core.store.trials import current_trial
 
 
 class Fitting:
@@ -65,9 +62,9 @@ class Fitting:
         claimed = self._attachment.claim(config, free_keys, best=settings.best_metric(trainer))
         if claimed.has_history:
             self._feeding.rehearse()
-        _set_aside(self._find_checkpoint(), has_history=claimed.has_history)
+        self._attachment.set_aside(self._find_checkpoint(), "ckpt_path", "load_from_checkpoint")
         for doubt in settings.doubts(trainer):
-            logger.warning(f"a resume of this run may not be exact: {doubt}")
+            self._attachment.doubt(doubt)
 
     def _begin(self, plain: Callable[[], None]) -> None:
         """Only after `on_train_start`, so that all set-up code does the same in every launch."""
@@ -99,7 +96,7 @@ class _Training:
         unchecked = {
             "trainer": self._progress,
             "logged": Logged(trainer),
-            "adjusted": Adjustments(trainer),
+            "adjusted": dials_of(trainer),
             "callbacks": Callbacks(trainer, elsewhere),
             **owners,
         }
@@ -217,19 +214,6 @@ def _trained(trainer: Any) -> dict[str, Any]:
     elif trainer.precision_plugin.state_dict():
         state["precision"] = trainer.precision_plugin
     return state
-
-
-def _set_aside(checkpoint: Any, *, has_history: bool) -> None:
-    """`ckpt_path` never takes effect."""
-    if not checkpoint:
-        return
-    if has_history or current_trial() is not None:
-        logger.info(f"ckpt_path is set aside: the run goes on from its own state, not from {checkpoint}")
-    elif "://" in str(checkpoint) or os.path.exists(checkpoint):
-        raise UsageError(
-            f"a new run starts at step 0, and cannot go on from Lightning's checkpoint {checkpoint}. To start from "
-            "its weights, load them with load_from_checkpoint. Then leave out ckpt_path, or move that file away"
-        )
 
 
 def _take_signals(trainer: Any, wraps: Wraps) -> None:

@@ -2,7 +2,6 @@
 
 import copy
 import time
-from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -10,9 +9,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
-from milepost.adapters.attributes import Attributes
+from milepost.adapters.attributes import Attributes, by_class_name
+from milepost.adapters.lightning.packages import callbacks_of_kind, part_of
 from milepost.adapters.lightning.progress import as_in_epoch
-from milepost.adapters.lightning.reaching import callbacks_of_kind, part_of
 from milepost.adapters.lightning.settings import validation_seconds
 from milepost.core.checkpoint.encode import check_storable
 from milepost.core.checkpoint.extras import accumulated, is_torchmetrics, restore_accumulated
@@ -182,7 +181,7 @@ class Callbacks:
 
     def __init__(self, trainer: Any, elsewhere: Collection[Any]) -> None:
         self._each: dict[str, Hooked | Throughput] = {}
-        for name, one in _by_name(trainer.callbacks).items():
+        for name, one in by_class_name(trainer.callbacks).items():
             if one in callbacks_of_kind(trainer, "StochasticWeightAveraging"):
                 self._each[name] = Averaging(trainer, one, elsewhere)
             elif one in callbacks_of_kind(trainer, "ThroughputMonitor"):
@@ -204,11 +203,11 @@ class PathsAndClocks:
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self._timers = _by_name(callbacks_of_kind(trainer, "Timer"))
+        self._timers = by_class_name(callbacks_of_kind(trainer, "Timer"))
         # Not its `load_state_dict`, which forgets the best scores when the logger's version has moved its folder.
         self._savers = {
             name: Attributes(one, ignored=(*_GIVEN_BY_LIGHTNING, "_last_time_checked"))
-            for name, one in _by_name(callbacks_of_kind(trainer, "ModelCheckpoint")).items()
+            for name, one in by_class_name(callbacks_of_kind(trainer, "ModelCheckpoint")).items()
         }
 
     def state_dict(self) -> dict[str, Any]:
@@ -223,13 +222,3 @@ class PathsAndClocks:
                 one.load_state_dict(state[name])
         if "since validation" in state:
             self._trainer._last_val_time = time.monotonic() - state["since validation"]
-
-
-def _by_name(callbacks: Collection[Any]) -> dict[str, Any]:
-    seen: Counter[str] = Counter()
-    named = {}
-    for callback in callbacks:
-        name = type(callback).__name__
-        seen[name] += 1
-        named[name if seen[name] == 1 else f"{name} {seen[name]}"] = callback
-    return named

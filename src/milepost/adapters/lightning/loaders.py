@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from milepost.adapters.lightning.reaching import Wraps
+from milepost.adapters.wraps import Wraps
 from milepost.core.checkpoint.placement import Placement
 from milepost.core.checkpoint.reach import has_state, within
 from milepost.core.checkpoint.state import is_torchdata_loader

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributed import distributed_c10d
 
-from milepost.adapters.lightning.reaching import part_of
+from milepost.adapters.lightning.packages import part_of
 
 _TABLES = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
 _PLACE_IN_EPOCH = ("_current_fx", "_first_loop_iter")  # By these, `self.log` decides to start its sums afresh.

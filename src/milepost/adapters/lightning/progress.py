@@ -4,14 +4,12 @@ import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from torch.nn.parallel import DistributedDataParallel
 
-_PLAIN = (type(None), bool, float, str)
+from milepost.adapters.dials import Dials
+
 _ADJUSTABLE = ("accumulate_grad_batches", "gradient_clip_val", "limit_train_batches", "limit_val_batches")
-# By module. After a failure, the next `fit` finds them changed.
-_first_seen: WeakKeyDictionary[Any, dict[str, dict[str, Any]]] = WeakKeyDictionary()
 
 
 class Progress:
@@ -95,47 +93,11 @@ def as_in_epoch(trainer: Any, epoch: int) -> Iterator[None]:
         epochs.completed = now
 
 
-class Adjustments:
-    """The plain settings of layers, hyperparameters and the trainer that have changed since training began.
+def dials_of(trainer: Any) -> Dials:
+    def counts(holder: str, name: str, value: Any) -> bool:
+        if holder == "trainer":
+            return name in _ADJUSTABLE
+        return holder != "model."  # The module's own attributes are saved with its hooks' state.
 
-    A hook that sets `dropout.p` in one epoch is not called for that epoch again.
-    """
-
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
-        self._starts = _first_seen.setdefault(trainer.lightning_module, self._settings())
-
-    def state_dict(self) -> dict[str, dict[str, Any]]:
-        changed = {}
-        for owner, settings in self._settings().items():
-            starts = self._starts.get(owner, {})
-            differing = {name: value for name, value in settings.items() if starts.get(name, self) != value}
-            if differing:
-                changed[owner] = differing
-        return changed
-
-    def load_state_dict(self, state: Mapping[str, Mapping[str, Any]]) -> None:
-        owners = self._owners()
-        for owner, changed in self.state_dict().items():
-            starts = self._starts.get(owner, {})
-            owners[owner].update({name: starts[name] for name in changed if name in starts})
-        for owner in state.keys() & owners.keys():
-            owners[owner].update(state[owner])
-
-    def _owners(self) -> dict[str, Any]:
-        module = self._trainer.lightning_module
-        layers = {f"model.{name}": vars(layer) for name, layer in module.named_modules() if name}
-        return {"trainer": vars(self._trainer), "hparams": module.hparams, **layers}
-
-    def _settings(self) -> dict[str, dict[str, Any]]:
-        found = {}
-        for owner, attributes in self._owners().items():
-            names = _ADJUSTABLE if owner == "trainer" else [name for name in attributes if _is_setting(name)]
-            # A layer's integers often describe a cache, which a relaunch does not have.
-            kinds = _PLAIN if owner.startswith("model.") else (*_PLAIN, int)
-            found[owner] = {name: attributes[name] for name in names if type(attributes[name]) in kinds}
-        return found
-
-
-def _is_setting(name: Any) -> bool:
-    return isinstance(name, str) and name != "training" and not name.startswith("_")
+    module = trainer.lightning_module
+    return Dials(module, {"trainer": vars(trainer), "hparams": module.hparams}, counts)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from packaging.version import Version
 
-from milepost.adapters.lightning.reaching import callbacks_of_kind, part_of
+from milepost.adapters.lightning.packages import callbacks_of_kind, part_of
 from milepost.core.errors import UsageError
 from milepost.core.store.plain_data.plain import flatten, to_plain
 

@@ -5,15 +5,13 @@ of a failure, and `_run_epoch`, since the only other way into the middle of an e
 """
 
 import os
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
 from milepost.adapters.attachment import Attachment
-from milepost.adapters.attributes import numbers_of, set_numbers
 from milepost.adapters.transformers.loaders import FedLoader, make_eval_loaders, make_late_generators
 from milepost.adapters.transformers.settings import (
     FREE_KEYS,
@@ -24,56 +22,58 @@ from milepost.adapters.transformers.settings import (
     refuse_inexact,
 )
 from milepost.adapters.transformers.trainer_state import BestWeights, Callbacks, Progress
+from milepost.adapters.wraps import Wraps
 from milepost.core.checkpoint.pretrained.processor import store_processor
 from milepost.core.errors import UsageError
-from milepost.core.notices import logger
 from milepost.core.run.batches.loader_pass import LoaderPass, length_of
 from milepost.core.run.driven import DrivenLoop
-from milepost.core.store.trials import current_trial
+from milepost.core.store.volatile import is_clock_reading
 
 
 def attach_to(trainer: Trainer, attachment: Attachment) -> None:
     refuse_inexact(trainer)
     earlier = trainer.pop_callback(Adapter)
-    train = earlier.plain_train if isinstance(earlier, Adapter) else trainer.train
-    adapter = Adapter(trainer, attachment, train)
-    trainer.add_callback(adapter)
-    trainer.train = adapter.train  # type: ignore[method-assign]
+    if isinstance(earlier, Adapter):
+        earlier.wraps.close()
+    trainer.add_callback(Adapter(trainer, attachment))
 
 
 class Adapter(TrainerCallback):
-    def __init__(self, trainer: Trainer, attachment: Attachment, plain_train: Callable[..., Any]) -> None:
-        self.plain_train = plain_train
+    def __init__(self, trainer: Trainer, attachment: Attachment) -> None:
+        self.wraps = Wraps()
+        self.wraps.wrap(trainer, "train", self._train)
         self._trainer = trainer
         self._attachment = attachment
         self._model_config = describe_model(trainer.model)  # Now, since training and saving add to it.
         self._training: _Training | None = None
 
-    def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
+    def _train(
+        self, plain: Callable[..., Any], resume_from_checkpoint: Any = None, *arguments: Any, **options: Any
+    ) -> Any:
         trainer = self._trainer
         if options.get("trial", arguments[0] if arguments else None) is not None:
             raise UsageError("hyperparameter_search() trains many times, and attach() makes one run. Leave it out")
         refuse_inexact(trainer)
-        claimed = self._attachment.claim(
+        self._attachment.claim(
             describe_arguments(trainer) | self._model_config,
             FREE_KEYS,
             default_keys=default_keys(trainer, self._model_config),
             best=best_metric(trainer),
             averaged_by={"loss": ("logging_strategy", "logging_steps", "logging_first_step")},
         )
-        plain_run_epoch = trainer._run_epoch
         try:
-            _set_aside(resume_from_checkpoint, trainer, has_history=claimed.has_history)
+            checkpoint = _find_checkpoint(resume_from_checkpoint, trainer.args.output_dir)
+            self._attachment.set_aside(checkpoint, "resume_from_checkpoint", "from_pretrained")
             trainer.remove_callback(self)
             trainer.callback_handler.callbacks.insert(0, self)  # The others are to see what it restores and corrects.
             self._training = _Training(trainer, self._attachment)
-            trainer._run_epoch = partial(self._training.run_epoch, plain_run_epoch)  # type: ignore[method-assign]
-            output = self.plain_train(None, *arguments, **options)
+            with Wraps() as wraps:
+                wraps.wrap(trainer, "_run_epoch", self._training.run_epoch)
+                output = plain(None, *arguments, **options)
         except BaseException as error:
             self._attachment.end(error)
             raise
         finally:
-            trainer._run_epoch = plain_run_epoch  # type: ignore[method-assign]
             self._training = None
         self._attachment.end(None)
         return output
@@ -147,10 +147,10 @@ class _Training:
         if not self._has_steps_left():
             return
         self.driven.begin_epoch(self._epoch)
-        numbers = numbers_of(self._counting, (int, float, bool))
+        numbers = _numbers_of(self._counting)
         if self.driven.resumes_in_epoch:  # The other callbacks hear of it again, and must do what they did then.
             self._at_place = numbers
-            set_numbers(self._counting, self._at_epoch_start)
+            _set_numbers(self._counting, self._at_epoch_start)
         else:
             numbers["state"] = {name: numbers["state"][name] for name in ("epoch", "global_step")}
             self._at_epoch_start = numbers
@@ -158,7 +158,7 @@ class _Training:
     def run_epoch(self, plain_run_epoch: Callable[..., None], **arguments: Any) -> None:
         trainer = self._trainer
         assert self._epoch is not None
-        set_numbers(self._counting, self._at_place)
+        _set_numbers(self._counting, self._at_place)
         self._at_place = {}
         loader = arguments["train_dataloader"]
         is_read = False
@@ -197,6 +197,11 @@ class _Training:
         """Only now, so that what callbacks do as training begins, they do to the same state in every launch."""
         trainer = self._trainer
         make_eval_loaders(trainer)
+        if trainer.args.world_size > 2 and not getattr(trainer.model_wrapped, "find_unused_parameters", True):
+            self._attachment.doubt(
+                "beyond two ranks, DDP sums gradients in another order in the first step of each launch. "
+                "ddp_find_unused_parameters=True keeps one order"
+            )
         saved = {"model": trainer.model, "optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler}
         elsewhere = [*saved.values(), *self._attachment.state.values()]
         elsewhere += [trainer, trainer.model_wrapped, trainer.args, trainer.state, trainer.control]
@@ -239,17 +244,19 @@ class _Training:
             yield batch
 
 
-def _set_aside(checkpoint: Any, trainer: Trainer, *, has_history: bool) -> None:
-    """`resume_from_checkpoint` never takes effect."""
-    if checkpoint is True:
-        folder = trainer.args.output_dir
-        checkpoint = get_last_checkpoint(folder) if folder and os.path.isdir(folder) else None
-    if not checkpoint:
-        return
-    if has_history or current_trial() is not None:
-        logger.info(f"resume_from_checkpoint is set aside: the run goes on from its own state, not from {checkpoint}")
-        return
-    raise UsageError(
-        f"a new run starts at step 0, and cannot go on from the Trainer's checkpoint {checkpoint}. "
-        "To start from its weights, load them with from_pretrained, and leave out resume_from_checkpoint"
-    )
+def _numbers_of(holders: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    def is_number(value: Any) -> bool:
+        return type(value) in (int, float, bool) and not is_clock_reading(value)
+
+    return {key: {name: one for name, one in vars(its).items() if is_number(one)} for key, its in holders.items()}
+
+
+def _set_numbers(holders: Mapping[str, Any], numbers: Mapping[str, Mapping[str, Any]]) -> None:
+    for key in holders.keys() & numbers.keys():
+        vars(holders[key]).update(numbers[key])
+
+
+def _find_checkpoint(given: Any, folder: str | None) -> Any:
+    if given is not True:
+        return given
+    return get_last_checkpoint(folder) if folder and os.path.isdir(folder) else None

@@ -2,7 +2,6 @@
 
 import json
 import os
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +11,9 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from milepost.adapters.attributes import Attributes, Dials
+from milepost.adapters.attributes import Attributes, by_class_name
+from milepost.adapters.dials import Dials
+from milepost.adapters.transformers.settings import FREE_KEYS
 from milepost.core.checkpoint.reach import has_state
 from milepost.core.store.volatile import is_volatile
 
@@ -26,11 +27,11 @@ class Progress:
     def __init__(self, trainer: Trainer, saved: Collection[Any], volatile: Sequence[str]) -> None:
         self._trainer = trainer
         model: Any = trainer.model
-        layers = {f"model.{name}": layer for name, layer in model.named_modules()}
+        settings = {"args": vars(trainer.args), "data": getattr(trainer.train_dataset, "__dict__", {})}
         self._parts: dict[str, Any] = {
             "state": Attributes(trainer.state, ignored=("log_history", "stateful_callbacks", "best_model_checkpoint")),
             "attributes": Attributes(trainer, ignored=_NO_PROGRESS, saved=saved),
-            "dials": Dials({"args": trainer.args, "data": trainer.train_dataset, **layers}),
+            "dials": Dials(model, settings, _is_dial),
             "log history": _History(trainer, volatile),
         }
         if trainer.accelerator.scaler is not None:
@@ -44,6 +45,12 @@ class Progress:
             self._parts[name].load_state_dict(state_dict[name])
         # It divides the tokens since then by the seconds of this launch.
         self._trainer._initial_num_input_tokens_seen = self._trainer.state.num_input_tokens_seen
+
+
+def _is_dial(holder: str, name: str, value: Any) -> bool:
+    if holder == "data":  # Its pass sees to its counters, and a flag may say that a file is open.
+        return type(value) is float
+    return holder != "args" or name not in FREE_KEYS
 
 
 class _History:
@@ -95,17 +102,12 @@ def _as_json(value: Any) -> Any:
 
 
 class Callbacks:
-    """By the names of their classes. One that a launch adds starts afresh, and one that it drops is forgotten."""
+    """One that a launch adds starts afresh, and one that it drops is forgotten."""
 
     def __init__(self, callbacks: Sequence[TrainerCallback], saved: Collection[Any]) -> None:
         self.by_name: dict[str, TrainerCallback] = {}  # Those whose attributes are saved.
         self._parts: dict[str, Any] = {}
-        seen: Counter[str] = Counter()
-        for callback in callbacks:
-            name = type(callback).__name__
-            seen[name] += 1
-            if seen[name] > 1:
-                name = f"{name} {seen[name]}"
+        for name, callback in by_class_name(callbacks).items():
             if not _only_shows(callback):
                 self.by_name[name] = callback
             if has_state(callback):
