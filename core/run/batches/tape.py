@@ -1,5 +1,7 @@
 """The random states from which a sampler or a stream has drawn, so that it can go the same way again."""
 
+import ctypes
+import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -12,6 +14,7 @@ from milepost.core.notices import logger
 from milepost.core.rng import GpuGenerator
 
 MAX_ENTRIES = 4096  # Each takes up to 10 kB of a checkpoint.
+_MT19937_BYTES = 4 * (624 + 1)  # Its key and its position.
 
 _Result = TypeVar("_Result")
 States = dict[str, Any]
@@ -28,6 +31,7 @@ class Tape:
         self._calls = 0
         self._recorded_calls = 0  # By an earlier attempt.
         self._left: States = {}  # As the last call that drew from each left it.
+        self._known: dict[str, tuple[object, Any]] = {}
         self._has_warned = False
 
     def state_dict(self) -> dict[str, Any]:
@@ -61,7 +65,15 @@ class Tape:
         return result
 
     def states(self) -> States:
-        return {name: generator_state(generator) for name, generator in self.generators.items()}
+        """Those that have not been drawn from since the last call give the same object again."""
+        states = {}
+        for name, generator in self.generators.items():
+            sign = _sign_of(generator)
+            known = self._known.get(name)
+            if sign is None or known is None or known[0] != sign or _holds_a_gaussian(known[1]):
+                known = self._known[name] = sign, generator_state(generator)
+            states[name] = known[1]
+        return states
 
     @contextmanager
     def lent(self, states: States) -> Iterator[None]:
@@ -87,7 +99,24 @@ class Tape:
             )
 
 
+def _sign_of(generator: Generator | GpuGenerator) -> object:
+    """Changes when its state does, and costs less. Reading NumPy's state would be most of what a batch costs here."""
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    bits = getattr(generator, "_bit_generator", None)
+    if isinstance(generator, np.random.RandomState) and isinstance(bits, np.random.MT19937):
+        return ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
+    return None
+
+
+def _holds_a_gaussian(state: Any) -> bool:
+    """NumPy makes them in pairs, and gives the second without a change to its bits."""
+    return isinstance(state, dict) and bool(state.get("has_gauss"))
+
+
 def _same(one: Any, other: Any) -> bool:
+    if one is other:
+        return True
     if isinstance(one, torch.Tensor):
         return torch.equal(one, other)
     if isinstance(one, np.ndarray):

@@ -20,6 +20,8 @@ from milepost.core.store.plain_data.plain import Difference
 from milepost.core.store.trials import current_trial
 from milepost.core.store.volatile import is_volatile
 
+_FLOATS = frozenset((float,))
+
 
 class Attachment:
     """An adapter calls `claim` and `begin` as its framework starts to train, and `end` when that call is over.
@@ -39,6 +41,7 @@ class Attachment:
         self.scored_step: int | None = None  # That of the weights which the framework has loaded after training.
         self._best = math.inf
         self._early: list[Mapping[str, Any]] = []
+        self._names: set[str] = set()
         self._unnamable: set[Any] = set()
 
     @property
@@ -131,6 +134,8 @@ class Attachment:
         attempt = self.attempt
         if attempt is not None and not attempt.is_open and not (self.driven and self.driven.is_finished):
             return  # Training has failed, so the weights are those of no checkpoint.
+        if values.keys() <= self._names and _FLOATS.issuperset(map(type, values.values())):  # As at most steps.
+            return self.log(values)
         numbers = {}
         for name, value in flat_metrics(values).items():
             try:
@@ -139,6 +144,7 @@ class Attachment:
                 if name not in self._unnamable and not isinstance(value, str | None):
                     self._unnamable.add(name)
                     logger.warning(f"{error}, so it gets no curve")
+        self._names.update(numbers)
         self.log(numbers)
 
     def save_if_best(self, scores: Mapping[str, Any]) -> None:

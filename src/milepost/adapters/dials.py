@@ -54,10 +54,11 @@ class Dials:
         found = {}
         for holder, settings in self._holders().items():
             kinds = (*_OF_LAYERS, int) if holder in self._others else _OF_LAYERS
-            plain = {name: one for name, one in settings.items() if type(one) in kinds and not is_clock_reading(one)}
-            found[holder] = {
-                name: one for name, one in plain.items() if _is_public(name) and self._counts(holder, name, one)
-            }
+            found[holder] = {}
+            for name, value in settings.items():
+                is_plain = type(value) in kinds and _is_public(name) and not is_clock_reading(value)
+                if is_plain and self._counts(holder, name, value):
+                    found[holder][name] = value
         return found
 
 

@@ -203,3 +203,12 @@ def test_a_normal_number_that_numpy_holds_back_outlasts_a_batch():
     first = np.random.randn()  # They are made in pairs.
     next(Batches(Augmented(), 4))
     assert [first, *np.random.randn(3)] == expected.tolist()
+
+
+def test_the_tape_sees_every_draw_also_of_a_gaussian_that_was_held_back():
+    numpy, python = np.random.RandomState(0), random.Random(0)
+    tape = Tape({"numpy": numpy, "python": python})
+    draws = [numpy.normal, numpy.normal, numpy.rand, lambda: None, python.gauss, python.gauss, numpy.normal] * 3
+    for draw in [*draws, lambda: numpy.rand(312), lambda: numpy.seed(1)]:
+        draw()
+        assert leaves(tape.states()) == leaves({"numpy": generator_state(numpy), "python": generator_state(python)})
