@@ -12,10 +12,13 @@ import pytest
 import torch
 from torch.utils.data import ChainDataset, TensorDataset
 
+from milepost.core.checkpoint.generators import generator_state
 from milepost.core.data.digits import Digits
 from milepost.core.errors import StateError, UsageError
 from milepost.core.rng import derive_seed, seed_all
 from milepost.core.run.batches.batches import Batches
+from milepost.core.run.batches.tape import Tape
+from tests.support.compare import leaves
 
 
 class Augmented:
