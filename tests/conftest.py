@@ -17,6 +17,7 @@ _IN_MEMORY = "/dev/shm"
 
 # Test processes share the cores, and torch's threads spin while they wait for one that has no core.
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 for _name in [name for name in os.environ if name.startswith(("MILEPOST_", "SLURM_", "TORCHELASTIC_", "WORLD_SIZE"))]:
     del os.environ[_name]
 

@@ -88,7 +88,9 @@ def load(kind, folder="out"):
 
 
 @pytest.fixture
-def export(cli):
+def export(cli, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # Or PEFT asks the hub for a tokenizer by the folder's name.
+
     def call(library, *more, reference="a", out="out"):
         outcome = cli("export", reference, out, "--as", library, *more)
         assert outcome.code == 0, outcome.err

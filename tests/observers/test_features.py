@@ -17,11 +17,6 @@ QUICK = ("with", "tiny", "trainer.max_iter=4", "trainer.save_ckpt_iter=2", "trai
 QUICK += (f"{SCORER}.num_samples=8", f"{SCORER}.num_real=8", "model.sample_steps=1")
 
 
-@pytest.fixture(autouse=True)
-def no_telemetry(monkeypatch):
-    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
-
-
 @pytest.fixture
 def folder(tmp_path):
     """A very small model in the layout of the hub."""

@@ -30,7 +30,6 @@ WEIGHTS = "diffusion_pytorch_model.safetensors"
 @pytest.fixture(autouse=True)
 def workplace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
 
 
 def edit(path, **changes):
