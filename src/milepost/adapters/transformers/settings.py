@@ -68,8 +68,8 @@ def refuse_inexact(trainer: Trainer) -> None:
     parallelism = getattr(trainer.accelerator, "parallelism_config", None)
     is_split = parallelism is not None and parallelism.total_size != parallelism.dp_replicate_size
     causes = {
-        "DeepSpeed, which keeps the optimizer's state to itself": args.deepspeed or kind == "DEEPSPEED",
-        "FSDP, where only DDP is supported": args.fsdp or kind == "FSDP",
+        "DeepSpeed, which keeps the optimizer's state to itself": args.deepspeed or trainer.is_deepspeed_enabled,
+        "FSDP, where only DDP is supported": args.fsdp or trainer.is_fsdp_enabled,
         f"the {kind} backend": kind in ("XLA", "MEGATRON_LM"),
         "a model that is split among ranks": is_split or getattr(trainer.model, "_device_mesh", None) is not None,
         "auto_find_batch_size, which starts training over when memory runs out": args.auto_find_batch_size,
