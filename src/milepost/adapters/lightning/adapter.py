@@ -7,32 +7,31 @@ from milepost.adapters.attachment import Attachment
 from milepost.adapters.lightning.curves import Curves
 from milepost.adapters.lightning.fitting import Fitting
 from milepost.adapters.lightning.packages import callbacks_of_kind
+from milepost.adapters.lightning.pickling import Wraps
 from milepost.adapters.lightning.settings import is_rehearsal, refuse_inexact
-from milepost.adapters.wraps import Wraps
 from milepost.core.notices import logger
 
-_ADAPTER = "_milepost"
+_WRAPS = "_milepost"
 
 
 def attach_to(trainer: Any, attachment: Attachment) -> None:
     refuse_inexact(trainer)
-    if _ADAPTER in vars(trainer):
-        vars(trainer)[_ADAPTER].detach()
-    vars(trainer)[_ADAPTER] = Adapter(trainer, attachment)
+    if _WRAPS in vars(trainer):
+        vars(trainer)[_WRAPS].close()
+    wraps = vars(trainer)[_WRAPS] = Wraps()
+    Adapter(trainer, attachment, wraps)
 
 
 class Adapter:
-    def __init__(self, trainer: Any, attachment: Attachment) -> None:
+    """Its wrappers stay on until `wraps` is closed."""
+
+    def __init__(self, trainer: Any, attachment: Attachment, wraps: Wraps) -> None:
         self._trainer = trainer
         self._attachment = attachment
-        self._wraps = Wraps()
-        self._curves = Curves(trainer, attachment, self._wraps)
-        self._wraps.wrap(trainer, "fit", self._fit)
-        self._wraps.wrap(trainer, "validate", self._evaluate)
-        self._wraps.wrap(trainer, "test", self._evaluate)
-
-    def detach(self) -> None:
-        self._wraps.close()
+        self._curves = Curves(trainer, attachment, wraps)
+        wraps.wrap(trainer, "fit", self._fit)
+        wraps.wrap(trainer, "validate", self._evaluate)
+        wraps.wrap(trainer, "test", self._evaluate)
 
     def _fit(self, plain: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         if is_rehearsal(self._trainer):

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from milepost.adapters.attachment import Attachment
-from milepost.adapters.wraps import Wraps
+from milepost.adapters.lightning.pickling import Wraps
 
 
 class Curves:
@@ -33,6 +33,8 @@ class Curves:
             if not any(logger is one for one in self._loggers):
                 self._loggers.append(logger)
                 self._wraps.wrap(logger, "log_metrics", partial(self._hear_logger, logger))
+                # With those, TensorBoard's logger logs placeholders, such as an `hp_metric` of -1.
+                self._wraps.wrap(logger, "log_hyperparams", self._pass_over)
 
     @contextmanager
     def deaf(self) -> Iterator[None]:
@@ -55,16 +57,11 @@ class Curves:
             self._attachment.log_numbers(scores)
 
     def _hear_connector(self, plain: Callable[..., None], metrics: Mapping[str, Any], step: int | None = None) -> None:
-        was_deaf = self._is_deaf
-        if metrics and not was_deaf:
+        if metrics and not self._is_deaf:
             self._record(self._with_epoch(metrics))
             if self._scores is None and not self._is_training_batch:
                 self._attachment.save_if_best(metrics)
-        self._is_deaf = True  # It passes them on to the loggers.
-        try:
-            plain(metrics, step)
-        finally:
-            self._is_deaf = was_deaf
+        self._pass_over(plain, metrics, step)  # It hands them on to the loggers.
 
     def _hear_logger(self, logger: Any, plain: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         if self._is_deaf:
@@ -77,7 +74,10 @@ class Curves:
         else:
             self._last_heard = set(metrics), [logger]
             self._record(metrics)
-        with self.deaf():  # One logger may hand on to another.
+        return self._pass_over(plain, *arguments, **options)  # One logger may hand on to another.
+
+    def _pass_over(self, plain: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        with self.deaf():
             return plain(*arguments, **options)
 
     @property

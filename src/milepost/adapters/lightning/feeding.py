@@ -8,8 +8,8 @@ from milepost.adapters.lightning.data_settings import DataSettings
 from milepost.adapters.lightning.held_batch import put_together, taken_apart
 from milepost.adapters.lightning.hooked import Hooked, copy_of
 from milepost.adapters.lightning.loaders import Loaders
+from milepost.adapters.lightning.pickling import Wraps
 from milepost.adapters.lightning.progress import as_in_epoch
-from milepost.adapters.wraps import Wraps
 from milepost.core.checkpoint.encode import check_storable
 from milepost.core.errors import StateError, UsageError
 from milepost.core.rng import capture_rng, private_rng, restore_rng

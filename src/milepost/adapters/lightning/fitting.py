@@ -15,8 +15,8 @@ from milepost.adapters.lightning.feeding import Feeding
 from milepost.adapters.lightning.hooked import Callbacks, Hooked, PathsAndClocks
 from milepost.adapters.lightning.logged import Logged
 from milepost.adapters.lightning.packages import part_of
+from milepost.adapters.lightning.pickling import Wraps, reduced_to
 from milepost.adapters.lightning.progress import Progress, as_in_epoch, dials_of
-from milepost.adapters.wraps import Wraps
 from milepost.core.run.signals import STOP_SIGNALS
 
 
@@ -37,13 +37,15 @@ class Fitting:
 
     def _add_callback(self) -> None:
         trainer = self._trainer
+        kind = part_of(trainer).Callback
         hooks = {
             "__module__": __package__,
+            "__reduce__": lambda callback: reduced_to(kind, callback),
             "setup": lambda *unused, **others: self._claim(),
             "on_train_batch_start": lambda *unused: self._attachment.driven.begin_step(),  # type: ignore[union-attr]
             "on_exception": lambda callback, trainer, module, error: setattr(self, "failure", error),
         }
-        callback = type("Milepost", (part_of(trainer).Callback,), hooks)()
+        callback = type("Milepost", (kind,), hooks)()
         trainer.callbacks.insert(0, callback)  # What the others log as a batch starts belongs to its step.
         self._wraps.callback(lambda: trainer.callbacks.remove(callback))
 

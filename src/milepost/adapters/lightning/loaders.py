@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from milepost.adapters.wraps import Wraps
+from milepost.adapters.lightning.pickling import Wraps, reduced_to
 from milepost.core.checkpoint.placement import Placement
 from milepost.core.checkpoint.reach import has_state, within
 from milepost.core.checkpoint.state import is_torchdata_loader
@@ -106,10 +106,14 @@ class Loaders:
                 feed.saved_workers = None  # They belonged to the loader before this one.
         self._wraps.close()
         kind = type(combined)
-        # Python looks for `__iter__` on the class alone.
-        combined.__class__ = type(kind.__name__, (kind,), {"__iter__": lambda one: self._iterate(one, kind)})
+        loaders = combined.flattened
+        methods = {
+            "__iter__": lambda one: self._iterate(one, kind),
+            "__reduce__": lambda one: reduced_to(kind, one, _flattened=loaders, _iterator=None),
+        }
+        combined.__class__ = type(kind.__name__, (kind,), methods)  # Python looks for `__iter__` on the class alone.
         self._wraps.callback(setattr, combined, "__class__", kind)
-        for loader in combined.flattened:
+        for loader in loaders:
             if self._is_training and not getattr(loader, "in_order", True) and loader.num_workers > 1:
                 raise UsageError(
                     "attach() cannot make this trainer exact, since in_order=False leaves batches to chance"

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributed import distributed_c10d
 
 from milepost.adapters.lightning.packages import part_of
+from milepost.adapters.lightning.pickling import reduced_to
 
 _TABLES = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
 _PLACE_IN_EPOCH = ("_current_fx", "_first_loop_iter")  # By these, `self.log` decides to start its sums afresh.
@@ -63,6 +64,9 @@ class Logged:
             def __ne__(self, next_options: Any) -> bool:
                 result.meta = next_options
                 return next_options.reduce_fx is not self.reduce_fx
+
+            def __reduce__(self) -> Any:
+                return reduced_to(Yielding.__bases__[0], self)
 
         is_builtin, reduction = saved["options"]["reduce_fx"]
         reduce = getattr(builtins if is_builtin else torch, reduction)
