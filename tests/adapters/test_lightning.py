@@ -42,6 +42,7 @@ def train(launch):
         "plateau rates scaler two_val accumulate_grad_batches=2 val_check_interval=3 max_time='00:01:00:00'",
         "stateful several ema logger=False",
         soak(""),
+        soak("pickled csv"),
         soak("old_name bar csv saving"),
         soak("one_cycle generator precision='bf16-mixed' gradient_clip_val=0.5"),
         soak("accumulating val_check_interval=0.5 num_sanity_val_steps=0"),
@@ -167,7 +168,7 @@ def test_relaunching_a_finished_run_gives_its_final_weights(train, tmp_path, wor
 
 
 def test_lightnings_checkpoints_never_compete_and_the_best_is_still_found(train, runs, tmp_path):
-    words = "saving scored csv ckpt_path='last'"
+    words = "saving scored csv pickled ckpt_path='last'"
     plain = printed(train("plain", f"{words} default_root_dir='plain'"))
     [last] = tmp_path.rglob("last.ckpt")
     assert f"cannot go on from the framework's checkpoint {last}" in refusal(train("a", f"saving ckpt_path='{last}'"))
@@ -206,8 +207,8 @@ def test_a_rewind_and_a_fork_without_changes_repeat_the_run(train, runs, unbroke
 
 @pytest.mark.soak
 def test_a_resume_may_log_less_often_and_watch_otherwise(train, runs, unbroken):
-    train("a", "rates", "12 SIGKILL").expect(-9)
-    assert printed(train("a", "bar csv log_every_n_steps=3 num_sanity_val_steps=1")) == printed(unbroken[1])
+    train("a", "rates arguments log_every_n_steps=1 num_sanity_val_steps=2", "12 SIGKILL").expect(-9)
+    assert printed(train("a", "bar csv arguments log_every_n_steps=3 num_sanity_val_steps=1")) == printed(unbroken[1])
     assert verdicts(runs()["a"]) == ["verified"]
 
 
@@ -253,6 +254,7 @@ def test_the_default_logger_and_checkpoints_keep_their_folders(train, runs, tmp_
     train("cut", words, "12 SIGKILL").expect(-9)
     train("cut", words).expect()
     assert_same(runs()["cut"], runs()["whole"])
+    assert "hp_metric" not in runs()["whole"].metrics
 
 
 @pytest.mark.soak
@@ -327,9 +329,17 @@ def test_two_ranks_under_either_launcher(runs, tmp_path, launcher):
 
 
 @pytest.mark.soak
+def test_spawned_workers_may_be_given_a_method_of_the_data_module(tmp_path):
+    plain, attached = (command(PROJECT / SCRIPT, name, "spawned", cwd=tmp_path) for name in ("plain", "a"))
+    assert attached.returncode == 0, attached.stderr
+    assert attached.stdout == plain.stdout
+
+
+@pytest.mark.soak
 def test_check_passes_and_export_gives_the_weights(unbroken, tmp_path):
     checked = command("-m", "milepost", "check", "--", sys.executable, PROJECT / SCRIPT, "a", "saving", cwd=tmp_path)
     assert checked.returncode == 0, checked.stdout + checked.stderr
+    assert not list(tmp_path.rglob("*.ckpt"))
     exported = command("-m", "milepost", "export", unbroken[0].checkpoints[-1].path, "a.safetensors", cwd=tmp_path)
     assert exported.returncode == 0, exported.stderr
     assert "head.weight" in safetensors.torch.load_file(tmp_path / "a.safetensors")

@@ -13,6 +13,7 @@ import hashlib
 import importlib
 import json
 import os
+import pickle
 import random
 import signal
 import sys
@@ -127,10 +128,17 @@ class Data(pl.LightningDataModule):
             data = Noisy(size)
             data.x = data.x + 0.01 * torch.randn(()) * (1 + self.trainer.current_epoch)
             first = loader(data, shuffle=True, generator=generator)
+        if "spawned" in WORDS:
+            options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "spawn"}
+            first = loader(first.dataset, collate_fn=self.collate, **options)
         self.loader = first
         if "several" in WORDS:
             return pl.utilities.CombinedLoader([first, loader(Noisy(16), shuffle=True)], OWN["mode"])
         return first
+
+    def collate(self, rows):
+        assert self.trainer.max_epochs > 0
+        return torch.utils.data.default_collate(rows)
 
     def val_dataloader(self):
         loaders = [loader(Noisy(8 if "steady" in WORDS else 8 + int(torch.randint(4, ())))), loader(Noisy(4))]
@@ -196,6 +204,9 @@ class Net(pl.LightningModule):
                 data.noise = 0.3
 
     def on_train_batch_start(self, batch, index):
+        if "pickled" in WORDS and index == 2:  # A resume from step 2 or 16 has not logged anything yet.
+            copy = pickle.loads(pickle.dumps(self.trainer.datamodule)).trainer
+            assert copy.fit.__self__ is copy and copy.global_step == self.global_step
         return -1 if "skipping" in WORDS and index == 5 else None
 
     def on_validation_batch_end(self, *unused, **others):
@@ -376,6 +387,8 @@ def digest(value):
 if __name__ == "__main__":
     pl.seed_everything(0, workers=True)
     net = Net(OWN["lr"], nn.Tanh())
+    if "arguments" in WORDS:
+        net.hparams.update(PAIRS)
     data = Data()
     listing = Listing()
     trainer = make_trainer(listing)

@@ -18,7 +18,7 @@ OLDEST = "2.2"  # Before it, nothing is called between making the training loade
 MAX_ITEMS = 1000  # A longer hyperparameter is data.
 
 _LENGTHS = ("max_epochs", "max_steps", "min_epochs", "min_steps")
-_HOW_OFTEN = ("log_every_n_steps", "check_val_every_n_epoch", "num_sanity_val_steps")
+_HOW_OFTEN = ("log_every_n_steps", "check_val_every_n_epoch", "val_check_interval", "num_sanity_val_steps")
 _STEERING = (
     "accumulate_grad_batches",
     "gradient_clip_val",
@@ -28,9 +28,11 @@ _STEERING = (
     "precision",
     "reload_dataloaders_every_n_epochs",
 )
-_WHERE = ("accelerator", "strategy", "devices", "num_nodes")
-_FREE = (*_LENGTHS, *_HOW_OFTEN, *_WHERE, "val_check_interval", "max_time", "callbacks")
-_FREE_HYPERPARAMETER = re.compile(r"\w*_dir|max_epochs|max_steps|num_workers|pin_memory|prefetch_factor")
+_WHERE = ("accelerator", "devices", "num_nodes")
+# `save_hyperparameters(args)` takes the trainer's arguments along. But a module's `max_time` may be its own.
+_FREE_ANYWHERE = (*_HOW_OFTEN, *_WHERE, "max_epochs", "max_steps")
+_FREE = (*_FREE_ANYWHERE, "min_epochs", "min_steps", "max_time", "strategy", "callbacks")
+_FREE_HYPERPARAMETER = re.compile("|".join((*_FREE_ANYWHERE, r"\w*_dir|num_workers|pin_memory|prefetch_factor")))
 
 
 def config_of(trainer: Any) -> tuple[dict[str, Any], list[str]]:
