@@ -186,6 +186,12 @@ def test_lightnings_checkpoints_never_compete_and_the_best_is_still_found(train,
     assert run.attempts[-1].retention["best_metric"] == "val_loss"
 
 
+def test_lightnings_files_keep_their_names_after_a_kill(train, tmp_path):
+    train("a", "saving_last save_every=100", "10 SIGKILL").expect(-9)
+    train("a", "saving_last save_every=100").expect()
+    assert sorted(path.name for path in (tmp_path / "own").iterdir()) == ["last.ckpt", "model.ckpt"]
+
+
 def test_a_fork_applies_its_rate_and_a_resume_refuses_it(train, runs, unbroken, tmp_path):
     shutil.copytree(unbroken[0].checkpoints[0].path.parents[1], tmp_path / "runs" / "a")
     assert "was started with lr=0.02, not 0.01" in refusal(train("a", "rates lr=0.01"))

@@ -32,6 +32,7 @@ NAME = sys.argv[1]
 WORDS = {word for word in sys.argv[2:] if "=" not in word}
 PAIRS = {key: ast.literal_eval(text) for key, _, text in (word.partition("=") for word in sys.argv[2:]) if text}
 OWN = {"lr": 0.02, "fork": None, "rewind": None, "ckpt_path": None, "batch_size": 4, "mode": "max_size_cycle"}
+OWN["save_every"] = 2
 OWN |= {key: PAIRS.pop(key) for key in OWN.keys() & PAIRS.keys()}
 pl = importlib.import_module("pytorch_lightning" if "old_name" in WORDS else "lightning.pytorch")
 Pair = collections.namedtuple("Pair", ["x", "y"])
@@ -351,6 +352,7 @@ def callbacks():
         "stopping": lambda: of.EarlyStopping("val_loss", patience=2, min_delta=10),
         "saving": lambda: of.ModelCheckpoint(monitor="val_loss", mode="max", save_last=True),
         "saving_steps": lambda: of.ModelCheckpoint("own", every_n_train_steps=3, save_top_k=-1),
+        "saving_last": lambda: of.ModelCheckpoint("own", "model", save_last=True),
         "saving_epochs": lambda: of.ModelCheckpoint("own", save_top_k=-1),
         "swa": lambda: of.StochasticWeightAveraging(0.01, 2, annealing_epochs=2),
         "ema": lambda: of.WeightAveraging(avg_fn=torch.optim.swa_utils.get_ema_avg_fn(0.9)),
@@ -393,7 +395,8 @@ if __name__ == "__main__":
     listing = Listing()
     trainer = make_trainer(listing)
     if NAME != "plain":
-        run = milepost.attach(trainer, NAME, save_every=2, keep_every=2, fork=OWN["fork"], rewind=OWN["rewind"])
+        options = {key: OWN[key] for key in ("save_every", "fork", "rewind")}
+        run = milepost.attach(trainer, NAME, keep_every=2, **options)
     if "tuned" in WORDS:
         with mock.patch.dict(os.environ, AT="0"):
             pl.tuner.Tuner(trainer).lr_find(net, datamodule=data, max_lr=0.1, num_training=25)

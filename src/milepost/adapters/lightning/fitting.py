@@ -129,6 +129,7 @@ class _Training:
             "callbacks": paths_and_clocks.state_dict(),
             "epoch start": self._epoch_start,
         }
+        self._named_files = _count_named_files(trainer)
 
         if self._driven.is_over or self._has_nothing_left():
             self._end_at_once()
@@ -138,6 +139,7 @@ class _Training:
         wraps.wrap(self._epoch_loop, "advance", self._before_batch)
         wraps.wrap(self._fit_loop, "on_advance_end", self._end_epoch)
         wraps.wrap(self._fit_loop, "on_run_end", self._end)
+        wraps.wrap(trainer, "save_checkpoint", self._save_file)
 
     def _has_nothing_left(self) -> bool:
         trainer = self._trainer
@@ -199,6 +201,14 @@ class _Training:
         with self._feeding.settings.watching():
             plain()
 
+    def _save_file(self, plain: Callable[..., None], *arguments: Any, **options: Any) -> None:
+        """A resume from before its first `last.ckpt` would leave that stale, and go on in `last-v1.ckpt`."""
+        plain(*arguments, **options)
+        count = _count_named_files(self._trainer)
+        if count > self._named_files and not self._driven.is_finished:
+            self._named_files = count
+            self._loop.save_soon(is_spare=True)
+
     def _end(self, plain: Callable[[], None]) -> None:
         """Before `on_train_end`, which may put averaged weights into the model. A relaunch calls that again."""
         if not self._driven.is_finished:
@@ -206,6 +216,11 @@ class _Training:
             self._note_epoch_start()
             self._driven.finish(is_epoch_over=True)
         plain()
+
+
+def _count_named_files(trainer: Any) -> int:
+    savers = callbacks_of_kind(trainer, "ModelCheckpoint")
+    return sum(bool(path) for one in savers for path in (one.best_model_path, one.last_model_path))
 
 
 def _trained(trainer: Any) -> dict[str, Any]:
