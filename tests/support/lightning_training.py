@@ -13,6 +13,7 @@ import hashlib
 import importlib
 import json
 import os
+import pickle
 import random
 import signal
 import sys
@@ -31,6 +32,7 @@ NAME = sys.argv[1]
 WORDS = {word for word in sys.argv[2:] if "=" not in word}
 PAIRS = {key: ast.literal_eval(text) for key, _, text in (word.partition("=") for word in sys.argv[2:]) if text}
 OWN = {"lr": 0.02, "fork": None, "rewind": None, "ckpt_path": None, "batch_size": 4, "mode": "max_size_cycle"}
+OWN["save_every"] = 2
 OWN |= {key: PAIRS.pop(key) for key in OWN.keys() & PAIRS.keys()}
 pl = importlib.import_module("pytorch_lightning" if "old_name" in WORDS else "lightning.pytorch")
 Pair = collections.namedtuple("Pair", ["x", "y"])
@@ -127,10 +129,17 @@ class Data(pl.LightningDataModule):
             data = Noisy(size)
             data.x = data.x + 0.01 * torch.randn(()) * (1 + self.trainer.current_epoch)
             first = loader(data, shuffle=True, generator=generator)
+        if "spawned" in WORDS:
+            options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "spawn"}
+            first = loader(first.dataset, collate_fn=self.collate, **options)
         self.loader = first
         if "several" in WORDS:
             return pl.utilities.CombinedLoader([first, loader(Noisy(16), shuffle=True)], OWN["mode"])
         return first
+
+    def collate(self, rows):
+        assert self.trainer.max_epochs > 0
+        return torch.utils.data.default_collate(rows)
 
     def val_dataloader(self):
         loaders = [loader(Noisy(8 if "steady" in WORDS else 8 + int(torch.randint(4, ())))), loader(Noisy(4))]
@@ -196,6 +205,9 @@ class Net(pl.LightningModule):
                 data.noise = 0.3
 
     def on_train_batch_start(self, batch, index):
+        if "pickled" in WORDS and index == 2:  # A resume from step 2 or 16 has not logged anything yet.
+            copy = pickle.loads(pickle.dumps(self.trainer.datamodule)).trainer
+            assert copy.fit.__self__ is copy and copy.global_step == self.global_step
         return -1 if "skipping" in WORDS and index == 5 else None
 
     def on_validation_batch_end(self, *unused, **others):
@@ -340,6 +352,7 @@ def callbacks():
         "stopping": lambda: of.EarlyStopping("val_loss", patience=2, min_delta=10),
         "saving": lambda: of.ModelCheckpoint(monitor="val_loss", mode="max", save_last=True),
         "saving_steps": lambda: of.ModelCheckpoint("own", every_n_train_steps=3, save_top_k=-1),
+        "saving_last": lambda: of.ModelCheckpoint("own", "model", save_last=True),
         "saving_epochs": lambda: of.ModelCheckpoint("own", save_top_k=-1),
         "swa": lambda: of.StochasticWeightAveraging(0.01, 2, annealing_epochs=2),
         "ema": lambda: of.WeightAveraging(avg_fn=torch.optim.swa_utils.get_ema_avg_fn(0.9)),
@@ -376,11 +389,14 @@ def digest(value):
 if __name__ == "__main__":
     pl.seed_everything(0, workers=True)
     net = Net(OWN["lr"], nn.Tanh())
+    if "arguments" in WORDS:
+        net.hparams.update(PAIRS)
     data = Data()
     listing = Listing()
     trainer = make_trainer(listing)
     if NAME != "plain":
-        run = milepost.attach(trainer, NAME, save_every=2, keep_every=2, fork=OWN["fork"], rewind=OWN["rewind"])
+        options = {key: OWN[key] for key in ("save_every", "fork", "rewind")}
+        run = milepost.attach(trainer, NAME, keep_every=2, **options)
     if "tuned" in WORDS:
         with mock.patch.dict(os.environ, AT="0"):
             pl.tuner.Tuner(trainer).lr_find(net, datamodule=data, max_lr=0.1, num_training=25)

@@ -14,10 +14,11 @@ from milepost.adapters.lightning import settings
 from milepost.adapters.lightning.feeding import Feeding
 from milepost.adapters.lightning.hooked import Callbacks, Hooked, PathsAndClocks
 from milepost.adapters.lightning.logged import Logged
-from milepost.adapters.lightning.packages import part_of
+from milepost.adapters.lightning.packages import callbacks_of_kind, part_of
+from milepost.adapters.lightning.pickling import Wraps, reduced_to
 from milepost.adapters.lightning.progress import Progress, as_in_epoch, dials_of
-from milepost.adapters.wraps import Wraps
 from milepost.core.run.signals import STOP_SIGNALS
+from milepost.core.store.trials import current_trial
 
 
 class Fitting:
@@ -37,13 +38,15 @@ class Fitting:
 
     def _add_callback(self) -> None:
         trainer = self._trainer
+        kind = part_of(trainer).Callback
         hooks = {
             "__module__": __package__,
+            "__reduce__": lambda callback: reduced_to(kind, callback),
             "setup": lambda *unused, **others: self._claim(),
             "on_train_batch_start": lambda *unused: self._attachment.driven.begin_step(),  # type: ignore[union-attr]
             "on_exception": lambda callback, trainer, module, error: setattr(self, "failure", error),
         }
-        callback = type("Milepost", (part_of(trainer).Callback,), hooks)()
+        callback = type("Milepost", (kind,), hooks)()
         trainer.callbacks.insert(0, callback)  # What the others log as a batch starts belongs to its step.
         self._wraps.callback(lambda: trainer.callbacks.remove(callback))
 
@@ -65,6 +68,10 @@ class Fitting:
         self._attachment.set_aside(self._find_checkpoint(), "ckpt_path", "load_from_checkpoint")
         for doubt in settings.doubts(trainer):
             self._attachment.doubt(doubt)
+        trial = current_trial()
+        if trial is not None:  # Its files would take the names of the real run's, or be found by `ckpt_path="last"`.
+            for saver in callbacks_of_kind(trainer, "ModelCheckpoint"):
+                saver.dirpath = str(trial.scratch / "lightning")
 
     def _begin(self, plain: Callable[[], None]) -> None:
         """Only after `on_train_start`, so that all set-up code does the same in every launch."""
@@ -122,6 +129,7 @@ class _Training:
             "callbacks": paths_and_clocks.state_dict(),
             "epoch start": self._epoch_start,
         }
+        self._named_files = _count_named_files(trainer)
 
         if self._driven.is_over or self._has_nothing_left():
             self._end_at_once()
@@ -131,6 +139,7 @@ class _Training:
         wraps.wrap(self._epoch_loop, "advance", self._before_batch)
         wraps.wrap(self._fit_loop, "on_advance_end", self._end_epoch)
         wraps.wrap(self._fit_loop, "on_run_end", self._end)
+        wraps.wrap(trainer, "save_checkpoint", self._save_file)
 
     def _has_nothing_left(self) -> bool:
         trainer = self._trainer
@@ -192,6 +201,14 @@ class _Training:
         with self._feeding.settings.watching():
             plain()
 
+    def _save_file(self, plain: Callable[..., None], *arguments: Any, **options: Any) -> None:
+        """A resume from before its first `last.ckpt` would leave that stale, and go on in `last-v1.ckpt`."""
+        plain(*arguments, **options)
+        count = _count_named_files(self._trainer)
+        if count > self._named_files and not self._driven.is_finished:
+            self._named_files = count
+            self._loop.save_soon(is_spare=True)
+
     def _end(self, plain: Callable[[], None]) -> None:
         """Before `on_train_end`, which may put averaged weights into the model. A relaunch calls that again."""
         if not self._driven.is_finished:
@@ -199,6 +216,11 @@ class _Training:
             self._note_epoch_start()
             self._driven.finish(is_epoch_over=True)
         plain()
+
+
+def _count_named_files(trainer: Any) -> int:
+    savers = callbacks_of_kind(trainer, "ModelCheckpoint")
+    return sum(bool(path) for one in savers for path in (one.best_model_path, one.last_model_path))
 
 
 def _trained(trainer: Any) -> dict[str, Any]:
