@@ -1,8 +1,10 @@
 """The state of objects that export none, through real checkpoints."""
 
+import collections
 import io
 import time
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -10,6 +12,8 @@ from torch import nn
 import milepost
 from milepost.adapters.attributes import Attributes
 from milepost.adapters.plain_values import MAX_ITEMS
+
+Experience = collections.namedtuple("Experience", "seen reward")
 
 
 class Holder:
@@ -67,9 +71,8 @@ def test_tensors_that_are_shared_stay_shared_and_those_that_were_replaced_do_not
     assert second.parameters[0] is layer.bias
 
 
-def test_neither_data_nor_the_flags_of_something_opened_are_kept(relaunch):
+def test_neither_unchanged_data_nor_the_flags_of_something_opened_are_kept(relaunch):
     def change():
-        holder.rows.reverse()
         holder.writer = io.StringIO()
         holder.is_open = True
         holder.has_pruned = True
@@ -121,3 +124,17 @@ def test_a_model_that_is_made_during_training_is_named_at_the_first_save(relaunc
     holder = Holder(average=None)
     relaunch(holder, lambda: setattr(holder, "average", nn.Linear(1, 1)))
     assert capfd.readouterr().err.count("will not bring back Holder.average, since it was made during training") == 1
+
+
+@pytest.mark.parametrize("filled", [0, MAX_ITEMS // 2 + 1])
+def test_a_replay_buffer_comes_back_however_full_it_began(relaunch, filled):
+    def build():
+        buffer = collections.deque((Experience(number, 0.0) for number in range(filled)), maxlen=max(filled, 1))
+        return Holder(memory=Holder(buffer=buffer))
+
+    first, second = build(), build()
+    relaunch(first, lambda: first.memory.buffer.append(Experience(np.ones(2), 1.0)))
+    relaunch(second)
+    buffer = second.memory.buffer
+    assert (len(buffer), buffer.maxlen) == (max(filled, 1), max(filled, 1))
+    assert (type(buffer[-1]), buffer[-1].seen.tolist(), buffer[-1].reward) == (Experience, [1, 1], 1.0)

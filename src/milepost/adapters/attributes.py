@@ -4,9 +4,10 @@ import copy
 import re
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sized
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils._pytree import keystr, tree_map_with_path
@@ -20,6 +21,7 @@ from milepost.core.notices import logger
 from milepost.core.store.volatile import is_clock_reading
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_ARRAYS = (torch.Tensor, np.ndarray)
 _SAYS_IT_IS_OPEN = re.compile(r"init|set_?up|open|ready|started|connected")
 # No attribute has these names, and fingerprints leave them out.
 _IN_PLACE = "_in place"
@@ -60,9 +62,7 @@ class Attributes:
         self._saves_itself = saves_itself
         self._saved = {id(one) for one in saved if one is not None}
         self._ignored = {*ignored, *(_OF_EVERY_MODULE if isinstance(target, nn.Module) else ())}
-        starts = as_first_seen(target, "attributes", self._look)
-        self._starts: dict[str, Start] = {name: start for name, start in starts.items() if start is not None}
-        self._ignored |= starts.keys() - self._starts.keys()
+        self._starts: dict[str, Start] = as_first_seen(target, "attributes", self._look)
         self._named: set[str] = set()
 
     def ignore(self, names: Collection[str]) -> None:
@@ -79,11 +79,13 @@ class Attributes:
             if self._saves_itself and _can_load(value) and (start is None or not start.can_load):
                 has_opened_something = True
                 continue
+            if (start is None or start.was_none) and not isinstance(value, Collection) and is_data(value):
+                continue  # It has been given something that leads to half the program, such as a trainer.
             try:
                 state[name] = opened(value)
             except TypeError:
                 has_opened_something = True
-                if isinstance(value, Collection) and any(type(part) is torch.Tensor for _, part in within(value)):
+                if isinstance(value, Sized) and any(type(part) in _ARRAYS for _, part in within(value)):
                     self._name_once(name, "no checkpoint can hold it. Give its holder a state_dict")
                 continue
             if _can_load(value):
@@ -121,8 +123,8 @@ class Attributes:
             if not (isinstance(value, list | dict | set) and refill(held, value)):  # Others may hold it too.
                 attributes[name] = value
 
-    def _look(self) -> dict[str, Start | None]:
-        return {name: None if is_data(value) else Start(value) for name, value in self._attributes().items()}
+    def _look(self) -> dict[str, Start]:
+        return {name: Start(value) for name, value in self._attributes().items()}
 
     def _attributes(self) -> dict[str, Any]:
         found = vars(self._target).items()

@@ -51,7 +51,7 @@ class Dials:
         return {**self._others, **{f"model.{name}": vars(layer) for name, layer in self._model.named_modules()}}
 
     def _read(self) -> dict[str, dict[str, Any]]:
-        found = {}
+        found: dict[str, dict[str, Any]] = {}
         for holder, settings in self._holders().items():
             kinds = (*_OF_LAYERS, int) if holder in self._others else _OF_LAYERS
             found[holder] = {}

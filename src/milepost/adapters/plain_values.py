@@ -1,8 +1,10 @@
 """An attribute's value as data that a checkpoint can hold, and telling cheaply whether it has changed."""
 
 import copy
+import dataclasses
 import sys
 import weakref
+from collections import UserDict, deque
 from collections.abc import Iterator
 from functools import reduce
 from itertools import islice
@@ -29,46 +31,33 @@ _SAMPLES = 256
 _CLASS = "_is a"  # No attribute has this name.
 
 
-def is_data(value: Any) -> bool:
-    try:
-        return next(islice(_items(value, MAX_DEPTH), MAX_ITEMS, None), _CLASS) is not _CLASS
-    except RecursionError:
-        return True
-
-
 def opened(value: Any) -> Any:
     """With a dict for each simple object in it, or else its own state. A TypeError if no checkpoint can hold that."""
     try:
-        if has_state(value) or is_generator(value):
-            plain = capture_object(value)
-        elif _is_simple(value) and is_data(value):
-            raise TypeError
-        else:
-            plain = _open(value, MAX_DEPTH)
+        plain = capture_object(value) if has_state(value) or is_generator(value) else _open(value, MAX_DEPTH)
         check_storable({"": plain})
     except (StateError, RecursionError) as error:
-        raise TypeError from error
+        raise TypeError(str(error)) from error
     if any(isinstance(leaf, nn.Parameter) for leaf in tree_iter(plain)):
-        raise TypeError  # They are the model's, and a copy in their place would cut the holder off from it.
+        raise TypeError("it has parameters")  # They are the model's, and copies would cut the holder off from it.
     return plain
 
 
-def closed(plain: Any, held: Any) -> Any:
-    """The inverse of `opened`. An object goes into `held`, if that is of its class. No module is imported."""
-
-    def close(node: Any, into: Any = None) -> Any:
-        if not _is_object(node):
-            return node
-        if _name_of(type(into)) != node[_CLASS]:
-            module, _, name = node[_CLASS].partition(":")
-            kind = reduce(lambda outer, part: getattr(outer, part, None), name.split("."), sys.modules.get(module))
-            if not (isinstance(kind, type) and _is_simple_class(kind)):
-                raise StateError(f"cannot make a {name} again. Make it before training, or define it at a module's top")
-            into = kind.__new__(kind)
-        vars(into).update({name: closed(one, vars(into).get(name)) for name, one in node.items() if name != _CLASS})
-        return into
-
-    return close(plain, held) if _is_object(plain) else tree_map(close, plain, is_leaf=_is_object)
+def closed(plain: Any, held: Any = None) -> Any:
+    """The inverse of `opened`. An object goes into `held`, if that is of its class."""
+    if not _is_object(plain):
+        return tree_map(lambda node: closed(node) if _is_object(node) else node, plain, is_leaf=_is_object)
+    is_held = _name_of(type(held)) == plain[_CLASS]
+    kind: Any = type(held) if is_held else _find_class(plain[_CLASS])
+    parts = {name: closed(one, getattr(held, name, None)) for name, one in plain.items() if name != _CLASS}
+    if issubclass(kind, tuple):
+        return kind._make(parts.values())
+    if issubclass(kind, UserDict):
+        return kind(parts["data"])
+    made = held if is_held else kind.__new__(kind)
+    for name, part in parts.items():
+        object.__setattr__(made, name, part)  # It may be frozen.
+    return made
 
 
 def tensors_in(plain: Any) -> dict[str, Tensor]:
@@ -80,15 +69,20 @@ class Start:
 
     Reading a teacher at every save would take too long. So what is large counts as unchanged while it has the same
     tensors, no operation has written to them, and a sample of them is the same, which a write through `.data` alters.
+    Data counts as unchanged while it has the same length and ends, which a replay buffer does not.
     """
 
     def __init__(self, value: Any) -> None:
         self.can_load = has_state(value) or is_generator(value)
+        self.was_none = value is None
         self.plain: list[Any] = []  # A copy of it, if it has no tensors.
         self._identity = id(value)
         self._tensors: dict[str, weakref.ref[Tensor]] = {}
         self._mark: object = None  # None if no checkpoint can hold it.
         self._is_large = False
+        self._ends = _ends(value) if is_data(value) else None
+        if self._ends is not None:
+            return
         try:
             plain = opened(value)
         except TypeError:
@@ -104,6 +98,9 @@ class Start:
         return self._tensors[path]() if path in self._tensors else None
 
     def still_holds(self, value: Any) -> bool:
+        if self._ends is not None:
+            ends = _ends(value)
+            return id(value) == self._identity and len(ends) == len(self._ends) and all(map(_is_same, ends, self._ends))
         if self._mark is None:
             return id(value) == self._identity
         if self._is_large:
@@ -122,19 +119,52 @@ class Start:
         flat = [one.reshape(-1) for one in chosen if one.layout is torch.strided and not one.is_quantized]
         samples = [one[:: len(one) // _SAMPLES | 1] for one in flat]
         # A small part of it may have changed by itself, such as a count beside an average.
-        parts = vars(value) if _is_simple(value) or self.can_load else value
+        parts = getattr(value, "__dict__", value)
         scalars = [one for one in parts.values() if type(one) in (int, float, bool)] if isinstance(parts, dict) else []
         return versions, state_digest([samples, scalars]), len(parts) if isinstance(parts, list | dict) else 0
 
 
+def is_data(value: Any) -> bool:
+    try:
+        return next(islice(_items(value, MAX_DEPTH), MAX_ITEMS, None), _CLASS) is not _CLASS
+    except RecursionError:
+        return True
+
+
+def _ends(value: Any) -> list[Any]:
+    """Of it, or of the containers in its attributes: their lengths, and what they begin and end with."""
+    found: list[Any] = []
+    for one in _parts(value).values() if _is_simple(value) else [value]:
+        if isinstance(one, list | deque | dict) and one:
+            found += [len(one), next(iter(one)), next(reversed(one))]
+    return found
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    return one is other or (type(one) is type(other) is int and one == other)
+
+
 def _is_simple_class(kind: type) -> bool:
     """Whether its objects are all in their attributes."""
+    if issubclass(kind, tuple):
+        return hasattr(kind, "_fields")
     is_library = kind.__module__.partition(".")[0] in (*sys.stdlib_module_names, "torch", "milepost")
     return kind is SimpleNamespace or (kind.__new__ is object.__new__ and not is_library)
 
 
 def _is_simple(value: Any) -> bool:
-    return _is_simple_class(type(value)) and hasattr(value, "__dict__") and not isinstance(value, nn.Module)
+    has_parts = hasattr(value, "__dict__") or isinstance(value, tuple) or dataclasses.is_dataclass(value)
+    return has_parts and _is_simple_class(type(value)) and not isinstance(value, nn.Module)
+
+
+def _parts(simple: Any) -> dict[str, Any]:
+    if isinstance(simple, UserDict):  # A tokenizer's also has its encodings, which no step needs.
+        return {"data": simple.data}
+    if isinstance(simple, tuple):
+        return simple._asdict()  # type: ignore[attr-defined]
+    if hasattr(simple, "__dict__"):
+        return vars(simple)
+    return {field.name: getattr(simple, field.name) for field in dataclasses.fields(simple)}
 
 
 def _is_object(node: Any) -> bool:
@@ -145,19 +175,28 @@ def _name_of(kind: type) -> str:
     return f"{kind.__module__}:{kind.__qualname__}"
 
 
+def _find_class(stored: str) -> Any:
+    """Nothing is imported for it, and it is no class of another sort."""
+    module, _, name = stored.partition(":")
+    kind = reduce(lambda outer, part: getattr(outer, part, None), name.split("."), sys.modules.get(module))
+    if not (isinstance(kind, type) and _is_simple_class(kind)):
+        raise StateError(f"the checkpoint has a {name}, and {module} has no class of that name at its top")
+    return kind
+
+
 def _open(value: Any, depth: int) -> Any:
     def open_leaf(leaf: Any) -> Any:
         if depth and _is_simple(leaf):
-            return {_CLASS: _name_of(type(leaf)), **_open(vars(leaf), depth - 1)}
+            return {_CLASS: _name_of(type(leaf)), **_open(_parts(leaf), depth - 1)}
         return leaf
 
-    return tree_map(open_leaf, value)
+    return tree_map(open_leaf, value, is_leaf=_is_simple)
 
 
 def _items(value: Any, depth: int) -> Iterator[Any]:
-    for leaf in tree_iter(value):
+    for leaf in tree_iter(value, is_leaf=_is_simple):
         if depth and _is_simple(leaf):
-            yield from _items(vars(leaf), depth - 1)
+            yield from _items(_parts(leaf), depth - 1)
         elif isinstance(leaf, set | frozenset):
             yield from leaf
         else:

@@ -5,13 +5,12 @@ from functools import partial
 from typing import Any
 
 from milepost.adapters.lightning.data_settings import DataSettings
-from milepost.adapters.lightning.held_batch import put_together, taken_apart
 from milepost.adapters.lightning.hooked import Hooked, copy_of
 from milepost.adapters.lightning.loaders import Loaders
 from milepost.adapters.lightning.pickling import Wraps
 from milepost.adapters.lightning.progress import as_in_epoch
-from milepost.core.checkpoint.encode import check_storable
-from milepost.core.errors import StateError, UsageError
+from milepost.adapters.plain_values import closed, opened
+from milepost.core.errors import UsageError
 from milepost.core.rng import capture_rng, private_rng, restore_rng
 
 
@@ -102,10 +101,9 @@ class Feeding:
             return self._saved
         state = {"training": self.training.state_dict(), "validation": self.validation.state_dict()}
         fetcher = self._fetcher
-        ahead = taken_apart(fetcher.batches)
         try:
-            check_storable({"batch": ahead})
-        except StateError as error:
+            ahead = opened(fetcher.batches)
+        except TypeError as error:
             raise UsageError(
                 f"Lightning reads one batch ahead of a loader without a length, and no checkpoint can hold it: {error} "
                 "Or give the data set a length, or the trainer a number as limit_train_batches"
@@ -133,7 +131,7 @@ class Feeding:
         with Wraps() as wraps:
             wraps.replace(fetcher, "prefetch_batches", 0)
             iter(fetcher)
-        fetcher.batches = put_together(self._saved["ahead"])
+        fetcher.batches = closed(self._saved["ahead"])
         fetcher.fetched = self._saved["fetched"]
         if fetcher.length is not None:
             done = self.training.loaders.batches_done

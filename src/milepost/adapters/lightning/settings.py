@@ -41,7 +41,7 @@ def config_of(trainer: Any) -> tuple[dict[str, Any], list[str]]:
     if trainer.datamodule is not None:
         _add_section(config, "datamodule", _hyperparameters(trainer.datamodule))
     free = [key for key in flatten(config) if _FREE_HYPERPARAMETER.fullmatch(key.rpartition(".")[2])]
-    settings = {name: getattr(trainer, name) for name in (*_LENGTHS, *_HOW_OFTEN, *_STEERING)}
+    settings = {name: getattr(trainer, name, None) for name in (*_LENGTHS, *_HOW_OFTEN, *_STEERING)}
     seconds = validation_seconds(trainer)
     settings |= {
         "val_check_interval": trainer.val_check_interval if seconds is None else f"{seconds:g} seconds",
