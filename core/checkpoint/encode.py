@@ -94,6 +94,14 @@ def check_storable(state: Mapping[Any, Any]) -> None:
     manifest_bytes(tree, [leaf.record for leaf in leaves], {})
 
 
+def is_storable(value: Any) -> bool:
+    try:
+        encode({"": value})
+    except StateError:
+        return False
+    return True
+
+
 def _refusal(path: KeyPath, what: str) -> StateError:
     return StateError(
         f"cannot store {describe(path)}: it is {what}. A checkpoint holds tensors, NumPy values, and Python's "

@@ -11,7 +11,7 @@ import cloudpickle
 import numpy as np
 import torch
 
-from milepost.core.checkpoint.encode import encode
+from milepost.core.checkpoint.encode import is_storable
 from milepost.core.checkpoint.generators import is_generator
 from milepost.core.checkpoint.reach import has_state
 from milepost.core.checkpoint.state import capture_object, load_object
@@ -53,7 +53,7 @@ class Values:
                 continue
             is_in_graph = isinstance(value, torch.Tensor) and not value.is_leaf  # As a sum of losses is.
             state[name] = value.detach() if is_in_graph else value
-            if self.__allow_pickle and not _is_storable(value):
+            if self.__allow_pickle and not is_storable(value):
                 state[name] = _pickled(name, value)
                 how["pickled"].append(name)
             if value is self.__given.get(name) and _can_be_refilled(value):
@@ -109,14 +109,6 @@ def _pickled(name: str, value: Any) -> bytes:
 
 def _can_load(value: Any) -> bool:
     return has_state(value) or is_generator(value)
-
-
-def _is_storable(value: Any) -> bool:
-    try:
-        encode({"": value})
-    except StateError:
-        return False
-    return True
 
 
 def _can_be_refilled(value: Any) -> bool:

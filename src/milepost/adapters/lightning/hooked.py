@@ -13,9 +13,8 @@ from milepost.adapters.attributes import Attributes, by_class_name
 from milepost.adapters.lightning.packages import callbacks_of_kind, part_of
 from milepost.adapters.lightning.progress import as_in_epoch
 from milepost.adapters.lightning.settings import validation_seconds
-from milepost.core.checkpoint.encode import check_storable
+from milepost.core.checkpoint.encode import is_storable
 from milepost.core.checkpoint.extras import accumulated, is_torchmetrics, restore_accumulated
-from milepost.core.errors import StateError
 
 _WATCHING = ("ProgressBar", "ModelSummary", "LearningRateMonitor", "DeviceStatsMonitor")
 _GIVEN_BY_LIGHTNING = ("log", "log_dict", "trainer", "_hparams", "_hparams_initial")
@@ -49,7 +48,7 @@ class Hooked:
             "attributes": self._attributes.state_dict(),
             "metrics": {name: accumulated(metric) for name, metric in self._metrics().items()},
             "own": None if self._is_module else self.target.state_dict(),
-            "checkpoint": {key: value for key, value in self._added_to_checkpoint().items() if _is_storable(value)},
+            "checkpoint": {key: value for key, value in self._added_to_checkpoint().items() if is_storable(value)},
         }
         return {kind: values for kind, values in state.items() if values}
 
@@ -126,14 +125,6 @@ def _outline_of_checkpoint(trainer: Any) -> dict[str, Any]:
         "lr_schedulers": [one.scheduler.state_dict() for one in trainer.lr_scheduler_configs],
         "hyper_parameters": dict(module.hparams),
     }
-
-
-def _is_storable(value: Any) -> bool:
-    try:
-        check_storable({"": value})
-    except StateError:
-        return False
-    return True
 
 
 def copy_of(state: Any) -> Any:
