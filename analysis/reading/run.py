@@ -11,7 +11,7 @@ from milepost.analysis.reading.curves import Curve
 from milepost.core.errors import NotFoundError, suggest
 from milepost.core.store import lineage
 from milepost.core.store.journal.blocks import Floats, Integers
-from milepost.core.store.records import AttemptRecord, Checkpoint, Parent, Position
+from milepost.core.store.records import Alert, AttemptRecord, Checkpoint, Parent, Position
 from milepost.core.store.source import RunSource
 
 if TYPE_CHECKING:
@@ -107,6 +107,11 @@ class Run:
     @property
     def artifacts(self) -> Mapping[str, bytes]:
         return Artifacts(self._source)
+
+    @property
+    def alerts(self) -> list[Alert]:
+        """Oldest first, with those of abandoned tails: a resume does not raise them again."""
+        return [alert for attempt in self.attempts for alert in attempt.alerts]
 
     @property
     def metrics(self) -> list[str]:

@@ -155,6 +155,7 @@ def describe(run: Run) -> dict[str, Any]:
         "checkpoints": _describe_checkpoints(run, Retention(**newest.retention)),
         "best_metric": newest.retention.get("best_metric"),
         "artifacts": list(run.artifacts),
+        "alerts": [vars(alert) for attempt in attempts for alert in attempt.alerts],
         "metrics": {
             curve.name: {"last": float(curve.values[-1]), "step": int(curve.steps[-1]), "points": len(curve)}
             for curve in map(run.curve, run.metrics)

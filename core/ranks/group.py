@@ -17,6 +17,7 @@ import torch.distributed as dist
 from milepost.core.errors import MilepostError
 from milepost.core.notices import EVERY_RANK, logger, set_rank
 from milepost.core.ranks.agent import stop_with_agent
+from milepost.core.ranks.mailbox import Mailbox
 from milepost.core.ranks.meeting import meet
 from milepost.core.ranks.pulse import Pulse
 
@@ -101,6 +102,10 @@ class Ranks:
         """The result or the failure of `action`, which only the first rank runs."""
         result: Any = self.each(action if self.first else lambda: None)
         return self.gather(result)[0]
+
+    def mailbox(self, key: str, receive: Callable[[Any], object]) -> Mailbox:
+        """One for letters to the first rank, which calls `receive` with each. Nothing about it is collective."""
+        return Mailbox(self._links.store if self.size > 1 else None, key, receive if self.first else None)
 
     def hand_in(self, key: str, make: Callable[[], _Value], seconds: float) -> list[_Value] | None:
         """On the first rank, each rank's result of `make`, if all come within `seconds`. It never takes longer.

@@ -134,6 +134,10 @@ class ActiveRun:
         """Store bytes, or a copy of the file at a path, with the current step."""
         self._attempt.add_artifact(name, content)
 
+    def alert(self, text: str, title: str | None = None, level: str = "warning") -> None:
+        """Log `text`, keep it with the run, and send it to `MILEPOST_ALERT_URL`. `level` is info, warning or error."""
+        self._attempt.alert(text, title, level)
+
 
 def _is_count(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and not value % 1 and not value < 0

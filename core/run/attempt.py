@@ -17,6 +17,7 @@ from torch.compiler import is_dynamo_compiling
 from milepost.core.errors import NotFoundError, UsageError
 from milepost.core.notices import logger
 from milepost.core.ranks.group import Ranks
+from milepost.core.run.alerting.alerts import Alerts
 from milepost.core.run.attempt_files import AttemptFiles, AttemptView
 from milepost.core.run.capture import OutputCapture
 from milepost.core.run.checking.checker import Checker, NoChecker
@@ -58,6 +59,7 @@ class Holdings:
     signals: StopSignals
     resume_command: str | None
     output: OutputCapture
+    alerts: Alerts
     # Closing it gives all back, the last taken first: mirrors, captured output, the lock, and the signal handlers.
     resources: ExitStack
     parting: ExitStack  # The part of `resources` that is closed just before the signal handlers are given back.
@@ -187,6 +189,15 @@ class Attempt:
         if not self.loop.repeats_set_up:
             self._recorder.add_artifact(self.loop.point_step, name, source, **details)
 
+    def alert(self, text: object, title: object = None, level: object = "warning") -> None:
+        """Also when the attempt is closed, though it can then no longer be kept."""
+        if is_dynamo_compiling():
+            return uncompiled(self.alert, text, title, level)
+        loop = self.loop
+        if loop.stopped_at is None:  # Or the step is only run ahead, and the resume will raise it.
+            is_set_up = loop.repeats_set_up or not loop.point_step
+            self._holdings.alerts.from_script(loop.point_step, text, title, level, is_set_up=is_set_up)
+
     def store_info(self, info: dict[str, Any]) -> None:
         if self._files is not None and self.is_open:
             self._files.update(info=info)
@@ -241,12 +252,14 @@ class Attempt:
         signals = self._holdings.signals
         signals.defer()
         with self._holdings.resources:
+            self._alert_of(error)  # At once: this rank may be killed while it waits for a save, or for the others.
             try:
                 status = self._settle(error)
             except BaseException as failure:
                 if isinstance(failure, Stopped):
                     self._part_together()
                 if error is None or isinstance(error, Stopped):
+                    self._alert_of(failure)
                     self._record_end(self._status_after(failure), failure)
                     raise
                 if failure is not error:
@@ -258,6 +271,10 @@ class Attempt:
             self._record_end(status, error)
         if error is None and signals.ours_to_raise:  # It came too late for the save, but must still end the script.
             raise Stopped(signals.ours_to_raise)
+
+    def _alert_of(self, error: BaseException | None) -> None:
+        if error is not None and is_failure(error, self._holdings.launch):
+            self._holdings.alerts.failed(self.loop.step, error, self._holdings.launch.root / self.name)
 
     def _part_together(self) -> None:
         """The first rank may upload for long. A rank that went ahead would time out, or have torchrun end the job."""
@@ -279,6 +296,7 @@ class Attempt:
             return self._status_after(error)
         finally:
             self._parts.checker.close(patience)
+            self._holdings.alerts.stop_listening()
             with self._logging:
                 self.loop.shut(f"run {self.name!r} is closed: use it inside its `with` block")
             _open.discard(self)
@@ -309,9 +327,7 @@ class Attempt:
     def _status_after(self, error: BaseException) -> str:
         if _is_clean_exit(error):
             return INTERRUPTED if self.loop.in_step else COMPLETED
-        if isinstance(error, (Stopped, KeyboardInterrupt, *self._holdings.launch.interruptions)):
-            return INTERRUPTED
-        return FAILED
+        return FAILED if is_failure(error, self._holdings.launch) else INTERRUPTED
 
     def _record_end(self, status: str, error: BaseException | None) -> None:
         files = self._files
@@ -358,6 +374,7 @@ class Attempt:
 
     def _disown(self) -> None:
         self._logging = threading.RLock()  # A thread that the child does not have may have held it.
+        self._holdings.alerts.disown()
         self.loop.shut(
             f"run {self.name!r} belongs to the process that started it, and this is a forked one, such as a "
             "DataLoader's worker. Send the value to that process, with the batch for one, and log it there"
@@ -375,6 +392,10 @@ def artifact_source(name: str, content: bytes | StrPath) -> bytes | Path:
     if not os.path.isfile(content):
         raise NotFoundError(f"cannot add the artifact {name!r}: there is no file {Path(content)}")
     return Path(content)
+
+
+def is_failure(error: BaseException, launch: Launch) -> bool:
+    return not _is_clean_exit(error) and not isinstance(error, (Stopped, KeyboardInterrupt, *launch.interruptions))
 
 
 def _is_clean_exit(error: BaseException) -> bool:

@@ -13,7 +13,9 @@ from milepost.core.store.files import sync_folder, writing
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.journal.journal_writer import JournalWriter
 from milepost.core.store.lock import RunLock
-from milepost.core.store.records import CLOSE, DIVERGED, AttemptRecord
+from milepost.core.store.records import CLOSE, DIVERGED, Alert, AttemptRecord
+
+MAX_ALERTS = 1000  # The record is written whole at every save.
 
 
 class AttemptView(Protocol):
@@ -90,6 +92,10 @@ class AttemptFiles:
     def add_inexact(self, reason: str) -> None:
         with self._updating:
             self.update(inexact=[*self.record.inexact, reason])
+
+    def add_alert(self, alert: Alert) -> None:
+        with self._updating:
+            self.update(alerts=[*self.record.alerts, alert][-MAX_ALERTS:])
 
     def set_verdict(self, verdict: str, evidence: str) -> None:
         """A difference is also a reason not to be exact. It replaces that of an earlier verdict."""

@@ -5,12 +5,31 @@ from typing import Protocol
 
 from milepost.core.run.launch import Launch
 from milepost.core.store.folder import RunFolder
+from milepost.core.store.records import Alert
 
 
 class Outlet(Protocol):
     """Follows a run folder from a thread of its own, once. It never sees the trainer's memory."""
 
     def start(self, folder: RunFolder) -> None: ...
+    def close(self) -> None: ...
+
+
+class Notifier(Protocol):
+    """Sends alerts to people. It is handed them, since the one that matters most may be about the run folder."""
+
+    def open(self) -> None:
+        """Refuse an address that cannot work. Only the first rank calls this."""
+
+    def send(self, run: str, alert: Alert) -> None:
+        """It never raises, and while it is open it never waits."""
+
+    def close(self) -> None: ...
+
+
+class NoNotifier:
+    def open(self) -> None: ...
+    def send(self, run: str, alert: Alert) -> None: ...
     def close(self) -> None: ...
 
 
@@ -21,6 +40,8 @@ class Mirrors(Protocol):
     def outlets(self) -> Sequence[Outlet]:
         """A new outlet for each mirror. They are closed in the opposite order."""
 
+    def notifier(self) -> Notifier: ...
+
 
 class NoMirrors:
     def fetch(self, launch: Launch, name: str) -> None:
@@ -28,6 +49,9 @@ class NoMirrors:
 
     def outlets(self) -> Sequence[Outlet]:
         return ()
+
+    def notifier(self) -> Notifier:
+        return NoNotifier()
 
 
 def catch_up(mirrors: Mirrors, folder: RunFolder) -> None:

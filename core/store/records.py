@@ -78,6 +78,22 @@ class Retention:
     best_mode: str = "min"
 
 
+@dataclass(frozen=True)
+class Alert:
+    """Its `kind` is `script` for `run.alert`, or else `failure`, `divergence` or `non-finite`."""
+
+    step: Count
+    text: str
+    title: str
+    level: str  # info, warning or error
+    kind: str
+    time: Seconds
+    curves: list[str] = field(default_factory=list)  # Those that are not finite.
+
+    def __str__(self) -> str:
+        return f"{self.title}: {self.text}" if self.title else self.text
+
+
 class _Code(TypedDict, total=False):
     digest: str
     mainfile: str | None
@@ -121,9 +137,10 @@ class AttemptRecord:
     autosaves: list[Count] = field(default_factory=list)  # The steps of checkpoints that nobody asked for.
     late_saves: list[Count] = field(default_factory=list)  # Those that stand in for a multiple of `keep_every`.
     holes: list[str] = field(default_factory=list)  # In a fork or an export: the damage that its original had.
+    alerts: list[Alert] = field(default_factory=list)
 
     def to_record(self) -> dict[str, Any]:
-        return dict(vars(self))
+        return {**vars(self), "alerts": [vars(alert) for alert in self.alerts]}
 
     @classmethod
     def from_record(cls, record: Any, where: object) -> Self:

@@ -408,5 +408,9 @@ class BaseTrainer:
         if claim.is_inherited or not is_over:  # A forked child is refused, where a pass after `run` is let off.
             claim.add_artifact(name, content)
 
+    def alert(self, text: str, title: str | None = None, level: str = "warning") -> None:
+        if self._claim is not None:
+            self._claim.when_begun(lambda attempt: attempt.alert(text, title, level))
+
     def skip_update(self, flag: Tensor) -> None:
         self._updater.skip(flag)

@@ -1,10 +1,11 @@
 """The mirrors of a launch. Every way in chooses them here, and only here is the environment read for them."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from milepost.core.run.launch import Launch
-from milepost.core.run.mirroring import Outlet
+from milepost.core.run.mirroring import NoNotifier, Notifier, Outlet
+from milepost.core.store.plain_data.redaction import ALERT_VARIABLE
 from milepost.core.store.references import LATEST
 from milepost.observers.outlets.bucket.client import Bucket
 from milepost.observers.outlets.bucket.mirror import BucketMirror
@@ -16,6 +17,7 @@ from milepost.observers.outlets.mongo.address import Address, parse_address
 class ChosenMirrors:
     database: Address | None = None
     restorer: Restorer | None = None  # If there is a bucket.
+    alert_urls: str = field(default="", repr=False)
 
     def fetch(self, launch: Launch, name: str) -> None:
         if self.restorer is None or self.restorer.run(launch.root, name, launch.rewind or LATEST):
@@ -36,6 +38,13 @@ class ChosenMirrors:
             outlets.append(BucketMirror(self.restorer.bucket))
         return outlets
 
+    def notifier(self) -> Notifier:
+        if not self.alert_urls:
+            return NoNotifier()
+        from milepost.observers.outlets.alerts.notifier import AppriseNotifier
+
+        return AppriseNotifier(self.alert_urls)
+
 
 NO_MIRRORS = ChosenMirrors()
 
@@ -48,4 +57,4 @@ def choose_mirrors(mongo: str | None = None, bucket: str | None = None) -> Chose
         bucket = os.environ.get("MILEPOST_BUCKET_URL")
     database = parse_address(mongo) if mongo else None
     restorer = Restorer(Bucket(bucket)) if bucket else None
-    return ChosenMirrors(database, restorer)
+    return ChosenMirrors(database, restorer, os.environ.get(ALERT_VARIABLE, "").strip())

@@ -128,6 +128,7 @@ class Verifier:
         files: AttemptFiles | None,
         base: int,
         standard: Standard | None,
+        on_divergence: Callable[[int, str], None],
         *,
         every_step: bool = False,
     ) -> None:
@@ -139,6 +140,7 @@ class Verifier:
         self._files = files
         self._base = base
         self._standard = standard
+        self._on_divergence = on_divergence
         self._every_step = every_step
         self.tail_end, self._wanted = ranks.once(self._plan)
         self._judged_at: list[int] = []  # Each is judged a step later, since points may follow the end of a step.
@@ -336,6 +338,7 @@ class Verifier:
         resume = f"the resume of run {self._files.folder.name!r}"
         if verdict == DIVERGED:
             logger.warning(f"{resume} has diverged, and training goes on: {evidence}")
+            self._on_divergence(self._base, evidence)
         elif verdict == CLOSE:
             logger.warning(f"{resume} is close, but not exact: {evidence}")
         else:

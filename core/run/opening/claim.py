@@ -11,11 +11,12 @@ from typing import Any, Self
 
 from milepost.core.errors import UsageError
 from milepost.core.ranks.group import Ranks, current_ranks
-from milepost.core.run.attempt import Attempt, Holdings, Parts, artifact_source
+from milepost.core.run.alerting.alerts import Alerts
+from milepost.core.run.attempt import Attempt, Holdings, Parts, artifact_source, is_failure
 from milepost.core.run.capture import OutputCapture
 from milepost.core.run.checking.trial import redirected
 from milepost.core.run.launch import Launch
-from milepost.core.run.mirroring import Mirrors, NoMirrors
+from milepost.core.run.mirroring import Mirrors, NoMirrors, NoNotifier
 from milepost.core.run.opening.naming import resume_command, settle_name
 from milepost.core.run.opening.purpose import Purpose, SetUp
 from milepost.core.run.opening.recorded import RecordedRun
@@ -53,8 +54,12 @@ def claim(launch: Launch, mirrors: Mirrors) -> "Claim":
         signals = StopSignals(has_state=launch.has_state)
         resources.callback(signals.close)
         parting = resources.enter_context(ExitStack())
+        notifier = mirrors.notifier() if is_recorded else NoNotifier()
+        alerts = Alerts(name, ranks, key, notifier)
+        resources.callback(alerts.close)  # After the lock is given back, so that no slow service holds up a relaunch.
         purpose: Purpose | None = None
         try:
+            ranks.once(notifier.open)
             if launch.replay is not None:
                 purpose = ReplayedRun(launch.replay, ranks)
             elif is_recorded:
@@ -64,7 +69,9 @@ def claim(launch: Launch, mirrors: Mirrors) -> "Claim":
             raise
         output = OutputCapture(keep=is_recorded and ranks.first)
         resources.callback(output.stop)
-        holdings = Holdings(name, launch, mirrors, ranks, key, signals, command, output, resources.pop_all(), parting)
+        resources.callback(alerts.stop_keeping)
+        taken = resources.pop_all()
+    holdings = Holdings(name, launch, mirrors, ranks, key, signals, command, output, alerts, taken, parting)
     return Claim(holdings, purpose)
 
 
@@ -156,5 +163,7 @@ class Claim:
         if self.attempt is not None:
             self.attempt.close(error)
         elif not self.is_inherited:
-            self._holdings.resources.close()
-            raise_stop_behind(error)
+            with self._holdings.resources:
+                raise_stop_behind(error)
+                if error is not None and is_failure(error, self.launch):
+                    self._holdings.alerts.failed(0, error)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from milepost.core.notices import logger
 from milepost.core.ranks.group import Ranks
+from milepost.core.run.alerting.alerts import Alerts
 from milepost.core.run.attempt import Holdings, Parts, warn_inexact
 from milepost.core.run.attempt_files import AttemptFiles
 from milepost.core.run.checking.checker import Checker, Standard, Verifier
@@ -58,6 +59,8 @@ class RecordedRun:
         files = self._ranks.each(lambda: self._describe_attempt(held, holdings, set_up) if held else None)
         number = self._ranks.gather(files.record.number if files else 0)[0]
         base = None if set_up.restored is None else set_up.restored.position
+        if held is not None and files is not None:
+            holdings.alerts.keep_in(files, held.attempts)
         if not self._launch.has_state:
             assert files is not None  # Such a launch is always alone.
             return Parts(JournalRecorder(files), UnsavedCheckpoints(set_up.state), files)
@@ -75,7 +78,7 @@ class RecordedRun:
             listener=set_up.listener,
         )
         holdings.resources.callback(checkpoints.close)  # It runs after the mirrors', which may hold a checkpoint.
-        checker = self._build_checker(set_up, files, background)
+        checker = self._build_checker(set_up, files, background, holdings.alerts)
         if held is None or files is None:
             return Parts(DiscardingRecorder(), checkpoints, checker=checker)
         if set_up.restored is None:
@@ -93,7 +96,9 @@ class RecordedRun:
             seam = Seam(self.folder.path, base, set_up.restored.meta.get("covers_until", 0))
         return Parts(JournalRecorder(files, seam), checkpoints, files, result, is_finished, checker, seam)
 
-    def _build_checker(self, set_up: SetUp, files: AttemptFiles | None, background: BackgroundWriter) -> Checker:
+    def _build_checker(
+        self, set_up: SetUp, files: AttemptFiles | None, background: BackgroundWriter, alerts: Alerts
+    ) -> Checker:
         trial = self._trial
         base = 0 if set_up.restored is None else set_up.restored.position.step
         verifier = Verifier(
@@ -107,6 +112,7 @@ class RecordedRun:
             files,
             base,
             self._ranks.each(lambda: None if files is None else self._find_standard(set_up, files.record, base)),
+            alerts.diverged,
             every_step=trial is not None,
         )
         if trial is None:

@@ -126,4 +126,7 @@ def record_for_copy(
     # Format 1 let more secrets through, and they must not travel on.
     shown = {key: redact_data(vars(attempt)[key]) for key in ("config", "result", "info", "meta")}
     command = redact_command(attempt.command)
-    return replace(attempt, **shown, command=command, code=code, holes=holes, journal_rows=0, autosaves=[])
+    alerts = [alert for alert in attempt.alerts if alert.step <= segment.last and alert.kind != "failure"]
+    return replace(
+        attempt, **shown, command=command, code=code, holes=holes, alerts=alerts, journal_rows=0, autosaves=[]
+    )

@@ -29,6 +29,7 @@ class JournalWriter:
         self.durable_rows = 0
         self._written_rows = 0
         self.error: BaseException | None = None
+        self.watch: Callable[[Mapping[int, Layout], bytes], None] | None = None  # Is shown each row once, on the host.
         self._block_rows = block_rows
         self._guard = guard
         self._packers: dict[object, tuple[Callable[..., bytes], int]] = {}
@@ -123,15 +124,19 @@ class JournalWriter:
         items = self._pending[:]
         del self._pending[: len(items)]  # Other threads only ever append.
         rows = [item if isinstance(item, bytes) else item() for item in items]
+        data = b"".join(rows)
+        keys = _keys_in(rows)
+        if self.watch is not None and rows:
+            self.watch({key: self._layouts[key] for key in keys}, data)
         self._open_rows += rows
-        self._open_bytes += sum(map(len, rows))
+        self._open_bytes += len(data)
         if self._is_full() or (seal and self._open_rows):
             self._guard()
             self._sealed_bytes = _commit_blocks(self._folder, self._cut_blocks(seal), self._sealed_bytes)
             rows = self._open_rows
+            keys = _keys_in(rows)
             self._declared = set()
         if rows or durable:
-            keys = {int.from_bytes(key, "little") for key in {row[:8] for row in rows}}
             new = {key: self._layouts[key] for key in keys - self._declared}
             self._declared.update(new)
             with open(self._folder / OPEN_NAME, "rb+") as file:
@@ -158,6 +163,10 @@ class JournalWriter:
             self._open_bytes -= len(data)
             self._blocks += 1
             yield Rows(self._layouts, data).to_block(self._blocks - 1, sealed=True)
+
+
+def _keys_in(rows: Iterable[bytes]) -> set[int]:
+    return {int.from_bytes(key, "little") for key in {row[:8] for row in rows}}
 
 
 def _commit_blocks(folder: Path, blocks: Iterable[Block], offset: int) -> int:

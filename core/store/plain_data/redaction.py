@@ -13,6 +13,7 @@ from typing import Any
 from milepost.core.store.plain_data.secret_keys import Hide, is_secret, is_unmistakable, looks_random, what_to_hide
 
 HIDDEN = "***"
+ALERT_VARIABLE = "MILEPOST_ALERT_URL"
 
 _AFTER_SCHEME = re.compile(r"(?<=://)\S+")
 # Up to the last @, since people paste passwords without escaping them. A quote that closes a string ends the search.
@@ -106,7 +107,12 @@ def remember_secrets(value: Any) -> None:
 @lru_cache(maxsize=1)
 def _secrets_of_process(arguments: Sequence[str], environment: Iterable[tuple[str, str]]) -> list[str]:
     found: list[str] = []
-    _redact_value([arguments, dict(environment)], "", Hide.NOTHING, found)
+    variables = dict(environment)
+    _redact_value([arguments, variables], "", Hide.NOTHING, found)
+    # Whoever knows such a URL can send to it. Its token may be its host, its path or an option.
+    for url in re.split(r"[\s,;]+(?=\w+://)", variables.get(ALERT_VARIABLE, "").strip()):
+        if "://" in url:
+            found += [url, *(part for part in re.split(r"[/:@?&=#]", url) if looks_random(part))]
     return found
 
 

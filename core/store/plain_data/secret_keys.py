@@ -29,7 +29,7 @@ _CREDENTIAL = re.compile(
     rf"|secrets?(?!ar|e|i[ov])|{_ISSUER}_?(?:keys?|tokens?|pat)(?![a-z])"
 )
 _LAST_WORD_CREDENTIAL = re.compile(
-    r"(?:(?<![a-z])(?:o?auth|basicauth|creds|cookies?|bearer|jwt|webhook(?:_url)?)"
+    r"(?:(?<![a-z])(?:o?auth|basicauth|creds|cookies?|bearer|jwt|webhook(?:_url)?|alert_url)"
     r"|(?:db|pg|sql|ssh|ftp|smtp|mail|redis|mongo|proxy|user|admin|root)_?(?:pass|pwd?))$"
 )
 _ENDS_IN_NOUN = re.compile(r"(?:^|_)(?:([a-z]+?)_?)??(tokens?|keys?|(?<![a-z])(?:pass|pw))$")

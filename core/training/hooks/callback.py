@@ -72,6 +72,9 @@ class TrainerView(Protocol):
     def add_artifact(self, name: str, content: bytes | StrPath) -> None:
         """Store bytes, or a copy of the file at a path, with the current step. After `run` it does nothing."""
 
+    def alert(self, text: str, title: str | None = None, level: str = "warning") -> None:
+        """Log `text`, keep it with the run, and send it to `MILEPOST_ALERT_URL`. `level` is info, warning or error."""
+
     def skip_update(self, flag: torch.Tensor) -> None:
         """If the 0-d `flag` is true, none of this step's optimizers moves a weight."""
 

@@ -90,6 +90,10 @@ class AttachedRun:
         """Store bytes, or a copy of the file at a path, with the current step."""
         self._open("add_artifact()").add_artifact(name, content)
 
+    def alert(self, text: str, title: str | None = None, level: str = "warning") -> None:
+        """Log `text`, keep it with the run, and send it to `MILEPOST_ALERT_URL`. `level` is info, warning or error."""
+        self._attachment.when_begun(lambda attempt: attempt.alert(text, title, level))
+
     def _begun(self, what: str) -> Attempt:
         attempt = self._attachment.attempt
         if attempt is None:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -40,7 +40,7 @@ class Attachment:
         self.state = state
         self.scored_step: int | None = None  # That of the weights which the framework has loaded after training.
         self._best = math.inf
-        self._early: list[Mapping[str, Any]] = []
+        self._early: list[Callable[[Attempt], None]] = []
         self._names: set[str] = set()
         self._unnamable: set[Any] = set()
 
@@ -114,14 +114,21 @@ class Attachment:
         if self.driven.is_over:
             logger.info(f"training has ended at step {attempt.loop.step}. To train on, fork or change its length")
         while self._early:
-            attempt.log(self._early.pop(0))
+            self._early.pop(0)(attempt)
         return self.driven
+
+    def when_begun(self, action: Callable[[Attempt], None]) -> None:
+        if self.attempt is None:
+            self._early.append(action)
+        else:
+            action(self.attempt)
 
     def log(self, values: Mapping[str, Any]) -> None:
         """Before training, points wait for step 0. After it they are scores of the last step, and replace no point."""
         attempt = self.attempt
         if attempt is None or self.driven is None:
-            self._early.append({name: scalar(name, value) for name, value in values.items()})
+            numbers = {name: scalar(name, value) for name, value in values.items()}
+            self._early.append(partial(Attempt.log, values=numbers))
         elif self.driven.is_finished:
             if self.driven.is_over:  # The time that this launch has taken says nothing of the run.
                 values = {name: one for name, one in values.items() if not is_volatile(name, self.options.volatile)}

@@ -120,6 +120,7 @@ def show(
         say()
         for line in "\n".join(part.rstrip("\n") for part in trace).split("\n")[-_MAX_LISTED:]:
             say(line)
+    _show_alerts(facts["alerts"])
     if len(facts["lineage"]) > 1:
         _section(("lineage",), ([_family_line(node)] for node in facts["lineage"]))
     _show_checkpoints(facts["checkpoints"], facts["best_metric"])
@@ -152,6 +153,16 @@ def _show_grounds(attempts: list[dict[str, Any]]) -> None:
         say()
     for line in lines:
         say(line)
+
+
+def _show_alerts(alerts: list[dict[str, Any]]) -> None:
+    rows = []
+    for alert in alerts[-_MAX_LISTED:]:
+        words = f"{alert['title']}: {alert['text']}" if alert["title"] else alert["text"]
+        rows.append((local_time(alert["time"]), alert["step"], alert["level"], " ".join(words.split())))
+    _section(("time", "step", "level", "alert"), rows)
+    if len(rows) < len(alerts):
+        say(f"and {len(alerts) - len(rows)} earlier ones, which --json lists")
 
 
 def _family_line(node: dict[str, Any]) -> str:

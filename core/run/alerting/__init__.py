@@ -1,0 +1,1 @@
+"""Alerts: what raises one, and which of them are news."""
