@@ -83,7 +83,19 @@ class Run:
 
     @property
     def tags(self) -> list[str]:
-        return tags_in(self.config)
+        return list(self._source.label_log().labels.tags)
+
+    @property
+    def notes(self) -> str | None:
+        return self._source.label_log().labels.notes
+
+    @property
+    def group(self) -> str | None:
+        return self._source.label_log().labels.group
+
+    @property
+    def project(self) -> str | None:
+        return self._source.label_log().labels.project
 
     @property
     def status(self) -> str:
@@ -160,8 +172,3 @@ class Run:
             columns[curve.name] = column[~column.index.duplicated(keep="last")]
         frame = pd.DataFrame(columns).sort_index()
         return frame.set_axis(pd.Index(frame.index, dtype=np.int64, name="step"))
-
-
-def tags_in(config: Mapping[str, Any]) -> list[str]:
-    tags = config.get("tags")
-    return [str(tag) for tag in tags] if isinstance(tags, list) else []

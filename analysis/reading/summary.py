@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from milepost.analysis.reading.run import Run, tags_in
+from milepost.analysis.reading.run import Run
 from milepost.core.errors import DamageWarning, MilepostError, UsageError
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.plain_data.plain import flatten
@@ -21,7 +21,12 @@ from milepost.core.store.retention import ranked, scores_of
 from milepost.core.store.verdicts import Link, is_exact, resume_verdicts, run_verdict
 
 UNREADABLE = "UNREADABLE"
-FIELDS = ("name", "status", "step", "result", "experiment", "created", "attempts", "verdict", "tags", "parent", "error")
+# Where a run lacks one of these labels, its config key of that name stands in, in columns and in conditions.
+TEXT_LABELS = ("project", "group", "notes")
+FIELDS = (
+    *("name", "status", "step", "result", "experiment", "created", "attempts", "verdict"),
+    *("tags", *TEXT_LABELS, "parent", "error"),
+)
 
 # All but the first two come of valid JSON of the wrong shape.
 DAMAGE = (MilepostError, OSError, AttributeError, LookupError, TypeError, ValueError)
@@ -40,6 +45,9 @@ class Summary:
     created: float | None = None
     attempts: int | None = None
     tags: tuple[str, ...] = ()
+    notes: str | None = None
+    group: str | None = None
+    project: str | None = None
     parent: str | None = None
     error: str | None = None
     config: dict[str, Any] = field(default_factory=dict)
@@ -56,11 +64,19 @@ class Summary:
     def leaves(self) -> dict[str, Any]:
         return flatten(redact_data(self.config))  # Format 1 let more secrets through.
 
+    def field_value(self, name: str) -> Any:
+        """One of `FIELDS`."""
+        value = getattr(self, name)
+        if value is None and name in TEXT_LABELS:
+            return self.leaves.get(name) if name in self.config else None
+        return value
+
 
 def summarize(name: str, run: Run) -> Summary:
     """Never fails on account of the run's files, so that one damaged run does not hide the others."""
     try:
         manifest, (newest, attempts) = run._source.manifest(), run._source.newest_attempt()
+        labels = run._source.label_log(newest).labels
         return Summary(
             name,
             run,
@@ -70,7 +86,10 @@ def summarize(name: str, run: Run) -> Summary:
             experiment=manifest.experiment,
             created=float(manifest.created),
             attempts=attempts,
-            tags=tuple(tags_in(newest.config)),
+            tags=labels.tags,
+            notes=labels.notes,
+            group=labels.group,
+            project=labels.project,
             parent=f"{manifest.parent.name}@{manifest.parent.step}" if manifest.parent else None,
             config=newest.config,
             newest=newest,
@@ -137,6 +156,7 @@ def describe(run: Run) -> dict[str, Any]:
     manifest, attempts = run._source.manifest(), run.attempts
     newest, step = attempts[-1], run.step
     verdicts = resume_verdicts(attempts)
+    labels = run._source.label_log(newest).labels
     return {
         "name": run.name,
         "experiment": manifest.experiment,
@@ -145,7 +165,10 @@ def describe(run: Run) -> dict[str, Any]:
         "result": newest.result,
         "verdict": run_verdict(attempts),
         "created": manifest.created,
-        "tags": tags_in(newest.config),
+        "tags": list(labels.tags),
+        "notes": labels.notes,
+        "group": labels.group,
+        "project": labels.project,
         "parent": dataclasses.asdict(manifest.parent) if manifest.parent else None,
         "inputs": manifest.inputs,
         "attempts": [

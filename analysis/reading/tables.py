@@ -54,7 +54,7 @@ def differing_keys(runs: Sequence[Summary]) -> list[str]:
 
 def _column(runs: Sequence[Summary], column: str) -> list[Any]:
     if column in FIELDS:
-        return [getattr(run, column) for run in runs]
+        return [run.field_value(column) for run in runs]
     for key in (column, column.removeprefix(_CONFIG)):
         if any(key in run.leaves for run in runs):
             return [run.leaves.get(key) for run in runs]

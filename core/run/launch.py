@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from milepost.core.store.folder import RunFolder
+from milepost.core.store.labels import Wanted
 from milepost.core.store.plain_data.plain import Difference
 from milepost.core.store.records import Position, Retention
 
@@ -36,6 +37,7 @@ class Launch:
     method: str | None = None
     inputs: dict[str, dict[str, str]] = field(default_factory=dict)
     meta: dict[str, Any] = field(default_factory=dict)
+    labels: Wanted = field(default_factory=dict)  # Besides the config's `tags`.
     recorded: bool = True  # False leaves nothing on disk.
     has_state: bool = True  # Without state there are no checkpoints, and so nothing to resume.
     has_own_loop: bool = False  # Whether the script drives the steps, so that nothing is known of how it does.

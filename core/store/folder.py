@@ -1,23 +1,25 @@
 """A run folder: where each of its files lies, and reading them (docs/formats.md)."""
 
+import errno
 import os
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
-from milepost.core.errors import DamageError, DamageWarning, NotFoundError, UsageError, suggest
+from milepost.core.errors import DamageError, DamageWarning, NotFoundError, UsageError, WriteError, suggest
 from milepost.core.store import lineage
 from milepost.core.store.artifacts import INDEX_NAME, ArtifactIndex, read_artifact_index
 from milepost.core.store.checkpoints.checkpoint_file import read_meta
 from milepost.core.store.checkpoints.tensor_files import TensorFiles
 from milepost.core.store.code.code_archive import unzip_code
-from milepost.core.store.files import StrPath, is_remains, local_path, md5_of, write_file
+from milepost.core.store.files import StrPath, is_remains, local_path, md5_of, write_file, writing
 from milepost.core.store.journal.blocks import Block, Points
 from milepost.core.store.journal.journal_reader import JournalReader, glance_at_last_step
+from milepost.core.store.labels import LabelLog
 from milepost.core.store.lease import is_lease
 from milepost.core.store.lock import RunLock
 from milepost.core.store.record_files import read_record, write_record
@@ -36,9 +38,11 @@ from milepost.core.store.source import RunSource
 
 MANIFEST_NAME = "run.json"
 ATTEMPT_NAME = "attempt.json"
+LABELS_NAME = "labels.json"
 # Marks a folder whose creation is not complete, so that only such a folder is ever cleared.
 CREATING_NAME = ".creating"
-_OWN_NAMES = (MANIFEST_NAME, "lock", "attempts", "checkpoints", "ema-snapshots", "pins", "sources")
+_OWN_NAMES = (MANIFEST_NAME, LABELS_NAME, "lock", "attempts", "checkpoints", "ema-snapshots", "pins", "sources")
+_LABELS_PATIENCE = 10.0  # Seconds. An edit holds their lock for one small write.
 _CHECKPOINT_NAME = re.compile(r"step-(\d+)-attempt-(\d+)\.h5")
 
 
@@ -197,6 +201,32 @@ class RunFolder(RunSource):
     def manifest(self) -> Manifest:
         path = self.path / MANIFEST_NAME
         return Manifest.from_record(read_record(path), path)
+
+    def stored_labels(self) -> LabelLog | None:
+        path = self.path / LABELS_NAME
+        try:
+            return LabelLog.from_record(read_record(path), path)
+        except FileNotFoundError:
+            return None
+
+    def change_labels(self, change: Callable[[LabelLog], LabelLog]) -> LabelLog:
+        """Any process may, also while the run is live. Nothing is written unless something changes."""
+        before = self.label_log()
+        if change(before) == before:
+            return before
+        lock = RunLock(self.path / ".labels-lock")
+        with writing(self.path / LABELS_NAME):
+            if not lock.acquire(_LABELS_PATIENCE):
+                raise WriteError(errno.EBUSY, "another process keeps it locked", str(self.path / LABELS_NAME))
+            try:
+                changed = change(self.label_log())
+                self.write_labels(changed)
+            finally:
+                lock.release()
+        return changed
+
+    def write_labels(self, log: LabelLog) -> None:
+        write_record(self.path / LABELS_NAME, log.to_record())
 
     def attempt_numbers(self) -> list[int]:
         """Including any whose launch was killed before it wrote its record."""

@@ -14,13 +14,13 @@ MACHINE_METRICS = ("profiler/", "system/")
 _STORED_NAME = re.compile(r"(\w[\w.-]{0,199})?", re.ASCII)
 
 
-def _is_plain(text: str) -> bool:
+def is_plain(text: str) -> bool:
     return text.isprintable() or not any(unicodedata.category(one) in ("Cc", "Cs", "Zl", "Zp") for one in text)
 
 
 def check_run_name(name: str) -> str:
     """A run's name is its folder's, so it must not lead anywhere else; `@` would read as a step."""
-    if not isinstance(name, str) or not name or not _is_plain(name) or len(name.encode()) > MAX_RUN_NAME_BYTES:
+    if not isinstance(name, str) or not name or not is_plain(name) or len(name.encode()) > MAX_RUN_NAME_BYTES:
         raise UsageError(f"a run name is 1 to {MAX_RUN_NAME_BYTES} bytes of printable text, not {name!r:.80}")
     if re.search(r"[/\\@]|^[-.\s]|\s$", name):
         raise UsageError(
@@ -30,7 +30,7 @@ def check_run_name(name: str) -> str:
 
 
 def check_metric_name(name: str) -> str:
-    if not isinstance(name, str) or not 0 < len(name) <= MAX_METRIC_NAME or not _is_plain(name):
+    if not isinstance(name, str) or not 0 < len(name) <= MAX_METRIC_NAME or not is_plain(name):
         raise UsageError(f"a metric name is 1 to {MAX_METRIC_NAME} characters of printable text, not {name!r:.80}")
     return name
 

@@ -7,6 +7,7 @@ from milepost.core.errors import DamageError, DamageWarning
 from milepost.core.store import lineage
 from milepost.core.store.code.code_archive import unzip_code
 from milepost.core.store.journal.blocks import Points
+from milepost.core.store.labels import LabelLog
 from milepost.core.store.records import Artifact, AttemptRecord, Checkpoint, JournalId, Manifest, Position
 
 
@@ -70,6 +71,20 @@ class RunSource(ABC):
         except DamageError as error:
             warnings.warn(str(error), DamageWarning, stacklevel=2)
             return None
+
+    def stored_labels(self) -> LabelLog | None:
+        return None
+
+    def label_log(self, newest: AttemptRecord | None = None) -> LabelLog:
+        """A caller that has the `newest` attempt saves the reading of it."""
+        try:
+            stored = self.stored_labels()
+        except DamageError as error:
+            warnings.warn(f"{error}. The labels there are left out.", DamageWarning, stacklevel=2)
+            stored = None
+        if stored is not None:
+            return stored
+        return LabelLog.from_config((newest or self.newest_attempt()[0]).config)
 
     def pinned(self) -> set[Position]:
         """The checkpoints that `milepost pin` protects."""

@@ -13,6 +13,7 @@ from milepost.core.run.determinism import make_deterministic
 from milepost.core.run.launch import Launch
 from milepost.core.run.opening.claim import Claim, claim
 from milepost.core.store.folder import resolve_root
+from milepost.core.store.labels import wanted_labels
 from milepost.core.store.plain_data.plain import config_to_plain
 from milepost.core.store.records import Retention
 from milepost.core.store.references import parse_reference
@@ -27,6 +28,10 @@ class Options(Section):
     root: Any = None
     mongo: Any = None
     bucket: Any = None
+    tags: Any = None
+    notes: Any = None
+    group: Any = None
+    project: Any = None
     save_every: PositiveInt | None = None
     save_minutes: PositiveFloat | None = None
     keep_last: PositiveInt | None = None
@@ -56,6 +61,7 @@ class Options(Section):
             root=resolve_root(self.root),
             config=config_to_plain(config),
             given_config=config,
+            labels=wanted_labels(self.tags, self.notes, self.group, self.project),
             has_own_loop=True,
             volatile=self.volatile,
             experiment=script.stem if script.suffix == ".py" else "run",

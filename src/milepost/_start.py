@@ -16,6 +16,10 @@ def start(
     root: StrPath | None = None,
     mongo: str | None = None,
     bucket: str | None = None,
+    tags: Iterable[str] | None = None,
+    notes: str | None = None,
+    group: str | None = None,
+    project: str | None = None,
     save_every: int | None = None,
     save_minutes: float | None = None,
     keep_last: int | None = None,
@@ -37,6 +41,7 @@ def start(
     `state` maps names to anything with `state_dict` and `load_state_dict`. A resume with another `config` is
     refused, except for the dotted keys in `may_change`. `fork="a@500"` starts a new run from another's checkpoint,
     and `rewind=500` takes this one back; repeating either call continues the branch that it began.
+    `tags`, `notes`, `group` and `project` label the run. A relaunch applies those that it changes, and undoes no edit.
     A resume is compared with what was recorded, except for the curves that `volatile` names, such as `["rate/*"]`.
     With `store_once`, a tensor that does not change, as of a frozen model, is written once and not at every save.
     With `bucket="s3://…"` the run is mirrored there, and resumed from there if this machine lacks it.

@@ -19,6 +19,7 @@ from milepost.core.store.files import copy_path, remove_leftovers, remove_path, 
 from milepost.core.store.folder import CREATING_NAME, MANIFEST_NAME, RunFolder
 from milepost.core.store.history.inheritance import Forkable, inherit
 from milepost.core.store.journal.journal_writer import seal_abandoned
+from milepost.core.store.labels import LabelLog, tags_in
 from milepost.core.store.record_files import write_record
 from milepost.core.store.records import AttemptRecord, Checkpoint, JournalId, Manifest, Parent, Position
 from milepost.core.store.references import find_fork_point, find_position
@@ -100,6 +101,7 @@ class HeldRun:
         (self.folder.path / "checkpoints").mkdir()
         parent = None
         inputs = launch.inputs
+        labels = LabelLog()
         if launch.fork is not None:
             source, self._wanted = self._copy_fork_point(launch.fork)
             manifest = source.manifest()
@@ -107,6 +109,10 @@ class HeldRun:
             self.attempts = self.folder.attempts()
             parent = Parent(source.name, manifest.uid, self._wanted.step, launch.fork)
             inputs = manifest.inputs
+            labels = source.label_log().forked()
+        labels = self._with_given_labels(labels)
+        if labels.marks or launch.fork is not None:  # Else a fork would seem to have the tags of an inherited config.
+            self.folder.write_labels(labels)
         self._new = Manifest(uuid.uuid4().hex, name, time.time(), launch.experiment, launch.method, parent, inputs)
 
     def _copy_fork_point(self, reference: str) -> tuple[Forkable, Position]:
@@ -152,6 +158,14 @@ class HeldRun:
             self.rewind = self._launch.rewind
             _, self._wanted = find_position(self._launch.root, f"{self.folder.name}@{self.rewind}")
             self._provide(self.folder, self._wanted)
+        self.folder.change_labels(self._with_given_labels)
+
+    def _with_given_labels(self, log: LabelLog) -> LabelLog:
+        launch = self._launch
+        given = dict(launch.labels)
+        if isinstance(launch.config.get("tags"), list):
+            given["tags"] = (*tags_in(launch.config), *given.get("tags", ()))
+        return log.launched(given)
 
     def _provide(self, source: RunFolder, position: Position) -> None:
         """See to it that this run has the checkpoint of a position in `source`."""

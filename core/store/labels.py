@@ -1,0 +1,172 @@
+"""A run's tags, notes, group and project, stored so that copies which were edited apart can be joined.
+
+Labels are edited in the folder, in Omniboard, and on other machines that share a bucket. So each value is a mark with
+an id, an edit drops the marks that it sees and adds new ones, and joining two copies is a union in which a dropped mark
+stays dropped. That needs no clock, and may be repeated in any order.
+"""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, Self, TypedDict
+
+import msgspec
+from xxhash import xxh3_64_hexdigest
+
+from milepost.core.errors import UsageError
+from milepost.core.store.names import is_plain
+from milepost.core.store.plain_data.redaction import redact_text
+from milepost.core.store.validation import parse_record
+
+MAX_LABEL = 200  # Characters of a tag, a group or a project.
+MAX_NOTES = 20_000
+MAX_TAGS = 200
+
+# The `given` kinds remember what the last launch asked for, so that the next applies only what it changes.
+_Kind = Literal["tags", "notes", "group", "project", "given tags", "given notes", "given group", "given project"]
+_MarkId = Annotated[str, msgspec.Meta(pattern=r"^[0-9]{1,18}-[0-9a-f]{16}$")]
+
+# By label, its values: any number of tags, and one or none of the others. A label that is missing is left as it is.
+Wanted = Mapping[str, tuple[str, ...]]
+
+
+@dataclass(frozen=True)
+class Labels:
+    tags: tuple[str, ...] = ()
+    notes: str | None = None
+    group: str | None = None
+    project: str | None = None
+
+
+class _Record(TypedDict):
+    marks: dict[_MarkId, tuple[_Kind, str] | None]
+
+
+@dataclass(frozen=True)
+class LabelLog:
+    """Every mark that the run has had, oldest first. One that was dropped has only its id left."""
+
+    marks: Mapping[str, tuple[str, str] | None] = field(default_factory=dict)
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> "LabelLog":
+        """For a run that has no stored labels, such as one of format 1."""
+        tags = tags_in(config)
+        return cls().launched({"tags": tags}) if tags else cls()
+
+    @classmethod
+    def from_record(cls, record: Any, where: object) -> Self:
+        return cls(parse_record(record, _Record, where)["marks"])
+
+    def to_record(self) -> dict[str, Any]:
+        return {"marks": dict(self.marks)}
+
+    @property
+    def labels(self) -> Labels:
+        """Notes that were written on both sides are both kept. Of two groups or projects, the later counts."""
+        groups = self._values("group")
+        projects = self._values("project")
+        return Labels(
+            tags=self._values("tags"),
+            notes="\n\n".join(self._values("notes")) or None,
+            group=groups[-1] if groups else None,
+            project=projects[-1] if projects else None,
+        )
+
+    def edited(self, wanted: Wanted) -> "LabelLog":
+        """With exactly these values. Ids follow from the content, so whoever repeats an edit makes the same marks."""
+        number = 1 + max(map(_number, self.marks), default=0)
+        marks = dict(self.marks)
+        for key, mark in self.marks.items():
+            if mark is not None and mark[0] in wanted and mark[1] not in wanted[mark[0]]:
+                marks[key] = None
+        present = set(marks.values())
+        for kind, values in wanted.items():
+            for value in values:
+                if (kind, value) not in present:
+                    marks[f"{number}-{xxh3_64_hexdigest(json.dumps([kind, value]).encode())}"] = (kind, value)
+        return LabelLog(marks)
+
+    def tagged(self, add: Iterable[str] = (), remove: Iterable[str] = ()) -> "LabelLog":
+        unwanted = set(remove)
+        return self.edited({"tags": tuple(tag for tag in (*self._values("tags"), *add) if tag not in unwanted)})
+
+    def launched(self, given: Wanted) -> "LabelLog":
+        """With what this launch asks for and the last did not. So a relaunch undoes no edit."""
+        wanted = {}
+        for label, values in given.items():
+            before = self._values(f"given {label}")
+            if set(values) == set(before):
+                continue
+            wanted[f"given {label}"] = values
+            wanted[label] = values
+            if label == "tags":
+                kept = [tag for tag in self._values("tags") if tag in values or tag not in before]
+                wanted[label] = (*kept, *(tag for tag in values if tag not in before))
+        return self.edited(wanted)
+
+    def forked(self) -> "LabelLog":
+        """What a fork starts with. Notes are about one run, so they stay behind."""
+        return LabelLog({key: mark for key, mark in self.marks.items() if mark and not mark[0].endswith("notes")})
+
+    def joined(self, other: "LabelLog") -> "LabelLog":
+        marks = {**self.marks, **other.marks}
+        marks.update((key, None) for key, mark in self.marks.items() if mark is None)
+        return LabelLog({key: marks[key] for key in sorted(marks, key=_number)})
+
+    def _values(self, kind: str) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(mark[1] for mark in self.marks.values() if mark is not None and mark[0] == kind))
+
+
+def _number(mark_id: str) -> int:
+    return int(mark_id.partition("-")[0])
+
+
+def storable(text: str) -> str:
+    """Without secrets, and without the lone surrogates of undecodable bytes, which MongoDB refuses."""
+    return redact_text(text).encode(errors="backslashreplace").decode()
+
+
+def tags_in(config: Mapping[str, Any]) -> tuple[str, ...]:
+    """The config key `tags`, if it is a list. It may be meant as something else, so nothing in it is refused."""
+    tags = config.get("tags")
+    if not isinstance(tags, list):
+        return ()
+    return tuple(storable(str(tag)) for tag in tags if tag != "")
+
+
+def wanted_labels(tags: Any = None, notes: Any = None, group: Any = None, project: Any = None) -> Wanted:
+    """What a user gave, checked and without secrets. None leaves a label as it is, and an empty one clears it."""
+    wanted = {}
+    if tags is not None:
+        wanted["tags"] = _checked_tags(tags)
+    for label, value in {"notes": notes, "group": group, "project": project}.items():
+        if value is not None:
+            text = _checked_text(label, value)
+            wanted[label] = (text,) if text else ()
+    return wanted
+
+
+def _checked_tags(given: Any) -> tuple[str, ...]:
+    if isinstance(given, str):
+        given = [given]
+    if isinstance(given, bytes | Mapping) or not isinstance(given, Iterable):
+        raise UsageError(f"tags takes a list of words, not a {type(given).__name__}", keys=["tags"])
+    tags = tuple(dict.fromkeys(_checked_text("a tag", tag) for tag in given))
+    if "" in tags:
+        raise UsageError("a tag cannot be empty", keys=["tags"])
+    if len(tags) > MAX_TAGS:
+        raise UsageError(f"at most {MAX_TAGS} tags can be given at once, not {len(tags):,}", keys=["tags"])
+    return tags
+
+
+def _checked_text(what: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise UsageError(f"{what} must be text, not a {type(value).__name__}", keys=[what])
+    most = MAX_NOTES if what == "notes" else MAX_LABEL
+    if len(value) > most:
+        raise UsageError(f"{what} can have at most {most:,} characters, not {len(value):,}", keys=[what])
+    text = storable(value.strip())
+    if what != "notes" and not is_plain(text):
+        raise UsageError(f"{what} must be one line of printable text, not {text!r:.80}", keys=[what])
+    return text
