@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from milepost.analysis.reading.bands import Band, band
 from milepost.analysis.reading.run import Run
-from milepost.analysis.reading.selection import Selection, Words, words
+from milepost.analysis.reading.selection import Condition, Selection, Words, parse_conditions, words
 from milepost.analysis.reading.stock.file_storage import StockFolderRun
-from milepost.analysis.reading.summary import FIELDS, summarize, warn_unreadable
+from milepost.analysis.reading.summary import CONFIG_PREFIX, FIELDS, summarize, warn_unreadable
 from milepost.analysis.reading.tables import curves_of, differing_keys, rows_of, tidy_frame
 from milepost.core.errors import NotFoundError, UsageError, suggest
 from milepost.core.store.files import StrPath
@@ -52,11 +52,21 @@ class Runs(Mapping[str, Run]):
         return f"Runs({self.location!r})"
 
     def select(
-        self, name: Words = None, *, tag: Words = None, status: Words = None, config: Mapping[str, Any] | None = None
+        self,
+        name: Words = None,
+        *,
+        tag: Words = None,
+        status: Words = None,
+        config: Mapping[str, Any] | None = None,
+        where: Words = None,
     ) -> "Runs":
-        """The runs that match one of the names or globs, have all the tags, one of the statuses and all the values."""
-        values = {key: [value] for key, value in flatten(config or {}).items()}
-        selection = Selection(words(name), words(tag), tuple(map(str.upper, words(status))), values)
+        """The runs that match one of the names or globs, have all the tags, one of the statuses and all the values.
+
+        `where` takes conditions as `milepost ls --where` does, such as `["lr>1e-4", "val/loss:min<0.3"]`.
+        """
+        equal = [Condition(CONFIG_PREFIX + key, "=", value) for key, value in flatten(config or {}).items()]
+        conditions = (*equal, *parse_conditions(words(where)))
+        selection = Selection(words(name), words(tag), tuple(map(str.upper, words(status))), conditions)
         runs = self._current()
         selection.check_names(runs, self.location)
         selection.check_keys(summarize(*item) for item in runs.items())

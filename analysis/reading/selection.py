@@ -1,15 +1,28 @@
-"""Choosing runs by name, tag, status or config value."""
+"""Choosing runs by name, tag, status, or conditions on their config, their fields and their metrics."""
 
 import ast
 import json
-from collections.abc import Collection, Iterable, Mapping
+import operator
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from datetime import datetime
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Any
 
 from milepost.analysis.reading.stock.stock_run import QUEUED
-from milepost.analysis.reading.summary import UNREADABLE, Summary
+from milepost.analysis.reading.summary import (
+    CONFIG_PREFIX,
+    FIELDS,
+    TEXT_LABELS,
+    UNREADABLE,
+    Summary,
+    passing_over_damage,
+    split_statistic,
+)
 from milepost.core.errors import NotFoundError, UsageError, suggest
 from milepost.core.store.records import COMPLETED, DEAD, FAILED, INTERRUPTED, RUNNING
 
@@ -17,16 +30,59 @@ Words = str | Iterable[str] | None
 
 _STATUSES = (RUNNING, COMPLETED, INTERRUPTED, FAILED, DEAD, QUEUED, UNREADABLE)
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
+_ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_CONDITION = re.compile(r"(.*?)(!=|<=|>=|==|[=<>])(.*)", re.DOTALL)
+_FIELD_PREFIX = "run."
+
+
+@dataclass(frozen=True)
+class Condition:
+    """`relation` is one of = != < <= > >=. A `value` that is text also stands for what it spells."""
+
+    key: str
+    relation: str
+    value: Any
+
+    def holds(self, run: Summary) -> bool:
+        """`!=` is the opposite of `=`, so it also holds of a run that lacks the key."""
+        found = _values_of(run, self.key)
+        if self.relation in _ORDERS:
+            return any(map(self._is_in_order, found))
+        is_equal = any(_equal(stored, self.value) for stored in found)
+        return is_equal if self.relation == "=" else not is_equal and not run.error
+
+    @cached_property
+    def _bound(self) -> float | None:
+        number = _number(self.value)
+        if number is None and self.key.removeprefix(_FIELD_PREFIX) == "created":
+            with suppress(ValueError, OverflowError):
+                return datetime.fromisoformat(self.value).timestamp()
+        return number
+
+    def _is_in_order(self, stored: Any) -> bool:
+        in_order = _ORDERS[self.relation]
+        number = _number(stored)
+        if self._bound is not None:
+            return number is not None and bool(in_order(number, self._bound))
+        if isinstance(stored, str):
+            return bool(in_order(stored, self.value))
+        if number is not None:
+            kind = "a date such as 2026-01-31" if self.key.endswith("created") else "a number"
+            raise UsageError(f"{self.key}{self.relation} needs {kind}, not {self.value!r:.80}")
+        return False
 
 
 @dataclass(frozen=True)
 class Selection:
-    """A run must have one of the names, all of the tags, one of the statuses, and one of the values of each key."""
+    """A run must have one of the names, all of the tags and one of the statuses, and meet the conditions.
+
+    Of several `=` for one key, it need meet only one.
+    """
 
     names: tuple[str, ...] = ()
     tags: tuple[str, ...] = ()
     statuses: tuple[str, ...] = ()  # In capitals.
-    config: Mapping[str, list[Any]] = field(default_factory=dict)
+    conditions: tuple[Condition, ...] = ()
 
     def __post_init__(self) -> None:
         for status in self.statuses:
@@ -35,7 +91,7 @@ class Selection:
 
     @property
     def reads_records(self) -> bool:
-        return bool(self.tags or self.statuses or self.config)
+        return bool(self.tags or self.statuses or self.conditions)
 
     def takes_name(self, name: str) -> bool:
         return not self.names or name in self.names or any(fnmatchcase(name, pattern) for pattern in self.names)
@@ -44,11 +100,15 @@ class Selection:
         return (
             set(self.tags) <= set(run.tags)
             and (not self.statuses or run.status in self.statuses)
-            and all(
-                key in run.leaves and any(_equal(run.leaves[key], value) for value in values)
-                for key, values in self.config.items()
-            )
+            and all(any(condition.holds(run) for condition in choice) for choice in self._choices)
         )
+
+    @cached_property
+    def _choices(self) -> list[list[Condition]]:
+        choices: dict[object, list[Condition]] = defaultdict(list)
+        for number, condition in enumerate(self.conditions):
+            choices[condition.key if condition.relation == "=" else number].append(condition)
+        return list(choices.values())
 
     def check_names(self, known: Collection[str], location: str) -> None:
         for name in self.names:
@@ -57,14 +117,50 @@ class Selection:
 
     def check_keys(self, runs: Iterable[Summary]) -> None:
         """A key that no run has is a slip of the pen, which would otherwise look like an empty result."""
+        unknown = [one.key for one in self.conditions if one.key.removeprefix(_FIELD_PREFIX) not in FIELDS]
         known: set[str] = set()
-        for run in runs if self.config else ():
+        readable = []
+        for run in runs if unknown else ():
             known.update(run.leaves)
-            if known.issuperset(self.config):
+            unknown = [key for key in unknown if key not in known and key.removeprefix(CONFIG_PREFIX) not in known]
+            if not unknown:
                 return
-        for key in self.config:
-            if known and key not in known:
-                raise NotFoundError(f"no run has the config key {key!r}.{suggest_key(key, known)}")
+            if not run.error:
+                readable.append(run)
+        for run in readable:  # Only now, since it opens the journals.
+            with passing_over_damage(run.name):
+                metrics = run.run.metrics
+                known.update(metrics)
+                unknown = [key for key in unknown if split_statistic(key)[0] not in metrics]
+            if not unknown:
+                return
+        if known:
+            key = unknown[0].removeprefix(CONFIG_PREFIX)
+            hint = suggest_key(split_statistic(key)[0], known.union(FIELDS))
+            raise NotFoundError(f"no run has the config key or metric {key!r}.{hint}")
+
+
+def _values_of(run: Summary, key: str) -> list[Any]:
+    """What a key stands for in this run: a label, else a config key, else a field, else a metric."""
+    if key in TEXT_LABELS:
+        return [run.field_value(key)]
+    if key in ("name", "tags"):  # The config's stay as they were when a run is renamed or tagged.
+        return [*_field_values(run, key), *_values_of(run, CONFIG_PREFIX + key)]
+    for leaf in (key, key.removeprefix(CONFIG_PREFIX)):
+        if leaf in run.leaves:
+            return [run.leaves[leaf]]
+    if key.removeprefix(_FIELD_PREFIX) in FIELDS:
+        return _field_values(run, key.removeprefix(_FIELD_PREFIX))
+    value = None if key.startswith(CONFIG_PREFIX) else run.statistic(key)
+    return [] if value is None else [value]
+
+
+def _field_values(run: Summary, name: str) -> list[Any]:
+    if name == "tags":
+        return [*run.tags, list(run.tags)]
+    if name == "status":
+        return [run.status, run.status.lower()]
+    return [getattr(run, name)]
 
 
 def suggest_key(key: str, known: Iterable[str]) -> str:
@@ -78,17 +174,34 @@ def words(given: Words) -> tuple[str, ...]:
     return () if given is None else (given,) if isinstance(given, str) else tuple(given)
 
 
-def parse_conditions(texts: Iterable[str]) -> dict[str, list[Any]]:
-    """The values of each key among conditions of the form `key=value`."""
-    conditions: dict[str, list[Any]] = {}
-    for text in texts:
-        key, equals, value = (part.strip() for part in text.partition("="))
-        if not key or not equals or key[-1] in "!<>":
-            raise UsageError(
-                f"cannot read the condition {text!r}: write KEY=VALUE, such as model.net_optimizer.lr=1e-4"
-            )
-        conditions.setdefault(key, []).append(value.removeprefix("=").strip())
-    return conditions
+def parse_conditions(texts: Iterable[str]) -> tuple[Condition, ...]:
+    """From texts such as `lr>1e-4`, `group=base` or `val/loss:min<0.3`."""
+    return tuple(map(_parse_condition, texts))
+
+
+def _parse_condition(text: str) -> Condition:
+    match = _CONDITION.fullmatch(text) if isinstance(text, str) else None
+    if match is not None:
+        key, relation, value = (part.strip() for part in match.groups())
+        # As in `lr=>1` or `lr<>1`. Other values may well begin so, as a token `<eos>` does.
+        is_garbled = value.startswith(("<", ">", "=")) and _number(value[1:]) is not None
+        if key and not is_garbled and (value or relation not in _ORDERS):
+            return Condition(key, relation.replace("==", "="), value)
+    raise UsageError(
+        f"cannot read the condition {text!r:.200}: write KEY=VALUE, or use one of != < <= > >=. "
+        "In a shell, put it in quotes: 'lr>1e-4'"
+    )
+
+
+def _number(value: Any) -> float | None:
+    """Also of text, since YAML leaves `1e-4` as that."""
+    if isinstance(value, str):
+        for parse in (int, float):
+            with suppress(ValueError):
+                return parse(value)
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return value
+    return None
 
 
 def _equal(stored: Any, wanted: Any) -> bool:

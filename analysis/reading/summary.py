@@ -2,13 +2,14 @@
 
 import dataclasses
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from milepost.analysis.reading.run import Run
 from milepost.core.errors import DamageWarning, MilepostError, UsageError
@@ -27,6 +28,12 @@ FIELDS = (
     *("name", "status", "step", "result", "experiment", "created", "attempts", "verdict"),
     *("tags", *TEXT_LABELS, "parent", "error"),
 )
+CONFIG_PREFIX = "config."  # Before a config key that has the name of a field.
+_STATISTICS: dict[str, Callable[[np.ndarray], Any]] = {
+    "last": lambda values: values[-1],
+    "min": np.fmin.reduce,
+    "max": np.fmax.reduce,
+}
 
 # All but the first two come of valid JSON of the wrong shape.
 DAMAGE = (MilepostError, OSError, AttributeError, LookupError, TypeError, ValueError)
@@ -70,6 +77,24 @@ class Summary:
         if value is None and name in TEXT_LABELS:
             return self.leaves.get(name) if name in self.config else None
         return value
+
+    def statistic(self, column: str) -> float | None:
+        """The value of `METRIC`, `METRIC:last`, `METRIC:min` or `METRIC:max`, if the run has such points."""
+        if self.error:
+            return None
+        metric, statistic = split_statistic(column)
+        with passing_over_damage(self.name):
+            values = self.run._source.curve(metric).values
+            if len(values):
+                return float(_STATISTICS[statistic](values))
+        return None
+
+
+def split_statistic(column: str) -> tuple[str, str]:
+    metric, colon, statistic = column.rpartition(":")
+    if colon and statistic in _STATISTICS:
+        return metric, statistic
+    return column, "last"
 
 
 def summarize(name: str, run: Run) -> Summary:

@@ -13,20 +13,13 @@ from milepost.analysis.reading.curves import Curve, check_weight
 from milepost.analysis.reading.metrics import matching
 from milepost.analysis.reading.run import Run
 from milepost.analysis.reading.selection import suggest_key
-from milepost.analysis.reading.summary import FIELDS, Summary, passing_over_damage
+from milepost.analysis.reading.summary import CONFIG_PREFIX, FIELDS, Summary, passing_over_damage, split_statistic
 from milepost.core.errors import NotFoundError
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _Guard = Callable[[str], AbstractContextManager[object]]
-
-_STATISTICS: dict[str, Callable[[np.ndarray], Any]] = {
-    "last": lambda values: values[-1],
-    "min": np.fmin.reduce,
-    "max": np.fmax.reduce,
-}
-_CONFIG = "config."
 
 
 def rows_of(runs: Sequence[Summary], columns: Iterable[str], sort: Sequence[str] = ()) -> list[dict[str, Any]]:
@@ -49,23 +42,17 @@ def differing_keys(runs: Sequence[Summary]) -> list[str]:
     configs = [run.leaves for run in runs if not run.error]
     keys = sorted({key for config in configs for key in config} - {"name", "tags"})
     differing = [key for key in keys if len({json.dumps(config.get(key)) for config in configs}) > 1]
-    return [_CONFIG + key if key in FIELDS else key for key in differing]
+    return [CONFIG_PREFIX + key if key in FIELDS else key for key in differing]
 
 
 def _column(runs: Sequence[Summary], column: str) -> list[Any]:
     if column in FIELDS:
         return [run.field_value(column) for run in runs]
-    for key in (column, column.removeprefix(_CONFIG)):
+    for key in (column, column.removeprefix(CONFIG_PREFIX)):
         if any(key in run.leaves for run in runs):
             return [run.leaves.get(key) for run in runs]
-    metric, colon, statistic = column.rpartition(":")
-    if not colon or statistic not in _STATISTICS:
-        metric, statistic = column, "last"
-    cells: list[Any] = [None] * len(runs)
-    for index, run in enumerate(runs):
-        with passing_over_damage(run.name):
-            if not run.error and len(values := run.run._source.curve(metric).values):
-                cells[index] = float(_STATISTICS[statistic](values))
+    metric, _ = split_statistic(column)
+    cells = [run.statistic(column) for run in runs]
     if all(cell is None for cell in cells) and (readable := [run for run in runs if not run.error]):
         known = {*FIELDS, *(key for run in readable for key in run.leaves)}
         known.update(*_metric_names({run.name: run.run for run in readable}).values())

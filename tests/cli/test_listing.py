@@ -38,6 +38,28 @@ def test_conditions_are_read_as_people_type_them(cli, sweep):
     assert cli("ls", "--where", "n=true").out == "No run in runs matches.\n"
 
 
+def test_conditions_compare_config_keys_fields_labels_and_metrics(cli, sweep):
+    train("own", 1, {"project": "q", "group": 8, "step": 50, "opt": {"lr": "1e-2"}}, project="p")
+    for conditions, expected in {
+        "opt.lr>1e-4": "lr-2 base own",
+        "opt.lr>=1e-4 opt.lr<0.25": "lr-1 own",
+        "n!=1": "lr-1 base own",
+        "ema>0": "",
+        "step<=3": "lr-1 base",
+        "step=50": "own",
+        "run.step<3": "base own",
+        "loss:max>5": "lr-2",
+        "loss<1": "base",
+        "loss:min<=0.34 loss<2": "lr-1",
+        "project=p group>=8 config.project=q": "own",
+        "project=q": "",
+        "tags=x tags!=y status=completed": "lr-1",
+        "created>2020-01-01 name<c": "base",
+    }.items():
+        assert list(milepost.open().select(where=conditions.split())) == sorted(expected.split()), conditions
+    assert names(cli("ls", "--where", "opt.lr > 0.1", "--where", "loss:max<5")) == ["base"]
+
+
 def test_ls_filters_sorts_and_chooses_columns(cli, sweep):
     assert names(cli("ls", "lr-*", "--status", "dead,completed")) == ["lr-1", "lr-2"]
     assert names(cli("ls", "--tag", "x", "--sort", "opt.lr")) == ["lr-1", "base"]
@@ -52,8 +74,10 @@ def test_bad_options_say_what_to_type(cli, sweep):
         (["bas"], "Did you mean 'base'"),
         (["runs"], "--root"),
         (["--where", "lr=0.5"], "Did you mean 'opt.lr'"),
-        (["--where", "n>1"], "KEY=VALUE"),
-        (["--where", "n!=1"], "KEY=VALUE"),
+        *((["--where", garbled], "KEY=VALUE") for garbled in ("n", "n>", "=1", "n=>1", "n<>1")),
+        (["--where", "n>one"], "needs a number"),
+        (["--where", "created>yesterday"], "needs a date"),
+        (["--where", "los:min<1"], "Did you mean 'loss'"),
         (["--status", "ded"], "Did you mean 'DEAD'"),
         (["--sort", "stp"], "Did you mean 'step'"),
         (["--columns", "loss:mean"], ":last, :min or :max"),

@@ -31,7 +31,12 @@ def ls(
         list[str] | None, _repeatable("--status", metavar="STATUS", meaning="Only runs that are running, dead, ...")
     ] = None,
     where: Annotated[
-        list[str] | None, _repeatable("--where", metavar="KEY=VALUE", meaning="Only runs with this config value.")
+        list[str] | None,
+        _repeatable(
+            "--where",
+            metavar="KEY=VALUE",
+            meaning="Only runs with this value in a column. Also != < <= > >=, as in 'lr>1e-4' or 'loss:min<0.3'.",
+        ),
     ] = None,
     sort: Annotated[
         list[str] | None, _repeatable("--sort", metavar="COLUMN", meaning="Sort by this; -COLUMN descends.")
@@ -42,7 +47,8 @@ def ls(
             "--columns",
             metavar="A,B,...",
             meaning="What follows the name: status, step, verdict, result, experiment, created, attempts, tags, "
-            "parent, config keys, and metrics as METRIC (the last value), METRIC:min or METRIC:max.",
+            "project, group, notes, parent, config keys, and metrics as METRIC (the last value), "
+            "METRIC:min or METRIC:max.",
         ),
     ] = None,
     root: Root = None,
@@ -51,7 +57,7 @@ def ls(
     """List the runs, oldest first."""
     from milepost.analysis.reading.runs import runs_at
     from milepost.analysis.reading.selection import Selection, parse_conditions
-    from milepost.analysis.reading.summary import FIELDS, summarize
+    from milepost.analysis.reading.summary import FIELDS, TEXT_LABELS, summarize
     from milepost.analysis.reading.tables import rows_of
 
     if patterns and len(patterns) == 1 and patterns[0].lower().endswith(".h5") and os.path.isfile(patterns[0]):
@@ -66,8 +72,10 @@ def ls(
     selection.check_names(every, runs.location)
     named = [summarize(name, run) for name, run in every.items() if selection.takes_name(name)]
     selection.check_keys(named)
-    shown = list(dict.fromkeys(["name", *(_parts(columns) or (FIELDS if as_json else _DEFAULT_COLUMNS))]))
-    rows = rows_of(list(filter(selection.takes, named)), shown, _parts(sort))
+    taken = list(filter(selection.takes, named))
+    usual = [*_DEFAULT_COLUMNS, *(label for label in TEXT_LABELS if any(getattr(run, label) for run in taken))]
+    shown = list(dict.fromkeys(["name", *(_parts(columns) or (FIELDS if as_json else usual))]))
+    rows = rows_of(taken, shown, _parts(sort))
     if as_json:
         print_json(rows)
     elif rows:
@@ -182,7 +190,10 @@ def _show_checkpoints(checkpoints: list[dict[str, Any]], best_metric: str | None
 
 def _overview(facts: dict[str, Any]) -> Iterable[tuple[str, Any]]:
     yield from ((key, facts[key]) for key in ("name", "experiment", "status", "step", "verdict", "result"))
+    yield from ((key, facts[key]) for key in ("project", "group"))
     yield "tags", ", ".join(facts["tags"])
+    for number, line in enumerate((facts["notes"] or "").splitlines()):
+        yield "" if number else "notes", line
     if parent := facts["parent"]:
         yield "forked from", f"{parent['name']}@{parent['step']}"
     for role, origin in facts["inputs"].items():
