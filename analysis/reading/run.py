@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from milepost.analysis.reading.axes import place_points, place_steps
 from milepost.analysis.reading.curves import Curve
+from milepost.analysis.reading.media import MediaItem, kind_shown
 from milepost.core.errors import NotFoundError, suggest
 from milepost.core.store import lineage
 from milepost.core.store.journal.blocks import Floats, Integers
@@ -107,6 +108,18 @@ class Run:
     @property
     def artifacts(self) -> Mapping[str, bytes]:
         return Artifacts(self._source)
+
+    @property
+    def media_names(self) -> dict[str, str]:
+        """Each name's kind, that of its newest item: "image", "histogram" or "text"."""
+        return {name: kind_shown(series[-1]) for name, series in self._source.media().items()}
+
+    def media(self, name: str) -> list[MediaItem]:
+        """What was logged under a name, oldest first. It is empty if all of that lies in abandoned tails."""
+        media = self._source.media()
+        if name not in media and not any(one.is_medium and one.name == name for one in self._source.all_artifacts()):
+            raise NotFoundError(f"run {self.name!r} has no media named {name!r}.{suggest(str(name), media)}")
+        return [MediaItem(self._source, artifact) for artifact in media.get(name, ())]
 
     @property
     def metrics(self) -> list[str]:

@@ -22,7 +22,8 @@ _Batch = TypeVar("_Batch")
 class ActiveRun:
     """A run that this process is training. Use it in a `with` block, and train in a loop over `steps` or `batches`.
 
-    `log(values)` records a dict of numbers, NumPy scalars or one-element tensors at the current step.
+    `log(values)` records a dict of numbers, NumPy scalars or one-element tensors at the current step. A value may
+    also be a `milepost.Image`, `Histogram` or `Text`, or a list of those.
     """
 
     log: Callable[[Mapping[str, Any]], None]

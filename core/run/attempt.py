@@ -15,6 +15,8 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 
 from milepost.core.errors import NotFoundError, UsageError
+from milepost.core.media.media_writer import Logged
+from milepost.core.media.medium import Medium, split_media
 from milepost.core.notices import logger
 from milepost.core.ranks.group import Ranks
 from milepost.core.run.attempt_files import AttemptFiles, AttemptView
@@ -23,11 +25,12 @@ from milepost.core.run.checking.checker import Checker, NoChecker
 from milepost.core.run.launch import Launch
 from milepost.core.run.loop_exit import LoopExit
 from milepost.core.run.mirroring import Mirrors, catch_up
+from milepost.core.run.recording.late_media import attach_media
 from milepost.core.run.recording.pooling import PooledRecorder
 from milepost.core.run.recording.recorder import Recorder
 from milepost.core.run.recording.reduction import Reduction
 from milepost.core.run.recording.seam import Seam
-from milepost.core.run.recording.values import is_only_captured, scalar, uncompiled
+from milepost.core.run.recording.values import NotScalarError, is_only_captured, scalar, uncompiled
 from milepost.core.run.saving.checkpoints import Checkpoints
 from milepost.core.run.saving.run_state import Restored
 from milepost.core.run.signals import Stopped, StopSignals, raise_stop_behind
@@ -36,6 +39,7 @@ from milepost.core.run.updates import Updates
 from milepost.core.store import lineage
 from milepost.core.store.files import StrPath, refuse_url
 from milepost.core.store.folder import RunFolder
+from milepost.core.store.names import check_metric_name
 from milepost.core.store.plain_data.plain import differences, to_plain
 from milepost.core.store.plain_data.redaction import redact_text
 from milepost.core.store.records import COMPLETED, FAILED, INTERRUPTED
@@ -141,7 +145,7 @@ class Attempt:
     # Recording.
 
     def log(self, values: Mapping[str, Any]) -> None:
-        """Record numbers, NumPy scalars or one-element tensors at the current step."""
+        """Record numbers, NumPy scalars, one-element tensors and media at the current step."""
         if is_dynamo_compiling():
             return uncompiled(self.log, values)
         try:
@@ -150,7 +154,13 @@ class Attempt:
             raise UsageError(f"log() takes a dict of names and values, not a {type(values).__name__}") from None
         on_host = countOf(map(type, numbers), float) == len(numbers)
         if not on_host:
-            numbers = [one if type(one) in _HOST_NUMBERS else scalar(name, one) for name, one in values.items()]
+            try:
+                numbers = [one if type(one) in _HOST_NUMBERS else scalar(name, one) for name, one in values.items()]
+            except NotScalarError:
+                others, media = split_media(values)
+                if not media:
+                    raise
+                return self._log_with_media(others, media)
             on_host = _HOST_NUMBERS.issuperset(map(type, numbers))
             if not on_host and is_only_captured():
                 return self.log(
@@ -163,6 +173,16 @@ class Attempt:
             step = loop.point_step
             if numbers and step >= loop.first_step:  # Spelled out, since every step pays for a call.
                 self._recorder.record(step, [*values], numbers, on_host)
+
+    def _log_with_media(self, others: Mapping[str, Any], media: Mapping[str, list[Medium]]) -> None:
+        for name in media:
+            check_metric_name(name)
+        with self._logging:
+            self.log(others)  # First, so that a call which is refused stores nothing.
+            if self.is_open and not self.loop.repeats_set_up:
+                for name, items in media.items():
+                    for medium in items:
+                        self._recorder.add_medium(Logged(self.loop.point_step, name, medium, time.time()))
 
     def log_shares(self, values: Mapping[str, Reduction]) -> None:
         """Among several ranks: log this one's share of each point."""
@@ -204,7 +224,11 @@ class Attempt:
             positions = [one.position for one in folder.checkpoints() if one.path.resolve() == checkpoint.resolve()]
         if not positions:  # The weights are another run's.
             return
-        attach_new(folder, positions[0], {name: float(value) for name, value in values.items()})
+        scores, media = split_media(values)
+        attach_new(folder, positions[0], {name: float(value) for name, value in scores.items()})
+        if media:
+            self._files.sync()
+            attach_media(folder, positions[0], media, is_held=self.is_open)
         if not self.is_open:
             catch_up(self._holdings.mirrors, folder)
 
@@ -283,7 +307,7 @@ class Attempt:
                 self.loop.shut(f"run {self.name!r} is closed: use it inside its `with` block")
             _open.discard(self)
             if self._files is not None:
-                self._files.journal.close()
+                self._files.close()
 
     def _exits_after_break(self, error: BaseException) -> bool:
         """A `break` has its copy. Several ranks, though, cannot count on each other once one is exiting."""

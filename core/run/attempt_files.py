@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from milepost.core.errors import DamageError
+from milepost.core.media.media_writer import MediaWriter
 from milepost.core.store.artifacts import ArtifactWriter
 from milepost.core.store.code.code_archive import zip_code
 from milepost.core.store.files import sync_folder, writing
@@ -49,6 +50,7 @@ class AttemptFiles:
         self.exist = False
         self.journal = JournalWriter(guard=lock.confirm)
         self.artifacts = ArtifactWriter(folder.attempt_path(record.number), record.number)
+        self.media = MediaWriter(self.artifacts, lock.confirm)
         # No resume executes this step again, so a point that still comes for it must be made durable at once.
         self.saved_step = None if record.base is None else record.base.step
         self._sources = sources
@@ -108,9 +110,16 @@ class AttemptFiles:
             self.journal.flush()
 
     def sync(self) -> None:
-        """Make every point so far durable."""
+        """Make every point and medium so far durable."""
         if self.exist:
             self.journal.flush(durable=True)
+            self.media.sync()
+
+    def close(self) -> None:
+        try:
+            self.journal.close()
+        finally:
+            self.media.close()
 
     def append_output(self, lines: str) -> None:
         # The journal reports a folder that cannot be written; a print must not be where that surfaces.

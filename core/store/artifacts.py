@@ -1,4 +1,4 @@
-"""Storing an attempt's artifacts and resources, and reading their index."""
+"""Storing an attempt's artifacts, resources and media, and reading their index."""
 
 import hashlib
 import io
@@ -6,20 +6,30 @@ import mimetypes
 import os
 import secrets
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+import xxhash
+
 from milepost.core.errors import DamageError, UsageError
-from milepost.core.store.files import replacing, sync_folder, writing
+from milepost.core.store.files import md5_of, replacing, sync_folder, writing
 from milepost.core.store.names import artifact_file_name
 from milepost.core.store.plain_data.plain import to_plain
 from milepost.core.store.record_files import MAX_RECORD_BYTES, decode_record, encode_record
-from milepost.core.store.records import Artifact, AttemptRecord
+from milepost.core.store.records import MEDIA_FILES, Artifact, AttemptRecord
 
 INDEX_NAME = "artifacts.jsonl"
 _CHUNK_BYTES = 2**20
+
+
+class EncodedMedium(NamedTuple):
+    step: int
+    name: str
+    kind: str
+    metadata: dict[str, Any]
+    content: bytes
 
 
 class ArtifactWriter:
@@ -64,28 +74,64 @@ class ArtifactWriter:
             file = path.relative_to(run).as_posix()
             content_type = content_type or mimetypes.guess_type(name)[0]
             artifact = Artifact(name, self._attempt, step, file, digest, kind, content_type, metadata)
-            self._list(artifact, path)
+            self._list([artifact])
             self._newest[kind, name] = artifact
             if replaced is not None:
                 with suppress(OSError):
                     (run / replaced.file).unlink()
         return artifact
 
-    def _list(self, artifact: Artifact, path: Path) -> None:
+    def add_media(self, media: Iterable[EncodedMedium]) -> None:
+        """They share their syncs, since each system call has to win the GIL back from a busy training thread."""
+        folders: dict[str, Path] = {}
+        artifacts = []
+        with writing(self._path):
+            for medium in media:
+                if medium.kind not in folders:
+                    folders[medium.kind] = self._path / f"{medium.kind}s"
+                    folders[medium.kind].mkdir(exist_ok=True)
+                artifacts.append(self._store_medium(folders[medium.kind], medium))
+            for folder in (*folders.values(), self._path):
+                sync_folder(folder)
+        if artifacts:
+            with self._adding:
+                self._list(artifacts)
+
+    def _store_medium(self, folder: Path, medium: EncodedMedium) -> Artifact:
+        """It needs no temporary name: its file is always a new one, and counts only once the index lists it."""
+        ending, content_type = MEDIA_FILES[medium.kind]
+        digest = md5_of(medium.content)
+        start = f"{medium.step:08d}.{medium.metadata['number']}"
+        end = artifact_file_name(medium.name) + ending
+        try:
+            file = open(folder / f"{start}-{end}", "xb")  # noqa: SIM115
+        except FileExistsError:  # Some file systems do not tell `A` from `a`.
+            file = open(folder / f"{start}.{secrets.token_hex(4)}-{end}", "xb")  # noqa: SIM115
+        with file:
+            file.write(medium.content)
+            file.flush()
+            os.fsync(file.fileno())
+        path = Path(file.name).relative_to(self._path.parents[1]).as_posix()
+        return Artifact(
+            medium.name, self._attempt, medium.step, path, digest, medium.kind, content_type, medium.metadata
+        )
+
+    def _list(self, artifacts: Sequence[Artifact]) -> None:
         index = self._path / INDEX_NAME
         with writing(index):
             try:
                 with open(index, "ab+") as file:
                     _drop_torn_line(file)
-                    file.write(_line(artifact))
+                    file.write(encode_index(artifacts))
             except OSError:
-                path.unlink()
+                # The lines before the last may be whole, and their files must then stay.
+                (self._path.parents[1] / artifacts[-1].file).unlink()
                 raise
             with open(index, "ab") as file:
                 os.fsync(file.fileno())
             if not self.count:
                 sync_folder(self._path)
-        self.count += 1
+        self.count += len(artifacts)
 
 
 def _store(path: Path, content: BinaryIO) -> str:
@@ -121,29 +167,61 @@ class ArtifactIndex(NamedTuple):
     damage: list[str]
 
 
-def read_artifact_index(path: Path, attempt: AttemptRecord) -> ArtifactIndex:
-    """Read `attempt` first: the index may have grown since, but must have all that the record counts."""
-    artifacts, damage = [], []
-    for number, line in enumerate(_lines(path), 1):
-        where = f"line {number} of {path}"
+class _Parsed(NamedTuple):
+    """The first `size` bytes of an index."""
+
+    size: int
+    checksum: int
+    artifacts: Sequence[Artifact]
+    damage: Sequence[str]
+
+
+_NOTHING_PARSED = _Parsed(0, xxhash.xxh3_64_intdigest(b""), (), ())
+
+
+class IndexReader:
+    """Reads an index as often as it is asked to, and parses each line once: mirrors and live pages ask every second."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._known = _NOTHING_PARSED
+
+    def read(self, attempt: AttemptRecord) -> ArtifactIndex:
+        """Read `attempt` first: the index may have grown since, but must have all that the record counts."""
         try:
-            artifacts.append(Artifact.from_record(decode_record(_after_failed_write(line), where), where))
-        except DamageError as error:
-            damage.append(str(error))
-    if not damage and len(artifacts) < attempt.artifact_count:
-        damage.append(f"{path} is damaged: it lists {len(artifacts)} of {attempt.artifact_count} artifacts")
-    return ArtifactIndex(artifacts, damage)
+            with open(self._path, "rb") as file:
+                known = self._parse(file, self._known)
+        except FileNotFoundError:
+            known = _NOTHING_PARSED
+        self._known = known
+        damage = list(known.damage)
+        if not damage and len(known.artifacts) < attempt.artifact_count:
+            lists = f"it lists {len(known.artifacts)} of {attempt.artifact_count} artifacts"
+            damage.append(f"{self._path} is damaged: {lists}")
+        return ArtifactIndex(list(known.artifacts), damage)
 
-
-def _lines(path: Path) -> Iterator[bytes]:
-    """What follows the last newline is a line that a kill has torn."""
-    with suppress(FileNotFoundError), open(path, "rb") as file:
+    def _parse(self, file: BinaryIO, known: _Parsed) -> _Parsed:
+        checksum = xxhash.xxh3_64(file.read(known.size))
+        if checksum.intdigest() != known.checksum:  # It has been repaired, or damaged.
+            file.seek(0)
+            checksum.reset()
+            known = _NOTHING_PARSED
+        size = known.size
+        artifacts = list(known.artifacts)
+        damage = list(known.damage)
         line = file.readline(MAX_RECORD_BYTES)
-        while line.endswith(b"\n"):
-            yield line
+        while line.endswith(b"\n"):  # What follows the last newline is a line that a kill has torn.
+            where = f"line {len(artifacts) + len(damage) + 1} of {self._path}"
+            try:
+                artifacts.append(Artifact.from_record(decode_record(_after_failed_write(line), where), where))
+            except DamageError as error:
+                damage.append(str(error))
+            checksum.update(line)
+            size += len(line)
             line = file.readline(MAX_RECORD_BYTES)
         if len(line) == MAX_RECORD_BYTES:
-            raise DamageError(f"{path} is damaged: a line is longer than {MAX_RECORD_BYTES >> 20} MiB")
+            raise DamageError(f"{self._path} is damaged: a line is longer than {MAX_RECORD_BYTES >> 20} MiB")
+        return _Parsed(size, checksum.intdigest(), artifacts, damage)
 
 
 def _after_failed_write(line: bytes) -> bytes:

@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 from milepost.core.errors import DamageError, DamageWarning, NotFoundError, UsageError, suggest
 from milepost.core.store import lineage
-from milepost.core.store.artifacts import INDEX_NAME, ArtifactIndex, read_artifact_index
+from milepost.core.store.artifacts import INDEX_NAME, ArtifactIndex, IndexReader
 from milepost.core.store.checkpoints.checkpoint_file import read_meta
 from milepost.core.store.checkpoints.tensor_files import TensorFiles
 from milepost.core.store.code.code_archive import unzip_code
@@ -120,6 +120,7 @@ class RunFolder(RunSource):
         self.path = Path(os.path.abspath(path))  # The training script may change directory.
         self._warn = warn
         self._readers: dict[JournalId, JournalReader] = {}
+        self._indexes: dict[int, IndexReader] = {}
         self._last_read: dict[int, AttemptRecord] = {}
 
     @property
@@ -257,7 +258,9 @@ class RunFolder(RunSource):
         return {Position(int(match[2]), int(match[1])) for match in matches}
 
     def artifact_index(self, attempt: AttemptRecord) -> ArtifactIndex:
-        return read_artifact_index(self.index_path(attempt.number), attempt)
+        if attempt.number not in self._indexes:
+            self._indexes[attempt.number] = IndexReader(self.index_path(attempt.number))
+        return self._indexes[attempt.number].read(attempt)
 
     def all_artifacts(self) -> list[Artifact]:
         artifacts = []
@@ -273,6 +276,8 @@ class RunFolder(RunSource):
         try:
             return _open_verified(self.inside(artifact.file), artifact.digest)
         except DamageError:
+            if artifact.is_medium:  # None is ever replaced.
+                raise
             attempt = self.read_attempt(artifact.attempt)
             listed = self.artifact_index(attempt).artifacts if attempt else []
             versions = [one for one in listed if one.slot == artifact.slot]

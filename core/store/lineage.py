@@ -62,8 +62,8 @@ def branch_checkpoints(segments: Sequence[Segment], checkpoints: Iterable[Checkp
 
 
 def branch_artifacts(segments: Sequence[Segment], artifacts: Iterable[Artifact]) -> list[Artifact]:
-    """The branch's artifacts in the order they were added; of several with one name, the last."""
-    kept = (artifact for artifact in artifacts if on_branch(segments, artifact.attempt, artifact.step))
+    """The branch's artifacts in the order they were added; of several with one name, the last. Media are left out."""
+    kept = (one for one in artifacts if not one.is_medium and on_branch(segments, one.attempt, one.step))
     return list({(artifact.kind, artifact.name): artifact for artifact in kept}.values())
 
 

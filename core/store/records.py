@@ -3,7 +3,7 @@
 import dataclasses
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self, TypedDict
+from typing import Any, Literal, NamedTuple, NotRequired, Self, TypedDict
 
 from milepost.core.errors import DamageError
 from milepost.core.store.callback_names import migrate_names
@@ -12,6 +12,9 @@ from milepost.core.store.validation import Count, Seconds, parse_record
 
 RUNNING, COMPLETED, INTERRUPTED, FAILED, DEAD = "RUNNING", "COMPLETED", "INTERRUPTED", "FAILED", "DEAD"
 VERIFIED, CLOSE, DIVERGED, UNCHECKED = "verified", "close", "diverged", "unchecked"
+IMAGE, HISTOGRAM, TEXT = "image", "histogram", "text"
+# The kinds of artifact that are media, each with the ending and the content type of its files.
+MEDIA_FILES = {IMAGE: (".png", "image/png"), HISTOGRAM: (".json", "application/json"), TEXT: (".txt", "text/plain")}
 DEAD_AFTER_SECONDS = 120  # Without a heartbeat, where there is no lock to look at. This is Omniboard's rule.
 
 
@@ -139,9 +142,22 @@ class AttemptRecord:
         return dataclasses.replace(attempt, config=migrate_names(attempt.config))
 
 
+class _MediumMetadata(TypedDict):
+    number: Count
+    time: Seconds
+    caption: NotRequired[str]
+
+
+def medium_metadata(number: int, time: float, caption: str | None) -> dict[str, Any]:
+    metadata: dict[str, Any] = {"number": number, "time": time}
+    if caption is not None:
+        metadata["caption"] = caption
+    return metadata
+
+
 @dataclass(frozen=True)
 class Artifact:
-    """A file that an attempt stored at a step. Sacred's resources have the kind `resource`."""
+    """A file that an attempt stored at a step. Sacred's resources have the kind `resource`, and media their own."""
 
     name: str
     attempt: Count
@@ -153,14 +169,30 @@ class Artifact:
     metadata: dict[str, Any] | None = None
 
     @property
-    def slot(self) -> tuple[int, int, str, str]:
+    def is_medium(self) -> bool:
+        return self.kind in MEDIA_FILES
+
+    @property
+    def number(self) -> int:
+        """How many media of its name came before it in its step. 0 for any other artifact."""
+        return self.metadata["number"] if self.metadata and self.kind in MEDIA_FILES else 0
+
+    @property
+    def logged_at(self) -> float:
+        """Only a medium has this time."""
+        return (self.metadata or {})["time"]
+
+    @property
+    def slot(self) -> tuple[int, int, str, str, int]:
         """Of several artifacts in one slot, only the last is kept."""
-        return self.attempt, self.step, self.kind, self.name
+        return self.attempt, self.step, self.kind, self.name, self.number
 
     @classmethod
     def from_record(cls, record: Any, where: object) -> Self:
         artifact = parse_record(record, cls, where)
         check_stored_name(artifact.kind, where)
+        if artifact.is_medium:
+            parse_record(artifact.metadata, _MediumMetadata, where)
         return artifact
 
 

@@ -7,6 +7,7 @@ from milepost.core.errors import DamageError, DamageWarning
 from milepost.core.store import lineage
 from milepost.core.store.code.code_archive import unzip_code
 from milepost.core.store.journal.blocks import Points
+from milepost.core.store.media import media_by_name
 from milepost.core.store.records import Artifact, AttemptRecord, Checkpoint, JournalId, Manifest, Position
 
 
@@ -83,6 +84,9 @@ class RunSource(ABC):
 
     def artifacts(self) -> list[Artifact]:
         return lineage.branch_artifacts(self.branch(), self.all_artifacts())
+
+    def media(self) -> dict[str, list[Artifact]]:
+        return media_by_name(self.branch(), self.all_artifacts())
 
     def metric_names(self) -> list[str]:
         journals = lineage.branch_journals(self.branch(), self.journals())

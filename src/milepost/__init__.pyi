@@ -11,6 +11,9 @@ from .core.checkpoint.scattered import sharded_init as sharded_init
 from .core.checkpoint.values import Values as Values
 from .core.errors import MilepostError as MilepostError
 from .core.errors import UsageError as UsageError
+from .core.media.histogram import Histogram as Histogram
+from .core.media.image import Image as Image
+from .core.media.medium import Text as Text
 from .core.run.batches.batches import Batches as Batches
 from .core.training.callbacks.ct_schedule import CTScheduleCallback as CTScheduleCallback
 from .core.training.callbacks.early_stopping import EarlyStopping as EarlyStopping

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from milepost.core.errors import MilepostError
+from milepost.core.media.media_writer import Logged
 from milepost.core.run.recording.recorder import Recorder
 from milepost.core.run.recording.values import Scalar
 from milepost.core.store import lineage
@@ -130,3 +131,6 @@ class ComparingRecorder:
 
     def add_artifact(self, step: int, name: str, content: bytes | Path, **details: Any) -> None:
         self._inner.add_artifact(step, name, content, **details)
+
+    def add_medium(self, logged: Logged) -> None:
+        self._inner.add_medium(logged)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from milepost.core.media.media_writer import Logged
 from milepost.core.run.attempt_files import AttemptFiles
 from milepost.core.run.recording.seam import Seam
 from milepost.core.run.recording.values import Scalar
@@ -17,6 +18,7 @@ class JournalRecorder:
         self._files = files
         self._journal = files.journal
         self._last_at: dict[str, int] = {}
+        self._last_medium: dict[str, tuple[int, int]] = {}  # By name, its step and its number in that step.
 
     def record(
         self, step: int, names: Sequence[str], values: Sequence[Scalar], on_host: bool, when: float | None = None
@@ -60,6 +62,26 @@ class JournalRecorder:
         else:
             with open(content, "rb") as file:
                 files.artifacts.add(step, name, file, **details)
+
+    def add_medium(self, logged: Logged) -> None:
+        files = self._files
+        number = self._number_for(logged)
+        if number is None:
+            return
+        files.create()
+        files.media.add(logged, number)
+        self._last_medium[logged.name] = logged.step, number
+        if logged.step == files.saved_step:
+            files.sync()
+
+    def _number_for(self, logged: Logged) -> int | None:
+        """None if the run has this medium already."""
+        step, number = self._last_medium.get(logged.name, (None, 0))
+        if step == logged.step:
+            return number + 1
+        if self._seam is not None and logged.step == self._seam.step:
+            return self._seam.first_number(logged.name)
+        return 0
 
     def _last_place(self, step: int, name: str) -> int:
         if name in self._last_at:

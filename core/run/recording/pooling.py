@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from milepost.core.media.media_writer import Logged
 from milepost.core.notices import logger
 from milepost.core.ranks.group import Ranks
 from milepost.core.run.recording.recorder import Recorder
@@ -31,7 +32,7 @@ _Held = tuple[Row, Transfer | None]  # That brings each value and its weight, if
 class PooledRecorder:
     """Holds this rank's rows until an exchange, and passes the joined ones on. `key` is unique to the attempt.
 
-    A point is reduced over the ranks that logged its name.
+    A point is reduced over the ranks that logged its name. Media are taken from the lowest rank that did.
     """
 
     def __init__(self, ranks: Ranks, key: str, inner: Recorder) -> None:
@@ -40,12 +41,17 @@ class PooledRecorder:
         self.inner = inner
         self._rows: list[_Held] = []
         self._names: set[str] = set()
+        self._media: list[Logged] = []  # Those that this rank may yet have to send to the first.
+        self._passed_on: set[tuple[int, str]] = set()  # The steps and names of the first rank's own.
         self._exchanged_at = time.monotonic()
         self._exchanges = 0
 
     @property
     def due(self) -> bool:
-        return bool(self._rows) and time.monotonic() - self._exchanged_at >= FLUSH_SECONDS
+        return (
+            bool(self._rows or self._media or self._passed_on)
+            and time.monotonic() - self._exchanged_at >= FLUSH_SECONDS
+        )
 
     @property
     def on_host(self) -> bool:
@@ -73,14 +79,30 @@ class PooledRecorder:
     def add_artifact(self, step: int, name: str, content: bytes | Path, **details: Any) -> None:
         self.inner.add_artifact(step, name, content, **details)
 
+    def add_medium(self, logged: Logged) -> None:
+        if self._ranks.first:
+            self._passed_on.add((logged.step, logged.name))
+            self.inner.add_medium(logged)
+        else:
+            self._media.append(logged)
+
     def exchange(self, last: int) -> None:
         """Join the rows of the steps up to `last`. Every rank calls this."""
         ready = [entry for entry in self._rows if entry[0].step <= last]
-        rows_by_rank = self._ranks.gather(_on_host(ready))
+        media = [one for one in self._media if one.step <= last]
+        keys = {(one.step, one.name) for one in media} | {key for key in list(self._passed_on) if key[0] <= last}
+        rows_by_rank, keys_by_rank = zip(*self._ranks.gather((_on_host(ready), keys)), strict=True)
         del self._rows[: len(ready)]  # In place, since other threads may be appending.
         self._exchanged_at = time.monotonic()
         self._exchanges += 1
         self._pass_on(rows_by_rank)
+        del self._media[: len(media)]
+        self._passed_on -= keys
+        if set().union(*keys_by_rank) - keys_by_rank[0]:  # Usually the first rank has logged all, and none is sent.
+            taken = set().union(*keys_by_rank[: self._ranks.rank])
+            for sent in self._ranks.gather([one for one in media if (one.step, one.name) not in taken]):
+                for logged in sent:
+                    self.inner.add_medium(logged)
 
     def salvage(self) -> None:
         """After a failure: the first rank joins the rows that are left, if all ranks hand theirs in."""

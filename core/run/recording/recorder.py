@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+from milepost.core.media.media_writer import Logged
 from milepost.core.run.recording.values import Scalar
 
 
@@ -19,6 +20,9 @@ class Recorder(Protocol):
     def add_artifact(self, step: int, name: str, content: bytes | Path, **details: Any) -> None:
         """Store bytes, or a copy of a file."""
 
+    def add_medium(self, logged: Logged) -> None:
+        """Store an image, a histogram or a text, beside any others of its name and step."""
+
 
 class DiscardingRecorder:
     """For a launch that records nothing, and for every rank but the first."""
@@ -32,4 +36,7 @@ class DiscardingRecorder:
         return at
 
     def add_artifact(self, step: int, name: str, content: bytes | Path, **details: Any) -> None:
+        return None
+
+    def add_medium(self, logged: Logged) -> None:
         return None

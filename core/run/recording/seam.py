@@ -9,6 +9,7 @@ from milepost.core.store import lineage
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.journal.blocks import Points
 from milepost.core.store.journal.journal_writer import JournalWriter
+from milepost.core.store.media import branch_media
 from milepost.core.store.records import JournalId, Position
 
 
@@ -39,6 +40,16 @@ class Seam:
             for when, value in zip(covered.times.tolist(), covered.values.tolist(), strict=True):
                 journal.append_dated(self.step, when, {name: value})
         return list(row), list(row.values())
+
+    def first_number(self, name: str) -> int | None:
+        """Where this attempt goes on counting the step's media of one name. None if it only repeats one of them."""
+        covered = self._covered_media.get(name, 0)
+        return None if covered and self.is_before_place() else covered
+
+    @cached_property
+    def _covered_media(self) -> dict[str, int]:
+        media = branch_media(self._segments, self._folder.all_artifacts())
+        return {one.name: one.number + 1 for one in media if one.logged_at <= self._covers_until}
 
     @cached_property
     def _segments(self) -> list[lineage.Segment]:

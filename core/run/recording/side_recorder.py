@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from milepost.core.media.media_writer import Logged
 from milepost.core.notices import logger
 from milepost.core.run.launch import Replay
 from milepost.core.run.recording.comparison import Comparison
@@ -38,6 +39,12 @@ class SideRecorder:
         return at  # Only Sacred's `log_scalar` has such points, and a replay is no Sacred run.
 
     def add_artifact(self, step: int, name: str, content: bytes | Path, **details: Any) -> None:
+        self._leave_out("artifact", name)
+
+    def add_medium(self, logged: Logged) -> None:
+        self._leave_out(logged.medium.kind, logged.name)
+
+    def _leave_out(self, kind: str, name: str) -> None:
         if name not in self._known_artifacts:
             self._known_artifacts.add(name)
-            logger.warning(f"a replay attaches only points, so the artifact {name!r:.200} is not kept. Fork to keep it")
+            logger.warning(f"a replay attaches only points, so the {kind} {name!r:.200} is not kept. Fork to keep it")

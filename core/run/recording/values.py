@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from milepost.core.errors import UsageError
+from milepost.core.media.image import is_picture
 from milepost.core.transfer import widest_float
 
 Scalar = float | torch.Tensor  # A tensor is a private float64 copy that is still on its GPU.
@@ -34,7 +35,19 @@ def scalar(name: str, value: Any) -> Scalar:
         if isinstance(value, torch.Tensor | np.ndarray)
         else ""
     )
-    raise NotScalarError(f"cannot log {name!r}: it is a {type(value).__name__}{shape}, not one real number")
+    raise NotScalarError(
+        f"cannot log {name!r}: it is a {type(value).__name__}{shape}, not one real number{_advice(value)}"
+    )
+
+
+def _advice(value: Any) -> str:
+    if isinstance(value, str):
+        return ". To log a text, wrap it in milepost.Text"
+    if is_picture(value):
+        return ". To log a picture, wrap it in milepost.Image"
+    if isinstance(value, torch.Tensor | np.ndarray | list | tuple):
+        return ". Reduce it to one, or wrap it in milepost.Histogram or milepost.Image"
+    return ""
 
 
 @torch._disable_dynamo  # `torch.compiler.disable` would import the compiler now, which takes seconds.

@@ -1,6 +1,7 @@
 """Copying a branch's history into a fork, so that the fork needs nothing from its parent afterwards."""
 
 import io
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -9,12 +10,13 @@ from typing import Any
 from milepost.core.errors import DamageError
 from milepost.core.notices import logger
 from milepost.core.store import lineage
-from milepost.core.store.artifacts import ArtifactWriter
+from milepost.core.store.artifacts import ArtifactWriter, EncodedMedium
 from milepost.core.store.checkpoints.ema_snapshots import verify_snapshot
 from milepost.core.store.files import copy_path
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.history.packed_run import PackedRun
 from milepost.core.store.journal.journal_writer import write_journal
+from milepost.core.store.media import branch_media
 from milepost.core.store.plain_data.redaction import redact_command, redact_data
 from milepost.core.store.records import DEAD, INTERRUPTED, RUNNING, Artifact, AttemptRecord, Position
 
@@ -38,9 +40,15 @@ def inherit(parent: Forkable, end: Position, fork: RunFolder) -> None:
         fork.journal_path(journal).mkdir(parents=True, exist_ok=True)
         write_journal(fork.journal_path(journal), (block.until(segment.last) for block in parent.blocks(journal)))
     writers = {number: ArtifactWriter(fork.attempt_path(number), number) for number in attempts}
+    media = defaultdict(list)
     for artifact in listed_artifacts(parent, segments):
-        with leaving_out_damage():
-            _copy_artifact(parent, artifact, writers[artifact.attempt])
+        if artifact.is_medium:
+            media[artifact.attempt].append(artifact)
+        else:
+            with leaving_out_damage():
+                _copy_artifact(parent, artifact, writers[artifact.attempt])
+    for number, own in media.items():
+        writers[number].add_media(_read_media(parent, own))
     archives = intact_archives(parent, [attempts[segment.attempt] for segment in segments])
     for segment in segments:
         attempt = record_for_copy(parent, attempts[segment.attempt], segment, archives)
@@ -73,6 +81,12 @@ def _copy_artifact(parent: Forkable, artifact: Artifact, writer: ArtifactWriter)
         writer.add(artifact.step, artifact.name, content, **details)
 
 
+def _read_media(parent: Forkable, media: Sequence[Artifact]) -> Iterator[EncodedMedium]:
+    for one in media:
+        with leaving_out_damage():
+            yield EncodedMedium(one.step, one.name, one.kind, one.metadata or {}, parent.read_artifact(one))
+
+
 def without_warnings(run: Forkable) -> Forkable:
     """A copy names only the damage that it suffers from, and by notices, which no filter hides."""
     return RunFolder(run.path, warn=False) if isinstance(run, RunFolder) else run
@@ -88,13 +102,14 @@ def leaving_out_damage() -> Iterator[None]:
 
 
 def listed_artifacts(run: Forkable, segments: Sequence[lineage.Segment]) -> list[Artifact]:
-    """The branch's artifacts, as far as their index is intact."""
+    """The branch's artifacts and media, as far as their index is intact."""
     numbers = {segment.attempt for segment in segments}
     for attempt in run.attempts():
         if isinstance(run, RunFolder) and attempt.number in numbers:
             for message in run.artifact_index(attempt).damage:
                 logger.warning(f"left out of the copy: {message}")
-    return lineage.branch_artifacts(segments, run.all_artifacts())
+    artifacts = run.all_artifacts()
+    return lineage.branch_artifacts(segments, artifacts) + branch_media(segments, artifacts)
 
 
 def intact_archives(run: Forkable, attempts: Sequence[AttemptRecord]) -> dict[str, bytes]:

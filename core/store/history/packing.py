@@ -88,7 +88,8 @@ def pack_branch(run: Forkable, end: Position, first: int) -> list[PackedArray]:
     for artifact in _affordable(run, listed_artifacts(run, segments)):
         with leaving_out_damage():
             content = run.read_artifact(artifact)
-            files[artifact.file] = arrays.add(content, "run", f"{artifact.kind}s", artifact.name)
+            label = artifact.file.rpartition("/")[2] if artifact.is_medium else artifact.name
+            files[artifact.file] = arrays.add(content, "run", f"{artifact.kind}s", label)
             artifacts.append(replace(artifact, digest=md5_of(content)))  # A live run may have added it again.
     counts = Counter(artifact.attempt for artifact in artifacts)
     attempts = [record_for_copy(run, by_number[segment.attempt], segment, archives) for segment in segments]
@@ -129,6 +130,7 @@ def _affordable(run: Forkable, artifacts: list[Artifact]) -> list[Artifact]:
         if total > MAX_ARTIFACT_BYTES:
             left_out[artifact.file] = artifact.name
     if left_out:
-        names = ", ".join(map(repr, left_out.values()))
+        counts = Counter(left_out.values())  # A medium's name may be that of thousands.
+        names = ", ".join(f"{count} of {name!r}" if count > 1 else repr(name) for name, count in counts.items())
         logger.warning(f"an export holds {MAX_ARTIFACT_BYTES >> 20} MiB of artifacts, so these are left out: {names}")
     return [artifact for artifact in artifacts if artifact.file not in left_out]

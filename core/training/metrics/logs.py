@@ -26,9 +26,9 @@ class Logs:
         reduce_fx: Any = "mean",
         batch_size: int | Tensor | None = None,
     ) -> None:
-        """Record a number, a one-element tensor or a torchmetrics object.
+        """Record a number, a one-element tensor, a torchmetrics object, or a `milepost.Image`, `Histogram` or `Text`.
 
-        By default that is per step in training, and per epoch in validation and test.
+        By default that is per step in training, and per epoch in validation and test. Media are stored at each call.
         """
         if is_dynamo_compiling():
             return uncompiled(self.log, name, value, on_step, on_epoch, prog_bar, reduce_fx, batch_size)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from milepost.core.checkpoint.extras import accumulated, is_torchmetrics, restore_accumulated
 from milepost.core.errors import UsageError
+from milepost.core.media.medium import Medium, media_in
 from milepost.core.notices import logger
 from milepost.core.run.recording.reduction import REDUCTIONS, Reduction, reduction_name
 from milepost.core.run.recording.values import Scalar, is_only_captured, scalar
@@ -21,7 +22,7 @@ from milepost.core.training.metrics.metric_objects import (
     with_parts,
 )
 
-Record = Callable[[dict[str, Scalar]], None]
+Record = Callable[[dict[str, Any]], None]  # It takes points, and lists of media.
 
 _logs: "weakref.WeakSet[MetricLog]" = weakref.WeakSet()
 
@@ -90,10 +91,15 @@ class MetricLog:
         return _Within(self, place, level)
 
     @contextmanager
-    def diverted(self) -> Iterator[dict[str, Scalar]]:
-        """Meanwhile points go into the dict that this yields, and not to `record`."""
-        points: dict[str, Scalar] = {}
-        record, self._record = self._record, points.update
+    def diverted(self) -> Iterator[dict[str, Any]]:
+        """Meanwhile points and lists of media go into the dict that this yields, and not to `record`."""
+        points: dict[str, Any] = {}
+
+        def collect(values: dict[str, Any]) -> None:
+            for name, value in values.items():
+                points[name] = media_in(points.get(name)) + value if media_in(value) else value
+
+        record, self._record = self._record, collect
         try:
             yield points
         finally:
@@ -126,6 +132,8 @@ class MetricLog:
         reduce_fx: Any = "mean",
         batch_size: int | Tensor | None = None,
     ) -> None:
+        if type(value) is not float and not isinstance(value, Tensor) and media_in(value):
+            return self._log_media(name, media_in(value))
         level = self.level
         if on_step is None:
             on_step = level.step_by_default
@@ -162,6 +170,15 @@ class MetricLog:
                 _add(long, curve, kind, value, weight)
             elif long.objects.setdefault(curve, metric) is not metric:
                 raise UsageError(f"{curve!r} is logged with two metric objects. Keep one, and update it on each batch.")
+
+    def _log_media(self, name: str, media: list[Medium]) -> None:
+        """Nothing is reduced, so they need not wait for their step or epoch to end."""
+        if self.level is NOTHING:
+            raise UsageError(f"cannot log {name!r} in {self.place}, which {self.level.describe()}")
+        check_metric_name(name)
+        if self.rename is not None:
+            name = self.rename(name)
+        self._record({name + self._suffix: media})
 
     def latest(self) -> dict[str, Scalar]:
         """The last point of every metric, and the points that the current hook is about to get."""

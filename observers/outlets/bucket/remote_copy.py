@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 from milepost.core.errors import DamageError, NotFoundError
 from milepost.core.notices import logger
-from milepost.core.store.artifacts import INDEX_NAME, read_artifact_index
+from milepost.core.store.artifacts import INDEX_NAME, IndexReader
 from milepost.core.store.checkpoints.checkpoint_file import verify_checkpoint
 from milepost.core.store.checkpoints.tensor_files import TensorFiles, needed_by
 from milepost.core.store.files import remove_path, replacing, sync_folder
@@ -123,7 +123,7 @@ def fetch_artifact_list(bucket: Bucket, index: Index, path: str, attempt: Attemp
     """What is intact of the bucket's copy of an index of artifacts."""
     with TemporaryDirectory() as scratch:
         _fetch_file(bucket, index, path, Path(scratch, INDEX_NAME))
-        return read_artifact_index(Path(scratch, INDEX_NAME), attempt).artifacts
+        return IndexReader(Path(scratch, INDEX_NAME)).read(attempt).artifacts
 
 
 def is_intact_in(bucket: Bucket, index: Index, path: str) -> bool:

@@ -5,9 +5,11 @@ from pathlib import PurePosixPath
 
 from milepost.core.store.artifacts import INDEX_NAME, ArtifactIndex, newest_versions
 from milepost.core.store.folder import RunFolder
-from milepost.core.store.records import Artifact, AttemptRecord
+from milepost.core.store.records import MEDIA_FILES, Artifact, AttemptRecord
 from milepost.core.store.upkeep.verification import damage_in, verify_artifact
 from milepost.observers.outlets.bucket.index import relative
+
+_LISTED_FOLDERS = {f"{kind}s" for kind in ("artifact", "resource", *MEDIA_FILES)}
 
 
 class Vetting:
@@ -33,7 +35,7 @@ class Vetting:
                 return self._sources_damage(path)
             case ("attempts", number, name) if number.isdecimal() and name == INDEX_NAME:
                 return self._index(int(number)).damage
-            case ("attempts", number, "artifacts" | "resources", _) if number.isdecimal():
+            case ("attempts", number, kind, _) if number.isdecimal() and kind in _LISTED_FOLDERS:
                 return self._artifact_damage(int(number), path)
         return []
 

@@ -73,7 +73,7 @@ class AttachedRun:
         self._open("result").result = value
 
     def log(self, values: Mapping[str, Any]) -> None:
-        """Record numbers at the current step, beside those that the framework logs."""
+        """Record numbers and media at the current step, beside those that the framework logs."""
         self._attachment.log(values)
 
     def save(self) -> None:

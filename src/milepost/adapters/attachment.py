@@ -10,6 +10,7 @@ from typing import Any
 from milepost._options import Options
 from milepost.adapters.attributes import take_lost
 from milepost.core.errors import UsageError
+from milepost.core.media.medium import media_in
 from milepost.core.notices import logger
 from milepost.core.run.attempt import Attempt
 from milepost.core.run.driven import DrivenLoop
@@ -121,16 +122,16 @@ class Attachment:
         """Before training, points wait for step 0. After it they are scores of the last step, and replace no point."""
         attempt = self.attempt
         if attempt is None or self.driven is None:
-            self._early.append({name: scalar(name, value) for name, value in values.items()})
+            self._early.append({name: _kept(name, value) for name, value in values.items()})
         elif self.driven.is_finished:
             if self.driven.is_over:  # The time that this launch has taken says nothing of the run.
                 values = {name: one for name, one in values.items() if not is_volatile(name, self.options.volatile)}
-            attempt.attach_scores({name: scalar(name, value) for name, value in values.items()}, self.scored_step)
+            attempt.attach_scores({name: _kept(name, value) for name, value in values.items()}, self.scored_step)
         else:
             attempt.log(values)
 
     def log_numbers(self, values: Mapping[str, Any]) -> None:
-        """Of what the framework logs, all that a curve can hold."""
+        """Of what the framework logs, all that a curve can hold, and media."""
         attempt = self.attempt
         if attempt is not None and not attempt.is_open and not (self.driven and self.driven.is_finished):
             return  # Training has failed, so the weights are those of no checkpoint.
@@ -139,7 +140,7 @@ class Attachment:
         numbers = {}
         for name, value in flat_metrics(values).items():
             try:
-                numbers[check_metric_name(name)] = scalar(name, value)
+                numbers[check_metric_name(name)] = _kept(name, value)
             except UsageError as error:
                 if name not in self._unnamable and not isinstance(value, str | None):
                     self._unnamable.add(name)
@@ -165,6 +166,11 @@ class Attachment:
     def close(self, error: BaseException | None) -> None:
         if self.claimed is not None:
             self.claimed.close(error)
+
+
+def _kept(name: str, value: Any) -> Any:
+    """A value that does not change with the script's own."""
+    return media_in(value) or scalar(name, value)
 
 
 def _mark_lost(attempt: Attempt) -> None:

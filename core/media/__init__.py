@@ -1,0 +1,1 @@
+"""Images, histograms and text as values to log."""

@@ -1,0 +1,136 @@
+"""A histogram to log: counting values where they are, without waiting for a GPU."""
+
+from collections.abc import Iterator
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from milepost.core.errors import UsageError
+from milepost.core.media.host_copy import HostCopy, real_numbers
+from milepost.core.media.medium import Medium
+from milepost.core.store.media import Bins, encode_bins
+from milepost.core.store.records import HISTOGRAM
+
+MAX_BINS = 10_000
+_MAX_COPIED = 2**24  # More values are counted at once, since a copy of them would take too much memory.
+_PIECE = 2**22  # So many are counted at a time, which takes some 40 bytes for each.
+
+_Values = torch.Tensor | np.ndarray
+
+
+class Histogram(Medium):
+    """How the values of a tensor, an array or a list spread over `bins` bins of one width, as by `numpy.histogram`.
+
+    NaN and infinities lie in no bin, and are counted apart.
+    """
+
+    kind = HISTOGRAM
+
+    @torch._disable_dynamo
+    def __init__(self, values: Any, bins: int = 64) -> None:
+        if not isinstance(bins, Integral) or isinstance(bins, bool) or not 1 <= int(bins) <= MAX_BINS:
+            raise UsageError(
+                f"bins is a number from 1 to {MAX_BINS:,}, not {bins!r:.80}. "
+                "For edges of your own, use milepost.Histogram.from_counts(*numpy.histogram(values, edges))"
+            )
+        self._bins = int(bins)
+        self._values: HostCopy | None = None  # Either these are still to be counted,
+        self._counted: tuple[HostCopy, ...] = ()  # or this is the result of `_count`.
+        values = real_numbers(_stacked(values), "milepost.Histogram")
+        if isinstance(values, torch.Tensor) and values.is_mps:  # It has no float64.
+            values = values.cpu()
+        if _device_of(values).type == "cpu" and _size_of(values) <= _MAX_COPIED:
+            self._values = HostCopy(values)
+        else:
+            self._counted = tuple(map(HostCopy, _count(values, self._bins)))
+
+    @classmethod
+    def from_counts(cls, counts: Any, edges: Any) -> Self:
+        """A histogram that is counted already. There is one more edge than counts, as `numpy.histogram` gives them."""
+        counts, edges = (HostCopy(real_numbers(one, "milepost.Histogram")) for one in (counts, edges))
+        heights = counts.wait()
+        borders = edges.wait()
+        if heights.ndim != 1 or borders.shape != (len(heights) + 1,) or not 1 <= len(heights) <= MAX_BINS:
+            raise UsageError(
+                f"from_counts takes 1 to {MAX_BINS:,} counts and one more edge than that, "
+                f"not the shapes {heights.shape} and {borders.shape}"
+            )
+        if not (np.isfinite(heights).all() and np.isfinite(borders).all()) or (borders[1:] < borders[:-1]).any():
+            raise UsageError("from_counts takes finite counts, and finite edges in rising order")
+        histogram = cls([], len(heights))
+        histogram._values = None
+        histogram._counted = HostCopy(np.append(heights, 0)), edges
+        return histogram
+
+    @property
+    def nbytes(self) -> int:
+        return sum(copy.nbytes for copy in (self._values, *self._counted) if copy is not None)
+
+    def encode(self) -> bytes:
+        if self._values is None:
+            counts, edges = (copy.wait() for copy in self._counted)
+        else:
+            counts, edges = (tensor.numpy() for tensor in _count(self._values.wait(), self._bins))
+        return encode_bins(Bins(counts[:-1], edges, int(counts[-1])))
+
+
+def _stacked(values: Any) -> Any:
+    """A list of tensors, such as the losses of some steps or the parameters of a module, as one."""
+    if isinstance(values, Iterator):
+        values = list(values)
+    if isinstance(values, list | tuple) and values and all(isinstance(one, torch.Tensor) for one in values):
+        return torch.cat([real_numbers(one, "milepost.Histogram").reshape(-1) for one in values])  # type: ignore[misc]
+    return values
+
+
+def _count(values: _Values, bins: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The counts, followed by that of the values which are not finite, and the edges. No value is read on the host."""
+    device = _device_of(values)
+    edges = _edges(values, bins)
+    counts = torch.zeros(bins + 1, dtype=torch.int64, device=device)
+    for piece in _pieces(values):
+        places = torch.bucketize(piece, edges[1:-1], right=True).masked_fill_(~piece.isfinite(), bins)
+        counts.index_add_(0, places, torch.ones_like(places))  # `bincount` would wait for the device.
+    return counts, edges
+
+
+def _edges(values: _Values, bins: int) -> torch.Tensor:
+    device = _device_of(values)
+    low = torch.full((), torch.inf, dtype=torch.float64, device=device)
+    high = -low
+    for piece in _pieces(values):
+        low = low.minimum(piece.nan_to_num(torch.inf, torch.inf, torch.inf).min())
+        high = high.maximum(piece.nan_to_num(-torch.inf, -torch.inf, -torch.inf).max())
+    is_empty = low > high
+    low = low.masked_fill(is_empty, 0)
+    high = high.masked_fill(is_empty, 1)
+    margin = (low.abs() * 1e-9).clamp(min=0.5) * (low == high)  # Beside a large constant, a half would vanish.
+    low = (low - margin).nan_to_num()
+    high = (high + margin).nan_to_num()
+    # NumPy's arithmetic, but in halves if the span is not finite. So values that lie on an edge fall as they do there.
+    scale = 1 + (high - low).isinf()
+    starts = torch.arange(bins, dtype=torch.float64, device=device) * ((high / scale - low / scale) / bins)
+    return torch.cat([(starts + low / scale) * scale, high[None]])
+
+
+def _pieces(values: _Values) -> Iterator[torch.Tensor]:
+    """All the values, as flat float64 tensors of a bounded size. Flattening them first might copy them all."""
+    size = _size_of(values)
+    if size > _PIECE:
+        rows = max(_PIECE * len(values) // size, 1)
+        for start in range(0, len(values), rows):
+            yield from _pieces(values[start] if rows == 1 else values[start : start + rows])
+    elif size and isinstance(values, torch.Tensor):
+        yield values.to(torch.float64).contiguous().view(-1)
+    elif size:
+        yield torch.from_numpy(np.array(values, np.float64, order="C").reshape(-1))
+
+
+def _size_of(values: _Values) -> int:
+    return values.numel() if isinstance(values, torch.Tensor) else values.size
+
+
+def _device_of(values: _Values) -> torch.device:
+    return values.device if isinstance(values, torch.Tensor) else torch.device("cpu")

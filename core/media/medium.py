@@ -1,0 +1,79 @@
+"""What all media have in common, and the simplest of them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from milepost.core.errors import UsageError
+from milepost.core.store.records import TEXT
+
+MAX_CAPTION = 10_000
+MAX_TEXT_BYTES = 16 * 2**20
+
+
+class Medium(ABC):
+    """It copies its data when it is made, and never changes. All slow work is left to `encode`."""
+
+    kind: ClassVar[str]
+    caption: str | None = None
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int:
+        """The memory that its copy takes."""
+
+    @abstractmethod
+    def encode(self) -> bytes:
+        """The file to store. Any thread may call this."""
+
+    def __repr__(self) -> str:
+        return f"<milepost.{type(self).__name__}>"
+
+
+class Text(Medium):
+    """A text to log, such as a model's answer. It is shown as it is, and never as HTML."""
+
+    kind = TEXT
+
+    def __init__(self, text: str, caption: str | None = None) -> None:
+        if not isinstance(text, str):
+            raise UsageError(f"milepost.Text takes a str, not a {type(text).__name__}")
+        self.caption = checked_caption(caption)
+        self._content = text.encode(errors="backslashreplace")  # A tokenizer may leave half a surrogate pair.
+        if len(self._content) > MAX_TEXT_BYTES:
+            raise UsageError(
+                f"milepost.Text takes up to {MAX_TEXT_BYTES >> 20} MiB, and this has {len(self._content):,} bytes. "
+                "Store it with run.add_artifact"
+            )
+
+    @property
+    def nbytes(self) -> int:
+        return len(self._content)
+
+    def encode(self) -> bytes:
+        return self._content
+
+
+def checked_caption(caption: object) -> str | None:
+    """A label or a score will do as well as a text."""
+    if caption is None:
+        return None
+    text = str(caption).encode(errors="backslashreplace").decode()
+    if len(text) > MAX_CAPTION:
+        raise UsageError(f"a caption has up to {MAX_CAPTION:,} characters, not {len(text):,}. Log it as milepost.Text")
+    return text
+
+
+def media_in(value: Any) -> list[Medium]:
+    """Those that a logged value stands for: itself, or the items of a list of media."""
+    if isinstance(value, Medium):
+        return [value]
+    if isinstance(value, list | tuple) and all(isinstance(item, Medium) for item in value):
+        return list(value)
+    return []
+
+
+def split_media(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, list[Medium]]]:
+    """The values that are no media, and those that are."""
+    media = {name: found for name, value in values.items() if (found := media_in(value))}
+    return {name: value for name, value in values.items() if name not in media}, media
