@@ -1,31 +1,43 @@
-"""The run or checkpoint that a person means by a name, a reference or a path."""
+"""The runs or checkpoints that a person means by a name, a glob, a reference or a path."""
 
+import glob
 import os
+from collections import Counter
+from collections.abc import Collection, Iterable
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from milepost.analysis.reading.run import Run
 from milepost.analysis.reading.runs import FolderRuns, Runs, run_in, runs_at
 from milepost.analysis.reading.runs import open as open_runs
-from milepost.core.errors import NotFoundError
+from milepost.core.errors import NotFoundError, UsageError, listed, suggest
 from milepost.core.store.checkpoints.checkpoint_file import is_checkpoint_path
-from milepost.core.store.files import StrPath
+from milepost.core.store.files import StrPath, local_path
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.history.packed_run import PackedRun
+from milepost.core.store.names import is_glob, natural_order
 from milepost.core.store.references import find_checkpoint, parse_reference, select_checkpoint
+
+
+def runs_named(root: StrPath | None, texts: Iterable[str]) -> dict[str, Run]:
+    """The runs that these names, globs and paths mean, each once and under its name.
+
+    Runs of different folders that share a name are under their paths instead.
+    """
+    runs = runs_at(root)
+    found: dict[str, tuple[str, Run]] = {}
+    for text in expand(texts, runs, runs.location):
+        run = _run_at(root, runs, text)
+        place = os.path.realpath(run._source.path) if isinstance(run._source, RunFolder) else text
+        found.setdefault(place, (text, run))
+    uses = Counter(run.name for _, run in found.values())
+    return {run.name if uses[run.name] == 1 else text: run for text, run in found.values()}
 
 
 def run_named(root: StrPath | None, text: str) -> Run:
     """The run with this name under `root`, or else in the folder or the exported file at this path."""
-    path = os.path.expanduser(text)
-    if text.lower().endswith(".h5") and os.path.isfile(path):
-        return Run(PackedRun(path))
     runs = runs_at(root)
-    if isinstance(runs, FolderRuns):
-        folder = RunFolder(Path(path))
-        if text and text not in runs and folder.exists():
-            return run_in(folder.path)
-        runs = open_runs(root)
-    return runs[text]
+    return _run_at(root, runs, expand_to_one(text, runs, runs.location))
 
 
 def runs_beside(root: StrPath | None, run: Run) -> Runs:
@@ -41,6 +53,7 @@ def checkpoint_named(root: StrPath | None, text: str) -> Path:
     if is_checkpoint_path(path):
         return Path(path)
     runs = runs_at(root)
+    text = expand_to_one(text, runs, runs.location)
     if isinstance(runs, FolderRuns):
         if RunFolder(runs.path).exists():  # The root is one run's own folder.
             return find_checkpoint(runs.path.parent, text)
@@ -53,3 +66,52 @@ def checkpoint_named(root: StrPath | None, text: str) -> Path:
             "Give the folder of the runs as the root"
         )
     return checkpoint.path
+
+
+def expand(texts: Iterable[str], names: Collection[str], location: object) -> list[str]:
+    """Each glob gives way to what it matches among `names`, with its `@STEP` if it has one. Other texts stay.
+
+    A text that is a run's name or a path is no glob, whatever is in it. A glob with a slash matches paths.
+    """
+    return list(dict.fromkeys(match for text in texts for match in _matches(text, names, location)))
+
+
+def expand_to_one(text: str, names: Collection[str], location: object) -> str:
+    matches = _matches(text, names, location)
+    if len(matches) > 1:
+        raise UsageError(f"{text!r} must name one run here, but it matches {len(matches)}: {listed(matches)}")
+    return matches[0]
+
+
+def _matches(text: str, names: Collection[str], location: object) -> list[str]:
+    if not is_glob(text) or os.path.exists(local_path(text, "a run")):
+        return [text]
+    known = list(names)  # Only now, since that lists the runs.
+    if text in known:
+        return [text]
+    pattern = parse_reference(text).run
+    if pattern in known or os.path.exists(os.path.expanduser(pattern)):
+        return [text]
+    if os.sep in pattern:
+        paths = glob.glob(os.path.expanduser(pattern))
+        found = [path for path in paths if RunFolder(Path(path)).exists() or path.lower().endswith(".h5")]
+        if not found:
+            raise NotFoundError(f"no run's folder or checkpoint matches {pattern!r}")
+    else:
+        # In a database, runs that share a name are listed as `name#id`.
+        found = [name for name in known if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}#[0-9]*")]
+        if not found:
+            raise NotFoundError(f"no run in {location} matches {pattern!r}.{suggest(pattern, known)}")
+    return [name + text.removeprefix(pattern) for name in sorted(found, key=natural_order)]
+
+
+def _run_at(root: StrPath | None, runs: Runs, text: str) -> Run:
+    path = os.path.expanduser(text)
+    if text.lower().endswith(".h5") and os.path.isfile(path):
+        return Run(PackedRun(path))
+    if isinstance(runs, FolderRuns):
+        folder = RunFolder(Path(path))
+        if folder.exists() and text and text not in runs:
+            return run_in(folder.path)
+        runs = open_runs(root)  # It explains a root that does not exist.
+    return runs[text]

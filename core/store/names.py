@@ -29,6 +29,15 @@ def check_run_name(name: str) -> str:
     return name
 
 
+def is_glob(text: str) -> bool:
+    return any(sign in text for sign in "*?[")
+
+
+def natural_order(name: str) -> list[str | int]:
+    """A key that sorts `layer2` before `layer10`."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))]
+
+
 def check_metric_name(name: str) -> str:
     if not isinstance(name, str) or not 0 < len(name) <= MAX_METRIC_NAME or not _is_plain(name):
         raise UsageError(f"a metric name is 1 to {MAX_METRIC_NAME} characters of printable text, not {name!r:.80}")

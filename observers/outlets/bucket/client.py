@@ -83,6 +83,18 @@ class Bucket:
                 raise
         raise OvertakenError(f"another process is writing {self}/{key}")
 
+    def folders(self) -> list[str]:
+        """The names right under the prefix, without listing what is in them."""
+        bucket, _, prefix = f"{self._base}/".partition("/")
+        asked = {"Bucket": bucket, "Prefix": prefix, "Delimiter": "/", "timeout": _REQUEST_SECONDS}
+        names: list[str] = []
+        while True:
+            page = self._ask(lambda: self._files.call_s3("list_objects_v2", **asked))
+            names += [one["Prefix"].removeprefix(prefix).rstrip("/") for one in page.get("CommonPrefixes", ())]
+            if not page.get("IsTruncated"):
+                return sorted(names)
+            asked["ContinuationToken"] = page["NextContinuationToken"]
+
     def keys_under(self, folder: str) -> set[str]:
         return set(self.sizes_under(folder))
 

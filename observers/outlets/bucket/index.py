@@ -3,7 +3,7 @@
 import json
 import re
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self, TypedDict
@@ -143,6 +143,15 @@ class Index:
 
 def index_key(name: str) -> str:
     return f"{name}/index.json"
+
+
+def run_names_in(bucket: Bucket, known: Collection[str] = ()) -> list[str]:
+    """A folder counts once it has an index. That is not asked again of those that are `known` to be runs."""
+    folders = [name for name in bucket.folders() if is_mirrored(name)]
+    unsure = [name for name in folders if name not in known]
+    indexes = bucket.read_many([index_key(name) for name in unsure])
+    others = {name for name, stored in zip(unsure, indexes, strict=True) if stored is None}
+    return [name for name in folders if name not in others]
 
 
 def history_of(attempts: Sequence[AttemptRecord]) -> dict[str, float]:

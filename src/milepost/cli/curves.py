@@ -14,7 +14,7 @@ from milepost.core.errors import UsageError
 
 def curves(
     context: typer.Context,
-    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="The names or folders of the runs.")],
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Names, globs ('lr-*') or folders of runs.")],
     metrics: Annotated[
         list[str] | None,
         typer.Option(
@@ -42,7 +42,7 @@ def curves(
 ) -> None:
     """Write every point of curves as CSV, JSON or HDF5."""
     from milepost.analysis.reading.curve_files import check_suffix, write_csv, write_curves, write_json
-    from milepost.analysis.reading.lookup import run_named
+    from milepost.analysis.reading.lookup import runs_named
     from milepost.analysis.reading.tables import curves_of
 
     if out is not None:
@@ -50,9 +50,7 @@ def curves(
         out = destination(out)
         if as_json and out.suffix.lower() != ".json":
             raise UsageError(f"--json contradicts {out}, whose suffix chooses the format. Leave one of them out")
-    typed = {text: run_named(root_of(context, root), text) for text in runs}
-    by_name = {run.name: run for run in typed.values()}
-    named = by_name if len(by_name) == len(typed) else typed
+    named = runs_named(root_of(context, root), runs)
     found = curves_of(named, metrics or (), x=x, smooth=smooth, max_points=max_points, tails=tails, strict=True)
     if out is not None:
         write_curves(out, found, x, tails=tails)

@@ -8,6 +8,7 @@ import typer
 from milepost.cli.options import Json, Root, folder_root
 from milepost.cli.output import print_json, say, warn
 from milepost.core.errors import UsageError
+from milepost.core.store.names import is_glob
 
 
 def sync(
@@ -21,7 +22,7 @@ def sync(
         ),
     ],
     fetch: Annotated[
-        str | None, typer.Option(metavar="RUN", help="Send nothing, but get all of this run from the bucket.")
+        str | None, typer.Option(metavar="RUN", help="Send nothing, but get all of this run, or of a glob of runs.")
     ] = None,
     root: Root = None,
     json: Json = False,
@@ -30,17 +31,21 @@ def sync(
     address: Any
     results: list[Any]
     if url.lower().startswith("s3:"):
+        from milepost.analysis.reading.lookup import expand
         from milepost.observers.outlets.bucket.client import Bucket
+        from milepost.observers.outlets.bucket.index import run_names_in
         from milepost.observers.outlets.bucket.sync import Sent, fetch_run, send_root
 
         address = Bucket(url)
         folder = folder_root(context, root, must_exist=fetch is None)
         if fetch is not None:
-            fetch_run(folder, address, fetch)
+            names = expand([fetch], run_names_in(address) if is_glob(fetch) else (), address)
+            for name in names:
+                fetch_run(folder, address, name)
+                if not json:
+                    say(f"{folder / name} is up to date with {address}")
             if json:
-                print_json([vars(Sent(fetch))])
-            else:
-                say(f"{folder / fetch} is up to date with {address}")
+                print_json([vars(Sent(name)) for name in names])
             return
         results = send_root(folder, address)
     elif fetch is not None:

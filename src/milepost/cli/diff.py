@@ -10,6 +10,7 @@ import typer
 
 from milepost.cli.options import Json, Root, root_of
 from milepost.cli.output import print_json, print_table, say
+from milepost.core.errors import UsageError, listed
 from milepost.core.store.checkpoints.holding import holding
 
 _SIDE = "A run, or a checkpoint: RUN@STEP, RUN@latest, RUN@best or a path."
@@ -19,15 +20,25 @@ _MAX_LEFT_OUT = 6
 def diff(
     context: typer.Context,
     a: Annotated[str, typer.Argument(metavar="A", help=_SIDE)],
-    b: Annotated[str, typer.Argument(metavar="B", help=_SIDE)],
+    b: Annotated[str | None, typer.Argument(metavar="B", help="Likewise. Not needed if A is a glob of two.")] = None,
     root: Root = None,
     as_json: Json = False,
 ) -> None:
     """Compare two runs (config, code, where the curves part) or two checkpoints (tensor by tensor)."""
     from milepost.analysis.diffs.run_diff import diff_runs
-    from milepost.analysis.reading.lookup import checkpoint_named, run_named
+    from milepost.analysis.reading.lookup import checkpoint_named, expand, expand_to_one, run_named
+    from milepost.analysis.reading.runs import runs_at
 
-    root, kinds = root_of(context, root), {_kind(a), _kind(b)}
+    root = root_of(context, root)
+    runs = runs_at(root)
+    if b is None:
+        sides = expand([a], runs, runs.location)
+        if len(sides) != 2:
+            raise UsageError(f"`milepost diff` needs A and B, or a glob that matches two runs, but got {listed(sides)}")
+        a, b = sides
+    else:
+        a, b = (expand_to_one(side, runs, runs.location) for side in (a, b))
+    kinds = {_kind(a), _kind(b)}
     found: dict[str, Any] = {"a": a, "b": b}
     if "checkpoint" not in kinds:
         found |= diff_runs(run_named(root, a), run_named(root, b))

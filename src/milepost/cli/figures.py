@@ -24,7 +24,7 @@ Metrics = Annotated[
 
 def plot(
     context: typer.Context,
-    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="The names or folders of the runs.")],
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Names, globs ('lr-*') or folders of runs.")],
     metrics: Metrics = None,
     out: Annotated[Path, typer.Option("--out", "-o", help="A .png, .pdf or .svg file.")] = Path("curves.png"),
     x: Annotated[str, typer.Option("--x", metavar="AXIS", help="step, images, or time without downtime.")] = "step",
@@ -39,9 +39,9 @@ def plot(
     root: Root = None,
 ) -> None:
     """Draw curves: a panel per metric, a colour per run."""
-    from milepost.analysis.reading.lookup import run_named
+    from milepost.analysis.reading.lookup import runs_named
 
-    found = {name: run_named(root_of(context, root), name) for name in runs}
+    found = runs_named(root_of(context, root), runs)
 
     from milepost.analysis.figures import plots
 

@@ -106,6 +106,8 @@ def ema(
 ) -> None:
     """Reconstruct an EMA of any length from a run's snapshots. A sweep scores each, and writes the best."""
     from milepost.analysis.figures.plots import figure_format, save_figure
+    from milepost.analysis.reading.lookup import expand_to_one
+    from milepost.analysis.reading.runs import FolderRuns
     from milepost.core.store.folder import RunFolder, find_run
     from milepost.core.store.references import LATEST, parse_reference, select_checkpoint
 
@@ -116,8 +118,8 @@ def ema(
         figure_format(plot)
     if len(lengths) == 1 and (plot, n, steps, seed) != (None,) * 4:
         raise UsageError("--plot, --n, --steps and --seed are for a sweep, which needs several values of --sigma-rel")
-    name, selector = parse_reference(run)
     place = folder_root(context, root)
+    name, selector = parse_reference(expand_to_one(run, FolderRuns(place), place))
     folder = find_run(place.parent if RunFolder(place).exists() else place, name)
     if selector != LATEST:
         if step is not None:
@@ -152,10 +154,12 @@ def ema(
 
 
 def _checkpoints(context: typer.Context, root: str | None, references: Sequence[str], *, every: bool) -> list[Path]:
-    from milepost.analysis.reading.lookup import checkpoint_named, run_named
+    from milepost.analysis.reading.lookup import checkpoint_named, expand, run_named
+    from milepost.analysis.reading.runs import runs_at
 
+    runs = runs_at(root)
     paths = []
-    for text in references:
+    for text in expand(references, runs, runs.location):
         # It explains a run that has no checkpoint, or none here.
         paths.append(context.with_resource(holding(partial(checkpoint_named, root, text))))
         if every:

@@ -16,7 +16,7 @@ from milepost.core.store.references import find_checkpoint, find_position, home_
 from milepost.core.store.upkeep.garbage import Garbage
 from milepost.core.store.upkeep.verification import find_checkpoint_damage, find_damage
 
-Runs = Annotated[list[str] | None, typer.Argument(metavar="[RUN]...", help="Default: every run under the root.")]
+Runs = Annotated[list[str] | None, typer.Argument(metavar="[RUN]...", help="Names or globs. Default: every run.")]
 
 
 def verify(
@@ -38,7 +38,7 @@ def verify(
         raise UsageError("`milepost verify` checks run folders. To restore them from a mirror, add --repair")
     folder, only = _place(folder_root(context, root, must_exist=not runs))
     headless = headless_run_names(folder)
-    names = runs or only or sorted([*own_run_names(folder), *headless])
+    names = _chosen(runs, only or sorted([*own_run_names(folder), *headless]), folder)
     if not names:
         raise NotFoundError(f"there are no runs to verify in {folder}. Name their folder with --root")
     restore = _restorer(urls) if repair else lambda run: []
@@ -78,6 +78,13 @@ def _place(root: Path) -> tuple[Path, list[str]]:
     return (run.path.parent, [run.name]) if run.exists() else (root, [])
 
 
+def _chosen(texts: list[str] | None, names: list[str], folder: Path) -> list[str]:
+    """What was typed, with its globs matched against `names`; or else all of those."""
+    from milepost.analysis.reading.lookup import expand
+
+    return expand(texts, names, folder) if texts else names
+
+
 def _run_damage(run: RunFolder) -> list[str]:
     if not run.exists():
         return [f"{run.path / MANIFEST_NAME} is missing"]
@@ -93,9 +100,15 @@ def pin(
     remove: Annotated[bool, typer.Option("--remove", help="Take the pin away.")] = False,
     root: Root = None,
 ) -> None:
-    """Keep a checkpoint from retention and from gc, also while its run is live."""
-    folder, _ = _place(folder_root(context, root))
-    path = find_checkpoint(folder, reference)
+    """Keep a checkpoint from retention and from gc, also while its run is live. 'a-*@best' pins one of each run."""
+    folder, only = _place(folder_root(context, root))
+    # All are found first, so that a run without such a checkpoint leaves nothing half done.
+    paths = [find_checkpoint(folder, text) for text in _chosen([reference], only or own_run_names(folder), folder)]
+    for path in paths:
+        _pin(folder, path, remove=remove)
+
+
+def _pin(folder: Path, path: Path, *, remove: bool) -> None:
     run, position = find_position(folder, str(path))
     marker = next((run.pin_path(one) for one in run.all_checkpoints() if one.position == position), None)
     if marker is not None and remove:
@@ -129,7 +142,7 @@ def gc(
     rows: list[dict[str, Any]] = []
     bucket_rows: list[dict[str, Any]] = []
     failed = False
-    for run in [find_run(folder, name) for name in dict.fromkeys(runs or only or own_run_names(folder))]:
+    for run in [find_run(folder, name) for name in _chosen(runs, only or own_run_names(folder), folder)]:
         collected = collector.collect(run)
         rows += [_row(run, one) for one in collected.here]
         bucket_rows += [{**_row(run, one), "bucket": url} for url, found in collected.buckets.items() for one in found]
