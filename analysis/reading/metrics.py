@@ -1,11 +1,40 @@
 """Choosing metrics by pattern, and which are worth a look when nobody says."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 
-from milepost.core.errors import NotFoundError, suggest
+from milepost.core.errors import NotFoundError, listed, suggest
+from milepost.core.store.names import natural_order, spaced
+from milepost.core.store.volatile import is_volatile
 
-_FIRST = ("loss/total_loss", "loss", "eval/fd", "eval/", "grad_norm", "ema/", "ct_schedule/stage", "ct_schedule/")
+# The patterns are for a name as `spaced` gives it.
+_HELD_OUT = r"(?=.*\b(?:val|valid|validation|eval|evaluation|test|dev)\b)"
+_LOSS = r"(?=.*\b(?:loss|losses|nll|bpb|bpd)\b)"
+_SCORE = (
+    r"(?=.*\b(?:acc|accuracy|top [15]|f 1|auc|auroc|precision|recall|m ?ap|m?io ?u|dice|fd|fid|kid|psnr|ssim|lpips"
+    r"|ppl|perplexity|bleu|rouge|wer|cer|exact match|mse|rmse|mae|error|score|reward|rew|return|success)\b)"
+)
+_RANKS = tuple(
+    map(
+        re.compile,
+        (
+            r"(?:(?:total|train|training|loss|step|epoch|batch) )*loss(?: (?:total|train|training|step|epoch))*$",
+            _HELD_OUT + _LOSS,
+            r"eval fd$",
+            _HELD_OUT + _SCORE,
+            _LOSS,
+            _SCORE,
+            _HELD_OUT,
+            r"(?:train )?grad norm\b",
+            r"ema ",
+            r"ct schedule stage$",
+            r"ct schedule ",
+            r"(?!.*\b(?:step|epoch|iter|iteration)$)",  # All else but counters, whose curves are straight lines.
+        ),
+    )
+)
 _BOOKKEEPING = (
     "profiler/",
     "system/",
@@ -32,9 +61,45 @@ def matching(names: Sequence[str], patterns: Iterable[str]) -> list[str]:
 
 
 def interesting(names: Sequence[str]) -> list[str]:
-    """Losses, scores, grad norms, schedules and then a user's own metrics. Bookkeeping only if there is no other."""
+    """As `by_interest`, with bookkeeping only if there is nothing else."""
+    return by_interest([name for name in names if not name.startswith(_BOOKKEEPING)] or names)
 
-    def rank(name: str) -> tuple[int, str]:
-        return next((index for index, prefix in enumerate(_FIRST) if name.startswith(prefix)), len(_FIRST)), name
 
-    return sorted([name for name in names if not name.startswith(_BOOKKEEPING)] or names, key=rank)
+def by_interest(names: Iterable[str]) -> list[str]:
+    """The loss, validation's losses and scores, other losses and scores, grad norms, schedules, and then the rest.
+
+    A large family, such as an accuracy for each of 40 classes, takes turns with the others. So however few are
+    taken from the front, they show some of everything.
+    """
+    ordered = sorted(names, key=_rank)
+    ordered = _taking_turns(ordered, 3, lambda words: [word for word in words if not word.isdigit()])
+    ordered = _taking_turns(ordered, 4, lambda words: words[:-1] or words)
+    ordered = _taking_turns(ordered, 5, lambda words: words[-1:])
+    return _taking_turns(ordered, 8, lambda words: words[:1])
+
+
+def in_brief(names: Iterable[str]) -> str:
+    """Many names for a message, with a pattern for each group: `lr, profiler/* (5)`."""
+    groups = defaultdict(list)
+    for name in sorted(names, key=natural_order):
+        group, slash, _ = name.partition("/")
+        groups[re.sub(r"[0-9]+", "*", group) + ("/*" if slash else "")].append(name)
+    return listed([f"{glob} ({len(own)})" if own[1:] else own[0] for glob, own in groups.items()], most=12)
+
+
+def _rank(name: str) -> tuple[bool, int, int, list[str | int]]:
+    words = spaced(name)
+    rank = next((index for index, pattern in enumerate(_RANKS) if pattern.match(words)), len(_RANKS))
+    # Of a kind, `val/acc` comes before `val/acc_airplane`.
+    return name.startswith(_BOOKKEEPING) or is_volatile(name), rank, words.count(" "), natural_order(name)
+
+
+def _taking_turns(names: list[str], share: int, family_of: Callable[[list[str]], list[str]]) -> list[str]:
+    """The first `share` of each family, then the next `share` of each, and so on."""
+    seen: Counter[tuple[str, ...]] = Counter()
+    turns = {}
+    for name in names:
+        family = tuple(family_of(re.findall(r"[^\W\d_]+|\d+", name)))
+        turns[name] = seen[family] // share
+        seen[family] += 1
+    return sorted(names, key=turns.__getitem__)

@@ -12,6 +12,7 @@ MAX_METRIC_NAME = 500
 # Readings that depend on the clock or the machine. Every other metric is the same in every attempt.
 MACHINE_METRICS = ("profiler/", "system/")
 _STORED_NAME = re.compile(r"(\w[\w.-]{0,199})?", re.ASCII)
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+|\d+")
 
 
 def _is_plain(text: str) -> bool:
@@ -36,6 +37,11 @@ def is_glob(text: str) -> bool:
 def natural_order(name: str) -> list[str | int]:
     """A key that sorts `layer2` before `layer10`."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))]
+
+
+def spaced(name: str) -> str:
+    """The words and numbers of a name, in lower case: `Val/topAcc_5` becomes `val top acc 5`."""
+    return " ".join(_WORD.findall(name)).lower()
 
 
 def check_metric_name(name: str) -> str:

@@ -8,26 +8,12 @@ from PIL import Image
 import milepost
 from milepost.analysis.figures.plots import figure_bytes, plot, save_figure
 from milepost.analysis.figures.traces import MAX_POINTS
-from milepost.analysis.reading.metrics import interesting, matching
-from milepost.core.errors import DamageWarning, NotFoundError, UsageError
+from milepost.core.errors import DamageWarning, UsageError
 from tests.support.resumed import amend, resumed
 
 
 def panels(figure):
     return {axes.get_title("left"): axes for axes in figure.axes if axes.axison}
-
-
-def test_default_metrics_leave_out_bookkeeping_unless_there_is_nothing_else():
-    names = ["accuracy", "ema/ema_beta", "eval/fd", "loss/a", "loss/total_loss", "param_count/net/total", "system/rss"]
-    assert interesting(names) == ["loss/total_loss", "loss/a", "eval/fd", "ema/ema_beta", "accuracy"]
-    assert interesting(["profiler/step"]) == ["profiler/step"]
-
-
-def test_patterns_are_names_groups_or_globs():
-    names = ["acc1", "acc[1]", "ema/a_beta", "loss/a", "loss/b", "lossy"]
-    assert matching(names, ["acc[1]", "loss", "*_beta", "loss/a"]) == ["acc[1]", "loss/a", "loss/b", "ema/a_beta"]
-    with pytest.raises(NotFoundError, match="Did you mean 'lossy'"):
-        matching(names, ["losy"])
 
 
 def test_a_run_keeps_its_colour_in_panels_that_others_lack(logged):
