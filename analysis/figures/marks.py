@@ -51,8 +51,8 @@ class Lane:
     colour: str
 
 
-def read_lane(run: Run, x: str, since: int, colour: str) -> Lane:
-    """The events from step `since` on."""
+def read_lane(run: Run, x: str, since: int, colour: str) -> Lane | None:
+    """The events from step `since` on. None if no step has a place on the axis."""
     steps: dict[str, Any] = {kind: [] for kind in STYLES}
     steps["checkpoint"] = [one.step for one in run.checkpoints]
     if _STAGE in run.metrics:
@@ -67,9 +67,15 @@ def read_lane(run: Run, x: str, since: int, colour: str) -> Lane:
         if after.attempt in verdicts:
             steps[f"{verdicts[after.attempt]} resume"].append(after.first)
     kept = {kind: np.array([step for step in found if step >= since], np.int64) for kind, found in steps.items()}
-    places = run.to_x(np.concatenate([[since, run.step], *kept.values()]), x)
-    parts = np.split(places[2:], np.cumsum([len(found) for found in kept.values()])[:-1])
-    return Lane(places[0], places[1], {kind: part for kind, part in zip(kept, parts, strict=True) if len(part)}, colour)
+    # A curve as the axis may begin late or turn back, so the two ends do not tell its extent.
+    along = np.linspace(since, run.step, 200).round().astype(np.int64)
+    groups = [along, *kept.values()]
+    places = np.split(run.to_x(np.concatenate(groups), x), np.cumsum([len(group) for group in groups])[:-1])
+    extent, *parts = (part[np.isfinite(part)] for part in places)
+    if not len(extent):
+        return None
+    events = {kind: part for kind, part in zip(kept, parts, strict=True) if len(part)}
+    return Lane(extent.min(), extent.max(), events, colour)
 
 
 def draw_lanes(axes: Axes, lanes: Sequence[Lane]) -> None:

@@ -22,11 +22,12 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from milepost.analysis.figures.marks import Lane, draw_guides, draw_lanes, guided, marks_key, read_lane
 from milepost.analysis.figures.panel import LITERAL, OFF_SCALE, TAIL, draw_panel
 from milepost.analysis.figures.traces import EMPTY, Trace, band_trace, reduced, trace
-from milepost.analysis.reading.axes import check_axis
+from milepost.analysis.reading.axes import LOGGED
 from milepost.analysis.reading.curves import Curve, check_weight
 from milepost.analysis.reading.metrics import interesting, matching
 from milepost.analysis.reading.run import Run
 from milepost.analysis.reading.summary import passing_over_damage
+from milepost.analysis.reading.tables import having_axis
 from milepost.core.errors import NotFoundError, UsageError
 from milepost.core.notices import logger
 from milepost.core.store import lineage
@@ -63,14 +64,13 @@ def plot(
 ) -> Figure:
     """Draw the metrics that these names, groups or globs match, or else the interesting ones.
 
-    `x` is "step", "images" or "time". `smooth` is a weight as in `Curve.smooth`; by default only noisy curves get
-    a trend. `tails` adds abandoned tails. `band` joins runs that differ only in their seed into a mean and a range.
+    `x` is "step", "images", "time" or a curve. `smooth` is a weight as in `Curve.smooth`; by default only noisy curves
+    get a trend. `tails` adds abandoned tails. `band` joins runs that differ only in their seed into a mean and a range.
     `log` sets the y scale, which by default follows the values. `marks` shows resumes by their verdict, forks,
     checkpoints and CT stage changes. The keys of a mapping label its runs.
     """
-    check_axis(x)
     check_weight(smooth or 0)
-    named = _labelled(runs)
+    named = having_axis(_labelled(runs), x)
     known: dict[str, list[str]] = {}
     for label, run in named.items():
         with _reading(label, named):
@@ -81,7 +81,7 @@ def plot(
     groups = _seed_groups(named) if band else {label: [label] for label in named}
     colours = run_colours(groups)
     panels: Panels = {name: {} for name in names}
-    lanes = []
+    lanes: list[Lane] = []
     for title, labels in groups.items():
         since = 0 if band else _own_steps_since(named[title], named)
         for name in names:
@@ -92,7 +92,7 @@ def plot(
                 panels[name][title] = replace(one, tails=[reduced(tail.x, tail.values) for tail in abandoned])
         for label in labels if marks else ():
             with _reading(label, named):
-                lanes.append(read_lane(named[label], x, since, colours[title]))
+                lanes += filter(None, [read_lane(named[label], x, since, colours[title])])
     if not (panels := {name: traces for name, traces in panels.items() if traces}):
         raise NotFoundError(f"there are no points to draw in {', '.join(map(repr, named)) or 'these runs'} yet")
     return _draw(panels, lanes if any(lane.events for lane in lanes) else [], colours, x, log, smooth)
@@ -155,9 +155,9 @@ def _read_curves(
     curves, abandoned = [], []
     for label, run in runs.items():
         with _reading(label, among):
-            curves.append(run.curve(name, x))
-            abandoned += run.tails(name, x) if tails else []
-    return [curve for curve in curves if len(curve)], abandoned
+            curves.append(run.curve(name, x).placed())
+            abandoned += [tail.placed() for tail in run.tails(name, x)] if tails else []
+    return [curve for curve in curves if len(curve)], [tail for tail in abandoned if len(tail)]
 
 
 def _own_steps_since(run: Run, runs: Mapping[str, Run]) -> int:
@@ -210,11 +210,11 @@ def _draw(
         crosses |= draw_panel(axes, name, traces, colours, log)
         draw_guides(axes, guides, [lane for lane in lanes if lane.colour in map(colours.get, traces)])
         if index + columns >= len(panels):
-            axes.set_xlabel(_X_LABELS[x])
+            axes.set_xlabel(_X_LABELS.get(x, x.removeprefix(LOGGED)), **LITERAL)
     for column in range(columns if lanes else 0):
         draw_lanes(figure.add_subplot(grid[column], sharex=figure.axes[0]), lanes)
     axis = figure.axes[0].xaxis
-    axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=x != "time", min_n_ticks=1))
+    axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=x in ("step", "images"), min_n_ticks=1))
     if axis.get_view_interval()[1] >= 1000:
         axis.set_major_formatter(EngFormatter(sep=""))
     entries: list[tuple[str, Artist]] = [

@@ -71,7 +71,8 @@ def band_trace(curves: Sequence[Curve], smooth: float | None) -> Trace:
 def reduced(x: np.ndarray, values: Floats) -> Line:
     drawable = _drawable(values)
     good, bad = np.flatnonzero(drawable), np.flatnonzero(~drawable)
-    shown = np.union1d(good[thin(x[good], values[good], MAX_POINTS)], bad[sparse(x[bad], _MAX_CROSSES)])
+    along = x[good] if (x[1:] >= x[:-1]).all() else good  # A curve as the axis may turn back.
+    shown = np.union1d(good[thin(along, values[good], MAX_POINTS)], bad[sparse(x[bad], _MAX_CROSSES)])
     return Line(x[shown], np.where(drawable[shown], values[shown], np.nan))
 
 

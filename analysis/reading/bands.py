@@ -33,7 +33,7 @@ def band(curves: Iterable[Curve]) -> Band:
 
     No curve is carried beyond its ends or across a value that is not finite: `count` falls there.
     """
-    filled = [curve for curve in curves if len(curve)]
+    filled = [curve for curve in map(Curve.placed, curves) if len(curve)]
     if not filled:
         raise UsageError("a band needs at least one curve with points")
     if len(axes := {curve.axis for curve in filled}) > 1:

@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 import numpy as np
 
-from milepost.analysis.reading.axes import X_COLUMNS
+from milepost.analysis.reading.axes import axis_column
 from milepost.analysis.reading.curves import Curve
 from milepost.core.errors import UsageError
 from milepost.core.store.files import replacing, writing
@@ -44,7 +44,8 @@ def write_curves(path: Path, curves: Named, x: str, *, tails: bool) -> None:
 def write_csv(file: TextIO, curves: Named, x: str, *, tails: bool) -> None:
     """A row per point, with the columns of `Runs.frame`."""
     writer = csv.writer(file, lineterminator="\n")
-    extra = ([X_COLUMNS[x]] if x in X_COLUMNS else []) + (["tail"] if tails else [])
+    axis = axis_column(x)
+    extra = ([_inert(axis)] if axis else []) + (["tail"] if tails else [])
     writer.writerow(["run", "metric", "step", "value", "time", *extra])
     for run, curve in curves:
         names = repeat(_inert(run)), repeat(_inert(curve.name))
@@ -76,12 +77,15 @@ def _write_hdf5(path: Path, curves: Named) -> None:
             tail = "" if curve.attempt is None else f"/tail-{curve.attempt}"
             group = file.create_group(f"{_link_name(run)}/{_link_name(curve.name)}{tail}")
             for key, column in _columns(curve).items():
-                group[key] = column
+                group[_link_name(key)] = column
 
 
 def _columns(curve: Curve) -> dict[str, np.ndarray]:
-    axis = {X_COLUMNS[curve.axis]: curve.x} if curve.axis in X_COLUMNS else {}
-    return {"step": curve.steps, "value": curve.values, "time": curve.times, **axis}
+    columns: dict[str, np.ndarray] = {"step": curve.steps, "value": curve.values, "time": curve.times}
+    axis = axis_column(curve.axis)
+    if axis is not None:
+        columns[axis] = curve.x
+    return columns
 
 
 def _inert(name: str) -> str:

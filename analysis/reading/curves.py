@@ -43,7 +43,14 @@ class Curve:
         """At most `max_points` of the points, among them both ends and the spikes."""
         if max_points is None:
             return self
-        kept = thin(self.steps, self.values, max_points)
+        return self._take(thin(self.steps, self.values, max_points))
+
+    def placed(self) -> "Curve":
+        """Without the points that have no place on the axis, since its curve began after them."""
+        has_place = np.isfinite(self.x)
+        return self if has_place.all() else self._take(has_place)
+
+    def _take(self, kept: np.ndarray) -> "Curve":
         return replace(self, steps=self.steps[kept], values=self.values[kept], times=self.times[kept], x=self.x[kept])
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from milepost.analysis.reading.axes import place_points, place_steps
+from milepost.analysis.reading.axes import axis_column, logged_names, place_points, place_steps
 from milepost.analysis.reading.curves import Curve
 from milepost.core.errors import NotFoundError, suggest
 from milepost.core.store import lineage
@@ -115,7 +115,8 @@ class Run:
     def curve(self, name: str, x: str = "step", max_points: int | None = None) -> Curve:
         """Every point of a metric, unless `max_points` thins it. It is empty if all of them lie in abandoned tails.
 
-        `x` is "step", "images" (seen so far) or "time" (seconds of training, without downtime and abandoned work).
+        `x` is "step", "images" (seen so far), "time" (seconds of training, without downtime and abandoned work), or
+        a logged curve: "tokens", or "curve:time" for one with such a name. Before its first point, `x` is NaN.
         """
         points = self._source.curve(name)
         if not len(points.steps):
@@ -141,16 +142,16 @@ class Run:
         return [tail.thin(max_points) for tail in tails]
 
     def to_x(self, steps: ArrayLike, x: str) -> Integers | Floats:
-        """Where steps of the branch lie on an axis. Time is interpolated between the steps that logged something."""
+        """Where steps of the branch lie on an axis. Time and curves are interpolated between the logged steps."""
         return place_steps(self._source, steps, x)
 
     def _require_metric(self, name: str) -> None:
-        known = {found for journal in self._source.journals() for found in self._source.names_in(journal)}
+        known = logged_names(self._source)
         if name not in known:
             raise NotFoundError(f"run {self.name!r} has no metric {name!r}.{suggest(str(name), known)}")
 
-    def frame(self, metrics: str | Iterable[str] | None = None) -> "pd.DataFrame":
-        """A row per step and a column per metric. Of several points at one step, the last is taken."""
+    def frame(self, metrics: str | Iterable[str] | None = None, x: str = "step") -> "pd.DataFrame":
+        """A row per step, and a column per metric and for `x`. Of several points at one step, the last is taken."""
         import pandas as pd
 
         names = self.metrics if metrics is None else [metrics] if isinstance(metrics, str) else metrics
@@ -159,7 +160,11 @@ class Run:
             column = pd.Series(curve.values, index=curve.steps)
             columns[curve.name] = column[~column.index.duplicated(keep="last")]
         frame = pd.DataFrame(columns).sort_index()
-        return frame.set_axis(pd.Index(frame.index, dtype=np.int64, name="step"))
+        frame = frame.set_axis(pd.Index(frame.index, dtype=np.int64, name="step"))
+        added = axis_column(x)
+        if added is not None:
+            frame[added] = self.to_x(frame.index, x)
+        return frame
 
 
 def tags_in(config: Mapping[str, Any]) -> list[str]:

@@ -90,7 +90,7 @@ class Runs(Mapping[str, Run]):
     ) -> "pd.DataFrame":
         """A row per point: run, metric, step, value, time. A metric is a name, a group (`loss`) or a glob.
 
-        `x` adds the column `images` or `seconds`. `tails` adds `tail`: 0 on the branch, else the attempt's number.
+        `x` adds the column `images`, `seconds` or a curve's. `tails` adds `tail`: 0 on the branch, else the attempt.
         """
         curves = curves_of(self._current(), words(metrics), x=x, smooth=smooth, max_points=max_points, tails=tails)
         return tidy_frame(curves, x, tails=tails)

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from milepost.analysis.reading.axes import X_COLUMNS, check_axis
+from milepost.analysis.reading.axes import MissingAxisError, axis_column, check_axis
 from milepost.analysis.reading.curves import Curve, check_weight
 from milepost.analysis.reading.metrics import matching
 from milepost.analysis.reading.run import Run
 from milepost.analysis.reading.selection import suggest_key
-from milepost.analysis.reading.summary import FIELDS, Summary, passing_over_damage
-from milepost.core.errors import NotFoundError
+from milepost.analysis.reading.summary import DAMAGE, FIELDS, Summary, passing_over_damage
+from milepost.core.errors import NotFoundError, listed
+from milepost.core.notices import logger
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -97,6 +98,24 @@ def _metric_names(runs: Mapping[str, Run], guard: _Guard = passing_over_damage) 
     return names
 
 
+def having_axis(runs: Mapping[str, Run], x: str) -> dict[str, Run]:
+    """A run that lacks the axis is left out with a warning. If all lack it, that is an error."""
+    check_axis(x)
+    lacking: dict[str, MissingAxisError] = {}
+    for name, run in runs.items() if x not in ("step", "time") else ():
+        try:
+            run.to_x([], x)
+        except MissingAxisError as error:
+            lacking[name] = error
+        except DAMAGE:
+            continue  # Whoever reads its curves will say so.
+    if lacking and len(lacking) == len(runs):
+        raise next(iter(lacking.values()))
+    if lacking:
+        logger.warning(f"left out, for lack of the axis {x!r}: {listed([repr(name) for name in lacking])}")
+    return {name: run for name, run in runs.items() if name not in lacking}
+
+
 def curves_of(
     runs: Mapping[str, Run],
     patterns: Sequence[str],
@@ -111,10 +130,9 @@ def curves_of(
 
     A run that cannot be read is left out with a warning, unless `strict`.
     """
-    check_axis(x)
     check_weight(smooth)
     guard: _Guard = nullcontext if strict else passing_over_damage
-    names = _metric_names(runs, guard)
+    names = _metric_names(having_axis(runs, x), guard)
     known = sorted(set().union(*names.values()))
     metrics = matching(known, patterns) if patterns and names else known
     found = []
@@ -138,8 +156,9 @@ def tidy_frame(curves: Sequence[tuple[str, Curve]], x: str, *, tails: bool) -> "
     labels = {"run": [name for name, _ in curves], "metric": [curve.name for _, curve in curves]}
     columns: dict[str, Any] = {key: pd.Categorical(names).repeat(lengths) for key, names in labels.items()}
     columns |= {"step": joined("steps", np.int64), "value": joined("values", float), "time": joined("times", float)}
-    if x != "step":
-        columns[X_COLUMNS[x]] = joined("x", np.int64)
+    axis = axis_column(x)
+    if axis is not None:
+        columns[axis] = joined("x", np.int64 if x == "images" else float)
     if tails:
         columns["tail"] = np.repeat(np.array([curve.attempt or 0 for _, curve in curves], np.int64), lengths)
     return pd.DataFrame(columns)

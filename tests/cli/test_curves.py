@@ -93,3 +93,15 @@ def test_bad_requests_and_a_damaged_run_write_nothing(cli, tmp_path):
     (tmp_path / "runs/a/attempts/0001/attempt.json").write_text("{")
     code, _, err = cli("curves", "a", "--out", "x.csv")
     assert code == 1 and "is damaged" in err and not list(tmp_path.glob("*x.*"))
+
+
+def test_a_logged_curve_is_a_column_in_every_format(cli, tmp_path):
+    with milepost.start("a", root="runs") as run:
+        for step in run.steps(2):
+            run.log({"loss": step, "seen/tokens": step / 2})
+    line = ("curves", "a", "-m", "loss", "--x", "seen/tokens")
+    assert [row.rpartition(",")[2] for row in cli(*line).out.split()] == ["seen/tokens", "0.5", "1.0"]
+    assert json.loads(cli(*line, "--json").out)["curves"][0]["seen/tokens"] == [0.5, 1]
+    cli(*line, "-o", "a.h5")
+    with h5py.File(tmp_path / "a.h5") as file:
+        assert file["a/loss/seen%2Ftokens"][:].tolist() == [0.5, 1]

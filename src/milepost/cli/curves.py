@@ -28,7 +28,7 @@ def curves(
         Path | None, typer.Option("--out", "-o", help="A .csv, .json or .h5 file. Default: print CSV.")
     ] = None,
     x: Annotated[
-        str, typer.Option("--x", metavar="step|images|time", help="Add the images seen or the seconds of training.")
+        str, typer.Option("--x", metavar="AXIS", help="Add a column: images, time, or any curve such as tokens.")
     ] = "step",
     tails: Annotated[bool, typer.Option("--tails", help="Add the points that a resume or rewind abandoned.")] = False,
     smooth: Annotated[

@@ -27,7 +27,7 @@ def plot(
     runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Names, globs ('lr-*') or folders of runs.")],
     metrics: Metrics = None,
     out: Annotated[Path, typer.Option("--out", "-o", help="A .png, .pdf or .svg file.")] = Path("curves.png"),
-    x: Annotated[str, typer.Option("--x", metavar="AXIS", help="step, images, or time without downtime.")] = "step",
+    x: Annotated[str, typer.Option("--x", metavar="AXIS", help="step, images, time, or any logged curve.")] = "step",
     smooth: Annotated[
         float | None,
         typer.Option(metavar="WEIGHT", help="Such as 0.9; 0 draws only the points. Default: local means if noisy."),

@@ -1,5 +1,6 @@
 """Images seen, training time and abandoned tails."""
 
+import math
 import time
 from contextlib import suppress
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 import milepost
+from milepost.analysis.reading.axes import axis_choices
 from milepost.core.errors import NotFoundError, UsageError
 from milepost.core.store.records import Position
 from milepost.core.store.side_journals import attach_new
@@ -115,3 +117,55 @@ def test_the_trainers_batch_is_the_global_one(logged, trainer, expected):
 def test_an_axis_that_cannot_be_had_is_refused(logged, config, x, message):
     with pytest.raises(UsageError, match=message):
         logged("a", {"m": [1]}, config=config).curve("m", x)
+
+
+def test_a_curve_is_the_axis_of_the_branch_and_each_tail_has_its_own(runs):
+    run = runs["a"]
+    assert run.curve("rare", x="m").x.tolist() == [3.1, 6.2, 9.2, 12.2]
+    assert run.tails("rare", x="m")[0].x.tolist() == [6.1]
+    assert run.to_x([4, 5], "m").tolist() == [4.1, 5.2]
+    assert run.frame("rare", x="m")["m"].tolist() == [3.1, 6.2, 9.2, 12.2]
+
+
+def test_an_axis_is_interpolated_between_its_finite_points_and_held_after_them(logged):
+    run = logged("a", {"m": range(8), "tokens": [None, 10, None, 30, math.nan, 20, 20, None]})
+    curve = run.curve("m", x="tokens")
+    np.testing.assert_array_equal(curve.x, [math.nan, 10, 20, 30, 25, 20, 20, 20])
+    assert curve.values.tolist() == list(range(8))
+    assert curve.placed().values.tolist() == list(range(1, 8))
+
+
+def test_points_of_one_step_are_paired_with_the_axis_in_order(tmp_path):
+    with milepost.start("a", root=tmp_path) as writer:
+        for step in writer.steps(2):
+            for part in (1, 2):
+                writer.log({"m": 0, "tokens": 10 * step + part})
+            writer.log({"once": 0})
+        writer.log({"m": 0})
+    run = milepost.open(tmp_path)["a"]
+    assert run.curve("m", "tokens").x.tolist() == [11, 12, 22, 22, 22]
+    assert run.curve("once", "tokens").x.tolist() == [12, 22]
+
+
+def test_a_curve_may_be_named_like_an_axis_or_a_column(logged, tmp_path):
+    names = ["step", "time", "images", "value", "run", "a/b"]
+    run = logged("a", {"m": [1, 2], **{name: [0.5, 1.5] for name in names}})
+    assert run.curve("m").x.tolist() == [1, 2] and run.curve("m", "time").x.tolist() != [0.5, 1.5]
+    assert run.curve("m", "images").x.tolist() == [0.5, 1.5]  # The config has no batch size.
+    columns = ["curve:step", "curve:time", "images", "curve:value", "curve:run", "a/b"]
+    for x, column in zip(axis_choices(names)[3:], columns, strict=True):
+        table = milepost.open(tmp_path).frame("m", x)
+        assert list(table) == ["run", "metric", "step", "value", "time", column]
+        assert table[["step", "value", column]].to_numpy().tolist() == [[1, 1, 0.5], [2, 2, 1.5]]
+
+
+def test_a_run_without_the_axis_is_left_out_of_many_and_named(logged, tmp_path, caplog):
+    logged("a", {"m": [9, 1, 3], "tokens": [None, 10, 30]})
+    logged("b", {"m": [3, 4, 5], "tokens": [10, 20, 30]})
+    logged("c", {"m": [7, 7, 7]})
+    runs = milepost.open(tmp_path)
+    band = runs.band("m", "tokens")
+    assert (band.x.tolist(), band.mean.tolist()) == ([10, 30], [2, 4])
+    assert "lack of the axis 'tokens': 'c'" in caplog.text
+    with pytest.raises(NotFoundError, match="Did you mean 'tokens'"):
+        runs.frame("m", "token")
