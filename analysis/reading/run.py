@@ -83,7 +83,19 @@ class Run:
 
     @property
     def tags(self) -> list[str]:
-        return tags_in(self.config)
+        return list(self._source.label_log().labels.tags)
+
+    @property
+    def notes(self) -> str | None:
+        return self._source.label_log().labels.notes
+
+    @property
+    def group(self) -> str | None:
+        return self._source.label_log().labels.group
+
+    @property
+    def project(self) -> str | None:
+        return self._source.label_log().labels.project
 
     @property
     def status(self) -> str:
@@ -165,8 +177,3 @@ class Run:
         if added is not None:
             frame[added] = self.to_x(frame.index, x)
         return frame
-
-
-def tags_in(config: Mapping[str, Any]) -> list[str]:
-    tags = config.get("tags")
-    return [str(tag) for tag in tags] if isinstance(tags, list) else []
