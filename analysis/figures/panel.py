@@ -9,13 +9,12 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
-from milepost.analysis.figures.traces import FEW_POINTS, LARGEST, SCHEDULES, Trace
+from milepost.analysis.figures.traces import COUNTS, LARGEST, SCHEDULES, Trace, dotted, is_logarithmic
 from milepost.core.store.journal.blocks import Floats
 
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}  # Names are users' text, in which $ is a dollar.
 OFF_SCALE: dict[str, Any] = {"marker": "x", "linestyle": "none", "markersize": 5}
 TAIL: dict[str, Any] = {"linestyle": (0, (2, 1.2)), "linewidth": 1.0, "zorder": 3.5}
-_COUNTS = ("ct_schedule/stage", "grad_clip/skipped_steps")
 
 
 def draw_panel(
@@ -23,10 +22,11 @@ def draw_panel(
 ) -> bool:
     """Returns whether any value was off the scale, and so drawn as a cross."""
     parts = [line.y for one in traces.values() for line in (one.points, *one.tails)]
-    values = np.concatenate([*parts, *(one.envelope.low for one in traces.values() if one.envelope)])
+    parts += [one.envelope.low for one in traces.values() if one.envelope]
+    values = np.concatenate(parts)
     values = values[np.isfinite(values)]
     positive = values[values >= 1 / LARGEST]
-    log = _suits_log_scale(name, values) if log is None else log and len(positive) > 0 and name not in _COUNTS
+    log = is_logarithmic(name, parts, log)
     if log:
         axes.set_yscale("log", nonpositive="mask")
         if positive.max() < 300 * positive.min():
@@ -34,7 +34,7 @@ def draw_panel(
         axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
         axes.yaxis.set_minor_formatter(NullFormatter())
     else:
-        axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=name in _COUNTS))
+        axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=name in COUNTS))
         axes.ticklabel_format(axis="y", useOffset=False)
     # Earlier runs are drawn wider, so that a schedule which two runs share still shows both colours.
     shared = len(traces) > 1 and name.startswith(SCHEDULES)
@@ -43,7 +43,7 @@ def draw_panel(
         _draw_trace(axes, name, one, colours[label], width, lowest=1 / LARGEST if log else -np.inf)
         for (label, one), width in zip(traces.items(), widths, strict=True)
     ]
-    if name in _COUNTS and not values.any():
+    if name in COUNTS and not values.any():
         axes.set_ylim(-0.05, 1.05)
     axes.set_title(textwrap.fill(name, 44, max_lines=3), loc="left", fontsize=10.5, **LITERAL)
     axes.tick_params(labelsize=9)
@@ -52,21 +52,14 @@ def draw_panel(
     return any(crosses)
 
 
-def _suits_log_scale(name: str, values: Floats) -> bool:
-    if not len(values) or name.startswith(("ema/", "ct_schedule/")):
-        return False
-    return bool(values.min() >= 1 / LARGEST and values.max() > 20 * values.min())
-
-
 def _draw_trace(axes: Axes, name: str, trace: Trace, colour: str, width: float, lowest: float) -> bool:
     def on_scale(values: Floats) -> Floats:
         return np.where(values >= lowest, values, np.nan)
 
     x, y = trace.points.x, on_scale(trace.points.y)
     style: dict[str, Any] = {"color": colour, "drawstyle": "steps-post" if name.startswith("ct_schedule/") else None}
-    gaps = np.r_[True, np.isnan(y), True]
-    dotted = ~gaps[1:-1] & ((gaps[:-2] & gaps[2:]) | (len(x) <= FEW_POINTS))  # No line leads to a point between gaps.
-    dots: dict[str, Any] = {"marker": "o", "markersize": 3.2, "markevery": dotted} if dotted.any() else {}
+    has_dot = dotted(y)
+    dots: dict[str, Any] = {"marker": "o", "markersize": 3.2, "markevery": has_dot} if has_dot.any() else {}
     faint = trace.trend is not None
     axes.plot(x, y, linewidth=0.7 if faint else width, alpha=0.35 if faint else 1, **style, **dots)
     if trace.trend is not None:

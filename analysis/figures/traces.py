@@ -1,5 +1,6 @@
 """Curves reduced to the few thousand points that a panel shows."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from milepost.core.store.journal.thinning import thin
 MAX_POINTS = 4000  # Several for each column of pixels in a panel.
 LARGEST = 1e100  # Matplotlib's axis arithmetic overflows on what a diverging run can reach.
 SCHEDULES = ("ema/", "ct_schedule/", "lr/")
+COUNTS = ("ct_schedule/stage", "grad_clip/skipped_steps")
 FEW_POINTS = 25
 _MAX_CROSSES = 100
 _BAND_STRETCHES = 500
@@ -43,37 +45,89 @@ class Trace:
 EMPTY = Trace(Line(np.empty(0), np.empty(0)))
 
 
-def trace(curve: Curve, smooth: float | None, since: int = 0) -> Trace:
+class Window(NamedTuple):
+    """The stretch of the axis that is shown, and the most points that a line gets in it."""
+
+    start: float = -math.inf
+    stop: float = math.inf
+    points: int = MAX_POINTS
+
+    def around(self, x: np.ndarray) -> slice:
+        """From the point before the window to the point after it, so that a line reaches its edges."""
+        if (self.start, self.stop) == (-math.inf, math.inf):
+            return slice(None)
+        touches = (np.fmax(x[:-1], x[1:]) >= self.start) & (np.fmin(x[:-1], x[1:]) <= self.stop)
+        lines = np.flatnonzero(touches)
+        if not len(lines):
+            return slice(int(len(x) == 1 and self.start <= x[0] <= self.stop))
+        return slice(lines[0], lines[-1] + 2)
+
+
+WHOLE = Window()
+
+
+def trace(curve: Curve, smooth: float | None, since: int = 0, window: Window = WHOLE) -> Trace:
     """The curve from step `since` on. Without a weight to `smooth` by, a noisy one gets its local means."""
     start = int(np.searchsorted(curve.steps, since)) if since else 0
     x, values = curve.x[start:], curve.values[start:]
     trend = None
     if smooth and _smoothable(curve):
-        trend = reduced(x, curve.smooth(smooth).values[start:])
+        trend = reduced(x, curve.smooth(smooth).values[start:], window)
     elif smooth is None and _smoothable(curve):
-        good = _drawable(values)
-        trend = _local_means(x[good], values[good]) if _is_noisy(values[good]) else None
-    return Trace(reduced(x, values), trend)
+        shown = window.around(x)
+        good = _only_drawable(x[shown], values[shown])
+        if _is_noisy(good.y):
+            trend = _local_means(*good)
+    return Trace(reduced(x, values, window), trend)
 
 
-def band_trace(curves: Sequence[Curve], smooth: float | None) -> Trace:
+def band_trace(curves: Sequence[Curve], smooth: float | None, window: Window = WHOLE) -> Trace:
     """The curves' mean inside their range. A value that is not finite in any of them leaves a gap."""
     spread = band([one.smooth(smooth) if smooth and _smoothable(one) else one for one in curves])
     bad = np.concatenate([one.x[~np.isfinite(one.values)] for one in curves])
     x, mean = np.r_[spread.x, bad], np.r_[spread.mean, np.full(len(bad), np.nan)]
     order = np.argsort(x, kind="stable")
-    starts = np.unique(np.linspace(0, len(spread) - 1, _BAND_STRETCHES).astype(int))
-    low, high = np.fmin.reduceat(spread.low, starts), np.fmax.reduceat(spread.high, starts)
-    envelope = Envelope(spread.x[starts], *(np.where(_drawable(edge), edge, np.nan) for edge in (low, high)))
-    return Trace(reduced(x[order], mean[order]), envelope=envelope)
+    shown = window.around(spread.x)
+    places = spread.x[shown]
+    if not len(places):
+        return EMPTY
+    starts = np.unique(np.linspace(0, len(places) - 1, _BAND_STRETCHES).astype(int))
+    low, high = np.fmin.reduceat(spread.low[shown], starts), np.fmax.reduceat(spread.high[shown], starts)
+    envelope = Envelope(places[starts], *(np.where(_drawable(edge), edge, np.nan) for edge in (low, high)))
+    return Trace(reduced(x[order], mean[order], window), envelope=envelope)
 
 
-def reduced(x: np.ndarray, values: Floats) -> Line:
+def reduced(x: np.ndarray, values: Floats, window: Window = WHOLE) -> Line:
+    inside = window.around(x)
+    x, values = x[inside], values[inside]
+    along = x if (x[1:] >= x[:-1]).all() else np.arange(len(x))  # A curve as the axis may turn back.
     drawable = _drawable(values)
+    if drawable.all():
+        shown = thin(along, values, window.points)
+        return Line(x[shown], values[shown])
     good, bad = np.flatnonzero(drawable), np.flatnonzero(~drawable)
-    along = x[good] if (x[1:] >= x[:-1]).all() else good  # A curve as the axis may turn back.
-    shown = np.union1d(good[thin(along, values[good], MAX_POINTS)], bad[sparse(x[bad], _MAX_CROSSES)])
+    shown = np.union1d(good[thin(along[good], values[good], window.points)], bad[sparse(x[bad], _MAX_CROSSES)])
     return Line(x[shown], np.where(drawable[shown], values[shown], np.nan))
+
+
+def dotted(values: Floats) -> np.ndarray:
+    """Which points get a dot: all of a few, and else those between two gaps, to which no line leads."""
+    gaps = np.r_[True, np.isnan(values), True]
+    return ~gaps[1:-1] & ((gaps[:-2] & gaps[2:]) | (len(values) <= FEW_POINTS))
+
+
+def is_logarithmic(name: str, lines: Sequence[Floats], asked: bool | None) -> bool:
+    """As `asked`, if there is anything to draw so. By default, where positive values span a factor of 20."""
+    values = np.concatenate([np.empty(0), *lines])
+    finite = values[np.isfinite(values)]
+    if not len(finite) or finite.max() < 1 / LARGEST or name in COUNTS:
+        return False
+    if asked is not None:
+        return asked
+    is_counter = all(len(line) > FEW_POINTS and (np.diff(line) >= 0).all() for line in lines)
+    if name.startswith(("ema/", "ct_schedule/")) or (is_counter and np.median(finite) > finite.max() / 20):
+        return False
+    return bool(finite.min() >= 1 / LARGEST and finite.max() > 20 * finite.min())
 
 
 def sparse(x: np.ndarray, count: int, width: float | None = None) -> np.ndarray:
@@ -93,13 +147,18 @@ def _drawable(values: Floats) -> np.ndarray:
     return np.abs(values) <= LARGEST  # False for NaN too.
 
 
+def _only_drawable(x: np.ndarray, values: Floats) -> Line:
+    good = _drawable(values)
+    return Line(x, values) if good.all() else Line(x[good], values[good])
+
+
 def _is_noisy(values: Floats) -> bool:
     """Whether neighbouring points differ so much that the line would be a band, and hide other runs."""
     if len(values) < 60:
         return False
-    head = values[:100_000]
-    low, high = np.percentile(head, [10, 90])
-    return bool(np.median(np.abs(np.diff(head))) > 0.03 * (high - low))
+    sample = np.linspace(0, len(values) - 2, min(len(values) - 1, 1000)).astype(int)
+    low, high = np.percentile(values[sample], [10, 90])
+    return bool(np.median(np.abs(values[sample + 1] - values[sample])) > 0.03 * (high - low))
 
 
 def _local_means(x: np.ndarray, values: Floats) -> Line:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from milepost.analysis.reading.curves import Curve
-from milepost.core.store.records import DEAD, DIVERGED, FAILED, AttemptRecord
+from milepost.core.store.records import DEAD, DIVERGED, FAILED, INTERRUPTED, AttemptRecord
 from milepost.core.store.verdicts import grounds
 
 MAX_OF_A_KIND = 3
@@ -124,6 +124,8 @@ def bad_end(newest: AttemptRecord, step: int) -> list[Finding]:
         return [Finding("failed", f"Attempt {newest.number} failed. {cause}".strip(), step, grave=True)]
     if newest.status == DEAD:
         return [Finding("killed", f"Attempt {newest.number} was killed, and nothing has resumed it.", step, grave=True)]
+    if newest.status == INTERRUPTED:
+        return [Finding("stopped", f"Attempt {newest.number} was stopped, and nothing has resumed it.", step)]
     return []
 
 

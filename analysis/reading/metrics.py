@@ -62,7 +62,11 @@ def matching(names: Sequence[str], patterns: Iterable[str]) -> list[str]:
 
 def interesting(names: Sequence[str]) -> list[str]:
     """As `by_interest`, with bookkeeping only if there is nothing else."""
-    return by_interest([name for name in names if not name.startswith(_BOOKKEEPING)] or names)
+    return by_interest([name for name in names if not is_bookkeeping(name)] or names)
+
+
+def is_bookkeeping(name: str) -> bool:
+    return name.startswith(_BOOKKEEPING)
 
 
 def by_interest(names: Iterable[str]) -> list[str]:

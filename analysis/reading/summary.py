@@ -39,9 +39,9 @@ _STATISTICS: dict[str, Callable[[np.ndarray], Any]] = {
 DAMAGE = (MilepostError, OSError, AttributeError, LookupError, TypeError, ValueError)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Summary:
-    """A row of the runs table. An UNREADABLE run has only its name and the `error`."""
+    """A row of the runs table, which reads nothing twice. An UNREADABLE run has only its name and the `error`."""
 
     name: str
     run: Run
@@ -59,6 +59,7 @@ class Summary:
     error: str | None = None
     config: dict[str, Any] = field(default_factory=dict)
     newest: AttemptRecord | None = None
+    _statistics: dict[str, float | None] = field(default_factory=dict, init=False)
 
     @cached_property
     def verdict(self) -> str | None:
@@ -71,6 +72,12 @@ class Summary:
     def leaves(self) -> dict[str, Any]:
         return flatten(redact_data(self.config))  # Format 1 let more secrets through.
 
+    @cached_property
+    def metrics(self) -> list[str]:
+        with suppress(*DAMAGE):
+            return self.run.metrics
+        return []
+
     def field_value(self, name: str) -> Any:
         """One of `FIELDS`."""
         value = getattr(self, name)
@@ -80,6 +87,11 @@ class Summary:
 
     def statistic(self, column: str) -> float | None:
         """The value of `METRIC`, `METRIC:last`, `METRIC:min` or `METRIC:max`, if the run has such points."""
+        if column not in self._statistics:
+            self._statistics[column] = self._read_statistic(column)
+        return self._statistics[column]
+
+    def _read_statistic(self, column: str) -> float | None:
         if self.error:
             return None
         metric, statistic = split_statistic(column)

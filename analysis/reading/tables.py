@@ -35,14 +35,18 @@ def rows_of(runs: Sequence[Summary], columns: Iterable[str], sort: Sequence[str]
 
     A column is one of `FIELDS`, else a config key, else `METRIC`, `METRIC:last`, `METRIC:min` or `METRIC:max`.
     """
-    shown = list(dict.fromkeys(columns))
-    needed = dict.fromkeys([*shown, *(key.removeprefix("-") for key in sort)])
+    runs = in_order(runs, sort)
+    cells = {column: _column(runs, column) for column in columns}
+    return [{column: values[index] for column, values in cells.items()} for index in range(len(runs))]
+
+
+def in_order(runs: Sequence[Summary], sort: Sequence[str]) -> list[Summary]:
+    """By these columns, of which `-column` descends, and else oldest first."""
     runs = sorted(runs, key=lambda run: run.created or 0)
-    cells = {column: _column(runs, column) for column in needed}
     order = list(range(len(runs)))
     for key in reversed(sort):
-        order = _sorted(order, cells[key.removeprefix("-")], descending=key.startswith("-"))
-    return [{column: cells[column][index] for column in shown} for index in order]
+        order = _sorted(order, _column(runs, key.removeprefix("-")), descending=key.startswith("-"))
+    return [runs[index] for index in order]
 
 
 def differing_keys(runs: Sequence[Summary]) -> list[str]:

@@ -18,7 +18,7 @@ from milepost.core.store.checkpoints.tensor_files import TensorFiles
 from milepost.core.store.code.code_archive import unzip_code
 from milepost.core.store.files import StrPath, is_remains, local_path, md5_of, write_file, writing
 from milepost.core.store.journal.blocks import Block, Points
-from milepost.core.store.journal.journal_reader import JournalReader, glance_at_last_step
+from milepost.core.store.journal.journal_reader import OPEN_NAME, JournalReader, glance_at_last_step
 from milepost.core.store.labels import LabelLog
 from milepost.core.store.lease import is_lease
 from milepost.core.store.lock import RunLock
@@ -265,7 +265,7 @@ class RunFolder(RunSource):
             return None
         if attempt.number != number:
             raise DamageError(f"{path} is damaged: it is the record of attempt {attempt.number}")
-        self._last_read[number] = attempt
+        self._last_read[number] = replace(attempt, code={})  # A list of thousands of runs would hold on to it.
         return attempt
 
     def write_attempt(self, attempt: AttemptRecord) -> None:
@@ -376,6 +376,14 @@ class RunFolder(RunSource):
 
     def points_in(self, journal: JournalId, name: str) -> Points:
         return self.reader(journal).points(name)
+
+    def progress(self, attempt: AttemptRecord) -> object:
+        marks = []
+        for path in (self.attempt_path(attempt.number) / OPEN_NAME, self.index_path(attempt.number)):
+            with suppress(FileNotFoundError):
+                found = path.stat()
+                marks.append((found.st_size, found.st_mtime_ns))
+        return marks
 
     def step(self) -> int:
         return self.step_of(self.newest_attempt()[0])

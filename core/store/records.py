@@ -105,6 +105,17 @@ class _Code(TypedDict, total=False):
     repositories: list[dict[str, Any]]
 
 
+class _Invocation(TypedDict, total=False):
+    """What it takes, besides its `command`, to launch a script as an attempt was launched."""
+
+    directory: str
+    python: str
+    root: str  # MILEPOST_ROOT, if it was set.
+    names_run: bool  # Otherwise the name came from MILEPOST_RUN, or was made up.
+    ranks: Count  # These two only under torchrun.
+    local_ranks: Count
+
+
 @dataclass(frozen=True)
 class AttemptRecord:
     """One launch of a run. Times are seconds since the epoch."""
@@ -114,6 +125,7 @@ class AttemptRecord:
     base: Position | None  # The checkpoint it started from.
     config: dict[str, Any]
     command: list[str] = field(default_factory=list)
+    invocation: dict[str, Any] = field(default_factory=dict)
     host: dict[str, Any] = field(default_factory=dict)
     code: dict[str, Any] = field(default_factory=dict)  # digest, mainfile, sources, dependencies, repositories
     free_keys: list[str] = field(default_factory=list)  # Config keys that do not steer training.
@@ -148,9 +160,10 @@ class AttemptRecord:
     @classmethod
     def from_record(cls, record: Any, where: object) -> Self:
         attempt = parse_record(record, cls, where)
-        # These two stay the dicts that were stored, since mirrors and Sacred's observers get them as they are.
+        # These stay the dicts that were stored, since mirrors and Sacred's observers get them as they are.
         parse_record(attempt.retention, Retention, where)
         parse_record(attempt.code, _Code, where)
+        parse_record(attempt.invocation, _Invocation, where)
         check_stored_name(attempt.code.get("digest", ""), where)
         base = attempt.base
         if base is not None and base.attempt >= attempt.number:  # Following the bases would never end.

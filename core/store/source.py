@@ -1,5 +1,6 @@
 """What it takes to read a run, wherever it is stored."""
 
+import time
 import warnings
 from abc import ABC, abstractmethod
 
@@ -59,6 +60,10 @@ class RunSource(ABC):
     @abstractmethod
     def step(self) -> int:
         """How far the newest attempt has got."""
+
+    def progress(self, attempt: AttemptRecord) -> object:
+        """Changes whenever a live attempt has logged something. Where that is costly to tell, it always changes."""
+        return time.monotonic()
 
     def sources_archive(self, attempt: AttemptRecord) -> bytes | None:
         """The attempt's code as a zip file, if it is stored as one. Raises DamageError unless it is intact."""

@@ -11,6 +11,7 @@ import sys
 import time
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import psutil
 import xxhash
@@ -142,3 +143,24 @@ def resume_command(launch: Launch, name: str) -> str | None:
 def stored_command() -> list[str]:
     """This process's command for the attempt's record, which is also read on other machines."""
     return redact_command([Path(sys.executable).name, *sys.orig_argv[1:]])
+
+
+def stored_invocation(launch: Launch) -> dict[str, Any]:
+    """What a reader needs besides that command, to say how the run is resumed."""
+    invocation: dict[str, Any] = {"directory": _first_directory(), "python": sys.executable}
+    invocation["names_run"] = launch.name is not None
+    if os.environ.get("MILEPOST_ROOT"):
+        invocation["root"] = str(launch.root)
+    if agent.has_agent():
+        invocation["ranks"] = int(os.environ.get("WORLD_SIZE", 1))
+        invocation["local_ranks"] = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return invocation
+
+
+def _first_directory() -> str:
+    """A script may have changed directory since. Python joined its path to the first one."""
+    script = getattr(sys.modules["__main__"], "__file__", None) or ""
+    typed = os.sep + sys.argv[0]
+    if script.endswith(typed):
+        return script.removesuffix(typed) or os.sep
+    return os.getcwd()

@@ -18,7 +18,7 @@ from milepost.core.run.exactness import arithmetic_changes, describe_machine, in
 from milepost.core.run.launch import Launch
 from milepost.core.run.mirroring import catch_up
 from milepost.core.run.opening.held_run import HeldRun
-from milepost.core.run.opening.naming import stored_command
+from milepost.core.run.opening.naming import stored_command, stored_invocation
 from milepost.core.run.opening.purpose import SetUp
 from milepost.core.run.opening.resuming import config_changes, finished_at
 from milepost.core.run.recording.journal_recorder import JournalRecorder
@@ -176,6 +176,7 @@ class RecordedRun:
             base=base,
             config=launch.config,
             command=stored_command(),
+            invocation=stored_invocation(launch),
             host=host,
             code=code,
             free_keys=list(launch.free_keys),

@@ -26,6 +26,7 @@ for command in (
     curves.curves,
     figures.plot,
     figures.report,
+    figures.view,
     diff.diff,
     upkeep.verify,
     checkpoints.export,

@@ -1,4 +1,4 @@
-"""The commands that draw runs: `plot` and `report`."""
+"""The commands that draw runs: `plot`, `report` and `view`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -62,11 +62,11 @@ def report(
     root: Root = None,
 ) -> None:
     """Write one HTML file with curves, samples, config differences, lineage and findings."""
-    from milepost.analysis.reading.lookup import run_named
+    from milepost.analysis.reading.lookup import runs_named
     from milepost.analysis.reading.runs import open as open_runs
 
     place = root_of(context, root)
-    found = {name: run_named(place, name) for name in runs} if runs else dict(open_runs(place).items())
+    found = runs_named(place, runs) if runs else dict(open_runs(place).items())
     if not found:
         raise NotFoundError(f"there are no runs in {open_runs(place).location}. Name another place with --root")
 
@@ -77,3 +77,21 @@ def report(
         warn(f"warning: cannot read run {summary.name!r}: {summary.error}")
     count = sum(len(one.findings) for one in reviews)
     say(f"Wrote {out}, with {count} finding{'' if count == 1 else 's'}")
+
+
+def view(
+    context: typer.Context,
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="0 is any free one. Default: 8765 if it is free.")
+    ] = None,
+    root: Root = None,
+) -> None:
+    """Show the runs in a live page, on this machine only, until Ctrl-C."""
+    from milepost.analysis.pages.live.server import serve
+    from milepost.analysis.reading.runs import runs_at
+
+    def announce(address: str) -> None:
+        # The token is meant to be printed, and `say` would hide it. A pipe must not hold it back.
+        print(f"The page is at {address} (Ctrl-C ends it)", flush=True)
+
+    serve(runs_at(root_of(context, root)), port, announce)

@@ -1,0 +1,135 @@
+"""The runs of one place, kept up to date at a bounded cost however many there are."""
+
+import itertools
+import time
+from collections import OrderedDict
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from milepost.analysis.pages.gallery import read_media
+from milepost.analysis.pages.history import History, read_history
+from milepost.analysis.pages.review import Review, review
+from milepost.analysis.reading.media import MediaItem
+from milepost.analysis.reading.run import Run
+from milepost.analysis.reading.runs import Runs
+from milepost.analysis.reading.summary import DAMAGE, FIELDS, Summary, summarize
+from milepost.core.errors import NotFoundError
+from milepost.core.store.records import RUNNING
+
+# The seconds that one refresh may spend on runs that it has never read, and on looking again at stopped ones.
+_READING_SECONDS = 0.5
+_SHOWN_SECONDS = 0.04
+_OTHERS_SECONDS = 0.01
+_REVIEW_SECONDS = 30
+_LISTING_SHARE = 0.15  # Of the time that passes.
+_OWN_FIELDS = [name for name in FIELDS if name not in ("verdict", "result")]  # These follow from the attempt.
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """A run as it was last seen. One that changes gets a new entry, so whatever follows from this one can be kept."""
+
+    summary: Summary
+    revision: int
+    signature: object  # It changes when the run does.
+
+    @cached_property
+    def history(self) -> History | None:
+        with suppress(*DAMAGE):
+            return read_history(self.summary.name, self.summary.run)
+        return None
+
+    @cached_property
+    def media(self) -> dict[str, list[MediaItem]]:
+        with suppress(*DAMAGE):
+            return read_media(self.summary.run)
+        return {}
+
+
+class Catalogue:
+    """Live runs are read at every refresh. Stopped ones take turns, and those on the screen get more of them."""
+
+    def __init__(self, runs: Runs) -> None:
+        self.runs = runs
+        self.entries: OrderedDict[str, Entry] = OrderedDict()  # The one that has waited longest comes first.
+        self.unread: dict[str, Run] = {}
+        self.revision = 0
+        self._listing_due = 0.0
+        self._reviewed: tuple[object, Review] | None = None
+
+    def review_of(self, entry: Entry) -> Review:
+        """It reads every curve, so that of a live run is renewed only now and then."""
+        run = entry.summary
+        age = int(time.monotonic() / _REVIEW_SECONDS) if run.status == RUNNING else entry.revision
+        key = (run.name, run.status, run.attempts, age)
+        if self._reviewed is None or self._reviewed[0] != key:
+            self._reviewed = key, review(run)
+        return self._reviewed[1]
+
+    def refresh(self, shown: Iterable[str] = ()) -> None:
+        if time.monotonic() >= self._listing_due:
+            self._list()
+        shown = set(shown)
+        for name in [name for name, entry in self.entries.items() if entry.summary.status == RUNNING]:
+            self._read(name, self.entries[name].summary.run)  # Its readers take up where they left off.
+        stopped = [name for name, entry in self.entries.items() if entry.summary.status != RUNNING]
+        self._read_for(_SHOWN_SECONDS, [name for name in stopped if name in shown])
+        self._read_for(_OTHERS_SECONDS, [name for name in stopped if name not in shown])
+        self._read_for(_READING_SECONDS, list(self.unread))
+
+    def _list(self) -> None:
+        began = time.monotonic()
+        listed = dict(self.runs.items())
+        self._listing_due = began + (time.monotonic() - began) / _LISTING_SHARE
+        self.unread = {name: run for name, run in listed.items() if name not in self.entries}
+        for name in self.entries.keys() - listed.keys():
+            self._forget(name)
+
+    def _read_for(self, seconds: float, names: list[str]) -> None:
+        deadline = time.monotonic() + seconds
+        for name in itertools.takewhile(lambda _: time.monotonic() < deadline, names):
+            try:
+                # A new reader, since the files may have been repaired, fetched, or made by another run of this name.
+                self._read(name, self.unread.pop(name) if name in self.unread else self.runs[name])
+            except NotFoundError:
+                self._forget(name)
+
+    def _read(self, name: str, run: Run) -> None:
+        summary = summarize(name, run)
+        known = self.entries.get(name)
+        if known is not None and run is known.summary.run and summary.created != known.summary.created:
+            self._forget(name)  # It is another run now, or none.
+            return
+        signature = _signature(summary)
+        if known is None or known.signature != signature:
+            self.revision += 1
+            self.entries[name] = Entry(_lightened(summary), self.revision, signature)
+        self.entries.move_to_end(name)
+
+    def _forget(self, name: str) -> None:
+        self.entries.pop(name, None)
+        self.revision += 1
+
+
+def _signature(summary: Summary) -> object:
+    marks: list[object] = [getattr(summary, name) for name in _OWN_FIELDS]
+    source, newest = summary.run._source, summary.newest
+    if newest is None:
+        return marks
+    marks += [newest.stopped, newest.verdict, len(newest.alerts)]
+    with suppress(*DAMAGE):
+        # A replay or an evaluation adds a journal to a run that has stopped, and `gc` takes checkpoints from it.
+        marks += [source.journals(), len(source.all_checkpoints())]
+        if newest.status == RUNNING:
+            marks.append(source.progress(newest))
+    return marks
+
+
+def _lightened(summary: Summary) -> Summary:
+    """Without the list of source files, which is most of a record."""
+    if summary.newest is not None:
+        summary = replace(summary, newest=replace(summary.newest, code={}))
+    summary.leaves  # noqa: B018  # Every filter needs them, and here the time that they take is counted.
+    return summary

@@ -1,0 +1,160 @@
+"""The points of one chart: as few as its pixels need in the stretch that is shown, with every spike among them."""
+
+import math
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from milepost.analysis.figures.traces import (
+    EMPTY,
+    LARGEST,
+    Line,
+    Trace,
+    Window,
+    band_trace,
+    dotted,
+    is_logarithmic,
+    reduced,
+    trace,
+)
+from milepost.analysis.pages.live.catalogue import Entry
+from milepost.analysis.pages.live.screen import Screen
+from milepost.analysis.pages.live.series import Series
+from milepost.analysis.pages.review import collecting_damage
+from milepost.analysis.reading.axes import MissingAxisError
+from milepost.analysis.reading.curves import Curve
+from milepost.analysis.reading.summary import DAMAGE, damage_reason
+from milepost.core.errors import listed
+from milepost.core.store.journal.blocks import Floats
+
+_POINTS_IN_CHART = 24_000
+_POINTS_IN_LINE = (240, 2000)
+_MAX_MARKS = 10
+_MARGIN = 0.05
+
+
+class _Reading(NamedTuple):
+    trace: Trace
+    unplaced: list[str]  # The runs that lack the axis.
+    damage: list[str]
+
+
+def chart_of(screen: Screen, metric: str) -> dict[str, Any]:
+    """As charts.js draws it. A value that is off the scale is NaN."""
+    view = screen.view
+    axis = screen.axis_of(metric)
+    having = [one for one in screen.series if any(metric in entry.summary.metrics for entry in one.entries)]
+    # A power of two, so that one run more or less leaves the lines that have been read as they are.
+    points = int(np.clip(_POINTS_IN_CHART >> len(having).bit_length(), *_POINTS_IN_LINE))
+    window = Window(view.start, view.stop, points) if axis == view.zoomed else Window(points=points)
+    readings = [_read(one.entries, metric, axis, view.smooth, window, view.tails) for one in having]
+    traces = [reading.trace for reading in readings]
+    lines = [line for one in traces for line in _lines_of(one)]
+    values = np.concatenate([np.empty(0), *(line.y for line in lines)])
+    log = is_logarithmic(metric, [line.y for line in lines], {"log": True, "linear": False, "auto": None}[view.scale])
+    lowest = 1 / LARGEST if log else -math.inf
+    return {
+        "axis": axis,
+        "log": log,
+        "x_range": _x_range(lines, window),
+        "y_range": _y_range(values[values >= lowest], log),
+        "series": [_drawn(one, found, lowest) for one, found in zip(having, traces, strict=True)],
+        "marks": _resumes(having, axis),
+        "problems": _problems(readings, lines, window),
+    }
+
+
+@lru_cache(maxsize=2000)
+def _read(
+    entries: tuple[Entry, ...], metric: str, axis: str, smooth: float | None, window: Window, with_tails: bool
+) -> _Reading:
+    curves: list[Curve] = []
+    tails: list[Curve] = []
+    unplaced, failures = [], []
+    with collecting_damage() as damage:
+        for summary in (entry.summary for entry in entries if metric in entry.summary.metrics):
+            try:
+                curves.append(summary.run.curve(metric, axis).placed())
+                tails += [tail.placed() for tail in summary.run.tails(metric, axis)] if with_tails else []
+            except MissingAxisError:
+                unplaced.append(summary.name)
+            except DAMAGE as error:
+                failures.append(f"Cannot read {summary.name}: {damage_reason(error)}")
+    curves = [curve for curve in curves if len(curve)]
+    found = EMPTY
+    if len(curves) > 1:
+        found = band_trace(curves, smooth, window)
+    elif curves:
+        found = trace(curves[0], smooth, window=window)
+    found = replace(found, tails=[reduced(tail.x, tail.values, window) for tail in tails])
+    return _Reading(found, unplaced, [*failures, *damage])
+
+
+def _lines_of(one: Trace) -> list[Line]:
+    edges = [Line(one.envelope.x, edge) for edge in one.envelope[1:]] if one.envelope else []
+    return [line for line in (one.points, *one.tails, *edges) if len(line.x)]
+
+
+def _drawn(series: Series, one: Trace, lowest: float) -> dict[str, Any]:
+    def on_scale(values: Floats) -> Floats:
+        return np.where(values >= lowest, values, np.nan)
+
+    def listed_line(line: Line) -> dict[str, Any]:
+        return {"x": line.x.tolist(), "y": on_scale(line.y).tolist()}
+
+    drawn = {
+        "label": series.label.encode(errors="backslashreplace").decode(),
+        "colour": series.colour,
+        **listed_line(one.points),
+        "dots": np.flatnonzero(dotted(on_scale(one.points.y))).tolist(),
+        "tails": [listed_line(tail) for tail in one.tails],
+    }
+    if one.trend is not None:
+        drawn["trend"] = listed_line(one.trend)
+    if one.envelope is not None:
+        has_both = np.isfinite(on_scale(one.envelope.low) + one.envelope.high)
+        x, low, high = (column[has_both] for column in one.envelope)
+        drawn["outline"] = listed_line(Line(np.r_[x, x[::-1]], np.r_[low, high[::-1]]))
+    return drawn
+
+
+def _x_range(lines: list[Line], window: Window) -> tuple[float, float]:
+    start = float(min((line.x.min() for line in lines), default=0))
+    stop = float(max((line.x.max() for line in lines), default=1))
+    margin = (stop - start) * 0.01 or max(abs(start) * 0.01, 1)
+    start = window.start if math.isfinite(window.start) else start - margin
+    stop = window.stop if math.isfinite(window.stop) else stop + margin
+    return start, max(stop, math.nextafter(start, math.inf))
+
+
+def _y_range(values: Floats, log: bool) -> tuple[float, float]:
+    if not len(values):
+        return 0, 1
+    low, high = float(values.min()), float(values.max())
+    if log:
+        factor = (high / low) ** _MARGIN if high > low else 2
+        return low / factor, high * factor
+    margin = max((high - low) * _MARGIN, abs(high) * 1e-9) if high > low else abs(high) * 0.1 or 1
+    return low - margin, high + margin
+
+
+def _resumes(having: list[Series], axis: str) -> list[dict[str, Any]]:
+    """Where attempts took over, if those places are few."""
+    resumed = [(one, entry) for one in having for entry in one.entries if (entry.summary.attempts or 0) > 1]
+    if axis != "step" or sum((entry.summary.attempts or 0) - 1 for _, entry in resumed) > _MAX_MARKS:
+        return []
+    spans = [(one, span) for one, entry in resumed if entry.history for span in entry.history.own_spans]
+    return [{"x": span.first, "colour": one.colour} for one, span in spans if span.attempt.base]
+
+
+def _problems(readings: list[_Reading], lines: list[Line], window: Window) -> list[str]:
+    problems = [text for reading in readings for text in reading.damage][:3]
+    unplaced = [name for reading in readings for name in reading.unplaced]
+    if unplaced:
+        problems.append(f"Left out, for lack of this x axis: {listed(unplaced)}.")
+    if not lines and not problems:
+        is_zoomed = math.isfinite(window.start) or math.isfinite(window.stop)
+        problems.append("No points here. Double-click to zoom out." if is_zoomed else "No points on the branch yet.")
+    return [text.encode(errors="backslashreplace").decode() for text in problems]

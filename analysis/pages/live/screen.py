@@ -1,0 +1,244 @@
+"""What a view shows of the catalogue: the rows of the table, the lines of the charts, the media and the lineage."""
+
+import re
+import shlex
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import NamedTuple
+
+import msgspec
+
+from milepost.analysis.pages import advice
+from milepost.analysis.pages.gallery import media_order
+from milepost.analysis.pages.history import History, family
+from milepost.analysis.pages.live.catalogue import Catalogue
+from milepost.analysis.pages.live.series import SEEDS, series_of
+from milepost.analysis.pages.live.view import View
+from milepost.analysis.pages.table import Table, differing_settings, metric_names, table_of
+from milepost.analysis.reading.axes import LOGGED, axis_choices
+from milepost.analysis.reading.media import MediaItem
+from milepost.analysis.reading.metrics import by_interest
+from milepost.analysis.reading.selection import Selection, parse_conditions
+from milepost.analysis.reading.summary import CONFIG_PREFIX, DAMAGE, Summary, damage_reason
+from milepost.analysis.reading.tables import in_order
+from milepost.core.errors import UsageError
+from milepost.core.store.records import Checkpoint
+
+PAGE_ROWS = 100
+MAX_DRAWN = 100
+MAX_CHARTS = 300
+MAX_MEDIA = 120  # Images, histograms and texts on one screen.
+_SAMPLED_RUNS = 100
+
+
+class Card(NamedTuple):
+    run: str
+    item: MediaItem | None  # None if the run has none up to the chosen step.
+
+
+class Screen:
+    """Each part is worked out when it is first asked for, so a tab costs only what it shows."""
+
+    def __init__(self, catalogue: Catalogue, view: View) -> None:
+        self.view = view
+        self.catalogue = catalogue
+        self.problem = ""  # Why the filter or the order does not apply. The rest of the screen stays usable.
+        everything = [entry.summary for entry in catalogue.entries.values()]
+        self.runs = in_order(everything, ["-created"])
+        try:
+            self.runs = _filtered(self.runs, view.filter)
+            self.runs = in_order(self.runs, [view.sort])
+        except UsageError as error:
+            self.problem = str(error)
+        self.pages = max(1, -(-len(self.runs) // PAGE_ROWS))
+        self.page = min(view.page, self.pages)
+        self.rows = self.runs[(self.page - 1) * PAGE_ROWS : self.page * PAGE_ROWS]
+        self.selected = [run for run in self.runs if view.selects(run.name) and not run.error]
+        self.drawn = [catalogue.entries[run.name] for run in self.selected[:MAX_DRAWN]]
+        if view.tab == "lineage" and not view.run and len(self.drawn) == 1:
+            self.view = msgspec.structs.replace(view, run=self.selected[0].name)
+        self.opened = catalogue.entries.get(self.view.run)
+        ages = {run.name: age for age, run in enumerate(in_order(everything, []))}
+        self.series = series_of(self.drawn, view, ages)
+        self.colours = {entry.summary.name: series.colour for series in self.series for entry in series.entries}
+
+    @property
+    def shown_names(self) -> list[str]:
+        return [*(run.name for run in self.rows), *self.colours, self.view.run]
+
+    # The table.
+
+    @cached_property
+    def settings(self) -> list[str]:
+        """The config keys that differ. Among thousands of runs, those of this page and a sample of the rest."""
+        sample = self.runs[:: max(1, len(self.runs) // _SAMPLED_RUNS)]
+        return differing_settings([*self.rows, *sample])
+
+    @cached_property
+    def table(self) -> Table:
+        return table_of(self.rows, self.view.column, self.settings)
+
+    @cached_property
+    def table_metrics(self) -> list[str]:
+        return metric_names(self.rows)
+
+    @property
+    def groupings(self) -> dict[str, str]:
+        """Each value of `View.group`, with what it is called."""
+        fields = [name for name in ("project", "group", "experiment") if name in self.table.fields]
+        keys = {CONFIG_PREFIX + key: key for key in self.settings}
+        return {"": "nothing", SEEDS: "all but the seed", **keys, **{name: name for name in [*fields, "status"]}}
+
+    # The charts.
+
+    @property
+    def axes(self) -> dict[str, str]:
+        """Each value of `View.x`, with what it is called."""
+        default = "as the runs define" if self._asked_axes else "step"
+        return {"": default} | {axis: axis for axis in axis_choices(self.metrics) if axis != default}
+
+    @cached_property
+    def metrics(self) -> list[str]:
+        return metric_names([entry.summary for entry in self.drawn])
+
+    @cached_property
+    def charted(self) -> list[str]:
+        return by_interest(name for name in self.metrics if _matches(name, self.view.metric))
+
+    @cached_property
+    def sections(self) -> dict[str, list[str]]:
+        """The metrics by their prefix, in the order of the most interesting of each."""
+        sections = defaultdict(list)
+        for name in self.charted[:MAX_CHARTS]:
+            prefix, slash, _ = name.partition("/")
+            sections[prefix if slash else ""].append(name)
+        return sections
+
+    @property
+    def legend(self) -> dict[str, tuple[str, int]]:
+        """Each group's colour, and its number of runs."""
+        sizes = Counter(series.group for series in self.series for _ in series.entries)
+        return {series.group: (series.colour, sizes[series.group]) for series in self.series}
+
+    def axis_of(self, metric: str) -> str:
+        if self.view.x:
+            return self.view.x
+        for pattern, curve in self._asked_axes.items():
+            if metric != curve and (metric == pattern or fnmatchcase(metric, pattern)):
+                return LOGGED + curve
+        return "step"
+
+    @cached_property
+    def _asked_axes(self) -> dict[str, str]:
+        """As from `define_metric`."""
+        asked: dict[str, str] = {}
+        for entry in self.drawn:
+            axes = entry.summary.newest.meta.get("axes") if entry.summary.newest else None
+            if isinstance(axes, dict):
+                asked = {pattern: curve for pattern, curve in axes.items() if curve in self.metrics} | asked
+        return asked
+
+    @cached_property
+    def chart_version(self) -> str:
+        """It changes whenever a chart might."""
+        view = self.view
+        zoom = repr((view.zoomed, view.start, view.stop))
+        lines = tuple((one.label, one.colour, *(entry.revision for entry in one.entries)) for one in self.series)
+        return f"{hash((lines, view.x, view.smooth, view.scale, view.tails, zoom)):x}"
+
+    # The media.
+
+    @cached_property
+    def media_names(self) -> list[str]:
+        found = {name: items for entry in self.drawn for name, items in entry.media.items()}
+        names = (name for name in found if _matches(name, self.view.metric))
+        return sorted(names, key=lambda name: media_order(name, found[name]))
+
+    @cached_property
+    def cards(self) -> dict[str, list[Card]]:
+        """For each name, each run's newest item up to the chosen step."""
+        cards: dict[str, list[Card]] = {}
+        for name in self.media_names:
+            having = [entry for entry in self.drawn if name in entry.media]
+            if cards and sum(map(len, cards.values())) + len(having) > MAX_MEDIA:
+                break
+            cards[name] = [Card(entry.summary.name, _item_at(entry.media[name], self.view.step)) for entry in having]
+        return cards
+
+    @cached_property
+    def media_steps(self) -> list[int]:
+        return sorted({item.step for entry in self.drawn for name in self.cards for item in entry.media.get(name, ())})
+
+    # The lineage.
+
+    @cached_property
+    def family(self) -> list[tuple[int, History]]:
+        entries = dict.fromkeys(filter(None, [*self.drawn, self.opened]))
+        oldest_first = sorted(entries, key=lambda entry: entry.summary.created or 0)
+        return family([entry.history for entry in oldest_first if entry.history])
+
+    @property
+    def checkpoints(self) -> dict[str, str]:
+        """Each value of `View.checkpoint` for the opened run, with what it is called."""
+        assert self.opened is not None and self.opened.history is not None
+        history = self.opened.history
+        kept = {_key(one): f"step {one.step:,}" for one in reversed(history.checkpoints)}
+        abandoned = {_key(one): f"step {one.step:,}, abandoned by attempt {one.attempt}" for one in history.abandoned}
+        return {"": "choose one…"} | kept | abandoned
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint | None:
+        history = self.opened.history if self.opened else None
+        for one in [*history.checkpoints, *history.abandoned] if history else ():
+            if _key(one) == self.view.checkpoint:
+                return one
+        return None
+
+    @cached_property
+    def commands(self) -> dict[str, advice.Advice]:
+        """For the opened run, and for its chosen checkpoint."""
+        assert self.opened is not None
+        run = self.opened.summary.run
+        commands = {}
+        try:
+            if self.checkpoint is not None:
+                commands["Fork"] = advice.fork_advice(run, self.checkpoint)
+                commands["Replay"] = advice.replay_from_advice(run, self.checkpoint)
+                commands["Export"] = advice.export_advice(run, self.checkpoint)
+            resume = advice.resume_advice(run)
+            if resume is not None:
+                commands["Resume"] = resume
+        except DAMAGE as error:
+            commands["Damage"] = advice.Advice(note=damage_reason(error))
+        return commands
+
+
+def _filtered(runs: list[Summary], text: str) -> list[Summary]:
+    """Conditions are as for `ls --where`. Any other word must be found in the name, or be a tag."""
+    try:
+        words = shlex.split(re.sub(r"\s*(!=|[<>=]=?)\s*", r"\1", text))
+    except ValueError:
+        raise UsageError("the filter lacks a closing quote") from None
+    conditions = [word for word in words if re.search("[<>=]", word)]
+    selection = Selection(conditions=parse_conditions(conditions))
+    selection.check_keys(runs)
+    for word in set(words) - set(conditions):
+        runs = [run for run in runs if word in run.tags or _matches(run.name, word)]
+    return list(filter(selection.takes, runs)) if conditions else runs
+
+
+def _matches(name: str, typed: str) -> bool:
+    """A glob must match all of the name, and other text any part of it. Case does not matter."""
+    typed = typed.strip().lower()
+    return typed in name.lower() or fnmatchcase(name.lower(), typed)
+
+
+def _key(checkpoint: Checkpoint) -> str:
+    return f"{checkpoint.step}-{checkpoint.attempt}"
+
+
+def _item_at(items: list[MediaItem], step: int | None) -> MediaItem | None:
+    count = len(items) if step is None else bisect_right(items, step, key=lambda item: item.step)
+    return items[count - 1] if count else None

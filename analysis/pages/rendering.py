@@ -1,0 +1,66 @@
+"""The templates of the report and the live page, and how values are written in them."""
+
+import json
+import time
+from functools import cache
+from typing import Any
+
+import jinja2
+
+from milepost.core.store.plain_data.plain import ABSENT
+from milepost.core.store.plain_data.redaction import redact
+
+_MAX_TEXT = 300
+
+
+def render(template: str, **values: Any) -> str:
+    text = _environment().get_template(f"{template}.jinja").render(values)
+    return text.encode(errors="backslashreplace").decode()  # A folder's name is any bytes.
+
+
+def shown(value: Any) -> str:
+    """A config's value, or any other text of the user's."""
+    if value is ABSENT:
+        return "—"
+    text = redact(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+    return text if len(text) <= _MAX_TEXT else f"{text[:_MAX_TEXT]}…"
+
+
+def _brief(value: Any) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, float):
+        return f"{value:.5g}"
+    return shown(value)
+
+
+def _date(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    try:
+        return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
+    except (OverflowError, OSError, TypeError, ValueError):
+        return str(seconds)
+
+
+def _count(value: Any, noun: str = "") -> str:
+    if not isinstance(value, int):
+        return ""
+    if noun:
+        return f"{value:,} {noun}{'' if value == 1 else 's'}"
+    return f"{value:,}"
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("milepost.analysis.pages"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    environment.filters.update(shown=shown, brief=_brief, date=_date, count=_count)
+    environment.globals.update(ABSENT=ABSENT)
+    return environment

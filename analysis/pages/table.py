@@ -1,0 +1,49 @@
+"""The table of runs: which columns tell these runs apart."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from milepost.analysis.reading.metrics import interesting
+from milepost.analysis.reading.seeds import differences_among
+from milepost.analysis.reading.summary import Summary, split_statistic
+
+MAX_SETTINGS = 30
+_DEFAULT_METRICS = 3
+_OPTIONAL_FIELDS = ("verdict", "result", "project", "group", "tags", "notes")
+
+
+@dataclass(frozen=True)
+class Table:
+    rows: Sequence[Summary]
+    metrics: list[str]  # Each as `METRIC:STATISTIC`.
+    settings: list[str]  # Dotted config keys.
+    fields: list[str]
+
+
+def table_of(rows: Sequence[Summary], metrics: Sequence[str] | None, settings: Sequence[str]) -> Table:
+    """Without `metrics`, it takes the most interesting few. A field that no row has gets no column."""
+    if metrics is None:
+        metrics = interesting(metric_names(rows))[:_DEFAULT_METRICS]
+    columns = dict.fromkeys(":".join(split_statistic(metric)) for metric in metrics)
+    fields = [name for name in _OPTIONAL_FIELDS if any(getattr(row, name) not in (None, ()) for row in rows)]
+    if len({row.experiment for row in rows if not row.error}) > 1:
+        fields.append("experiment")
+    return Table(rows, list(columns), list(settings[:MAX_SETTINGS]), [*fields, "created"])
+
+
+def metric_names(runs: Sequence[Summary]) -> list[str]:
+    return sorted({name for run in runs for name in run.metrics})
+
+
+def differing_settings(runs: Sequence[Summary]) -> list[str]:
+    """The config keys whose values differ, then the seeds, and last the keys that some runs merely lack.
+
+    Runs of two methods have dozens of keys that the other lacks, which would bury the values that differ.
+    """
+    configs = {run.name: run.leaves for run in runs if not run.error}
+    settings, seeds = differences_among(configs)
+
+    def is_only_lacking(key: str) -> bool:
+        return len({repr(config[key]) for config in configs.values() if key in config}) == 1
+
+    return sorted([*settings, *seeds], key=is_only_lacking)
