@@ -2,13 +2,14 @@
 
 import glob
 import os
+import shlex
 from collections import Counter
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from milepost.analysis.reading.run import Run
-from milepost.analysis.reading.runs import FolderRuns, Runs, run_in, runs_at
+from milepost.analysis.reading.runs import FolderRuns, Runs, RunsInBucket, run_in, runs_at
 from milepost.analysis.reading.runs import open as open_runs
 from milepost.core.errors import NotFoundError, UsageError, listed, suggest
 from milepost.core.store.checkpoints.checkpoint_file import is_checkpoint_path
@@ -60,6 +61,9 @@ def checkpoint_named(root: StrPath | None, text: str) -> Path:
         return find_checkpoint(runs.path, text)
     reference = parse_reference(text)
     checkpoint = select_checkpoint(runs[reference.run]._source, reference.selector)
+    if isinstance(runs, RunsInBucket):
+        command = shlex.join(["milepost", "sync", runs.location, "--fetch", reference.run])
+        raise UsageError(f"a checkpoint is used from a folder. Get the run with `{command}`, and leave out --root")
     if not checkpoint.path.exists():
         raise NotFoundError(
             f"MongoDB holds no weights, and the checkpoint {checkpoint.path} is not on this machine. "

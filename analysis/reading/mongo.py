@@ -1,12 +1,15 @@
 """Reading mirrored runs from MongoDB, as the same records and numbers that their folders hold."""
 
+import re
 import time
 import warnings
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 from gridfs import GridFSBucket
 from gridfs.errors import CorruptGridFile, NoFile
 
@@ -54,8 +57,17 @@ class MongoRuns:
 
     def sources(self) -> "list[MongoRun | StockMongoRun]":
         """In the order of their ids. Nothing is checked until a run is read, so a malformed one hides no other."""
+        return self._matching({})
+
+    def candidates(self, key: str) -> "list[MongoRun | StockMongoRun]":
+        """Those that have this name, or the id that it ends in. Both are indexed."""
+        last = text(key.rpartition("#")[2])
+        ids = [last, int(last)] if re.fullmatch(r"[0-9]{1,18}", last) else [last]
+        return self._matching({"$or": [{"milepost.name": text(key)}, {"_id": {"$in": ids}}]})
+
+    def _matching(self, query: Document) -> "list[MongoRun | StockMongoRun]":
         with explained(self._connection.address):
-            documents = list(self._connection.database.runs.find({}, _FIELDS).sort("_id"))
+            documents = list(self._connection.database.runs.find(query, _FIELDS).sort("_id"))
         sources: list[MongoRun | StockMongoRun] = []
         for document in documents:
             if "milepost" in document:
@@ -74,6 +86,22 @@ class MongoRuns:
             return [MongoRun(self._connection, one) for query in queries for one in runs.find(query, _FIELDS)]
 
 
+class _Fetched(NamedTuple):
+    """A metric's points in one journal, up to and including the first `filled` of `block`."""
+
+    points: Points
+    block: int = 0
+    filled: int = 0
+
+    def continued(self, chunks: list[Document]) -> "_Fetched":
+        last = max((chunk["block"] for chunk in chunks), default=self.block)
+        start = self.block, self.filled
+        earlier = schema.assemble([chunk for chunk in chunks if chunk["block"] < last], start)
+        latest = schema.assemble([chunk for chunk in chunks if chunk["block"] == last], start)
+        filled = len(latest.steps) + (self.filled if last == self.block else 0)
+        return _Fetched(concatenate([self.points, earlier, latest]), last, filled)
+
+
 class MongoRun(RunSource):
     def __init__(self, connection: MongoConnection, document: Document) -> None:
         self.id: int = document["_id"]
@@ -81,6 +109,7 @@ class MongoRun(RunSource):
         self._database = connection.database
         self._where = f"run {self.id} in {connection.address}"
         self._stored = document["milepost"] if isinstance(document["milepost"], dict) else {}
+        self._fetched: dict[tuple[JournalId, str], _Fetched] = {}  # So that a poll fetches only what is new.
 
     @property
     def name(self) -> str:
@@ -182,14 +211,20 @@ class MongoRun(RunSource):
         where = f"the journal of attempt {journal.attempt} of {self._where}"
         if before[0]["damaged"]:
             warnings.warn(f"{where} lacks points that its folder had lost", DamageWarning, stacklevel=2)
+        known = self._fetched.get((journal, name)) or _Fetched(concatenate([]))
+        later = [{"block": {"$gt": known.block}}, {"stop": {"$gt": known.filled}}]
         for _ in range(_READ_TRIES):
-            chunks = self._find(schema.CHUNKS, {**key, "name": name, "block": {"$lte": before[0]["block"]}})
+            blocks = {"$gte": known.block, "$lte": before[0]["block"]}
+            chunks = self._find(schema.CHUNKS, {**key, "name": name, "block": blocks, "$or": later})
             # A writer that replaces small chunks by a large one could have made the query miss both.
             after = self._find(schema.JOURNALS, key, {"names": False})
             if after == before:
+                known = known.continued(chunks)
                 if not all(map(schema.is_intact, chunks)):
                     warnings.warn(f"{where} is damaged: points of {name!r} are left out", DamageWarning, stacklevel=2)
-                return schema.assemble(chunks)
+                elif not before[0]["damaged"]:  # Else a repair may yet put points among them.
+                    self._fetched[journal, name] = known
+                return known.points.take(np.arange(len(known.points.steps)))  # A copy, which the caller may change.
             before = after
         raise MilepostError(f"{self._where} is being synced faster than it can be read. Try again in a moment.")
 

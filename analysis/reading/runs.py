@@ -1,4 +1,4 @@
-"""Finding runs by name, in a folder or in MongoDB."""
+"""Finding runs by name, in a folder, in MongoDB or in a bucket."""
 
 import os
 from abc import abstractmethod
@@ -179,13 +179,32 @@ class MirroredRuns(Runs):
         return {one.name if uses[one.name] == 1 else f"{one.name}#{one.id}": Run(one) for one in sources}
 
     def __getitem__(self, key: str | int) -> Run:
-        sources = self._database.sources()
+        sources = self._database.candidates(str(key)) or self._database.sources()
         found = [source for source in sources if source.name == key]
         found = found or [source for source in sources if str(key) in (f"{source.name}#{source.id}", str(source.id))]
         if len(found) > 1:
             choices = ", ".join(repr(f"{source.name}#{source.id}") for source in found)
             raise NotFoundError(f"{len(found)} runs in {self.location} are named {key!r}. Choose one of {choices}")
         return Run(found[0]) if found else self._unknown(key)
+
+
+class RunsInBucket(Runs):
+    """The runs under a prefix of a bucket."""
+
+    def __init__(self, url: str) -> None:
+        from milepost.analysis.reading.bucket import BucketRuns
+        from milepost.observers.outlets.bucket.client import Bucket
+
+        bucket = Bucket(url)
+        self._bucket = BucketRuns(bucket)
+        self.location = str(bucket)
+
+    def _current(self) -> dict[str, Run]:
+        return {source.name: Run(source) for source in self._bucket.sources()}
+
+    def __getitem__(self, key: str | int) -> Run:
+        source = self._bucket.source(str(key))
+        return self._unknown(key) if source is None else Run(source)
 
 
 class ExportedRun(Run, Runs):  # type: ignore[misc]  # `frame` is the single run's.
@@ -215,14 +234,16 @@ def runs_at(root: StrPath | None = None) -> Runs:
 
         if is_mongo_url(text):
             return MirroredRuns(text)
+        if text.lower().startswith("s3:"):
+            return RunsInBucket(text)
         if "://" in text:
-            raise UsageError(f"cannot read runs from {redact(text)}: give a folder or a mongodb:// URL")
+            raise UsageError(f"cannot read runs from {redact(text)}: give a folder, or a mongodb:// or s3:// URL")
     path = resolve_root(root)
     return ExportedRun(path) if path.suffix.lower() == ".h5" and path.is_file() else FolderRuns(path)
 
 
 def open(root: StrPath | None = None) -> Runs:
-    """The runs in a root folder (by default `MILEPOST_ROOT`, else ./runs), one run's folder or a MongoDB URL."""
+    """The runs in a root folder (by default `MILEPOST_ROOT`, else ./runs), one run's folder, MongoDB or a bucket."""
     runs = runs_at(root)
     if isinstance(runs, FolderRuns) and not runs.path.exists():
         raise NotFoundError(f"there is no folder {runs.location}. Give the root of the runs, or set MILEPOST_ROOT")

@@ -34,6 +34,8 @@ class OvertakenError(MilepostError):
 class Bucket:
     """A bucket and a prefix in it. Keys are relative to the prefix."""
 
+    swaps = 0  # In this whole process, so that a reader here sees at once what has been written here.
+
     def __init__(self, url: str) -> None:
         if not isinstance(url, str) or not (match := _URL.fullmatch(url)):
             raise UsageError(  # The text is not repeated, since it may hold a key.
@@ -62,6 +64,15 @@ class Bucket:
         for start in range(0, len(keys), _MAX_BATCH):
             yield from self._read(keys[start : start + _MAX_BATCH])
 
+    def tag_of(self, key: str) -> str | None:
+        """A word that changes when the object does. None if there is no such object."""
+        try:
+            return str(self._call("head_object", key)["ETag"])
+        except BucketError as error:
+            if error.code not in ("404", "NoSuchKey"):
+                raise
+        return None
+
     def write_many(self, objects: Iterable[tuple[str, bytes]]) -> None:
         """As many at a time as take a few seconds, so that a slow link does not look like a dead one."""
         rest = iter(objects)
@@ -77,6 +88,7 @@ class Bucket:
         try:
             if self.read(key) == old:
                 self._call("put_object", key, Body=new, **condition)
+                Bucket.swaps += 1
                 return
         except BucketError as error:
             if error.code not in ("PreconditionFailed", "ConditionalRequestConflict"):

@@ -3,10 +3,11 @@
 import json
 import re
 import secrets
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import time
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, Self, TypedDict
+from typing import Annotated, Any, NamedTuple, NotRequired, Self, TypedDict
 
 import msgspec
 import xxhash
@@ -14,7 +15,7 @@ import xxhash
 from milepost.core.errors import DamageError, NewerFormatError, UsageError
 from milepost.core.store.checkpoints.checkpoint_file import TENSORS, TensorName
 from milepost.core.store.folder import RunFolder, checkpoints_named
-from milepost.core.store.records import AttemptRecord, Checkpoint
+from milepost.core.store.records import DEAD_AFTER_SECONDS, AttemptRecord, Checkpoint
 from milepost.core.store.validation import Count, Seconds, parse_record
 from milepost.observers.outlets.bucket.client import Bucket
 
@@ -60,6 +61,7 @@ class _Body(TypedDict):
     history: dict[str, Seconds]
     pages: list[Piece]
     recent: Changes
+    heartbeat: NotRequired[Seconds | None]
 
 
 def is_mirrored(path: str) -> bool:
@@ -78,6 +80,11 @@ class Index:
     pages: tuple[tuple[Piece, Changes], ...] = ()
     recent: Changes = field(default_factory=dict)
     stored: bytes | None = None  # As it is in the bucket.
+    heartbeat: float | None = None  # When the run was last seen to train. None once it is known to have stopped.
+
+    @property
+    def is_live(self) -> bool:
+        return self.heartbeat is not None and time.time() - self.heartbeat <= DEAD_AFTER_SECONDS
 
     def files(self) -> dict[str, Entry]:
         merged: Changes = {}
@@ -117,7 +124,9 @@ class Index:
             bucket.write_many([(self.key(None, piece), data)])
             pages.append((piece, page))
             recent = {}
-        body = {"uid": self.uid, "history": history, "pages": [piece for piece, _ in pages], "recent": _rows(recent)}
+        body: dict[str, Any] = {"uid": self.uid, "history": history, "pages": [piece for piece, _ in pages]}
+        body["recent"] = _rows(recent)
+        body["heartbeat"] = self.heartbeat
         body["token"] = secrets.token_hex(6)  # No two commits are equal, or a swap could miss one.
         entries = (entry for part in (recent, *(page for _, page in pages)) for entry in part.values())
         version = 2 if any(entry and entry.needs for entry in entries) else 1  # Older readers refuse what they must.
@@ -143,15 +152,6 @@ class Index:
 
 def index_key(name: str) -> str:
     return f"{name}/index.json"
-
-
-def run_names_in(bucket: Bucket, known: Collection[str] = ()) -> list[str]:
-    """A folder counts once it has an index. That is not asked again of those that are `known` to be runs."""
-    folders = [name for name in bucket.folders() if is_mirrored(name)]
-    unsure = [name for name in folders if name not in known]
-    indexes = bucket.read_many([index_key(name) for name in unsure])
-    others = {name for name, stored in zip(unsure, indexes, strict=True) if stored is None}
-    return [name for name in folders if name not in others]
 
 
 def history_of(attempts: Sequence[AttemptRecord]) -> dict[str, float]:
@@ -194,7 +194,7 @@ def read_index(bucket: Bucket, name: str, known: Index | None = None) -> Index |
     if known is not None and known.stored == stored:
         return known
     try:
-        return _decode(bucket, name, stored)
+        return _decode(bucket, name, stored, dict(known.pages if known else ()))
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
         if bucket.read(index_key(name)) != stored:
             return read_index(bucket, name)  # A page was merged away while it was read.
@@ -210,7 +210,7 @@ def _encode(value: Any) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()
 
 
-def _decode(bucket: Bucket, name: str, stored: bytes) -> Index:
+def _decode(bucket: Bucket, name: str, stored: bytes, known_pages: Mapping[Piece, Changes]) -> Index:
     where = f"{bucket}/{index_key(name)}"
     record = json.loads(stored)
     version = record.pop("format")
@@ -220,17 +220,16 @@ def _decode(bucket: Bucket, name: str, stored: bytes) -> Index:
         raise ValueError("it fails its checksum")
     body = parse_record(record, _Body, where)
     _check_paths(body["recent"])
-    index = Index(name, body["uid"], body["history"], (), body["recent"], stored)
+    index = Index(name, body["uid"], body["history"], (), body["recent"], stored, body.get("heartbeat"))
 
-    pages = []
-    contents = bucket.read_many([index.key(None, piece) for piece in body["pages"]])
-    for piece, data in zip(body["pages"], contents, strict=True):
+    pages = dict(known_pages)
+    new = [piece for piece in body["pages"] if piece not in pages]
+    for piece, data in zip(new, bucket.read_many([index.key(None, piece) for piece in new]), strict=True):
         if data is None or not piece.matches(data):
             raise ValueError(f"its page {piece.token} is missing or fails its checksum")
-        page = parse_record(json.loads(data), Changes, where)
-        _check_paths(page)
-        pages.append((piece, page))
-    return replace(index, pages=tuple(pages))
+        pages[piece] = parse_record(json.loads(data), Changes, where)
+        _check_paths(pages[piece])
+    return replace(index, pages=tuple((piece, pages[piece]) for piece in body["pages"]))
 
 
 def _check_paths(changes: Changes) -> None:

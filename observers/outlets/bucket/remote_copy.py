@@ -1,25 +1,35 @@
 """The bucket's copy of a run, fetched piece by piece into a scratch folder."""
 
+import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Sequence
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import BinaryIO
 
 from milepost.core.errors import DamageError, NotFoundError
 from milepost.core.notices import logger
-from milepost.core.store.artifacts import INDEX_NAME, IndexReader
+from milepost.core.store.artifacts import INDEX_NAME, ArtifactIndex, IndexReader
 from milepost.core.store.checkpoints.checkpoint_file import verify_checkpoint
 from milepost.core.store.checkpoints.tensor_files import TensorFiles, needed_by
 from milepost.core.store.files import remove_path, replacing, sync_folder
-from milepost.core.store.folder import ATTEMPT_NAME, MANIFEST_NAME, RunFolder
-from milepost.core.store.journal.blocks import Block
-from milepost.core.store.journal.journal_reader import OPEN_NAME, SEALED_NAME
+from milepost.core.store.folder import ATTEMPT_NAME, LABELS_NAME, MANIFEST_NAME, RunFolder
+from milepost.core.store.journal.journal_reader import OPEN_NAME, SEALED_NAME, JournalReader
+from milepost.core.store.labels import LabelLog
 from milepost.core.store.records import Artifact, AttemptRecord, Checkpoint, JournalId
 from milepost.core.store.upkeep.verification import verify_run_checkpoint
 from milepost.observers.outlets.bucket.client import Bucket
-from milepost.observers.outlets.bucket.index import Index, checkpoints_in, parts_of, read_index, relative, tensor_path
+from milepost.observers.outlets.bucket.index import (
+    Index,
+    Piece,
+    checkpoints_in,
+    parts_of,
+    read_index,
+    relative,
+    tensor_path,
+)
 from milepost.observers.outlets.bucket.local_files import is_intact, journal_at, save_number
 
 
@@ -29,21 +39,52 @@ class BucketCopy(RunFolder):
     def __init__(self, bucket: Bucket, index: Index, scratch: Path) -> None:
         super().__init__(scratch, warn=False)
         self._bucket = bucket
-        self._index = index
+        self._fetched: dict[str, tuple[Piece, ...]] = {}
+        self._read_at: dict[JournalId, object] = {}
+        self.follow(index)
+
+    def follow(self, index: Index) -> None:
+        """Go on to a later index of the run. What has been fetched is kept as far as it still holds."""
+        self.index = index
         self._files = index.files()
+        for path in self._fetched.keys() - self._files.keys():
+            del self._fetched[path]
+            remove_path(self.inside(path))
         for path in self._files:
-            if Path(path).name in (MANIFEST_NAME, ATTEMPT_NAME, INDEX_NAME):
+            if path.rpartition("/")[2] in (MANIFEST_NAME, ATTEMPT_NAME):
                 self.fetch(path)
 
     def fetch(self, path: str) -> None:
+        if path not in self._files:
+            return
         target = self.inside(path)
-        if path in self._files and not target.exists():
-            target.parent.mkdir(parents=True, exist_ok=True)
-            _fetch_file(self._bucket, self._index, path, target)
+        pieces = self._files[path].pieces
+        had = self._fetched.get(path) if target.exists() else None
+        if had == pieces:
+            return
+        target.parent.mkdir(parents=True, exist_ok=True)
+        kept = tuple(old for old, _ in takewhile(lambda pair: pair[0] == pair[1], zip(had or (), pieces, strict=False)))
+        self._fetched[path] = kept  # In case this is cut short.
+        if kept:
+            with open(target, "r+b") as file:
+                file.truncate(sum(piece.size for piece in kept))
+                file.seek(0, os.SEEK_END)
+                _write_pieces(self._bucket, self.index, path, pieces[len(kept) :], file)
+        else:
+            _fetch_file(self._bucket, self.index, path, target)
+        self._fetched[path] = pieces
 
     def explain(self, message: str) -> str:
         """A message about the scratch folder, as one about the bucket."""
-        return message.replace(str(self.path), f"{self._bucket}/{self._index.name}")
+        return message.replace(str(self.path), f"{self._bucket}/{self.index.name}")
+
+    def stored_labels(self) -> LabelLog | None:
+        self.fetch(LABELS_NAME)
+        return super().stored_labels()
+
+    def artifact_index(self, attempt: AttemptRecord) -> ArtifactIndex:
+        self.fetch(relative(self, self.index_path(attempt.number)))
+        return super().artifact_index(attempt)
 
     def open_artifact(self, artifact: Artifact) -> BinaryIO:
         self.fetch(artifact.file)
@@ -59,19 +100,24 @@ class BucketCopy(RunFolder):
     def journals(self) -> list[JournalId]:
         return list(filter(None, (journal_at(path) for path in self._files if path.endswith(OPEN_NAME))))
 
-    def blocks(self, journal: JournalId) -> Iterator[Block]:
-        for name in (SEALED_NAME, OPEN_NAME):
-            self.fetch(relative(self, self.journal_path(journal) / name))
-        return super().blocks(journal)
+    def reader(self, journal: JournalId) -> JournalReader:
+        paths = [relative(self, self.journal_path(journal) / name) for name in (SEALED_NAME, OPEN_NAME)]
+        for path in paths:
+            self.fetch(path)
+        version = [self._fetched.get(path) for path in paths]
+        if self._read_at.get(journal) != version:  # A mended journal has not only grown, so it is read anew.
+            self._readers.pop(journal, None)
+            self._read_at[journal] = version
+        return super().reader(journal)
 
     def fetch_checkpoint(self, checkpoint: Checkpoint) -> bool:
         intact: set[str] = set()
         # It may lack only tensors, which the bucket can have from other checkpoints.
         with suppress(DamageError, NotFoundError):
-            if _fetch_tensors(self._bucket, self._index, checkpoint.path, intact):
+            if _fetch_tensors(self._bucket, self.index, checkpoint.path, intact):
                 verify_run_checkpoint(checkpoint, intact)
                 return True
-        return fetch_checkpoint(self._bucket, self._index, checkpoint, intact)
+        return fetch_checkpoint(self._bucket, self.index, checkpoint, intact)
 
 
 def fetch_checkpoint(bucket: Bucket, index: Index, checkpoint: Checkpoint, intact: set[str]) -> bool:
@@ -135,20 +181,23 @@ def is_intact_in(bucket: Bucket, index: Index, path: str) -> bool:
 
 
 def _fetch_file(bucket: Bucket, index: Index, path: str, target: Path) -> None:
+    with replacing(target) as temporary, open(temporary, "wb") as file:
+        _write_pieces(bucket, index, path, index.entry(path).pieces, file)
+
+
+def _write_pieces(bucket: Bucket, index: Index, path: str, pieces: Sequence[Piece], file: BinaryIO) -> None:
     """A bad piece is an error, except in a file whose readers lose only its damaged part, and say so."""
-    pieces = index.entry(path).pieces
     keys = [index.key(path, piece) for piece in pieces]
     name = Path(path).name
-    with replacing(target) as temporary, open(temporary, "wb") as file:
-        for key, piece, data in zip(keys, pieces, bucket.read_many(keys), strict=True):
-            if data is None or not piece.matches(data):
-                problem = f"{bucket}/{key} {'is missing' if data is None else 'fails its checksum'}"
-                is_replaced = read_index(bucket, index.name, index) != index  # The run is live elsewhere.
-                if is_replaced or name not in (INDEX_NAME, OPEN_NAME, SEALED_NAME):
-                    raise DamageError(problem)
-                logger.warning(f"{problem}")
-                data = _spoilt(piece.size, None if name == INDEX_NAME else data)
-            file.write(data)
+    for key, piece, data in zip(keys, pieces, bucket.read_many(keys), strict=True):
+        if data is None or not piece.matches(data):
+            problem = f"{bucket}/{key} {'is missing' if data is None else 'fails its checksum'}"
+            is_replaced = read_index(bucket, index.name, index) != index  # The run is live elsewhere.
+            if is_replaced or name not in (INDEX_NAME, OPEN_NAME, SEALED_NAME):
+                raise DamageError(problem)
+            logger.warning(f"{problem}")
+            data = _spoilt(piece.size, None if name == INDEX_NAME else data)
+        file.write(data)
 
 
 def _spoilt(size: int, data: bytes | None) -> bytes:

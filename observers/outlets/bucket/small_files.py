@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -152,7 +152,13 @@ class SmallFiles:
 
 
 def send_pieces(
-    bucket: Bucket, index: Index, path: str, file: BinaryIO, size: int, kept: Sequence[Piece] = ()
+    bucket: Bucket,
+    index: Index,
+    path: str,
+    file: BinaryIO,
+    size: int,
+    kept: Sequence[Piece] = (),
+    before_each: Callable[[], None] = lambda: None,
 ) -> tuple[Piece, ...]:
     """Send what follows `kept`, up to `size`."""
     pieces = list(kept)
@@ -163,6 +169,7 @@ def send_pieces(
     def objects() -> Iterator[tuple[str, bytes]]:
         file.seek(start)
         for offset in range(start, size, PIECE_BYTES):
+            before_each()
             data = file.read(min(PIECE_BYTES, size - offset))
             pieces.append(Piece.of(offset, data))
             yield index.key(path, pieces[-1]), data

@@ -1,10 +1,13 @@
 """Bringing a bucket's copy of one run up to date."""
 
 import os
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import BinaryIO
 
 from milepost.core.errors import DamageError, NotFoundError
 from milepost.core.store import lineage
@@ -12,7 +15,7 @@ from milepost.core.store.checkpoints.checkpoint_file import read_meta, verify_ch
 from milepost.core.store.checkpoints.holding import holding
 from milepost.core.store.checkpoints.tensor_files import needed_by
 from milepost.core.store.folder import RunFolder
-from milepost.core.store.records import AttemptRecord, Checkpoint, Retention
+from milepost.core.store.records import DEAD, RUNNING, AttemptRecord, Checkpoint, Retention
 from milepost.core.store.upkeep.known_mirrors import note_mirror, noted_removals
 from milepost.core.store.upkeep.verification import altered_records, records_without_checksum, refuse_altered
 from milepost.observers.outlets.bucket.client import Bucket, OvertakenError
@@ -21,6 +24,7 @@ from milepost.observers.outlets.bucket.index import (
     ConflictError,
     Entry,
     Index,
+    Piece,
     checkpoints_in,
     history_of,
     parts_of,
@@ -33,6 +37,7 @@ from milepost.observers.outlets.bucket.remote_copy import BucketCopy, is_intact_
 from milepost.observers.outlets.bucket.removal import dispensable, not_retained, pinned_in, remove
 from milepost.observers.outlets.bucket.small_files import SmallFiles, send_pieces
 
+HEARTBEAT_SECONDS = 30.0
 _TRIES = 3
 
 
@@ -50,6 +55,7 @@ class RunUpload:
         self._intact: set[str] = set()  # The tensor files that were examined. That may outlast their checkpoint.
         self._sound: dict[str, Entry] = {}  # By name, the tensor files that were sent from here, or read back.
         self._tidy = False  # Whether no update that was cut short can have left pieces behind.
+        self._status = DEAD  # As the update found it, before it read any file to send.
 
     @property
     def damage(self) -> list[str]:
@@ -75,6 +81,7 @@ class RunUpload:
         folder, bucket = self._folder, self._bucket
         index = read_index(bucket, folder.name, self._index) or Index(folder.name, folder.manifest().uid)
         attempts = folder.attempts()
+        self._status = attempts[-1].status
         if index.is_ahead_of(folder, history_of(attempts), bucket):
             raise ConflictError(
                 f"run {folder.name!r} was continued elsewhere, so {bucket} is ahead of {folder.path}. "
@@ -93,7 +100,27 @@ class RunUpload:
                 break
         if not committed:
             self._commit(attempts, None)
+        self._beat()
         self._follow_removals()
+
+    def _beat(self) -> None:
+        """Tell readers that the run is live, if no commit has lately; or that it no longer is.
+
+        It is also called between the pieces of a checkpoint, which may take minutes to send.
+        """
+        index = self._index
+        heartbeat = self._heartbeat()
+        if heartbeat is None or index.heartbeat is None:
+            is_due = heartbeat != index.heartbeat
+        else:
+            is_due = abs(heartbeat - index.heartbeat) >= HEARTBEAT_SECONDS
+        if is_due and index.stored is not None:
+            self._index = replace(index, heartbeat=heartbeat).commit(self._bucket, {}, index.history)
+
+    def _heartbeat(self) -> float | None:
+        if self._status == DEAD:  # This may be a fetched copy of a run that goes on elsewhere.
+            return self._index.heartbeat
+        return time.time() if self._status == RUNNING else None
 
     def _check_unaltered(self, index: Index) -> None:
         if index.stored is None or not records_without_checksum(self._folder):
@@ -185,7 +212,8 @@ class RunUpload:
             # Listed before the commit: whoever is still uploading one of these will fail to commit, and start over.
             present = set() if self._tidy else self._bucket.keys_under(f"{folder.name}/data")
             present |= {index.key(path, piece) for path, entry in files.items() for piece in entry.pieces}
-            self._index = index.commit(self._bucket, changes, history_of(attempts))
+            latest = replace(self._index, heartbeat=self._heartbeat())
+            self._index = latest.commit(self._bucket, changes, history_of(attempts))
             self._bucket.remove((present | index.keys()) - self._index.keys())
             self._tidy = True
         return True
@@ -204,8 +232,7 @@ class RunUpload:
                     return {}  # The ranks' files may be of two saves.
                 entries = self._send_tensors(path, set().union(*needs.values()))
                 for name, file in files.items():
-                    pieces = send_pieces(self._bucket, self._index, name, file, os.fstat(file.fileno()).st_size)
-                    entries[name] = Entry(pieces, progress, finite, needs[name])
+                    entries[name] = Entry(self._send_large(name, file), progress, finite, needs[name])
                 return entries
         except (DamageError, NotFoundError, OSError):
             if path.exists() and save_number(path) == progress:
@@ -237,8 +264,11 @@ class RunUpload:
             self._verified.clear()
             raise DamageError(f"{files.path / name} is missing or damaged")
         with open(files.path / name, "rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            return Entry(send_pieces(self._bucket, self._index, tensor_path(name), file, size))
+            return Entry(self._send_large(tensor_path(name), file))
+
+    def _send_large(self, path: str, file: BinaryIO) -> tuple[Piece, ...]:
+        size = os.fstat(file.fileno()).st_size
+        return send_pieces(self._bucket, self._index, path, file, size, before_each=self._beat)
 
 
 def _finite(checkpoints: Mapping[Checkpoint, Entry]) -> dict[Checkpoint, bool]:

@@ -34,6 +34,7 @@ _UNIQUE = {
 def create_indexes(database: Store) -> None:
     """The unique ones are what makes a repeated or concurrent write harmless."""
     database.runs.create_index("milepost.uid", unique=True, sparse=True)
+    database.runs.create_index("milepost.name")
     database.metrics.create_index([("run_id", 1), ("name", 1)])
     for collection, keys in _UNIQUE.items():
         database[collection].create_index([(key, 1) for key in keys], unique=True)
@@ -80,10 +81,13 @@ def _checksum(chunk: Document) -> str:
     return xxhash.xxh3_64_hexdigest(b"".join(chunk.get(key, b"") for key in _COLUMNS))
 
 
-def assemble(chunks: Iterable[Document]) -> Points:
-    """One metric's points in one journal. Chunks of an open block may overlap, since writers do not take turns."""
+def assemble(chunks: Iterable[Document], start: tuple[int, int] = (-1, 0)) -> Points:
+    """One metric's points in one journal. Chunks of an open block may overlap, since writers do not take turns.
+
+    `start` is a block, and how many of its points the caller has already.
+    """
     parts: list[Points] = []
-    block, filled = -1, 0
+    block, filled = start
     intact = filter(is_intact, chunks)
     for chunk in sorted(intact, key=lambda one: (one["block"], not one["sealed"], one["start"], -one["stop"])):
         if chunk["block"] != block:

@@ -8,7 +8,6 @@ import typer
 from milepost.cli.options import Json, Root, folder_root
 from milepost.cli.output import print_json, say, warn
 from milepost.core.errors import UsageError
-from milepost.core.store.names import is_glob
 
 
 def sync(
@@ -32,14 +31,14 @@ def sync(
     results: list[Any]
     if url.lower().startswith("s3:"):
         from milepost.analysis.reading.lookup import expand
+        from milepost.analysis.reading.runs import RunsInBucket
         from milepost.observers.outlets.bucket.client import Bucket
-        from milepost.observers.outlets.bucket.index import run_names_in
         from milepost.observers.outlets.bucket.sync import Sent, fetch_run, send_root
 
         address = Bucket(url)
         folder = folder_root(context, root, must_exist=fetch is None)
         if fetch is not None:
-            names = expand([fetch], run_names_in(address) if is_glob(fetch) else (), address)
+            names = expand([fetch], RunsInBucket(url), address)
             for name in names:
                 fetch_run(folder, address, name)
                 if not json:

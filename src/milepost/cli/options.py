@@ -13,7 +13,7 @@ Root = Annotated[
     typer.Option(
         "--root",
         metavar="FOLDER|URL",
-        help="Where the runs are: a folder or a MongoDB URL. Default: MILEPOST_ROOT, else ./runs.",
+        help="Where the runs are: a folder, a MongoDB URL or s3://BUCKET/PREFIX. Default: MILEPOST_ROOT, else ./runs.",
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
