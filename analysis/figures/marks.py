@@ -1,7 +1,7 @@
 """A run's resumes, fork, checkpoints and CT stage changes: where they lie, and how a figure shows them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -36,6 +36,8 @@ GUIDES: dict[str, Any] = {
 }
 GUIDE_COLOURS = {"diverged resume": _ALARM}  # The others are grey.
 _OFFSETS = {"checkpoint": 0.14, "CT stage": -0.28}  # Below and above the line, so that no kind hides another.
+_MAX_LANES = 4  # More runs share one, or the lanes would take more room than the curves.
+_ROUTINE = ("checkpoint", "CT stage")
 _MAX_IN_LANE = 50
 _MAX_GUIDES = 10
 _STAGE = "ct_schedule/stage"
@@ -78,16 +80,34 @@ def read_lane(run: Run, x: str, since: int, colour: str) -> Lane | None:
     return Lane(extent.min(), extent.max(), events, colour)
 
 
+def to_be_drawn(lanes: Sequence[Lane]) -> list[Lane]:
+    """Those that share a line keep only their resumes and forks, which routine events would bury."""
+    if len(lanes) > _MAX_LANES:
+        rare = [{kind: places for kind, places in lane.events.items() if kind not in _ROUTINE} for lane in lanes]
+        lanes = [replace(lane, events=events) for lane, events in zip(lanes, rare, strict=True)]
+    return list(lanes) if any(lane.events for lane in lanes) else []
+
+
+def line_count(lanes: Sequence[Lane]) -> int:
+    return len(lanes) if len(lanes) <= _MAX_LANES else 1
+
+
 def draw_lanes(axes: Axes, lanes: Sequence[Lane]) -> None:
-    """A line per run with its events. Events of one kind that would overlap are drawn once."""
-    width = max(lane.last for lane in lanes) - min(lane.first for lane in lanes)
-    for row, lane in enumerate(lanes):
-        axes.plot([lane.first, lane.last], [row, row], color=lane.colour, linewidth=0.8, alpha=0.6)
-        for kind, places in lane.events.items():
-            shown = places[sparse(places, _MAX_IN_LANE, width)]
-            heights = np.full(len(shown), row + _OFFSETS.get(kind, 0))
-            axes.plot(shown, heights, color=lane.colour, linestyle="none", label=kind, **STYLES[kind])
-    axes.set_ylim(len(lanes) - 0.5, -0.5)
+    """A line per run with its events, or one for all. A run's events of one kind that would overlap are drawn once."""
+    first, last = min(lane.first for lane in lanes), max(lane.last for lane in lanes)
+    lines = line_count(lanes)
+    if lines < len(lanes):
+        axes.plot([first, last], [0, 0], color="0.7", linewidth=0.8)
+    else:
+        for row, lane in enumerate(lanes):
+            axes.plot([lane.first, lane.last], [row, row], color=lane.colour, linewidth=0.8, alpha=0.6)
+    for kind, style in STYLES.items():
+        for number, lane in enumerate(lanes):
+            if kind in lane.events:
+                shown = lane.events[kind][sparse(lane.events[kind], _MAX_IN_LANE, last - first)]
+                heights = np.full(len(shown), number % lines + _OFFSETS.get(kind, 0))
+                axes.plot(shown, heights, color=lane.colour, linestyle="none", label=kind, **style)
+    axes.set_ylim(lines - 0.5, -0.5)
     axes.set_axis_off()
 
 

@@ -15,6 +15,7 @@ from milepost.core.store.journal.blocks import Floats
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}  # Names are users' text, in which $ is a dollar.
 OFF_SCALE: dict[str, Any] = {"marker": "x", "linestyle": "none", "markersize": 5}
 TAIL: dict[str, Any] = {"linestyle": (0, (2, 1.2)), "linewidth": 1.0, "zorder": 3.5}
+FEW_RUNS = 10  # As many as there are distinct colours.
 _COUNTS = ("ct_schedule/stage", "grad_clip/skipped_steps")
 
 
@@ -38,7 +39,7 @@ def draw_panel(
         axes.ticklabel_format(axis="y", useOffset=False)
     # Earlier runs are drawn wider, so that a schedule which two runs share still shows both colours.
     shared = len(traces) > 1 and name.startswith(SCHEDULES)
-    widths = np.linspace(2.8, 1.1, len(traces)) if shared else [1.3] * len(traces)
+    widths = np.linspace(2.8, 1.1, len(traces)) if shared else [1.3 if len(traces) <= FEW_RUNS else 0.7] * len(traces)
     crosses = [
         _draw_trace(axes, name, one, colours[label], width, lowest=1 / LARGEST if log else -np.inf)
         for (label, one), width in zip(traces.items(), widths, strict=True)
@@ -68,9 +69,9 @@ def _draw_trace(axes: Axes, name: str, trace: Trace, colour: str, width: float, 
     dotted = ~gaps[1:-1] & ((gaps[:-2] & gaps[2:]) | (len(x) <= FEW_POINTS))  # No line leads to a point between gaps.
     dots: dict[str, Any] = {"marker": "o", "markersize": 3.2, "markevery": dotted} if dotted.any() else {}
     faint = trace.trend is not None
-    axes.plot(x, y, linewidth=0.7 if faint else width, alpha=0.35 if faint else 1, **style, **dots)
+    axes.plot(x, y, linewidth=0.7 if faint else width, alpha=min(0.27 * width, 0.35) if faint else 1, **style, **dots)
     if trace.trend is not None:
-        axes.plot(trace.trend.x, on_scale(trace.trend.y), color=colour, linewidth=1.5, zorder=3)
+        axes.plot(trace.trend.x, on_scale(trace.trend.y), color=colour, linewidth=width + 0.2, zorder=3)
     if trace.envelope is not None:
         places, low, high = trace.envelope
         axes.fill_between(places, on_scale(low), on_scale(high), color=colour, alpha=0.2, linewidth=0)

@@ -19,26 +19,36 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from milepost.analysis.figures.marks import Lane, draw_guides, draw_lanes, guided, marks_key, read_lane
-from milepost.analysis.figures.panel import LITERAL, OFF_SCALE, TAIL, draw_panel
+from milepost.analysis.figures.marks import (
+    Lane,
+    draw_guides,
+    draw_lanes,
+    guided,
+    line_count,
+    marks_key,
+    read_lane,
+    to_be_drawn,
+)
+from milepost.analysis.figures.panel import FEW_RUNS, LITERAL, OFF_SCALE, TAIL, draw_panel
 from milepost.analysis.figures.traces import EMPTY, Trace, band_trace, reduced, trace
-from milepost.analysis.reading.axes import LOGGED
+from milepost.analysis.reading.axes import AXES, LOGGED
 from milepost.analysis.reading.curves import Curve, check_weight
-from milepost.analysis.reading.metrics import interesting, matching
+from milepost.analysis.reading.metrics import by_interest, in_brief, interesting, matching
 from milepost.analysis.reading.run import Run
+from milepost.analysis.reading.seeds import differences_among, seed_groups
+from milepost.analysis.reading.selection import words
 from milepost.analysis.reading.summary import passing_over_damage
 from milepost.analysis.reading.tables import having_axis
-from milepost.core.errors import NotFoundError, UsageError
+from milepost.core.errors import NotFoundError, UsageError, listed
 from milepost.core.notices import logger
 from milepost.core.store import lineage
 from milepost.core.store.files import StrPath, write_output
-from milepost.core.store.plain_data.plain import differences
 
 FORMATS = ("png", "pdf", "svg")
 MAX_PANELS = 24
 _PANEL_INCHES = (4.2, 2.7)
 _LANE_INCHES = 0.22
-_MAX_LANES = 12  # More share the height of this many.
+_MAX_NAMED = 60
 _X_LABELS = {"step": "step", "images": "images seen", "time": "training time (s)"}
 
 Panels = dict[str, dict[str, Trace]]
@@ -77,7 +87,7 @@ def plot(
             run._source.manifest()  # Later steps read it outside this guard.
             known[label] = run.metrics
     named = {label: named[label] for label in known}
-    names = _choose(sorted(set[str]().union(*known.values())), [metrics] if isinstance(metrics, str) else [*metrics])
+    names, left_out = _choose(sorted(set[str]().union(*known.values())), words(metrics), x)
     groups = _seed_groups(named) if band else {label: [label] for label in named}
     colours = run_colours(groups)
     panels: Panels = {name: {} for name in names}
@@ -95,12 +105,12 @@ def plot(
                 lanes += filter(None, [read_lane(named[label], x, since, colours[title])])
     if not (panels := {name: traces for name, traces in panels.items() if traces}):
         raise NotFoundError(f"there are no points to draw in {', '.join(map(repr, named)) or 'these runs'} yet")
-    return _draw(panels, lanes if any(lane.events for lane in lanes) else [], colours, x, log, smooth)
+    return _draw(panels, to_be_drawn(lanes), colours, x, log, smooth, left_out)
 
 
 def run_colours(labels: Iterable[str]) -> dict[str, str]:
     labels = list(labels)
-    if len(labels) <= 10:
+    if len(labels) <= FEW_RUNS:
         return {label: to_hex(mpl.colormaps["tab10"](index)) for index, label in enumerate(labels)}
     return dict(zip(labels, map(to_hex, mpl.colormaps["turbo"](np.linspace(0.03, 0.97, len(labels)))), strict=True))
 
@@ -142,11 +152,21 @@ def _reading(label: str, runs: Mapping[str, Run]) -> AbstractContextManager[None
     return passing_over_damage(label) if len(runs) > 1 else nullcontext()
 
 
-def _choose(names: list[str], patterns: Sequence[str]) -> list[str]:
-    names = matching(names, patterns) if patterns else interesting(names)
-    if len(names) > MAX_PANELS:
-        logger.info(f"drawing the first {MAX_PANELS} of {len(names)} metrics; name the others to see them")
-    return names[:MAX_PANELS]
+def _choose(known: list[str], patterns: Sequence[str], x: str) -> tuple[list[str], list[str]]:
+    """The metrics to draw, and those that there is no room for. One that is asked for by its name always has room."""
+    if patterns:
+        wanted = matching(known, patterns)
+    else:
+        if x not in AXES:  # It would be drawn against itself.
+            known = [name for name in known if name != x.removeprefix(LOGGED)] or known
+        wanted = interesting(known)
+    kept = {name for name in wanted if name in patterns}
+    others = [name for name in (by_interest(wanted) if patterns else wanted) if name not in kept]
+    kept.update(others[: max(MAX_PANELS - len(kept), 0)])
+    unseen = [name for name in (wanted if patterns else known) if name not in kept]
+    if unseen:
+        logger.info(f"not drawn: {in_brief(unseen)}. Name metrics to see them")
+    return [name for name in wanted if name in kept], [name for name in wanted if name not in kept]
 
 
 def _read_curves(
@@ -171,37 +191,37 @@ def _own_steps_since(run: Run, runs: Mapping[str, Run]) -> int:
 
 
 def _seed_groups(runs: Mapping[str, Run]) -> dict[str, list[str]]:
-    """The labels of the runs whose configs differ only in seeds, name and tags, under a title."""
+    """The labels of the runs that differ only in their seed, under a title."""
     configs = {label: run.config for label, run in runs.items()}
-
-    def settings_between(one: str, other: str) -> list[str]:
-        keys = (change.key for change in differences(configs[one], configs[other]))
-        return [key for key in keys if key not in ("name", "tags") and key.rpartition(".")[2] != "seed"]
-
-    groups: dict[str, list[str]] = {}
-    for label in runs:
-        groups.setdefault(next((first for first in groups if not settings_between(first, label)), label), []).append(
-            label
-        )
+    groups = seed_groups(configs)
     if len(groups) == len(runs):
-        apart = f", and these differ in {', '.join(settings_between(*[*runs][:2])[:5])}" if len(runs) > 1 else ""
+        apart = f", and these differ in {listed(differences_among(configs).settings)}" if len(runs) > 1 else ""
         raise UsageError(f"a band needs at least two runs that differ only in their seed{apart}")
     titled: dict[str, list[str]] = {}
-    for first, labels in groups.items():
-        stem = os.path.commonprefix(labels)  # noqa: RUF071 These are names, not paths.
-        alone = stem and not any(label.startswith(stem) for label in runs if label not in labels)
-        titled[f"{f'{stem}*' if alone else f'{first}, …'} ({len(labels)} runs)" if labels[1:] else first] = labels
+    for labels in groups:
+        title = labels[0]
+        if len(labels) > 1:
+            stem = os.path.commonprefix(labels)  # noqa: RUF071 These are names, not paths.
+            is_telling = stem and not any(label.startswith(stem) for label in runs if label not in labels)
+            title = f"{stem}* ({len(labels)} runs)" if is_telling else f"{title}, … ({len(labels)} runs)"
+        titled[title] = labels
     return titled
 
 
 def _draw(
-    panels: Panels, lanes: Sequence[Lane], colours: Mapping[str, str], x: str, log: bool | None, smooth: float | None
+    panels: Panels,
+    lanes: Sequence[Lane],
+    colours: Mapping[str, str],
+    x: str,
+    log: bool | None,
+    smooth: float | None,
+    left_out: Sequence[str],
 ) -> Figure:
     columns = len(panels) if len(panels) <= 3 else 2 if len(panels) == 4 else 3
     rows = math.ceil(len(panels) / columns)
     width, height = (side * (1.6 if len(panels) == 1 else 1) for side in _PANEL_INCHES)
     # Axes take about three quarters of a panel's height, and the ratios are those of the axes.
-    above = [_LANE_INCHES * min(len(lanes), _MAX_LANES) + 0.04] if lanes else []
+    above = [_LANE_INCHES * line_count(lanes) + 0.04] if lanes else []
     figure = _ShownFigure(figsize=(width * columns, height * rows + sum(above)), layout="constrained")
     grid = figure.add_gridspec(rows + len(above), columns, height_ratios=[*above, *[0.75 * height] * rows])
     crosses, guides = False, guided(lanes)
@@ -220,8 +240,14 @@ def _draw(
     entries: list[tuple[str, Artist]] = [
         (textwrap.fill(label, 60), Line2D([], [], color=colour, lw=2.5)) for label, colour in colours.items()
     ]
-    _add_legend(figure, entries, "outside upper center", 10)
-    _add_legend(figure, _key(panels, lanes, smooth, crosses), "outside lower center", 8.5)
+    if len(entries) > _MAX_NAMED:  # Their colours run through a scale, so evenly spaced ones still tell the order.
+        every = math.ceil(len(entries) / (_MAX_NAMED - 1))
+        entries = [*entries[::every], (f"1 in {every} of {len(entries)} named", Line2D([], [], lw=0))]
+    _add_legend(figure, entries, "outside upper center", 10 if len(entries) <= FEW_RUNS else 7.5)
+    key = _key(panels, lanes, smooth, crosses)
+    if left_out:
+        key.append((textwrap.shorten(f"no room for {in_brief(left_out)}", 60, placeholder=" …"), Line2D([], [], lw=0)))
+    _add_legend(figure, key, "outside lower center", 8.5)
     return figure
 
 

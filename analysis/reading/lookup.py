@@ -11,6 +11,8 @@ from pathlib import Path
 from milepost.analysis.reading.run import Run
 from milepost.analysis.reading.runs import FolderRuns, Runs, RunsInBucket, run_in, runs_at
 from milepost.analysis.reading.runs import open as open_runs
+from milepost.analysis.reading.selection import Selection, Words, parse_conditions, words
+from milepost.analysis.reading.summary import summarize, warn_unreadable
 from milepost.core.errors import NotFoundError, UsageError, listed, suggest
 from milepost.core.store.checkpoints.checkpoint_file import is_checkpoint_path
 from milepost.core.store.files import StrPath, local_path
@@ -33,6 +35,25 @@ def runs_named(root: StrPath | None, texts: Iterable[str]) -> dict[str, Run]:
         found.setdefault(place, (text, run))
     uses = Counter(run.name for _, run in found.values())
     return {run.name if uses[run.name] == 1 else text: run for text, run in found.values()}
+
+
+def runs_chosen(root: StrPath | None, texts: Words, tags: Words, where: Words) -> dict[str, Run]:
+    """As `runs_named`, but only those with all the tags that meet the conditions. Without `texts`, out of all."""
+    selection = Selection(tags=words(tags), conditions=parse_conditions(words(where)))
+    if not texts and not selection.reads_records:
+        raise UsageError("name at least one run or glob, or choose runs with --tag or --where")
+    runs = runs_named(root, words(texts)) if texts else dict(open_runs(root).items())
+    if not selection.reads_records:
+        return runs
+    summaries = [summarize(name, run) for name, run in runs.items()]
+    selection.check_keys(summaries)
+    for summary in summaries:
+        if summary.error:
+            warn_unreadable(summary.name, summary.error)
+    taken = sorted((one.name for one in summaries if not one.error and selection.takes(one)), key=natural_order)
+    if not taken:
+        raise NotFoundError(f"none of {len(runs)} runs matches {' and '.join([*words(tags), *words(where)])}")
+    return {name: runs[name] for name in taken}
 
 
 def run_named(root: StrPath | None, text: str) -> Run:

@@ -5,6 +5,8 @@ import shutil
 
 import pytest
 
+import milepost
+
 
 @pytest.fixture
 def sweep(cli, root):
@@ -30,6 +32,15 @@ def test_a_glob_gives_each_run_once_and_in_natural_order(sweep, root):
     assert curves("[ba]") == ["a", "b"]
     shutil.copytree(root / "a", "other/a")
     assert curves("*/a") == ["other/a", "store/a"]
+
+
+def test_tags_and_conditions_choose_among_the_named_runs_or_all(sweep, root):
+    with milepost.start("lr-3", {"optimizer": {"lr": 3}}, root=root, tags=["high"]) as run:
+        run.log({"loss": 1})
+    assert drawn(sweep("curves", "--tag", "high", "--json")) == ["lr-3"]
+    assert drawn(sweep("curves", "lr-*", "--where", "optimizer.lr<1", "-m", "loss", "--json")) == ["lr-2", "lr-10"]
+    assert "none of 1 runs matches high" in sweep("plot", "a", "--tag", "high").err
+    assert sweep("plot").code == 2
 
 
 def test_commands_that_take_many_runs_take_every_match(sweep, root):

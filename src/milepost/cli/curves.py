@@ -7,14 +7,14 @@ from typing import Annotated
 import typer
 
 from milepost.cli.destination import destination
-from milepost.cli.options import Root, root_of
+from milepost.cli.options import Root, RunNames, Tags, Where, root_of
 from milepost.cli.output import say
 from milepost.core.errors import UsageError
 
 
 def curves(
     context: typer.Context,
-    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Names, globs ('lr-*') or folders of runs.")],
+    runs: RunNames = None,
     metrics: Annotated[
         list[str] | None,
         typer.Option(
@@ -37,12 +37,14 @@ def curves(
     max_points: Annotated[
         int | None, typer.Option(min=5, metavar="N", help="Thin each curve, keeping its spikes. Default: every point.")
     ] = None,
+    tags: Tags = None,
+    where: Where = None,
     root: Root = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of CSV.")] = False,
 ) -> None:
     """Write every point of curves as CSV, JSON or HDF5."""
     from milepost.analysis.reading.curve_files import check_suffix, write_csv, write_curves, write_json
-    from milepost.analysis.reading.lookup import runs_named
+    from milepost.analysis.reading.lookup import runs_chosen
     from milepost.analysis.reading.tables import curves_of
 
     if out is not None:
@@ -50,7 +52,7 @@ def curves(
         out = destination(out)
         if as_json and out.suffix.lower() != ".json":
             raise UsageError(f"--json contradicts {out}, whose suffix chooses the format. Leave one of them out")
-    named = runs_named(root_of(context, root), runs)
+    named = runs_chosen(root_of(context, root), runs, tags, where)
     found = curves_of(named, metrics or (), x=x, smooth=smooth, max_points=max_points, tails=tails, strict=True)
     if out is not None:
         write_curves(out, found, x, tails=tails)

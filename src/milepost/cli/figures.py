@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from milepost.cli.destination import destination
-from milepost.cli.options import Root, root_of
+from milepost.cli.options import Root, RunNames, Tags, Where, root_of
 from milepost.cli.output import say, warn
 from milepost.core.errors import NotFoundError
 
@@ -24,7 +24,7 @@ Metrics = Annotated[
 
 def plot(
     context: typer.Context,
-    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Names, globs ('lr-*') or folders of runs.")],
+    runs: RunNames = None,
     metrics: Metrics = None,
     out: Annotated[Path, typer.Option("--out", "-o", help="A .png, .pdf or .svg file.")] = Path("curves.png"),
     x: Annotated[str, typer.Option("--x", metavar="AXIS", help="step, images, time, or any logged curve.")] = "step",
@@ -36,12 +36,14 @@ def plot(
     band: Annotated[bool, typer.Option("--band", help="Mean and range of runs that differ only in seed.")] = False,
     log: Annotated[bool | None, typer.Option("--log/--linear", help="The y scale. Default: by the values.")] = None,
     marks: Annotated[bool, typer.Option(help="Mark resumes, forks, checkpoints and CT stage changes.")] = True,
+    tags: Tags = None,
+    where: Where = None,
     root: Root = None,
 ) -> None:
     """Draw curves: a panel per metric, a colour per run."""
-    from milepost.analysis.reading.lookup import runs_named
+    from milepost.analysis.reading.lookup import runs_chosen
 
-    found = runs_named(root_of(context, root), runs)
+    found = runs_chosen(root_of(context, root), runs, tags, where)
 
     from milepost.analysis.figures import plots
 

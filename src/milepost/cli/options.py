@@ -17,6 +17,15 @@ Root = Annotated[
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+RunNames = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="RUN...", help="Names, globs ('lr-*') or folders. With --tag or --where, by default all."),
+]
+Tags = Annotated[list[str] | None, typer.Option("--tag", metavar="TAG", help="Only runs with this tag, as in ls.")]
+Where = Annotated[
+    list[str] | None,
+    typer.Option("--where", metavar="KEY=VALUE", help="Only runs that meet this, as in ls: 'lr>1e-4'."),
+]
 Reference = Annotated[
     str, typer.Argument(metavar="REF", help="RUN (its latest checkpoint), RUN@STEP, RUN@best or a path.")
 ]

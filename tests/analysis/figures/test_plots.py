@@ -130,7 +130,10 @@ def test_smoothing_draws_the_weighted_mean_over_the_points(logged):
 
 
 def test_a_band_joins_the_runs_that_differ_only_in_seed(logged):
-    runs = [logged(f"s{seed}", {"x": [seed, 2 * seed]}, config={"seed": seed, "lr": 1}) for seed in (1, 2, 6)]
+    runs = [
+        logged(f"s{seed}", {"x": [seed, 2 * seed]}, config={"seed": seed, "lr": 1, "out_dir": f"out/{seed}"})
+        for seed in (1, 2, 6)
+    ]
     other = logged("other", {"x": [7, 7]}, config={"seed": 1, "lr": 2})
     figure = plot([*runs, other], band=True)
     assert [line.get_ydata().tolist() for line in figure.axes[0].lines] == [[3, 6], [7, 7]]
@@ -138,6 +141,35 @@ def test_a_band_joins_the_runs_that_differ_only_in_seed(logged):
     assert [text.get_text() for text in figure.legends[0].get_texts()] == ["s* (3 runs)", "other"]
     with pytest.raises(UsageError, match="these differ in lr"):
         plot([runs[0], other], band=True)
+
+
+def test_many_runs_share_one_line_that_shows_only_their_resumes_and_forks(branched):
+    figure = plot({f"{name}{copy}": branched[name] for copy in range(25) for name in "ab"}, "loss")
+    assert lanes(figure) == {(0, "diverged resume"): [4], (0, "fork"): [8]}
+    panel, strip = (axes.get_position().height for axes in figure.axes)
+    assert strip < panel / 10
+
+
+def test_the_cap_on_panels_spares_validation_and_named_metrics_and_says_what_it_cost(logged, caplog, monkeypatch):
+    monkeypatch.setattr("milepost.analysis.figures.plots.MAX_PANELS", 5)
+    run = logged("a", {name: [1] for name in ("val/loss", "zeta", "system/rss", *(f"act/{n}" for n in range(40)))})
+    figure = plot(run)
+    assert list(panels(figure)) == ["val/loss", "zeta", "act/0", "act/1", "act/2"]
+    assert "not drawn: act/* (37), system/rss" in caplog.text
+    assert figure.legends[-1].get_texts()[-1].get_text() == "no room for act/* (37)"
+    assert list(panels(plot(run, ["act", "act/39", "val"]))) == ["act/0", "act/1", "act/2", "act/39", "val/loss"]
+
+
+def test_a_curve_as_the_axis_may_begin_late_and_turn_back(logged):
+    turning = [None, *range(3000), *range(3000, 0, -1)]
+    values = np.ones(len(turning))
+    values[4000] = 9
+    runs = [logged("a", {"m": values.tolist(), "$lr$": turning}, state={}), logged("lacks", {"m": [1]})]
+    figure = plot(runs, x="$lr$", smooth=0)
+    ((name, axes),) = panels(figure).items()
+    assert (name, axes.get_xlabel(), len(axes.lines)) == ("m", "$lr$", 1)
+    assert (2001, 9) in set(map(tuple, axes.lines[0].get_xydata()))
+    assert len(axes.lines[0].get_xdata()) <= MAX_POINTS and np.isfinite(axes.get_xlim()).all()
 
 
 def test_a_forced_log_scale_marks_what_it_cannot_show(logged):

@@ -61,11 +61,11 @@ def test_pruning_does_not_make_a_slow_upload_start_over_and_catches_up_at_the_en
     is_trained = threading.Event()
     send_pieces = upload.send_pieces
 
-    def send_slowly(bucket, index, path, *arguments):
+    def send_slowly(bucket, index, path, *arguments, **options):
         sent[path] += 1
         is_sending.set()
         assert is_trained.wait(30)
-        return send_pieces(bucket, index, path, *arguments)
+        return send_pieces(bucket, index, path, *arguments, **options)
 
     monkeypatch.setattr(upload, "send_pieces", send_slowly)
 
