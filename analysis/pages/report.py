@@ -38,8 +38,11 @@ def write_report(runs: Mapping[str, Run], path: Path, metrics: Sequence[str] = (
     compared = [one for one in readable if one in newest]
     drawn = {one.name: one.run for one in compared}
     curves = None
+    panels = []
     if any(len(one.run.curve(name)) for one in compared for name in one.metrics):
-        curves = _as_address(Picture(figure_bytes(plot(drawn, metrics), "png"), "image/png"))
+        figure = plot(drawn, metrics)
+        curves = _as_address(Picture(figure_bytes(figure, "png"), "image/png"))
+        panels = list(filter(None, (axes.get_title("left") for axes in figure.axes)))
     columns = matching(metric_names(readable), metrics)[:_MAX_COLUMNS] if metrics and curves else None
     page = render(
         "report.html",
@@ -50,6 +53,7 @@ def write_report(runs: Mapping[str, Run], path: Path, metrics: Sequence[str] = (
         settings=differing_settings(compared),
         colours=run_colours(drawn),
         curves=curves,
+        panels=panels,
         media={name: series for name, run in drawn.items() if (series := _media_of(name, run))},
         picture_address=_picture_address,
         text_of=text_of,

@@ -38,7 +38,7 @@ _POLICY = (
     "base-uri 'none'; form-action 'none'"
 )
 _REFUSAL = (
-    "This address lacks the token of this `milepost view`, which has a new one each time. Take the one it printed."
+    "This address lacks the right token. `milepost view` makes a new one each time: open the address it printed."
 )
 
 Query = dict[str, list[str]]
@@ -75,7 +75,10 @@ class Site:
         raise NotFoundError("the run no longer has this picture")
 
     def script(self, query: Query) -> Answer:
-        return _scripts()[_value(query, "name")].read_bytes(), "text/javascript"
+        script = _scripts().get(_value(query, "name"))
+        if script is None:
+            raise UsageError("the page has no such script")
+        return script.read_bytes(), "text/javascript"
 
     def _screen(self, view: View) -> Screen:
         screen: Screen = self._screen_at(view, self._catalogue.revision)

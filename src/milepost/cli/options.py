@@ -13,10 +13,19 @@ Root = Annotated[
     typer.Option(
         "--root",
         metavar="FOLDER|URL",
-        help="Where the runs are: a folder or a MongoDB URL. Default: MILEPOST_ROOT, else ./runs.",
+        help="Where the runs are: a folder, a MongoDB URL or s3://BUCKET/PREFIX. Default: MILEPOST_ROOT, else ./runs.",
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+RunNames = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="RUN...", help="Names, globs ('lr-*') or folders. With --tag or --where, by default all."),
+]
+Tags = Annotated[list[str] | None, typer.Option("--tag", metavar="TAG", help="Only runs with this tag, as in ls.")]
+Where = Annotated[
+    list[str] | None,
+    typer.Option("--where", metavar="KEY=VALUE", help="Only runs that meet this, as in ls: 'lr>1e-4'."),
+]
 Reference = Annotated[
     str, typer.Argument(metavar="REF", help="RUN (its latest checkpoint), RUN@STEP, RUN@best or a path.")
 ]
