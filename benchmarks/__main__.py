@@ -14,7 +14,10 @@ import psutil
 
 from benchmarks.measure import rows_of
 
-NAMES = ("tracking", "reading", "saving", "training", "adapters", "ddp", "ema", "demo", "resuming", "scale", "gpu")
+NAMES = (
+    *("tracking", "reading", "viewing", "saving", "training", "adapters"),
+    *("ddp", "ema", "demo", "resuming", "scale", "gpu"),
+)
 _LIBRARIES = (
     *("torch", "numpy", "h5py", "safetensors", "pymongo", "sacred", "trackio", "wandb"),
     *("tensorboard", "mlflow", "lightning", "transformers", "ema-pytorch"),

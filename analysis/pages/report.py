@@ -2,6 +2,7 @@
 
 import base64
 import time
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -54,7 +55,7 @@ def write_report(runs: Mapping[str, Run], path: Path, metrics: Sequence[str] = (
         colours=run_colours(drawn),
         curves=curves,
         panels=panels,
-        media={name: series for name, run in drawn.items() if (series := _media_of(name, run))},
+        media=_media_of(drawn),
         picture_address=_picture_address,
         text_of=text_of,
         family=family([one.history for one in reviews if one.history]),
@@ -79,13 +80,14 @@ def _without_repeats(reviews: list[Review]) -> list[Review]:
     return [own(one) for one in reviews]
 
 
-def _media_of(name: str, run: Run) -> dict[str, list[MediaItem]]:
-    """Evenly spaced items of the first few names."""
-    chosen = {}
-    with passing_over_damage(name):
-        for series, items in list(read_media(run).items())[:_MAX_SERIES]:
-            places = np.unique(np.linspace(0, len(items) - 1, _MAX_ITEMS).round().astype(int))
-            chosen[series] = [items[place] for place in places]
+def _media_of(runs: Mapping[str, Run]) -> dict[str, dict[str, list[MediaItem]]]:
+    """By the media's name and then by run: evenly spaced items of each run's first few names."""
+    chosen: dict[str, dict[str, list[MediaItem]]] = defaultdict(dict)
+    for label, run in runs.items():
+        with passing_over_damage(label):
+            for name, items in list(read_media(run).items())[:_MAX_SERIES]:
+                places = np.unique(np.linspace(0, len(items) - 1, _MAX_ITEMS).round().astype(int))
+                chosen[name][label] = [items[place] for place in places]
     return chosen
 
 

@@ -88,8 +88,31 @@ def test_each_finding_of_a_failed_run_replays_through_the_users_script(cli, laun
     assert kinds("report.html") == ["failed", "not finite", "skipped"]
     assert len(commands("report.html")) == 3
     for command in set(commands("report.html")):
-        _, _, script, *arguments = shlex.split(command)
+        _, _, script, *arguments = shlex.split(command.partition(" && ")[2])
         assert "matches the record" in launch(script, *arguments).expect().output
+
+
+@pytest.mark.usefixtures("quick_interpreters")
+def test_a_killed_run_is_told_the_command_that_resumes_it(cli, launch, tmp_path):
+    words = ("with", "tiny", "name=a", *QUICK, *callback("kill", Signal, steps=[15]))
+    launch("experiments/edm.py", *words).expect(-signal.SIGKILL)
+    assert cli("report").code == 0
+    assert kinds("report.html") == ["killed"]
+    _, _, script, *arguments = shlex.split(commands("report.html")[0].partition(" && ")[2])
+    launch(script, *arguments, "trainer.callbacks.kill=None").expect()
+    assert [one.status for one in milepost.open(tmp_path / "runs")["a"].attempts] == ["DEAD", "COMPLETED"]
+
+
+def test_the_table_has_the_settings_that_differ_and_the_leading_metrics(cli):
+    for lr in (0.25, 0.5):
+        with milepost.start(f"lr{lr}", {"lr": lr, "width": 8, "out_dir": f"out/{lr}"}) as run:
+            for step in run.steps(2):
+                run.log({"val/loss": lr / step, "other": 1})
+    assert cli("report", "lr*", "-m", "val").code == 0
+    table = re.search('<section id="runs">.*?</section>', Path("report.html").read_text(), re.DOTALL)[0]
+    rows = [re.sub("<.*?>", " ", row).split() for row in re.findall("<tr>.*?</tr>", table, re.DOTALL)]
+    assert rows[0] == ["run", "status", "step", "val/loss", "lr", "created"]
+    assert rows[1][:5] == ["lr0.25", "completed", "2", "0.125", "0.25"]
 
 
 def test_an_own_loop_is_told_a_fork_that_works(cli, root):
@@ -139,13 +162,11 @@ def test_a_browser_shows_hostile_names_as_text_and_requests_nothing(cli, tmp_pat
     page.goto((tmp_path / "report.html").as_uri())
     assert [url for url in requests if not url.startswith("data:")] == [page.url] and not complaints
     assert HOSTILE in page.title() and page.locator("script, svg, [onerror]").count() == 0
-    for section in ("runs", "findings", "samples", "config", "lineage"):
+    for section in ("runs", "findings", "media", "config", "lineage"):
         assert HOSTILE in page.inner_text(f"#{section}")
     assert f"</td></table>{HOSTILE}" in page.inner_text("#config")
-    assert page.locator("figcaption").all_inner_texts()[:5] == [
-        *("step 1", "step 3", "step 5", "step 7"),
-        f"Cannot read {HOSTILE}9.png.",
-    ]
+    assert page.locator("figcaption").all_inner_texts()[:5] == [f"step {step}" for step in (1, 3, 5, 7, 9)]
+    assert "This image cannot be read" in page.locator("figure").nth(4).inner_text()
     widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
     assert widths[0] > 500 and widths[1:] == [8] * 8
 

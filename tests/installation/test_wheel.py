@@ -88,7 +88,8 @@ def test_it_holds_the_package_s_files_and_nothing_else(wheel):
     with zipfile.ZipFile(wheel) as archive:
         found = {name for name in archive.namelist() if ".dist-info/" not in name}
     assert found == expected
-    assert {"report.html.jinja", "guard.cjs", "py.typed", "__init__.pyi"} <= {Path(name).name for name in found}
+    wanted = {"report.html.jinja", "page.css", "charts.js", "guard.cjs", "py.typed", "__init__.pyi"}
+    assert wanted <= {Path(name).name for name in found}
 
 
 def test_dmd2_trains_without_a_warning(trained):
