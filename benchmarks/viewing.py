@@ -24,6 +24,7 @@ from urllib.request import ProxyHandler, build_opener
 import numpy as np
 import psutil
 from playwright.sync_api import Browser, Page
+from playwright.sync_api import TimeoutError as PageTimeout
 
 import milepost
 from benchmarks.listing import make_runs
@@ -33,7 +34,7 @@ from tests.support.browser import chromium
 RUNS, POINTS, MANY = 100, 100_000, 10_000
 METRICS = ("train/loss", "train/grad_norm", "train/accuracy")
 ROUNDS = 3
-PATIENCE_MS = 600_000
+PATIENCE_MS = 180_000
 _TRAINING = """
 import time, milepost
 with milepost.start("live") as run:
@@ -49,9 +50,9 @@ class Viewer(NamedTuple):
     wait_for_chart: Callable[[Page], object]
 
 
-def _values() -> list[dict[str, float]]:
-    noise = np.random.default_rng(0).random((POINTS, len(METRICS)))
-    curves = np.geomspace(3, 0.1, POINTS)[:, None] * (1 + 0.3 * noise)
+def _values(points: int) -> list[dict[str, float]]:
+    noise = np.random.default_rng(0).random((points, len(METRICS)))
+    curves = np.geomspace(3, 0.1, points)[:, None] * (1 + 0.3 * noise)
     return [dict(zip(METRICS, row, strict=True)) for row in curves.tolist()]
 
 
@@ -79,39 +80,41 @@ def _milepost_on(root: Path) -> Viewer:
     return Viewer(command, address, lambda page: page.wait_for_selector(".chart .note:empty", state="attached"))
 
 
-def _fill_milepost(root: Path, values: list[dict[str, float]]) -> Viewer:
+def _fill_milepost(root: Path, runs: int, values: list[dict[str, float]]) -> Viewer:
     with milepost.start("run-000", {"lr": 0.1}, root=root) as run:
-        for _, row in zip(run.steps(POINTS), values, strict=True):
+        for _, row in zip(run.steps(len(values)), values, strict=True):
             run.log(row)
-    for number in range(1, RUNS):
+    for number in range(1, runs):
         shutil.copytree(run.path, root / f"run-{number:03d}")
     return _milepost_on(root)
 
 
-def _fill_trackio(folder: Path, values: list[dict[str, float]]) -> Viewer:
-    os.environ["TRACKIO_DIR"] = str(folder)
+def _fill_trackio(folder: Path, runs: int, values: list[dict[str, float]]) -> Viewer:
+    """It fixes its folder when it is imported, so each size is a project in `TRACKIO_DIR`."""
     from trackio.sqlite_storage import SQLiteStorage
 
-    SQLiteStorage.bulk_log("bench", "run-000", values, range(1, POINTS + 1), config={"lr": 0.1})
-    with sqlite3.connect(folder / "bench.db") as database:
-        for name in (f"run-{number:03d}" for number in range(1, RUNS)):
+    project = folder.name
+    SQLiteStorage.bulk_log(project, "run-000", values, range(1, len(values) + 1), config={"lr": 0.1})
+    with sqlite3.connect(Path(os.environ["TRACKIO_DIR"], f"{project}.db")) as database:
+        for name in (f"run-{number:03d}" for number in range(1, runs)):
             database.execute(
                 "INSERT INTO metrics (run_id, run_name, timestamp, step, metrics) "
                 "SELECT ?, ?, timestamp, step, metrics FROM metrics WHERE id <= ?",
-                (name, name, POINTS),
+                (name, name, len(values)),
             )
     database.close()
     port = _free_port()
-    show = f"import trackio; trackio.show('bench', open_browser=False, share=False, block_thread=True, host='127.0.0.1', server_port={port})"
+    options = f"open_browser=False, share=False, block_thread=True, host='127.0.0.1', server_port={port}"
+    show = f"import trackio; trackio.show({project!r}, {options})"
 
     def address(server: subprocess.Popen[str]) -> str:
         _await(f"http://127.0.0.1:{port}/")
-        return f"http://127.0.0.1:{port}/?project=bench"
+        return f"http://127.0.0.1:{port}/?project={project}"
 
     return Viewer([sys.executable, "-c", show], address, lambda page: page.wait_for_selector("canvas.marks, svg.marks"))
 
 
-def _fill_tensorboard(folder: Path, values: list[dict[str, float]]) -> Viewer:
+def _fill_tensorboard(folder: Path, runs: int, values: list[dict[str, float]]) -> Viewer:
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
@@ -120,12 +123,12 @@ def _fill_tensorboard(folder: Path, values: list[dict[str, float]]) -> Viewer:
         points = [{"tag": name, "simple_value": value} for name, value in row.items()]
         writer.add_event(Event(step=step, wall_time=time.time(), summary={"value": points}))
     writer.close()
-    for number in range(1, RUNS):
+    for number in range(1, runs):
         shutil.copytree(folder / "run-000", folder / f"run-{number:03d}")
     port = _free_port()
 
     def is_loaded(content: bytes) -> bool:
-        return sum(len(tags) == len(METRICS) for tags in json.loads(content).values()) == RUNS
+        return sum(len(tags) == len(METRICS) for tags in json.loads(content).values()) == runs
 
     def address(server: subprocess.Popen[str]) -> str:
         _await(f"http://127.0.0.1:{port}/data/plugin/scalars/tags", is_loaded)
@@ -174,19 +177,29 @@ def _first_chart(browser: Browser, viewer: Viewer) -> tuple[float, float]:
             return now - opened, now - started
 
 
-def _beside_peers(browser: Browser, viewers: dict[str, Viewer]) -> Row:
+def _beside_peers(browser: Browser, scratch: Path, runs: int, points: int) -> Row:
+    values = _values(points)
+    fills = {"Milepost": _fill_milepost, "Trackio": _fill_trackio, "TensorBoard": _fill_tensorboard}
+    viewers = {name: fill(scratch / f"{name}{runs}", runs, values) for name, fill in fills.items()}
     times = defaultdict(list)
+    late = []
     for _ in range(ROUNDS):
-        for name, viewer in viewers.items():
-            times[name].append(_first_chart(browser, viewer))
-    opened, started = ({name: statistics.median(one[part] for one in times[name]) for name in times} for part in (0, 1))
+        for name in [name for name in viewers if name not in late]:
+            try:
+                times[name].append(_first_chart(browser, viewers[name]))
+            except PageTimeout:
+                late.append(name)
+    opened = {name: statistics.median(one for one, _ in times[name]) for name in viewers if name not in late}
+    started = {name: statistics.median(one for _, one in times[name]) for name in opened}
     peer = min(opened.keys() - {"Milepost"}, key=opened.__getitem__)
+    figures = [listed(opened, "s from opening the page"), listed(started, "from starting the command")]
+    figures += [f"{name} showed none in {PATIENCE_MS // 1000} s" for name in late]
     return Row(
-        f"the first chart of {RUNS} runs with {POINTS:,} points a curve",
+        f"the page's first chart, of {runs} runs with {points:,} points a curve",
         f"{rounded(opened[peer] / opened['Milepost'])}× sooner than {peer}, the faster peer",
         "within 2 s of opening the page",
         opened["Milepost"] <= 2,
-        f"{listed(opened, 's from opening the page')}; {listed(started, 'from starting the command')}",
+        "; ".join(figures),
     )
 
 
@@ -240,13 +253,10 @@ def _table(browser: Browser, root: Path) -> Row:
 
 
 def rows() -> Iterator[Row]:
-    values = _values()
-    fills = {"Milepost": _fill_milepost, "Trackio": _fill_trackio, "TensorBoard": _fill_tensorboard}
-    with tempfile.TemporaryDirectory() as scratch:
-        viewers = {name: fill(Path(scratch, name), values) for name, fill in fills.items()}
-        Path(scratch, "many").mkdir()
-        many = make_runs(Path(scratch, "many"), MANY)
-        with chromium() as browser:
-            yield _beside_peers(browser, viewers)
-            yield _new_points(browser, Path(scratch, "Milepost"))
-            yield _table(browser, many)
+    with tempfile.TemporaryDirectory() as name, chromium() as browser:
+        scratch = Path(name)
+        os.environ["TRACKIO_DIR"] = str(scratch / "trackio")
+        yield _beside_peers(browser, scratch, RUNS // 10, POINTS // 10)
+        yield _beside_peers(browser, scratch, RUNS, POINTS)
+        yield _new_points(browser, scratch / f"Milepost{RUNS}")
+        yield _table(browser, make_runs(scratch, MANY))

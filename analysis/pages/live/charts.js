@@ -6,7 +6,9 @@ const MAX_READOUT = 8;
 const MARGIN_PX = 150;
 const UNZOOMED = { start: "", stop: "", zoomed: "" };
 const charts = new Map();
-let isDrawing = false;
+const updating = new Set();
+// Bokeh loads after this script, so that the first points are on their way meanwhile.
+const bokehLoaded = new Promise((resolve) => addEventListener("DOMContentLoaded", resolve));
 
 const numbers = (values) => Float64Array.from(values, (value) => value ?? NaN); // JSON has null for NaN.
 const column = (items, pick) => items.map(pick);
@@ -17,21 +19,29 @@ class Chart {
     this.figure = figure;
     this.place = figure.querySelector(".plot");
     this.sources = {};
+    this.updatedAt = 0;
+  }
+
+  get isStale() {
+    if (this.hasFailed) return Date.now() - this.updatedAt >= POLL_MS;
+    return this.version !== this.figure.dataset.version;
   }
 
   async update() {
     this.version = this.figure.dataset.version;
     try {
       const text = await ask("chart", { name: JSON.parse(this.figure.dataset.name) });
+      await bokehLoaded;
       if (text !== this.text) await this.draw(JSON.parse(text));
       this.text = text;
+      this.hasFailed = false;
       this.say(this.data.problems.join(" "));
     } catch (error) {
       console.error(error);
-      this.version = undefined;
-      this.failedAt = Date.now();
+      this.hasFailed = true;
       this.say(error.message);
     }
+    this.updatedAt = Date.now();
   }
 
   say(text) {
@@ -182,7 +192,7 @@ function layersOf({ series, marks, y_range: [low, high], log }) {
 function zoomTo(axis, start, stop) {
   const digits = Math.min(17, 4 + Math.ceil(Math.log10(Math.max(Math.abs(start), Math.abs(stop)) / (stop - start))));
   if (!(start < stop && digits < 17)) return;
-  for (const chart of charts.values()) if (chart.data?.axis === axis) chart.showRange(start, stop);
+  for (const chart of charts.values()) if (chart.plot && chart.data.axis === axis) chart.showRange(start, stop);
   const rounded = (place) => Number(place.toPrecision(digits));
   change({ start: rounded(start), stop: rounded(stop), zoomed: axis === "step" ? "" : axis });
 }
@@ -192,27 +202,24 @@ function isInView(figure) {
   return figure.checkVisibility() && bottom > -MARGIN_PX && top < innerHeight + MARGIN_PX;
 }
 
-// One at a time, and the one that has waited longest first, so that none starves while runs are live.
-async function drawStale() {
-  if (isDrawing) return;
-  isDrawing = true;
-  for (;;) {
-    for (const [figure, chart] of charts) {
-      if (figure.isConnected) continue;
-      chart.view?.remove();
-      charts.delete(figure);
-    }
-    const inView = [...screenRoot.querySelectorAll("figure.chart")].filter(isInView);
-    for (const figure of inView) if (!charts.has(figure)) charts.set(figure, new Chart(figure));
-    const stale = inView
-      .map((figure) => charts.get(figure))
-      .filter((chart) => chart.version !== chart.figure.dataset.version && !(Date.now() - chart.failedAt < POLL_MS));
-    if (!stale.length) break;
-    const [chart] = stale.sort((one, other) => (one.updatedAt ?? 0) - (other.updatedAt ?? 0));
-    await chart.update();
-    chart.updatedAt = Date.now();
+// The server works on one chart while another is drawn. The one that has waited longest goes first, so that none
+// starves while runs are live.
+function drawStale() {
+  for (const [figure, chart] of charts) {
+    if (figure.isConnected || updating.has(chart)) continue;
+    chart.view?.remove();
+    charts.delete(figure);
   }
-  isDrawing = false;
+  const inView = [...screenRoot.querySelectorAll("figure.chart")].filter(isInView);
+  for (const figure of inView) if (!charts.has(figure)) charts.set(figure, new Chart(figure));
+  const stale = inView.map((figure) => charts.get(figure)).filter((chart) => chart.isStale && !updating.has(chart));
+  for (const chart of stale.sort((one, other) => one.updatedAt - other.updatedAt).slice(0, 2 - updating.size)) {
+    updating.add(chart);
+    chart.update().then(() => {
+      updating.delete(chart);
+      drawStale();
+    });
+  }
 }
 
 const chartAt = (event) => charts.get(event.target.closest("figure.chart"));

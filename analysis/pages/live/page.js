@@ -160,4 +160,5 @@ document.addEventListener("keydown", (event) => {
 
 addEventListener("popstate", refresh);
 document.addEventListener("visibilitychange", refresh);
-refresh();
+screenRoot.querySelector(".member.open")?.scrollIntoView();
+timer = setTimeout(refresh, POLL_MS);

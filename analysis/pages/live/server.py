@@ -54,7 +54,14 @@ class Site:
         self._text_of = lru_cache(maxsize=500)(text_of)
 
     def page(self, query: Query) -> Answer:
-        return render("page.html", token=self.token, location=self._catalogue.runs.location), "text/html"
+        screen: str | bytes = ""
+        problem = ""
+        try:
+            screen, _ = self.screen(query)
+        except (MilepostError, OSError) as error:  # The page tells it, and keeps trying.
+            problem = str(error)
+        location = self._catalogue.runs.location
+        return render("page.html", token=self.token, location=location, screen=screen, problem=problem), "text/html"
 
     def screen(self, query: Query) -> Answer:
         view = parse_view(query)

@@ -28,7 +28,7 @@ expect.set_options(timeout=60_000)
 # What Bokeh holds for a chart.
 DRAWN = """name => {
   const chart = [...charts.values()].find(one => JSON.parse(one.figure.dataset.name) === name);
-  if (!chart?.view || chart.version !== chart.figure.dataset.version || chart.text === undefined) return null;
+  if (!chart?.view || chart.isStale || updating.has(chart)) return null;
   const lines = ({ data }) => data.xs.map((x, index) => [[...x], [...data.ys[index]], data.colour[index]]);
   const { bold, faint, tails, bands, crosses } = chart.sources;
   const { x_range, y_scale } = chart.plot;
