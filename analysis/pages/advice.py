@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from milepost.analysis.reading.run import Run
 from milepost.core.store import lineage
+from milepost.core.store.history.packed_run import PackedRun
 from milepost.core.store.records import DEAD, FAILED, INTERRUPTED, AttemptRecord, Checkpoint
 
 _BUILT_IN = ("classify", "consistency", "dmd2", "edm")
@@ -26,17 +27,17 @@ def resume_advice(run: Run) -> Advice | None:
     if attempt.status not in (DEAD, INTERRUPTED, FAILED):
         return None
     checkpoints = run.checkpoints
-    if not checkpoints:
+    if not checkpoints or isinstance(run._source, PackedRun):
         return None
-    folder = _folder_of(checkpoints[-1])
+    folder = _folder_of(run, checkpoints[-1])
     if _is_experiment(attempt):
         return _experiment_advice(run, attempt, [f"resume={folder}"])
     if not attempt.code.get("mainfile") or not attempt.command:
         return Advice(note=f"No script launched this run. Run the same code again, with the name {folder.name!r}.")
-    variables = {}
+    variables = _bucket_variable(run)
     notes = []
     if "root" in attempt.invocation:
-        variables["MILEPOST_ROOT"] = str(folder.parent)
+        variables["MILEPOST_ROOT"] = str(folder.parent) if folder.is_absolute() else attempt.invocation["root"]
     if not attempt.invocation.get("names_run"):
         variables["MILEPOST_RUN"] = folder.name
     elif folder.name != run._source.manifest().name:
@@ -50,15 +51,18 @@ def fork_advice(run: Run, checkpoint: Checkpoint) -> Advice:
     name = f"{run.name}-from-{checkpoint.step}"
     if _is_experiment(attempt):
         return _experiment_advice(run, attempt, [f"fork={reference}", f"name={name}"])
+    bucket = "".join(f"bucket={url!r}, " for url in _bucket_variable(run).values())
     return Advice(
-        f"milepost.start({name!r}, fork={reference!r}, ...)",
+        f"milepost.start({name!r}, fork={reference!r}, {bucket}...)",
         "Put this name and fork= into your script's call of start, attach or Trainer, and change what you like.",
     )
 
 
 def export_advice(run: Run, checkpoint: Checkpoint) -> Advice:
     words = ["milepost", "export", _reference(run, checkpoint), f"./{run.name}-{checkpoint.step}.h5"]
-    return Advice(shlex.join(words), "One file, with the state and the curves. End it in .safetensors for the weights.")
+    fetch = [shlex.join(["milepost", "sync", url, "--fetch", run.name]) for url in _bucket_variable(run).values()]
+    command = " && ".join([*fetch, shlex.join(words)])
+    return Advice(command, "One file, with the state and the curves. End it in .safetensors for the weights.")
 
 
 def replay_from_advice(run: Run, checkpoint: Checkpoint) -> Advice:
@@ -76,6 +80,8 @@ def replay_advice(run: Run, step: int) -> Advice:
     """For the steps around one, under a probe."""
     if not 1 <= step <= run.step:
         return Advice(note=f"Only steps from 1 to {run.step:,} can be executed again.")
+    if isinstance(run._source, PackedRun):
+        return Advice(note="An exported file has one checkpoint, its last step's. Replay the run that it came from.")
     reached = _last_replayable(run)
     notes = []
     if reached < run.step and step + _CONTEXT > reached:
@@ -100,7 +106,7 @@ def _last_replayable(run: Run) -> int:
 def _replay(run: Run, start: Checkpoint, first: int, last: int, words: list[str], notes: list[str]) -> Advice:
     attempt = _attempt_of(run, lineage.position_of(run._source.branch(), first).attempt)
     if _is_experiment(attempt):
-        return _experiment_advice(run, attempt, [f"replay={_folder_of(start)}@{first}..{last}", *words], notes)
+        return _experiment_advice(run, attempt, [f"replay={_folder_of(run, start)}@{first}..{last}", *words], notes)
     if run._source.manifest().method is not None:
         return Advice(note=f"Only an experiment script can replay. The nearest state before is in {start.path}")
     return Advice(
@@ -113,7 +119,7 @@ def _experiment_advice(run: Run, attempt: AttemptRecord, words: list[str], notes
     program = _program(run._source.manifest().method, attempt)
     if not program:
         return Advice(note=f"No script launched this run. Give its experiment these words: with {shlex.join(words)}")
-    return _launch(attempt, {}, [*program, "with", *words], notes or [])
+    return _launch(attempt, _bucket_variable(run), [*program, "with", *words], notes or [])
 
 
 def _launch(attempt: AttemptRecord, variables: dict[str, str], arguments: list[str], notes: list[str]) -> Advice:
@@ -139,13 +145,25 @@ def _launch(attempt: AttemptRecord, variables: dict[str, str], arguments: list[s
 
 
 def _reference(run: Run, checkpoint: Checkpoint) -> str:
+    if isinstance(run._source, PackedRun):
+        return str(checkpoint.path)
+    folder = _folder_of(run, checkpoint)
     if checkpoint in run.checkpoints:
-        return f"{_folder_of(checkpoint)}@{checkpoint.step}"
-    return str(checkpoint.path)  # A step would mean the branch's checkpoint.
+        return f"{folder}@{checkpoint.step}"
+    # A step would mean the branch's checkpoint. Joining keeps a folder that is absolute, and puts a name into ./runs.
+    return str(Path("runs", folder, *checkpoint.path.parts[-2:]))
 
 
-def _folder_of(checkpoint: Checkpoint) -> Path:
+def _folder_of(run: Run, checkpoint: Checkpoint) -> Path:
+    """Of a run in a bucket, only the name, by which a launch fetches it."""
+    if _bucket_variable(run):
+        return Path(run.name)
     return checkpoint.path.parent.parent
+
+
+def _bucket_variable(run: Run) -> dict[str, str]:
+    url = run._source.bucket_url
+    return {} if url is None else {"MILEPOST_BUCKET_URL": url}
 
 
 def _attempt_of(run: Run, number: int) -> AttemptRecord:

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 
 from milepost.analysis.reading.curves import Curve
 from milepost.core.store.records import DEAD, DIVERGED, FAILED, INTERRUPTED, AttemptRecord
@@ -42,6 +41,8 @@ def non_finite(curves: Iterable[Curve]) -> list[Finding]:
 
 def spikes(curve: Curve) -> list[Finding]:
     """Points far above the median of those before them, and beyond the curve's own noise. Highest first."""
+    import pandas as pd
+
     usable = np.isfinite(curve.values) & (curve.values > 0)
     steps, values = curve.steps[usable], curve.values[usable]
     if len(values) <= _SHORTEST_WINDOW:

@@ -96,6 +96,10 @@ class BucketRun(RunSource):
         return self._name
 
     @property
+    def bucket_url(self) -> str:
+        return str(self._bucket)
+
+    @property
     def is_gone(self) -> bool:
         """As of the last look."""
         return self._tag is None
@@ -126,6 +130,9 @@ class BucketRun(RunSource):
             return attempts
 
         return self._read(read)
+
+    def outlines(self) -> list[AttemptRecord]:
+        return self._read(BucketCopy.outlines)
 
     def all_checkpoints(self) -> list[Checkpoint]:
         """Their paths say where they are in the bucket, and cannot be opened."""

@@ -105,6 +105,20 @@ def _as_ended(attempt: AttemptRecord) -> AttemptRecord:
     return replace(attempt, status=DEAD) if attempt.status == RUNNING else attempt
 
 
+def _outline(attempt: AttemptRecord) -> AttemptRecord:
+    """Without its bulk, which a list of thousands of runs would hold on to."""
+    return replace(attempt, config={}, code={})
+
+
+def _stamp(path: Path) -> tuple[int, ...] | None:
+    """It changes when the file does."""
+    try:
+        found = path.stat()
+    except FileNotFoundError:
+        return None
+    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+
+
 def _open_verified(path: Path, digest: str) -> BinaryIO:
     try:
         file = open(path, "rb")  # noqa: SIM115  # The caller closes it.
@@ -126,6 +140,7 @@ class RunFolder(RunSource):
         self._readers: dict[JournalId, JournalReader] = {}
         self._indexes: dict[int, IndexReader] = {}
         self._last_read: dict[int, AttemptRecord] = {}
+        self._outlined: tuple[object, list[AttemptRecord]] | None = None
 
     @property
     def name(self) -> str:
@@ -240,6 +255,13 @@ class RunFolder(RunSource):
             raise DamageError(f"{self.path} is damaged: it has no attempt")
         return [*map(_as_ended, attempts[:-1]), self._as_it_is_now(attempts[-1])]
 
+    def outlines(self) -> list[AttemptRecord]:
+        """Parsing the records takes longer than reading most curves, so they are kept until one changes."""
+        stamps = [_stamp(self.record_path(number)) for number in self.attempt_numbers()]
+        if self._outlined is None or self._outlined[0] != stamps or None in stamps:
+            self._outlined = stamps, [_outline(attempt) for attempt in self.attempts()]
+        return self._outlined[1]
+
     def newest_attempt(self) -> tuple[AttemptRecord, int]:
         numbers = self.attempt_numbers()
         if not numbers or not (newest := self.read_attempt(numbers[-1])):
@@ -265,7 +287,7 @@ class RunFolder(RunSource):
             return None
         if attempt.number != number:
             raise DamageError(f"{path} is damaged: it is the record of attempt {attempt.number}")
-        self._last_read[number] = replace(attempt, code={})  # A list of thousands of runs would hold on to it.
+        self._last_read[number] = _outline(attempt)
         return attempt
 
     def write_attempt(self, attempt: AttemptRecord) -> None:
@@ -378,12 +400,7 @@ class RunFolder(RunSource):
         return self.reader(journal).points(name)
 
     def progress(self, attempt: AttemptRecord) -> object:
-        marks = []
-        for path in (self.attempt_path(attempt.number) / OPEN_NAME, self.index_path(attempt.number)):
-            with suppress(FileNotFoundError):
-                found = path.stat()
-                marks.append((found.st_size, found.st_mtime_ns))
-        return marks
+        return _stamp(self.attempt_path(attempt.number) / OPEN_NAME), _stamp(self.index_path(attempt.number))
 
     def step(self) -> int:
         return self.step_of(self.newest_attempt()[0])

@@ -23,6 +23,11 @@ class RunSource(ABC):
     @abstractmethod
     def name(self) -> str: ...
 
+    @property
+    def bucket_url(self) -> str | None:
+        """If it is read from a bucket."""
+        return None
+
     @abstractmethod
     def manifest(self) -> Manifest: ...
 
@@ -34,6 +39,10 @@ class RunSource(ABC):
         """With the number of attempts. It may take less reading than all of them."""
         attempts = self.attempts()
         return attempts[-1], len(attempts)
+
+    def outlines(self) -> list[AttemptRecord]:
+        """The attempts, of which only `number`, `base` and `holes` count. Every curve needs them."""
+        return self.attempts()
 
     @abstractmethod
     def all_checkpoints(self) -> list[Checkpoint]:
@@ -97,7 +106,7 @@ class RunSource(ABC):
         return set()
 
     def branch(self, end: Position | None = None) -> list[lineage.Segment]:
-        return lineage.branch(self.attempts(), end)
+        return lineage.branch(self.outlines(), end)
 
     def checkpoints(self) -> list[Checkpoint]:
         return lineage.branch_checkpoints(self.branch(), self.all_checkpoints())
@@ -113,7 +122,7 @@ class RunSource(ABC):
         return sorted({name for journal, _ in journals for name in self.names_in(journal)})
 
     def curve(self, name: str, end: Position | None = None) -> Points:
-        attempts = self.attempts()
+        attempts = self.outlines()
         segments = lineage.branch(attempts, end)
         for hole in lineage.branch_holes(segments, attempts):
             warnings.warn(f"run {self.name!r} lacks points: {hole}", DamageWarning, stacklevel=2)

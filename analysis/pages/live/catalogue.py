@@ -16,6 +16,7 @@ from milepost.analysis.reading.run import Run
 from milepost.analysis.reading.runs import Runs
 from milepost.analysis.reading.summary import DAMAGE, FIELDS, Summary, summarize
 from milepost.core.errors import NotFoundError
+from milepost.core.store.folder import RunFolder
 from milepost.core.store.records import RUNNING
 
 # The seconds that one refresh may spend on runs that it has never read, and on looking again at stopped ones.
@@ -83,7 +84,10 @@ class Catalogue:
         began = time.monotonic()
         listed = dict(self.runs.items())
         self._listing_due = began + (time.monotonic() - began) / _LISTING_SHARE
-        self.unread = {name: run for name, run in listed.items() if name not in self.entries}
+        new = sorted(listed.keys() - self.entries.keys() - self.unread.keys(), reverse=True)
+        # The newest first, as far as that can be told, since the table begins with them.
+        new.sort(key=lambda name: _last_touched(listed[name]), reverse=True)
+        self.unread = {name: listed[name] for name in [*new, *self.unread] if name in listed}
         for name in self.entries.keys() - listed.keys():
             self._forget(name)
 
@@ -111,6 +115,13 @@ class Catalogue:
     def _forget(self, name: str) -> None:
         self.entries.pop(name, None)
         self.revision += 1
+
+
+def _last_touched(run: Run) -> float:
+    if isinstance(run._source, RunFolder):
+        with suppress(OSError):
+            return run._source.path.stat().st_mtime
+    return 0
 
 
 def _signature(summary: Summary) -> object:

@@ -5,6 +5,7 @@ One thread does all the work, since a run's readers serve only one.
 
 import asyncio
 import errno
+import gc
 import secrets
 import socket
 from collections.abc import Callable
@@ -66,6 +67,8 @@ class Site:
     def screen(self, query: Query) -> Answer:
         view = parse_view(query)
         self._catalogue.refresh(self._screen(view).shown_names)
+        if self._catalogue.unread:
+            gc.freeze()  # Or each collection would walk the configs of thousands of runs.
         return self._html_of(self._screen(view), len(self._catalogue.unread)), "text/html"
 
     def chart(self, query: Query) -> Answer:

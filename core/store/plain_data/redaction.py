@@ -55,12 +55,21 @@ _BRACKET = re.compile(r"""[\[({]|[\])}]|"(?:\\.|[^"\\])*+"?|'(?:\\.|[^'\\])*+'?"
 _GLANCE = 100  # How much of a value decides whether it is a secret.
 
 _MAX_REMEMBERED = 1000
+_MAX_CACHED = 100
 # The secrets that this process was given, longest first. A script prints them where no key gives them away.
 _remembered: tuple[str, ...] = ()
 
 
 def redact(text: str) -> str:
     """`text` without the credentials in its URLs and its unmistakable secrets. Source code stays valid."""
+    if len(text) <= _MAX_CACHED:
+        return _redact_short(text, _remembered)
+    return _redact_literals(_redact_by_value(text))
+
+
+@lru_cache(maxsize=4096)
+def _redact_short(text: str, remembered: tuple[str, ...]) -> str:
+    """Thousands of configs have the same keys. `remembered` is only part of the cache's key, as below."""
     return _redact_literals(_redact_by_value(text))
 
 
