@@ -81,6 +81,7 @@ class MongoRun(RunSource):
         self._database = connection.database
         self._where = f"run {self.id} in {connection.address}"
         self._stored = document["milepost"] if isinstance(document["milepost"], dict) else {}
+        self._parsed: dict[str, Artifact] = {}  # By their text. A live page asks for thousands again and again.
 
     @property
     def name(self) -> str:
@@ -122,8 +123,15 @@ class MongoRun(RunSource):
         return {Position(**one) for one in self._run("milepost.pins")["milepost"].get("pins", ())}
 
     def all_artifacts(self) -> list[Artifact]:
-        records = self._records({"kind": "artifact"})
-        return [Artifact.from_record(record_in(one, self._where), self._where) for one in records]
+        artifacts = []
+        for document in self._records({"kind": "artifact"}):
+            artifact = self._parsed.get(document.get("json", ""))
+            if artifact is None:
+                artifact = Artifact.from_record(record_in(document, self._where), self._where)
+                if artifact.is_medium and "json" in document:
+                    self._parsed[document["json"]] = artifact
+            artifacts.append(artifact)
+        return artifacts
 
     def artifacts(self) -> list[Artifact]:
         promised = sum(attempt.artifact_count for attempt in self.attempts())
@@ -134,6 +142,9 @@ class MongoRun(RunSource):
 
     def read_artifact(self, artifact: Artifact) -> bytes:
         """If it was added again in its step, the new content."""
+        if artifact.is_medium:  # None is ever replaced, so the records need not be searched.
+            what = f"the {artifact.kind} {artifact.name!r} at step {artifact.step}"
+            return self._read_file(schema.artifact_id(self._uid, artifact), artifact.digest, what)
         where = {"kind": "artifact", "attempt": artifact.attempt}
         stored = [one for one in self._records({**where, "file": artifact.file}) if one["file_id"]]
         for document in reversed(stored or self._records(where)):

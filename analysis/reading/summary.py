@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from milepost.analysis.reading.media import kind_shown
 from milepost.analysis.reading.run import Run, tags_in
 from milepost.core.errors import DamageWarning, MilepostError, UsageError
 from milepost.core.store.folder import RunFolder
@@ -155,6 +156,10 @@ def describe(run: Run) -> dict[str, Any]:
         "checkpoints": _describe_checkpoints(run, Retention(**newest.retention)),
         "best_metric": newest.retention.get("best_metric"),
         "artifacts": list(run.artifacts),
+        "media": {
+            name: {"kind": kind_shown(series[-1]), "step": series[-1].step, "count": len(series)}
+            for name, series in run._source.media().items()
+        },
         "metrics": {
             curve.name: {"last": float(curve.values[-1]), "step": int(curve.steps[-1]), "points": len(curve)}
             for curve in map(run.curve, run.metrics)

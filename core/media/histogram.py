@@ -35,7 +35,7 @@ class Histogram(Medium):
                 f"bins is a number from 1 to {MAX_BINS:,}, not {bins!r:.80}. "
                 "For edges of your own, use milepost.Histogram.from_counts(*numpy.histogram(values, edges))"
             )
-        self._bins = int(bins)
+        self._bins: int = int(bins)
         self._values: HostCopy | None = None  # Either these are still to be counted,
         self._counted: tuple[HostCopy, ...] = ()  # or this is the result of `_count`.
         values = real_numbers(_stacked(values), "milepost.Histogram")

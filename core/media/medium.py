@@ -77,3 +77,10 @@ def split_media(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, li
     """The values that are no media, and those that are."""
     media = {name: found for name, value in values.items() if (found := media_in(value))}
     return {name: value for name, value in values.items() if name not in media}, media
+
+
+def gather_into(gathered: dict[str, Any], values: Mapping[str, Any]) -> None:
+    """As `update`, but the media of one name add up to a list."""
+    for name, value in values.items():
+        media = media_in(value)
+        gathered[name] = media_in(gathered.get(name)) + media if media else value

@@ -3,13 +3,14 @@
 import json
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple, TypedDict
 
 import numpy as np
 
 from milepost.core.errors import DamageError
 from milepost.core.store.lineage import Segment
-from milepost.core.store.records import Artifact
+from milepost.core.store.records import MEDIA_FILES, Artifact
 from milepost.core.store.validation import Count, parse_record
 
 _PICTURE_FILE = re.compile(r"(.*)\.(?:png|jpe?g)", re.IGNORECASE | re.DOTALL)
@@ -71,6 +72,12 @@ def media_by_name(segments: Sequence[Segment], artifacts: Sequence[Artifact]) ->
         if match is not None:  # `samples_00000002.png` is one of the series `samples`.
             series.setdefault(_COUNTER.sub("", match[1]).strip("/_-") or "images", []).append(file)
     return {name: sorted(series[name], key=lambda one: one.step) for name in sorted(series)}
+
+
+def newest_as_files(media: Iterable[Artifact]) -> list[Artifact]:
+    """The last of each name, called as a file would be, for tools that know only plain artifacts."""
+    newest = {one.name: one for one in media}
+    return [replace(one, name=f"{one.name}_{one.step:08d}{MEDIA_FILES[one.kind][0]}") for one in newest.values()]
 
 
 def _on_branch(segments: Sequence[Segment], artifacts: Iterable[Artifact]) -> list[Artifact]:

@@ -48,10 +48,8 @@ class PooledRecorder:
 
     @property
     def due(self) -> bool:
-        return (
-            bool(self._rows or self._media or self._passed_on)
-            and time.monotonic() - self._exchanged_at >= FLUSH_SECONDS
-        )
+        holds_any = bool(self._rows or self._media or self._passed_on)
+        return holds_any and time.monotonic() - self._exchanged_at >= FLUSH_SECONDS
 
     @property
     def on_host(self) -> bool:

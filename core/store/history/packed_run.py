@@ -5,6 +5,7 @@ import os
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, NotRequired, TypedDict
@@ -14,7 +15,7 @@ import numpy as np
 
 from milepost.core.errors import DamageError, DamageWarning, NewerFormatError, UsageError
 from milepost.core.store.callback_names import migrate_names
-from milepost.core.store.checkpoints.checkpoint_file import open_checkpoint
+from milepost.core.store.checkpoints.checkpoint_file import checksum, open_checkpoint
 from milepost.core.store.files import StrPath
 from milepost.core.store.journal.blocks import Block, Group, Points, concatenate
 from milepost.core.store.journal.journal_writer import BLOCK_BYTES, BLOCK_ROWS
@@ -132,7 +133,14 @@ class PackedRun(RunSource):
         return list(self._artifacts)
 
     def read_artifact(self, artifact: Artifact) -> bytes:
-        return self._read(self._files[artifact.file], np.uint8).tobytes()
+        number = self._files[artifact.file]
+        offset, size, expected = self._index[number]
+        with suppress(OSError), open(self.path, "rb") as file:  # To open it as a checkpoint parses all of its list.
+            file.seek(offset)
+            content = file.read(size)
+            if checksum([content]) == expected:
+                return content
+        return self._read(number, np.uint8).tobytes()  # This says what is wrong.
 
     def sources_archive(self, attempt: AttemptRecord) -> bytes | None:
         number = self._files.get(f"sources/{attempt.code.get('digest')}.zip")

@@ -5,13 +5,14 @@ import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from milepost.core.checkpoint.extras import accumulated, is_torchmetrics, restore_accumulated
 from milepost.core.errors import UsageError
-from milepost.core.media.medium import Medium, media_in
+from milepost.core.media.medium import Medium, gather_into, media_in
 from milepost.core.notices import logger
 from milepost.core.run.recording.reduction import REDUCTIONS, Reduction, reduction_name
 from milepost.core.run.recording.values import Scalar, is_only_captured, scalar
@@ -94,12 +95,7 @@ class MetricLog:
     def diverted(self) -> Iterator[dict[str, Any]]:
         """Meanwhile points and lists of media go into the dict that this yields, and not to `record`."""
         points: dict[str, Any] = {}
-
-        def collect(values: dict[str, Any]) -> None:
-            for name, value in values.items():
-                points[name] = media_in(points.get(name)) + value if media_in(value) else value
-
-        record, self._record = self._record, collect
+        record, self._record = self._record, partial(gather_into, points)
         try:
             yield points
         finally:

@@ -15,7 +15,7 @@ from milepost.core.store.folder import RunFolder
 from milepost.core.store.records import Artifact, AttemptRecord
 from milepost.observers.outlets.mongo.connection import Document, Store
 from milepost.observers.outlets.mongo.display import displayable, text
-from milepost.observers.outlets.mongo.schema import derived_id, insert_missing
+from milepost.observers.outlets.mongo.schema import artifact_id, derived_id, insert_missing
 
 _CHUNK_BYTES = 255 * 1024
 _BATCH_CHUNKS = 32
@@ -37,6 +37,7 @@ class FileWriter:
         self._files, self._chunks = database["fs.files"], database["fs.chunks"]
         self._folder, self._uid = folder, uid
         self._stored: set[ObjectId] = set()
+        self._artifact_ids: dict[tuple[str, str], ObjectId] = {}  # Of those that are stored, by file and digest.
         self._sources: dict[str, list[list[object]]] = {}
         self.damage: dict[str, None] = {}
 
@@ -63,16 +64,20 @@ class FileWriter:
 
     def send_artifacts(self, artifacts: Iterable[Artifact]) -> dict[str, ObjectId]:
         """The id of each file that is now stored, by its path in the run folder."""
+        ids = self._artifact_ids
+        current = {(artifact.file, artifact.digest): artifact for artifact in newest_versions(artifacts)}
         files = {}
-        for artifact in newest_versions(artifacts):
-            # Not shared between runs, since deleting a run in Omniboard deletes its artifacts.
-            id_ = derived_id(self._uid, artifact.file, artifact.digest)
+        for key, artifact in current.items():
+            if key in ids:
+                continue
+            id_ = artifact_id(self._uid, artifact)
             fields = _fields(artifact.name, artifact.digest, artifact.content_type)
             fields["metadata"] = displayable(artifact.metadata)
-            files[artifact.file] = _File(id_, fields, partial(self._folder.open_artifact, artifact))
+            files[key] = _File(id_, fields, partial(self._folder.open_artifact, artifact))
         self._look_up([file.id for file in files.values()])
         self._send(files.values())
-        return {path: file.id for path, file in files.items() if file.id in self._stored}
+        ids.update({key: file.id for key, file in files.items() if file.id in self._stored})
+        return {key[0]: ids[key] for key in current if key in ids}
 
     def _look_up(self, ids: Iterable[ObjectId]) -> None:
         unknown = [id_ for id_ in ids if id_ not in self._stored]

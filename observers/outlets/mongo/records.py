@@ -25,6 +25,7 @@ class RecordWriter:
         self._collection, self._uid = database[RECORDS], uid
         stored = sorted(self._collection.find({"run": uid}), key=lambda one: (one["attempt"], one["index"]))
         self._digests = {}
+        self._sent: dict[tuple[str, int, int], tuple[Artifact, ObjectId | None]] = {}
         self.attempts: list[AttemptRecord] = []  # As the database had them at first.
         self.artifacts: list[Artifact] = []
         for document in stored:
@@ -61,11 +62,16 @@ class RecordWriter:
     def send_artifacts(self, artifacts: Sequence[Artifact], ids: Mapping[str, ObjectId]) -> None:
         records = {}
         counts: Counter[int] = Counter()
+        sent = {}
         for artifact in artifacts:
-            fields = {"file": artifact.file, "file_id": ids.get(artifact.file)}
-            records["artifact", artifact.attempt, counts[artifact.attempt]] = vars(artifact), fields
+            key = "artifact", artifact.attempt, counts[artifact.attempt]
             counts[artifact.attempt] += 1
+            file_id = ids.get(artifact.file)
+            sent[key] = artifact, file_id
+            if sent[key] != self._sent.get(key):  # Or each new medium would have all the others encoded again.
+                records[key] = vars(artifact), {"file": artifact.file, "file_id": file_id}
         self._send(records)
+        self._sent = sent
 
     def _send(self, records: Mapping[tuple[str, int, int], tuple[dict[str, Any], Document]]) -> None:
         writes, digests = [], {}

@@ -14,7 +14,7 @@ from pymongo.errors import BulkWriteError
 from milepost.core.errors import NewerFormatError
 from milepost.core.store.journal.blocks import Block, Points, concatenate
 from milepost.core.store.journal.mending import block_of
-from milepost.core.store.records import JournalId
+from milepost.core.store.records import Artifact, JournalId
 from milepost.observers.outlets.mongo.connection import Document, Store
 
 FORMAT = 2
@@ -47,6 +47,11 @@ def check_format(document: Document, where: str) -> None:
 def derived_id(*parts: object) -> ObjectId:
     """An id that every writer arrives at by itself."""
     return ObjectId(hashlib.sha256(json.dumps(parts).encode()).digest()[:12])
+
+
+def artifact_id(uid: str, artifact: Artifact) -> ObjectId:
+    """That of its file. Runs share none, since deleting a run in Omniboard deletes its artifacts."""
+    return derived_id(uid, artifact.file, artifact.digest)
 
 
 def insert_missing(collection: Collection[Document], documents: Sequence[Document]) -> None:

@@ -16,6 +16,7 @@ from milepost.core.errors import DamageError, MilepostError
 from milepost.core.store import lineage
 from milepost.core.store.artifacts import absent_from, joined
 from milepost.core.store.folder import own_run_names
+from milepost.core.store.media import branch_media, newest_as_files
 from milepost.core.store.record_files import decode_record
 from milepost.core.store.records import RUNNING, Artifact, AttemptRecord, JournalId, Manifest
 from milepost.core.store.upkeep.known_mirrors import note_mirror
@@ -228,7 +229,8 @@ class _Writer:
             self._file_ids = self.files.send_artifacts(self._all_artifacts)
             self._records.send_artifacts(self._all_artifacts, self._file_ids)
         if artifacts is not self._artifacts or attempts is not self._attempts:
-            shown = lineage.branch_artifacts(folder.branch(), self._all_artifacts)
+            shown = newest_as_files(branch_media(folder.branch(), self._all_artifacts))
+            shown += lineage.branch_artifacts(folder.branch(), self._all_artifacts)
             self._described.update(display.describe_artifacts(shown, self._file_ids))
         if attempts is not self._attempts:
             self._described["experiment.sources"] = list(map(self.files.send_sources, attempts))[-1]

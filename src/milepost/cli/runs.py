@@ -128,6 +128,10 @@ def show(
         ((name, one["last"], one["step"], one["points"]) for name, one in facts["metrics"].items()),
     )
     _section(
+        ("media", "kind", "step", "count"),
+        ((name, one["kind"], one["step"], one["count"]) for name, one in facts["media"].items()),
+    )
+    _section(
         ("config", "value"),
         ((key, json.dumps(value, ensure_ascii=False)) for key, value in flatten(facts["config"]).items()),
     )

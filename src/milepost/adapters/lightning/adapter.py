@@ -36,11 +36,13 @@ class Adapter:
     def _fit(self, plain: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         if is_rehearsal(self._trainer):
             logger.info("this fit() is only a trial, by fast_dev_run or a Tuner, and is no part of the run")
-            with self._curves.deaf():
+            with Wraps() as wraps, self._curves.deaf():
+                self._curves.listen_to_module(wraps)
                 return plain(*arguments, **options)
         refuse_inexact(self._trainer)
         self._curves.listen_to_loggers()
         with Wraps() as wraps:
+            self._curves.listen_to_module(wraps)
             fitting = Fitting(self._trainer, self._attachment, wraps)
             try:
                 output = plain(*arguments, **options)
@@ -53,6 +55,7 @@ class Adapter:
     def _evaluate(self, plain: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         self._curves.listen_to_loggers()
         with Wraps() as wraps, self._curves.as_scores():
+            self._curves.listen_to_module(wraps)
             wraps.wrap(self._trainer.strategy, "load_checkpoint", self._note_weights)
             return plain(*arguments, **options)
 

@@ -9,8 +9,11 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
+
 from milepost.adapters.attachment import Attachment
 from milepost.adapters.lightning.pickling import Wraps
+from milepost.core.media.medium import gather_into, media_in, split_media
 
 
 class Curves:
@@ -36,6 +39,15 @@ class Curves:
                 # With those, TensorBoard's logger logs placeholders, such as an `hp_metric` of -1.
                 self._wraps.wrap(logger, "log_hyperparams", self._pass_over)
 
+    def listen_to_module(self, wraps: Wraps) -> None:
+        """For one call of the trainer. Lightning's own `self.log` would refuse media."""
+
+        def hand_log_to_callbacks(plain: Callable[[], None]) -> None:
+            wraps.wrap(self._trainer.lightning_module, "log", self._hear_module)
+            plain()
+
+        wraps.wrap(self._trainer._callback_connector, "_attach_model_logging_functions", hand_log_to_callbacks)
+
     @contextmanager
     def deaf(self) -> Iterator[None]:
         was_deaf = self._is_deaf
@@ -56,6 +68,13 @@ class Curves:
         if scores:
             self._attachment.log_numbers(scores)
 
+    @torch._disable_dynamo
+    def _hear_module(self, plain: Callable[..., None], name: str, value: Any, *arguments: Any, **options: Any) -> None:
+        if not media_in(value):
+            plain(name, value, *arguments, **options)
+        elif not self._is_deaf and not self._trainer.sanity_checking:
+            self._record({name: value})
+
     def _hear_connector(self, plain: Callable[..., None], metrics: Mapping[str, Any], step: int | None = None) -> None:
         if metrics and not self._is_deaf:
             self._record(self._with_epoch(metrics))
@@ -64,9 +83,14 @@ class Curves:
         self._pass_over(plain, metrics, step)  # It hands them on to the loggers.
 
     def _hear_logger(self, logger: Any, plain: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        metrics = arguments[0] if arguments else options.get("metrics", {})
+        numbers, media = split_media(metrics)
+        if media and arguments:  # No logger knows them.
+            arguments = numbers, *arguments[1:]
+        elif media:
+            options["metrics"] = numbers
         if self._is_deaf:
             return plain(*arguments, **options)
-        metrics = arguments[0] if arguments else options.get("metrics", {})
         last, served = self._last_heard
         # A callback gives the same metrics to each logger in turn.
         if last is not None and last == metrics.keys() and not any(logger is one for one in served):
@@ -97,4 +121,4 @@ class Curves:
         if self._scores is None:
             self._attachment.log_numbers(metrics)
         else:
-            self._scores.update(metrics)
+            gather_into(self._scores, metrics)

@@ -25,6 +25,7 @@ from milepost.adapters.transformers.trainer_state import BestWeights, Callbacks,
 from milepost.adapters.wraps import Wraps
 from milepost.core.checkpoint.pretrained.processor import store_processor
 from milepost.core.errors import UsageError
+from milepost.core.media.medium import split_media
 from milepost.core.run.batches.loader_pass import LoaderPass, length_of
 from milepost.core.run.driven import DrivenLoop
 from milepost.core.store.volatile import is_clock_reading
@@ -105,6 +106,12 @@ class Adapter(TrainerCallback):
     def on_log(self, *unused: Any, **others: Any) -> None:
         if self._training is not None and "train_runtime" in others["logs"]:
             self._training.correct_speeds(others["logs"])
+        _, media = split_media(others["logs"])
+        for name in media:  # The Trainer saves its history as JSON, and the other callbacks know only numbers.
+            for logs in (others["logs"], *self._trainer.state.log_history[-1:]):
+                logs.pop(name, None)
+        if media:
+            self._attachment.log_numbers(media)
         if self._trainer.is_world_process_zero():  # Every rank has the same numbers.
             # The best weights are those of an earlier epoch.
             left_out = () if self._attachment.scored_step is None else ("epoch",)
