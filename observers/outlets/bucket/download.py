@@ -27,6 +27,7 @@ from milepost.observers.outlets.bucket.client import Bucket
 from milepost.observers.outlets.bucket.index import Index, checkpoints_in, history_of, read_index, relative
 from milepost.observers.outlets.bucket.local_files import (
     CHECKPOINTS,
+    MEDIA_FOLDERS,
     PINS,
     SNAPSHOTS,
     decides_pins,
@@ -129,6 +130,7 @@ class _Fetch:
         copy = BucketCopy(self._bucket, self._index, scratch)
         copy.manifest()
         copy.attempts()
+        copy.fetch_together([path for path in wanted if Path(path).parent.name in MEDIA_FOLDERS])
         vetting = Vetting(copy)
         taken = [path for path in wanted if journal_at(path) is None and self._takes_file(copy, vetting, path)]
         for journal in dict.fromkeys(filter(None, map(journal_at, wanted))):

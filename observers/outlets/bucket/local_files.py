@@ -15,6 +15,7 @@ from milepost.core.store.record_files import read_record
 from milepost.core.store.records import (
     CLOSE,
     DIVERGED,
+    MEDIA_FILES,
     RUNNING,
     UNCHECKED,
     VERIFIED,
@@ -25,6 +26,7 @@ from milepost.core.store.records import (
 from milepost.observers.outlets.bucket.index import is_mirrored, relative
 
 CHECKPOINTS, SNAPSHOTS, PINS = "checkpoints", "ema-snapshots", "pins"
+MEDIA_FOLDERS = tuple(f"{kind}s" for kind in MEDIA_FILES)
 LOG_NAMES = ("output.log", "fingerprints.jsonl")  # They only grow, and a torn or missing one is no damage.
 # A live attempt's verdict only moves to the right, as it compares more steps.
 _VERDICTS_IN_TIME = (UNCHECKED, VERIFIED, CLOSE, DIVERGED)
@@ -32,10 +34,14 @@ _JOURNAL_FILE = re.compile(r"attempts/([0-9]+)/(?:side/([^/]+)/)?journal\.(?:ope
 
 
 def small_files(folder: RunFolder) -> Iterator[str]:
-    """All but checkpoints and snapshots. Links are not followed."""
+    """All but checkpoints, snapshots and media. Links are not followed."""
     for place, folders, names in os.walk(folder.path):
         here = Path(place)
-        left_out = (CHECKPOINTS, SNAPSHOTS) if here == folder.path else ()
+        left_out: tuple[str, ...] = ()
+        if here == folder.path:
+            left_out = CHECKPOINTS, SNAPSHOTS
+        elif here.parent == folder.path / "attempts":
+            left_out = MEDIA_FOLDERS
         folders[:] = [name for name in folders if not name.startswith(".") and name not in left_out]
         for name in names:
             if is_mirrored(path := relative(folder, here / name)) and not (here / name).is_symlink():

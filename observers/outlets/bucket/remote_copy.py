@@ -1,7 +1,7 @@
 """The bucket's copy of a run, fetched piece by piece into a scratch folder."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,7 +12,7 @@ from milepost.core.notices import logger
 from milepost.core.store.artifacts import INDEX_NAME, IndexReader
 from milepost.core.store.checkpoints.checkpoint_file import verify_checkpoint
 from milepost.core.store.checkpoints.tensor_files import TensorFiles, needed_by
-from milepost.core.store.files import remove_path, replacing, sync_folder
+from milepost.core.store.files import remove_path, replacing, sync_folder, write_file
 from milepost.core.store.folder import ATTEMPT_NAME, MANIFEST_NAME, RunFolder
 from milepost.core.store.journal.blocks import Block
 from milepost.core.store.journal.journal_reader import OPEN_NAME, SEALED_NAME
@@ -40,6 +40,15 @@ class BucketCopy(RunFolder):
         if path in self._files and not target.exists():
             target.parent.mkdir(parents=True, exist_ok=True)
             _fetch_file(self._bucket, self._index, path, target)
+
+    def fetch_together(self, paths: Sequence[str]) -> None:
+        """The files of one piece among `paths`, many at a time. One that fails is left for `fetch` to explain."""
+        single = [path for path in paths if len(self._files[path].pieces) == 1 and not self.inside(path).exists()]
+        keys = [self._index.key(path, self._files[path].pieces[0]) for path in single]
+        for path, data in zip(single, self._bucket.read_many(keys), strict=True):
+            if data is not None and self._files[path].pieces[0].matches(data):
+                self.inside(path).parent.mkdir(parents=True, exist_ok=True)
+                write_file(self.inside(path), data)
 
     def explain(self, message: str) -> str:
         """A message about the scratch folder, as one about the bucket."""

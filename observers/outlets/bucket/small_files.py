@@ -2,11 +2,12 @@
 
 import io
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from milepost.core.errors import DamageError
 from milepost.core.store.artifacts import INDEX_NAME, absent_from, encode_index, joined, newest_versions
 from milepost.core.store.folder import ATTEMPT_NAME, RunFolder
 from milepost.core.store.journal.journal_reader import OPEN_NAME, SEALED_NAME, JournalReader
@@ -14,7 +15,7 @@ from milepost.core.store.journal.rows import HEAD_BYTES, Rows, decode_head
 from milepost.core.store.records import JournalId
 from milepost.core.store.upkeep.verification import journal_damage
 from milepost.observers.outlets.bucket.client import Bucket
-from milepost.observers.outlets.bucket.index import Changes, Entry, Index, Piece, relative
+from milepost.observers.outlets.bucket.index import Changes, Entry, Index, Piece, is_mirrored, relative
 from milepost.observers.outlets.bucket.local_files import LOG_NAMES, PINS, decides_pins, progress_of, small_files
 from milepost.observers.outlets.bucket.remote_copy import fetch_artifact_list
 from milepost.observers.outlets.bucket.vetting import Vetting
@@ -51,6 +52,7 @@ class SmallFiles:
             if not is_sent:
                 changes.update(self._send_file(index, path, vetting))
         files = index.files()
+        changes.update(self._send_media(index, files))
         if decides_pins(folder):
             pins = {path for path in files if path.startswith(f"{PINS}/")}
             changes.update(dict.fromkeys(pins.difference(paths)))
@@ -78,6 +80,28 @@ class SmallFiles:
                 if not damage:
                     return {path: Entry(send_pieces(self._bucket, index, path, file, size, kept), progress)}
         return {}
+
+    def _send_media(self, index: Index, files: Mapping[str, Entry]) -> Changes:
+        """There may be thousands, and none ever changes. So they go many at a time, and are not looked at again."""
+        changes: Changes = {}
+
+        def objects() -> Iterator[tuple[str, bytes]]:
+            for medium in self._folder.all_artifacts():
+                path = medium.file
+                if not medium.is_medium or path in files or not is_mirrored(path):
+                    continue
+                try:
+                    content = self._folder.read_artifact(medium)
+                except DamageError as error:
+                    self.damage[path] = [str(error)]
+                    continue
+                self.damage.pop(path, None)
+                pieces: list[Piece] = []
+                yield from _cut(index, path, io.BytesIO(content), len(content), pieces)
+                changes[path] = Entry(tuple(pieces))
+
+        self._bucket.write_many(objects())
+        return changes
 
     def _send_index(self, index: Index, number: int) -> Changes:
         folder = self._folder
@@ -156,19 +180,19 @@ def send_pieces(
 ) -> tuple[Piece, ...]:
     """Send what follows `kept`, up to `size`."""
     pieces = list(kept)
-    start = _size(pieces)
-    if pieces and start < size and pieces[-1].size < TAIL_BYTES and _still_valid(file, pieces[-1:]):
-        start = pieces.pop().offset
-
-    def objects() -> Iterator[tuple[str, bytes]]:
-        file.seek(start)
-        for offset in range(start, size, PIECE_BYTES):
-            data = file.read(min(PIECE_BYTES, size - offset))
-            pieces.append(Piece.of(offset, data))
-            yield index.key(path, pieces[-1]), data
-
-    bucket.write_many(objects())
+    if pieces and _size(pieces) < size and pieces[-1].size < TAIL_BYTES and _still_valid(file, pieces[-1:]):
+        pieces.pop()
+    bucket.write_many(_cut(index, path, file, size, pieces))
     return tuple(pieces)
+
+
+def _cut(index: Index, path: str, file: BinaryIO, size: int, pieces: list[Piece]) -> Iterator[tuple[str, bytes]]:
+    """The key and content of each piece that follows `pieces`, to which it is added."""
+    start = file.seek(_size(pieces))
+    for offset in range(start, size, PIECE_BYTES):
+        data = file.read(min(PIECE_BYTES, size - offset))
+        pieces.append(Piece.of(offset, data))
+        yield index.key(path, pieces[-1]), data
 
 
 def _still_holds(data: bytes, reader: JournalReader) -> bool:

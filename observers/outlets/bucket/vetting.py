@@ -5,11 +5,12 @@ from pathlib import PurePosixPath
 
 from milepost.core.store.artifacts import INDEX_NAME, ArtifactIndex, newest_versions
 from milepost.core.store.folder import RunFolder
-from milepost.core.store.records import MEDIA_FILES, Artifact, AttemptRecord
+from milepost.core.store.records import Artifact, AttemptRecord
 from milepost.core.store.upkeep.verification import damage_in, verify_artifact
 from milepost.observers.outlets.bucket.index import relative
+from milepost.observers.outlets.bucket.local_files import MEDIA_FOLDERS
 
-_LISTED_FOLDERS = {f"{kind}s" for kind in ("artifact", "resource", *MEDIA_FILES)}
+_LISTED_FOLDERS = ("artifacts", "resources", *MEDIA_FOLDERS)
 
 
 class Vetting:
