@@ -8,25 +8,26 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from milepost.analysis.reading.axes import X_COLUMNS, check_axis
+from milepost.analysis.reading.axes import MissingAxisError, axis_column, check_axis
 from milepost.analysis.reading.curves import Curve, check_weight
 from milepost.analysis.reading.metrics import matching
 from milepost.analysis.reading.run import Run
 from milepost.analysis.reading.selection import suggest_key
-from milepost.analysis.reading.summary import FIELDS, Summary, passing_over_damage
-from milepost.core.errors import NotFoundError
+from milepost.analysis.reading.summary import (
+    CONFIG_PREFIX,
+    DAMAGE,
+    FIELDS,
+    Summary,
+    passing_over_damage,
+    split_statistic,
+)
+from milepost.core.errors import NotFoundError, listed
+from milepost.core.notices import logger
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _Guard = Callable[[str], AbstractContextManager[object]]
-
-_STATISTICS: dict[str, Callable[[np.ndarray], Any]] = {
-    "last": lambda values: values[-1],
-    "min": np.fmin.reduce,
-    "max": np.fmax.reduce,
-}
-_CONFIG = "config."
 
 
 def rows_of(runs: Sequence[Summary], columns: Iterable[str], sort: Sequence[str] = ()) -> list[dict[str, Any]]:
@@ -49,23 +50,17 @@ def differing_keys(runs: Sequence[Summary]) -> list[str]:
     configs = [run.leaves for run in runs if not run.error]
     keys = sorted({key for config in configs for key in config} - {"name", "tags"})
     differing = [key for key in keys if len({json.dumps(config.get(key)) for config in configs}) > 1]
-    return [_CONFIG + key if key in FIELDS else key for key in differing]
+    return [CONFIG_PREFIX + key if key in FIELDS else key for key in differing]
 
 
 def _column(runs: Sequence[Summary], column: str) -> list[Any]:
     if column in FIELDS:
-        return [getattr(run, column) for run in runs]
-    for key in (column, column.removeprefix(_CONFIG)):
+        return [run.field_value(column) for run in runs]
+    for key in (column, column.removeprefix(CONFIG_PREFIX)):
         if any(key in run.leaves for run in runs):
             return [run.leaves.get(key) for run in runs]
-    metric, colon, statistic = column.rpartition(":")
-    if not colon or statistic not in _STATISTICS:
-        metric, statistic = column, "last"
-    cells: list[Any] = [None] * len(runs)
-    for index, run in enumerate(runs):
-        with passing_over_damage(run.name):
-            if not run.error and len(values := run.run._source.curve(metric).values):
-                cells[index] = float(_STATISTICS[statistic](values))
+    metric, _ = split_statistic(column)
+    cells = [run.statistic(column) for run in runs]
     if all(cell is None for cell in cells) and (readable := [run for run in runs if not run.error]):
         known = {*FIELDS, *(key for run in readable for key in run.leaves)}
         known.update(*_metric_names({run.name: run.run for run in readable}).values())
@@ -97,6 +92,24 @@ def _metric_names(runs: Mapping[str, Run], guard: _Guard = passing_over_damage) 
     return names
 
 
+def having_axis(runs: Mapping[str, Run], x: str) -> dict[str, Run]:
+    """A run that lacks the axis is left out with a warning. If all lack it, that is an error."""
+    check_axis(x)
+    lacking: dict[str, MissingAxisError] = {}
+    for name, run in runs.items() if x not in ("step", "time") else ():
+        try:
+            run.to_x([], x)
+        except MissingAxisError as error:
+            lacking[name] = error
+        except DAMAGE:
+            continue  # Whoever reads its curves will say so.
+    if lacking and len(lacking) == len(runs):
+        raise next(iter(lacking.values()))
+    if lacking:
+        logger.warning(f"left out, for lack of the axis {x!r}: {listed([repr(name) for name in lacking])}")
+    return {name: run for name, run in runs.items() if name not in lacking}
+
+
 def curves_of(
     runs: Mapping[str, Run],
     patterns: Sequence[str],
@@ -111,10 +124,9 @@ def curves_of(
 
     A run that cannot be read is left out with a warning, unless `strict`.
     """
-    check_axis(x)
     check_weight(smooth)
     guard: _Guard = nullcontext if strict else passing_over_damage
-    names = _metric_names(runs, guard)
+    names = _metric_names(having_axis(runs, x), guard)
     known = sorted(set().union(*names.values()))
     metrics = matching(known, patterns) if patterns and names else known
     found = []
@@ -138,8 +150,9 @@ def tidy_frame(curves: Sequence[tuple[str, Curve]], x: str, *, tails: bool) -> "
     labels = {"run": [name for name, _ in curves], "metric": [curve.name for _, curve in curves]}
     columns: dict[str, Any] = {key: pd.Categorical(names).repeat(lengths) for key, names in labels.items()}
     columns |= {"step": joined("steps", np.int64), "value": joined("values", float), "time": joined("times", float)}
-    if x != "step":
-        columns[X_COLUMNS[x]] = joined("x", np.int64)
+    axis = axis_column(x)
+    if axis is not None:
+        columns[axis] = joined("x", np.int64 if x == "images" else float)
     if tails:
         columns["tail"] = np.repeat(np.array([curve.attempt or 0 for _, curve in curves], np.int64), lengths)
     return pd.DataFrame(columns)

@@ -12,15 +12,16 @@ MAX_METRIC_NAME = 500
 # Readings that depend on the clock or the machine. Every other metric is the same in every attempt.
 MACHINE_METRICS = ("profiler/", "system/")
 _STORED_NAME = re.compile(r"(\w[\w.-]{0,199})?", re.ASCII)
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+|\d+")
 
 
-def _is_plain(text: str) -> bool:
+def is_plain(text: str) -> bool:
     return text.isprintable() or not any(unicodedata.category(one) in ("Cc", "Cs", "Zl", "Zp") for one in text)
 
 
 def check_run_name(name: str) -> str:
     """A run's name is its folder's, so it must not lead anywhere else; `@` would read as a step."""
-    if not isinstance(name, str) or not name or not _is_plain(name) or len(name.encode()) > MAX_RUN_NAME_BYTES:
+    if not isinstance(name, str) or not name or not is_plain(name) or len(name.encode()) > MAX_RUN_NAME_BYTES:
         raise UsageError(f"a run name is 1 to {MAX_RUN_NAME_BYTES} bytes of printable text, not {name!r:.80}")
     if re.search(r"[/\\@]|^[-.\s]|\s$", name):
         raise UsageError(
@@ -29,8 +30,22 @@ def check_run_name(name: str) -> str:
     return name
 
 
+def is_glob(text: str) -> bool:
+    return any(sign in text for sign in "*?[")
+
+
+def natural_order(name: str) -> list[str | int]:
+    """A key that sorts `layer2` before `layer10`."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))]
+
+
+def spaced(name: str) -> str:
+    """The words and numbers of a name, in lower case: `Val/topAcc_5` becomes `val top acc 5`."""
+    return " ".join(_WORD.findall(name)).lower()
+
+
 def check_metric_name(name: str) -> str:
-    if not isinstance(name, str) or not 0 < len(name) <= MAX_METRIC_NAME or not _is_plain(name):
+    if not isinstance(name, str) or not 0 < len(name) <= MAX_METRIC_NAME or not is_plain(name):
         raise UsageError(f"a metric name is 1 to {MAX_METRIC_NAME} characters of printable text, not {name!r:.80}")
     return name
 

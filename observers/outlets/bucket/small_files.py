@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -176,20 +176,34 @@ class SmallFiles:
 
 
 def send_pieces(
-    bucket: Bucket, index: Index, path: str, file: BinaryIO, size: int, kept: Sequence[Piece] = ()
+    bucket: Bucket,
+    index: Index,
+    path: str,
+    file: BinaryIO,
+    size: int,
+    kept: Sequence[Piece] = (),
+    before_each: Callable[[], None] = lambda: None,
 ) -> tuple[Piece, ...]:
     """Send what follows `kept`, up to `size`."""
     pieces = list(kept)
     if pieces and _size(pieces) < size and pieces[-1].size < TAIL_BYTES and _still_valid(file, pieces[-1:]):
         pieces.pop()
-    bucket.write_many(_cut(index, path, file, size, pieces))
+    bucket.write_many(_cut(index, path, file, size, pieces, before_each))
     return tuple(pieces)
 
 
-def _cut(index: Index, path: str, file: BinaryIO, size: int, pieces: list[Piece]) -> Iterator[tuple[str, bytes]]:
+def _cut(
+    index: Index,
+    path: str,
+    file: BinaryIO,
+    size: int,
+    pieces: list[Piece],
+    before_each: Callable[[], None] = lambda: None,
+) -> Iterator[tuple[str, bytes]]:
     """The key and content of each piece that follows `pieces`, to which it is added."""
     start = file.seek(_size(pieces))
     for offset in range(start, size, PIECE_BYTES):
+        before_each()
         data = file.read(min(PIECE_BYTES, size - offset))
         pieces.append(Piece.of(offset, data))
         yield index.key(path, pieces[-1]), data
