@@ -1,5 +1,6 @@
 """Sending every run of a root to a bucket, and fetching one whole."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,11 +20,11 @@ class Sent:
     error: str | None = None
 
 
-def send_root(root: Path, bucket: Bucket) -> list[Sent]:
+def send_root(root: Path, bucket: Bucket, names: Sequence[str] | None = None) -> list[Sent]:
     """Raises only if the bucket fails; a run's own trouble is in its result."""
     bucket.read("index.json")  # A wrong address is an error even for an empty root.
     results = []
-    for name in own_run_names(root):
+    for name in names or own_run_names(root):
         upload = RunUpload(root / name, bucket)
         problems = []
         try:

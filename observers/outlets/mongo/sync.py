@@ -6,6 +6,7 @@ follows from the folder, and each writer looks at the folder again when it is do
 
 import secrets
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,13 +50,13 @@ class Synced:
     error: str | None = None
 
 
-def sync_root(root: Path, address: Address) -> list[Synced]:
-    """Mirror every run under `root`. Raises only if the database fails; a run's own trouble is in its result."""
+def sync_root(root: Path, address: Address, names: Sequence[str] | None = None) -> list[Synced]:
+    """Mirror these runs, or all. Raises only if the database fails; a run's own trouble is in its result."""
     database = connect(address)
     results = []
     with database.client, explained(address):
         database.runs.find_one({}, {"_id": True})  # A wrong address is an error even for an empty root.
-        for name in own_run_names(root):
+        for name in names or own_run_names(root):
             run = RunSync(root / name, database)
             try:
                 run_id = run.sync()

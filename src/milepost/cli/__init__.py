@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import typer
 
-from milepost.cli import check, checkpoints, curves, database, diff, figures, runs, scoring, upkeep
+from milepost.cli import check, checkpoints, curves, database, diff, figures, importing, runs, scoring, upkeep
 from milepost.cli.options import Root
 from milepost.cli.output import printable, warn
 from milepost.core.errors import MilepostError, UsageError
@@ -36,6 +36,7 @@ for command in (
     database.board,
 ):
     app.command()(command)
+app.command("import")(importing.import_)
 app.command("eval")(scoring.evaluate)
 app.command()(scoring.ema)
 app.command(context_settings={"allow_interspersed_args": False})(check.check)

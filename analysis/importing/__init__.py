@@ -1,0 +1,1 @@
+"""Turning TensorBoard's logs into runs."""
