@@ -2,57 +2,68 @@
 
 import atexit
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from numbers import Real
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 from milepost.core.errors import UsageError
 from milepost.core.run.attempt import Attempt
+from milepost.core.run.counting.step_counter import StepCounter
 from milepost.core.run.loops import Loop, SizedLoop, each_batch, each_epoch, each_step
-from milepost.core.run.signals import Stopped
+from milepost.core.run.step_loop import StepLoop
 from milepost.core.store.files import StrPath
 from milepost.core.store.trials import current_trial
 
 _Batch = TypeVar("_Batch")
 
 
+class _Log(Protocol):
+    def __call__(self, values: Mapping[str, Any], step: int | None = None) -> None: ...
+
+
 class ActiveRun:
     """A run that this process is training. Use it in a `with` block, and train in a loop over `steps` or `batches`.
 
     `log(values)` records a dict of numbers, NumPy scalars or one-element tensors at the current step. A value may
-    also be a `milepost.Image`, `Histogram` or `Text`, or a list of those.
+    also be a `milepost.Image`, `Histogram` or `Text`, or a list of those, or a dict of more names.
+    Without a loop the calls count the steps, or give them as `step`. In a loop, `step` is where the points are drawn.
     """
 
-    log: Callable[[Mapping[str, Any]], None]
+    log: _Log
 
-    def __init__(self, attempt: Attempt, path: Path) -> None:
-        self._attempt = attempt
+    def __init__(self, counter: StepCounter, path: Path) -> None:
+        self._counter = counter
         self._path = path
-        self.log = attempt.log  # Not a method of its own, whose call every step would pay for.
-        atexit.register(self._close_at_exit)
+        self._handled_before = sys.exception()
+        self.log = counter.log  # Not a method of its own, whose call every step would pay for.
+        atexit.register(counter.close_at_exit)
 
     def __enter__(self) -> Self:
-        atexit.unregister(self._close_at_exit)
+        atexit.unregister(self._counter.close_at_exit)
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        atexit.unregister(self._close_at_exit)
-        self._attempt.close(error)
+        atexit.unregister(self._counter.close_at_exit)
+        self._counter.close(error)
 
-    def _close_at_exit(self) -> None:
-        """Without a `with` block, the save in flight and the last points would end with their threads."""
-        is_prompt = hasattr(sys, "ps1")  # A prompt outlives its errors.
-        if hasattr(sys, "last_value") and not is_prompt:
-            self._attempt.close(sys.last_value)
-        elif self._attempt.stop_signal is not None:
-            self._attempt.close(Stopped(self._attempt.stop_signal))
-        else:
-            self._attempt.close(SystemExit())
+    def close(self) -> None:
+        """End the run as its `with` block would, so as failed if an exception is under way. Later calls do nothing."""
+        error = sys.exception()
+        self.__exit__(None, None if error is self._handled_before else error, None)
+
+    @property
+    def _attempt(self) -> Attempt:
+        return self._counter.attempt
+
+    def _begin_loop(self) -> StepLoop:
+        self._counter.begin_loop()
+        self.log = self._attempt.log
+        return self._attempt.loop
 
     def __repr__(self) -> str:
         return f"ActiveRun({self.name!r}, step={self.step})"
@@ -104,8 +115,7 @@ class ActiveRun:
         """The steps that remain up to and including `last`. Saves and stop signals take effect between them."""
         if not _is_count(last):
             raise UsageError(f"steps() takes the number of the last step, not {last!r}")
-        self._attempt.loop.require_open()
-        return Loop(partial(each_step, self._attempt.loop, int(last)))
+        return Loop(partial(each_step, self._begin_loop(), int(last)))
 
     def epochs(self, epochs: int | range) -> SizedLoop[int]:
         """The epochs that remain of `range(epochs)`, or of the range given. A resume re-enters its own."""
@@ -113,23 +123,21 @@ class ActiveRun:
             if not _is_count(epochs):
                 raise UsageError(f"epochs() takes a number of epochs or a range, not {epochs!r:.80}")
             epochs = range(int(epochs))
-        self._attempt.loop.require_open()
-        return SizedLoop(partial(each_epoch, self._attempt.loop, epochs), epochs)
+        return SizedLoop(partial(each_epoch, self._begin_loop(), epochs), epochs)
 
     def batches(self, loader: Iterable[_Batch]) -> SizedLoop[_Batch]:
         """The batches that remain of one pass over a `DataLoader` or any iterable. Each is a step."""
         if not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
             raise UsageError(f"batches() takes a DataLoader or another iterable, not a {type(loader).__name__}")
-        self._attempt.loop.require_open()
-        return SizedLoop(partial(each_batch, self._attempt.loop, loader), loader)
+        return SizedLoop(partial(each_batch, self._begin_loop(), loader), loader)
 
     def save(self) -> None:
         """Copy the state for a checkpoint of this step, which is then written in the background."""
-        self._attempt.loop.save()
+        self._counter.save()
 
     def wait(self) -> None:
         """Return once every save so far, and every point logged, is durable."""
-        self._attempt.wait()
+        self._counter.wait()
 
     def add_artifact(self, name: str, content: bytes | StrPath) -> None:
         """Store bytes, or a copy of the file at a path, with the current step."""

@@ -23,15 +23,17 @@ from milepost.core.run.alerting.alerts import Alerts
 from milepost.core.run.attempt_files import AttemptFiles, AttemptView
 from milepost.core.run.capture import OutputCapture
 from milepost.core.run.checking.checker import Checker, NoChecker
+from milepost.core.run.counting.counted_steps import CountedSteps
 from milepost.core.run.launch import Launch
 from milepost.core.run.loop_exit import LoopExit
 from milepost.core.run.mirroring import Mirrors, catch_up
 from milepost.core.run.recording.late_media import attach_media
+from milepost.core.run.recording.nesting import flat_metrics, is_nested
 from milepost.core.run.recording.pooling import PooledRecorder
 from milepost.core.run.recording.recorder import Recorder
 from milepost.core.run.recording.reduction import Reduction
 from milepost.core.run.recording.seam import Seam
-from milepost.core.run.recording.values import NotScalarError, is_only_captured, scalar, uncompiled
+from milepost.core.run.recording.values import NotScalarError, checked_step, is_only_captured, scalar, uncompiled
 from milepost.core.run.saving.checkpoints import Checkpoints
 from milepost.core.run.saving.run_state import Restored
 from milepost.core.run.signals import Stopped, StopSignals, raise_stop_behind
@@ -43,12 +45,16 @@ from milepost.core.store.folder import RunFolder
 from milepost.core.store.names import check_metric_name
 from milepost.core.store.plain_data.plain import differences, to_plain
 from milepost.core.store.plain_data.redaction import redact_text
-from milepost.core.store.records import COMPLETED, FAILED, INTERRUPTED
+from milepost.core.store.records import COMPLETED, FAILED, INTERRUPTED, Position
 from milepost.core.store.side_journals import attach_new
 
 VERDICT_SECONDS = 5
 _HOST_NUMBERS = frozenset((float, int))
 _open: set["Attempt"] = set()
+
+
+class GivenWay(KeyboardInterrupt):
+    """It ends an attempt as interrupted, and is never raised."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +86,7 @@ class Parts:
     is_finished: bool = False  # Whether the run is complete, and gets this attempt only if it adds something.
     checker: Checker = field(default_factory=NoChecker)
     seam: Seam | None = None  # On the first rank of a script's resumed run.
+    counted_to: Position | None = None  # Where it goes on, if the steps up to there were counted without a loop.
     forced_last: int | None = None
     conclude: Callable[[StepLoop], Any] | None = None  # Called if the attempt ends well, and gives its result.
 
@@ -90,12 +97,14 @@ class Attempt:
     def __init__(self, holdings: Holdings, parts: Parts, restored: Restored | None) -> None:
         self.name = holdings.name
         self.ranks = holdings.ranks
-        self.resumed = restored is not None
+        self.launch = holdings.launch
+        self.resumed = restored is not None or parts.counted_to is not None
+        self.counted_to = parts.counted_to
+        self.files = parts.files
         self.result = copy.deepcopy(parts.result)  # The script may change it in place.
         self.view: AttemptView | None = parts.files
         self._holdings = holdings
         self._parts = parts
-        self._files = parts.files
         self._recorder = parts.recorder
         self._pool = None
         if self.ranks.size > 1:
@@ -116,6 +125,9 @@ class Attempt:
             parts.forced_last,
         )
         loop = self.loop
+        self.counted = CountedSteps(
+            loop, parts.checkpoints, parts.checker, updates, holdings.signals, self.ranks, parts.files
+        )
         holdings.resources.callback(loop.bookmark.passes.close)
         if parts.seam is not None:
             parts.seam.is_before_place = lambda: loop.bookmark.awaits_save
@@ -141,15 +153,15 @@ class Attempt:
 
     def appear(self) -> None:
         """Show in the run folder, and start the mirrors."""
-        if self._files is not None and not self._parts.is_finished:
-            self._files.create()
+        if self.files is not None and not self._parts.is_finished:
+            self.files.create()
 
     # Recording.
 
-    def log(self, values: Mapping[str, Any]) -> None:
-        """Record numbers, NumPy scalars, one-element tensors and media at the current step."""
+    def log(self, values: Mapping[str, Any], step: int | None = None) -> None:
+        """Record numbers, one-element tensors and media at the current step. The points are drawn at `step`."""
         if is_dynamo_compiling():
-            return uncompiled(self.log, values)
+            return uncompiled(self.log, values, step)
         try:
             numbers: Any = [*values.values()]
         except AttributeError:
@@ -159,28 +171,33 @@ class Attempt:
             try:
                 numbers = [one if type(one) in _HOST_NUMBERS else scalar(name, one) for name, one in values.items()]
             except NotScalarError:
+                if is_nested(values):
+                    return self.log(flat_metrics(values), step)
                 others, media = split_media(values)
                 if not media:
                     raise
-                return self._log_with_media(others, media)
+                return self._log_with_media(others, media, step)
             on_host = _HOST_NUMBERS.issuperset(map(type, numbers))
             if not on_host and is_only_captured():
                 return self.log(
-                    {name: one for name, one in zip(values, numbers, strict=True) if type(one) in _HOST_NUMBERS}
+                    {name: one for name, one in zip(values, numbers, strict=True) if type(one) in _HOST_NUMBERS}, step
                 )
         loop = self.loop
         with self._logging:
             if loop.refusal is not None:
                 return loop.refuse("log()")
-            step = loop.point_step
-            if numbers and step >= loop.first_step:  # Spelled out, since every step pays for a call.
-                self._recorder.record(step, [*values], numbers, on_host)
+            current = loop.point_step
+            if numbers and current >= loop.first_step:  # Spelled out, since every step pays for a call.
+                if step is None or (type(step) is int and step == current):
+                    self._recorder.record(current, [*values], numbers, on_host)
+                else:
+                    self._recorder.record_drawn(current, checked_step(step), [*values], numbers)
 
-    def _log_with_media(self, others: Mapping[str, Any], media: Mapping[str, list[Medium]]) -> None:
+    def _log_with_media(self, others: Mapping[str, Any], media: Mapping[str, list[Medium]], step: int | None) -> None:
         for name in media:
             check_metric_name(name)
         with self._logging:
-            self.log(others)  # First, so that a call which is refused stores nothing.
+            self.log(others, step)  # First, so that a call which is refused stores nothing.
             if self.is_open and not self.loop.repeats_set_up:
                 for name, items in media.items():
                     for medium in items:
@@ -219,16 +236,16 @@ class Attempt:
             self._holdings.alerts.from_script(loop.point_step, text, title, level, is_set_up=is_set_up)
 
     def store_info(self, info: dict[str, Any]) -> None:
-        if self._files is not None and self.is_open:
-            self._files.update(info=info)
+        if self.files is not None and self.is_open:
+            self.files.update(info=info)
 
     def attach_scores(self, values: Mapping[str, Any], checkpoint: Path | int | None) -> None:
         """Add scores at one of the run's checkpoints or steps, or at its last, replacing none. Also when closed."""
-        if self._files is None:
+        if self.files is None:
             return
         if self.is_open:
-            self._files.flush()
-        folder = RunFolder(self._files.folder.path)
+            self.files.flush()
+        folder = RunFolder(self.files.folder.path)
         if not isinstance(checkpoint, Path):
             positions = [lineage.position_of(folder.branch(), self.loop.step if checkpoint is None else checkpoint)]
         else:
@@ -238,7 +255,7 @@ class Attempt:
         scores, media = split_media(values)
         attach_new(folder, positions[0], {name: float(value) for name, value in scores.items()})
         if media:
-            self._files.sync()
+            self.files.sync()
             attach_media(folder, positions[0], media, is_held=self.is_open)
         if not self.is_open:
             catch_up(self._holdings.mirrors, folder)
@@ -248,14 +265,38 @@ class Attempt:
     def wait(self) -> None:
         """Return once every save so far, and every point logged, is durable."""
         self.loop.wait()
-        if self._files is not None and self.is_open:
-            self._files.sync()
+        if self.files is not None and self.is_open:
+            self.files.sync()
 
     def save_snapshot(self, state: Mapping[str, Any], meta: Mapping[str, Any]) -> None:
         """Store a part of the state as this step's EMA snapshot. Every rank calls this."""
         if self.loop.stopped_at is None:
             self.loop.exchange_points()
             self._parts.checkpoints.save_snapshot(self.loop.step, state, meta)
+
+    # Going back, in a run without a loop.
+
+    def rebase(self, after: int) -> bool:
+        """Go on after an earlier step, or afresh if that is negative. Returns False if points are in the way."""
+        files = self.files
+        with self._logging:
+            if (files is not None and files.journal.rows) or (self._pool is not None and self._pool.has_rows):
+                return False
+            if files is not None:
+                base = lineage.position_before(RunFolder(files.folder.path).branch(files.record.base), after)
+                files.update(base=base)
+                files.saved_step = None if base is None else base.step
+                files.create()
+            self.loop.step = self.loop.point_step = max(after, 0)
+            if after < 0:
+                self.resumed = False
+                self.loop.bookmark.in_set_up = True
+        return True
+
+    def give_way(self) -> None:
+        """End the attempt, for one that this launch opens next. Every rank calls this."""
+        self.wait()
+        self._close(GivenWay())
 
     # Closing.
 
@@ -297,8 +338,8 @@ class Attempt:
             raise Stopped(signals.ours_to_raise)
 
     def _alert_of(self, error: BaseException | None) -> None:
-        if error is not None and is_failure(error, self._holdings.launch):
-            self._holdings.alerts.failed(self.loop.step, error, self._holdings.launch.root / self.name)
+        if error is not None and is_failure(error, self.launch):
+            self._holdings.alerts.failed(self.loop.step, error, self.launch.root / self.name)
 
     def _part_together(self) -> None:
         """The first rank may upload for long. A rank that went ahead would time out, or have torchrun end the job."""
@@ -324,12 +365,16 @@ class Attempt:
             with self._logging:
                 self.loop.shut(f"run {self.name!r} is closed: use it inside its `with` block")
             _open.discard(self)
-            if self._files is not None:
-                self._files.close()
+            if self.files is not None:
+                self.files.close()
 
     def _exits_after_break(self, error: BaseException) -> bool:
-        """A `break` has its copy. Several ranks, though, cannot count on each other once one is exiting."""
-        return _is_clean_exit(error) and self.loop.left_by is LoopExit.BREAK and self.ranks.size == 1
+        """A `break` has its copy, and a script without a loop has no other end.
+
+        Several ranks, though, cannot count on each other once one is exiting.
+        """
+        is_whole = self.loop.left_by is LoopExit.BREAK or self.counted.has_moved
+        return _is_clean_exit(error) and is_whole and self.ranks.size == 1
 
     def _finish(self) -> str:
         if not self.loop.finish():
@@ -351,10 +396,10 @@ class Attempt:
     def _status_after(self, error: BaseException) -> str:
         if _is_clean_exit(error):
             return INTERRUPTED if self.loop.in_step else COMPLETED
-        return FAILED if is_failure(error, self._holdings.launch) else INTERRUPTED
+        return FAILED if is_failure(error, self.launch) else INTERRUPTED
 
     def _record_end(self, status: str, error: BaseException | None) -> None:
-        files = self._files
+        files = self.files
         if files is None:
             return
         result = _storable(self.result) if status == COMPLETED else None
@@ -373,7 +418,7 @@ class Attempt:
         except OSError:
             if error is None:  # Otherwise the first failure says more.
                 raise
-        if status == INTERRUPTED:
+        if status == INTERRUPTED and not isinstance(error, GivenWay):
             self._tell_how_to_resume(error)
 
     def _tell_how_to_resume(self, error: BaseException | None) -> None:
@@ -387,8 +432,8 @@ class Attempt:
 
     def mark_inexact(self, reason: str) -> None:
         warn_inexact(reason)
-        if self._files is not None:
-            self._files.add_inexact(reason)
+        if self.files is not None:
+            self.files.add_inexact(reason)
 
     def _divert(self, recorder: Recorder) -> None:
         if self._pool is None:

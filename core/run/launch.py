@@ -41,11 +41,14 @@ class Launch:
     recorded: bool = True  # False leaves nothing on disk.
     has_state: bool = True  # Without state there are no checkpoints, and so nothing to resume.
     has_own_loop: bool = False  # Whether the script drives the steps, so that nothing is known of how it does.
+    may_count: bool = False  # Whether the script may do without a loop, and go on from the run's last point.
+    must_be_new: bool = False
     volatile: tuple[str, ...] = ()  # Patterns of the curves that read the clock or the machine.
 
     # Where it begins, if not at step 0 or at the run's newest checkpoint.
     fork: str | None = None
     rewind: str | None = None  # A step's digits, or `best`.
+    goes_on_after: int | None = None  # A step that needs no checkpoint, or -1. Nothing is restored.
     replay: Replay | None = None
     warm_start: str | None = None  # A checkpoint that the caller loads by itself, and that a mirror may have to fetch.
     # Re-executes a run up to a step that has no checkpoint, and writes one to the path.

@@ -4,6 +4,7 @@ import time
 from typing import Any, Literal, NamedTuple
 
 from milepost.core.errors import UsageError
+from milepost.core.notices import logger
 from milepost.core.ranks.group import Ranks, reminding
 from milepost.core.run.bookmark import Bookmark
 from milepost.core.run.checking.checker import Checker
@@ -11,11 +12,14 @@ from milepost.core.run.recording.pooling import PooledRecorder
 from milepost.core.run.saving.checkpoints import Checkpoints
 from milepost.core.run.updates import Updates
 
+Errand = Literal["step", "write", "leave"]
+
 
 class Agreed(NamedTuple):
     stop: int  # A signal's number, or 0.
     is_overdue: bool  # Whether the clock asks for a save.
     awaits_update: bool  # Whether this step is no place for a save by count, time or signal.
+    furthest: int  # The highest step that a rank has given.
 
 
 class Saver:
@@ -34,6 +38,7 @@ class Saver:
         self.is_owed = checkpoints.saved_step is None  # A save at the next boundary, whatever the policy says.
         self.is_spare = False  # Whether that save counts as an autosave, unless the policy asks for it too.
         self.is_due = False  # A save by the policy, which may be waiting for an update.
+        self.has_nothing_to_save = False  # A run with neither a state nor a loop goes on from its last point.
         self._name = name
         self._checkpoints = checkpoints
         self._policy = checkpoints.policy
@@ -62,9 +67,16 @@ class Saver:
 
     # Between two steps.
 
+    def watch_updates(self, step: int) -> None:
+        """Name what has taken part in the step, and would be missing from its checkpoint."""
+        self._updates.end_step(step)
+        for cause in self._updates.new_omissions(step):
+            self._checker.suspect(cause)
+            logger.warning(f"{cause}, so a resume would start it afresh. Add it to `state`")
+
     def agree(
         self,
-        errand: Literal["step", "write", "leave"],
+        errand: Errand,
         step: int,
         received: int = 0,
         awaits_update: bool = False,
@@ -78,7 +90,7 @@ class Saver:
         checkpoints = self._checkpoints
         is_overdue = self._policy.is_overdue(checkpoints.is_writing)
         if self._pool is None:
-            return Agreed(received, is_overdue, awaits_update)
+            return Agreed(received, is_overdue, awaits_update, step)
         anew |= self.is_owed and errand == "step"
         keeps_copy = checkpoints.is_holding and not anew
         wants_save = anew or (keeps_copy and not self._copied_at_break)
@@ -100,7 +112,7 @@ class Saver:
                 self.copy(step, together=not keeping)
         if exchange or stop:
             self.exchange_points(step - bool(on_gpu and not stop))
-        return Agreed(stop, bool(overdue), bool(awaiting))
+        return Agreed(stop, bool(overdue), bool(awaiting), latest)
 
     def save_if_due(self, step: int, agreed: Agreed) -> None:
         """The copy is held until `release`. After `agree`, all ranks decide alike here."""
@@ -125,6 +137,8 @@ class Saver:
 
     def copy(self, step: int, *, autosave: bool = False, together: bool = False) -> None:
         """Unless the ranks are known to be `together`, this waits for none of them, and copies the whole state."""
+        if self.has_nothing_to_save:
+            return
         self._copied_at_break = False
         if self._covers_until is not None:
             self._covers_until = time.time()

@@ -62,6 +62,7 @@ class StopSignals:
         self.received: int | None = None
         self.received_at: float | None = None
         self.is_past_deadline = False
+        self.patience: float | None = None
         self.interrupted = False
         self.numbers: list[int] = []
         self._has_given_way = False
@@ -79,7 +80,10 @@ class StopSignals:
             if handler is not _handle:
                 _replaced[number] = signal.signal(number, _handle)
 
-    def defer(self) -> None:
+    def defer(self, patience: float | None = None) -> None:
+        """With `patience`, a signal that nobody has acted on is raised after so many seconds."""
+        self.patience = patience
+        self.cancel_deadline()
         if self._listens and self not in _deferring:
             _deferring.append(self)
 
@@ -179,6 +183,8 @@ def _handle(number: int, frame: FrameType | None) -> None:
         run.received = run.received or number
         run.received_at = run.received_at or time.monotonic()
         run.interrupted |= number == signal.SIGINT
+        if is_news and run.patience is not None and run.can_set_deadline:
+            run.set_deadline(run.patience)
     if is_second_interrupt or (is_news and not _deferring):
         raise _StoppedAnywhere(number, at_once=is_second_interrupt)
 

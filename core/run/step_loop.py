@@ -64,10 +64,10 @@ class StepLoop:
         self.ends_together = False  # Whether the ranks have agreed to end, and need nothing more of each other.
         # The last batch is no place to resume from: the code after its loop may use that loop's variables.
         self.has_next: bool | None = True  # Whether another batch follows this step. None until a stream has told.
+        self.saver = Saver(name, checkpoints, self.bookmark, checker, updates, ranks, pool)
 
         self._name = name
         self._checkpoints = checkpoints
-        self._saver = Saver(name, checkpoints, self.bookmark, checker, updates, ranks, pool)
         self._policy = checkpoints.policy
         self._clock = checkpoints.policy.clock
         self._checker = checker
@@ -170,28 +170,23 @@ class StepLoop:
         if held is not None and has_next:
             self._conclude_step(held)
         elif held is not None:
-            self._saver.put_off(self.step)
+            self.saver.put_off(self.step)
 
     def abandon_loop(self) -> None:
         """In place of `end_loop`, once a stop or a failed save has been raised between two steps."""
         self._signals.stop_deferring()
 
-    def advance_to(self, step: int) -> None:
-        """For a run without a loop, whose caller counts the steps."""
-        self.step = max(self.step, step)
-        self.point_step = self.step
-
     def leave_step(self, how: LoopExit) -> None:
         """The script has left its loop within the step. This may run in a finalizer, which cannot raise."""
         if self.in_epochs and how is LoopExit.BREAK:
             self.in_step = False
-            self._saver.put_off(self.step)  # A resume from that copy would go on with this loop.
+            self.saver.put_off(self.step)  # A resume from that copy would go on with this loop.
             self.bookmark.end_loop()
             self.bookmark.lead_in(self.step)
         elif self.in_epochs:
             self.left_by = how
         else:
-            self._leave(how, is_saved=self._saver.has(self.step))
+            self._leave(how, is_saved=self.saver.has(self.step))
 
     def _begin(self, last: int, expected_last: int) -> None:
         goes_on = self.step < last
@@ -221,7 +216,7 @@ class StepLoop:
         self.point_step = self.step
         if goes_on:
             self._check_for_missed_save()
-            self._saver.is_owed |= self.bookmark.reach_head()
+            self.saver.is_owed |= self.bookmark.reach_head()
 
     def _check_for_missed_save(self) -> None:
         if self.bookmark.has_missed_save:
@@ -236,7 +231,7 @@ class StepLoop:
             return
         if how is not LoopExit.EXCEPTION:
             self._checker.after_loop(self)
-            self._saver.copy_at_break(self.step, is_saved=is_saved)
+            self.saver.copy_at_break(self.step, is_saved=is_saved)
         self._signals.stop_deferring()
 
     # Epochs. What is saved between two of them is saved at the head of the next inner loop, where its loader is known.
@@ -274,7 +269,7 @@ class StepLoop:
     def end_epochs(self, count: int) -> None:
         self.bookmark.end_outer(count)
         if not self.bookmark.is_passed_over:
-            self._saver.is_owed |= self.bookmark.address != self.bookmark.saved_address
+            self.saver.is_owed |= self.bookmark.address != self.bookmark.saved_address
             self._begin(self.step, self.step)
             self.end_loop()
         self.bookmark.lead_in(self.step)
@@ -298,7 +293,7 @@ class StepLoop:
         if self.left_by is not None and how is LoopExit.BREAK:  # The inner loop was left in a worse way.
             how = self.left_by
         self.in_step = True
-        is_saved = self._saver.has(self.step) and bookmark.address == bookmark.saved_address
+        is_saved = self.saver.has(self.step) and bookmark.address == bookmark.saved_address
         self._leave(how, is_saved=is_saved)
 
     # Looking ahead.
@@ -339,20 +334,20 @@ class StepLoop:
             return
         if self.in_epochs and (not self.in_step or self.left_by is not None):
             self._is_save_put_off = not self.bookmark.is_before_place
-            self._saver.is_owed |= self._is_save_put_off
+            self.saver.is_owed |= self._is_save_put_off
             return
         if not self.in_step and self._is_repeated_save():
             return
         self.wake()
         is_handling = sys.exception() not in (None, self._handled_before_loop)
         if is_handling and self.in_step and self.left_by is not LoopExit.BREAK:
-            self._saver.is_owed = True  # The step has met an exception, and must get to its end to be saved.
+            self.saver.is_owed = True  # The step has met an exception, and must get to its end to be saved.
             return
         if self.in_step:
-            self._saver.copy(self.step)
+            self.saver.copy(self.step)
         else:
-            self._saver.write_now(self.step, anew=True)
-        self._saver.is_owed = self.bookmark.in_set_up  # Step 0 is saved again when set-up is over.
+            self.saver.write_now(self.step, anew=True)
+        self.saver.is_owed = self.bookmark.in_set_up  # Step 0 is saved again when set-up is over.
 
     def save_soon(self, *, is_spare: bool = False) -> None:
         """Save at the next place that a loop reaches, for a caller who cannot tell how much of the step is done.
@@ -360,8 +355,8 @@ class StepLoop:
         Retention takes a spare one for an autosave.
         """
         if not self.bookmark.is_before_place:
-            self._saver.is_spare = is_spare and (self._saver.is_spare or not self._saver.is_owed)
-            self._saver.is_owed = True
+            self.saver.is_spare = is_spare and (self.saver.is_spare or not self.saver.is_owed)
+            self.saver.is_owed = True
             self.wake()
 
     def _is_repeated_save(self) -> bool:
@@ -371,7 +366,7 @@ class StepLoop:
 
     def save_again(self) -> None:
         """Between two loops, for a caller whose state tells a resume what has been done there."""
-        self._saver.write_now(self.step, anew=True)
+        self.saver.write_now(self.step, anew=True)
 
     def wait(self, *, anew: bool = False) -> None:
         """Return once every save so far is durable. With `anew`, the current step is saved first."""
@@ -381,28 +376,28 @@ class StepLoop:
         if is_put_off:  # It cannot wait for the next loop's head after all.
             self._is_save_put_off = False
             anew |= not self._is_repeated_save()
-        self._saver.write_now(self.step, anew=anew)
-        self._saver.is_owed |= is_put_off
-        self._saver.wait()
+        self.saver.write_now(self.step, anew=anew)
+        self.saver.is_owed |= is_put_off
+        self.saver.wait()
 
     def ensure_saved(self) -> None:
         """Return once the current step has a durable checkpoint."""
-        is_unsaved = self._saver.is_owed or not self._saver.has(self.step)
+        is_unsaved = self.saver.is_owed or not self.saver.has(self.step)
         self.wait(anew=is_unsaved and not self.bookmark.is_before_place)
 
     def wait_alone(self) -> None:
-        self._saver.wait_alone(self.step)
+        self.saver.wait_alone(self.step)
 
     def capture(self) -> dict[Any, Any]:
-        return self._saver.capture(self.step)
+        return self.saver.capture(self.step)
 
     def exchange_points(self, *, but_newest: bool = False) -> None:
         """Among several ranks, which all call this: join and record what they have logged so far."""
-        self._saver.exchange_points(self.step - but_newest)
+        self.saver.exchange_points(self.step - but_newest)
 
     def finish(self) -> bool:
         """The script is done: save the step at which it stopped, if it is whole on every rank. Returns whether."""
-        saver = self._saver
+        saver = self.saver
         if self.in_epochs:  # A variable has kept their iterator from hearing of a `break`.
             self.leave_epochs(LoopExit.UNCLEAR)
         if self.bookmark.is_before_place and self.bookmark.passes.was_in_pass:
@@ -432,11 +427,8 @@ class StepLoop:
 
     def _between_steps(self, *, ends_step: bool) -> None:
         self.require_open()
-        saver = self._saver
-        self._updates.end_step(self.step)
-        for cause in self._updates.new_omissions(self.step):
-            self._checker.suspect(cause)
-            logger.warning(f"{cause}, so a resume would start it afresh. Add it to `state`")
+        saver = self.saver
+        saver.watch_updates(self.step)
         agreed = saver.agree("step", self.step, self._signals.received or 0, self._awaits_update())
         if ends_step:
             saver.is_due |= self._checker.after_step(self, is_whole=not agreed.awaits_update)
@@ -459,7 +451,7 @@ class StepLoop:
             self._conclude_step(agreed)
 
     def _conclude_step(self, agreed: Agreed) -> None:
-        saver = self._saver
+        saver = self.saver
         saver.release(self.step)
         if saver.is_idle and not self._updates.needs_each_step:
             self._idle_until = min(self._policy.next_step(self.step, self._last), self._checker.next_step)
@@ -485,18 +477,18 @@ class StepLoop:
 
     def _go_on_after_leaving(self) -> None:
         """A new loop ends the step in which the last one was left."""
-        self._saver.raise_failure_at_break()
+        self.saver.raise_failure_at_break()
         if self.left_by is LoopExit.EXCEPTION:
             self._mark_inexact(f"an exception cut step {self.step} short, and training went on")
         elif self._is_in_doubt():
             self._mark_doubt()
-        self._saver.drop_copy_at_break()
+        self.saver.drop_copy_at_break()
         self.left_by = None
         self.in_step = False
 
     def _is_in_doubt(self) -> bool:
         """Whether the loop was left within a step, and neither a plain `break` nor a `save` says that it is whole."""
-        return self.in_step and self.left_by is not LoopExit.BREAK and not self._saver.vouches_for(self.step)
+        return self.in_step and self.left_by is not LoopExit.BREAK and not self.saver.vouches_for(self.step)
 
     def _mark_doubt(self) -> None:
         if not self._has_doubted:  # Or each epoch would add its own.

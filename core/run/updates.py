@@ -60,6 +60,11 @@ class Updates:
         """Whether `end_step` must be called at every step, since the updates may be compiled."""
         return self._is_compiled or (bool(self._own) and not self._has_heard)
 
+    @property
+    def awaits_first(self) -> bool:
+        """Whether the state has optimizers, and none of them has stepped yet."""
+        return bool(self._own) and not self._has_heard and not self._is_compiled
+
     def end_step(self, step: int) -> None:
         if self._has_compiled_update:
             self._has_compiled_update = False

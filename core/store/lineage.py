@@ -53,6 +53,25 @@ def position_of(segments: Sequence[Segment], step: int) -> Position:
     return Position(next(segment.attempt for segment in segments if step <= segment.last), step)
 
 
+def position_before(segments: Sequence[Segment], step: int) -> Position | None:
+    """The base of an attempt that goes on after `step`. A negative one stands for the very beginning."""
+    if step < 0:
+        return None
+    # Of two attempts that share the step, the later one may have added to it.
+    return Position(next(one.attempt for one in reversed(segments) if one.first <= step), step)
+
+
+def has_saved(attempts: Sequence[AttemptRecord]) -> bool:
+    """Whether the branch has had a checkpoint. A run without a loop may also go on from a mere step."""
+    on_branch = {segment.attempt for segment in branch(attempts)}
+    loopless = {attempt.number for attempt in attempts if attempt.loopless and attempt.inherited_from is None}
+    return any(
+        attempt.saved or (attempt.base is not None and attempt.base.attempt not in loopless)
+        for attempt in attempts
+        if attempt.number in on_branch
+    )
+
+
 def branch_checkpoints(segments: Sequence[Segment], checkpoints: Iterable[Checkpoint]) -> list[Checkpoint]:
     """The branch's checkpoints, oldest first, one per step."""
     spans = {segment.attempt: segment for segment in segments}

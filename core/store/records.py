@@ -111,7 +111,7 @@ class AttemptRecord:
 
     number: Count
     started: Seconds
-    base: Position | None  # The checkpoint it started from.
+    base: Position | None  # The checkpoint it started from. Without a loop and a state, only a step.
     config: dict[str, Any]
     command: list[str] = field(default_factory=list)
     host: dict[str, Any] = field(default_factory=dict)
@@ -127,6 +127,7 @@ class AttemptRecord:
     rewind: str | None = None  # The step, or `best`, that it was asked to go back to.
     inherited_from: str | None = None  # In a fork's copy of its history: the run that made this attempt.
     saved: bool = False
+    loopless: bool = False  # Whether its script has counted the steps, by its calls of `log`.
     status: str = RUNNING
     stopped: Seconds | None = None
     step: Count | None = None  # Where it stopped; unknown after a kill.

@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 
 from milepost.core.errors import UsageError
 from milepost.core.ranks import group
+from milepost.core.run.attempt import Attempt
 from milepost.core.run.determinism import make_deterministic
 from milepost.core.run.launch import Launch
 from milepost.core.run.opening.claim import Claim, claim
@@ -82,6 +83,16 @@ class Options(Section):
         if self.deterministic:
             make_deterministic()
         return claim(launch, choose_mirrors(self.mongo, self.bucket))
+
+    def open_attempt(self, objects: Mapping[str, Any], launch: Launch) -> Attempt:
+        """For a caller whose state is built already."""
+        with self.ranks():
+            claimed = self.claim(launch)
+            try:
+                return claimed.begin(objects)
+            except BaseException as error:
+                claimed.close(error)
+                raise
 
 
 def checked_state(state: Any) -> Mapping[str, Any]:

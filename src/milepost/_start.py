@@ -1,11 +1,15 @@
 """`milepost.start`: the way in for a loop of one's own."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any, Literal
 
 from milepost._options import Options, checked_state
 from milepost.core.run.active_run import ActiveRun
+from milepost.core.run.counting.step_counter import StepCounter
 from milepost.core.store.files import StrPath
+from milepost.core.store.folder import RunFolder
 
 
 def start(
@@ -49,12 +53,6 @@ def start(
     """
     options = Options.checked({key: value for key, value in locals().items() if key in Options.model_fields})
     objects = checked_state(state)
-    with options.ranks():
-        claimed = options.claim(options.launch(name, config))
-        try:
-            attempt = claimed.begin(objects)
-        except BaseException as error:
-            claimed.close(error)
-            raise
-    assert claimed.folder is not None
-    return ActiveRun(attempt, claimed.folder.path)
+    open_attempt = partial(options.open_attempt, objects)
+    attempt = open_attempt(dataclasses.replace(options.launch(name, config), may_count=True))
+    return ActiveRun(StepCounter(attempt, open_attempt), RunFolder(attempt.launch.root / attempt.name).path)

@@ -46,7 +46,7 @@ def claim(launch: Launch, mirrors: Mirrors) -> "Claim":
     if launch.name_key is not None:
         launch = dataclasses.replace(launch, config={**launch.config, launch.name_key: name})
     is_recorded = launch.recorded and launch.replay is None
-    if is_recorded and launch.has_state:
+    if is_recorded and (launch.has_state or launch.may_count):
         mirrors.fetch(launch, name)
     key = _agree_on_key(ranks)
 
@@ -131,7 +131,7 @@ class Claim:
         if self._purpose is None:
             parts = Parts(DiscardingRecorder(), UnsavedCheckpoints(state))
         else:
-            start = self._purpose.find_start()
+            start = self._purpose.find_start(state)
             if start is not None:
                 restored = state.restore(self.name, start, self.ranks, adapt)
             set_up = SetUp(state, restored, listener, arithmetic or {}, strategies, unchecked)

@@ -1,6 +1,8 @@
 """Taking hold of a run folder: creating, forking, rewinding or resuming it."""
 
+import os
 import shlex
+import socket
 import time
 import uuid
 from contextlib import suppress
@@ -10,8 +12,10 @@ from pathlib import Path
 from milepost.core.errors import DamageError, NotFoundError, UsageError
 from milepost.core.notices import logger
 from milepost.core.run.launch import Launch
+from milepost.core.run.opening.foreign import refuse_foreign
 from milepost.core.run.opening.resuming import check_resumable, is_new_rewind
 from milepost.core.run.saving.origin import Start
+from milepost.core.store import lineage
 from milepost.core.store.checkpoints.checkpoint_file import verify_checkpoint
 from milepost.core.store.checkpoints.holding import holding
 from milepost.core.store.checkpoints.tensor_files import TensorFiles
@@ -40,7 +44,7 @@ class HeldRun:
         self._launch = launch
         self._wanted: Position | None = None
         self._new: Manifest | None = None
-        self._refuse_foreign_folder()
+        refuse_foreign(self.folder)
         with writing(self.folder.path):
             if not self.lock.acquire():
                 raise RunIsLiveError(f"run {path.name!r} is live{self._holder()}, and a run has one writer at a time")
@@ -65,9 +69,17 @@ class HeldRun:
             checkpoint = Checkpoint(*self._wanted, self.folder.checkpoint_path(self._wanted))
             return Start([checkpoint], chosen=True, inherited=inherited)
         checkpoints = self.folder.checkpoints()
-        if not checkpoints and not any(attempt.saved or attempt.base for attempt in self.attempts):
+        if not checkpoints and not lineage.has_saved(self.attempts):
             return None
         return Start(checkpoints, inherited=inherited)
+
+    def last_counted(self) -> Position | None:
+        """The last step, if the script has counted the steps itself. A launch without a state goes on from there."""
+        if not self.attempts or not self.attempts[-1].loopless or self._wanted is not None:
+            return None
+        last = self.attempts[-1]
+        media = [one.step for one in self.folder.artifact_index(last).artifacts if one.is_medium]
+        return Position(last.number, max([self.folder.step_of(last), *media]))
 
     def publish(self) -> None:
         """Make a new run visible, now that it has an attempt."""
@@ -185,14 +197,6 @@ class HeldRun:
             path = self.folder.attempt_path(start.attempt)
             logger.warning(f"points are missing from {path}. See: milepost verify {self.folder.name} --repair")
 
-    def _refuse_foreign_folder(self) -> None:
-        names = self.folder.contents()
-        if names and not names & {CREATING_NAME, MANIFEST_NAME}:
-            raise UsageError(
-                f"{self.folder.path} holds {min(names)!r} but no {MANIFEST_NAME}, so it is no run or a damaged one. "
-                "Choose another name, or move it away."
-            )
-
     def _clear(self) -> None:
         for name in self.folder.contents() - {CREATING_NAME}:
             remove_path(self.folder.path / name)
@@ -201,6 +205,8 @@ class HeldRun:
         if not self.folder.exists():
             return ""
         host = self.folder.attempts()[-1].host
+        if (host.get("pid"), host.get("hostname")) == (os.getpid(), socket.gethostname()):
+            return " in this process (end it with run.close())"
         return f" (process {host.get('pid')} on {host.get('hostname')})"
 
 

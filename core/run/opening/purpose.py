@@ -27,7 +27,7 @@ class Purpose(Protocol):
     folder: RunFolder
     has_history: bool
 
-    def find_start(self) -> Start | None:
+    def find_start(self, state: RunState) -> Start | None:
         """The checkpoints to restore from, or None to begin at step 0."""
 
     def build_parts(self, holdings: Holdings, set_up: SetUp) -> Parts: ...

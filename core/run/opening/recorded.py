@@ -28,11 +28,13 @@ from milepost.core.run.saving.background import BackgroundWriter
 from milepost.core.run.saving.bookkeeper import Bookkeeper
 from milepost.core.run.saving.checkpoints import UnsavedCheckpoints
 from milepost.core.run.saving.origin import Start
+from milepost.core.run.saving.run_state import RunState
 from milepost.core.run.saving.saved_checkpoints import SavedCheckpoints
+from milepost.core.store import lineage
 from milepost.core.store.code.provenance import gather_code
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.names import check_run_name
-from milepost.core.store.records import AttemptRecord, Position
+from milepost.core.store.records import COMPLETED, AttemptRecord, Position
 from milepost.core.store.trials import Trial
 
 
@@ -51,13 +53,35 @@ class RecordedRun:
             self._help_to_reach()
         self.has_history = ranks.once(lambda: bool(self.folder.all_checkpoints()))
 
-    def find_start(self) -> Start | None:
-        return self._ranks.once(lambda: self._held.start() if self._held else None)
+    def find_start(self, state: RunState) -> Start | None:
+        def find() -> Start | None:
+            held = self._held
+            if held is None or self._launch.goes_on_after is not None or self._step_to_go_on_from(held, state):
+                return None
+            start = held.start()
+            if start is None and held.last_counted():
+                logger.warning(f"run {self.folder.name!r} has no checkpoint, so its points are now an abandoned tail")
+            return start
+
+        return self._ranks.once(find)
+
+    def _step_to_go_on_from(self, held: HeldRun, state: RunState) -> Position | None:
+        """The base of an attempt that restores nothing."""
+        if self._launch.goes_on_after is not None:
+            return lineage.position_before(self.folder.branch(), self._launch.goes_on_after)
+        if self._launch.may_count and not state.objects:
+            return held.last_counted()
+        return None
 
     def build_parts(self, holdings: Holdings, set_up: SetUp) -> Parts:
         held = self._held
         files = self._ranks.each(lambda: self._describe_attempt(held, holdings, set_up) if held else None)
-        number = self._ranks.gather(files.record.number if files else 0)[0]
+        counted_to = files.record.base if files and files.record.loopless else None
+        number, counted_to = self._ranks.gather((files.record.number if files else 0, counted_to))[0]
+        return dataclasses.replace(self._parts(holdings, set_up, files, number), counted_to=counted_to)
+
+    def _parts(self, holdings: Holdings, set_up: SetUp, files: AttemptFiles | None, number: int) -> Parts:
+        held = self._held
         base = None if set_up.restored is None else set_up.restored.position
         if held is not None and files is not None:
             holdings.alerts.keep_in(files, held.attempts)
@@ -81,18 +105,22 @@ class RecordedRun:
         checker = self._build_checker(set_up, files, background, holdings.alerts)
         if held is None or files is None:
             return Parts(DiscardingRecorder(), checkpoints, checker=checker)
-        if set_up.restored is None:
+        base = files.record.base
+        if base is None:
             return Parts(JournalRecorder(files), checkpoints, files, checker=checker)
-        base = set_up.restored.position
         before = held.attempt(base.attempt)
-        finished = finished_at(self.folder, self._launch)
-        is_finished = finished is not None and finished.position == base
+        if set_up.restored is None:
+            is_finished = before.status == COMPLETED and before is held.attempts[-1]
+        else:
+            finished = finished_at(self.folder, self._launch)
+            is_finished = finished is not None and finished.position == base
         if is_finished:
             before = held.attempts[-1]  # It may have added no more than a result.
             holdings.resources.callback(self._end_without_attempt, holdings, files)
         result = before.result if before.step == base.step else None
         seam = None
-        if self._launch.has_own_loop:  # The trainer logs again only what it wants replaced: half a validation.
+        # The trainer logs again only what it wants replaced: half a validation.
+        if self._launch.has_own_loop and set_up.restored is not None:
             seam = Seam(self.folder.path, base, set_up.restored.meta.get("covers_until", 0))
         return Parts(JournalRecorder(files, seam), checkpoints, files, result, is_finished, checker, seam)
 
@@ -164,7 +192,7 @@ class RecordedRun:
         launch = self._launch
         host = describe_machine(set_up.state.placement.in_use(), set_up.arithmetic)
         code, sources = gather_code()
-        base = None
+        base = self._step_to_go_on_from(held, set_up.state)
         inexact = []
         if set_up.restored is not None:
             base = set_up.restored.position
@@ -184,14 +212,15 @@ class RecordedRun:
             inexact=inexact,
             volatile=list(launch.volatile),
             rewind=held.rewind,
+            loopless=launch.may_count and base is not None and held.attempt(base.attempt).loopless,
             meta=launch.meta,
         )
 
         def announce() -> None:
             held.publish()
             holdings.output.send_to(files.append_output)
-            if base is not None:
-                logger.info(f"run {holdings.name!r} continues from step {base.step}")
+            if files.record.base is not None:
+                logger.info(f"run {holdings.name!r} continues from step {files.record.base.step}")
             if inexact:
                 warn_inexact("; ".join(inexact))
             for outlet in holdings.mirrors.outlets():

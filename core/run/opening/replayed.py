@@ -53,7 +53,7 @@ class ReplayedRun:
             hint = f" Steps up to {parent.step} belong to its parent, {parent.name!r}." if parent else ""
             raise NotFoundError(f"run {self.folder.name!r} has no checkpoint before step {first} to start from.{hint}")
 
-    def find_start(self) -> Start:
+    def find_start(self, state: RunState) -> Start:
         # As in a fork, anything may be added: the record, not a promise to only watch, shows that it did no harm.
         return Start(self._earlier, inherited=self._attempts.keys())
 

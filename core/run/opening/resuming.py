@@ -14,6 +14,10 @@ from milepost.core.store.records import COMPLETED, AttemptRecord, Checkpoint, Pa
 from milepost.core.store.references import parse_reference
 
 
+class NameTakenError(UsageError):
+    """A run cannot be made under this name."""
+
+
 def is_under(key: str, prefixes: Iterable[str]) -> bool:
     return any(key == prefix or key.startswith(f"{prefix}.") for prefix in prefixes)
 
@@ -73,19 +77,24 @@ def _is_hidden(value: Any) -> bool:
 
 def check_resumable(folder: RunFolder, launch: Launch) -> None:
     """Refuse a launch that would continue this run as something else."""
+    if launch.must_be_new:
+        raise NameTakenError(f"there is a run {folder.name!r} already")
     manifest = folder.manifest()
-    if manifest.method != launch.method or not launch.has_state:
+    if manifest.method != launch.method or not (launch.has_state or launch.may_count):
         raise UsageError(f"run {folder.name!r} belongs to the experiment {manifest.experiment!r}. Choose another name.")
     parent = manifest.parent
     if launch.fork is not None and not _is_forked_at(parent, launch.fork):
         origin = "no fork" if parent is None else f"a fork of {parent.name}@{parent.step}"
         raise UsageError(f"run {folder.name!r} exists and is {origin}, so the fork of {launch.fork} needs another name")
-    changes = steering_changes(folder.attempts()[-1], launch)
-    if changes:
+    last = folder.attempts()[-1]
+    changes = steering_changes(last, launch)
+    if changes and launch.has_state:  # Without one, a config is only a description.
         listed = "; ".join(f"{change.key}={change.old!r}, not {change.new!r}" for change in changes)
-        command = launch.fork_command(_where_it_continues(folder, launch), changes)
+        advice = f"fork: {launch.fork_command(_where_it_continues(folder, launch), changes)}"
+        if last.loopless and not folder.checkpoints():
+            advice = "choose another name, or list it in `may_change`"
         raise UsageError(
-            f"run {folder.name!r} was started with {listed}. To change it, fork: {command}",
+            f"run {folder.name!r} was started with {listed}. To change it, {advice}",
             keys=[change.key for change in changes],
         )
 

@@ -126,6 +126,11 @@ class ComparingRecorder:
             self._comparison.check(step, check_metric_name(name), number)
         self._inner.record(step, names, numbers, True, when)
 
+    def record_drawn(
+        self, step: int, at: int, names: Sequence[str], values: Sequence[Scalar], when: float | None = None
+    ) -> None:
+        self._inner.record_drawn(step, at, names, values, when)
+
     def record_at(self, step: int, name: str, value: float, at: int | None) -> int | None:
         return self._inner.record_at(step, name, value, at)
 

@@ -42,6 +42,17 @@ class JournalRecorder:
             self._files.create()
             self._files.sync()
 
+    def record_drawn(
+        self, step: int, at: int, names: Sequence[str], values: Sequence[Scalar], when: float | None = None
+    ) -> None:
+        if self._journal.error is not None:
+            raise self._journal.error
+        fetch = [*values].copy if all(isinstance(value, float | int) for value in values) else Transfer(values).wait
+        self._journal.append_drawn(step, at, tuple(names), fetch, when)  # type: ignore[arg-type]
+        if step == self._files.saved_step:
+            self._files.create()
+            self._files.sync()
+
     def record_at(self, step: int, name: str, value: float, at: int | None) -> int:
         if self._journal.error is not None:
             raise self._journal.error

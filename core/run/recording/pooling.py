@@ -24,6 +24,7 @@ class Row(NamedTuple):
     step: int
     time: float
     values: Mapping[str, Reduction]
+    at: int  # Where it is drawn.
 
 
 _Held = tuple[Row, Transfer | None]  # That brings each value and its weight, if any of them is on a GPU.
@@ -54,6 +55,10 @@ class PooledRecorder:
         )
 
     @property
+    def has_rows(self) -> bool:
+        return bool(self._rows)
+
+    @property
     def on_host(self) -> bool:
         """Whether the newest row can be sent without waiting for a GPU."""
         return not self._rows or self._rows[-1][1] is None
@@ -61,9 +66,14 @@ class PooledRecorder:
     def record(
         self, step: int, names: Sequence[str], values: Sequence[Scalar], on_host: bool, when: float | None = None
     ) -> None:
-        self.record_shares(step, {name: Reduction("mean", one, 1) for name, one in zip(names, values, strict=True)})
+        self.record_drawn(step, step, names, values)
 
-    def record_shares(self, step: int, values: Mapping[str, Reduction]) -> None:
+    def record_drawn(
+        self, step: int, at: int, names: Sequence[str], values: Sequence[Scalar], when: float | None = None
+    ) -> None:
+        self.record_shares(step, {name: Reduction("mean", one, 1) for name, one in zip(names, values, strict=True)}, at)
+
+    def record_shares(self, step: int, values: Mapping[str, Reduction], at: int | None = None) -> None:
         """This rank's share of each point, with its weight and its kind of reduction."""
         for name in values.keys() - self._names:
             self._names.add(check_metric_name(name))
@@ -71,7 +81,7 @@ class PooledRecorder:
         transfer = None
         if not all(isinstance(number, float | int) for number in numbers):
             transfer = Transfer(numbers)
-        self._rows.append((Row(step, time.time(), values), transfer))
+        self._rows.append((Row(step, time.time(), values, step if at is None else at), transfer))
 
     def record_at(self, step: int, name: str, value: float, at: int | None) -> int | None:
         return self.inner.record_at(step, name, value, at)
@@ -118,7 +128,11 @@ class PooledRecorder:
 
     def _pass_on(self, rows_by_rank: Iterable[Iterable[Row]]) -> None:
         for row in join_rows(rows_by_rank):
-            self.inner.record(row.step, [*row.values], [one.value for one in row.values.values()], True, row.time)
+            numbers = [one.value for one in row.values.values()]
+            if row.at == row.step:
+                self.inner.record(row.step, [*row.values], numbers, True, row.time)
+            else:
+                self.inner.record_drawn(row.step, row.at, [*row.values], numbers, row.time)
 
 
 def _on_host(held: Sequence[_Held]) -> list[Row]:
@@ -133,12 +147,13 @@ def _on_host(held: Sequence[_Held]) -> list[Row]:
 
 def join_rows(rows_by_rank: Iterable[Iterable[Row]]) -> Iterator[Row]:
     """A row per step. Where a name is logged again in a step, each rank's n-th value goes into an n-th row."""
-    parts: dict[tuple[int, int], list[Row]] = {}
+    parts: dict[tuple[int, int, int], list[Row]] = {}
     for rows in rows_by_rank:
-        seen: Counter[tuple[int, str]] = Counter()
+        seen: Counter[tuple[int, int, str]] = Counter()
         for row in rows:
             for name, reduction in row.values.items():
-                parts.setdefault((row.step, seen[row.step, name]), []).append(row._replace(values={name: reduction}))
-                seen[row.step, name] += 1
-    for (step, _), rows in sorted(parts.items()):
-        yield Row(step, rows[0].time, merged(row.values for row in rows))
+                key = row.step, row.at, seen[row.step, row.at, name]
+                parts.setdefault(key, []).append(row._replace(values={name: reduction}))
+                seen[row.step, row.at, name] += 1
+    for _, rows in sorted(parts.items()):
+        yield rows[0]._replace(values=merged(row.values for row in rows))

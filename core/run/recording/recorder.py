@@ -14,6 +14,11 @@ class Recorder(Protocol):
     ) -> None:
         """Store one row. Unless it is `on_host`, some values are tensors on a GPU. `when` is now by default."""
 
+    def record_drawn(
+        self, step: int, at: int, names: Sequence[str], values: Sequence[Scalar], when: float | None = None
+    ) -> None:
+        """Store a row that belongs to `step`, and is drawn at `at`."""
+
     def record_at(self, step: int, name: str, value: float, at: int | None) -> int | None:
         """Store a point that is drawn at `at`, by default one past the metric's last. Returns where, if known."""
 
@@ -29,6 +34,11 @@ class DiscardingRecorder:
 
     def record(
         self, step: int, names: Sequence[str], values: Sequence[Scalar], on_host: bool, when: float | None = None
+    ) -> None:
+        return None
+
+    def record_drawn(
+        self, step: int, at: int, names: Sequence[str], values: Sequence[Scalar], when: float | None = None
     ) -> None:
         return None
 

@@ -57,4 +57,5 @@ class Seam:
 
     def _covered(self, name: str) -> Points:
         points = lineage.join((self._folder.points_in(JournalId(one.attempt), name), one) for one in self._segments)
-        return points.take((points.steps == self.step) & (points.times <= self._covers_until))
+        is_here = (points.steps == self.step) & (points.drawn_at == self.step)  # No later point overrules the others.
+        return points.take(is_here & (points.times <= self._covers_until))

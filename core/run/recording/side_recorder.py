@@ -35,6 +35,11 @@ class SideRecorder:
             self._journals.append(lineage.position_of(self._segments, step), new)
             self.attached.update(dict.fromkeys(new))
 
+    def record_drawn(
+        self, step: int, at: int, names: Sequence[str], values: Sequence[Scalar], when: float | None = None
+    ) -> None:
+        return None  # Only `run.log` has such rows, and a replay is the trainer's.
+
     def record_at(self, step: int, name: str, value: float, at: int | None) -> int | None:
         return at  # Only Sacred's `log_scalar` has such points, and a replay is no Sacred run.
 

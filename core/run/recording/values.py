@@ -2,7 +2,7 @@
 
 import numbers
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,13 @@ import torch
 
 from milepost.core.errors import UsageError
 from milepost.core.media.image import is_picture
+from milepost.core.media.medium import media_in
+from milepost.core.run.recording.nesting import flat_metrics
+from milepost.core.store.names import check_metric_name
 from milepost.core.transfer import widest_float
+
+MAX_STEP = 2**63 - 2  # A journal's steps have 64 bits, and readers count one past the last.
+_FLOATS = frozenset([float])
 
 Scalar = float | torch.Tensor  # A tensor is a private float64 copy that is still on its GPU.
 
@@ -38,6 +44,31 @@ def scalar(name: str, value: Any) -> Scalar:
     raise NotScalarError(
         f"cannot log {name!r}: it is a {type(value).__name__}{shape}, not one real number{_advice(value)}"
     )
+
+
+def kept(name: str, value: Any) -> Any:
+    """A number or a list of media, which does not change with the script's own value."""
+    check_metric_name(name)
+    return media_in(value) or scalar(name, value)
+
+
+def kept_values(values: Mapping[str, Any], checked: Set[str] = frozenset()) -> dict[str, Any]:
+    """All that `log` was given, flat and checked. The names in `checked` are known to be good."""
+    if type(values) is dict and values.keys() <= checked and _FLOATS.issuperset(map(type, values.values())):
+        return values.copy()
+    return {name: kept(name, value) for name, value in flat_metrics(values).items()}
+
+
+def checked_step(step: Any) -> int:
+    """A counter that is kept in a tensor or a float will do, if it is whole."""
+    number = step
+    if isinstance(step, torch.Tensor | np.ndarray) and step.reshape(-1).shape == (1,):
+        number = step.item()
+    if isinstance(number, bool) or not isinstance(number, numbers.Real) or not 0 <= float(number) <= MAX_STEP:
+        raise UsageError(f"step takes a whole number from 0 on, not {step!r:.80}")
+    if number % 1:
+        raise UsageError(f"step takes a whole number, not {step!r:.80}. Log a fraction as a curve, and plot against it")
+    return min(int(number), MAX_STEP)  # type: ignore[call-overload]
 
 
 def _advice(value: Any) -> str:

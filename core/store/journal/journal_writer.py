@@ -78,8 +78,17 @@ class JournalWriter:
 
     def append_at(self, step: int, name: str, value: float, at: int) -> None:
         """Append a point that belongs to training step `step` but is drawn at `at`."""
-        pack, key = self._packers.get(name) or self._declare((name,), has_at=True)
+        pack, key = self._packers.get(Layout((name,), True)) or self._declare((name,), has_at=True)
         self._pending.append(pack(key, step, time(), at, value))
+        self.rows += 1
+
+    def append_drawn(
+        self, step: int, at: int, names: tuple[str, ...], fetch: Callable[[], Sequence[float]], when: float | None
+    ) -> None:
+        """As `append_later`, for a row that is drawn at `at`."""
+        pack, key = self._packers.get(Layout(names, True)) or self._declare(names, has_at=True)
+        now = time() if when is None else when
+        self._pending.append(lambda: pack(key, step, now, at, *fetch()))
         self.rows += 1
 
     def flush(self, *, durable: bool = False, seal: bool = False) -> None:
@@ -108,7 +117,7 @@ class JournalWriter:
             key = len(self._layouts)
             self._layouts[key] = Layout(names, has_at)
         packer = struct.Struct(f"<qqd{'q' * has_at}{len(names)}d").pack, key
-        self._packers[names[0] if has_at else names] = packer
+        self._packers[Layout(names, True) if has_at else names] = packer
         return packer
 
     def _keep_flushing(self) -> None:

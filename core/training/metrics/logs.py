@@ -1,6 +1,7 @@
 """`self.log`, as methods and callbacks see it."""
 
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -35,6 +36,8 @@ class Logs:
         log = self._metric_log
         if log is None:
             return
+        if type(value) is not float and not isinstance(value, Tensor) and isinstance(value, Mapping):
+            return self.log_dict({name: value}, on_step, on_epoch, prog_bar, reduce_fx, batch_size)
         if name == "loss/total_loss" and not on_epoch:
             warnings.warn(
                 f"the trainer logs {name!r} and shows it on the progress bar itself, so this value is mixed with "

@@ -8,15 +8,16 @@ from torch import nn
 
 from milepost.core.checkpoint.extras import is_torchmetrics
 from milepost.core.errors import UsageError
+from milepost.core.run.recording.nesting import flat_metrics
 
 
 def named_values(values: Any) -> Iterable[tuple[str, Any]]:
-    """The entries of a mapping, or the members of a `MetricCollection` without a copy of their state."""
+    """The entries of nested mappings, or the members of a `MetricCollection` without a copy of their state."""
     if is_torchmetrics(values, "MetricCollection"):
         return values.items(copy_state=False)
     if not hasattr(values, "items"):
         raise UsageError(f"log_dict takes a dict of names and values, not a {type(values).__name__}")
-    return values.items()
+    return flat_metrics(values).items()
 
 
 def batch_value(name: str, metric: Any) -> Any:

@@ -176,7 +176,7 @@ class RunUpload:
         files = {path: entry for path, entry in {**files, **changes}.items() if entry is not None}
         held, now = checkpoints_in(folder, files), folder.attempts()
         resumable = lineage.branch_checkpoints(lineage.branch(now), held)
-        if len(now) != len(attempts) or (not resumable and any(one.saved or one.base for one in now)):
+        if len(now) != len(attempts) or (not resumable and lineage.has_saved(now)):
             raise OvertakenError(f"run {folder.name!r} has no checkpoint yet that {self._bucket} could resume from")
         if checkpoint is not None:  # By what the bucket holds, of which this machine may have only a part.
             for one in self._expendable(attempts, _finite(held)):

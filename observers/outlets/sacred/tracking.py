@@ -19,15 +19,13 @@ from milepost.core.run.attempt import Attempt
 from milepost.core.run.launch import Launch
 from milepost.core.run.opening.claim import claim
 from milepost.core.run.opening.naming import new_name
-from milepost.core.run.recording.values import scalar
+from milepost.core.run.recording.values import MAX_STEP, scalar
 from milepost.core.store.files import StrPath
 from milepost.core.store.folder import resolve_root
 from milepost.observers.outlets.mirrors import ChosenMirrors, choose_mirrors
 from milepost.observers.outlets.sacred.bridge import SacredBridge
 from milepost.observers.outlets.sacred.omissions import Omissions
 from milepost.observers.outlets.sacred.options import check_queue, checked_options
-
-_MAX_STEP = 2**63 - 2  # A journal's steps have 64 bits, and readers count one past the last.
 
 
 class OptionError(UsageError, SacredError):
@@ -61,10 +59,11 @@ class _LenientLog:
         self._places[name] = at  # A value that is left out takes up its step all the same, as it does in Sacred.
         number = float(value if isinstance(value, Decimal) else scalar(name, value))
         self._attempt.log_at(name, number, at)
-        self._attempt.loop.advance_to(at)
+        loop = self._attempt.loop
+        loop.step = loop.point_step = max(loop.step, at)
 
     def _place(self, name: str, step: Any) -> int:
-        following = min(self._places.get(name, -1) + 1, _MAX_STEP)
+        following = min(self._places.get(name, -1) + 1, MAX_STEP)
         if step is None:
             return following
         try:
@@ -72,7 +71,7 @@ class _LenientLog:
             at = round(number)
         except (ArithmeticError, TypeError, ValueError):
             at = None
-        if at is None or abs(at) > _MAX_STEP:
+        if at is None or abs(at) > MAX_STEP:
             self._omissions.warn(
                 f"the place of {name!r}",
                 f"a step of {name!r:.80} is no number of 64 bits, so its point is drawn one past the one before",

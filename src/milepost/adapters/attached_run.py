@@ -32,6 +32,10 @@ class AttachedRun:
         self._attachment.is_held = False
         self._attachment.close(error)
 
+    def close(self) -> None:
+        """End the run before its `with` block does. Later calls do nothing."""
+        self.__exit__(None, None, None)
+
     def __repr__(self) -> str:
         return f"AttachedRun({self._attachment.launch.name!r})"
 
@@ -72,9 +76,9 @@ class AttachedRun:
     def result(self, value: Any) -> None:
         self._open("result").result = value
 
-    def log(self, values: Mapping[str, Any]) -> None:
-        """Record numbers and media at the current step, beside those that the framework logs."""
-        self._attachment.log(values)
+    def log(self, values: Mapping[str, Any], step: int | None = None) -> None:
+        """Record numbers and media at the current step, beside the framework's. The points are drawn at `step`."""
+        self._attachment.log(values, step)
 
     def save(self) -> None:
         """Have the current step saved as it ends."""

@@ -10,13 +10,13 @@ from typing import Any
 from milepost._options import Options
 from milepost.adapters.attributes import take_lost
 from milepost.core.errors import UsageError
-from milepost.core.media.medium import media_in
 from milepost.core.notices import logger
 from milepost.core.run.attempt import Attempt
 from milepost.core.run.driven import DrivenLoop
 from milepost.core.run.opening.claim import Claim
-from milepost.core.run.recording.values import scalar
-from milepost.core.store.names import check_metric_name, check_run_name
+from milepost.core.run.recording.nesting import flat_metrics
+from milepost.core.run.recording.values import checked_step, kept, kept_values
+from milepost.core.store.names import check_run_name
 from milepost.core.store.plain_data.plain import Difference
 from milepost.core.store.trials import current_trial
 from milepost.core.store.volatile import is_volatile
@@ -124,18 +124,20 @@ class Attachment:
         else:
             action(self.attempt)
 
-    def log(self, values: Mapping[str, Any]) -> None:
+    def log(self, values: Mapping[str, Any], step: int | None = None) -> None:
         """Before training, points wait for step 0. After it they are scores of the last step, and replace no point."""
         attempt = self.attempt
+        if step is not None:
+            step = checked_step(step)
         if attempt is None or self.driven is None:
-            numbers = {name: _kept(name, value) for name, value in values.items()}
-            self._early.append(partial(Attempt.log, values=numbers))
+            self._early.append(partial(Attempt.log, values=kept_values(values), step=step))
         elif self.driven.is_finished:
+            values = kept_values(values)
             if self.driven.is_over:  # The time that this launch has taken says nothing of the run.
                 values = {name: one for name, one in values.items() if not is_volatile(name, self.options.volatile)}
-            attempt.attach_scores({name: _kept(name, value) for name, value in values.items()}, self.scored_step)
+            attempt.attach_scores(values, self.scored_step if step is None else step)
         else:
-            attempt.log(values)
+            attempt.log(values, step)
 
     def log_numbers(self, values: Mapping[str, Any]) -> None:
         """Of what the framework logs, all that a curve can hold, and media."""
@@ -145,15 +147,19 @@ class Attachment:
         if values.keys() <= self._names and _FLOATS.issuperset(map(type, values.values())):  # As at most steps.
             return self.log(values)
         numbers = {}
-        for name, value in flat_metrics(values).items():
+        for name, value in flat_metrics({str(key): one for key, one in values.items()}, self._leave_out).items():
             try:
-                numbers[check_metric_name(name)] = _kept(name, value)
+                numbers[name] = kept(name, value)
             except UsageError as error:
-                if name not in self._unnamable and not isinstance(value, str | None):
-                    self._unnamable.add(name)
-                    logger.warning(f"{error}, so it gets no curve")
+                if not isinstance(value, str | None):
+                    self._leave_out(name, error)
         self._names.update(numbers)
         self.log(numbers)
+
+    def _leave_out(self, name: str, error: UsageError) -> None:
+        if name not in self._unnamable:
+            self._unnamable.add(name)
+            logger.warning(f"{error}, so it gets no curve")
 
     def save_if_best(self, scores: Mapping[str, Any]) -> None:
         """After a validation, so that `a@best` is the best of all. Like an autosave, it goes once it is of no use."""
@@ -175,24 +181,9 @@ class Attachment:
             self.claimed.close(error)
 
 
-def _kept(name: str, value: Any) -> Any:
-    """A value that does not change with the script's own."""
-    return media_in(value) or scalar(name, value)
-
-
 def _mark_lost(attempt: Attempt) -> None:
     for name in take_lost():
         attempt.mark_inexact(f"{name} was made during training, so this launch had nothing to restore it into")
-
-
-def flat_metrics(metrics: Mapping[Any, Any]) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in metrics.items():
-        if isinstance(value, Mapping):
-            flat |= {f"{name}/{inner}": one for inner, one in flat_metrics(value).items()}
-        else:
-            flat[str(name)] = value
-    return flat
 
 
 def _fork_with_attach(reference: str, changes: Sequence[Difference]) -> str:
