@@ -13,7 +13,7 @@ from tests.support.processes import Process
 from tests.support.ways_in import LOSS, SAVE_EVERY, STEPS, WAYS
 
 SCRIPT = "tests/support/ways_in.py"
-WITHOUT_STATE = {"track"}  # It has no checkpoints, so nothing to save or resume.
+WITHOUT_STATE = {"track", "wandb"}  # They have no checkpoints, so nothing to save or resume.
 FORK_ADVICE = {
     "start": r"milepost\.start\(NEW_NAME, fork='(a@\d+)'",
     "Trainer": r"milepost\.Trainer\(.*NEW_NAME.*, fork='(a@\d+)'",

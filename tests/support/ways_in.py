@@ -150,6 +150,16 @@ def through_track(name=None, seed=0):
     ex.run()
 
 
+def through_wandb(name=None, seed=0):
+    import milepost.wandb as wandb
+
+    def log(step, loss):
+        wandb.log({LOSS: loss}, step=step)
+
+    wandb.init(name=name, config={"seed": int(seed)})  # It is left to finish with its process.
+    toy_loop(range(1, STEPS + 1), **toy_state(0), log=log, wait=lambda: None)
+
+
 def report(number, frame):
     (run,) = milepost.open().values()
     print(f"the handler finds the run {run.status} with {[one.step for one in run.checkpoints]}")
@@ -160,6 +170,7 @@ WAYS = {
     "Trainer": through_trainer,
     "Experiment": through_experiment,
     "track": through_track,
+    "wandb": through_wandb,
     "transformers": through_transformers,
     "lightning": through_lightning,
 }

@@ -250,10 +250,13 @@ class StepCounter:
 
     def close_at_exit(self) -> None:
         """Without a `with` block, the save in flight and the last points would end with their threads."""
+        self.close(self.ending_at_exit())
+
+    def ending_at_exit(self, known: BaseException | None = None) -> BaseException:
+        """What ends the process. Python keeps no `SystemExit`, so that counts as clean unless it is `known`."""
         is_prompt = hasattr(sys, "ps1")  # A prompt outlives its errors.
         if hasattr(sys, "last_value") and not is_prompt:
-            self.close(sys.last_value)
-        elif self.attempt.stop_signal is not None:
-            self.close(Stopped(self.attempt.stop_signal))
-        else:
-            self.close(SystemExit())
+            return sys.last_value or SystemExit()
+        if self.attempt.stop_signal is not None:
+            return Stopped(self.attempt.stop_signal)
+        return known or SystemExit()

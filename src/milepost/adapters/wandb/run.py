@@ -1,0 +1,332 @@
+"""What `wandb.init` returns."""
+
+import dataclasses
+import enum
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace, TracebackType
+from typing import Any, Self, TextIO
+
+from torch.compiler import is_dynamo_compiling
+
+from milepost.adapters.wandb.config import Config, stored_config
+from milepost.adapters.wandb.exits import finish_at_exit
+from milepost.adapters.wandb.files import SavedFiles, restore_file
+from milepost.adapters.wandb.opening import METHOD, Request, files_folder, find_by_id, open_attempt
+from milepost.adapters.wandb.rows import Rows, keep_calling
+from milepost.adapters.wandb.summary import Summaries, Summary
+from milepost.adapters.wandb.unsupported import omissions, stand_in
+from milepost.adapters.wandb.values import row_of
+from milepost.adapters.wandb.watching import Watcher
+from milepost.core.errors import NotFoundError, UsageError
+from milepost.core.run.attempt import Attempt
+from milepost.core.run.counting.step_counter import StepCounter
+from milepost.core.run.launch import Launch
+from milepost.core.run.recording.values import checked_step, uncompiled
+from milepost.core.store.folder import RunFolder
+from milepost.core.store.labels import LabelLog, wanted_labels
+
+_WRITE_SECONDS = 0.5
+
+
+class AlertLevel(enum.Enum):
+    INFO = "INFO"
+    WARN = "WARN"
+    ERROR = "ERROR"
+
+
+def in_notebook() -> bool:
+    return "ipykernel" in sys.modules
+
+
+class Run:
+    """A run without a state, whose steps the script counts. `earlier` is the folder that it resumes."""
+
+    def __init__(
+        self, request: Request, earlier: RunFolder | None, config: dict[str, Any], after: int | None, may_change: bool
+    ) -> None:
+        before = None if earlier is None else earlier.newest_attempt()[0]
+        if before is not None:
+            config = before.config | config
+        attempt = open_attempt(request, earlier, stored_config(config), after)
+        self._request = request
+        self._counter = StepCounter(attempt, self._open_again, may_start_over=True)
+        attempt.counted.mark(loopless=True)
+        self._folder = None if attempt.files is None else RunFolder(attempt.files.folder.path, warn=False)
+        self._noted = dict(attempt.launch.meta[METHOD])
+        self._axes: dict[str, str] = dict(attempt.launch.meta.get("axes", {}))
+        self._unstored_labels = LabelLog().edited(attempt.launch.labels)
+        self._summaries = Summaries({} if before is None else dict(before.info.get("summary", {})), self._read)
+        self._rows = Rows(self._counter, self._take_up_history(), self._summaries, self._axes)
+        self._dir = files_folder(request, attempt)
+        if self._folder is None:
+            self._dir = Path(tempfile.gettempdir(), f"milepost-{attempt.name}")
+        self._files = SavedFiles(self._dir, lambda name, path: self._attempt.add_artifact(name, path))
+        self._watcher = Watcher(partial(self.log, commit=False))
+        self._alerted_at: dict[str, float] = {}
+        self._finished = threading.Event()
+
+        self.id: str = self._noted["id"]
+        self.entity: str = self._noted["entity"] or ""
+        self.job_type: str = self._noted["job_type"] or ""
+        self.resumed = earlier is not None
+        self.disabled = request.mode == "disabled"
+        self.offline = request.mode in ("offline", "dryrun")
+        self.starting_step = self._rows.step
+        self.start_time = time.time()
+        self.sweep_id = self.url = None
+        self.config = Config(config, self._store_description, may_change=may_change or in_notebook())
+        self.summary = Summary(self._summaries)
+        keep_calling(self._write_behind, _WRITE_SECONDS, self._finished)
+        finish_at_exit(self._finish_at_exit)
+
+    def _take_up_history(self) -> int:
+        """Returns the step of the first row."""
+        end = self._attempt.counted_to
+        if end is None or self._folder is None:
+            return 0
+        for name in self._folder.metric_names():
+            for value in self._folder.curve(name).values[-1:].tolist():
+                self._summaries.last[name] = value
+        return end.step + bool(end.step or self._summaries.last or self._folder.media())
+
+    def _open_again(self, launch: Launch) -> Attempt:
+        self._summaries.is_stored = False
+        launch = dataclasses.replace(launch, must_be_new=False, **self._description())
+        return self._request.options.open_attempt({}, launch)
+
+    def __repr__(self) -> str:
+        return f"Run({self._attempt.name!r}, step={self.step})"
+
+    def __getattr__(self, name: str) -> Any:
+        return stand_in("wandb.run", name)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._finish(error)
+
+    @property
+    def _attempt(self) -> Attempt:
+        return self._counter.attempt
+
+    @property
+    def is_finished(self) -> bool:
+        return self._finished.is_set()
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether it is open, and this is no forked child of the process that has it."""
+        return self._attempt.is_open
+
+    # What describes the run.
+
+    @property
+    def step(self) -> int:
+        """That of the next row."""
+        return self._rows.step
+
+    @property
+    def dir(self) -> str:
+        """A folder for the script's own files."""
+        self._dir.mkdir(parents=True, exist_ok=True)
+        return str(self._dir)
+
+    @property
+    def path(self) -> str:
+        return "/".join(filter(None, (self.entity, self.project, self.id)))
+
+    @property
+    def name(self) -> str:
+        return str(self._noted["name"])
+
+    @name.setter
+    def name(self, name: str) -> None:
+        self._noted["name"] = str(name)
+        self._store_description()
+        omissions.warn("a new name", f"the run's folder is still {self._attempt.name!r}. `milepost mv` renames it")
+
+    @property
+    def project(self) -> str:
+        return self._label_log().labels.project or ""
+
+    @property
+    def group(self) -> str:
+        return self._label_log().labels.group or ""
+
+    @property
+    def tags(self) -> tuple[str, ...]:
+        return self._label_log().labels.tags
+
+    @tags.setter
+    def tags(self, tags: Any) -> None:
+        self._relabel(tags=tags or ())
+
+    @property
+    def notes(self) -> str | None:
+        return self._label_log().labels.notes
+
+    @notes.setter
+    def notes(self, notes: str | None) -> None:
+        self._relabel(notes=notes or "")
+
+    def get_url(self) -> None:
+        return None
+
+    def _label_log(self) -> LabelLog:
+        return self._unstored_labels if self._folder is None else self._folder.label_log()
+
+    def _relabel(self, **given: Any) -> None:
+        wanted = wanted_labels(**given)
+        self._unstored_labels = self._unstored_labels.edited(wanted)
+        if self._folder is not None:
+            self._folder.change_labels(lambda log: log.edited(wanted))
+
+    def _description(self) -> dict[str, Any]:
+        meta = omissions.entries({METHOD: self._noted, "axes": self._axes}, "the run's description")
+        return {"config": stored_config(self.config), "meta": meta}
+
+    def _store_description(self) -> None:
+        attempt = self._attempt
+        if attempt.files is not None and attempt.is_open:
+            attempt.files.update(**self._description())
+
+    # Logging.
+
+    def log(
+        self, data: Mapping[str, Any], step: int | None = None, commit: bool | None = None, sync: Any = None
+    ) -> None:
+        """Add to the row of `step`, by default the open one. A call without `step` also commits that row."""
+        if is_dynamo_compiling():
+            return uncompiled(self.log, data, step, commit)
+        if not isinstance(data, Mapping) or not all(isinstance(key, str) for key in data):
+            raise TypeError("wandb.log takes a dict whose keys are text")
+        if self._may_record("log"):
+            self._rows.add(row_of(data), None if step is None else checked_step(step), commit)
+
+    def define_metric(
+        self,
+        name: str,
+        step_metric: Any = None,
+        step_sync: bool | None = None,
+        hidden: bool | None = None,
+        summary: str | None = None,
+        goal: str | None = None,
+        overwrite: bool | None = None,
+    ) -> SimpleNamespace:
+        """`name` may end in `*`. Its curves are drawn against `step_metric`."""
+        if not isinstance(name, str) or not name or "*" in name[:-1]:
+            raise UsageError(f"define_metric takes a name, which may end in *, not {name!r:.80}")
+        step_metric = getattr(step_metric, "name", step_metric)
+        with self._rows.lock:
+            if summary:
+                self._summaries.define(name, summary)
+            if step_metric:
+                self._axes[name] = str(step_metric)
+            elif overwrite:
+                self._axes.pop(name, None)
+            if step_sync is False:
+                self._rows.unsynced.add(name)
+        self._store_description()
+        return SimpleNamespace(name=name, step_metric=step_metric, step_sync=step_sync, hidden=hidden, summary=summary)
+
+    def alert(self, title: str, text: str, level: Any = None, wait_duration: float | timedelta | None = None) -> None:
+        """Another with the same title is dropped for `wait_duration`, by default a minute."""
+        seconds = wait_duration.total_seconds() if isinstance(wait_duration, timedelta) else wait_duration or 60
+        now = time.monotonic()
+        if not self.disabled and now >= self._alerted_at.get(title, now - seconds) + seconds:
+            self._alerted_at[title] = now
+            self._attempt.alert(text, title, level or "info")
+
+    def watch(
+        self,
+        models: Any,
+        criterion: Any = None,
+        log: str | None = "gradients",
+        log_freq: int = 1000,
+        idx: int | None = None,
+        log_graph: bool = False,
+    ) -> None:
+        """Log histograms at every `log_freq`-th pass through the models."""
+        self._watcher.watch(models, None if self.disabled else log, log_freq, idx)
+
+    def unwatch(self, models: Any = None) -> None:
+        self._watcher.unwatch(models)
+
+    def save(self, glob_str: Any = None, base_path: Any = None, policy: str = "live", glob: bool = True) -> list[str]:
+        """Store the files that match as artifacts. Older scripts call it with nothing, to send a new name."""
+        if glob_str is None or not self._may_record("save"):
+            return []
+        self._rows.write_open()  # So that the files belong to its step.
+        return self._files.save(glob_str, base_path, policy, is_glob=glob)
+
+    def restore(self, name: str, run_path: str | None = None, replace: bool = False, root: Any = None) -> TextIO | None:
+        """A file that was saved, by this run or by the one whose path ends in its id."""
+        if self._folder is None:
+            return None
+        return restore_from(run_path, name, root or self.dir, replace, self._folder)
+
+    def _may_record(self, what: str) -> bool:
+        if self.is_finished:
+            raise UsageError(f"run {self._attempt.name!r} is finished, so {what} cannot be called")
+        if not self.is_ours:
+            omissions.warn("a forked process", f"wandb.{what} does nothing here: {self._attempt.loop.refusal}")
+        return self.is_ours
+
+    def _read(self) -> RunFolder | None:
+        files = self._attempt.files
+        if files is not None and self.is_ours:
+            self._rows.write_open()
+            files.flush()
+        return self._folder
+
+    def _write_behind(self) -> None:
+        with self._rows.lock:
+            if self.is_finished:
+                return
+            self._rows.write_if_old()
+            if not self._summaries.is_stored:
+                self._summaries.is_stored = True
+                self._attempt.store_info({"summary": self._summaries.to_store(with_aggregates=False)})
+
+    # Finishing.
+
+    def finish(self, exit_code: int | None = None, quiet: bool | None = None) -> None:
+        """A code other than 0 marks the run as failed."""
+        self._finish(SystemExit(exit_code) if exit_code else None)
+
+    def _finish_at_exit(self, ending: BaseException | None) -> None:
+        self._finish(self._counter.ending_at_exit(ending))
+
+    def _finish(self, error: BaseException | None) -> None:
+        if not self.is_ours:
+            return
+        with self._rows.lock:
+            self._finished.set()
+            self._watcher.unwatch()
+            with omissions.storing("the end of the run"):
+                self._rows.close_row()
+                self._files.store_changed()
+                self._store_description()
+                self._attempt.store_info({"summary": self._summaries.to_store(with_aggregates=False)})
+                self._attempt.result = self._summaries.to_store(with_aggregates=True) or None
+        self._counter.close(error)
+
+
+def restore_from(run_path: str | None, name: str, root: Any, replace: bool, own: RunFolder | None = None) -> TextIO:
+    folder = own
+    if run_path is not None:
+        *owners, run_id = run_path.split("/")
+        folder = find_by_id(run_id, owners[-1] if owners else None)
+    if folder is None:
+        raise NotFoundError(f"cannot restore {name!r}: there is no run with the path {run_path!r}")
+    return restore_file(folder, name, Path(root), replace=replace)

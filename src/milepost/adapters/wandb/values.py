@@ -1,0 +1,80 @@
+"""W&B's media, and all that its `log` takes, as the values of ours."""
+
+import os
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+from milepost.adapters.wandb.unsupported import Unsupported, omissions, say_unsupported
+from milepost.core.media import histogram, image
+from milepost.core.media.medium import Text
+from milepost.core.run.recording.nesting import flat_metrics
+from milepost.core.run.recording.values import NotScalarError, kept
+
+_BINS_OF_ARRAY = 32
+
+
+class Image(image.Image):
+    def __init__(
+        self, data_or_path: Any, mode: str | None = None, caption: Any = None, *unused: Any, **options: Any
+    ) -> None:
+        for overlay in ("boxes", "masks"):
+            if options.get(overlay):
+                say_unsupported(f"wandb.Image({overlay}=…)")
+        super().__init__(_figure_of(data_or_path), caption)
+
+
+def Histogram(sequence: Any = None, np_histogram: Any = None, num_bins: int = 64) -> histogram.Histogram:
+    if np_histogram is not None:
+        return histogram.Histogram.from_counts(*np_histogram)
+    return histogram.Histogram(sequence, num_bins)
+
+
+class Html(Text):
+    """It is stored and shown as text, so that no page runs a stranger's markup."""
+
+    def __init__(self, data: Any, inject: bool = True, data_is_not_path: bool = False) -> None:
+        if hasattr(data, "read"):
+            data.seek(0)
+            data = data.read()
+        elif not data_is_not_path and os.fspath(data).endswith(".html") and os.path.isfile(data):
+            with open(data, encoding="utf-8") as file:
+                data = file.read()
+        super().__init__(data)
+
+
+def row_of(data: Mapping[str, Any]) -> dict[str, Any]:
+    """Numbers and lists of media, by flat names. As in W&B, no value is an error."""
+    row = {}
+    for name, value in flat_metrics(data, lambda name, error: omissions.failed(f"{name!r:.200}", error)).items():
+        if isinstance(value, list | tuple):
+            value = [item for item in value if not isinstance(item, Unsupported)] or None
+        if value is None or isinstance(value, Unsupported) or name == "_step":
+            continue
+        try:
+            row[name] = _converted(name, value)
+        except Exception as error:
+            omissions.failed(f"{name!r:.200}", error)
+    return row
+
+
+def _converted(name: str, value: Any) -> Any:
+    try:
+        return kept(name, value)
+    except NotScalarError:
+        if isinstance(value, str):
+            return [Text(value)]
+        if isinstance(value, list) and all(isinstance(item, str) for item in value):
+            return list(map(Text, value))
+        if image.is_picture(_figure_of(value)):
+            return [Image(value)]
+        if isinstance(value, list) or hasattr(value, "shape"):
+            return [histogram.Histogram(value, _BINS_OF_ARRAY)]
+        raise
+
+
+def _figure_of(value: Any) -> Any:
+    """W&B takes `matplotlib.pyplot` itself for its current figure."""
+    if isinstance(value, ModuleType) and hasattr(value, "gcf"):
+        return value.gcf()
+    return value

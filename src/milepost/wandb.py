@@ -1,0 +1,192 @@
+"""`import milepost.wandb as wandb`: a script that was written for W&B records Milepost runs (docs/wandb.md)."""
+
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any, TextIO
+
+from milepost.adapters.wandb.config import Config as Config
+from milepost.adapters.wandb.config import ConfigError, settings_in
+from milepost.adapters.wandb.opening import Request, find_earlier, generate_id
+from milepost.adapters.wandb.run import AlertLevel as AlertLevel
+from milepost.adapters.wandb.run import Run, in_notebook, restore_from
+from milepost.adapters.wandb.unsupported import omissions, say_unsupported, stand_in
+from milepost.adapters.wandb.values import Histogram as Histogram
+from milepost.adapters.wandb.values import Html as Html
+from milepost.adapters.wandb.values import Image as Image
+from milepost.core.errors import MilepostError as Error
+from milepost.core.errors import UsageError
+from milepost.core.store.plain_data.redaction import remember_secrets
+
+_ATTRIBUTES = ("config", "summary")
+_runs: list[Run] = []  # Those that may be open.
+_current: Run | None = None
+
+
+class CommError(Error):
+    """Scripts catch it. With no server, nothing raises it."""
+
+
+class _Module(SimpleNamespace):
+    """One of W&B's submodules, with the few names that scripts use."""
+
+    def __getattr__(self, name: str) -> Any:
+        return stand_in("wandb", name)
+
+
+errors = _Module(Error=Error, UsageError=UsageError, CommError=CommError, AuthenticationError=CommError)
+util = _Module(generate_id=generate_id)
+wandb_run = _Module(Run=Run)
+sdk = _Module(wandb_run=wandb_run, lib=_Module(runid=util, config_util=_Module(ConfigError=ConfigError)))
+
+
+class Settings(SimpleNamespace):
+    """Of these, `init` reads the ones that stand for its own arguments."""
+
+
+def init(
+    entity: str | None = None,
+    project: str | None = None,
+    dir: Any = None,
+    id: str | None = None,
+    name: str | None = None,
+    notes: str | None = None,
+    tags: Any = None,
+    config: Any = None,
+    config_exclude_keys: list[str] | None = None,
+    config_include_keys: list[str] | None = None,
+    allow_val_change: bool | None = None,
+    group: str | None = None,
+    job_type: str | None = None,
+    mode: str | None = None,
+    force: bool | None = None,
+    reinit: bool | str | None = None,
+    resume: bool | str | None = None,
+    resume_from: str | None = None,
+    *,
+    settings: Settings | Mapping[str, Any] | None = None,
+    **others: Any,
+) -> Run:
+    """Start a run, or resume the one that has this `id`. Only the calling process has it."""
+    global _current
+    after = None
+    if resume_from is not None:
+        id, _, step = resume_from.partition("?_step=")
+        if not step.isdecimal():
+            raise UsageError(f"resume_from takes 'ID?_step=N', not {resume_from!r:.80}")
+        after = int(step)
+        resume = "must"
+    if not isinstance(settings, Mapping):
+        settings = {} if settings is None else vars(settings)
+    remember_secrets({"api_key": settings.get("api_key")})
+    request = Request.gather(locals(), settings)
+    for key, value in others.items():
+        if value and key not in ("save_code", "anonymous"):  # The code is always stored.
+            say_unsupported(f"wandb.init({key}=…)")
+
+    previous = _make_room(request)
+    if previous is not None:
+        return previous
+    wanted = {
+        key: value
+        for key, value in settings_in({} if isinstance(config, _BeforeInit) else config).items()
+        if key in (config_include_keys or [key]) and key not in (config_exclude_keys or ())
+    }
+    started = Run(request, find_earlier(request), wanted, after, bool(allow_val_change))
+    _runs.append(started)
+    if request.reinit != "create_new":
+        _current = started
+        for attribute in ("run", *_ATTRIBUTES):  # Scripts assign to these, which would hide the new run's.
+            globals().pop(attribute, None)
+    return started
+
+
+def _make_room(request: Request) -> Run | None:
+    """Deal with the runs that are open. Returns one if `init` is to give that again."""
+    _runs[:] = [one for one in _runs if one.is_ours]
+    if not _runs or request.reinit == "create_new":
+        return None
+    finishes = request.reinit in (True, "finish_previous") or (request.reinit in (None, "default") and in_notebook())
+    if finishes or _runs[-1].disabled or request.mode == "disabled":
+        for one in reversed(_runs):
+            if finishes or one.disabled:
+                one.finish()
+        return None
+    if request.resume == "must":
+        raise UsageError(f"cannot resume a run while {_runs[-1].name!r} is open. Call its finish() first")
+    omissions.warn(
+        "init again", "wandb.init gives the open run again. For a new one, call finish() or pass reinit=True"
+    )
+    return _runs[-1]
+
+
+def finish(exit_code: int | None = None, quiet: bool | None = None) -> None:
+    if _current is not None:
+        _current.finish(exit_code)
+
+
+join = finish
+
+
+def login(key: str | None = None, *unused: Any, **options: Any) -> bool:
+    """The key is only noted as a secret, to be hidden in the stored code and output."""
+    remember_secrets({"api_key": key})
+    omissions.warn("login", "wandb.login does nothing, since runs are stored on this machine")
+    return True
+
+
+def restore(name: str, run_path: str | None = None, replace: bool = False, root: Any = None) -> TextIO | None:
+    if _current is not None and not _current.is_finished:
+        return _current.restore(name, run_path, replace, root)
+    return restore_from(run_path, name, root or ".", replace)
+
+
+class _BeforeInit:
+    def __init__(self, name: str) -> None:
+        vars(self)["_name"] = name
+
+    def _refuse(self, *unused: Any) -> Any:
+        raise UsageError(f"call wandb.init() before wandb.{self._name}")
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self._refuse()
+
+    __getitem__ = __setitem__ = __setattr__ = _refuse
+
+
+def _of_current(name: str) -> Any:
+    if _current is None or _current.is_finished:
+        return None
+    return _current if name == "run" else getattr(_current, name)
+
+
+def _forwarded(name: str) -> Any:
+    """A method of whichever run is current at the call."""
+
+    def call(*arguments: Any, **options: Any) -> Any:
+        method = _of_current(name)
+        if method is None:
+            raise UsageError(f"call wandb.init() before wandb.{name}()")
+        return method(*arguments, **options)
+
+    return call
+
+
+log = _forwarded("log")
+define_metric = _forwarded("define_metric")
+alert = _forwarded("alert")
+save = _forwarded("save")
+watch = _forwarded("watch")
+unwatch = _forwarded("unwatch")
+
+
+def __getattr__(name: str) -> Any:
+    if name == "run":
+        return _of_current(name)
+    if name in _ATTRIBUTES:
+        found = _of_current(name)
+        return _BeforeInit(name) if found is None else found
+    if name == "__version__":
+        return "0.32.0"  # The W&B whose rules these are. Scripts test it for features.
+    return stand_in("wandb", name)
