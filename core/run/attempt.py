@@ -32,6 +32,7 @@ from milepost.core.run.recording.recorder import Recorder
 from milepost.core.run.recording.reduction import Reduction
 from milepost.core.run.recording.seam import Seam
 from milepost.core.run.recording.values import NotScalarError, is_only_captured, scalar, uncompiled
+from milepost.core.run.sampler import Sampler
 from milepost.core.run.saving.checkpoints import Checkpoints
 from milepost.core.run.saving.run_state import Restored
 from milepost.core.run.signals import Stopped, StopSignals, raise_stop_behind
@@ -124,6 +125,9 @@ class Attempt:
             holdings.resources.callback(updates.close)
         # Held from reading the step to appending the row, so that steps never go back. A signal handler may log too.
         self._logging = threading.RLock()
+        self._sampler = None
+        if holdings.launch.open_gauges is not None and parts.files is not None:
+            self._sampler = Sampler(holdings.launch.open_gauges, self._log_readings)
         _open.add(self)
 
     @property
@@ -185,6 +189,20 @@ class Attempt:
                 for name, items in media.items():
                     for medium in items:
                         self._recorder.add_medium(Logged(self.loop.point_step, name, medium, time.time()))
+
+    def _log_readings(self, readings: Mapping[str, float]) -> bool:
+        """Unlike a script's points, they move no step, are not synced, and are no reason for an attempt."""
+        loop = self.loop
+        assert self._files is not None
+        with self._logging:
+            step = loop.point_step  # Read first: steps that run ahead of a stop begin only once `stopped_at` is set.
+            if not self._files.exist or not self.is_open or step < loop.first_step or loop.stopped_at is not None:
+                return False
+            if self._pool is None:
+                self._files.journal.append_dated(step, time.time(), readings)
+            else:  # The journal is some steps behind, and takes its rows in order.
+                self._pool.record(step, [*readings], [*readings.values()], True)
+        return True
 
     def log_shares(self, values: Mapping[str, Reduction]) -> None:
         """Among several ranks: log this one's share of each point."""
@@ -278,6 +296,8 @@ class Attempt:
         with self._holdings.resources:
             self._alert_of(error)  # At once: this rank may be killed while it waits for a save, or for the others.
             try:
+                if self._sampler is not None:
+                    self._sampler.close()
                 status = self._settle(error)
             except BaseException as failure:
                 if isinstance(failure, Stopped):

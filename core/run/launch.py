@@ -42,6 +42,8 @@ class Launch:
     has_state: bool = True  # Without state there are no checkpoints, and so nothing to resume.
     has_own_loop: bool = False  # Whether the script drives the steps, so that nothing is known of how it does.
     volatile: tuple[str, ...] = ()  # Patterns of the curves that read the clock or the machine.
+    # Gives the function that reads the machine, if that is to be sampled.
+    open_gauges: Callable[[], Callable[[], Mapping[str, float]]] | None = None
 
     # Where it begins, if not at step 0 or at the run's newest checkpoint.
     fork: str | None = None

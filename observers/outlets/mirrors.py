@@ -1,6 +1,7 @@
 """The mirrors of a launch. Every way in chooses them here, and only here is the environment read for them."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from milepost.core.run.launch import Launch
@@ -18,6 +19,7 @@ class ChosenMirrors:
     database: Address | None = None
     restorer: Restorer | None = None  # If there is a bucket.
     alert_urls: str = field(default="", repr=False)
+    forwarding: tuple[Outlet, ...] = ()  # To TensorBoard and W&B.
 
     def fetch(self, launch: Launch, name: str) -> None:
         if self.restorer is None or self.restorer.run(launch.root, name, launch.rewind or LATEST):
@@ -28,7 +30,7 @@ class ChosenMirrors:
             self.restorer.reference(launch.root, launch.warm_start)
 
     def outlets(self) -> list[Outlet]:
-        outlets: list[Outlet] = []
+        outlets = list(self.forwarding)
         if self.database is not None:
             from milepost.observers.outlets.mongo.mirror import Mirror  # Only those who use MongoDB pay for pymongo.
 
@@ -49,7 +51,9 @@ class ChosenMirrors:
 NO_MIRRORS = ChosenMirrors()
 
 
-def choose_mirrors(mongo: str | None = None, bucket: str | None = None) -> ChosenMirrors:
+def choose_mirrors(
+    mongo: str | None = None, bucket: str | None = None, forwarding: Sequence[Outlet] = ()
+) -> ChosenMirrors:
     """Those that were given, or else the environment's. An empty text means none."""
     if mongo is None:
         mongo = os.environ.get("MILEPOST_MONGO_URL")
@@ -57,4 +61,4 @@ def choose_mirrors(mongo: str | None = None, bucket: str | None = None) -> Chose
         bucket = os.environ.get("MILEPOST_BUCKET_URL")
     database = parse_address(mongo) if mongo else None
     restorer = Restorer(Bucket(bucket)) if bucket else None
-    return ChosenMirrors(database, restorer, os.environ.get(ALERT_VARIABLE, "").strip())
+    return ChosenMirrors(database, restorer, os.environ.get(ALERT_VARIABLE, "").strip(), tuple(forwarding))

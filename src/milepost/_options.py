@@ -11,6 +11,7 @@ from milepost.core.errors import UsageError
 from milepost.core.ranks import group
 from milepost.core.run.determinism import make_deterministic
 from milepost.core.run.launch import Launch
+from milepost.core.run.mirroring import Outlet
 from milepost.core.run.opening.claim import Claim, claim
 from milepost.core.store.folder import resolve_root
 from milepost.core.store.labels import wanted_labels
@@ -19,6 +20,7 @@ from milepost.core.store.records import Retention
 from milepost.core.store.references import parse_reference
 from milepost.core.training.config import Count, PositiveFloat, PositiveInt, Section
 from milepost.core.training.config_checks import validated
+from milepost.observers.gauges import Gauges
 from milepost.observers.outlets.mirrors import choose_mirrors
 
 
@@ -47,11 +49,16 @@ class Options(Section):
     rewind: Any = None
     deterministic: bool = False
     alone: bool = False
+    system: bool = False
+    tensorboard: Any = False
+    wandb: Any = False
 
     @classmethod
     def checked(cls, given: Mapping[str, Any]) -> Self:
         lists = {key: _texts(key, given[key]) for key in ("may_change", "volatile") if key in given}
-        return validated(cls, {**given, **lists})
+        options = validated(cls, {**given, **lists})
+        options.forwarding()  # `attach` opens the run much later, and must refuse now.
+        return options
 
     def launch(self, name: str | None, config: Any) -> Launch:
         script = Path(sys.argv[0])
@@ -72,7 +79,20 @@ class Options(Section):
             save_minutes=self.save_minutes,
             retention=Retention(**self.model_dump(include=kept)),
             store_once=self.store_once,
+            open_gauges=Gauges if self.system else None,
         )
+
+    def forwarding(self) -> list[Outlet]:
+        outlets: list[Outlet] = []
+        wants_wandb = self.wandb not in (None, False)  # An empty dict asks for it too.
+        if self.tensorboard or wants_wandb:  # Only those who forward pay for the import.
+            from milepost.observers.outlets.forwarding.outlet import to_tensorboard, to_wandb
+
+            if self.tensorboard:
+                outlets.append(to_tensorboard(self.tensorboard, "`tensorboard=`"))
+            if wants_wandb:
+                outlets.append(to_wandb(self.wandb, "`wandb=`"))
+        return outlets
 
     def ranks(self) -> AbstractContextManager[None]:
         """The run must be opened within this block."""
@@ -81,7 +101,7 @@ class Options(Section):
     def claim(self, launch: Launch) -> Claim:
         if self.deterministic:
             make_deterministic()
-        return claim(launch, choose_mirrors(self.mongo, self.bucket))
+        return claim(launch, choose_mirrors(self.mongo, self.bucket, self.forwarding()))
 
 
 def checked_state(state: Any) -> Mapping[str, Any]:

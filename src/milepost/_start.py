@@ -35,6 +35,9 @@ def start(
     rewind: int | str | None = None,
     deterministic: bool = False,
     alone: bool = False,
+    system: bool = False,
+    tensorboard: bool | StrPath = False,
+    wandb: bool | Mapping[str, Any] = False,
 ) -> ActiveRun:
     """Start the run `name`, or resume it and restore `state`. Use the result in a `with` block.
 
@@ -45,6 +48,8 @@ def start(
     A resume is compared with what was recorded, except for the curves that `volatile` names, such as `["rate/*"]`.
     With `store_once`, a tensor that does not change, as of a frozen model, is written once and not at every save.
     With `bucket="s3://…"` the run is mirrored there, and resumed from there if this machine lacks it.
+    `system` logs the load of the CPU, the memory and the GPU. `tensorboard` (True, or a folder) and `wandb` (True, or
+    the arguments of `wandb.init`) forward the run there.
     Under torchrun every rank calls this, and they share one run; with `alone`, the run is this process's own.
     """
     options = Options.checked({key: value for key, value in locals().items() if key in Options.model_fields})

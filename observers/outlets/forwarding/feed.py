@@ -1,13 +1,12 @@
-"""A run's branch as an outlet needs it: its points and images in the order of their steps, first the past ones."""
+"""A run's branch as an outlet needs it: its points and media in the order of their steps, first the past ones."""
 
 import io
-import re
+import math
 import time
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
 from typing import NamedTuple
 
 import numpy as np
@@ -18,16 +17,26 @@ from milepost.core.store import lineage
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.journal.blocks import Points, concatenate
 from milepost.core.store.journal.journal_reader import JournalFollower
-from milepost.core.store.records import Artifact, Position
+from milepost.core.store.media import Bins, decode_bins, media_by_name
+from milepost.core.store.records import HISTOGRAM, TEXT, Artifact, Position
 
 _STEPS_AT_ONCE = 4096  # As Python objects, points take many times the memory of their arrays.
 
+_Named = tuple[str, Artifact]  # A medium, and the name of its series.
+
 
 class Picture(NamedTuple):
-    series: str
     content: bytes
     width: int
     height: int
+    caption: str | None
+
+
+class Held(NamedTuple):
+    """An outlet has the branch of an attempt up to a step, but for what was attached to it after a time."""
+
+    position: Position
+    time: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -38,7 +47,7 @@ class Row:
     at: int
     time: float
     scalars: dict[str, float] = field(default_factory=dict)
-    pictures: list[Picture] = field(default_factory=list)
+    media: dict[str, list[Picture | Bins | str]] = field(default_factory=dict)
 
 
 class Feed:
@@ -48,42 +57,61 @@ class Feed:
     Whatever is damaged is left out with a `DamageWarning`.
     """
 
-    def __init__(self, folder: RunFolder, number: int, past: int, holds: Position | None) -> None:
+    def __init__(self, folder: RunFolder, number: int, past: int, holds: Held | None) -> None:
         self._folder = folder
         self._past = Position(number, past)
         self._reached = past
         self._follower = JournalFollower(folder.attempt_path(number))
         self._branch = folder.branch(Position(number, lineage.OPEN_END))
         self._held_points: dict[str, Points] = {}
-        self._handed_out: set[tuple[int, str, str]] = set()
+        self._handed_out: set[tuple[int, str, int, str]] = set()
         if holds is not None:
             self._note_held(holds)
 
     def history(self) -> Iterator[Row]:
         curves = {name: self._curve(name, self._past) for name in self._folder.metric_names()}
-        images = self._images(self._branch)
-        for first in range(0, self._past.step + 1, _STEPS_AT_ONCE):
-            yield from self._rows(curves, images, first, min(first + _STEPS_AT_ONCE - 1, self._past.step))
+        media = self._media(self._branch)
+        # Only the stretches that hold something, since a script may count its steps in tokens.
+        steps = [np.unique(curve.steps) for curve in curves.values()]
+        steps.append(np.array([medium.step for _, medium in media], np.int64))
+        logged = np.unique(np.concatenate(steps))
+        logged = logged[logged <= self._past.step]
+        for start in range(0, len(logged), _STEPS_AT_ONCE):
+            stretch = logged[start : start + _STEPS_AT_ONCE]
+            yield from self._rows(curves, media, int(stretch[0]), int(stretch[-1]))
         for name, points in self._held_points.items():  # A copy, as a mask makes it, lets the rest go.
             self._held_points[name] = points.take(points.steps > self._past.step)
 
     def news(self, *, ended: bool) -> Iterator[Row]:
-        # An image is stored at once and a point a moment later, so images wait for the points of their step.
+        # A medium is stored sooner or later than the points of its step. It waits for them, but not for ever.
         first = self._past.step + 1
+        is_quiet = True
         for batch in self._follower.poll():
+            is_quiet = False
             self._reached = max(self._reached, *(int(points.steps[-1]) for points in batch.values()))
-            yield from self._rows(batch, self._images(self._branch), first, self._reached)
-        yield from self._rows({}, self._images(self._branch), first, lineage.OPEN_END if ended else self._reached)
+            yield from self._rows(batch, self._media(self._branch), first, self._reached)
+        if ended or is_quiet:
+            yield from self._rows(self._scores() if ended else {}, self._media(self._branch), first, lineage.OPEN_END)
 
-    def _note_held(self, holds: Position) -> None:
-        number = holds.attempt
+    def _scores(self) -> dict[str, Points]:
+        """What has been attached to this attempt beside its own journal, as by a test after training."""
+        segment = self._branch[-1]
+        sides = [one for one in self._folder.journals() if one.side and one.attempt == segment.attempt]
+        names = {name for side in sides for name in self._folder.names_in(side)}
+        return {name: lineage.join((self._folder.points_in(side, name), segment) for side in sides) for name in names}
+
+    def _note_held(self, holds: Held) -> None:
+        number, step = holds.position
         if number not in {attempt.number for attempt in self._folder.attempts()}:
             number = self._past.attempt  # Unnamed, or lost with its machine. Most likely it went this one's way.
+            holds = Held(holds.position)
         end = Position(number, lineage.OPEN_END)  # It may have got less far than its own start, while it caught up.
         for name in self._folder.metric_names():
-            self._held_points[name] = lineage.cut(self._curve(name, end), 0, holds.step)
-        images = self._images(self._folder.branch(end))
-        self._handed_out = {_identity(image) for image in images if image.step <= holds.step}
+            points = lineage.cut(self._curve(name, end), 0, step)
+            self._held_points[name] = points.take(points.times <= holds.time)
+        for _, medium in self._media(self._folder.branch(end)):
+            if medium.step <= step and not (medium.is_medium and medium.logged_at > holds.time):
+                self._handed_out.add(_identity(medium))
 
     def _curve(self, name: str, end: Position) -> Points:
         points = self._folder.curve(name, end)
@@ -91,21 +119,15 @@ class Feed:
             return points
         return points.take(np.argsort(points.steps, kind="stable"))
 
-    def _images(self, branch: list[lineage.Segment]) -> list[Artifact]:
-        """Unlike the run's `artifacts`, these include each step's version of a name that is used again."""
+    def _media(self, branch: list[lineage.Segment]) -> list[_Named]:
         try:
             artifacts = self._folder.all_artifacts()
         except DamageError as error:
-            warnings.warn(f"no image is forwarded: {error}", DamageWarning, stacklevel=1)
+            warnings.warn(f"no medium is forwarded: {error}", DamageWarning, stacklevel=1)
             return []
-        images = {}
-        for artifact in artifacts:
-            is_image = artifact.kind == "artifact" and artifact.content_type in ("image/png", "image/jpeg")
-            if is_image and lineage.on_branch(branch, artifact.attempt, artifact.step):
-                images[artifact.step, artifact.name] = artifact
-        return list(images.values())
+        return [(name, one) for name, series in media_by_name(branch, artifacts).items() for one in series]
 
-    def _rows(self, curves: Mapping[str, Points], images: list[Artifact], first: int, last: int) -> Iterator[Row]:
+    def _rows(self, curves: Mapping[str, Points], media: list[_Named], first: int, last: int) -> Iterator[Row]:
         """Those of the steps `first` to `last`."""
         rows: dict[tuple[int, int], Row] = {}
         for name, curve in curves.items():
@@ -118,35 +140,42 @@ class Feed:
                 rows[step, at].scalars[name] = value
 
         due = defaultdict(list)
-        for image in images:
-            if first <= image.step <= last and _identity(image) not in self._handed_out:
-                self._handed_out.add(_identity(image))
-                due[image.step, image.step].append(image)
+        for name, medium in media:
+            if first <= medium.step <= last and _identity(medium) not in self._handed_out:
+                self._handed_out.add(_identity(medium))
+                due[medium.step, medium.step].append((name, medium))
 
         for place in sorted(rows.keys() | due.keys()):
             row = rows.pop(place, None) or Row(*place, time.time())
-            row.pictures.extend(filter(None, map(self._read_picture, due[place])))  # Only one step's are in memory.
-            if row.scalars or row.pictures:
+            for name, medium in due[place]:  # Only one step's are in memory.
+                content = self._read(medium)
+                if content is not None:
+                    row.media.setdefault(name, []).append(content)
+            if row.scalars or row.media:
                 yield row
 
-    def _read_picture(self, image: Artifact) -> Picture | None:
+    def _read(self, medium: Artifact) -> Picture | Bins | str | None:
         try:
-            content = self._folder.read_artifact(image)
+            content = self._folder.read_artifact(medium)
+            if medium.kind == HISTOGRAM:
+                return decode_bins(content, medium.file)
         except (DamageError, OSError) as error:
-            warnings.warn(f"{image.name!r} is not forwarded: {error}", DamageWarning, stacklevel=1)
+            warnings.warn(f"{medium.name!r} is not forwarded: {error}", DamageWarning, stacklevel=1)
             return None
+        if medium.kind == TEXT:
+            return content.decode(errors="replace")
         try:
-            decoded = Image.open(io.BytesIO(content))
+            decoded = Image.open(io.BytesIO(content), formats=("PNG", "JPEG"))
             decoded.load()
         except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
-            warnings.warn(f"{image.name!r} is not forwarded: Pillow cannot read it", stacklevel=1)
+            warnings.warn(f"{medium.name!r} is not forwarded: Pillow cannot read it", stacklevel=1)
             return None
-        series = re.sub(r"[_-]?\d+$", "", PurePosixPath(image.name).stem) or "images"
-        return Picture(series, content, *decoded.size)
+        caption = (medium.metadata or {}).get("caption") if medium.is_medium else None
+        return Picture(content, *decoded.size, caption)
 
 
-def _identity(image: Artifact) -> tuple[int, str, str]:
-    return image.step, image.name, image.digest
+def _identity(medium: Artifact) -> tuple[int, str, int, str]:
+    return medium.step, medium.name, medium.number, medium.digest
 
 
 def _without(points: Points, held: Points) -> Points:

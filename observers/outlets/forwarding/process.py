@@ -6,7 +6,6 @@ Its argument is an order in JSON. Its standard input gives a line with the attem
 
 import json
 import os
-import signal
 import sys
 import threading
 import warnings
@@ -19,17 +18,15 @@ from milepost.core.notices import logger
 from milepost.core.store.files import md5_of
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.lock import RunLock
-from milepost.core.store.plain_data.redaction import redact
+from milepost.core.store.plain_data.redaction import redact, remember_secrets
+from milepost.observers.outlets.detached import ignore_job_signals
 from milepost.observers.outlets.forwarding.feed import Feed, Row
 from milepost.observers.outlets.forwarding.sinks import SINKS, Sink, Source
 
 POLL_SECONDS = 2.0
 HANDOVER_SECONDS = 10
 DONE = "done"
-# SLURM sends these to every process of a job. This one has to outlive the trainer, which still logs its last step.
-JOB_SIGNALS = [
-    getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)
-]
+OPTIONS_VARIABLE = "_MILEPOST_SINK_OPTIONS"
 
 
 class Forwarder:
@@ -52,7 +49,9 @@ class Forwarder:
         folder = self._folder
         attempt = next(one for one in folder.attempts() if one.number == self._number)
         past = -1
-        if attempt.base is not None:
+        if attempt.step is not None:  # It has ended, and may have been given scores since.
+            past = attempt.step
+        elif attempt.base is not None:
             # The attempt may log at its checkpoint's step again, and overrule what is there.
             past = attempt.base.step
             while folder.step() <= past and not self._ending.wait(POLL_SECONDS):
@@ -60,7 +59,7 @@ class Forwarder:
         if self._is_superseded():
             return
 
-        sink = SINKS[sink_name](Source(folder.path, folder.manifest().uid, attempt), options)
+        sink = SINKS[sink_name](Source(folder.path, folder.manifest().uid, attempt, folder.label_log().labels), options)
         feed = Feed(folder, self._number, past, sink.holds)
         if not self._send(feed.history(), sink):
             return
@@ -87,20 +86,21 @@ class Forwarder:
 
 
 def main() -> None:
-    for number in JOB_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+    ignore_job_signals()
     order = json.loads(sys.argv[1])
+    options = json.loads(os.environ.pop(OPTIONS_VARIABLE))
+    remember_secrets(options)
     folder = RunFolder(Path(order["folder"]))
     forwarder = Forwarder(folder, order["attempt"])
     threading.Thread(target=forwarder.await_outcome, daemon=True).start()
     warnings.showwarning = forwarder.show_warning  # type: ignore[assignment]
     warnings.simplefilter("default", DamageWarning)  # Whatever PYTHONWARNINGS says.
-    outlet = md5_of(json.dumps(order["options"]).encode())[:8]
+    outlet = md5_of(json.dumps(options).encode())[:8]
     lock = RunLock(folder.path / f".{order['sink']}-{outlet}.lock")
     try:
         # The last attempt's process may still be finishing. One that hangs is not waited for.
         lock.acquire(patience=HANDOVER_SECONDS)
-        forwarder.forward(order["sink"], order["options"])
+        forwarder.forward(order["sink"], options)
         lock.release()
     except Exception as error:
         logger.warning(redact(f"forwarding to {order['sink']} has stopped, and is tried again later: {error}"))

@@ -1,23 +1,30 @@
 """W&B and TensorBoard behind one small interface. Each library is imported on use."""
 
+import html
 import io
+import math
 import os
+import re
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
+import numpy as np
 from PIL import Image
 
+from milepost.core.store.labels import Labels
+from milepost.core.store.media import Bins
 from milepost.core.store.records import AttemptRecord, Position
 from milepost.observers.outlets.forwarding.event_files import event_files
-from milepost.observers.outlets.forwarding.feed import Row
+from milepost.observers.outlets.forwarding.feed import Held, Picture, Row
 from milepost.observers.outlets.forwarding.wandb_log import last_row
 
 _ATTEMPT_KEY = "milepost/attempt"
 _STEP_KEY = "milepost/step"
+_Item = TypeVar("_Item")
 
 
 class Source(NamedTuple):
@@ -26,11 +33,12 @@ class Source(NamedTuple):
     path: Path
     uid: str | None = None
     attempt: AttemptRecord | None = None
+    labels: Labels = Labels()
 
 
 class Sink(Protocol):
     @property
-    def holds(self) -> Position | None:
+    def holds(self) -> Held | None:
         """How far the outlet has an attempt's branch. None asks for all of it."""
 
     def write(self, row: Row) -> None:
@@ -53,28 +61,28 @@ class WandbSink:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
-        self._image = wandb.Image
+        self._wandb = wandb
         self._attempt = source.attempt
         self._pending: dict[int, list[Row]] = defaultdict(list)  # One step's, by where they are drawn.
         self._pending_step: int | None = None
-        own: dict[str, Any] = {"name": source.path.name, "dir": str(source.path)}
-        if source.attempt is not None:
-            own.update(id=source.uid, resume="allow", config=source.attempt.config)
-        given = {key: value for key, value in options.items() if value is not None}
-        self._run = wandb.init(**own, **given, settings=wandb.Settings(console="off", quiet=True))
+        self._reached = 0  # A medium may come after the points of later steps.
+        arguments = _init_arguments(source, options)
+        settings = wandb.Settings(**{"console": "off", "quiet": True, **arguments.pop("settings", {})})
+        self._run = wandb.init(**arguments, settings=settings)
         # W&B drops points whose own step goes back, as ours does after a kill, so ours is an axis of its own.
         self._run.define_metric("*", step_metric="iteration")
         self._run.define_metric("milepost/*", hidden=True)
 
         if self._run.offline:
-            last_rows = [last_row(path) for path in source.path.glob(f"wandb/*run-*/run-{source.uid}.wandb")]
+            logs = Path(arguments["dir"]).glob(f"wandb/*run-*/run-{self._run.id}.wandb")
+            last_rows = [last_row(path) for path in logs]
             # Each offline folder would number its rows from 0, and synced together they would collide.
             following = 1 + max((row.get("_step", -1) for row in last_rows), default=-1)
             self._run.log({}, step=following, commit=False)
         else:
             summary = self._run.summary  # A resumed run gets it from the server.
-            last_rows = [{key: summary.get(key) for key in (_ATTEMPT_KEY, _STEP_KEY, "iteration")}]
-        self.holds = max((_position_of(row) for row in last_rows if row.get("iteration") is not None), default=None)
+            last_rows = [{key: summary.get(key) for key in (_ATTEMPT_KEY, _STEP_KEY, "iteration", "_timestamp")}]
+        self.holds = max((_held_by(row) for row in last_rows if row.get("iteration") is not None), default=None)
 
     def write(self, row: Row) -> None:
         # A step is sent once it is whole, so that W&B has all or nothing of the step that `holds` names.
@@ -100,24 +108,63 @@ class WandbSink:
 
     def _merged(self, rows: list[Row]) -> dict[str, Any]:
         values: dict[str, Any] = {}
-        images = defaultdict(list)
+        media: dict[str, list[Picture | Bins | str]] = defaultdict(list)
         for row in rows:
             values.update(row.scalars)
-            for picture in row.pictures:
-                images[picture.series].append(self._image(Image.open(io.BytesIO(picture.content))))
-        for series, found in images.items():
-            values[series] = found if len(found) > 1 else found[0]
+            for name, items in row.media.items():
+                media[name] += items
+        for name, items in media.items():
+            if len(items) > 1 and all(isinstance(item, Picture) for item in items):
+                values[name] = [self._converted(item) for item in items]
+            else:
+                values.update((tag, self._converted(item)) for tag, item in _tagged(name, items))
         values["iteration"] = rows[0].at
         if self._attempt is not None:
+            self._reached = max(self._reached, rows[0].step)
             values[_ATTEMPT_KEY] = self._attempt.number
-            values[_STEP_KEY] = rows[0].step
+            values[_STEP_KEY] = self._reached
         return values
 
+    def _converted(self, item: Picture | Bins | str) -> Any:
+        if isinstance(item, Picture):
+            return self._wandb.Image(Image.open(io.BytesIO(item.content)), caption=item.caption)
+        if isinstance(item, Bins):
+            stride = math.ceil(len(item.counts) / self._wandb.Histogram.MAX_LENGTH)
+            starts = np.arange(0, len(item.counts), stride)
+            joined = np.add.reduceat(item.counts, starts), np.append(item.edges[starts], item.edges[-1])
+            return self._wandb.Histogram(np_histogram=joined)
+        return self._wandb.Html(f"<pre>{html.escape(item)}</pre>")  # W&B has no panel for a plain text.
 
-def _position_of(row: Mapping[str, Any]) -> Position:
+
+def _init_arguments(source: Source, options: Mapping[str, Any]) -> dict[str, Any]:
+    """What the user gave overrules what the run says. Labels are cut to what W&B takes."""
+    labels = source.labels
+    arguments: dict[str, Any] = {
+        "name": source.path.name,
+        "dir": str(source.path),
+        "tags": [tag[:64] for tag in labels.tags] or None,
+        "notes": labels.notes,
+        "group": labels.group and labels.group[:128],
+        "project": labels.project and re.sub(r"[/\\#?%:]", "-", labels.project[:128]),
+    }
+    if source.attempt is not None:
+        arguments.update(id=source.uid, resume="allow")
+    arguments.update((key, value) for key, value in options.items() if value is not None)
+    if source.attempt is not None:
+        arguments["config"] = {**source.attempt.config, **arguments.get("config", {})}
+    return arguments
+
+
+def _held_by(row: Mapping[str, Any]) -> Held:
     if row.get(_ATTEMPT_KEY) is None:  # Milepost 0.1 sent it.
-        return Position(0, int(row["iteration"]))
-    return Position(int(row[_ATTEMPT_KEY]), int(row[_STEP_KEY]))
+        return Held(Position(0, int(row["iteration"])))
+    return Held(Position(int(row[_ATTEMPT_KEY]), int(row[_STEP_KEY])), row.get("_timestamp") or math.inf)
+
+
+def _tagged(name: str, items: Sequence[_Item]) -> Iterator[tuple[str, _Item]]:
+    """An outlet shows one item for a name and a step, so the others get `name/1`, `name/2` and so on."""
+    for number, item in enumerate(items):
+        yield f"{name}/{number}" if number else name, item
 
 
 class TensorBoardSink:
@@ -149,8 +196,9 @@ class TensorBoardSink:
         add = event.summary.value.add
         for name, value in row.scalars.items():
             add(tag=name, simple_value=value)
-        for series, content, width, height in row.pictures:
-            add(tag=series, image={"width": width, "height": height, "encoded_image_string": content})
+        for name, items in row.media.items():
+            for tag, item in _tagged(name, items):
+                add(tag=tag, **_summary_fields(item))
         self._add(event)
 
     def caught_up(self, *, keep_earlier: bool) -> None:
@@ -167,6 +215,24 @@ class TensorBoardSink:
 
     def _add(self, event: Any) -> None:
         self._records.write(event.SerializeToString())
+
+
+def _summary_fields(item: Picture | Bins | str) -> dict[str, Any]:
+    if isinstance(item, Picture):
+        return {"image": {"width": item.width, "height": item.height, "encoded_image_string": item.content}}
+    if isinstance(item, str):
+        tensor = {"dtype": "DT_STRING", "string_val": [item.encode()]}
+        return {"tensor": tensor, "metadata": {"plugin_data": {"plugin_name": "text"}}}
+    # TensorBoard drops the empty bins at both ends, and takes the outer edges of the rest from `min` and `max`.
+    filled = np.flatnonzero(item.counts) if item.counts.any() else np.arange(len(item.counts))
+    histogram = {
+        "min": float(item.edges[filled[0]]),
+        "max": float(item.edges[filled[-1] + 1]),
+        "num": float(item.counts.sum()),
+        "bucket_limit": item.edges[1:].tolist(),
+        "bucket": item.counts.tolist(),
+    }
+    return {"histo": histogram}
 
 
 SINKS: dict[str, Callable[[Source, Mapping[str, Any]], Sink]] = {"wandb": WandbSink, "tensorboard": TensorBoardSink}
