@@ -112,6 +112,7 @@ def test_a_step_that_is_cut_short_gives_its_status_and_no_checkpoint(way, train,
     run = runs()["a"]
     assert run.status == status
     assert ("ZeroDivisionError" in "".join(run.attempts[-1].fail_trace)) == (status == "FAILED")
+    assert [alert.kind for alert in run.alerts] == ["failure"] * (status == "FAILED")
     if way not in WITHOUT_STATE:
         assert saved(run) == [0, SAVE_EVERY]
         train("name=a").expect()

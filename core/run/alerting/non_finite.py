@@ -44,7 +44,8 @@ class NonFiniteWatch:
                 continue
             index = self._first_bad(name, points.values)
             if index is not None:
-                found.append(NonFinite(int(points.steps[index]), name, float(points.values[index])))
+                step = max(points.steps[index], points.drawn_at[index])  # Under `track`, a point leads the step.
+                found.append(NonFinite(int(step), name, float(points.values[index])))
                 self._reported.add(name)
                 del self._streaks[name]
         if found:

@@ -13,9 +13,11 @@ import pytest
 import torch
 from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.util.tensor_util import make_ndarray
 from torch.utils.tensorboard import SummaryWriter
 
 import milepost
+from milepost.core.errors import UsageError
 from milepost.core.store.folder import RunFolder
 from milepost.observers.outlets.bucket.client import Bucket, BucketError
 from milepost.observers.outlets.forwarding import event_files
@@ -50,11 +52,11 @@ def attempt(launch):
     return start
 
 
-def wandb_rows(log):
+def wandb_records(log):
     """Read with W&B's own message types from its log of 32 KiB blocks."""
     from wandb.proto.wandb_internal_pb2 import Record
 
-    data, position, message, rows = log.read_bytes(), 7, b"", []
+    data, position, message, records = log.read_bytes(), 7, b"", []
     while position + 7 <= len(data):
         if (left := 32768 - position % 32768) < 7:
             position += left
@@ -62,9 +64,14 @@ def wandb_rows(log):
         size, kind = int.from_bytes(data[position + 4 : position + 6], "little"), data[position + 6]
         message, position = message + data[position + 7 : position + 7 + size], position + 7 + size
         if kind in (1, 4) and position <= len(data):  # A whole message, or its last part.
-            items, message = Record.FromString(message).history.item, b""
-            rows.append({item.key or "/".join(item.nested_key): json.loads(item.value_json) for item in items})
-    return [row for row in rows if row]
+            records.append(Record.FromString(message))
+            message = b""
+    return records
+
+
+def wandb_rows(log):
+    rows = [record.history.item for record in wandb_records(log) if record.history.item]
+    return [{item.key or "/".join(item.nested_key): json.loads(item.value_json) for item in row} for row in rows]
 
 
 def wandb_history(folder):
@@ -129,6 +136,87 @@ def test_signals_and_kills_of_the_whole_job_leave_each_point_once_in_both_outlet
     assert len(list(folder.glob("wandb/offline-run-*/files/media/images/samples_*.png"))) == 3
     # W&B cannot drop what differs, but is told of the branch's.
     assert set(points(run, "attempt")) < set(in_wandb(folder, "attempt"))
+
+
+@pytest.mark.parametrize("from_the_start", [False, pytest.param(True, marks=pytest.mark.soak)])
+def test_start_forwards_one_curve_with_its_media_and_labels_over_a_kill(launch, tmp_path, from_the_start):
+    folder = tmp_path / "runs/a"
+    outlets = {"tensorboard": "board", "wandb": {"job_type": "train", "config": {"more": 1}, "dir": "."}}
+    launch("tests/support/forwarded_loop.py", 3, json.dumps(outlets if from_the_start else {})).expect(-signal.SIGKILL)
+    wait_until(lambda: not forwarders(folder))
+    launch("tests/support/forwarded_loop.py", 0, json.dumps(outlets)).expect()
+    run = milepost.open(tmp_path / "runs")["a"]
+
+    events = plugin_event_accumulator.EventAccumulator(str(tmp_path / "board/a"), {"tensors": 0}).Reload()
+    shown = {
+        tag: {one.step: make_ndarray(one.tensor_proto) for one in events.Tensors(tag)} for tag in events.tensors_by_tag
+    }
+    assert [event.step for event in events.Tensors("loss")] == [1, 2, 3, 4, 5, 6]
+    pictures = [shown[tag][step][2] for step in (3, 6) for tag in ("samples", "samples/1")]
+    assert pictures == [item.read() for item in run.media("samples")]
+    assert shown["output"] == {3: b"<b>3", 6: b"<b>6"} and list(events.PluginTagToContent("text")) == ["output"]
+    edges = np.linspace(0, 1023, 1025)
+    np.testing.assert_allclose(shown["weights"][6], np.column_stack([edges[:-1], edges[1:], np.ones(1024)]), 1e-6)
+
+    assert in_wandb(tmp_path, "loss") == points(run, "loss")
+    assert in_wandb(tmp_path, "samples/captions") == [(3, ["grey"] * 2), (6, ["grey"] * 2)]
+    assert in_wandb(tmp_path, "weights/values") == [(3, [2] * 512), (6, [2] * 512)]
+    (_, page), _ = in_wandb(tmp_path, "output/path")
+    assert "<pre>&lt;b&gt;3</pre>" in next(tmp_path.glob(f"wandb/offline-run-*/files/{page}")).read_text()
+    log = max(tmp_path.glob("wandb/offline-run-*/*.wandb"))
+    described = next(record.run for record in wandb_records(log) if record.HasField("run"))
+    assert (described.project, described.run_group, described.notes) == ("lab-digits", "ablation", "why")
+    assert (described.display_name, described.job_type, described.tags) == ("a", "train", ["base", "t" * 64])
+    assert {"lr", "more"} <= {item.key for item in described.config.update}
+
+
+@pytest.mark.soak
+def test_attach_forwards_what_is_scored_after_training_too(tmp_path, monkeypatch):
+    import transformers
+
+    class Toy(transformers.Trainer):
+        def compute_loss(self, model, inputs, **unused):
+            return model(inputs["x"]).square().mean()
+
+    monkeypatch.chdir(tmp_path)
+    settings = {"max_steps": 2, "logging_steps": 1, "save_strategy": "no", "remove_unused_columns": False}
+    arguments = transformers.TrainingArguments(".", use_cpu=True, **settings)
+    trainer = Toy(torch.nn.Linear(1, 1), arguments, train_dataset=[{"x": torch.ones(1)}] * 16)
+    attached = milepost.attach(trainer, "a", tensorboard=True, wandb=True, system=True)
+    attached.alert("early")
+    trainer.train()
+    attached.log({"test/score": 0.5})
+    run = milepost.open("runs")["a"]
+    assert [alert.text for alert in run.alerts] == ["early"] and "system/cpu_percent" in run.metrics
+    events = loader(tmp_path / "runs/a").Reload()
+    for name in run.metrics:
+        assert [event.step for event in events.Tensors(name)][-1] == 2
+        assert dict(in_wandb(tmp_path / "runs/a", name)) == dict(points(run, name))
+    assert in_wandb(tmp_path / "runs/a", "test/score") == [(2, 0.5)]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tensorboard": 3}, "takes True or a folder"),
+        ({"tensorboard": "ftp://host/logs"}, "only s3://"),
+        ({"wandb": "digits"}, "takes True or a dict"),
+        ({"wandb": {"mode": "of"}}, "is one of online"),
+        ({"wandb": {"config": object()}}, "config in `wandb=` .* must be plain data"),
+        ({"wandb": {"projet": "a"}}, "no argument 'projet'.*project"),
+    ],
+)
+def test_a_bad_outlet_is_refused_before_the_run_exists(tmp_path, options, message):
+    with pytest.raises(UsageError, match=message):
+        milepost.start("a", root=tmp_path, **options)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("package", ["tensorboard", "wandb"])
+def test_a_missing_package_is_refused_by_attach_at_once(monkeypatch, package):
+    monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(UsageError, match=f"needs {package}, which is not installed"):
+        milepost.attach(None, **{package: True})
 
 
 def test_tensorboard_follows_a_rewind_while_it_is_open_and_a_fork_brings_its_history(attempt, tmp_path):
