@@ -128,8 +128,8 @@ class Attachment:
         """Before training, points wait for step 0. After it they are scores of the last step, and replace no point."""
         attempt = self.attempt
         if attempt is None or self.driven is None:
-            kept = {name: _kept(name, value) for name, value in values.items()}
-            self._early.append(partial(Attempt.log, values=kept))
+            numbers = {name: _kept(name, value) for name, value in values.items()}
+            self._early.append(partial(Attempt.log, values=numbers))
         elif self.driven.is_finished:
             if self.driven.is_over:  # The time that this launch has taken says nothing of the run.
                 values = {name: one for name, one in values.items() if not is_volatile(name, self.options.volatile)}
