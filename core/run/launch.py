@@ -44,6 +44,8 @@ class Launch:
     may_count: bool = False  # Whether the script may do without a loop, and go on from the run's last point.
     must_be_new: bool = False
     volatile: tuple[str, ...] = ()  # Patterns of the curves that read the clock or the machine.
+    # Gives the function that reads the machine, if that is to be sampled.
+    open_gauges: Callable[[], Callable[[], Mapping[str, float]]] | None = None
 
     # Where it begins, if not at step 0 or at the run's newest checkpoint.
     fork: str | None = None
