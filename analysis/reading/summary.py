@@ -208,6 +208,7 @@ def describe(run: Run) -> dict[str, Any]:
             name: {"kind": kind_shown(series[-1]), "step": series[-1].step, "count": len(series)}
             for name, series in run._source.media().items()
         },
+        "alerts": [vars(alert) for attempt in attempts for alert in attempt.alerts],
         "metrics": {
             curve.name: {"last": float(curve.values[-1]), "step": int(curve.steps[-1]), "points": len(curve)}
             for curve in map(run.curve, run.metrics)

@@ -81,6 +81,22 @@ class Retention:
     best_mode: str = "min"
 
 
+@dataclass(frozen=True)
+class Alert:
+    """Its `kind` is `script` for `run.alert`, or else `failure`, `divergence` or `non-finite`."""
+
+    step: Count
+    text: str
+    title: str
+    level: str  # info, warning or error
+    kind: str
+    time: Seconds
+    curves: list[str] = field(default_factory=list)  # Those that are not finite.
+
+    def __str__(self) -> str:
+        return f"{self.title}: {self.text}" if self.title else self.text
+
+
 class _Code(TypedDict, total=False):
     digest: str
     mainfile: str | None
@@ -95,7 +111,7 @@ class AttemptRecord:
 
     number: Count
     started: Seconds
-    base: Position | None  # The checkpoint it started from.
+    base: Position | None  # The checkpoint it started from. Without a loop and a state, only a step.
     config: dict[str, Any]
     command: list[str] = field(default_factory=list)
     host: dict[str, Any] = field(default_factory=dict)
@@ -111,6 +127,7 @@ class AttemptRecord:
     rewind: str | None = None  # The step, or `best`, that it was asked to go back to.
     inherited_from: str | None = None  # In a fork's copy of its history: the run that made this attempt.
     saved: bool = False
+    loopless: bool = False  # Whether its script has counted the steps, by its calls of `log`.
     status: str = RUNNING
     stopped: Seconds | None = None
     step: Count | None = None  # Where it stopped; unknown after a kill.
@@ -124,9 +141,10 @@ class AttemptRecord:
     autosaves: list[Count] = field(default_factory=list)  # The steps of checkpoints that nobody asked for.
     late_saves: list[Count] = field(default_factory=list)  # Those that stand in for a multiple of `keep_every`.
     holes: list[str] = field(default_factory=list)  # In a fork or an export: the damage that its original had.
+    alerts: list[Alert] = field(default_factory=list)
 
     def to_record(self) -> dict[str, Any]:
-        return dict(vars(self))
+        return {**vars(self), "alerts": [vars(alert) for alert in self.alerts]}
 
     @classmethod
     def from_record(cls, record: Any, where: object) -> Self:

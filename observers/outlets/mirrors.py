@@ -1,10 +1,12 @@
 """The mirrors of a launch. Every way in chooses them here, and only here is the environment read for them."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from milepost.core.run.launch import Launch
-from milepost.core.run.mirroring import Outlet
+from milepost.core.run.mirroring import NoNotifier, Notifier, Outlet
+from milepost.core.store.plain_data.redaction import ALERT_VARIABLE
 from milepost.core.store.references import LATEST
 from milepost.observers.outlets.bucket.client import Bucket
 from milepost.observers.outlets.bucket.mirror import BucketMirror
@@ -16,6 +18,8 @@ from milepost.observers.outlets.mongo.address import Address, parse_address
 class ChosenMirrors:
     database: Address | None = None
     restorer: Restorer | None = None  # If there is a bucket.
+    alert_urls: str = field(default="", repr=False)
+    forwarding: tuple[Outlet, ...] = ()  # To TensorBoard and W&B.
 
     def fetch(self, launch: Launch, name: str) -> None:
         if self.restorer is None or self.restorer.run(launch.root, name, launch.rewind or LATEST):
@@ -26,7 +30,7 @@ class ChosenMirrors:
             self.restorer.reference(launch.root, launch.warm_start)
 
     def outlets(self) -> list[Outlet]:
-        outlets: list[Outlet] = []
+        outlets = list(self.forwarding)
         if self.database is not None:
             from milepost.observers.outlets.mongo.mirror import Mirror  # Only those who use MongoDB pay for pymongo.
 
@@ -36,11 +40,20 @@ class ChosenMirrors:
             outlets.append(BucketMirror(self.restorer.bucket))
         return outlets
 
+    def notifier(self) -> Notifier:
+        if not self.alert_urls:
+            return NoNotifier()
+        from milepost.observers.outlets.alerts.notifier import AppriseNotifier
+
+        return AppriseNotifier(self.alert_urls)
+
 
 NO_MIRRORS = ChosenMirrors()
 
 
-def choose_mirrors(mongo: str | None = None, bucket: str | None = None) -> ChosenMirrors:
+def choose_mirrors(
+    mongo: str | None = None, bucket: str | None = None, forwarding: Sequence[Outlet] = ()
+) -> ChosenMirrors:
     """Those that were given, or else the environment's. An empty text means none."""
     if mongo is None:
         mongo = os.environ.get("MILEPOST_MONGO_URL")
@@ -48,4 +61,4 @@ def choose_mirrors(mongo: str | None = None, bucket: str | None = None) -> Chose
         bucket = os.environ.get("MILEPOST_BUCKET_URL")
     database = parse_address(mongo) if mongo else None
     restorer = Restorer(Bucket(bucket)) if bucket else None
-    return ChosenMirrors(database, restorer)
+    return ChosenMirrors(database, restorer, os.environ.get(ALERT_VARIABLE, "").strip(), tuple(forwarding))

@@ -1,11 +1,15 @@
 """`milepost.start`: the way in for a loop of one's own."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any, Literal
 
 from milepost._options import Options, checked_state
 from milepost.core.run.active_run import ActiveRun
+from milepost.core.run.counting.step_counter import StepCounter
 from milepost.core.store.files import StrPath
+from milepost.core.store.folder import RunFolder
 
 
 def start(
@@ -35,6 +39,9 @@ def start(
     rewind: int | str | None = None,
     deterministic: bool = False,
     alone: bool = False,
+    system: bool = False,
+    tensorboard: bool | StrPath = False,
+    wandb: bool | Mapping[str, Any] = False,
 ) -> ActiveRun:
     """Start the run `name`, or resume it and restore `state`. Use the result in a `with` block.
 
@@ -45,16 +52,12 @@ def start(
     A resume is compared with what was recorded, except for the curves that `volatile` names, such as `["rate/*"]`.
     With `store_once`, a tensor that does not change, as of a frozen model, is written once and not at every save.
     With `bucket="s3://…"` the run is mirrored there, and resumed from there if this machine lacks it.
+    `system` logs the load of the CPU, the memory and the GPU. `tensorboard` (True, or a folder) and `wandb` (True, or
+    the arguments of `wandb.init`) forward the run there.
     Under torchrun every rank calls this, and they share one run; with `alone`, the run is this process's own.
     """
     options = Options.checked({key: value for key, value in locals().items() if key in Options.model_fields})
     objects = checked_state(state)
-    with options.ranks():
-        claimed = options.claim(options.launch(name, config))
-        try:
-            attempt = claimed.begin(objects)
-        except BaseException as error:
-            claimed.close(error)
-            raise
-    assert claimed.folder is not None
-    return ActiveRun(attempt, claimed.folder.path)
+    open_attempt = partial(options.open_attempt, objects)
+    attempt = open_attempt(dataclasses.replace(options.launch(name, config), may_count=True))
+    return ActiveRun(StepCounter(attempt, open_attempt), RunFolder(attempt.launch.root / attempt.name).path)
