@@ -49,6 +49,7 @@ def write_run(
             status=COMPLETED if number == count else INTERRUPTED,
             step=_last_step(history, branch, number),
             meta=meta,
+            loopless=True,
             artifact_count=writer.count,
         )
         folder.write_attempt(record)
