@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from milepost.analysis.reading.media import kind_shown
 from milepost.analysis.reading.run import Run
 from milepost.core.errors import DamageWarning, MilepostError, UsageError
 from milepost.core.store.folder import RunFolder
@@ -204,6 +205,10 @@ def describe(run: Run) -> dict[str, Any]:
         "best_metric": newest.retention.get("best_metric"),
         "artifacts": list(run.artifacts),
         "alerts": [vars(alert) for attempt in attempts for alert in attempt.alerts],
+        "media": {
+            name: {"kind": kind_shown(series[-1]), "step": series[-1].step, "count": len(series)}
+            for name, series in run._source.media().items()
+        },
         "metrics": {
             curve.name: {"last": float(curve.values[-1]), "step": int(curve.steps[-1]), "points": len(curve)}
             for curve in map(run.curve, run.metrics)

@@ -14,7 +14,7 @@ from pymongo.errors import BulkWriteError
 from milepost.core.errors import NewerFormatError
 from milepost.core.store.journal.blocks import Block, Points, concatenate
 from milepost.core.store.journal.mending import block_of
-from milepost.core.store.records import JournalId
+from milepost.core.store.records import Artifact, JournalId
 from milepost.observers.outlets.mongo.connection import Document, Store
 
 FORMAT = 2
@@ -34,6 +34,7 @@ _UNIQUE = {
 def create_indexes(database: Store) -> None:
     """The unique ones are what makes a repeated or concurrent write harmless."""
     database.runs.create_index("milepost.uid", unique=True, sparse=True)
+    database.runs.create_index("milepost.name")
     database.metrics.create_index([("run_id", 1), ("name", 1)])
     for collection, keys in _UNIQUE.items():
         database[collection].create_index([(key, 1) for key in keys], unique=True)
@@ -47,6 +48,11 @@ def check_format(document: Document, where: str) -> None:
 def derived_id(*parts: object) -> ObjectId:
     """An id that every writer arrives at by itself."""
     return ObjectId(hashlib.sha256(json.dumps(parts).encode()).digest()[:12])
+
+
+def artifact_id(uid: str, artifact: Artifact) -> ObjectId:
+    """That of its file. Runs share none, since deleting a run in Omniboard deletes its artifacts."""
+    return derived_id(uid, artifact.file, artifact.digest)
 
 
 def insert_missing(collection: Collection[Document], documents: Sequence[Document]) -> None:
@@ -80,10 +86,13 @@ def _checksum(chunk: Document) -> str:
     return xxhash.xxh3_64_hexdigest(b"".join(chunk.get(key, b"") for key in _COLUMNS))
 
 
-def assemble(chunks: Iterable[Document]) -> Points:
-    """One metric's points in one journal. Chunks of an open block may overlap, since writers do not take turns."""
+def assemble(chunks: Iterable[Document], start: tuple[int, int] = (-1, 0)) -> Points:
+    """One metric's points in one journal. Chunks of an open block may overlap, since writers do not take turns.
+
+    `start` is a block, and how many of its points the caller has already.
+    """
     parts: list[Points] = []
-    block, filled = -1, 0
+    block, filled = start
     intact = filter(is_intact, chunks)
     for chunk in sorted(intact, key=lambda one: (one["block"], not one["sealed"], one["start"], -one["stop"])):
         if chunk["block"] != block:
