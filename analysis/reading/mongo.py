@@ -22,6 +22,7 @@ from milepost.core.store.code.code_archive import zip_code
 from milepost.core.store.files import md5_of
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.journal.blocks import Block, Points, concatenate
+from milepost.core.store.labels import LabelLog
 from milepost.core.store.record_files import decode_record
 from milepost.core.store.records import (
     DEAD,
@@ -35,7 +36,7 @@ from milepost.core.store.records import (
     Position,
 )
 from milepost.core.store.source import RunSource
-from milepost.observers.outlets.mongo import schema
+from milepost.observers.outlets.mongo import labels, schema
 from milepost.observers.outlets.mongo.address import Address
 from milepost.observers.outlets.mongo.connection import Document, explained
 from milepost.observers.outlets.mongo.display import text
@@ -146,6 +147,9 @@ class MongoRun(RunSource):
         folder = RunFolder(Path(stored["folder"]))
         positions = (Position(one["attempt"], one["step"]) for one in stored["checkpoints"])
         return [Checkpoint(*position, folder.checkpoint_path(position)) for position in positions]
+
+    def stored_labels(self) -> LabelLog:
+        return labels.labels_in(self._run(*labels.FIELDS), self._where)
 
     def pinned(self) -> set[Position]:
         return {Position(**one) for one in self._run("milepost.pins")["milepost"].get("pins", ())}

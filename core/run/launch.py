@@ -37,7 +37,7 @@ class Launch:
     method: str | None = None
     inputs: dict[str, dict[str, str]] = field(default_factory=dict)
     meta: dict[str, Any] = field(default_factory=dict)
-    labels: Wanted = field(default_factory=dict)  # Besides the config's `tags`.
+    labels: Wanted = field(default_factory=dict)  # Besides the config's `tags` and the comment in `meta`.
     recorded: bool = True  # False leaves nothing on disk.
     has_state: bool = True  # Without state there are no checkpoints, and so nothing to resume.
     has_own_loop: bool = False  # Whether the script drives the steps, so that nothing is known of how it does.

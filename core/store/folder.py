@@ -210,21 +210,40 @@ class RunFolder(RunSource):
         except FileNotFoundError:
             return None
 
-    def change_labels(self, change: Callable[[LabelLog], LabelLog]) -> LabelLog:
-        """Any process may, also while the run is live. Nothing is written unless something changes."""
+    def change_labels(self, change: Callable[[LabelLog], LabelLog], *, store_implied: bool = False) -> LabelLog:
+        """Any process may, also while the run is live. Nothing is written unless something changes.
+
+        With `store_implied`, also labels that so far only follow from the newest attempt's record are written.
+        """
+        path = self.path / LABELS_NAME
         before = self.label_log()
-        if change(before) == before:
+        is_due = store_implied and before.marks and not path.exists()
+        if change(before) == before and not is_due:
             return before
         lock = RunLock(self.path / ".labels-lock")
-        with writing(self.path / LABELS_NAME):
+        with writing(path):
             if not lock.acquire(_LABELS_PATIENCE):
-                raise WriteError(errno.EBUSY, "another process keeps it locked", str(self.path / LABELS_NAME))
+                raise WriteError(errno.EBUSY, "another process keeps it locked", str(path))
             try:
                 changed = change(self.label_log())
+                self._set_damaged_labels_aside()
                 self.write_labels(changed)
             finally:
                 lock.release()
         return changed
+
+    def join_labels(self, theirs: LabelLog) -> LabelLog:
+        """Take in a mirror's labels, and return those of both."""
+        try:
+            return self.change_labels(lambda log: log.joined(theirs), store_implied=True)
+        except WriteError:  # A folder that is read-only can still be mirrored.
+            return self.label_log().joined(theirs)
+
+    def _set_damaged_labels_aside(self) -> None:
+        try:
+            self.stored_labels()
+        except DamageError:
+            os.replace(self.path / LABELS_NAME, self.path / f".{LABELS_NAME}.damaged")
 
     def write_labels(self, log: LabelLog) -> None:
         write_record(self.path / LABELS_NAME, log.to_record())

@@ -23,7 +23,8 @@ MAX_NOTES = 20_000
 MAX_TAGS = 200
 
 # The `given` kinds remember what the last launch asked for, so that the next applies only what it changes.
-_Kind = Literal["tags", "notes", "group", "project", "given tags", "given notes", "given group", "given project"]
+_Label = Literal["tags", "notes", "group", "project"]
+_Given = Literal["given tags", "given notes", "given group", "given project", "given comment"]
 _MarkId = Annotated[str, msgspec.Meta(pattern=r"^[0-9]{1,18}-[0-9a-f]{16}$")]
 
 # By label, its values: any number of tags, and one or none of the others. A label that is missing is left as it is.
@@ -39,7 +40,7 @@ class Labels:
 
 
 class _Record(TypedDict):
-    marks: dict[_MarkId, tuple[_Kind, str] | None]
+    marks: dict[_MarkId, tuple[_Label | _Given, str] | None]
 
 
 @dataclass(frozen=True)
@@ -49,10 +50,9 @@ class LabelLog:
     marks: Mapping[str, tuple[str, str] | None] = field(default_factory=dict)
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any]) -> "LabelLog":
+    def from_launch(cls, config: Mapping[str, Any], meta: Mapping[str, Any]) -> "LabelLog":
         """For a run that has no stored labels, such as one of format 1."""
-        tags = tags_in(config)
-        return cls().launched({"tags": tags}) if tags else cls()
+        return cls().launched(given_in(config, meta))
 
     @classmethod
     def from_record(cls, record: Any, where: object) -> Self:
@@ -93,21 +93,24 @@ class LabelLog:
 
     def launched(self, given: Wanted) -> "LabelLog":
         """With what this launch asks for and the last did not. So a relaunch undoes no edit."""
-        wanted = {}
-        for label, values in given.items():
-            before = self._values(f"given {label}")
+        wanted: dict[str, tuple[str, ...]] = {}
+        for argument, values in given.items():
+            before = self._values(f"given {argument}")
             if set(values) == set(before):
                 continue
-            wanted[f"given {label}"] = values
-            wanted[label] = values
-            if label == "tags":
-                kept = [tag for tag in self._values("tags") if tag in values or tag not in before]
-                wanted[label] = (*kept, *(tag for tag in values if tag not in before))
+            wanted[f"given {argument}"] = values
+            if argument in ("tags", "comment"):  # These take the place only of what they gave before.
+                label = "notes" if argument == "comment" else argument
+                kept = [one for one in wanted.get(label, self._values(label)) if one in values or one not in before]
+                wanted[label] = (*kept, *(one for one in values if one not in before))
+            else:
+                wanted[argument] = values
         return self.edited(wanted)
 
     def forked(self) -> "LabelLog":
         """What a fork starts with. Notes are about one run, so they stay behind."""
-        return LabelLog({key: mark for key, mark in self.marks.items() if mark and not mark[0].endswith("notes")})
+        left = ("notes", "given notes", "given comment")
+        return LabelLog({key: mark for key, mark in self.marks.items() if mark is not None and mark[0] not in left})
 
     def joined(self, other: "LabelLog") -> "LabelLog":
         marks = {**self.marks, **other.marks}
@@ -127,12 +130,16 @@ def storable(text: str) -> str:
     return redact_text(text).encode(errors="backslashreplace").decode()
 
 
-def tags_in(config: Mapping[str, Any]) -> tuple[str, ...]:
-    """The config key `tags`, if it is a list. It may be meant as something else, so nothing in it is refused."""
+def given_in(config: Mapping[str, Any], meta: Mapping[str, Any], wanted: Wanted | None = None) -> Wanted:
+    """`wanted`, with the config's list of `tags` and Sacred's `--comment`, of which nothing is refused."""
+    given = dict(wanted or {})
     tags = config.get("tags")
-    if not isinstance(tags, list):
-        return ()
-    return tuple(storable(str(tag)) for tag in tags if tag != "")
+    if isinstance(tags, list):
+        given["tags"] = (*(storable(str(tag)) for tag in tags if tag != ""), *given.get("tags", ()))
+    comment = meta.get("comment")
+    if isinstance(comment, str) and comment.strip():
+        given["comment"] = (storable(comment),)
+    return given
 
 
 def wanted_labels(tags: Any = None, notes: Any = None, group: Any = None, project: Any = None) -> Wanted:

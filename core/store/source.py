@@ -85,7 +85,8 @@ class RunSource(ABC):
             stored = None
         if stored is not None:
             return stored
-        return LabelLog.from_config((newest or self.newest_attempt()[0]).config)
+        newest = newest or self.newest_attempt()[0]
+        return LabelLog.from_launch(newest.config, newest.meta)
 
     def pinned(self) -> set[Position]:
         """The checkpoints that `milepost pin` protects."""

@@ -163,12 +163,18 @@ class StrategyConfig(Section):
         return value or False
 
 
+# A script may have a key of its own with such a name, as it could before these were labels. It is then no label.
+LABEL_KEYS = ("notes", "group")
+
+
 class Config(Section):
     """Everything that describes a training run."""
 
     name: str | None = None
     seed: Annotated[Count, Field(lt=2**32)] = 0
     tags: list[str] = Field(default_factory=list)
+    notes: str | None = None
+    group: str | None = None
     trainer: TrainerConfig = TrainerConfig()
     dataloader_train: DataConfig = DataConfig()
     strategy: StrategyConfig = StrategyConfig()

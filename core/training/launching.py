@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from milepost.core.run.launch import Launch
+from milepost.core.store.labels import wanted_labels
 from milepost.core.store.plain_data.plain import Difference, flatten, to_plain
 from milepost.core.store.records import Retention
-from milepost.core.training.config import Config
+from milepost.core.training.config import LABEL_KEYS, Config
 from milepost.core.training.hooks.callback_specs import arguments_at_default
 
 _RETENTION_KEYS = {"keep_last", "keep_every", "keep_best", "keep_first", "best_metric", "best_mode"}
@@ -28,6 +29,8 @@ FREE_KEYS = (
 
 def trainer_launch(config: Config, root: Path, method: str, watchers: Iterable[str]) -> Launch:
     """`watchers` are the names of the callbacks that do not steer."""
+    fields = type(config).model_fields
+    labels = {key: getattr(config, key) for key in LABEL_KEYS if fields[key].annotation == str | None}
     return Launch(
         name=config.name,
         root=root,
@@ -35,8 +38,9 @@ def trainer_launch(config: Config, root: Path, method: str, watchers: Iterable[s
         experiment=method,
         method=method,
         warm_start=config.trainer.warm_start,
+        labels=wanted_labels(**labels),
         given_config=config,
-        free_keys=(*FREE_KEYS, *(f"trainer.callbacks.{watcher}" for watcher in watchers)),
+        free_keys=(*FREE_KEYS, *labels, *(f"trainer.callbacks.{watcher}" for watcher in watchers)),
         default_keys=_default_keys(config),
         invariants=_invariants,
         name_key="name",

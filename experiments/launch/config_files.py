@@ -20,7 +20,7 @@ REQUESTS = ("resume", "fork", "replay")
 _RUN_KEYS = ("name", *REQUESTS)
 # These are names and paths: `name=1e3` or `tags: [1.10]` must not turn into something else.
 _TEXT_KEY = re.compile(
-    "|".join((*_RUN_KEYS, r"tags(\.\d+)?", r"dataloader_train\.path", r"model\.teacher", r"trainer\.warm_start"))
+    "|".join((*_RUN_KEYS, r"tags(\.\d+)?|notes|group", r"dataloader_train\.path|model\.teacher|trainer\.warm_start"))
 )
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 # Python refuses to read one of 4,300 digits, and it would then pass for text.

@@ -11,7 +11,7 @@ from milepost.core.errors import UsageError, suggest
 from milepost.core.notices import logger
 from milepost.core.store.callback_names import stored_name
 from milepost.core.store.plain_data.plain import flatten
-from milepost.core.training.config import Config, MethodConfig, OptimizerConfig
+from milepost.core.training.config import LABEL_KEYS, Config, MethodConfig, OptimizerConfig
 from milepost.core.training.config_checks import validated
 from milepost.core.training.hooks.callback_specs import TARGET, parse_spec
 from milepost.experiments.launch.config_files import REQUESTS, is_config_file, nested, parse_value
@@ -78,10 +78,15 @@ def check_removals(layers: Sequence[Layer], defaults: Mapping[str, Any], stored:
         known.update(_callbacks(layer.values))
 
 
+def is_own_key(key: str, declared: Mapping[str, Any]) -> bool:
+    """Whether a top-level key is one that the script adds."""
+    return key in declared and (key not in Config.model_fields or key in LABEL_KEYS)
+
+
 def check_own_groups(given: Mapping[str, Any], declared: Mapping[str, Any], source: str, prefix: str = "") -> None:
     """A group that a script declares with keys takes no others. One that it leaves empty takes any."""
     for key, value in given.items():
-        if not prefix and (key in Config.model_fields or key not in declared):
+        if not prefix and not is_own_key(key, declared):
             continue  # The schema speaks for these.
         if key not in declared:
             raise UsageError(f"unknown key {prefix + key!r:.200} (in {source}).{suggest(key, declared)}")
@@ -97,7 +102,7 @@ def _callbacks(values: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def config_class(model: type[MethodConfig], defaults: Mapping[str, Any]) -> type[Config]:
     """`Config` with a method's `model` group, and the top-level keys that a script declares itself."""
-    fields: dict[str, Any] = {key: (Any, value) for key, value in defaults.items() if key not in Config.model_fields}
+    fields: dict[str, Any] = {key: (Any, value) for key, value in defaults.items() if is_own_key(key, defaults)}
     return create_model("Config", __base__=Config, model=(model, ...), **fields)
 
 

@@ -13,14 +13,15 @@ from sacred.config.utils import undogmatize
 from milepost.core.errors import UsageError, concerning, suggest
 from milepost.core.store.plain_data.plain import differences, flatten, to_plain
 from milepost.core.store.plain_data.redaction import redact
-from milepost.core.training.config import Config, MethodConfig
+from milepost.core.training.config import LABEL_KEYS, Config, MethodConfig
 from milepost.core.training.config_checks import dotted_keys
-from milepost.experiments.launch.config_files import REQUESTS, is_config_file, nested, read_config_file
+from milepost.experiments.launch.config_files import REQUESTS, is_config_file, nested, parse_value, read_config_file
 from milepost.experiments.launch.config_layers import (
     Layer,
     check_own_groups,
     check_removals,
     config_class,
+    is_own_key,
     merge,
     stack,
     typed_config,
@@ -84,6 +85,9 @@ def make_plan(
     with concerning(*REQUESTS):
         request = parse_request(root, given)
     given = {key: value for key, value in given.items() if key not in REQUESTS}
+    for key in LABEL_KEYS:  # They were read as text, which the script's own `group = 8` is not.
+        if isinstance(given.get(key), str) and not isinstance(defaults.get(key, ""), str):
+            given[key] = parse_value(given[key])
     if request.source is not None:
         manifest = request.source.manifest()
         if manifest.method != experiment.path:
@@ -93,7 +97,7 @@ def make_plan(
             )
     if request.stored is None:
         # As in Sacred, the script derives its other defaults from the values that its own keys were given.
-        own = {key: value for key, value in given.items() if key in defaults and key not in Config.model_fields}
+        own = {key: value for key, value in given.items() if is_own_key(key, defaults)}
         values = merge(_defaults(experiment, own), given)
     else:
         values = merge(with_secrets(request.stored, defaults), given)

@@ -70,7 +70,10 @@ def parse_request(root: Path, given: dict[str, Any]) -> Request:
         return Request(root, folder.attempts()[-1].config, folder, fork=asked.get("fork"))
     if "fork" in asked:
         parent, position = find_fork_point(root, asked["fork"])
-        return Request(root, {**fork_config(parent, position), "name": None}, parent, fork=asked["fork"])
+        config = {**fork_config(parent, position), "name": None}
+        if "notes" in parent.attempts()[-1].free_keys:  # Else it is the script's own key.
+            config["notes"] = None
+        return Request(root, config, parent, fork=asked["fork"])
     return Request(root)
 
 

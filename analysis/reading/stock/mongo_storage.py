@@ -12,8 +12,10 @@ from milepost.analysis.reading.stock.references import targets_in_order
 from milepost.analysis.reading.stock.stock_run import StockRun, well_formed, whole_steps
 from milepost.analysis.reading.stock.values import Decoder
 from milepost.core.errors import DamageError, NotFoundError
-from milepost.core.store.records import Artifact, JournalId
+from milepost.core.store.labels import LabelLog
+from milepost.core.store.records import Artifact, AttemptRecord, JournalId
 from milepost.observers.outlets.mongo.connection import Document, explained
+from milepost.observers.outlets.mongo.labels import with_typed
 
 
 class StockMongoRun(StockRun):
@@ -33,6 +35,12 @@ class StockMongoRun(StockRun):
     @property
     def name(self) -> str:
         return self._name
+
+    def label_log(self, newest: AttemptRecord | None = None) -> LabelLog:
+        """As Omniboard shows them: what was typed there, and else the config's tags and the comment."""
+        with explained(self._connection.address):
+            typed = self._database.runs.find_one({"_id": {"$eq": self.id}}, ["omniboard"])
+        return with_typed(super().label_log(newest), typed or {})
 
     def all_artifacts(self) -> list[Artifact]:
         with well_formed(self.where):

@@ -19,7 +19,7 @@ from milepost.core.store.files import copy_path, remove_leftovers, remove_path, 
 from milepost.core.store.folder import CREATING_NAME, MANIFEST_NAME, RunFolder
 from milepost.core.store.history.inheritance import Forkable, inherit
 from milepost.core.store.journal.journal_writer import seal_abandoned
-from milepost.core.store.labels import LabelLog, tags_in
+from milepost.core.store.labels import LabelLog, given_in
 from milepost.core.store.record_files import write_record
 from milepost.core.store.records import AttemptRecord, Checkpoint, JournalId, Manifest, Parent, Position
 from milepost.core.store.references import find_fork_point, find_position
@@ -158,14 +158,11 @@ class HeldRun:
             self.rewind = self._launch.rewind
             _, self._wanted = find_position(self._launch.root, f"{self.folder.name}@{self.rewind}")
             self._provide(self.folder, self._wanted)
-        self.folder.change_labels(self._with_given_labels)
+        self.folder.change_labels(self._with_given_labels, store_implied=True)  # The next record may not imply them.
 
     def _with_given_labels(self, log: LabelLog) -> LabelLog:
         launch = self._launch
-        given = dict(launch.labels)
-        if isinstance(launch.config.get("tags"), list):
-            given["tags"] = (*tags_in(launch.config), *given.get("tags", ()))
-        return log.launched(given)
+        return log.launched(given_in(launch.config, launch.meta, launch.labels))
 
     def _provide(self, source: RunFolder, position: Position) -> None:
         """See to it that this run has the checkpoint of a position in `source`."""

@@ -18,6 +18,7 @@ from milepost.core.store.checkpoints.checkpoint_file import open_checkpoint
 from milepost.core.store.files import StrPath
 from milepost.core.store.journal.blocks import Block, Group, Points, concatenate
 from milepost.core.store.journal.journal_writer import BLOCK_BYTES, BLOCK_ROWS
+from milepost.core.store.labels import LabelLog
 from milepost.core.store.names import check_stored_name
 from milepost.core.store.records import Artifact, AttemptRecord, Checkpoint, JournalId, Manifest, Position
 from milepost.core.store.source import RunSource
@@ -45,6 +46,7 @@ class _Journal(TypedDict):
 class _Record(TypedDict):
     name: str
     manifest: dict[str, Any]
+    labels: NotRequired[dict[str, Any]]  # Not in format 1.
     attempts: Annotated[list[dict[str, Any]], msgspec.Meta(min_length=1)]
     artifacts: list[dict[str, Any]]
     fork_config: dict[str, Any]
@@ -89,6 +91,7 @@ class PackedRun(RunSource):
         self.fork_config: dict[str, Any] = migrate_names(record["fork_config"])
         self._name = record["name"]
         self._manifest = Manifest.from_record(record["manifest"], self.path)
+        self._labels = LabelLog.from_record(record["labels"], self.path) if "labels" in record else None
         self._attempts = [AttemptRecord.from_record(one, self.path) for one in record["attempts"]]
         self._journals = {JournalId(one["attempt"], one["side"]): one["metrics"] for one in record["journals"]}
         self._artifacts = [Artifact.from_record(one, self.path) for one in record["artifacts"]]
@@ -118,6 +121,9 @@ class PackedRun(RunSource):
 
     def manifest(self) -> Manifest:
         return self._manifest
+
+    def stored_labels(self) -> LabelLog | None:
+        return self._labels
 
     def attempts(self) -> list[AttemptRecord]:
         return list(self._attempts)

@@ -100,6 +100,7 @@ def pack_branch(run: Forkable, end: Position, first: int) -> list[PackedArray]:
         "format": PACK_FORMAT,
         "name": run.name,
         "manifest": run.manifest().to_record(),
+        "labels": run.label_log().to_record(),
         "attempts": [attempt.to_record() for attempt in attempts],
         "fork_config": redact_data(fork_config(run, end)),
         "journals": [{**journal._asdict(), "metrics": columns} for journal, columns in metrics.items()],

@@ -11,11 +11,12 @@ from milepost.core.errors import DamageError
 from milepost.core.store.artifacts import encode_index, joined, newest_versions
 from milepost.core.store.checkpoints.ema_snapshots import verify_snapshot
 from milepost.core.store.files import md5_of, write_file, writing
-from milepost.core.store.folder import MANIFEST_NAME, RunFolder
+from milepost.core.store.folder import LABELS_NAME, MANIFEST_NAME, RunFolder
 from milepost.core.store.journal.blocks import Block
 from milepost.core.store.journal.journal_reader import JournalReader
 from milepost.core.store.journal.journal_writer import write_journal
 from milepost.core.store.journal.mending import mend
+from milepost.core.store.labels import LabelLog
 from milepost.core.store.record_files import write_record
 from milepost.core.store.records import Artifact, AttemptRecord, Checkpoint, JournalId, Manifest
 from milepost.core.store.upkeep.verification import (
@@ -33,6 +34,7 @@ class Spare(Protocol):
 
     def manifest(self) -> Manifest: ...
     def attempts(self) -> list[AttemptRecord]: ...
+    def stored_labels(self) -> LabelLog | None: ...
     def all_artifacts(self) -> list[Artifact]: ...
     def read_artifact(self, artifact: Artifact) -> bytes: ...
     def sources_archive(self, attempt: AttemptRecord) -> bytes | None: ...
@@ -52,6 +54,7 @@ def repair(path: Path, spare: Spare) -> Iterator[Path]:
     folder = RunFolder(path, warn=False)
     with writing(path):
         yield from _repair_records(folder, spare)
+        yield from _repair_labels(folder, spare)
         for attempt in folder.attempts():
             yield from _repair_artifacts(folder, attempt, spare)
             with suppress(DamageError):
@@ -120,6 +123,15 @@ def _repair_records(folder: RunFolder, spare: Spare) -> Iterator[Path]:
             yield restore_attempt(attempt)
         given = [artifact for artifact in artifacts if artifact.attempt == attempt.number]
         yield from _repair_index(folder, attempt.number, given, folder.index_path(attempt.number) in altered)
+
+
+def _repair_labels(folder: RunFolder, spare: Spare) -> Iterator[Path]:
+    with suppress(DamageError):
+        labels = spare.stored_labels() if damage_in(folder.stored_labels) else None
+        if labels is not None:
+            _keep_aside(folder.path / LABELS_NAME)
+            folder.write_labels(labels)
+            yield folder.path / LABELS_NAME
 
 
 def _repair_index(folder: RunFolder, number: int, given: list[Artifact], is_altered: bool) -> Iterator[Path]:

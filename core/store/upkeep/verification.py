@@ -59,6 +59,7 @@ def damage_in(check: Callable[[], object]) -> list[str]:
 
 def _find_damage(folder: RunFolder) -> Iterator[str]:
     yield from damage_in(folder.manifest)
+    yield from damage_in(folder.stored_labels)
     yield from damage_in(folder.branch) or missing_checkpoint(folder)
     attempts = []
     for number in sorted({one.attempt for one in folder.all_checkpoints()}.union(folder.attempt_numbers())):

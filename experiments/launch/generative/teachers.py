@@ -20,6 +20,7 @@ from milepost.core.store.folder import RunFolder
 from milepost.core.store.plain_data.plain import flatten
 from milepost.core.store.records import COMPLETED
 from milepost.core.store.references import find_checkpoint
+from milepost.core.training.config import LABEL_KEYS
 from milepost.core.training.launching import FREE_KEYS
 from milepost.experiments.launch.generative.published import Published, find_published
 
@@ -79,7 +80,7 @@ def _from_checkpoint(path: Path, keep: Keep | None) -> Teacher:
 
 def teacher_name(config: Mapping[str, Any], watchers: list[str]) -> str:
     """A name that depends on all that decides the teacher's weights, and on nothing else."""
-    free = (*FREE_KEYS, *(f"trainer.callbacks.{name}" for name in watchers))
+    free = (*FREE_KEYS, *LABEL_KEYS, *(f"trainer.callbacks.{name}" for name in watchers))
     decisive = {
         key: value for key, value in flatten(config).items() if key in _DECISIVE_KEYS or not is_under(key, free)
     }

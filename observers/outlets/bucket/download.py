@@ -13,7 +13,7 @@ from milepost.core.store import lineage
 from milepost.core.store.artifacts import INDEX_NAME
 from milepost.core.store.checkpoints.checkpoint_file import read_meta
 from milepost.core.store.files import remove_path, sweep, sync_folder, writing
-from milepost.core.store.folder import ATTEMPT_NAME, CREATING_NAME, MANIFEST_NAME, RunFolder
+from milepost.core.store.folder import ATTEMPT_NAME, CREATING_NAME, LABELS_NAME, MANIFEST_NAME, RunFolder
 from milepost.core.store.journal.journal_reader import OPEN_NAME, SEALED_NAME, JournalReader
 from milepost.core.store.journal.journal_writer import write_journal
 from milepost.core.store.journal.mending import mend
@@ -23,8 +23,9 @@ from milepost.core.store.references import BEST, LATEST
 from milepost.core.store.retention import ranked, scores_of
 from milepost.core.store.upkeep.known_mirrors import note_mirror
 from milepost.core.store.upkeep.verification import journal_damage
-from milepost.observers.outlets.bucket.client import Bucket
+from milepost.observers.outlets.bucket.client import Bucket, OvertakenError
 from milepost.observers.outlets.bucket.index import Index, checkpoints_in, history_of, read_index, relative
+from milepost.observers.outlets.bucket.labels import fetch_labels
 from milepost.observers.outlets.bucket.local_files import (
     CHECKPOINTS,
     PINS,
@@ -52,7 +53,7 @@ def download(bucket: Bucket, index: Index, root: Path, selector: str = LATEST, *
                 fetch = _Fetch(bucket, index, target)
                 fetch.run(selector, snapshots)
             break
-        except DamageError:
+        except (DamageError, OvertakenError):
             newer = read_index(bucket, index.name, index)
             if newer is None or newer is index:
                 raise
@@ -108,6 +109,7 @@ class _Fetch:
         if live and selector in (LATEST, BEST) and not snapshots:
             return
         with self._held:
+            self._get_labels()  # First, since a newer record would imply others to a folder that has none stored.
             if behind or not live:
                 self._get_records()
             self._get_checkpoints(selector, newest=not live)
@@ -117,7 +119,7 @@ class _Fetch:
                         self._get_whole(snapshot)
 
     def _get_records(self) -> None:
-        paths = [path for path in self.files if path.split("/")[0] not in (CHECKPOINTS, SNAPSHOTS)]
+        paths = [path for path in self.files if path.split("/")[0] not in (CHECKPOINTS, SNAPSHOTS, LABELS_NAME)]
         wanted = [path for path in paths if self._is_newer(path)]
         if not wanted or (decides_pins(self._folder) and all(path.startswith(f"{PINS}/") for path in wanted)):
             return  # This copy is the current one, so a pin that it lacks was taken off.
@@ -141,6 +143,15 @@ class _Fetch:
             os.replace(copy.inside(path), target)
             sync_folder(target.parent)
             self.count += 1
+
+    def _get_labels(self) -> None:
+        theirs = fetch_labels(self._bucket, self._index)
+        if theirs is None:
+            return
+        if self._new:  # It has no labels of its own, whatever its records imply.
+            self._folder.write_labels(theirs)
+        else:
+            self._folder.join_labels(theirs)
 
     def _takes_file(self, copy: BucketCopy, vetting: Vetting, path: str) -> bool:
         try:

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import BinaryIO
 
 from milepost.core.store.artifacts import INDEX_NAME, absent_from, encode_index, joined, newest_versions
-from milepost.core.store.folder import ATTEMPT_NAME, RunFolder
+from milepost.core.store.folder import ATTEMPT_NAME, LABELS_NAME, RunFolder
 from milepost.core.store.journal.journal_reader import OPEN_NAME, SEALED_NAME, JournalReader
 from milepost.core.store.journal.rows import HEAD_BYTES, Rows, decode_head
 from milepost.core.store.records import JournalId
 from milepost.core.store.upkeep.verification import journal_damage
 from milepost.observers.outlets.bucket.client import Bucket
 from milepost.observers.outlets.bucket.index import Changes, Entry, Index, Piece, relative
+from milepost.observers.outlets.bucket.labels import fetch_labels, send_labels
 from milepost.observers.outlets.bucket.local_files import LOG_NAMES, PINS, decides_pins, progress_of, small_files
 from milepost.observers.outlets.bucket.remote_copy import fetch_artifact_list
 from milepost.observers.outlets.bucket.vetting import Vetting
@@ -48,13 +49,25 @@ class SmallFiles:
         vetting = Vetting(folder)
         for path in paths:
             is_sent = path.startswith("attempts/") and Path(path).name in _SENT_FIRST
-            if not is_sent:
+            if not is_sent and path != LABELS_NAME:
                 changes.update(self._send_file(index, path, vetting))
+        changes.update(self._exchange_labels(index))
         files = index.files()
         if decides_pins(folder):
             pins = {path for path in files if path.startswith(f"{PINS}/")}
             changes.update(dict.fromkeys(pins.difference(paths)))
         return {path: entry for path, entry in changes.items() if entry != files.get(path)}
+
+    def _exchange_labels(self, index: Index) -> Changes:
+        stamp = self._stamp(LABELS_NAME)
+        if stamp == self._stamps.get(LABELS_NAME):
+            return {}
+        self._stamps[LABELS_NAME] = stamp
+        theirs = fetch_labels(self._bucket, index)
+        if theirs is None and not (self._folder.path / LABELS_NAME).exists():
+            return {}
+        both = self._folder.label_log() if theirs is None else self._folder.join_labels(theirs)
+        return {} if both == theirs else send_labels(self._bucket, index, both)
 
     def _send_file(self, index: Index, path: str, vetting: Vetting) -> Changes:
         stored = index.entry(path)

@@ -61,11 +61,6 @@ def describe_artifacts(artifacts: Sequence[Artifact], ids: Mapping[str, ObjectId
     }
 
 
-def tags_of(config: Mapping[str, Any]) -> list[str]:
-    tags = config.get("tags")
-    return [text(tag) for tag in (tags if isinstance(tags, list) else [tags]) if isinstance(tag, str) and tag]
-
-
 def output_tail(paths: Sequence[Path]) -> str:
     """The end of these logs, joined, from the start of a line."""
     data = b""

@@ -9,6 +9,7 @@ from xxhash import xxh3_64_hexdigest
 from milepost.core.errors import DamageError, MilepostError
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.records import AttemptRecord
+from milepost.observers.outlets.mongo import labels
 from milepost.observers.outlets.mongo.connection import Document, Store
 from milepost.observers.outlets.mongo.display import text
 from milepost.observers.outlets.mongo.schema import check_format
@@ -24,7 +25,9 @@ def of_any_copy(uid: str) -> Document:
 def find_document(database: Store, folder: RunFolder) -> tuple[str, Document | None]:
     """The uid under which the folder is stored, and its document if it has one yet."""
     uid, name = folder.manifest().uid, text(folder.name)
-    documents = list(database.runs.find(of_any_copy(uid), [f"milepost.{field}" for field in _FIELDS]))
+    documents = list(
+        database.runs.find(of_any_copy(uid), [*(f"milepost.{field}" for field in _FIELDS), *labels.FIELDS])
+    )
     for document in documents:
         check_format(document["milepost"], f"run {document['_id']} in MongoDB")
     named = [one for one in documents if one["milepost"].get("name") == name]

@@ -15,12 +15,12 @@ from pymongo.errors import DuplicateKeyError
 from milepost.core.errors import DamageError, MilepostError
 from milepost.core.store import lineage
 from milepost.core.store.artifacts import absent_from, joined
-from milepost.core.store.folder import own_run_names
+from milepost.core.store.folder import RunFolder, own_run_names
 from milepost.core.store.record_files import decode_record
 from milepost.core.store.records import RUNNING, Artifact, AttemptRecord, JournalId, Manifest
 from milepost.core.store.upkeep.known_mirrors import note_mirror
 from milepost.core.store.upkeep.verification import altered_records, records_without_checksum, refusal, refuse_altered
-from milepost.observers.outlets.mongo import display, schema
+from milepost.observers.outlets.mongo import display, labels, schema
 from milepost.observers.outlets.mongo.address import Address
 from milepost.observers.outlets.mongo.chunks import ChunkWriter
 from milepost.observers.outlets.mongo.connection import Document, Store, connect, explained
@@ -100,6 +100,7 @@ class RunSync:
         if found is None:
             schema.create_indexes(self._database)
         elif stored.get("fingerprint") == fingerprint and not folder.lock.is_held():
+            self._exchange_labels(found)
             return int(found["_id"])
         # What a writer remembers holds only while it finishes every pass, and nobody else writes.
         writer, self._writer = self._writer, None
@@ -111,7 +112,11 @@ class RunSync:
         if fresh:
             writer.check_may_replace(stored)
         fields = writer.send()
-        run_id = found["_id"] if found else self._create(uid, fields)
+        if found is None:
+            run_id = self._create(uid, fields)
+        else:
+            run_id = found["_id"]
+            self._exchange_labels(found)  # Before the comment is replaced, which in format 1 stands for the notes.
         if fresh:
             self._offer_verdict_column()
 
@@ -120,7 +125,6 @@ class RunSync:
         self._rest -= resting
         listed = writer.listed if resting else self._draw(self._metrics, writer, run_id, verify=fresh)
         fields["info"]["metrics"] = listed
-        self._add_tags(run_id, writer)
         journals = [message for reader in folder.readers.values() for message in reader.damage]
         self.damage = [*journals, *(folder.index_damage or writer.lost), *writer.files.damage]
         complete = not (resting or self.damage)
@@ -141,8 +145,9 @@ class RunSync:
         runs = self._database.runs
         if not runs.find_one({"milepost.uid": {"$exists": True}}, {"_id": True}):
             self._add_columns(_FIRST_COLUMNS)
-        document: Document = {"milepost": {"uid": uid}, "experiment": {}, "omniboard": {"tags": []}}
-        for path, value in fields.items():
+        document: Document = {"milepost": {"uid": uid}, "experiment": {}, "omniboard": {}}
+        log = RunFolder(self._folder.path).label_log()
+        for path, value in {**fields, **labels.label_fields(log, fields)}.items():
             parent, _, key = path.rpartition(".")
             if value is not None:
                 (document[parent] if parent else document)[key] = value
@@ -172,13 +177,11 @@ class RunSync:
             columns, [{"_id": schema.derived_id(name), "name": name, "config_path": new[name]} for name in new]
         )
 
-    def _add_tags(self, run_id: int, writer: "_Writer") -> None:
-        for tag in display.tags_of(self._folder.attempts()[-1].config):
-            if tag not in writer.tags:
-                # Each is added once in the run's life, so a tag that was removed in Omniboard stays removed.
-                change = {"$addToSet": {"omniboard.tags": tag, "milepost.tags": tag}}
-                self._database.runs.update_one({"_id": run_id, "milepost.tags": {"$ne": tag}}, change)
-                writer.tags.add(tag)
+    def _exchange_labels(self, document: Document) -> None:
+        """The database goes first, so that the folder never gets a note that was typed on from meanwhile."""
+        folder = RunFolder(self._folder.path)
+        both = labels.change_labels(self._database, document, folder.label_log().joined)
+        folder.join_labels(both)
 
 
 class _Writer:
@@ -187,7 +190,6 @@ class _Writer:
     def __init__(self, database: Store, folder: FolderView, uid: str) -> None:
         self.token = secrets.token_hex(8)
         self.files = FileWriter(database, folder, uid)
-        self.tags: set[str] = set()
         self.listed: list[Document] | None = None
         self._database, self._folder, self._uid = database, folder, uid
         self._records = RecordWriter(database, uid)
