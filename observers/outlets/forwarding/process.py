@@ -48,14 +48,15 @@ class Forwarder:
     def forward(self, sink_name: str, options: dict[str, Any]) -> None:
         folder = self._folder
         attempt = next(one for one in folder.attempts() if one.number == self._number)
-        past = -1
-        if attempt.step is not None:  # It has ended, and may have been given scores since.
-            past = attempt.step
-        elif attempt.base is not None:
-            # The attempt may log at its checkpoint's step again, and overrule what is there.
-            past = attempt.base.step
-            while folder.step() <= past and not self._ending.wait(POLL_SECONDS):
-                pass
+        past = attempt.step  # If it has ended, it may have been given scores since.
+        # The attempt may log at its base's step again, and overrule what is there. Without a loop, its first point
+        # may also move that base back.
+        while past is None:
+            has_passed = attempt.base is None or folder.step() > attempt.base.step
+            is_clear = has_passed or self._ending.wait(POLL_SECONDS)
+            attempt = folder.read_attempt(self._number) or attempt
+            if is_clear:
+                past = -1 if attempt.base is None else attempt.base.step
         if self._is_superseded():
             return
 
