@@ -78,32 +78,51 @@ class History:
         """By tag, which entries of the sessions that have `ended` this one takes the place of."""
         session = self.sessions[number]
         old = {tag: one.kept & ended[one.sessions] for tag, one in self.entries.items()}
-        replaced = {tag: old[tag] & np.isin(self.entries[tag].steps, new[0]) for tag, new in session.columns.items()}
-        if not is_restart or self.pace is None:
-            return replaced
+        replaced = {}
+        for tag, (steps, _, _) in session.columns.items():
+            entries = self.entries[tag]
+            is_stepless = not entries.steps.any() and (len(steps) > 1 or old[tag].sum() > 1)
+            if not is_stepless:
+                replaced[tag] = old[tag] & np.isin(entries.steps, steps)
+        if is_restart:
+            for tag, which in self._gone_back_on(number, old).items():
+                replaced[tag] = replaced.get(tag, False) | which
+        return replaced
 
-        paced = self.entries[self.pace].steps[old[self.pace]]
+    def _gone_back_on(self, number: int, old: dict[Tag, np.ndarray]) -> dict[Tag, np.ndarray]:
+        """Which of the `old` entries lie beyond the step that a restart goes on from, though it may not get to them."""
+        assert self.pace is not None
+        session = self.sessions[number]
+        pace = self.entries[self.pace]
+        paced = pace.steps[old[self.pace]]
         first = int(session.columns[self.pace][0].min())
         if session.purge is not None:
             first = min(first, session.purge)
         elif first >= paced.max(initial=first):
-            return replaced  # It has not gone back.
+            return {}
+        void_since = pace.times[old[self.pace]][paced >= first].min(initial=math.inf)
+        reach = _reach(paced, first)
         # Within a file, a step that goes back may also be a counter that starts anew with each epoch.
         is_sure = session.purge is not None or self._file_of[number] not in self._file_of[:number]
         same_script = self._has_pace | self._is_subfolder
+
+        found = {}
         for tag, entries in self.entries.items():
             own = old[tag] & same_script[entries.sessions]
-            if not own.any():
+            steps = entries.steps[own]
+            if not len(steps):
                 continue
-            steps = entries.steps
-            void_from = math.inf
-            if tag == self.pace or (is_sure and steps[own].max() <= _reach(paced, first)):
-                void_from = first
-            # A tag on a larger scale tells by itself where it went back to, unless each launch logs it from the start.
-            if tag in session.columns and session.columns[tag][0].min() > steps[own].min():
-                void_from = min(void_from, session.columns[tag][0].min())
-            replaced[tag] = replaced.get(tag, False) | (own & (steps >= void_from))
-        return replaced
+            void = np.zeros(len(own), bool)
+            if tag == self.pace or (is_sure and steps.max() <= reach):
+                void |= entries.steps >= first
+            # A tag on a larger scale tells by itself that it went back, unless each launch logs it from the start.
+            again = session.columns[tag][0].min() if tag in session.columns else math.inf
+            if steps.min() < again <= steps.max():
+                void |= entries.steps >= again
+                if steps.max() > reach and entries.times[own].min() < void_since:
+                    void |= entries.times > void_since  # Counts of tokens, say, need not repeat exactly.
+            found[tag] = own & void
+        return found
 
 
 def _reach(paced: Integers, first: int) -> int:
@@ -128,7 +147,7 @@ def _sessions(part: Part, pace: Tag | None) -> list[Session]:
     for tag, column in columns.items():
         places, steps, times, values = map(np.asarray, column)
         bounds = [*np.searchsorted(places, starts), len(places)]
-        for number in np.flatnonzero(np.diff(bounds)):
+        for number in np.flatnonzero(np.diff(bounds)).tolist():
             own = slice(bounds[number], bounds[number + 1])
             pieces[number][tag] = _without_echoes(steps[own], times[own], values[own])
     sessions: list[Session] = []

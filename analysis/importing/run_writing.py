@@ -3,7 +3,7 @@
 import time
 import uuid
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -119,7 +119,7 @@ def _blocks(points: dict[str, Points]) -> Iterator[Block]:
     """Of a bounded size and in the order of their steps, as a journal has them."""
     if not points:
         return
-    names: Sequence[str] = list(points)
+    names = list(points)
     owners = np.repeat(np.arange(len(names)), [len(one.steps) for one in points.values()])
     owners = owners[np.argsort(np.concatenate([one.steps for one in points.values()]), kind="stable")]
     taken = np.zeros(len(names), np.int64)
@@ -127,7 +127,7 @@ def _blocks(points: dict[str, Points]) -> Iterator[Block]:
         counts = np.bincount(owners[start : start + _BLOCK_POINTS], minlength=len(names))
         columns = {
             names[index]: points[names[index]].take(slice(taken[index], taken[index] + counts[index]))
-            for index in np.flatnonzero(counts)
+            for index in np.flatnonzero(counts).tolist()
         }
         taken += counts
         yield block_of(number, columns, sealed=True)
@@ -136,20 +136,14 @@ def _blocks(points: dict[str, Points]) -> Iterator[Block]:
 def _media_of(
     history: History, branch: dict[int, lineage.Segment], number: int, spool: Spool
 ) -> Iterator[EncodedMedium]:
-    """A medium has only its step, so one that is kept goes to whichever attempt has that step."""
-    segment = branch.get(number)
     counts: Counter[tuple[int, str]] = Counter()
     for (name, kind), entries in history.entries.items():
         if kind == SCALAR:
             continue
-        steps = entries.steps.clip(0)
-        own = ~entries.kept & _is_of(history, entries, number)
-        if segment is not None:
-            is_first = _base(branch, number) is None
-            own |= entries.kept & (is_first | (steps > segment.first)) & (steps <= segment.last)
-        steps = _stored_steps(steps, entries.kept, segment)
-        for index in np.flatnonzero(own):
-            step = int(steps[index])
-            metadata = medium_metadata(counts[step, name], float(entries.times[index]), None)
+        own = _is_of(history, entries, number)
+        steps = _stored_steps(entries.steps[own], entries.kept[own], branch.get(number))
+        columns = steps, entries.steps[own], entries.times[own], entries.values[own]
+        for step, at, when, spooled in zip(*(column.tolist() for column in columns), strict=True):
+            metadata = medium_metadata(counts[step, name], when, None, None if at == step else at)
             counts[step, name] += 1
-            yield EncodedMedium(step, name, kind, metadata, spool.read(int(entries.values[index])))
+            yield EncodedMedium(step, name, kind, metadata, spool.read(int(spooled)))

@@ -29,7 +29,7 @@ class MediaItem:
 
     @property
     def step(self) -> int:
-        return self._artifact.step
+        return self._artifact.drawn_at
 
     @property
     def kind(self) -> str:

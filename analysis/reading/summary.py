@@ -206,7 +206,7 @@ def describe(run: Run) -> dict[str, Any]:
         "artifacts": list(run.artifacts),
         "alerts": [vars(alert) for attempt in attempts for alert in attempt.alerts],
         "media": {
-            name: {"kind": kind_shown(series[-1]), "step": series[-1].step, "count": len(series)}
+            name: {"kind": kind_shown(series[-1]), "step": series[-1].drawn_at, "count": len(series)}
             for name, series in run._source.media().items()
         },
         "metrics": {

@@ -16,15 +16,16 @@ _BATCH_BYTES = 16 * 2**20  # Those that wait share their syncs, up to this size.
 
 
 class Logged(NamedTuple):
-    """A medium on its way to the run folder. `when` is the time of its `log`."""
+    """A medium on its way to the run folder. `when` is the time of its `log`, and `at` another step to show it at."""
 
     step: int
     name: str
     medium: Medium
     when: float
+    at: int | None = None
 
     def encode(self, number: int) -> EncodedMedium:
-        metadata = medium_metadata(number, self.when, self.medium.caption)
+        metadata = medium_metadata(number, self.when, self.medium.caption, self.at)
         return EncodedMedium(self.step, self.name, self.medium.kind, metadata, self.medium.encode())
 
 

@@ -203,9 +203,11 @@ class Attempt:
         with self._logging:
             self.log(others, step)  # First, so that a call which is refused stores nothing.
             if self.is_open and not self.loop.repeats_set_up:
+                current = self.loop.point_step
+                at = None if step is None or checked_step(step) == current else checked_step(step)
                 for name, items in media.items():
                     for medium in items:
-                        self._recorder.add_medium(Logged(self.loop.point_step, name, medium, time.time()))
+                        self._recorder.add_medium(Logged(current, name, medium, time.time(), at))
 
     def _log_readings(self, readings: Mapping[str, float]) -> bool:
         """Unlike a script's points, they move no step, are not synced, and are no reason for an attempt."""

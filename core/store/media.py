@@ -51,10 +51,10 @@ def branch_media(segments: Sequence[Segment], artifacts: Iterable[Artifact]) -> 
 
     Where two attempts share a step, the later one's first number replaces that one and all higher ones.
     """
-    logged: dict[tuple[int, str], list[Artifact]] = {}
+    logged: dict[tuple[int, int, str], list[Artifact]] = {}
     for artifact in _on_branch(segments, artifacts):
         if artifact.is_medium:
-            others = logged.setdefault((artifact.step, artifact.name), [])
+            others = logged.setdefault((artifact.step, artifact.drawn_at, artifact.name), [])
             while others and others[-1].number >= artifact.number:
                 others.pop()
             others.append(artifact)
@@ -62,7 +62,7 @@ def branch_media(segments: Sequence[Segment], artifacts: Iterable[Artifact]) -> 
 
 
 def media_by_name(segments: Sequence[Segment], artifacts: Sequence[Artifact]) -> dict[str, list[Artifact]]:
-    """The branch's media, and the pictures among its plain artifacts. Names are sorted, and each list is by step."""
+    """The branch's media, and the pictures among its plain artifacts. Names are sorted, and so is each list."""
     series: dict[str, list[Artifact]] = {}
     for medium in branch_media(segments, artifacts):
         series.setdefault(medium.name, []).append(medium)
@@ -71,13 +71,13 @@ def media_by_name(segments: Sequence[Segment], artifacts: Sequence[Artifact]) ->
         match = _PICTURE_FILE.fullmatch(file.name)
         if match is not None:  # `samples_00000002.png` is one of the series `samples`.
             series.setdefault(_COUNTER.sub("", match[1]).strip("/_-") or "images", []).append(file)
-    return {name: sorted(series[name], key=lambda one: one.step) for name in sorted(series)}
+    return {name: sorted(series[name], key=lambda one: one.drawn_at) for name in sorted(series)}
 
 
 def newest_as_files(media: Iterable[Artifact]) -> list[Artifact]:
     """The last of each name, called as a file would be, for tools that know only plain artifacts."""
     newest = {one.name: one for one in media}
-    return [replace(one, name=f"{one.name}_{one.step:08d}{MEDIA_FILES[one.kind][0]}") for one in newest.values()]
+    return [replace(one, name=f"{one.name}_{one.drawn_at:08d}{MEDIA_FILES[one.kind][0]}") for one in newest.values()]
 
 
 def _on_branch(segments: Sequence[Segment], artifacts: Iterable[Artifact]) -> list[Artifact]:

@@ -164,12 +164,15 @@ class _MediumMetadata(TypedDict):
     number: Count
     time: Seconds
     caption: NotRequired[str]
+    at: NotRequired[int]
 
 
-def medium_metadata(number: int, time: float, caption: str | None) -> dict[str, Any]:
+def medium_metadata(number: int, time: float, caption: str | None, at: int | None) -> dict[str, Any]:
     metadata: dict[str, Any] = {"number": number, "time": time}
     if caption is not None:
         metadata["caption"] = caption
+    if at is not None:
+        metadata["at"] = at
     return metadata
 
 
@@ -194,6 +197,11 @@ class Artifact:
     def number(self) -> int:
         """How many media of its name came before it in its step. 0 for any other artifact."""
         return self.metadata["number"] if self.metadata and self.kind in MEDIA_FILES else 0
+
+    @property
+    def drawn_at(self) -> int:
+        """Its step, unless it is a medium that was logged with another, as a point may be."""
+        return self.metadata.get("at", self.step) if self.metadata and self.kind in MEDIA_FILES else self.step
 
     @property
     def logged_at(self) -> float:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from milepost.core.run.launch import Launch
 from milepost.core.run.mirroring import NoNotifier, Notifier, Outlet
@@ -10,14 +11,16 @@ from milepost.core.store.plain_data.redaction import ALERT_VARIABLE
 from milepost.core.store.references import LATEST
 from milepost.observers.outlets.bucket.client import Bucket
 from milepost.observers.outlets.bucket.mirror import BucketMirror
-from milepost.observers.outlets.bucket.restore import Restorer
 from milepost.observers.outlets.mongo.address import Address, parse_address
+
+if TYPE_CHECKING:
+    from milepost.observers.outlets.bucket.restore import Restorer
 
 
 @dataclass(frozen=True)
 class ChosenMirrors:
     database: Address | None = None
-    restorer: Restorer | None = None  # If there is a bucket.
+    restorer: "Restorer | None" = None  # If there is a bucket.
     alert_urls: str = field(default="", repr=False)
     forwarding: tuple[Outlet, ...] = ()  # To TensorBoard and W&B.
 
@@ -60,5 +63,9 @@ def choose_mirrors(
     if bucket is None:
         bucket = os.environ.get("MILEPOST_BUCKET_URL")
     database = parse_address(mongo) if mongo else None
-    restorer = Restorer(Bucket(bucket)) if bucket else None
+    restorer = None
+    if bucket:
+        from milepost.observers.outlets.bucket.restore import Restorer  # It needs torch, and a command may not.
+
+        restorer = Restorer(Bucket(bucket))
     return ChosenMirrors(database, restorer, os.environ.get(ALERT_VARIABLE, "").strip(), tuple(forwarding))

@@ -47,8 +47,9 @@ class History:
         """The steps that have logged a name, and where each is drawn."""
         if name not in self._known:
             curve = self._folder.curve(name, self.end)
-            media = np.array([one.step for one in self._media if one.name == name], np.int64)
-            self._known[name] = np.append(curve.steps, media), np.append(curve.drawn_at, media)
+            media = np.array([(one.step, one.drawn_at) for one in self._media if one.name == name], np.int64)
+            steps, places = media.reshape(-1, 2).T
+            self._known[name] = np.append(curve.steps, steps), np.append(curve.drawn_at, places)
         return self._known[name]
 
     @cached_property

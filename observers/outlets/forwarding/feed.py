@@ -143,7 +143,7 @@ class Feed:
         for name, medium in media:
             if first <= medium.step <= last and _identity(medium) not in self._handed_out:
                 self._handed_out.add(_identity(medium))
-                due[medium.step, medium.step].append((name, medium))
+                due[medium.step, medium.drawn_at].append((name, medium))
 
         for place in sorted(rows.keys() | due.keys()):
             row = rows.pop(place, None) or Row(*place, time.time())
