@@ -7,7 +7,7 @@ import time
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import countOf
 from pathlib import Path
 from typing import Any
@@ -101,7 +101,7 @@ class Attempt:
         self.launch = holdings.launch
         self.resumed = restored is not None or parts.counted_to is not None
         self.counted_to = parts.counted_to
-        self.files = parts.files
+        self._files = parts.files
         self.result = copy.deepcopy(parts.result)  # The script may change it in place.
         self.view: AttemptView | None = parts.files
         self._holdings = holdings
@@ -143,6 +143,10 @@ class Attempt:
         _open.add(self)
 
     @property
+    def files(self) -> AttemptFiles | None:
+        return self._files
+
+    @property
     def is_open(self) -> bool:
         return self.loop.refusal is None
 
@@ -157,8 +161,8 @@ class Attempt:
 
     def appear(self) -> None:
         """Show in the run folder, and start the mirrors."""
-        if self.files is not None and not self._parts.is_finished:
-            self.files.create()
+        if self._files is not None and not self._parts.is_finished:
+            self._files.create()
 
     # Recording.
 
@@ -254,16 +258,16 @@ class Attempt:
             self._holdings.alerts.from_script(loop.point_step, text, title, level, is_set_up=is_set_up)
 
     def store_info(self, info: dict[str, Any]) -> None:
-        if self.files is not None and self.is_open:
-            self.files.update(info=info)
+        if self._files is not None and self.is_open:
+            self._files.update(info=info)
 
     def attach_scores(self, values: Mapping[str, Any], checkpoint: Path | int | None) -> None:
         """Add scores at one of the run's checkpoints or steps, or at its last, replacing none. Also when closed."""
-        if self.files is None:
+        if self._files is None:
             return
         if self.is_open:
-            self.files.flush()
-        folder = RunFolder(self.files.folder.path)
+            self._files.flush()
+        folder = RunFolder(self._files.folder.path)
         if not isinstance(checkpoint, Path):
             positions = [lineage.position_of(folder.branch(), self.loop.step if checkpoint is None else checkpoint)]
         else:
@@ -273,7 +277,7 @@ class Attempt:
         scores, media = split_media(values)
         attach_new(folder, positions[0], {name: float(value) for name, value in scores.items()})
         if media:
-            self.files.sync()
+            self._files.sync()
             attach_media(folder, positions[0], media, is_held=self.is_open)
         if not self.is_open:
             catch_up(self._holdings.mirrors, folder)
@@ -283,8 +287,8 @@ class Attempt:
     def wait(self) -> None:
         """Return once every save so far, and every point logged, is durable."""
         self.loop.wait()
-        if self.files is not None and self.is_open:
-            self.files.sync()
+        if self._files is not None and self.is_open:
+            self._files.sync()
 
     def save_snapshot(self, state: Mapping[str, Any], meta: Mapping[str, Any]) -> None:
         """Store a part of the state as this step's EMA snapshot. Every rank calls this."""
@@ -296,7 +300,7 @@ class Attempt:
 
     def rebase(self, after: int) -> bool:
         """Go on after an earlier step, or afresh if that is negative. Returns False if points are in the way."""
-        files = self.files
+        files = self._files
         with self._logging:
             if (files is not None and files.journal.rows) or (self._pool is not None and self._pool.has_rows):
                 return False
@@ -311,10 +315,14 @@ class Attempt:
                 self.loop.bookmark.in_set_up = True
         return True
 
-    def give_way(self) -> None:
-        """End the attempt, for one that this launch opens next. Every rank calls this."""
+    def give_way(self, after: int) -> Launch:
+        """End the attempt. Returns the launch of one that goes on `after` an earlier step. Every rank calls this."""
         self.wait()
         self._close(GivenWay())
+        if self.stop_signal is not None:
+            raise Stopped(self.stop_signal)
+        command = self._holdings.resume_command or ""
+        return replace(self.launch, name=self.name, goes_on_after=after, resume_command=lambda name: command)
 
     # Closing.
 
@@ -385,8 +393,8 @@ class Attempt:
             with self._logging:
                 self.loop.shut(f"run {self.name!r} is closed: use it inside its `with` block")
             _open.discard(self)
-            if self.files is not None:
-                self.files.close()
+            if self._files is not None:
+                self._files.close()
 
     def _exits_after_break(self, error: BaseException) -> bool:
         """A `break` has its copy, and a script without a loop has no other end.
@@ -419,7 +427,7 @@ class Attempt:
         return FAILED if is_failure(error, self.launch) else INTERRUPTED
 
     def _record_end(self, status: str, error: BaseException | None) -> None:
-        files = self.files
+        files = self._files
         if files is None:
             return
         result = _storable(self.result) if status == COMPLETED else None
@@ -452,8 +460,8 @@ class Attempt:
 
     def mark_inexact(self, reason: str) -> None:
         warn_inexact(reason)
-        if self.files is not None:
-            self.files.add_inexact(reason)
+        if self._files is not None:
+            self._files.add_inexact(reason)
 
     def _divert(self, recorder: Recorder) -> None:
         if self._pool is None:

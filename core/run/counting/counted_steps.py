@@ -93,6 +93,7 @@ class CountedSteps:
                 "and at the end. Call one of them on every rank now and then, or log on one rank, with alone=True"
             )
         elif self.has_state:
+            loop.bookmark.to_store()  # It notes the generators, to tell later which of them the steps draw from.
             self._checker.begin(loop, OPEN_END)
             if not self._policy.is_automatic:
                 self._signals.defer(patience=SECONDS_TO_NEXT_LOG)
@@ -115,7 +116,7 @@ class CountedSteps:
             self._checker.after_step(loop, is_whole=True)
         self._checkpoints.poll()
         stop = self._signals.received
-        if stop is not None:
+        if stop is not None and self._signals.patience is not None:
             self._signals.cancel_deadline()
             loop.wait(anew=not self._updates.awaits_first)
             raise Stopped(stop)

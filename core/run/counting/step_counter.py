@@ -1,6 +1,5 @@
 """Which step a call of `log` belongs to, for as long as the script has begun no loop."""
 
-import dataclasses
 import sys
 import threading
 from collections.abc import Callable, Mapping
@@ -39,6 +38,7 @@ class StepCounter:
         self._in_step: set[str] = set()  # The names of the current step,
         self._logged: set[str] = set()  # those of this launch,
         self._placed: set[str] = set()  # and those that it has given a step.
+        self._has_logged = False  # Where calls are not counted.
         self._has_loop = False
         # Until it is clear where a relaunch goes on: what it may go back into, and the calls that wait for that.
         self._history: History | None = None
@@ -60,7 +60,8 @@ class StepCounter:
             return uncompiled(self.log, values, step)
         if not (self._counts and self.attempt.is_open):  # Before the lock, which a forked child may find held.
             self.attempt.log(values, step)
-            return self._logged.update(values)
+            self._has_logged = True
+            return
         # First, so that a call which is refused moves nothing.
         values = kept_values(values, self._logged)
         if step is not None:
@@ -168,8 +169,7 @@ class StepCounter:
 
     def _give_way(self, after: int) -> None:
         old = self.attempt
-        old.give_way()
-        self.attempt = self._open_attempt(dataclasses.replace(old.launch, name=old.name, goes_on_after=after))
+        self.attempt = self._open_attempt(old.give_way(after))
         self.attempt.result = old.result
         if after != AFRESH:
             self.attempt.counted.go_on_from(after)
@@ -218,15 +218,16 @@ class StepCounter:
     def wait(self) -> None:
         if self._counts and self.attempt.is_open:
             with self._lock:
+                if any(step for _, step in self._held):
+                    self._record_held()
                 self.attempt.counted.agree("write")
-                self.attempt.loop.wait()
         self.attempt.wait()
 
     def close(self, error: BaseException | None) -> None:
         attempt = self.attempt
         if not attempt.is_open:
             return
-        if self._logged and not self._has_loop and attempt.loop.repeats_set_up and error is None:
+        if self._has_logged and not self._has_loop and attempt.loop.repeats_set_up and error is None:
             logger.warning(
                 f"run {attempt.name!r} was trained in a loop, so what this launch has logged counts as set-up, and is "
                 "not stored again. To add points at its last step, log them after the loop"

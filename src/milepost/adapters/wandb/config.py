@@ -56,6 +56,8 @@ class Config(Mapping[str, Any]):
     def as_dict(self) -> dict[str, Any]:
         return dict(self._items)
 
+    _as_dict = as_dict  # Private in W&B too, and used all the same.
+
     def update(self, d: Any, allow_val_change: bool | None = None) -> None:
         new = settings_in(d)
         if not (self._may_change if allow_val_change is None else allow_val_change):

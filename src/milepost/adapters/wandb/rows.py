@@ -59,19 +59,18 @@ class Rows:
             )
 
     def _move_to(self, step: int) -> None:
-        self.close_row()
+        self._close_row()
         self.step = step
 
-    def close_row(self) -> None:
+    def _close_row(self) -> None:
         """A curve that has a step metric gets that metric's last value into its row."""
-        with self.lock:
-            names = self._written.union(self._open) if self._axes else set()
-            synced = {pattern: axis for pattern, axis in self._axes.items() if pattern not in self.unsynced}
-            for axis in {matching(name, synced) for name in names} - names:
-                if axis in self._summaries.last:
-                    self._open[axis] = self._summaries.last[axis]
-            self.write_open()
-            self._written.clear()
+        names = self._written.union(self._open) if self._axes else set()
+        synced = {pattern: axis for pattern, axis in self._axes.items() if pattern not in self.unsynced}
+        for axis in {matching(name, synced) for name in names} - names:
+            if axis in self._summaries.last:
+                self._open[axis] = self._summaries.last[axis]
+        self.write_open()
+        self._written.clear()
 
     def write_open(self) -> None:
         with self.lock:

@@ -25,6 +25,7 @@ from milepost.adapters.wandb.unsupported import omissions, stand_in
 from milepost.adapters.wandb.values import row_of
 from milepost.adapters.wandb.watching import Watcher
 from milepost.core.errors import NotFoundError, UsageError
+from milepost.core.media.medium import split_media
 from milepost.core.run.attempt import Attempt
 from milepost.core.run.counting.step_counter import StepCounter
 from milepost.core.run.launch import Launch
@@ -314,7 +315,7 @@ class Run:
             self._finished.set()
             self._watcher.unwatch()
             with omissions.storing("the end of the run"):
-                self._rows.close_row()
+                self._rows.add(split_media(self._summaries.given)[1], None, commit=True)
                 self._files.store_changed()
                 self._store_description()
                 self._attempt.store_info({"summary": self._summaries.to_store(with_aggregates=False)})
