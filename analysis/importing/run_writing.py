@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from milepost.analysis.importing.event_file import SCALAR, Spool
+from milepost.analysis.importing.event_file import SCALAR, Spool, Tag
 from milepost.analysis.importing.restarts import Entries, History
 from milepost.core.store import lineage
 from milepost.core.store.artifacts import ArtifactWriter, EncodedMedium
 from milepost.core.store.files import sync_folder
 from milepost.core.store.folder import MANIFEST_NAME, RunFolder
-from milepost.core.store.journal.blocks import Block, Integers, Points
+from milepost.core.store.journal.blocks import Block, Points
 from milepost.core.store.journal.journal_writer import write_journal
 from milepost.core.store.journal.mending import block_of
 from milepost.core.store.record_files import write_record
@@ -34,20 +34,22 @@ def write_run(
     for number in range(1, count + 1):
         path = folder.attempt_path(number)
         path.mkdir(parents=True)
-        points = _points_of(history, branch, number)
-        write_journal(path, _blocks(points))
+        placed = _place(history, number, branch.get(number))
+        write_journal(path, _blocks({tag.name: points for tag, points in placed.items() if tag.kind == SCALAR}))
         writer = ArtifactWriter(path, number)
-        writer.add_media(_media_of(history, branch, number, spool))
+        writer.add_media(_media(placed, spool))
         sessions = [history.sessions[index] for index in np.flatnonzero(history.attempt_of == number)]
+        base = _base(branch, number)
+        reached = [int(np.minimum(points.steps, points.drawn_at).max()) for points in placed.values()]
         record = AttemptRecord(
             number=number,
             started=float(min((min(one.opened, one.first_time) for one in sessions), default=time.time())),
             stopped=float(max((one.last_time for one in sessions), default=time.time())),
-            base=_base(branch, number),
+            base=base,
             config=config,
             host=sessions[0].part.file.host if sessions else {},
             status=COMPLETED if number == count else INTERRUPTED,
-            step=_last_step(history, branch, number),
+            step=max([base.step if base else 0, *reached]),
             meta=meta,
             loopless=True,
             artifact_count=writer.count,
@@ -86,33 +88,35 @@ def _is_of(history: History, entries: Entries, number: int) -> np.ndarray:
     return history.attempt_of[entries.sessions] == number
 
 
-def _last_step(history: History, branch: dict[int, lineage.Segment], number: int) -> int:
-    """By the pace, and by the tags that are about on its scale."""
-    lasts = {tag: int(one.steps[_is_of(history, one, number)].max(initial=0)) for tag, one in history.entries.items()}
-    base = _base(branch, number)
-    paced = max(lasts[history.pace] if history.pace else 0, base.step if base else 0)
-    return max([paced, *(last for last in lasts.values() if last < 1.5 * paced)])
+def _place(history: History, number: int, segment: lineage.Segment | None) -> dict[Tag, Points]:
+    """An attempt's entries by tag. Each belongs to a step of the pace, and is drawn at its own if that differs.
 
+    So a tag that counts epochs or tokens follows the branch, just as one from Sacred's `log_scalar` does.
+    """
+    own = {tag: np.flatnonzero(_is_of(history, entries, number)) for tag, entries in history.entries.items()}
+    if history.pace is None:
+        return {}
+    pace = history.entries[history.pace]
+    in_time = own[history.pace][np.argsort(pace.times[own[history.pace]], kind="stable")]
+    clock = pace.times[in_time]
+    reached = np.maximum.accumulate(np.r_[0, pace.steps[in_time]])
+    reached = np.r_[reached, min(int(reached[-1]) + int(np.diff(reached[-3:]).max(initial=0)), lineage.OPEN_END)]
 
-def _stored_steps(steps: Integers, kept: np.ndarray, segment: lineage.Segment | None) -> Integers:
-    """The nearest steps that lie in the attempt's segment, or for what was abandoned, beyond it."""
-    if segment is None:
-        return steps.clip(0)
-    beyond = min(segment.last + 1, lineage.OPEN_END)
-    return np.where(kept, steps.clip(segment.first, segment.last), steps.clip(beyond))
-
-
-def _points_of(history: History, branch: dict[int, lineage.Segment], number: int) -> dict[str, Points]:
-    """A tag on another scale than the pace has its own steps as `at`, just as one from Sacred's `log_scalar`."""
-    points = {}
-    for (name, kind), entries in history.entries.items():
-        own = np.flatnonzero(_is_of(history, entries, number))
-        if kind == SCALAR and len(own):
-            at = entries.steps[own]
-            steps = _stored_steps(at, entries.kept[own], branch.get(number))
-            column = Points(steps, entries.values[own], entries.times[own], None if (steps == at).all() else at)
-            points[name] = column.take(np.lexsort((at, steps)))
-    return points
+    placed = {}
+    for tag, which in own.items():
+        _, at, times, values, kept = (column[which] for column in history.entries[tag])
+        steps = at.clip(0)
+        if tag != history.pace and len(clock):  # Its own step holds if it lies between those of the pace.
+            before = reached[np.searchsorted(clock, times, "left")]
+            after = reached[np.searchsorted(clock, times, "right") + 1]
+            steps = np.where((before <= steps) & (steps <= after), steps, before)
+        if segment is not None:  # Within the attempt's share of the branch, or beyond it.
+            beyond = min(segment.last + 1, lineage.OPEN_END)
+            steps = np.where(kept, steps.clip(segment.first, segment.last), steps.clip(beyond))
+        if len(steps):
+            points = Points(steps, values, times, None if (steps == at).all() else at)
+            placed[tag] = points.take(np.lexsort((at, steps)))
+    return placed
 
 
 def _blocks(points: dict[str, Points]) -> Iterator[Block]:
@@ -133,16 +137,12 @@ def _blocks(points: dict[str, Points]) -> Iterator[Block]:
         yield block_of(number, columns, sealed=True)
 
 
-def _media_of(
-    history: History, branch: dict[int, lineage.Segment], number: int, spool: Spool
-) -> Iterator[EncodedMedium]:
+def _media(placed: dict[Tag, Points], spool: Spool) -> Iterator[EncodedMedium]:
     counts: Counter[tuple[int, str]] = Counter()
-    for (name, kind), entries in history.entries.items():
+    for (name, kind), one in placed.items():
         if kind == SCALAR:
             continue
-        own = _is_of(history, entries, number)
-        steps = _stored_steps(entries.steps[own], entries.kept[own], branch.get(number))
-        columns = steps, entries.steps[own], entries.times[own], entries.values[own]
+        columns = one.steps, one.drawn_at, one.times, one.values
         for step, at, when, spooled in zip(*(column.tolist() for column in columns), strict=True):
             metadata = medium_metadata(counts[step, name], when, None, None if at == step else at)
             counts[step, name] += 1

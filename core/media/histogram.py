@@ -1,14 +1,15 @@
 """A histogram to log: counting values where they are, without waiting for a GPU."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from milepost.core.errors import UsageError
-from milepost.core.media.host_copy import HostCopy, real_numbers
+from milepost.core.media.host_copy import HostCopy, outside_graph, real_numbers
 from milepost.core.media.medium import Medium
 from milepost.core.store.media import Bins, encode_bins
 from milepost.core.store.records import HISTOGRAM
@@ -21,30 +22,30 @@ _Values = torch.Tensor | np.ndarray
 
 
 class Histogram(Medium):
-    """How the values of a tensor, an array or a list spread over `bins` bins of one width, as by `numpy.histogram`.
+    """How the values of an array, a tensor or several spread over `bins` bins of one width, as by `numpy.histogram`.
 
     NaN and infinities lie in no bin, and are counted apart.
     """
 
     kind = HISTOGRAM
 
-    @torch._disable_dynamo
     def __init__(self, values: Any, bins: int = 64) -> None:
+        if is_dynamo_compiling():
+            outside_graph(Histogram.__init__, self, values, bins)
+            return
         if not isinstance(bins, Integral) or isinstance(bins, bool) or not 1 <= int(bins) <= MAX_BINS:
             raise UsageError(
                 f"bins is a number from 1 to {MAX_BINS:,}, not {bins!r:.80}. "
                 "For edges of your own, use milepost.Histogram.from_counts(*numpy.histogram(values, edges))"
             )
         self._bins: int = int(bins)
-        self._values: HostCopy | None = None  # Either these are still to be counted,
-        self._counted: tuple[HostCopy, ...] = ()  # or this is the result of `_count`.
-        values = real_numbers(_stacked(values), "milepost.Histogram")
-        if isinstance(values, torch.Tensor) and values.is_mps:  # It has no float64.
-            values = values.cpu()
-        if _device_of(values).type == "cpu" and _size_of(values) <= _MAX_COPIED:
-            self._values = HostCopy(values)
+        self._values: list[HostCopy] = []  # Either these are still to be counted,
+        self._counted: list[HostCopy] = []  # or this is the result of `_count`.
+        parts = _parts_of(values)
+        if _device_of(parts[0]).type == "cpu" and sum(map(_size_of, parts)) <= _MAX_COPIED:
+            self._values = [HostCopy(part) for part in parts]
         else:
-            self._counted = tuple(map(HostCopy, _count(values, self._bins)))
+            self._counted = [HostCopy(result) for result in _count(parts, self._bins)]
 
     @classmethod
     def from_counts(cls, counts: Any, edges: Any) -> Self:
@@ -60,47 +61,46 @@ class Histogram(Medium):
         if not (np.isfinite(heights).all() and np.isfinite(borders).all()) or (borders[1:] < borders[:-1]).any():
             raise UsageError("from_counts takes finite counts, and finite edges in rising order")
         histogram = cls([], len(heights))
-        histogram._values = None
-        histogram._counted = HostCopy(np.append(heights, 0)), edges
+        histogram._counted = [HostCopy(np.append(heights, 0)), edges]
         return histogram
 
     @property
     def nbytes(self) -> int:
-        return sum(copy.nbytes for copy in (self._values, *self._counted) if copy is not None)
+        return sum(copy.nbytes for copy in self._values + self._counted)
 
     def encode(self) -> bytes:
-        if self._values is None:
+        if self._counted:
             counts, edges = (copy.wait() for copy in self._counted)
         else:
-            counts, edges = (tensor.numpy() for tensor in _count(self._values.wait(), self._bins))
+            counts, edges = (tensor.numpy() for tensor in _count([copy.wait() for copy in self._values], self._bins))
         return encode_bins(Bins(counts[:-1], edges, int(counts[-1])))
 
 
-def _stacked(values: Any) -> Any:
-    """A list of tensors, such as the losses of some steps or the parameters of a module, as one."""
+def _parts_of(values: Any) -> list[_Values]:
+    """Several tensors, such as the parameters of a module, stay apart: joining them would copy them all."""
     if isinstance(values, Iterator):
         values = list(values)
-    if isinstance(values, list | tuple) and values and all(isinstance(one, torch.Tensor) for one in values):
-        return torch.cat([real_numbers(one, "milepost.Histogram").reshape(-1) for one in values])  # type: ignore[misc]
-    return values
+    is_several = isinstance(values, list | tuple) and values and all(isinstance(one, torch.Tensor) for one in values)
+    parts = [real_numbers(one, "milepost.Histogram") for one in (values if is_several else [values])]
+    return [one.cpu() if isinstance(one, torch.Tensor) and one.is_mps else one for one in parts]  # MPS has no float64.
 
 
-def _count(values: _Values, bins: int) -> tuple[torch.Tensor, torch.Tensor]:
+def _count(parts: Sequence[_Values], bins: int) -> tuple[torch.Tensor, torch.Tensor]:
     """The counts, followed by that of the values which are not finite, and the edges. No value is read on the host."""
-    device = _device_of(values)
-    edges = _edges(values, bins)
+    device = _device_of(parts[0])
+    edges = _edges(parts, bins)
     counts = torch.zeros(bins + 1, dtype=torch.int64, device=device)
-    for piece in _pieces(values):
+    for piece in _pieces(parts, device):
         places = torch.bucketize(piece, edges[1:-1], right=True).masked_fill_(~piece.isfinite(), bins)
         counts.index_add_(0, places, torch.ones_like(places))  # `bincount` would wait for the device.
     return counts, edges
 
 
-def _edges(values: _Values, bins: int) -> torch.Tensor:
-    device = _device_of(values)
+def _edges(parts: Sequence[_Values], bins: int) -> torch.Tensor:
+    device = _device_of(parts[0])
     low = torch.full((), torch.inf, dtype=torch.float64, device=device)
     high = -low
-    for piece in _pieces(values):
+    for piece in _pieces(parts, device):
         low = low.minimum(piece.nan_to_num(torch.inf, torch.inf, torch.inf).min())
         high = high.maximum(piece.nan_to_num(-torch.inf, -torch.inf, -torch.inf).max())
     is_empty = low > high
@@ -115,17 +115,18 @@ def _edges(values: _Values, bins: int) -> torch.Tensor:
     return torch.cat([(starts + low / scale) * scale, high[None]])
 
 
-def _pieces(values: _Values) -> Iterator[torch.Tensor]:
+def _pieces(parts: Sequence[_Values], device: torch.device) -> Iterator[torch.Tensor]:
     """All the values, as flat float64 tensors of a bounded size. Flattening them first might copy them all."""
-    size = _size_of(values)
-    if size > _PIECE:
-        rows = max(_PIECE * len(values) // size, 1)
-        for start in range(0, len(values), rows):
-            yield from _pieces(values[start] if rows == 1 else values[start : start + rows])
-    elif size and isinstance(values, torch.Tensor):
-        yield values.to(torch.float64).contiguous().view(-1)
-    elif size:
-        yield torch.from_numpy(np.array(values, np.float64, order="C").reshape(-1))
+    for values in parts:
+        size = _size_of(values)
+        if size > _PIECE:
+            rows = max(_PIECE * len(values) // size, 1)
+            starts = range(0, len(values), rows)
+            yield from _pieces([values[at] if rows == 1 else values[at : at + rows] for at in starts], device)
+        elif size and isinstance(values, torch.Tensor):
+            yield values.to(device, torch.float64).contiguous().view(-1)
+        elif size:
+            yield torch.from_numpy(np.array(values, np.float64, order="C").reshape(-1))
 
 
 def _size_of(values: _Values) -> int:

@@ -20,6 +20,12 @@ _SMALLEST_BUFFER = 4096
 _spare: dict[int, deque[tuple[torch.Tensor, Transfer]]] = defaultdict(deque)
 
 
+@torch._disable_dynamo  # Only on this, since its first call imports the compiler, which takes seconds.
+def outside_graph(make: Callable[..., None], *arguments: Any, **options: Any) -> None:
+    """For a medium that compiled code makes. Traced, its copy would become part of the graph."""
+    make(*arguments, **options)
+
+
 def real_numbers(data: Any, wrapper: str) -> torch.Tensor | np.ndarray:
     """What a user gave to `wrapper`, as a dense tensor or an array. It may still share their memory."""
     if isinstance(data, torch.Tensor):

@@ -11,9 +11,10 @@ import numpy as np
 import PIL.Image
 import PIL.ImageOps
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from milepost.core.errors import NotFoundError, UsageError
-from milepost.core.media.host_copy import HostCopy, real_numbers
+from milepost.core.media.host_copy import HostCopy, outside_graph, real_numbers
 from milepost.core.media.medium import Medium, checked_caption
 from milepost.core.store.files import local_path
 from milepost.core.store.records import IMAGE
@@ -52,8 +53,10 @@ class Image(Medium):
 
     kind = IMAGE
 
-    @torch._disable_dynamo
     def __init__(self, data: Any, caption: str | None = None, *, value_range: Range | None = None) -> None:
+        if is_dynamo_compiling():
+            outside_graph(Image.__init__, self, data, caption, value_range=value_range)
+            return
         self.caption = checked_caption(caption)
         self._batches: list[_Batch] = list(_batches_in(data, _checked_range(value_range)))
         if not self._batches:
@@ -105,7 +108,9 @@ class _Grid(NamedTuple):
 
 def is_picture(value: Any) -> bool:
     """Whether it is a PIL image, or a figure of matplotlib or of a library that is built on it."""
-    return isinstance(value, PIL.Image.Image) or hasattr(getattr(value, "figure", value), "savefig")
+    return isinstance(value, PIL.Image.Image) or any(
+        hasattr(one, "savefig") for one in (value, getattr(value, "figure", None))
+    )
 
 
 def _batches_in(data: Any, value_range: Range | None) -> Iterator[_Batch]:
@@ -119,7 +124,7 @@ def _batches_in(data: Any, value_range: Range | None) -> Iterator[_Batch]:
     elif isinstance(data, PIL.Image.Image):
         yield _batch_of(_array_of(data), value_range)
     elif is_picture(data):
-        yield _batch_of(_draw(getattr(data, "figure", data) if not hasattr(data, "savefig") else data), None)
+        yield _batch_of(_draw(data if hasattr(data, "savefig") else data.figure), None)
     else:
         yield _batch_of(real_numbers(data, "milepost.Image"), value_range)
 

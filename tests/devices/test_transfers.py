@@ -180,3 +180,16 @@ def test_ranks_tell_alike_tensors_by_sums_that_the_device_computes(device):
     tensors = [torch.randn(5, 7).to(dtype) for dtype in (torch.float32, torch.bfloat16, torch.float64, torch.int8)]
     on_device = weighted_sums([tensor.to(device).T for tensor in tensors])
     assert all(map(torch.equal, on_device, weighted_sums([tensor.T.contiguous() for tensor in tensors])))
+
+
+def test_media_are_copied_without_waiting_for_the_device(device, torch_settings, tmp_path):
+    values = torch.zeros(3, 4, 5, dtype=torch.bfloat16, device=device)
+    with milepost.start("a", root=tmp_path) as run:
+        for step in run.steps(20):
+            if device.type == "cuda":
+                torch.cuda.set_sync_debug_mode("error")
+            values.fill_(100 + step)
+            run.log({"image": milepost.Image(values), "bins": milepost.Histogram(values, 1)})
+    run = milepost.open(tmp_path)["a"]
+    assert [item.load().getpixel((0, 0)) for item in run.media("image")] == [(n, n, n) for n in range(101, 121)]
+    assert [item.load().edges[0] for item in run.media("bins")] == [n - 0.5 for n in range(101, 121)]

@@ -90,7 +90,7 @@ def test_names_may_be_odd_repeated_and_shared_with_a_curve(stored):
     run = stored()
     assert run.media_names == {
         **dict.fromkeys([*names, "several", "by epoch"], "text"),
-        **{"both": "image", "nested/bins": "histogram"},
+        "both": "image", "nested/bins": "histogram",
     }
     assert all(texts(run, name) == [(1, name), (2, name)] for name in names)
     assert texts(run, "several")[:4] == [(1, "a"), (1, "b\\ud800"), (1, ""), (2, "a")]
