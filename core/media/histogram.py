@@ -16,7 +16,8 @@ from milepost.core.store.records import HISTOGRAM
 
 MAX_BINS = 10_000
 _MAX_COPIED = 2**24  # More values are counted at once, since a copy of them would take too much memory.
-_PIECE = 2**22  # So many are counted at a time, which takes some 40 bytes for each.
+_PIECE = 2**18  # So many are counted at a time, which then stay in the processor's cache.
+_PIECE_ON_GPU = 2**22  # There each piece costs a dozen launches, and some 40 bytes a value.
 
 _Values = torch.Tensor | np.ndarray
 
@@ -117,10 +118,11 @@ def _edges(parts: Sequence[_Values], bins: int) -> torch.Tensor:
 
 def _pieces(parts: Sequence[_Values], device: torch.device) -> Iterator[torch.Tensor]:
     """All the values, as flat float64 tensors of a bounded size. Flattening them first might copy them all."""
+    most = _PIECE if device.type == "cpu" else _PIECE_ON_GPU
     for values in parts:
         size = _size_of(values)
-        if size > _PIECE:
-            rows = max(_PIECE * len(values) // size, 1)
+        if size > most:
+            rows = max(most * len(values) // size, 1)
             starts = range(0, len(values), rows)
             yield from _pieces([values[at] if rows == 1 else values[at : at + rows] for at in starts], device)
         elif size and isinstance(values, torch.Tensor):
