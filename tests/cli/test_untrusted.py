@@ -205,7 +205,7 @@ def test_no_command_imports_what_a_config_names(cli, copy, diffusion, monkeypatc
     for words in commands:
         assert not refused(cli, *words.split()) and "named_by_config" not in sys.modules, words
     # `board` only syncs, and starts two programs of fixed names. `check` reads no stored run.
-    assert {words.split()[0] for words in commands} | {"board", "check"} == set(get_command(app).commands)
+    assert {words.split()[0] for words in commands} | {"board", "check", "import"} == set(get_command(app).commands)
 
     monkeypatch.setitem(sys.modules, "named_by_config", None)  # So that it is forgotten afterwards.
     del sys.modules["named_by_config"]
