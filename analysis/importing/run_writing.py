@@ -93,9 +93,9 @@ def _place(history: History, number: int, segment: lineage.Segment | None) -> di
 
     So a tag that counts epochs or tokens follows the branch, just as one from Sacred's `log_scalar` does.
     """
-    own = {tag: np.flatnonzero(_is_of(history, entries, number)) for tag, entries in history.entries.items()}
     if history.pace is None:
         return {}
+    own = {tag: np.flatnonzero(_is_of(history, entries, number)) for tag, entries in history.entries.items()}
     pace = history.entries[history.pace]
     in_time = own[history.pace][np.argsort(pace.times[own[history.pace]], kind="stable")]
     clock = pace.times[in_time]
@@ -104,7 +104,9 @@ def _place(history: History, number: int, segment: lineage.Segment | None) -> di
 
     placed = {}
     for tag, which in own.items():
-        _, at, times, values, kept = (column[which] for column in history.entries[tag])
+        entries = history.entries[tag]
+        at = entries.steps[which]
+        times = entries.times[which]
         steps = at.clip(0)
         if tag != history.pace and len(clock):  # Its own step holds if it lies between those of the pace.
             before = reached[np.searchsorted(clock, times, "left")]
@@ -112,9 +114,9 @@ def _place(history: History, number: int, segment: lineage.Segment | None) -> di
             steps = np.where((before <= steps) & (steps <= after), steps, before)
         if segment is not None:  # Within the attempt's share of the branch, or beyond it.
             beyond = min(segment.last + 1, lineage.OPEN_END)
-            steps = np.where(kept, steps.clip(segment.first, segment.last), steps.clip(beyond))
+            steps = np.where(entries.kept[which], steps.clip(segment.first, segment.last), steps.clip(beyond))
         if len(steps):
-            points = Points(steps, values, times, None if (steps == at).all() else at)
+            points = Points(steps, entries.values[which], times, None if (steps == at).all() else at)
             placed[tag] = points.take(np.lexsort((at, steps)))
     return placed
 
