@@ -52,10 +52,15 @@ def kept(name: str, value: Any) -> Any:
     return media_in(value) or scalar(name, value)
 
 
+def are_known_floats(values: Mapping[str, Any], checked: Set[str]) -> bool:
+    """As at most steps: all names are among those that have been `checked`, and no value needs converting."""
+    return type(values) is dict and values.keys() <= checked and _FLOATS.issuperset(map(type, values.values()))
+
+
 def kept_values(values: Mapping[str, Any], checked: Set[str] = frozenset()) -> dict[str, Any]:
-    """All that `log` was given, flat and checked. The names in `checked` are known to be good."""
-    if type(values) is dict and values.keys() <= checked and _FLOATS.issuperset(map(type, values.values())):
-        return values.copy()
+    """All that `log` was given, flat and checked."""
+    if are_known_floats(values, checked):
+        return dict(values)
     return {name: kept(name, value) for name, value in flat_metrics(values).items()}
 
 

@@ -15,13 +15,11 @@ from milepost.core.run.attempt import Attempt
 from milepost.core.run.driven import DrivenLoop
 from milepost.core.run.opening.claim import Claim
 from milepost.core.run.recording.nesting import flat_metrics
-from milepost.core.run.recording.values import checked_step, kept, kept_values
+from milepost.core.run.recording.values import are_known_floats, checked_step, kept, kept_values
 from milepost.core.store.names import check_run_name
 from milepost.core.store.plain_data.plain import Difference
 from milepost.core.store.trials import current_trial
 from milepost.core.store.volatile import is_volatile
-
-_FLOATS = frozenset((float,))
 
 
 class Attachment:
@@ -144,7 +142,7 @@ class Attachment:
         attempt = self.attempt
         if attempt is not None and not attempt.is_open and not (self.driven and self.driven.is_finished):
             return  # Training has failed, so the weights are those of no checkpoint.
-        if values.keys() <= self._names and _FLOATS.issuperset(map(type, values.values())):  # As at most steps.
+        if are_known_floats(values, self._names):
             return self.log(values)
         numbers = {}
         for name, value in flat_metrics({str(key): one for key, one in values.items()}, self._leave_out).items():

@@ -196,3 +196,12 @@ def test_a_value_that_is_logged_again_in_a_later_step_is_reduced_with_the_first(
             model.log("mean", 9.0)
 
     assert points(count(tmp_path, Scripted(training), max_iter=3), "mean") == [(1, 1), (2, 5), (3, 1)]
+
+
+def test_nested_dicts_get_slashed_names(tmp_path):
+    def training(model, x, step):
+        model.log("top", {1: step, "k": {"5": 2 * step}})
+        model.log_dict({"mean": {"step": step}}, on_step=False, on_epoch=True)
+
+    run = count(tmp_path, Scripted(training), max_iter=3)
+    assert [points(run, name)[-1] for name in ("top/1", "top/k/5", "mean/step")] == [(3, 3), (3, 6), (3, 2)]

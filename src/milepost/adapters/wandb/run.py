@@ -212,7 +212,9 @@ class Run:
         if not isinstance(data, Mapping) or not all(isinstance(key, str) for key in data):
             raise TypeError("wandb.log takes a dict whose keys are text")
         if self._may_record("log"):
-            self._rows.add(row_of(data), None if step is None else checked_step(step), commit)
+            self._rows.add(
+                row_of(data, self._summaries.last.keys()), None if step is None else checked_step(step), commit
+            )
 
     def define_metric(
         self,

@@ -1,7 +1,7 @@
 """W&B's media, and all that its `log` takes, as the values of ours."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from types import ModuleType
 from typing import Any
 
@@ -9,7 +9,7 @@ from milepost.adapters.wandb.unsupported import Unsupported, omissions, say_unsu
 from milepost.core.media import histogram, image
 from milepost.core.media.medium import Text
 from milepost.core.run.recording.nesting import flat_metrics
-from milepost.core.run.recording.values import NotScalarError, kept
+from milepost.core.run.recording.values import NotScalarError, are_known_floats, kept
 
 _BINS_OF_ARRAY = 32
 
@@ -43,8 +43,10 @@ class Html(Text):
         super().__init__(data)
 
 
-def row_of(data: Mapping[str, Any]) -> dict[str, Any]:
+def row_of(data: Mapping[str, Any], checked: Set[str]) -> dict[str, Any]:
     """Numbers and lists of media, by flat names. As in W&B, no value is an error."""
+    if are_known_floats(data, checked):
+        return dict(data)
     row = {}
     for name, value in flat_metrics(data, lambda name, error: omissions.failed(f"{name!r:.200}", error)).items():
         if isinstance(value, list | tuple):
