@@ -16,6 +16,7 @@ import torch
 
 import milepost
 from milepost.core.run.active_run import ActiveRun
+from milepost.core.run.counting.step_counter import StepCounter
 from milepost.core.run.launch import Launch
 from milepost.core.run.opening.claim import claim
 from milepost.observers.outlets.mirrors import NO_MIRRORS
@@ -70,8 +71,12 @@ def train(name="a", last=12, lr=0.01, workers=0, schedule=step_decay, during=Non
 
 def open_launch(state=None, config=None, root=Path("runs"), **fields):
     """As `start("a")`, with what only a `Launch` can say: a clock, or a config exactly as it is to be stored."""
-    attempt = claim(Launch("a", root, config or {}, "run", **fields), NO_MIRRORS).begin(state or {})
-    return ActiveRun(attempt, root / "a")
+
+    def open_attempt(launch):
+        return claim(launch, NO_MIRRORS).begin(state or {})
+
+    attempt = open_attempt(Launch("a", root, config or {}, "run", **fields))
+    return ActiveRun(StepCounter(attempt, open_attempt), root / "a")
 
 
 def die():

@@ -92,7 +92,7 @@ def test_every_kind_of_number_is_kept_in_float64(tmp_path):
     ("call", "message"),
     [
         (lambda model: model.log("x", torch.ones(2)), r"'x'.*shape \(2,\)"),
-        (lambda model: model.log("x", {"a": 1}), "'x'.*dict"),
+        (lambda model: model.log("x", {"a": {1}}), "'x/a'.*set"),
         (lambda model: model.log(["x"], 1), "metric name"),
         (lambda model: model.log("x", 1, reduce_fx="median"), "mean, sum, min, max, last"),
         (lambda model: model.log("x", 1, batch_size=-1), "batch_size=-1"),
