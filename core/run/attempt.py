@@ -210,13 +210,16 @@ class Attempt:
     def _log_readings(self, readings: Mapping[str, float]) -> bool:
         """Unlike a script's points, they move no step, are not synced, and are no reason for an attempt."""
         loop = self.loop
-        assert self._files is not None
+        files = self.files
+        assert files is not None
         with self._logging:
             step = loop.point_step  # Read first: steps that run ahead of a stop begin only once `stopped_at` is set.
-            if not self._files.exist or not self.is_open or step < loop.first_step or loop.stopped_at is not None:
+            if not files.exist or not self.is_open or step < loop.first_step or loop.stopped_at is not None:
+                return False
+            if self._may_rebase:
                 return False
             if self._pool is None:
-                self._files.journal.append_dated(step, time.time(), readings)
+                files.journal.append_dated(step, time.time(), readings)
             else:  # The journal is some steps behind, and takes its rows in order.
                 self._pool.record(step, [*readings], [*readings.values()], True)
         return True
@@ -250,7 +253,7 @@ class Attempt:
             return uncompiled(self.alert, text, title, level)
         loop = self.loop
         if loop.stopped_at is None:  # Or the step is only run ahead, and the resume will raise it.
-            is_set_up = loop.repeats_set_up or not loop.point_step
+            is_set_up = loop.repeats_set_up or not loop.point_step or self._may_rebase
             self._holdings.alerts.from_script(loop.point_step, text, title, level, is_set_up=is_set_up)
 
     def store_info(self, info: dict[str, Any]) -> None:
@@ -294,11 +297,21 @@ class Attempt:
 
     # Going back, in a run without a loop.
 
+    @property
+    def _has_points(self) -> bool:
+        is_in_journal = self.files is not None and self.files.journal.rows > 0
+        return is_in_journal or (self._pool is not None and self._pool.has_rows)
+
+    @property
+    def _may_rebase(self) -> bool:
+        """Whether a relaunch has yet to show where it goes on."""
+        return self.counted_to is not None and not self.counted.has_moved and not self._has_points
+
     def rebase(self, after: int) -> bool:
         """Go on after an earlier step, or afresh if that is negative. Returns False if points are in the way."""
         files = self.files
         with self._logging:
-            if (files is not None and files.journal.rows) or (self._pool is not None and self._pool.has_rows):
+            if self._has_points:
                 return False
             if files is not None:
                 base = lineage.position_before(RunFolder(files.folder.path).branch(files.record.base), after)

@@ -1,4 +1,5 @@
 import sys
+import time
 from types import SimpleNamespace
 
 import psutil
@@ -30,6 +31,20 @@ def test_readings_give_a_finished_run_no_new_attempt(tmp_path):
             list(run.steps(2))
     run = milepost.open(tmp_path)["a"]
     assert len(run.attempts) == 1 and run.curve(MEMORY).steps[-1] == 2
+
+
+def test_without_a_loop_readings_move_no_step_and_do_not_keep_a_relaunch_from_going_back(tmp_path, monkeypatch):
+    monkeypatch.setattr(sampler, "SAMPLE_SECONDS", 0.002)
+    monkeypatch.setattr(sampler, "_FIRST_SECONDS", 0.002)
+    for steps in ([None] * 4, [2, 3, 4]):
+        with milepost.start("a", root=tmp_path, system=True) as run:
+            run.alert("begun")
+            for step in steps:
+                time.sleep(0.03)
+                run.log({"x": 1.0}, step)
+    run = milepost.open(tmp_path)["a"]
+    assert run.curve("x").steps.tolist() == [0, 1, 2, 3, 4] and run.curve(MEMORY).steps[-1] == run.step == 4
+    assert len(run.attempts) == 2 and len(run.alerts) == 1
 
 
 def test_readings_come_within_steps_and_change_no_bit_or_verdict(tmp_path, monkeypatch):
