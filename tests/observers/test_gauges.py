@@ -1,5 +1,6 @@
 import sys
 import time
+from contextlib import suppress
 from types import SimpleNamespace
 
 import psutil
@@ -37,11 +38,12 @@ def test_without_a_loop_readings_move_no_step_and_do_not_keep_a_relaunch_from_go
     monkeypatch.setattr(sampler, "SAMPLE_SECONDS", 0.002)
     monkeypatch.setattr(sampler, "_FIRST_SECONDS", 0.002)
     for steps in ([None] * 4, [2, 3, 4]):
-        with milepost.start("a", root=tmp_path, system=True) as run:
+        with suppress(KeyboardInterrupt), milepost.start("a", root=tmp_path, system=True) as run:
             run.alert("begun")
             for step in steps:
                 time.sleep(0.03)
                 run.log({"x": 1.0}, step)
+            raise KeyboardInterrupt
     run = milepost.open(tmp_path)["a"]
     assert run.curve("x").steps.tolist() == [0, 1, 2, 3, 4] and run.curve(MEMORY).steps[-1] == run.step == 4
     assert len(run.attempts) == 2 and len(run.alerts) == 1
