@@ -73,7 +73,7 @@ def test_each_goes_out_once_over_a_kill_and_past_a_hung_service_and_the_url_stay
 
 def test_a_malformed_url_is_refused_at_launch_and_not_shown(server, monkeypatch, tmp_path, capfd):
     monkeypatch.setenv("MILEPOST_ALERT_URL", f"{server.url} nosuch://{TOKEN}")
-    with pytest.raises(UsageError, match="MILEPOST_ALERT_URL cannot be used: .* URL 2 of 2") as refusal:
+    with pytest.raises(UsageError, match=r"MILEPOST_ALERT_URL cannot be used: .* URL 2 of 2") as refusal:
         milepost.start("a", root=tmp_path)
     assert TOKEN not in str(refusal.value) + "".join(capfd.readouterr()) and not list(tmp_path.iterdir())
 
