@@ -25,6 +25,7 @@ from milepost.adapters.wandb.unsupported import omissions, stand_in
 from milepost.adapters.wandb.values import row_of
 from milepost.adapters.wandb.watching import Watcher
 from milepost.core.errors import NotFoundError, UsageError
+from milepost.core.media.medium import split_media
 from milepost.core.run.attempt import Attempt
 from milepost.core.run.counting.step_counter import StepCounter
 from milepost.core.run.launch import Launch
@@ -211,7 +212,9 @@ class Run:
         if not isinstance(data, Mapping) or not all(isinstance(key, str) for key in data):
             raise TypeError("wandb.log takes a dict whose keys are text")
         if self._may_record("log"):
-            self._rows.add(row_of(data), None if step is None else checked_step(step), commit)
+            self._rows.add(
+                row_of(data, self._summaries.last.keys()), None if step is None else checked_step(step), commit
+            )
 
     def define_metric(
         self,
@@ -314,7 +317,7 @@ class Run:
             self._finished.set()
             self._watcher.unwatch()
             with omissions.storing("the end of the run"):
-                self._rows.close_row()
+                self._rows.add(split_media(self._summaries.given)[1], None, commit=True)
                 self._files.store_changed()
                 self._store_description()
                 self._attempt.store_info({"summary": self._summaries.to_store(with_aggregates=False)})
