@@ -52,11 +52,11 @@ def test_steps_that_run_again_raise_nothing_twice_but_a_second_failure_is_news(s
                 pass
             run.alert("warmed up")
             for step in run.steps(6):
-                run.log({"loss": NAN if step >= 3 else 1.0})
                 if step == 3:
                     run.alert(f"slow at {time.time()}")
                     run.alert(f"slow at {time.time() + 1}")
-                    run.wait()
+                run.log({"loss": NAN if step >= 3 else 1.0})
+                run.wait()
                 if step == fails_at:
                     raise KeyError("x")
             run.alert(f"done at {time.time()}", title="End", level="INFO")
