@@ -55,18 +55,18 @@ MEMBERS = {
     "milepost.MethodConfig": (milepost.MethodConfig, "net_optimizer"),
     "milepost.Trainer": (
         milepost.Trainer,
-        "run validate test step epoch model config device callbacks should_stop add_artifact updated_modules "
-        "grad_norms skip_update callback_metrics",
+        "run validate test step epoch model config device callbacks should_stop add_artifact alert "
+        "updated_modules grad_norms skip_update callback_metrics",
     ),
     "<ActiveRun>": (
         ActiveRun,
-        "steps epochs batches batch log save wait add_artifact name path step resumed replaying result",
+        "steps epochs batches batch log save wait add_artifact alert name path step resumed replaying result",
     ),
     "<Runs>": (Runs, "select table frame band items"),
     "<Run>": (
         Run,
         "curve tails to_x metrics frame status config tags step result name experiment parent inputs attempts "
-        "checkpoints artifacts",
+        "checkpoints artifacts alerts",
     ),
     "<Curve>": (Curve, "steps values times x attempt smooth thin"),
     "<Band>": (Band, "x mean std low high count"),
