@@ -1,6 +1,5 @@
 """Finding the mirrors of a damaged run, for `milepost verify --repair`."""
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,11 +15,10 @@ from milepost.core.store.upkeep.verification import find_damage, records_without
 from milepost.observers.outlets.bucket.client import Bucket
 from milepost.observers.outlets.bucket.index import read_index
 from milepost.observers.outlets.bucket.remote_copy import BucketCopy
-from milepost.observers.outlets.mongo.address import Address, parse_address
+from milepost.observers.outlets.mirrors import mirror_at, urls_in_environment
+from milepost.observers.outlets.mongo.address import Address
 
 Mirror = Bucket | Address
-
-_MIRROR_VARIABLES = ("MILEPOST_MONGO_URL", "MILEPOST_BUCKET_URL")
 
 
 class Repairer:
@@ -28,9 +26,7 @@ class Repairer:
 
     def __init__(self, urls: Sequence[str]) -> None:
         self._only_these = bool(urls)
-        if not urls:
-            urls = [os.environ[name] for name in _MIRROR_VARIABLES if os.environ.get(name)]
-        self._mirrors = [_mirror_at(url) for url in urls]
+        self._mirrors = [mirror_at(url) for url in urls or urls_in_environment()]
 
     def restore(self, folder: RunFolder) -> list[dict[str, str]]:
         """Each file that was restored, with its mirror. A mirror's trouble is a warning, and the next one is asked."""
@@ -66,7 +62,7 @@ class Repairer:
         known = () if self._only_these else known_mirrors(folder.path)
         for url in known:
             try:
-                mirrors.setdefault(url, _mirror_at(url))
+                mirrors.setdefault(url, mirror_at(url))
             except MilepostError as error:
                 logger.warning(f"cannot repair run {folder.name!r} from {redact(url)}: {error}")
         return sorted(mirrors.values(), key=lambda mirror: isinstance(mirror, Bucket))  # MongoDB lags less.
@@ -77,12 +73,6 @@ def _is_damaged(folder: RunFolder) -> bool:
         return bool(find_damage(folder))
     except (MilepostError, OSError):
         return True
-
-
-def _mirror_at(url: str) -> Mirror:
-    if url.lower().startswith("s3:"):
-        return Bucket(url)
-    return parse_address(url)
 
 
 @contextmanager

@@ -45,6 +45,7 @@ class GenerativeExperiment(ImageExperiment):
 
     def _with_network(self, plan: Plan) -> Plan:
         """A student is like its teacher."""
+        plan = _with_teacher_as_stored(plan)
         plan.require_unchanged(*_TEACHER_KEYS)
         model = plan.config.model_dump()["model"]
         null_class = model.get("teacher_null_class")
@@ -106,6 +107,19 @@ class GenerativeExperiment(ImageExperiment):
         if teacher is not None and isinstance(model, StudentMethod):
             model.load_teacher(teacher.weights)
         return model
+
+
+def _with_teacher_as_stored(plan: Plan) -> Plan:
+    """Another name for the same teacher is no change."""
+    request = plan.request
+    given = getattr(plan.config.model, "teacher", None)
+    if given is None or request.stored is None or request.source is None or not request.source.all_checkpoints():
+        return plan
+    stored = request.stored["model"].get("teacher")
+    record = request.source.manifest().inputs.get("teacher", {})
+    if given == stored or not teachers.is_same_teacher(request.root, given, record):
+        return plan
+    return plan.with_values({"model": {"teacher": stored}})
 
 
 def _keep_share(key: str, tensor: Tensor) -> Tensor:

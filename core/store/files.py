@@ -8,12 +8,14 @@ import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import BinaryIO
 
 from milepost.core.errors import UsageError, WriteError
 
 _ASIDE = ".old"
+_NAME_KEPT = 48  # Characters, in a temporary name.
 # What is on its way out has such a name. NFS gives one of its own to a file that is removed while it is open.
 _REMAINS = re.compile(r"\..*\.[0-9a-f]{12}\.gone|\.nfs[0-9a-f]+")
 # Another process has a file open, or is removing it too. Some servers say EEXIST of a folder that is not empty.
@@ -198,6 +200,16 @@ def remains_in(folder: Path) -> list[Path]:
     return sorted(path for path in folder.glob(".*.gone") if is_remains(path.name))
 
 
+def remains_of(path: Path) -> list[Path]:
+    """Those of a folder, whose name may be a glob."""
+    found = []
+    for remains in remains_in(path.parent):
+        name = remains.name[1:].rsplit(".", 2)[0]
+        if name == path.name[:_NAME_KEPT] or fnmatchcase(name, path.name):
+            found.append(remains)
+    return found
+
+
 def sweep(folder: Path) -> None:
     """Try to finish the removals in a folder. That needs no lock, and never fails."""
     with suppress(OSError):
@@ -216,7 +228,7 @@ def _unless_in_use() -> Iterator[None]:
 
 
 def _temporary(path: Path, suffix: str = ".tmp") -> Path:
-    return path.with_name(f".{path.name[:48]}.{secrets.token_hex(6)}{suffix}")
+    return path.with_name(f".{path.name[:_NAME_KEPT]}.{secrets.token_hex(6)}{suffix}")
 
 
 @contextmanager

@@ -235,9 +235,9 @@ class RunFolder(RunSource):
     def join_labels(self, theirs: LabelLog) -> LabelLog:
         """Take in a mirror's labels, and return those of both."""
         try:
-            return self.change_labels(lambda log: log.joined(theirs), store_implied=True)
+            return self.change_labels(theirs.joined, store_implied=True)
         except WriteError:  # A folder that is read-only can still be mirrored.
-            return self.label_log().joined(theirs)
+            return theirs.joined(self.label_log())
 
     def _set_damaged_labels_aside(self) -> None:
         try:

@@ -118,7 +118,10 @@ class LabelLog:
         return LabelLog({key: marks[key] for key in sorted(marks, key=_number)})
 
     def _values(self, kind: str) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(mark[1] for mark in self.marks.values() if mark is not None and mark[0] == kind))
+        found = {key: mark[1] for key, mark in self.marks.items() if mark is not None and mark[0] == kind}
+        if kind != "tags":  # Tags keep the order they were given in. The rest must read alike in every copy.
+            found = {key: found[key] for key in sorted(found, key=lambda key: (_number(key), key))}
+        return tuple(dict.fromkeys(found.values()))
 
 
 def _number(mark_id: str) -> int:

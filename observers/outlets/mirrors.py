@@ -40,6 +40,16 @@ class ChosenMirrors:
 NO_MIRRORS = ChosenMirrors()
 
 
+def urls_in_environment() -> list[str]:
+    return [os.environ[name] for name in ("MILEPOST_MONGO_URL", "MILEPOST_BUCKET_URL") if os.environ.get(name)]
+
+
+def mirror_at(url: str) -> Bucket | Address:
+    if url.lower().startswith("s3:"):
+        return Bucket(url)
+    return parse_address(url)
+
+
 def choose_mirrors(mongo: str | None = None, bucket: str | None = None) -> ChosenMirrors:
     """Those that were given, or else the environment's. An empty text means none."""
     if mongo is None:

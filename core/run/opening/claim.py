@@ -25,6 +25,7 @@ from milepost.core.run.saving.checkpoints import UnsavedCheckpoints
 from milepost.core.run.saving.run_state import Adapter, RunState
 from milepost.core.run.saving.saved_checkpoints import SaveListener
 from milepost.core.run.signals import StopSignals, raise_stop_behind
+from milepost.core.store.checkpoints.holding import holding_run
 from milepost.core.store.files import StrPath
 from milepost.core.store.trials import current_trial
 
@@ -56,6 +57,7 @@ def claim(launch: Launch, mirrors: Mirrors) -> "Claim":
         purpose: Purpose | None = None
         try:
             if launch.replay is not None:
+                resources.enter_context(holding_run(launch.replay.folder.path))
                 purpose = ReplayedRun(launch.replay, ranks)
             elif is_recorded:
                 purpose = RecordedRun(launch, name, ranks, resources, trial)

@@ -3,7 +3,7 @@
 import shlex
 import time
 import uuid
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from milepost.core.run.launch import Launch
 from milepost.core.run.opening.resuming import check_resumable, is_new_rewind
 from milepost.core.run.saving.origin import Start
 from milepost.core.store.checkpoints.checkpoint_file import verify_checkpoint
-from milepost.core.store.checkpoints.holding import holding
+from milepost.core.store.checkpoints.holding import holding, holding_run
 from milepost.core.store.checkpoints.tensor_files import TensorFiles
 from milepost.core.store.files import copy_path, remove_leftovers, remove_path, sweep, sync_folder, writing
 from milepost.core.store.folder import CREATING_NAME, MANIFEST_NAME, RunFolder
@@ -103,19 +103,21 @@ class HeldRun:
         inputs = launch.inputs
         labels = LabelLog()
         if launch.fork is not None:
-            source, self._wanted = self._copy_fork_point(launch.fork)
-            manifest = source.manifest()
-            inherit(source, self._wanted, self.folder)
+            with ExitStack() as held:
+                source, self._wanted = self._copy_fork_point(launch.fork, held)
+                manifest = source.manifest()
+                labels = source.label_log().forked()
+                inherit(source, self._wanted, self.folder)
             self.attempts = self.folder.attempts()
             parent = Parent(source.name, manifest.uid, self._wanted.step, launch.fork)
             inputs = manifest.inputs
-            labels = source.label_log().forked()
         labels = self._with_given_labels(labels)
         if labels.marks or launch.fork is not None:  # Else a fork would seem to have the tags of an inherited config.
             self.folder.write_labels(labels)
         self._new = Manifest(uuid.uuid4().hex, name, time.time(), launch.experiment, launch.method, parent, inputs)
 
-    def _copy_fork_point(self, reference: str) -> tuple[Forkable, Position]:
+    def _copy_fork_point(self, reference: str, held: ExitStack) -> tuple[Forkable, Position]:
+        """The parent stays where it is until `held` is closed."""
         found = []
 
         def find() -> Path:
@@ -129,6 +131,7 @@ class HeldRun:
             if manifest.method != self._launch.method:
                 raise UsageError(f"run {source.name!r} belongs to the experiment {manifest.experiment!r}")
             if isinstance(source, RunFolder):
+                held.enter_context(holding_run(source.path))
                 self._provide(source, position)
             else:
                 _copy_verified(source.path, self.folder.checkpoint_path(position))

@@ -3,15 +3,18 @@
 import dataclasses
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from milepost.core.errors import UsageError
+from milepost.core.errors import DamageError, UsageError
 from milepost.core.run.launch import Launch
-from milepost.core.store.folder import RunFolder
+from milepost.core.store.folder import RunFolder, find_run
 from milepost.core.store.plain_data.plain import ABSENT, Difference, differences, to_format_1
 from milepost.core.store.plain_data.redaction import HIDDEN, redact_data
 from milepost.core.store.records import COMPLETED, AttemptRecord, Checkpoint, Parent
 from milepost.core.store.references import parse_reference
+
+_NAME_KEYS = ("name", "run_name", "exp_name")  # Where scripts keep the name that they give to `start`.
 
 
 def is_under(key: str, prefixes: Iterable[str]) -> bool:
@@ -77,10 +80,10 @@ def check_resumable(folder: RunFolder, launch: Launch) -> None:
     if manifest.method != launch.method or not launch.has_state:
         raise UsageError(f"run {folder.name!r} belongs to the experiment {manifest.experiment!r}. Choose another name.")
     parent = manifest.parent
-    if launch.fork is not None and not _is_forked_at(parent, launch.fork):
+    if launch.fork is not None and not _is_forked_at(parent, launch.fork, launch.root):
         origin = "no fork" if parent is None else f"a fork of {parent.name}@{parent.step}"
         raise UsageError(f"run {folder.name!r} exists and is {origin}, so the fork of {launch.fork} needs another name")
-    changes = steering_changes(folder.attempts()[-1], launch)
+    changes = [one for one in steering_changes(folder.attempts()[-1], launch) if not _follows_renaming(one, folder)]
     if changes:
         listed = "; ".join(f"{change.key}={change.old!r}, not {change.new!r}" for change in changes)
         command = launch.fork_command(_where_it_continues(folder, launch), changes)
@@ -90,10 +93,26 @@ def check_resumable(folder: RunFolder, launch: Launch) -> None:
         )
 
 
-def _is_forked_at(parent: Parent | None, reference: str) -> bool:
+def _is_forked_at(parent: Parent | None, reference: str, root: Path) -> bool:
     if parent is None:
         return False
-    return reference == parent.request or parse_reference(reference) == (parent.name, str(parent.step))
+    run, selector = parse_reference(reference)
+    if reference == parent.request or (run, selector) == (parent.name, str(parent.step)):
+        return True
+    if selector not in (str(parent.step), parse_reference(parent.request).selector):
+        return False
+    try:
+        return find_run(root, run).manifest().uid == parent.uid  # It has been renamed.
+    except (UsageError, DamageError):
+        return False
+
+
+def _follows_renaming(change: Difference, folder: RunFolder) -> bool:
+    """Whether this key holds the run's name, and did so when the run began under another."""
+    if change.key not in _NAME_KEYS or change.new != folder.name:
+        return False
+    first = next(attempt for attempt in folder.attempts() if attempt.inherited_from is None)
+    return bool(first.config.get(change.key) == folder.manifest().name)
 
 
 def _where_it_continues(folder: RunFolder, launch: Launch) -> str:
@@ -123,6 +142,8 @@ def finished_at(folder: RunFolder, launch: Launch) -> Checkpoint | None:
     if not checkpoints or checkpoints[-1].step != last.step or last.retention != dataclasses.asdict(launch.retention):
         return None
     for change in config_changes(last, launch):
+        if change.key == launch.name_key or _follows_renaming(change, folder):
+            continue
         # A shorter length is the line that began a run which has been extended since.
         if change.key != launch.length_key or change.new > checkpoints[-1].step:
             return None

@@ -1,19 +1,28 @@
-"""Keeping a checkpoint from being pruned while another process reads it.
+"""Keeping a checkpoint from being pruned, and a run from being renamed or removed, while another process reads it.
 
-The reader has a shared lock on the file. That needs no write access, and ends with the reader, however it ends.
-Where files cannot be locked, it has a lease in the run folder instead, if it may write there.
+The reader has a shared lock on the file, which for a run is its run.json. That needs no write access, and ends with the
+reader, however it ends. Where files cannot be locked, it has a lease in the run folder instead, if it may write there.
 """
 
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from milepost.core.errors import UsageError
 from milepost.core.store.checkpoints.checkpoint_file import rank_file
 from milepost.core.store.files import remove_path, sweep
 from milepost.core.store.lease import OwnLease, leases_on
 from milepost.core.store.lock import try_lock
+
+_MANIFEST = "run.json"
+_READERS_SECONDS = 3.0  # For so long they are waited for, since a board reads every run again and again.
+
+
+class LeavingError(UsageError):
+    """Another process is renaming or removing the run."""
 
 
 @contextmanager
@@ -25,7 +34,41 @@ def holding(find: Callable[[], Path]) -> Iterator[Path]:
             gone, path = path, find()
             if path == gone:  # It is missing for good, which the caller will find out.
                 break
+        run = path.resolve().parent.parent
+        if (run / "attempts").is_dir():
+            with suppress(LeavingError):  # The caller will find out that it is gone.
+                held.enter_context(holding_run(run))
         yield path
+
+
+@contextmanager
+def holding_run(run: Path, *, may_lease: bool = True) -> Iterator[None]:
+    """A lease costs a file and a thread, which is too much for one who reads every run."""
+    with ExitStack() as held:
+        has_flock = _lock(run / _MANIFEST, held, shared=True)
+        if has_flock is False:
+            raise LeavingError(f"run {run.name!r} is being renamed or removed")
+        if has_flock is None and may_lease:
+            with suppress(OSError):
+                held.callback(OwnLease(run, _MANIFEST).release)
+        yield
+
+
+@contextmanager
+def excluding_readers(run: Path) -> Iterator[None]:
+    deadline = time.monotonic() + _READERS_SECONDS
+    while True:
+        with ExitStack() as held:
+            is_free = _lock(run / _MANIFEST, held, shared=False) is not False
+            if is_free and not any(lease.looks_live() for lease in leases_on(run, _MANIFEST)):
+                yield
+                return
+        if time.monotonic() > deadline:
+            raise UsageError(
+                f"run {run.name!r} is being read, as by a replay, an export, a sync, or a fork or a student "
+                "that is starting. Try again once that is done"
+            )
+        time.sleep(0.05)
 
 
 def remove_unless_held(path: Path) -> bool:

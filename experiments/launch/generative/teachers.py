@@ -16,6 +16,7 @@ from milepost.core.run.opening.held_run import RunIsLiveError
 from milepost.core.run.opening.resuming import is_under
 from milepost.core.store.checkpoints.checkpoint_digest import checkpoint_digest
 from milepost.core.store.checkpoints.checkpoint_file import read_meta
+from milepost.core.store.checkpoints.holding import holding
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.plain_data.plain import flatten
 from milepost.core.store.records import COMPLETED
@@ -60,7 +61,8 @@ def load_teacher(place: Path | Published, keep: Keep | None = None) -> Teacher:
         weights, digest = place.weights(keep)
         teacher = Teacher(weights, {"source": place.name, "digest": digest})
     else:
-        teacher = _from_checkpoint(place, keep)
+        with holding(lambda: place):
+            teacher = _from_checkpoint(place, keep)
     if not all(tensor.isfinite().all() for tensor in teacher.weights.values()):
         raise UsageError(f"the teacher {teacher.record['source']} has weights that are not finite")
     return teacher
@@ -76,6 +78,15 @@ def _from_checkpoint(path: Path, keep: Keep | None) -> Teacher:
     always_labelled = config.get("model", {}).get("label_dropout") == 0
     data = config.get("dataloader_train", {}).get("path")
     return Teacher(weights, {"source": source, "digest": checkpoint_digest(path)}, always_labelled, data)
+
+
+def is_same_teacher(root: Path, text: str, record: Mapping[str, str]) -> bool:
+    """Whether `text` leads to the checkpoint that a student's `record` describes, as after that run was renamed."""
+    try:
+        path = find_checkpoint(root, text)
+    except UsageError:
+        return False
+    return is_ours(path) and checkpoint_digest(path) == record.get("digest")
 
 
 def teacher_name(config: Mapping[str, Any], watchers: list[str]) -> str:

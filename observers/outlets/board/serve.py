@@ -13,6 +13,7 @@ from urllib.parse import quote
 from milepost.core.errors import MilepostError, UsageError
 from milepost.core.notices import logger
 from milepost.core.store.lock import RunLock
+from milepost.core.store.upkeep.known_mirrors import BOARD_FOLDER
 from milepost.observers.outlets.board import servers
 from milepost.observers.outlets.board.follower import Follower
 from milepost.observers.outlets.board.programs import require_programs
@@ -98,11 +99,11 @@ def serving(root: Path, address: Address | None, port: int | None) -> Iterator[B
                 stack.callback(signal.signal, number, earlier)
         mongod = None
         if address is None:
-            mongod, address = _start_mongod(programs["mongod"], root / ".board", stack)
+            mongod, address = _start_mongod(programs["mongod"], root / BOARD_FOLDER, stack)
         database = connect(address)
         stack.enter_context(database.client)
         logger.info(f"mirroring {root} into {address}")
-        follower = Follower(root, database, address)
+        follower = Follower(root, database, address, is_own=mongod is not None)
         follower.sync()
         omniboard = servers.omniboard(programs["node"], programs["omniboard"], address, entrance)
         stack.callback(omniboard.stop, patience=0)

@@ -112,11 +112,28 @@ class Bucket:
 
     def sizes_under(self, folder: str) -> dict[str, int]:
         found = self._ask(lambda: self._files.find(self._path(folder), detail=True, timeout=_REQUEST_SECONDS))
+        found.pop(self._path(folder).rstrip("/"), None)  # Where a server keeps empty folders, s3fs lists this one.
         return {path.removeprefix(f"{self._base}/"): details["size"] for path, details in found.items()}
 
     def remove(self, keys: Iterable[str]) -> None:
         for key in keys:
             self._call("delete_object", key)
+
+    def remove_unless_changed(self, key: str, old: bytes | None) -> None:
+        """Few servers can make a removal depend on the content, so a change in the very same moment goes unseen."""
+        if self.read(key) != old:
+            raise OvertakenError(f"another process is writing {self}/{key}")
+        self.remove([key])
+        Bucket.swaps += 1
+
+    def copy(self, key: str, new: str) -> None:
+        """Within the server. An object that it has lost is passed over."""
+        bucket, _, source = self._path(key).partition("/")
+        try:
+            self._call("copy_object", new, CopySource={"Bucket": bucket, "Key": source})
+        except BucketError:
+            if self.tag_of(key) is not None:  # Servers differ in how they say that it is missing.
+                raise
 
     @cached_property
     def _files(self) -> Any:

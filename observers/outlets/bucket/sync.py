@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from milepost.core.errors import DamageError, MilepostError, NotFoundError
+from milepost.core.store.checkpoints.holding import holding_run
 from milepost.core.store.folder import own_run_names
 from milepost.core.store.names import check_run_name
 from milepost.core.store.upkeep.verification import refusal
@@ -28,7 +29,8 @@ def send_root(root: Path, bucket: Bucket) -> list[Sent]:
         problems = []
         try:
             check_run_name(name)
-            upload.update()
+            with holding_run(root / name, may_lease=False):
+                upload.update()
         except BucketError:
             raise
         except DamageError as error:

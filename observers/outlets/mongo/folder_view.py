@@ -11,7 +11,7 @@ from milepost.core.store.records import RUNNING, Artifact, AttemptRecord, Checkp
 
 _Stamp = tuple[int, int, int] | None
 # Raise it when the `runs` document gains a field, and runs that were mirrored before are described once more.
-_DESCRIPTION = 2
+_DESCRIPTION = 3
 
 
 class FolderView(RunFolder):

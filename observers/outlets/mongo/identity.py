@@ -6,13 +6,14 @@ from pathlib import Path
 
 from xxhash import xxh3_64_hexdigest
 
-from milepost.core.errors import DamageError, MilepostError
+from milepost.core.errors import MilepostError
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.records import AttemptRecord
+from milepost.core.store.upkeep.known_mirrors import holds_run
 from milepost.observers.outlets.mongo import labels
 from milepost.observers.outlets.mongo.connection import Document, Store
 from milepost.observers.outlets.mongo.display import text
-from milepost.observers.outlets.mongo.schema import check_format
+from milepost.observers.outlets.mongo.schema import NAMES, check_format
 
 _FIELDS = ["uid", "name", "folder", "step", "manifest", "attempts.number", "format", "writer", "fingerprint"]
 
@@ -41,13 +42,17 @@ def find_document(database: Store, folder: RunFolder) -> tuple[str, Document | N
     return key, None
 
 
+def note_name(database: Store, uid: str, name: str, place: str) -> None:
+    database[NAMES].replace_one({"_id": uid}, {"name": name, "folder": place}, upsert=True)
+
+
 def check_may_take_over(stored: Document, folder: RunFolder) -> None:
     """A folder of the same name in another place takes over if the run has moved there, or has gone on there."""
     place = Path(stored["folder"])
     if text(str(folder.path)) == str(place):
         return
     later = _later_attempts(stored, folder)
-    if _holds(place, folder.manifest().uid) and not os.path.samefile(place, folder.path):
+    if holds_run(place, folder.manifest().uid) and not os.path.samefile(place, folder.path):
         may = bool(later) and not any(attempt.rewind for attempt in later)
     else:
         may = bool(later) or folder.step() >= stored["step"]
@@ -71,13 +76,4 @@ def _was_renamed(stored: Document, folder: RunFolder) -> bool:
 
 def _has_left(place: Path, uid: str) -> bool:
     """A folder whose root cannot be seen may well be there still, on another machine."""
-    return os.path.isdir(place.parent) and not _holds(place, uid)
-
-
-def _holds(place: Path, uid: str) -> bool:
-    try:
-        return RunFolder(place).manifest().uid == uid
-    except (FileNotFoundError, NotADirectoryError):
-        return bool(RunFolder(place).attempt_numbers())  # It may have lost only its run.json.
-    except (DamageError, OSError):
-        return True
+    return os.path.isdir(place.parent) and not holds_run(place, uid)

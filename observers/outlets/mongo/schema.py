@@ -19,6 +19,7 @@ from milepost.observers.outlets.mongo.connection import Document, Store
 
 FORMAT = 2
 RECORDS, JOURNALS, CHUNKS = "milepost.records", "milepost.journals", "milepost.chunks"
+NAMES = "milepost.names"  # By these, what is left of a run is found once its `runs` document is gone.
 OFFERED_COLUMNS = "milepost.columns"  # Omniboard's columns that have been added once, and never are again.
 
 _COLUMNS = {"steps": "<i8", "values": "<f8", "times": "<f8", "at": "<i8"}

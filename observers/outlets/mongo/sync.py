@@ -15,6 +15,7 @@ from pymongo.errors import DuplicateKeyError
 from milepost.core.errors import DamageError, MilepostError
 from milepost.core.store import lineage
 from milepost.core.store.artifacts import absent_from, joined
+from milepost.core.store.checkpoints.holding import holding_run
 from milepost.core.store.folder import RunFolder, own_run_names
 from milepost.core.store.record_files import decode_record
 from milepost.core.store.records import RUNNING, Artifact, AttemptRecord, JournalId, Manifest
@@ -26,7 +27,7 @@ from milepost.observers.outlets.mongo.chunks import ChunkWriter
 from milepost.observers.outlets.mongo.connection import Document, Store, connect, explained
 from milepost.observers.outlets.mongo.files import FileWriter
 from milepost.observers.outlets.mongo.folder_view import FolderView
-from milepost.observers.outlets.mongo.identity import check_may_take_over, find_document
+from milepost.observers.outlets.mongo.identity import check_may_take_over, find_document, note_name
 from milepost.observers.outlets.mongo.metrics import MetricWriter
 from milepost.observers.outlets.mongo.overview import Overview
 from milepost.observers.outlets.mongo.records import RecordWriter
@@ -57,7 +58,8 @@ def sync_root(root: Path, address: Address) -> list[Synced]:
         for name in own_run_names(root):
             run = RunSync(root / name, database)
             try:
-                run_id = run.sync()
+                with holding_run(root / name, may_lease=False):
+                    run_id = run.sync()
                 note_mirror(root / name, str(address))
                 results.append(Synced(name, run_id, refusal(run.damage, name) if run.damage else None))
             except DamageError as error:
@@ -119,6 +121,7 @@ class RunSync:
             self._exchange_labels(found)  # Before the comment is replaced, which in format 1 stands for the notes.
         if fresh:
             self._offer_verdict_column()
+            note_name(self._database, uid, fields["milepost.name"], fields["milepost.folder"])
 
         self._metrics = self._metrics or MetricWriter(self._database, uid)
         resting = not fresh and self._rest > 0 and folder.is_still_training()
@@ -180,7 +183,8 @@ class RunSync:
     def _exchange_labels(self, document: Document) -> None:
         """The database goes first, so that the folder never gets a note that was typed on from meanwhile."""
         folder = RunFolder(self._folder.path)
-        both = labels.change_labels(self._database, document, folder.label_log().joined)
+        ours = folder.label_log()
+        both = labels.change_labels(self._database, document, lambda log: log.joined(ours))
         folder.join_labels(both)
 
 

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import typer
 
-from milepost.cli import check, checkpoints, curves, database, diff, figures, runs, scoring, upkeep
+from milepost.cli import check, checkpoints, curves, database, diff, figures, housekeeping, runs, scoring, upkeep
 from milepost.cli.options import Root
 from milepost.cli.output import printable, warn
 from milepost.core.errors import MilepostError, UsageError
@@ -30,6 +30,10 @@ for command in (
     upkeep.verify,
     checkpoints.export,
     checkpoints.sample,
+    housekeeping.tag,
+    housekeeping.note,
+    housekeeping.mv,
+    housekeeping.rm,
     upkeep.pin,
     upkeep.gc,
     database.sync,
