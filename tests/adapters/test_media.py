@@ -21,3 +21,4 @@ def test_transformers_logs_them_among_its_metrics_and_still_saves_its_history(la
     launch(SCRIPT, "transformers").expect()
     expected = {"early": [(0, "whole")], "eval_answer": [(2, "whole"), (4, "whole")], "late": [(4, "whole")]}
     assert texts(runs()["a"]) == expected
+    assert [runs()["a"].curve(f"own/{name}").steps.tolist() for name in ("early", "late")] == [[3], [2]]

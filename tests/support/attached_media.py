@@ -69,8 +69,11 @@ def with_transformers():
     )
     run = milepost.attach(trainer, "a")
     run.log({"early": text()})
+    run.log({"own": {"early": 1}}, step=3)
     trainer.train()
     run.log({"late": text()})
+    run.log({"own": {"late": 1}}, step=2)
+    run.close()
 
 
 with_lightning() if framework == "lightning" else with_transformers()
