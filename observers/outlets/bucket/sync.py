@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from milepost.core.errors import DamageError, MilepostError, NotFoundError
+from milepost.core.store.checkpoints.holding import holding_run
 from milepost.core.store.folder import own_run_names
 from milepost.core.store.names import check_run_name
 from milepost.core.store.upkeep.verification import refusal
@@ -29,7 +30,8 @@ def send_root(root: Path, bucket: Bucket, names: Sequence[str] | None = None) ->
         problems = []
         try:
             check_run_name(name)
-            upload.update()
+            with holding_run(root / name, may_lease=False):
+                upload.update()
         except BucketError:
             raise
         except DamageError as error:
