@@ -13,7 +13,7 @@ from tests.support.processes import Process
 from tests.support.ways_in import LOSS, SAVE_EVERY, STEPS, WAYS
 
 SCRIPT = "tests/support/ways_in.py"
-WITHOUT_STATE = {"track"}  # It has no checkpoints, so nothing to save or resume.
+WITHOUT_STATE = {"track", "wandb"}  # They have no checkpoints, so nothing to save or resume.
 FORK_ADVICE = {
     "start": r"milepost\.start\(NEW_NAME, fork='(a@\d+)'",
     "Trainer": r"milepost\.Trainer\(.*NEW_NAME.*, fork='(a@\d+)'",
@@ -112,6 +112,7 @@ def test_a_step_that_is_cut_short_gives_its_status_and_no_checkpoint(way, train,
     run = runs()["a"]
     assert run.status == status
     assert ("ZeroDivisionError" in "".join(run.attempts[-1].fail_trace)) == (status == "FAILED")
+    assert [alert.kind for alert in run.alerts] == ["failure"] * (status == "FAILED")
     if way not in WITHOUT_STATE:
         assert saved(run) == [0, SAVE_EVERY]
         train("name=a").expect()

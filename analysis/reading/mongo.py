@@ -22,6 +22,7 @@ from milepost.core.store.code.code_archive import zip_code
 from milepost.core.store.files import md5_of
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.journal.blocks import Block, Points, concatenate
+from milepost.core.store.labels import LabelLog
 from milepost.core.store.record_files import decode_record
 from milepost.core.store.records import (
     DEAD,
@@ -35,7 +36,7 @@ from milepost.core.store.records import (
     Position,
 )
 from milepost.core.store.source import RunSource
-from milepost.observers.outlets.mongo import schema
+from milepost.observers.outlets.mongo import labels, schema
 from milepost.observers.outlets.mongo.address import Address
 from milepost.observers.outlets.mongo.connection import Document, explained
 from milepost.observers.outlets.mongo.display import text
@@ -109,6 +110,7 @@ class MongoRun(RunSource):
         self._database = connection.database
         self._where = f"run {self.id} in {connection.address}"
         self._stored = document["milepost"] if isinstance(document["milepost"], dict) else {}
+        self._parsed: dict[str, Artifact] = {}  # By their text. A live page asks for thousands again and again.
         self._fetched: dict[tuple[JournalId, str], _Fetched] = {}  # So that a poll fetches only what is new.
 
     @property
@@ -147,12 +149,22 @@ class MongoRun(RunSource):
         positions = (Position(one["attempt"], one["step"]) for one in stored["checkpoints"])
         return [Checkpoint(*position, folder.checkpoint_path(position)) for position in positions]
 
+    def stored_labels(self) -> LabelLog:
+        return labels.labels_in(self._run(*labels.FIELDS), self._where)
+
     def pinned(self) -> set[Position]:
         return {Position(**one) for one in self._run("milepost.pins")["milepost"].get("pins", ())}
 
     def all_artifacts(self) -> list[Artifact]:
-        records = self._records({"kind": "artifact"})
-        return [Artifact.from_record(record_in(one, self._where), self._where) for one in records]
+        artifacts = []
+        for document in self._records({"kind": "artifact"}):
+            artifact = self._parsed.get(document.get("json", ""))
+            if artifact is None:
+                artifact = Artifact.from_record(record_in(document, self._where), self._where)
+                if artifact.is_medium and "json" in document:
+                    self._parsed[document["json"]] = artifact
+            artifacts.append(artifact)
+        return artifacts
 
     def artifacts(self) -> list[Artifact]:
         promised = sum(attempt.artifact_count for attempt in self.attempts())
@@ -163,6 +175,9 @@ class MongoRun(RunSource):
 
     def read_artifact(self, artifact: Artifact) -> bytes:
         """If it was added again in its step, the new content."""
+        if artifact.is_medium:  # None is ever replaced, so the records need not be searched.
+            what = f"the {artifact.kind} {artifact.name!r} at step {artifact.step}"
+            return self._read_file(schema.artifact_id(self._uid, artifact), artifact.digest, what)
         where = {"kind": "artifact", "attempt": artifact.attempt}
         stored = [one for one in self._records({**where, "file": artifact.file}) if one["file_id"]]
         for document in reversed(stored or self._records(where)):

@@ -122,7 +122,7 @@ class AttemptRecord:
 
     number: Count
     started: Seconds
-    base: Position | None  # The checkpoint it started from.
+    base: Position | None  # The checkpoint it started from. Without a loop and a state, only a step.
     config: dict[str, Any]
     command: list[str] = field(default_factory=list)
     invocation: dict[str, Any] = field(default_factory=dict)
@@ -139,6 +139,7 @@ class AttemptRecord:
     rewind: str | None = None  # The step, or `best`, that it was asked to go back to.
     inherited_from: str | None = None  # In a fork's copy of its history: the run that made this attempt.
     saved: bool = False
+    loopless: bool = False  # Whether its script has counted the steps, by its calls of `log`.
     status: str = RUNNING
     stopped: Seconds | None = None
     step: Count | None = None  # Where it stopped; unknown after a kill.
@@ -176,12 +177,15 @@ class _MediumMetadata(TypedDict):
     number: Count
     time: Seconds
     caption: NotRequired[str]
+    at: NotRequired[int]
 
 
-def medium_metadata(number: int, time: float, caption: str | None) -> dict[str, Any]:
+def medium_metadata(number: int, time: float, caption: str | None, at: int | None) -> dict[str, Any]:
     metadata: dict[str, Any] = {"number": number, "time": time}
     if caption is not None:
         metadata["caption"] = caption
+    if at is not None:
+        metadata["at"] = at
     return metadata
 
 
@@ -206,6 +210,11 @@ class Artifact:
     def number(self) -> int:
         """How many media of its name came before it in its step. 0 for any other artifact."""
         return self.metadata["number"] if self.metadata and self.kind in MEDIA_FILES else 0
+
+    @property
+    def drawn_at(self) -> int:
+        """Its step, unless it is a medium that was logged with another, as a point may be."""
+        return self.metadata.get("at", self.step) if self.metadata and self.kind in MEDIA_FILES else self.step
 
     @property
     def logged_at(self) -> float:

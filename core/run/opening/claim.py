@@ -26,6 +26,7 @@ from milepost.core.run.saving.checkpoints import UnsavedCheckpoints
 from milepost.core.run.saving.run_state import Adapter, RunState
 from milepost.core.run.saving.saved_checkpoints import SaveListener
 from milepost.core.run.signals import StopSignals, raise_stop_behind
+from milepost.core.store.checkpoints.holding import holding_run
 from milepost.core.store.files import StrPath
 from milepost.core.store.trials import current_trial
 
@@ -46,7 +47,7 @@ def claim(launch: Launch, mirrors: Mirrors) -> "Claim":
     if launch.name_key is not None:
         launch = dataclasses.replace(launch, config={**launch.config, launch.name_key: name})
     is_recorded = launch.recorded and launch.replay is None
-    if is_recorded and launch.has_state:
+    if is_recorded and (launch.has_state or launch.may_count):
         mirrors.fetch(launch, name)
     key = _agree_on_key(ranks)
 
@@ -61,6 +62,7 @@ def claim(launch: Launch, mirrors: Mirrors) -> "Claim":
         try:
             ranks.once(notifier.open)
             if launch.replay is not None:
+                resources.enter_context(holding_run(launch.replay.folder.path))
                 purpose = ReplayedRun(launch.replay, ranks)
             elif is_recorded:
                 purpose = RecordedRun(launch, name, ranks, resources, trial)
@@ -131,7 +133,7 @@ class Claim:
         if self._purpose is None:
             parts = Parts(DiscardingRecorder(), UnsavedCheckpoints(state))
         else:
-            start = self._purpose.find_start()
+            start = self._purpose.find_start(state)
             if start is not None:
                 restored = state.restore(self.name, start, self.ranks, adapt)
             set_up = SetUp(state, restored, listener, arithmetic or {}, strategies, unchecked)

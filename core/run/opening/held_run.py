@@ -1,25 +1,29 @@
 """Taking hold of a run folder: creating, forking, rewinding or resuming it."""
 
+import os
 import shlex
+import socket
 import time
 import uuid
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from milepost.core.errors import DamageError, NotFoundError, UsageError
 from milepost.core.notices import logger
 from milepost.core.run.launch import Launch
+from milepost.core.run.opening.foreign import refuse_foreign
 from milepost.core.run.opening.resuming import check_resumable, is_new_rewind
 from milepost.core.run.saving.origin import Start
+from milepost.core.store import lineage
 from milepost.core.store.checkpoints.checkpoint_file import verify_checkpoint
-from milepost.core.store.checkpoints.holding import holding
+from milepost.core.store.checkpoints.holding import holding, holding_run
 from milepost.core.store.checkpoints.tensor_files import TensorFiles
 from milepost.core.store.files import copy_path, remove_leftovers, remove_path, sweep, sync_folder, writing
 from milepost.core.store.folder import CREATING_NAME, MANIFEST_NAME, RunFolder
 from milepost.core.store.history.inheritance import Forkable, inherit
 from milepost.core.store.journal.journal_writer import seal_abandoned
-from milepost.core.store.labels import LabelLog, tags_in
+from milepost.core.store.labels import LabelLog, given_in
 from milepost.core.store.record_files import write_record
 from milepost.core.store.records import AttemptRecord, Checkpoint, JournalId, Manifest, Parent, Position
 from milepost.core.store.references import find_fork_point, find_position
@@ -40,7 +44,7 @@ class HeldRun:
         self._launch = launch
         self._wanted: Position | None = None
         self._new: Manifest | None = None
-        self._refuse_foreign_folder()
+        refuse_foreign(self.folder)
         with writing(self.folder.path):
             if not self.lock.acquire():
                 raise RunIsLiveError(f"run {path.name!r} is live{self._holder()}, and a run has one writer at a time")
@@ -65,9 +69,17 @@ class HeldRun:
             checkpoint = Checkpoint(*self._wanted, self.folder.checkpoint_path(self._wanted))
             return Start([checkpoint], chosen=True, inherited=inherited)
         checkpoints = self.folder.checkpoints()
-        if not checkpoints and not any(attempt.saved or attempt.base for attempt in self.attempts):
+        if not checkpoints and not lineage.has_saved(self.attempts):
             return None
         return Start(checkpoints, inherited=inherited)
+
+    def last_counted(self) -> Position | None:
+        """The last step, if the script has counted the steps itself. A launch without a state goes on from there."""
+        if not self.attempts or not self.attempts[-1].loopless or self._wanted is not None:
+            return None
+        last = self.attempts[-1]
+        media = [one.step for one in self.folder.artifact_index(last).artifacts if one.is_medium]
+        return Position(last.number, max([self.folder.step_of(last), *media]))
 
     def publish(self) -> None:
         """Make a new run visible, now that it has an attempt."""
@@ -103,19 +115,21 @@ class HeldRun:
         inputs = launch.inputs
         labels = LabelLog()
         if launch.fork is not None:
-            source, self._wanted = self._copy_fork_point(launch.fork)
-            manifest = source.manifest()
-            inherit(source, self._wanted, self.folder)
+            with ExitStack() as held:
+                source, self._wanted = self._copy_fork_point(launch.fork, held)
+                manifest = source.manifest()
+                labels = source.label_log().forked()
+                inherit(source, self._wanted, self.folder)
             self.attempts = self.folder.attempts()
             parent = Parent(source.name, manifest.uid, self._wanted.step, launch.fork)
             inputs = manifest.inputs
-            labels = source.label_log().forked()
         labels = self._with_given_labels(labels)
         if labels.marks or launch.fork is not None:  # Else a fork would seem to have the tags of an inherited config.
             self.folder.write_labels(labels)
         self._new = Manifest(uuid.uuid4().hex, name, time.time(), launch.experiment, launch.method, parent, inputs)
 
-    def _copy_fork_point(self, reference: str) -> tuple[Forkable, Position]:
+    def _copy_fork_point(self, reference: str, held: ExitStack) -> tuple[Forkable, Position]:
+        """The parent stays where it is until `held` is closed."""
         found = []
 
         def find() -> Path:
@@ -129,6 +143,7 @@ class HeldRun:
             if manifest.method != self._launch.method:
                 raise UsageError(f"run {source.name!r} belongs to the experiment {manifest.experiment!r}")
             if isinstance(source, RunFolder):
+                held.enter_context(holding_run(source.path))
                 self._provide(source, position)
             else:
                 _copy_verified(source.path, self.folder.checkpoint_path(position))
@@ -158,14 +173,11 @@ class HeldRun:
             self.rewind = self._launch.rewind
             _, self._wanted = find_position(self._launch.root, f"{self.folder.name}@{self.rewind}")
             self._provide(self.folder, self._wanted)
-        self.folder.change_labels(self._with_given_labels)
+        self.folder.change_labels(self._with_given_labels, store_implied=True)  # The next record may not imply them.
 
     def _with_given_labels(self, log: LabelLog) -> LabelLog:
         launch = self._launch
-        given = dict(launch.labels)
-        if isinstance(launch.config.get("tags"), list):
-            given["tags"] = (*tags_in(launch.config), *given.get("tags", ()))
-        return log.launched(given)
+        return log.launched(given_in(launch.config, launch.meta, launch.labels))
 
     def _provide(self, source: RunFolder, position: Position) -> None:
         """See to it that this run has the checkpoint of a position in `source`."""
@@ -185,14 +197,6 @@ class HeldRun:
             path = self.folder.attempt_path(start.attempt)
             logger.warning(f"points are missing from {path}. See: milepost verify {self.folder.name} --repair")
 
-    def _refuse_foreign_folder(self) -> None:
-        names = self.folder.contents()
-        if names and not names & {CREATING_NAME, MANIFEST_NAME}:
-            raise UsageError(
-                f"{self.folder.path} holds {min(names)!r} but no {MANIFEST_NAME}, so it is no run or a damaged one. "
-                "Choose another name, or move it away."
-            )
-
     def _clear(self) -> None:
         for name in self.folder.contents() - {CREATING_NAME}:
             remove_path(self.folder.path / name)
@@ -201,6 +205,8 @@ class HeldRun:
         if not self.folder.exists():
             return ""
         host = self.folder.attempts()[-1].host
+        if (host.get("pid"), host.get("hostname")) == (os.getpid(), socket.gethostname()):
+            return " in this process (end it with run.close())"
         return f" (process {host.get('pid')} on {host.get('hostname')})"
 
 

@@ -5,6 +5,7 @@ import os
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, NotRequired, TypedDict
@@ -14,10 +15,11 @@ import numpy as np
 
 from milepost.core.errors import DamageError, DamageWarning, NewerFormatError, UsageError
 from milepost.core.store.callback_names import migrate_names
-from milepost.core.store.checkpoints.checkpoint_file import open_checkpoint
+from milepost.core.store.checkpoints.checkpoint_file import checksum, open_checkpoint
 from milepost.core.store.files import StrPath
 from milepost.core.store.journal.blocks import Block, Group, Points, concatenate
 from milepost.core.store.journal.journal_writer import BLOCK_BYTES, BLOCK_ROWS
+from milepost.core.store.labels import LabelLog
 from milepost.core.store.names import check_stored_name
 from milepost.core.store.records import Artifact, AttemptRecord, Checkpoint, JournalId, Manifest, Position
 from milepost.core.store.source import RunSource
@@ -45,6 +47,7 @@ class _Journal(TypedDict):
 class _Record(TypedDict):
     name: str
     manifest: dict[str, Any]
+    labels: NotRequired[dict[str, Any]]  # Not in format 1.
     attempts: Annotated[list[dict[str, Any]], msgspec.Meta(min_length=1)]
     artifacts: list[dict[str, Any]]
     fork_config: dict[str, Any]
@@ -89,6 +92,7 @@ class PackedRun(RunSource):
         self.fork_config: dict[str, Any] = migrate_names(record["fork_config"])
         self._name = record["name"]
         self._manifest = Manifest.from_record(record["manifest"], self.path)
+        self._labels = LabelLog.from_record(record["labels"], self.path) if "labels" in record else None
         self._attempts = [AttemptRecord.from_record(one, self.path) for one in record["attempts"]]
         self._journals = {JournalId(one["attempt"], one["side"]): one["metrics"] for one in record["journals"]}
         self._artifacts = [Artifact.from_record(one, self.path) for one in record["artifacts"]]
@@ -119,6 +123,9 @@ class PackedRun(RunSource):
     def manifest(self) -> Manifest:
         return self._manifest
 
+    def stored_labels(self) -> LabelLog | None:
+        return self._labels
+
     def attempts(self) -> list[AttemptRecord]:
         return list(self._attempts)
 
@@ -132,7 +139,14 @@ class PackedRun(RunSource):
         return list(self._artifacts)
 
     def read_artifact(self, artifact: Artifact) -> bytes:
-        return self._read(self._files[artifact.file], np.uint8).tobytes()
+        number = self._files[artifact.file]
+        offset, size, expected = self._index[number]
+        with suppress(OSError), open(self.path, "rb") as file:  # To open it as a checkpoint parses all of its list.
+            file.seek(offset)
+            content = file.read(size)
+            if checksum([content]) == expected:
+                return content
+        return self._read(number, np.uint8).tobytes()  # This says what is wrong.
 
     def sources_archive(self, attempt: AttemptRecord) -> bytes | None:
         number = self._files.get(f"sources/{attempt.code.get('digest')}.zip")

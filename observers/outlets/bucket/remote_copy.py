@@ -14,7 +14,7 @@ from milepost.core.notices import logger
 from milepost.core.store.artifacts import INDEX_NAME, ArtifactIndex, IndexReader
 from milepost.core.store.checkpoints.checkpoint_file import verify_checkpoint
 from milepost.core.store.checkpoints.tensor_files import TensorFiles, needed_by
-from milepost.core.store.files import remove_path, replacing, sync_folder
+from milepost.core.store.files import remove_path, replacing, sync_folder, write_file
 from milepost.core.store.folder import ATTEMPT_NAME, LABELS_NAME, MANIFEST_NAME, RunFolder
 from milepost.core.store.journal.journal_reader import OPEN_NAME, SEALED_NAME, JournalReader
 from milepost.core.store.labels import LabelLog
@@ -73,6 +73,16 @@ class BucketCopy(RunFolder):
         else:
             _fetch_file(self._bucket, self.index, path, target)
         self._fetched[path] = pieces
+
+    def fetch_together(self, paths: Sequence[str]) -> None:
+        """The files of one piece among `paths`, many at a time. One that fails is left for `fetch` to explain."""
+        single = [path for path in paths if len(self._files[path].pieces) == 1]
+        keys = [self.index.key(path, self._files[path].pieces[0]) for path in single]
+        for path, data in zip(single, self._bucket.read_many(keys), strict=True):
+            if data is not None and self._files[path].pieces[0].matches(data):
+                self.inside(path).parent.mkdir(parents=True, exist_ok=True)
+                write_file(self.inside(path), data)
+                self._fetched[path] = self._files[path].pieces
 
     def explain(self, message: str) -> str:
         """A message about the scratch folder, as one about the bucket."""

@@ -1,9 +1,11 @@
 """Sending every run of a root to a bucket, and fetching one whole."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from milepost.core.errors import DamageError, MilepostError, NotFoundError
+from milepost.core.store.checkpoints.holding import holding_run
 from milepost.core.store.folder import own_run_names
 from milepost.core.store.names import check_run_name
 from milepost.core.store.upkeep.verification import refusal
@@ -19,16 +21,17 @@ class Sent:
     error: str | None = None
 
 
-def send_root(root: Path, bucket: Bucket) -> list[Sent]:
+def send_root(root: Path, bucket: Bucket, names: Sequence[str] | None = None) -> list[Sent]:
     """Raises only if the bucket fails; a run's own trouble is in its result."""
     bucket.read("index.json")  # A wrong address is an error even for an empty root.
     results = []
-    for name in own_run_names(root):
+    for name in names or own_run_names(root):
         upload = RunUpload(root / name, bucket)
         problems = []
         try:
             check_run_name(name)
-            upload.update()
+            with holding_run(root / name, may_lease=False):
+                upload.update()
         except BucketError:
             raise
         except DamageError as error:
