@@ -149,6 +149,9 @@ class FolderRuns(Runs):
         self.path = Path(os.path.abspath(path))
         self.location = str(path)
 
+    def __iter__(self) -> Iterator[str]:
+        return iter([self.path.name] if RunFolder(self.path).exists() else run_names(self.path))
+
     def _current(self) -> dict[str, Run]:
         if (folder := RunFolder(self.path)).exists():
             return {folder.name: run_in(self.path)}

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from milepost.core.errors import UsageError, WriteError
 
@@ -240,3 +240,19 @@ def writing(what: object) -> Iterator[None]:
         raise
     except OSError as error:
         raise WriteError(error.errno, error.strerror or str(error), str(what)) from error
+
+
+class Stamp(NamedTuple):
+    """It changes when its file does."""
+
+    modified: int  # In nanoseconds since the epoch.
+    size: int
+    inode: int
+
+
+def stamp_of(path: Path) -> Stamp | None:
+    try:
+        status = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return Stamp(status.st_mtime_ns, status.st_size, status.st_ino)

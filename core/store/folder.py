@@ -16,7 +16,7 @@ from milepost.core.store.artifacts import INDEX_NAME, ArtifactIndex, IndexReader
 from milepost.core.store.checkpoints.checkpoint_file import read_meta
 from milepost.core.store.checkpoints.tensor_files import TensorFiles
 from milepost.core.store.code.code_archive import unzip_code
-from milepost.core.store.files import StrPath, is_remains, local_path, md5_of, write_file, writing
+from milepost.core.store.files import StrPath, is_remains, local_path, md5_of, stamp_of, write_file, writing
 from milepost.core.store.journal.blocks import Block, Points
 from milepost.core.store.journal.journal_reader import OPEN_NAME, JournalReader, glance_at_last_step
 from milepost.core.store.labels import LabelLog
@@ -108,15 +108,6 @@ def _as_ended(attempt: AttemptRecord) -> AttemptRecord:
 def _outline(attempt: AttemptRecord) -> AttemptRecord:
     """Without its bulk, which a list of thousands of runs would hold on to."""
     return replace(attempt, config={}, code={})
-
-
-def _stamp(path: Path) -> tuple[int, ...] | None:
-    """It changes when the file does."""
-    try:
-        found = path.stat()
-    except FileNotFoundError:
-        return None
-    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
 
 def _open_verified(path: Path, digest: str) -> BinaryIO:
@@ -276,7 +267,7 @@ class RunFolder(RunSource):
 
     def outlines(self) -> list[AttemptRecord]:
         """Parsing the records takes longer than reading most curves, so they are kept until one changes."""
-        stamps = [_stamp(self.record_path(number)) for number in self.attempt_numbers()]
+        stamps = [stamp_of(self.record_path(number)) for number in self.attempt_numbers()]
         if self._outlined is None or self._outlined[0] != stamps or None in stamps:
             self._outlined = stamps, [_outline(attempt) for attempt in self.attempts()]
         return self._outlined[1]
@@ -419,7 +410,7 @@ class RunFolder(RunSource):
         return self.reader(journal).points(name)
 
     def progress(self, attempt: AttemptRecord) -> object:
-        return _stamp(self.attempt_path(attempt.number) / OPEN_NAME), _stamp(self.index_path(attempt.number))
+        return stamp_of(self.attempt_path(attempt.number) / OPEN_NAME), stamp_of(self.index_path(attempt.number))
 
     def step(self) -> int:
         return self.step_of(self.newest_attempt()[0])

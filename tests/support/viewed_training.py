@@ -16,7 +16,12 @@ with milepost.start(name, {"lr": 0.1}, {"model": model}, save_every=20, fork=nex
         run.log({"train/loss": 1 / step, "train/noise": torch.rand(())})
         if step % 10 == 0:
             picture = torch.full((4, 6), step, dtype=torch.uint8)
-            run.log({"sample": milepost.Image(picture), "said": milepost.Text(f"<b>{step}</b>")})
+            run.log(
+                {
+                    "sample": [milepost.Image(picture), milepost.Image(picture.T)],
+                    "said": milepost.Text(f"<b>{step}</b>"),
+                }
+            )
         if step == int(Path("allowed").read_text() or step):
             run.wait()
             print(f"waiting at {step}")

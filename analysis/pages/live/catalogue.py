@@ -1,6 +1,5 @@
 """The runs of one place, kept up to date at a bounded cost however many there are."""
 
-import itertools
 import time
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -13,10 +12,10 @@ from milepost.analysis.pages.history import History, read_history
 from milepost.analysis.pages.review import Review, review
 from milepost.analysis.reading.media import MediaItem
 from milepost.analysis.reading.run import Run
-from milepost.analysis.reading.runs import Runs
+from milepost.analysis.reading.runs import FolderRuns, Runs
 from milepost.analysis.reading.summary import DAMAGE, FIELDS, Summary, summarize
 from milepost.core.errors import NotFoundError
-from milepost.core.store.folder import RunFolder
+from milepost.core.store.files import stamp_of
 from milepost.core.store.records import RUNNING
 
 # The seconds that one refresh may spend on runs that it has never read, and on looking again at stopped ones.
@@ -55,7 +54,7 @@ class Catalogue:
     def __init__(self, runs: Runs) -> None:
         self.runs = runs
         self.entries: OrderedDict[str, Entry] = OrderedDict()  # The one that has waited longest comes first.
-        self.unread: dict[str, Run] = {}
+        self.unread: list[str] = []
         self.revision = 0
         self._listing_due = 0.0
         self._reviewed: tuple[object, Review] | None = None
@@ -78,27 +77,35 @@ class Catalogue:
         stopped = [name for name, entry in self.entries.items() if entry.summary.status != RUNNING]
         self._read_for(_SHOWN_SECONDS, [name for name in stopped if name in shown])
         self._read_for(_OTHERS_SECONDS, [name for name in stopped if name not in shown])
-        self._read_for(_READING_SECONDS, list(self.unread))
+        del self.unread[: self._read_for(_READING_SECONDS, self.unread)]
 
     def _list(self) -> None:
         began = time.monotonic()
-        listed = dict(self.runs.items())
+        listed = list(self.runs)
         self._listing_due = began + (time.monotonic() - began) / _LISTING_SHARE
-        new = sorted(listed.keys() - self.entries.keys() - self.unread.keys(), reverse=True)
+        known = {*self.entries, *self.unread}
         # The newest first, as far as that can be told, since the table begins with them.
-        new.sort(key=lambda name: _last_touched(listed[name]), reverse=True)
-        self.unread = {name: listed[name] for name in [*new, *self.unread] if name in listed}
-        for name in self.entries.keys() - listed.keys():
+        new = sorted((name for name in reversed(listed) if name not in known), key=self._last_touched, reverse=True)
+        self.unread = [*new, *self.unread]
+        for name in self.entries.keys() - listed:
             self._forget(name)
 
-    def _read_for(self, seconds: float, names: list[str]) -> None:
+    def _last_touched(self, name: str) -> int:
+        stamp = stamp_of(self.runs.path / name) if isinstance(self.runs, FolderRuns) else None
+        return stamp.modified if stamp else 0
+
+    def _read_for(self, seconds: float, names: list[str]) -> int:
+        """Returns how many of the names there was time for."""
         deadline = time.monotonic() + seconds
-        for name in itertools.takewhile(lambda _: time.monotonic() < deadline, names):
+        for count, name in enumerate(names):
+            if time.monotonic() > deadline:
+                return count
             try:
                 # A new reader, since the files may have been repaired, fetched, or made by another run of this name.
-                self._read(name, self.unread.pop(name) if name in self.unread else self.runs[name])
+                self._read(name, self.runs[name])
             except NotFoundError:
                 self._forget(name)
+        return len(names)
 
     def _read(self, name: str, run: Run) -> None:
         summary = summarize(name, run)
@@ -115,13 +122,6 @@ class Catalogue:
     def _forget(self, name: str) -> None:
         self.entries.pop(name, None)
         self.revision += 1
-
-
-def _last_touched(run: Run) -> float:
-    if isinstance(run._source, RunFolder):
-        with suppress(OSError):
-            return run._source.path.stat().st_mtime
-    return 0
 
 
 def _signature(summary: Summary) -> object:

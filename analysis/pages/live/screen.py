@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -36,6 +36,7 @@ _SAMPLED_RUNS = 100
 class Card(NamedTuple):
     run: str
     item: MediaItem | None  # None if the run has none up to the chosen step.
+    unshown: int  # Of the run's items at that step.
 
 
 class Screen:
@@ -158,13 +159,20 @@ class Screen:
 
     @cached_property
     def cards(self) -> dict[str, list[Card]]:
-        """For each name, each run's newest item up to the chosen step."""
+        """For each name, what each run logged last up to the chosen step."""
         cards: dict[str, list[Card]] = {}
         for name in self.media_names:
             having = [entry for entry in self.drawn if name in entry.media]
-            if cards and sum(map(len, cards.values())) + len(having) > MAX_MEDIA:
+            more = []
+            for entry in having:
+                items = _items_at(entry.media[name], self.view.step)
+                shown = items[: max(1, MAX_MEDIA // len(having))]
+                more += [Card(entry.summary.name, item, len(items) - len(shown)) for item in shown]
+                if not shown:
+                    more.append(Card(entry.summary.name, None, 0))
+            if cards and sum(map(len, cards.values())) + len(more) > MAX_MEDIA:
                 break
-            cards[name] = [Card(entry.summary.name, _item_at(entry.media[name], self.view.step)) for entry in having]
+            cards[name] = more
         return cards
 
     @cached_property
@@ -239,6 +247,9 @@ def _key(checkpoint: Checkpoint) -> str:
     return f"{checkpoint.step}-{checkpoint.attempt}"
 
 
-def _item_at(items: list[MediaItem], step: int | None) -> MediaItem | None:
-    count = len(items) if step is None else bisect_right(items, step, key=lambda item: item.step)
-    return items[count - 1] if count else None
+def _items_at(items: list[MediaItem], step: int | None) -> list[MediaItem]:
+    """Those of the last step that has any, up to this one."""
+    end = len(items) if step is None else bisect_right(items, step, key=lambda item: item.step)
+    if not end:
+        return []
+    return items[bisect_left(items, items[end - 1].step, key=lambda item: item.step) : end]

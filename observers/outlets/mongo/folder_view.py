@@ -5,11 +5,11 @@ from pathlib import Path
 
 import xxhash
 
+from milepost.core.store.files import Stamp, stamp_of
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.journal.journal_reader import OPEN_NAME, SEALED_NAME, JournalReader
 from milepost.core.store.records import RUNNING, Artifact, AttemptRecord, Checkpoint, JournalId
 
-_Stamp = tuple[int, int, int] | None
 # Raise it when the `runs` document gains a field, and runs that were mirrored before are described once more.
 _DESCRIPTION = 3
 
@@ -31,7 +31,7 @@ class FolderView(RunFolder):
         journals = [self.journal_path(one) / name for one in self.journals() for name in (OPEN_NAME, SEALED_NAME)]
         files = [self._each(name) for name in ("attempt.json", "artifacts.jsonl", "output.log")]
         saved = sorted(os.listdir(self.path / "checkpoints")) if (self.path / "checkpoints").is_dir() else []
-        state = (self.path, self.lock.is_held(), files, list(map(_stamp, journals)), saved, sorted(self.pinned()))
+        state = (self.path, self.lock.is_held(), files, list(map(stamp_of, journals)), saved, sorted(self.pinned()))
         return xxhash.xxh3_64_hexdigest(ascii((_DESCRIPTION, state)).encode())
 
     def refresh(self) -> None:
@@ -48,7 +48,9 @@ class FolderView(RunFolder):
         statuses = {attempt.number: attempt.status for attempt in self._attempts}
         for journal in self.journals():
             path = self.journal_path(journal)
-            being_created = (journal.side or statuses.get(journal.attempt) == RUNNING) and not _stamp(path / OPEN_NAME)
+            being_created = (journal.side or statuses.get(journal.attempt) == RUNNING) and not stamp_of(
+                path / OPEN_NAME
+            )
             if journal in self.readers or (journal.attempt in statuses and not being_created):
                 self.readers[journal] = super().reader(journal)
 
@@ -58,6 +60,9 @@ class FolderView(RunFolder):
         return unchanged and self._attempts[-1].status == RUNNING and self.lock.is_held()
 
     def attempts(self) -> list[AttemptRecord]:
+        return self._attempts
+
+    def outlines(self) -> list[AttemptRecord]:
         return self._attempts
 
     def step(self) -> int:
@@ -74,16 +79,8 @@ class FolderView(RunFolder):
 
     def last_sign_of_life(self) -> float:
         newest = self._attempts[-1]
-        stamp = _stamp(self.attempt_path(newest.number) / OPEN_NAME)
-        return newest.stopped or max(newest.started, stamp[0] / 1e9 if stamp else 0)
+        stamp = stamp_of(self.attempt_path(newest.number) / OPEN_NAME)
+        return newest.stopped or max(newest.started, stamp.modified / 1e9 if stamp else 0)
 
-    def _each(self, name: str) -> list[_Stamp]:
-        return [_stamp(self.attempt_path(number) / name) for number in self.attempt_numbers()]
-
-
-def _stamp(path: Path) -> _Stamp:
-    try:
-        status = os.stat(path)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    return status.st_mtime_ns, status.st_size, status.st_ino
+    def _each(self, name: str) -> list[Stamp | None]:
+        return [stamp_of(self.attempt_path(number) / name) for number in self.attempt_numbers()]
