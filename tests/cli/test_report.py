@@ -92,14 +92,15 @@ def test_each_finding_of_a_failed_run_replays_through_the_users_script(cli, laun
         assert "matches the record" in launch(script, *arguments).expect().output
 
 
-@pytest.mark.usefixtures("quick_interpreters")
 def test_a_killed_run_is_told_the_command_that_resumes_it(cli, launch, tmp_path):
     words = ("with", "tiny", "name=a", *QUICK, *callback("kill", Signal, steps=[15]))
     launch("experiments/edm.py", *words).expect(-signal.SIGKILL)
     assert cli("report").code == 0
     assert kinds("report.html") == ["killed"]
-    _, _, script, *arguments = shlex.split(commands("report.html")[0].partition(" && ")[2])
-    launch(script, *arguments, "trainer.callbacks.kill=None").expect()
+    [command] = commands("report.html")
+    *_, module, _, word = shlex.split(command)
+    assert module == "milepost.experiments.edm"
+    launch("experiments/edm.py", "with", word, "trainer.callbacks.kill=None").expect()
     assert [one.status for one in milepost.open(tmp_path / "runs")["a"].attempts] == ["DEAD", "COMPLETED"]
 
 
@@ -112,7 +113,7 @@ def test_the_table_has_the_settings_that_differ_and_the_leading_metrics(cli):
     table = re.search('<section id="runs">.*?</section>', Path("report.html").read_text(), re.DOTALL)[0]
     rows = [re.sub("<.*?>", " ", row).split() for row in re.findall("<tr>.*?</tr>", table, re.DOTALL)]
     assert rows[0] == ["run", "status", "step", "val/loss", "lr", "created"]
-    assert rows[1][:5] == ["lr0.25", "completed", "2", "0.125", "0.25"]
+    assert rows[2][:5] == ["lr0.25", "completed", "2", "0.125", "0.25"]
 
 
 def test_an_own_loop_is_told_a_fork_that_works(cli, root):
