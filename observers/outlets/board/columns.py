@@ -1,8 +1,17 @@
-"""The metric columns that Omniboard's table starts with."""
+"""The metrics that Omniboard starts with: as columns of its table, and as the curves of a run that is opened."""
 
+from collections.abc import Callable, Sequence
+
+from milepost.core.store.names import spaced
 from milepost.observers.outlets.mongo import schema
 from milepost.observers.outlets.mongo.connection import Store
+from milepost.observers.outlets.mongo.overview import NON_FINITE
 
+Ranking = Callable[[Sequence[str]], list[str]]  # The metrics that are worth a look, the best first.
+
+_ORDER_SETTING = "milepost.metrics"  # page.js reads it.
+_LEADING = 3
+_MAX_OFFERED = 8  # The leading metrics change as runs arrive, and each column slows the table.
 # Name: the metric, and which of its values. Omniboard uses the name as a field's, so it has no dot.
 _COLUMNS = {
     "loss": ("loss/total_loss", "last"),
@@ -12,16 +21,36 @@ _COLUMNS = {
 }
 
 
-def seed_columns(database: Store) -> None:
-    """Add each column once its metric has been logged, and only once: what users edit or delete stays so."""
+def seed_metrics(database: Store, ranking: Ranking) -> None:
+    logged = [name for name in database.runs.distinct("info.metrics.name") if isinstance(name, str)]
+    ranked = ranking([name for name in logged if not name.endswith(NON_FINITE)])
+    setting = {"name": _ORDER_SETTING, "value": ranked}
+    database["omniboard.settings"].update_one(
+        {"_id": schema.derived_id(_ORDER_SETTING)}, {"$set": setting}, upsert=True
+    )
+    _seed_columns(database, _wanted_columns(ranked))
+
+
+def _wanted_columns(ranked: Sequence[str]) -> dict[str, tuple[str, str]]:
+    """Those of the built-in methods, and the last value of the metrics that lead."""
+    wanted = {name: shown for name, shown in _COLUMNS.items() if shown[0] in ranked}
+    for metric in ranked[:_LEADING]:
+        # Omniboard cannot look up a metric with these signs. The suffix keeps a column from hiding a field of the run.
+        if not {".", "$"} & set(metric) and all(metric != shown for shown, _ in wanted.values()):
+            wanted.setdefault("_".join([*spaced(metric).split(), "last"]), (metric, "last"))
+    return wanted
+
+
+def _seed_columns(database: Store, wanted: dict[str, tuple[str, str]]) -> None:
+    """Add each column only once: what users edit or delete stays so."""
     columns, offered = database["omniboard.metric.columns"], database[schema.OFFERED_COLUMNS]
     done = set(offered.distinct("_id"))
-    logged = set(database.runs.distinct("info.metrics.name"))
-    for name, (metric, extrema) in _COLUMNS.items():
-        if name in done or metric not in logged:
+    for name, (metric, extrema) in wanted.items():
+        if name in done or (name not in _COLUMNS and len(done) >= _MAX_OFFERED):
             continue
         shown = {"metric_name": metric, "extrema": extrema}
         taken = database["omniboard.custom.columns"].find_one({"name": name})
         if not taken and not columns.find_one({"$or": [{"name": name}, shown]}):
             schema.insert_missing(columns, [{"_id": schema.derived_id(name), "name": name, **shown, "lastn": 1}])
         schema.insert_missing(offered, [{"_id": name}])
+        done.add(name)

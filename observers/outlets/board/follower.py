@@ -5,7 +5,7 @@ from pathlib import Path
 from milepost.core.errors import MilepostError
 from milepost.core.notices import logger
 from milepost.core.store.folder import RunFolder, own_run_names
-from milepost.observers.outlets.board.columns import seed_columns
+from milepost.observers.outlets.board.columns import Ranking, seed_metrics
 from milepost.observers.outlets.mongo.address import Address
 from milepost.observers.outlets.mongo.connection import Store, explained
 from milepost.observers.outlets.mongo.sync import RunSync
@@ -14,10 +14,11 @@ from milepost.observers.outlets.mongo.sync import RunSync
 class Follower:
     """A run's own trouble is reported once, and holds up no other run."""
 
-    def __init__(self, root: Path, database: Store, address: Address) -> None:
+    def __init__(self, root: Path, database: Store, address: Address, ranking: Ranking) -> None:
         self._root = root
         self._database = database
         self._address = address
+        self._ranking = ranking
         self._runs: dict[tuple[str, str], RunSync] = {}
         self._reported: dict[str, str] = {}
 
@@ -38,7 +39,7 @@ class Follower:
                 except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
                     self._report(name, f"{path} has a malformed record: {error!r}")
             self._runs = present
-            seed_columns(self._database)
+            seed_metrics(self._database, self._ranking)
 
     def _report(self, name: str, problem: str) -> None:
         if self._reported.get(name) != problem:

@@ -14,6 +14,7 @@ from milepost.core.errors import MilepostError, UsageError
 from milepost.core.notices import logger
 from milepost.core.store.lock import RunLock
 from milepost.observers.outlets.board import servers
+from milepost.observers.outlets.board.columns import Ranking
 from milepost.observers.outlets.board.follower import Follower
 from milepost.observers.outlets.board.programs import require_programs
 from milepost.observers.outlets.mongo.address import Address, parse_address
@@ -79,7 +80,7 @@ class Board:
 
 
 @contextmanager
-def serving(root: Path, address: Address | None, port: int | None) -> Iterator[Board]:
+def serving(root: Path, address: Address | None, port: int | None, ranking: Ranking) -> Iterator[Board]:
     """A board of the runs under `root`. Without an address it starts its own mongod.
 
     Until the servers are stopped, SIGTERM and SIGHUP raise KeyboardInterrupt as SIGINT does.
@@ -102,7 +103,7 @@ def serving(root: Path, address: Address | None, port: int | None) -> Iterator[B
         database = connect(address)
         stack.enter_context(database.client)
         logger.info(f"mirroring {root} into {address}")
-        follower = Follower(root, database, address)
+        follower = Follower(root, database, address, ranking)
         follower.sync()
         omniboard = servers.omniboard(programs["node"], programs["omniboard"], address, entrance)
         stack.callback(omniboard.stop, patience=0)

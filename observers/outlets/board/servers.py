@@ -133,7 +133,8 @@ def omniboard(node: Path, script: Path, address: Address, entrance: Entrance) ->
         "OMNIBOARD_SOCKET": str(descriptor),
     }
     environment.pop("OMNIBOARD_CONFIG", None)  # It would take the place of MONGO_URI.
-    command = [node, "--no-deprecation", "--require", _HERE / "guard.cjs", script.resolve()]
+    preloads = ["--require", str(_HERE / "guard.cjs"), "--require", str(_HERE / "screens.cjs")]
+    command = [node, "--no-deprecation", *preloads, script.resolve()]
     return Server("Omniboard", command, "established successfully", environment, address.scrub, [descriptor])
 
 

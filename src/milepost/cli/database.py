@@ -78,12 +78,13 @@ def board(
     root: Root = None,
 ) -> None:
     """Show the runs in Omniboard, on this machine only, and follow them until Ctrl-C."""
+    from milepost.analysis.reading.metrics import interesting
     from milepost.observers.outlets.board.serve import serving
     from milepost.observers.outlets.mongo.address import parse_address
 
     address = None if url is None else parse_address(url)
     folder = folder_root(context, root, must_exist=True)
-    with suppress(KeyboardInterrupt), serving(folder, address, port) as running:
+    with suppress(KeyboardInterrupt), serving(folder, address, port, interesting) as running:
         # The one secret that is meant to be printed, and `say` would hide it. A pipe must not hold it back.
         print(f"Omniboard is at {running.url} (keep it to yourself; Ctrl-C ends it)", flush=True)
         running.follow()

@@ -51,5 +51,5 @@ def page():
     if not CHROMIUM:
         lack("there is no chromium on PATH")
     with chromium() as browser:
-        # The table draws only the columns that are in view.
-        yield browser.new_page(viewport={"width": 5000, "height": 1000})
+        # A laptop's window. The table draws only the columns that are in view.
+        yield browser.new_page(viewport={"width": 1366, "height": 768})

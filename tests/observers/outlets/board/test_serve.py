@@ -14,9 +14,10 @@ import psutil
 import pytest
 from pymongo import MongoClient
 
+from milepost.analysis.reading.metrics import interesting
 from milepost.core.errors import MilepostError
 from milepost.observers.outlets.board import programs
-from milepost.observers.outlets.board.columns import seed_columns
+from milepost.observers.outlets.board.columns import seed_metrics
 from tests.support.mongod import Mongod
 from tests.support.processes import wait_until
 
@@ -153,7 +154,17 @@ def test_columns_that_users_made_or_deleted_stay_so(mongo_url):
         columns = db["omniboard.metric.columns"]
         columns.insert_one({"name": "loss", "metric_name": "mine", "extrema": "max"})
         db.runs.insert_one({"info": {"metrics": [{"name": "loss/total_loss"}, {"name": "eval/fd"}]}})
-        seed_columns(db)
+        seed_metrics(db, interesting)
         columns.delete_one({"name": "fd_last"})
-        seed_columns(db)
+        seed_metrics(db, interesting)
         assert {one["name"]: one["metric_name"] for one in columns.find()} == {"loss": "mine", "fd_best": "eval/fd"}
+
+
+def test_a_loop_of_ones_own_gets_columns_for_its_leading_metrics(mongo_url):
+    with MongoClient(mongo_url) as client:
+        db = client.get_default_database()
+        names = ["alpha", "train/loss", "train/loss (non-finite)", "val/loss", "val/acc.top1"]
+        db.runs.insert_one({"info": {"metrics": [{"name": name} for name in names]}})
+        seed_metrics(db, interesting)
+        columns = {one["name"]: one["metric_name"] for one in db["omniboard.metric.columns"].find()}
+        assert columns == {"train_loss_last": "train/loss", "val_loss_last": "val/loss"}
