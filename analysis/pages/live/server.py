@@ -37,7 +37,9 @@ _POLICY = (
     "default-src 'none'; script-src 'self'; connect-src 'self'; img-src 'self' data:; style-src 'unsafe-inline'; "
     "base-uri 'none'; form-action 'none'"
 )
-_REFUSAL = "This address lacks the right token. `milepost view` makes a new one each time: open the address it printed."
+_REFUSAL = (
+    "This address lacks the right token. `milepost view` makes a new one each time: open the address it printed."
+)
 
 Query = dict[str, list[str]]
 Answer = tuple[str | bytes, str]  # The content and its type.
