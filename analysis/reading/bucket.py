@@ -167,6 +167,13 @@ class BucketRun(RunSource):
 
         return self._read(read)
 
+    def progress(self, attempt: AttemptRecord) -> object:
+        def read(copy: BucketCopy) -> object:
+            paths = (copy.attempt_path(attempt.number) / OPEN_NAME, copy.index_path(attempt.number))
+            return [copy.index.entry(relative(copy, path)).progress for path in paths]
+
+        return self._read(read)
+
     def _read_journal(self, journal: JournalId, take: Callable[[JournalReader], _Result]) -> _Result:
         def read(copy: BucketCopy) -> _Result:
             reader = copy.reader(journal)

@@ -241,6 +241,15 @@ class MongoRun(RunSource):
     def step(self) -> int:
         return int(self._run("milepost.step")["milepost"]["step"])
 
+    def progress(self, attempt: AttemptRecord) -> object:
+        key = schema.journal_key(self._uid, JournalId(attempt.number))
+        journals = self._find(schema.JOURNALS, key, {"names": False})
+        latest = {**key, "block": {"$gte": max((one["block"] for one in journals), default=0)}}
+        artifacts = {"run": self._uid, "kind": "artifact", "attempt": attempt.number}
+        with explained(self._connection.address):
+            chunks = self._database[schema.CHUNKS].count_documents(latest)
+            return journals, chunks, self._database[schema.RECORDS].count_documents(artifacts)
+
     def _has_heartbeat(self) -> bool:
         heartbeat = self._run("heartbeat")["heartbeat"].replace(tzinfo=UTC)
         return bool(time.time() - heartbeat.timestamp() <= DEAD_AFTER_SECONDS)

@@ -29,6 +29,7 @@ def test_a_poll_fetches_only_new_points_and_lists_no_other_run(mongo_url, tmp_pa
     expected = {5: 5, 8: 3, 10: 2, 11: 11, 12: 1, BLOCK_ROWS + 2: BLOCK_ROWS + 2, BLOCK_ROWS + 5: 3}
     database = connect(parse_address(mongo_url))
     run = None
+    marks = []
     with database.client, milepost.start("a", root=tmp_path) as writer:
         mirror = RunSync(Path(writer.path), database)
         for step in writer.steps(max(expected)):
@@ -41,4 +42,7 @@ def test_a_poll_fetches_only_new_points_and_lists_no_other_run(mongo_url, tmp_pa
                 run.curve("m").values[:] = 0
                 assert run.curve("m").values.tolist() == list(range(1, step + 1))
                 assert sum(fetched) == expected[step]
+                marks.append(run._source.progress(run.attempts[-1]))
+                mirror.sync()
+                assert marks.count(run._source.progress(run.attempts[-1])) == 1
     assert milepost.open(mongo_url)["a#1"].name == milepost.open(mongo_url)[1].name == "a"

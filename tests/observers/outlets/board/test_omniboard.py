@@ -43,8 +43,10 @@ def check_that_choices_stay(page, database):
     page.wait_for_function(PLOTTED, arg="loss/total_loss")
     panels = page.evaluate(PANELS)
     page.locator("#plot-metric-names button").click()
-    page.locator("#plot-metric-names").get_by_text("eval/fd", exact=True).click()
-    page.reload()
+    page.locator("#plot-metric-names label").get_by_text("eval/fd", exact=True).click()
+    page.keyboard.press("Escape")
+    page.get_by_text("Config", exact=True).click()
+    page.get_by_text("Metrics Plot", exact=True).click()
     page.wait_for_function(PLOTTED, arg="loss/total_loss")
     assert set(page.evaluate(PANELS)) == set(panels) - {"eval/fd"}
 

@@ -97,6 +97,7 @@ def test_a_kept_run_follows_the_bucket_at_the_cost_of_what_is_new(url, requests,
                 sender.update()
                 run = run or milepost.open(url)["a"]
                 assert poll() == ("RUNNING", step, ["m"], list(range(1, step + 1)))
+                assert run._source.progress(run.attempts[-1]) == [step, 0]
     sender.update()
     assert poll() == ("COMPLETED", 20_000, ["m"], list(range(1, 20_001)))
     assert len(fetched) == len(set(fetched))
