@@ -177,7 +177,7 @@ def test_nothing_is_removed_while_a_mirror_is_down(cli, url, monkeypatch):
 def test_a_board_drops_what_was_removed_while_it_was_off(cli, db, mongo_url, url):
     train("a")
     Path("runs/.board").mkdir()
-    follower = Follower(Path("runs"), db, parse_address(mongo_url), is_own=True)
+    follower = Follower(Path("runs"), db, parse_address(mongo_url), sorted, is_own=True)
     follower.sync()
     cli("mv", "a", "b")
     cli("rm", "b", "--yes")
