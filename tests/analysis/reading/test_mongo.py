@@ -43,6 +43,5 @@ def test_a_poll_fetches_only_new_points_and_lists_no_other_run(mongo_url, tmp_pa
                 assert run.curve("m").values.tolist() == list(range(1, step + 1))
                 assert sum(fetched) == expected[step]
                 marks.append(run._source.progress(run.attempts[-1]))
-                mirror.sync()
                 assert marks.count(run._source.progress(run.attempts[-1])) == 1
     assert milepost.open(mongo_url)["a#1"].name == milepost.open(mongo_url)[1].name == "a"
