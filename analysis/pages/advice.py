@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 from milepost.analysis.reading.run import Run
 from milepost.core.store import lineage
+from milepost.core.store.files import url_scheme
 from milepost.core.store.records import DEAD, FAILED, INTERRUPTED, AttemptRecord, Checkpoint
 
 _BUILT_IN = ("classify", "consistency", "dmd2", "edm")
 _PROBE = "trainer.callbacks.layer_norms._target_=milepost.LayerNormsProbe"
+_FETCHED = Path("runs")
 _CONTEXT = 5  # Steps on either side, to show what is usual.
 
 
@@ -41,7 +43,7 @@ def resume_advice(run: Run) -> Advice | None:
         variables["MILEPOST_RUN"] = folder.name
     elif folder.name != run._source.manifest().name:
         notes.append(f"The run has been renamed, so the script must now call it {folder.name!r}.")
-    return _launch(attempt, variables, attempt.command[1:], notes)
+    return _launch(attempt, variables, attempt.command[1:], [*notes, *_fetch_note(run)])
 
 
 def fork_advice(run: Run, checkpoint: Checkpoint) -> Advice:
@@ -50,15 +52,14 @@ def fork_advice(run: Run, checkpoint: Checkpoint) -> Advice:
     name = f"{run.name}-from-{checkpoint.step}"
     if _is_experiment(attempt):
         return _experiment_advice(run, attempt, [f"fork={reference}", f"name={name}"])
-    return Advice(
-        f"milepost.start({name!r}, fork={reference!r}, ...)",
-        "Put this name and fork= into your script's call of start, attach or Trainer, and change what you like.",
-    )
+    note = "Put this name and fork= into your script's call of start, attach or Trainer, and change what you like."
+    return Advice(f"milepost.start({name!r}, fork={reference!r}, ...)", " ".join([note, *_fetch_note(run)]))
 
 
 def export_advice(run: Run, checkpoint: Checkpoint) -> Advice:
     words = ["milepost", "export", _reference(run, checkpoint), f"./{run.name}-{checkpoint.step}.h5"]
-    return Advice(shlex.join(words), "One file, with the state and the curves. End it in .safetensors for the weights.")
+    note = "One file, with the state and the curves. End it in .safetensors for the weights."
+    return Advice(shlex.join(words), " ".join([note, *_fetch_note(run)]))
 
 
 def replay_from_advice(run: Run, checkpoint: Checkpoint) -> Advice:
@@ -113,7 +114,7 @@ def _experiment_advice(run: Run, attempt: AttemptRecord, words: list[str], notes
     program = _program(run._source.manifest().method, attempt)
     if not program:
         return Advice(note=f"No script launched this run. Give its experiment these words: with {shlex.join(words)}")
-    return _launch(attempt, {}, [*program, "with", *words], notes or [])
+    return _launch(attempt, {}, [*program, "with", *words], [*(notes or []), *_fetch_note(run)])
 
 
 def _launch(attempt: AttemptRecord, variables: dict[str, str], arguments: list[str], notes: list[str]) -> Advice:
@@ -141,11 +142,23 @@ def _launch(attempt: AttemptRecord, variables: dict[str, str], arguments: list[s
 def _reference(run: Run, checkpoint: Checkpoint) -> str:
     if checkpoint in run.checkpoints:
         return f"{_folder_of(checkpoint)}@{checkpoint.step}"
-    return str(checkpoint.path)  # A step would mean the branch's checkpoint.
+    # A step would mean the branch's checkpoint.
+    return str(_folder_of(checkpoint) / "checkpoints" / checkpoint.path.name)
 
 
 def _folder_of(checkpoint: Checkpoint) -> Path:
-    return checkpoint.path.parent.parent
+    folder = checkpoint.path.parent.parent
+    return _FETCHED.absolute() / folder.name if url_scheme(folder) else folder
+
+
+def _fetch_note(run: Run) -> list[str]:
+    """Commands need a folder, so a run in a bucket must be fetched first."""
+    checkpoints = run.checkpoints
+    if not checkpoints or not url_scheme(checkpoints[-1].path):
+        return []
+    _, *place = checkpoints[-1].path.parents[2].parts
+    words = ["milepost", "sync", f"s3://{'/'.join(place)}", "--fetch", run.name, "--root", str(_FETCHED.absolute())]
+    return [f"First get the run from the bucket: {shlex.join(words)}"]
 
 
 def _attempt_of(run: Run, number: int) -> AttemptRecord:

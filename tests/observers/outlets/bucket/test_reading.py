@@ -3,12 +3,14 @@
 import gc
 import json
 import os
+import shlex
 import tempfile
 from pathlib import Path
 
 import pytest
 
 import milepost
+from milepost.analysis.pages.advice import export_advice
 from milepost.analysis.reading import bucket as reading
 from milepost.core.errors import DamageWarning, NotFoundError
 from milepost.core.store.journal import journal_writer
@@ -75,6 +77,16 @@ def test_commands_show_what_the_folder_shows_and_fetch_only_what_they_read(url, 
     for name in ("a-3", "tensorboard", "../a-1"):
         with pytest.raises(NotFoundError, match="there is no run"):
             milepost.open(url)[name]
+
+
+def test_the_commands_that_a_page_offers_work_once_the_run_is_fetched(url):
+    train(last=2, root="elsewhere", bucket=url)
+    run = milepost.open(url)["a"]
+    advice = export_advice(run, run.checkpoints[-1])
+    for line in (advice.note.partition("bucket: ")[2], advice.command):
+        assert command(*shlex.split(line)[1:]) == 0
+    assert milepost.open("a-2.h5").step == 2
+    assert command("report", "-m", "loss", "--root", url) == 0
 
 
 def test_a_kept_run_follows_the_bucket_at_the_cost_of_what_is_new(url, requests, monkeypatch):
