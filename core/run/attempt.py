@@ -23,7 +23,7 @@ from milepost.core.run.alerting.alerts import Alerts
 from milepost.core.run.attempt_files import AttemptFiles, AttemptView
 from milepost.core.run.capture import OutputCapture
 from milepost.core.run.checking.checker import Checker, NoChecker
-from milepost.core.run.counting.counted_steps import CountedSteps
+from milepost.core.run.counted_steps import CountedSteps
 from milepost.core.run.launch import Launch
 from milepost.core.run.loop_exit import LoopExit
 from milepost.core.run.mirroring import Mirrors, catch_up
