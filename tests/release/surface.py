@@ -60,7 +60,7 @@ MEMBERS = {
     ),
     "<ActiveRun>": (
         ActiveRun,
-        "steps epochs batches batch log save wait add_artifact alert name path step resumed replaying result",
+        "steps epochs batches batch log save wait close add_artifact alert name path step resumed replaying result",
     ),
     "<Runs>": (Runs, "select table frame band items"),
     "<Run>": (
