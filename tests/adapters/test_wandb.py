@@ -18,6 +18,7 @@ import milepost
 from milepost import wandb
 from milepost.adapters.wandb.unsupported import omissions
 from tests.observers.outlets.test_forwarding import wandb_rows
+from tests.support.mongod import free_port
 from tests.support.processes import wait_until
 
 
@@ -83,6 +84,13 @@ def test_a_name_is_only_a_label_also_for_processes_that_start_at_once(script):
     runs = milepost.open("runs")
     assert len(runs) == 3 and "a" in runs
     assert all(one.status == "COMPLETED" and points(one) == [(0, 1)] for one in runs.values())
+
+
+def test_the_first_rank_has_its_run_alone_and_its_exception_fails_it(script, monkeypatch):
+    for key, value in {"WORLD_SIZE": 2, "RANK": 0, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}.items():
+        monkeypatch.setenv(key, str(value))
+    script("wandb.init(name='a')\nwandb.log({'loss': 1}, commit=False)\n1 / 0").expect(1)
+    assert (stored().status, points(stored())) == ("FAILED", [(0, 1)])
 
 
 def test_any_label_gets_a_folder_and_no_foreign_one_is_touched():

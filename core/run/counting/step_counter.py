@@ -112,7 +112,7 @@ class StepCounter:
             if step and repeated is not None:
                 self._go_back_into(history, values, max(repeated, 1))
                 is_again = True
-            elif not is_again:
+            elif step == 0 or not is_again:
                 self._held.append((values, step))
                 return False
         if is_again:

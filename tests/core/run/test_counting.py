@@ -147,6 +147,12 @@ def test_starting_over_replaces_a_failed_run_and_is_refused_for_a_finished_one(s
     assert [attempt.status for attempt in stored().attempts] == ["FAILED", "COMPLETED"]
 
 
+def test_starting_over_may_log_a_name_twice_at_step_zero(stored):
+    log_steps([0, 0, 1, 1, 2], 1, fails=True)
+    log_steps([0, 0, 1, 1], 2)
+    assert points(stored()) == [(0, 2), (0, 2), (1, 2), (1, 2)]
+
+
 def test_a_new_curve_at_old_steps_joins_the_run(stored):
     log_steps(range(5), 1)
     with milepost.start("a") as run:
