@@ -48,9 +48,8 @@ class FolderView(RunFolder):
         statuses = {attempt.number: attempt.status for attempt in self._attempts}
         for journal in self.journals():
             path = self.journal_path(journal)
-            being_created = (journal.side or statuses.get(journal.attempt) == RUNNING) and not stamp_of(
-                path / OPEN_NAME
-            )
+            may_be_new = journal.side or statuses.get(journal.attempt) == RUNNING
+            being_created = may_be_new and not stamp_of(path / OPEN_NAME)
             if journal in self.readers or (journal.attempt in statuses and not being_created):
                 self.readers[journal] = super().reader(journal)
 

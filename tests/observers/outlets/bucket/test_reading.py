@@ -83,7 +83,7 @@ def test_the_commands_that_a_page_offers_work_once_the_run_is_fetched(url):
     train(last=2, root="elsewhere", bucket=url)
     run = milepost.open(url)["a"]
     advice = export_advice(run, run.checkpoints[-1])
-    for line in (advice.note.partition("bucket: ")[2], advice.command):
+    for line in advice.command.split(" && "):
         assert command(*shlex.split(line)[1:]) == 0
     assert milepost.open("a-2.h5").step == 2
     assert command("report", "-m", "loss", "--root", url) == 0
