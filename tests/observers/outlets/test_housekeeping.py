@@ -186,15 +186,17 @@ def test_a_board_drops_what_was_removed_while_it_was_off(cli, db, mongo_url, url
     assert stored(db, url) == {} and not list(Path("runs/.board").iterdir())
 
 
-@pytest.mark.parametrize("has_folder", [True, pytest.param(False, marks=pytest.mark.soak)])
-@pytest.mark.parametrize("stride", [9, pytest.param(1, marks=pytest.mark.soak)])
+@pytest.mark.parametrize(
+    ("cuts", "has_folder"),
+    [([17], True), *(pytest.param(range(1, 99), one, marks=pytest.mark.soak) for one in (True, False))],
+)
 @pytest.mark.parametrize("command", [("rm", "a", "--yes"), ("mv", "a", "b")])
 def test_a_command_that_is_cut_short_is_finished_by_repeating_it(
-    cli, sync, db, mongo_url, url, monkeypatch, command, stride, has_folder
+    cli, sync, db, mongo_url, url, monkeypatch, command, cuts, has_folder
 ):
     monkeypatch.setenv("MILEPOST_MONGO_URL", mongo_url)
     monkeypatch.setenv("MILEPOST_BUCKET_URL", url)
-    for last_write in itertools.count(1, stride):
+    for last_write in cuts:
         train("a", mongo="", bucket="")
         sync()
         pieces = len(Bucket(url).keys_under(""))
@@ -214,7 +216,7 @@ def test_a_command_that_is_cut_short_is_finished_by_repeating_it(
         assert stored(db, url) == {} and not list(Path("runs").iterdir())
         if is_done:
             break
-    assert last_write > 15
+    assert last_write > 15 and is_done == (len(cuts) > 1)
 
 
 def _fail_after(last_write, patch):
