@@ -81,12 +81,39 @@ class Retention:
     best_mode: str = "min"
 
 
+@dataclass(frozen=True)
+class Alert:
+    """Its `kind` is `script` for `run.alert`, or else `failure`, `divergence` or `non-finite`."""
+
+    step: Count
+    text: str
+    title: str
+    level: str  # info, warning or error
+    kind: str
+    time: Seconds
+    curves: list[str] = field(default_factory=list)  # Those that are not finite.
+
+    def __str__(self) -> str:
+        return f"{self.title}: {self.text}" if self.title else self.text
+
+
 class _Code(TypedDict, total=False):
     digest: str
     mainfile: str | None
     sources: list[tuple[str, str]]
     dependencies: list[str]
     repositories: list[dict[str, Any]]
+
+
+class _Invocation(TypedDict, total=False):
+    """What it takes, besides its `command`, to launch a script as an attempt was launched."""
+
+    directory: str
+    python: str
+    root: str  # MILEPOST_ROOT, if it was set.
+    names_run: bool  # Otherwise the name came from MILEPOST_RUN, or was made up.
+    ranks: Count  # These two only under torchrun.
+    local_ranks: Count
 
 
 @dataclass(frozen=True)
@@ -98,6 +125,7 @@ class AttemptRecord:
     base: Position | None  # The checkpoint it started from.
     config: dict[str, Any]
     command: list[str] = field(default_factory=list)
+    invocation: dict[str, Any] = field(default_factory=dict)
     host: dict[str, Any] = field(default_factory=dict)
     code: dict[str, Any] = field(default_factory=dict)  # digest, mainfile, sources, dependencies, repositories
     free_keys: list[str] = field(default_factory=list)  # Config keys that do not steer training.
@@ -124,16 +152,18 @@ class AttemptRecord:
     autosaves: list[Count] = field(default_factory=list)  # The steps of checkpoints that nobody asked for.
     late_saves: list[Count] = field(default_factory=list)  # Those that stand in for a multiple of `keep_every`.
     holes: list[str] = field(default_factory=list)  # In a fork or an export: the damage that its original had.
+    alerts: list[Alert] = field(default_factory=list)
 
     def to_record(self) -> dict[str, Any]:
-        return dict(vars(self))
+        return {**vars(self), "alerts": [vars(alert) for alert in self.alerts]}
 
     @classmethod
     def from_record(cls, record: Any, where: object) -> Self:
         attempt = parse_record(record, cls, where)
-        # These two stay the dicts that were stored, since mirrors and Sacred's observers get them as they are.
+        # These stay the dicts that were stored, since mirrors and Sacred's observers get them as they are.
         parse_record(attempt.retention, Retention, where)
         parse_record(attempt.code, _Code, where)
+        parse_record(attempt.invocation, _Invocation, where)
         check_stored_name(attempt.code.get("digest", ""), where)
         base = attempt.base
         if base is not None and base.attempt >= attempt.number:  # Following the bases would never end.

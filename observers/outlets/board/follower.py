@@ -7,7 +7,7 @@ from milepost.core.notices import logger
 from milepost.core.store.checkpoints.holding import LeavingError, holding_run
 from milepost.core.store.folder import RunFolder, own_run_names
 from milepost.core.store.upkeep.known_mirrors import note_mirror, removed_runs
-from milepost.observers.outlets.board.columns import seed_columns
+from milepost.observers.outlets.board.columns import Ranking, seed_metrics
 from milepost.observers.outlets.mongo.address import Address
 from milepost.observers.outlets.mongo.connection import Store, explained
 from milepost.observers.outlets.mongo.keeper import DatabaseKeeper
@@ -17,12 +17,13 @@ from milepost.observers.outlets.mongo.sync import RunSync
 class Follower:
     """A run's own trouble is reported once, and holds up no other run."""
 
-    def __init__(self, root: Path, database: Store, address: Address, *, is_own: bool) -> None:
+    def __init__(self, root: Path, database: Store, address: Address, ranking: Ranking, *, is_own: bool) -> None:
         """`is_own` says that the board has started the database, so that no other command can reach it."""
         self._is_own = is_own
         self._root = root
         self._database = database
         self._address = address
+        self._ranking = ranking
         self._runs: dict[tuple[str, str], RunSync] = {}
         self._reported: dict[str, str] = {}
 
@@ -50,7 +51,7 @@ class Follower:
                 except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
                     self._report(name, f"{path} has a malformed record: {error!r}")
             self._runs = present
-            seed_columns(self._database)
+            seed_metrics(self._database, self._ranking)
 
     def _follow_removals(self) -> None:
         keeper = DatabaseKeeper(self._address, self._database)

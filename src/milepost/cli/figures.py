@@ -1,4 +1,4 @@
-"""The commands that draw runs: `plot` and `report`."""
+"""The commands that draw runs: `plot`, `report` and `view`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from milepost.cli.destination import destination
-from milepost.cli.options import Root, root_of
+from milepost.cli.options import Root, RunNames, Tags, Where, root_of
 from milepost.cli.output import say, warn
 from milepost.core.errors import NotFoundError
 
@@ -24,7 +24,7 @@ Metrics = Annotated[
 
 def plot(
     context: typer.Context,
-    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Names, globs ('lr-*') or folders of runs.")],
+    runs: RunNames = None,
     metrics: Metrics = None,
     out: Annotated[Path, typer.Option("--out", "-o", help="A .png, .pdf or .svg file.")] = Path("curves.png"),
     x: Annotated[str, typer.Option("--x", metavar="AXIS", help="step, images, time, or any logged curve.")] = "step",
@@ -36,12 +36,14 @@ def plot(
     band: Annotated[bool, typer.Option("--band", help="Mean and range of runs that differ only in seed.")] = False,
     log: Annotated[bool | None, typer.Option("--log/--linear", help="The y scale. Default: by the values.")] = None,
     marks: Annotated[bool, typer.Option(help="Mark resumes, forks, checkpoints and CT stage changes.")] = True,
+    tags: Tags = None,
+    where: Where = None,
     root: Root = None,
 ) -> None:
     """Draw curves: a panel per metric, a colour per run."""
-    from milepost.analysis.reading.lookup import runs_named
+    from milepost.analysis.reading.lookup import runs_chosen
 
-    found = runs_named(root_of(context, root), runs)
+    found = runs_chosen(root_of(context, root), runs, tags, where)
 
     from milepost.analysis.figures import plots
 
@@ -62,11 +64,11 @@ def report(
     root: Root = None,
 ) -> None:
     """Write one HTML file with curves, samples, config differences, lineage and findings."""
-    from milepost.analysis.reading.lookup import run_named
+    from milepost.analysis.reading.lookup import runs_named
     from milepost.analysis.reading.runs import open as open_runs
 
     place = root_of(context, root)
-    found = {name: run_named(place, name) for name in runs} if runs else dict(open_runs(place).items())
+    found = runs_named(place, runs) if runs else dict(open_runs(place).items())
     if not found:
         raise NotFoundError(f"there are no runs in {open_runs(place).location}. Name another place with --root")
 
@@ -77,3 +79,21 @@ def report(
         warn(f"warning: cannot read run {summary.name!r}: {summary.error}")
     count = sum(len(one.findings) for one in reviews)
     say(f"Wrote {out}, with {count} finding{'' if count == 1 else 's'}")
+
+
+def view(
+    context: typer.Context,
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="0 is any free one. Default: 8765 if it is free.")
+    ] = None,
+    root: Root = None,
+) -> None:
+    """Show the runs in a live page, on this machine only, until Ctrl-C."""
+    from milepost.analysis.pages.live.server import serve
+    from milepost.analysis.reading.runs import runs_at
+
+    def announce(address: str) -> None:
+        # The token is meant to be printed, and `say` would hide it. A pipe must not hold it back.
+        print(f"The page is at {address} (Ctrl-C ends it)", flush=True)
+
+    serve(runs_at(root_of(context, root)), port, announce)

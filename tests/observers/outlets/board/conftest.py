@@ -6,9 +6,9 @@ import shutil
 
 import psutil
 import pytest
-from playwright.sync_api import sync_playwright
 
 from milepost.observers.outlets.board.programs import find_program
+from tests.support.browser import CHROMIUM, chromium
 from tests.support.processes import Process
 
 
@@ -48,12 +48,8 @@ def board(tmp_path):
 
 @pytest.fixture
 def page():
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+    if not CHROMIUM:
         lack("there is no chromium on PATH")
-    flags = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--disable-background-networking"]
-    flags += ["--disable-component-update", "--no-proxy-server"]
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=flags, chromium_sandbox=os.geteuid() != 0)
-        # The table draws only the columns that are in view.
-        yield browser.new_page(viewport={"width": 5000, "height": 1000})
-        browser.close()
+    with chromium() as browser:
+        # A laptop's window. The table draws only the columns that are in view.
+        yield browser.new_page(viewport={"width": 1366, "height": 768})
