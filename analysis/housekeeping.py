@@ -53,7 +53,10 @@ class Housekeeper:
 
     def __init__(self, root: str | None, without: Sequence[str] = ()) -> None:
         given = root or os.environ.get("MILEPOST_ROOT", "")
-        self._without = {str(mirror_at(url)) for url in without}
+        self._without = set(without)
+        for url in without:
+            with suppress(UsageError):  # One that cannot be used here can be left out all the more.
+                self._without.add(str(mirror_at(url)))
         self._keepers: dict[str, Keeper] = {}
         self._failures: dict[str, MirrorError] = {}  # A mirror that is out of reach is not asked again for each run.
         self._root: Path | None = None
@@ -269,8 +272,10 @@ class Housekeeper:
             raise
         except MilepostError as error:
             way_out = ""
+            if is_mongo_url(url) and url not in map(str, self._named):
+                way_out = ". If it needs a password, set MILEPOST_MONGO_URL"
             if self._root is not None:
-                way_out = f". To do without it for good, add --without {shlex.quote(url)}"
+                way_out += f". To do without it for good, add --without {shlex.quote(url)}"
             failure = MirrorError(f"{str(error).rstrip('.')}{way_out}")
             if not isinstance(error, DamageError):  # That is one run's trouble.
                 self._failures[url] = failure

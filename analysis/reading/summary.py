@@ -78,11 +78,20 @@ class Summary:
             return self.run.metrics
         return []
 
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """The `leaves` without those that only name or label the run, and that `mv`, `tag` and `note` leave behind."""
+        labelling = {"name", "tags"}
+        free = set(self.newest.free_keys if self.newest else ())
+        if labelling <= free:  # As in a trainer's config, where these are free unless they are the script's own.
+            labelling |= free.intersection(TEXT_LABELS)
+        return {key: value for key, value in self.leaves.items() if key not in labelling}
+
     def field_value(self, name: str) -> Any:
         """One of `FIELDS`."""
         value = getattr(self, name)
         if value is None and name in TEXT_LABELS:
-            return self.leaves.get(name) if name in self.config else None
+            return None if self.config.get(name) is None else self.settings.get(name)
         return value
 
     def statistic(self, column: str) -> float | None:

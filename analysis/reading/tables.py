@@ -51,8 +51,8 @@ def in_order(runs: Sequence[Summary], sort: Sequence[str]) -> list[Summary]:
 
 def differing_keys(runs: Sequence[Summary]) -> list[str]:
     """The columns of the config keys in which these runs differ."""
-    configs = [run.leaves for run in runs if not run.error]
-    keys = sorted({key for config in configs for key in config} - {"name", "tags"})
+    configs = [run.settings for run in runs if not run.error]
+    keys = sorted({key for config in configs for key in config})
     differing = [key for key in keys if len({json.dumps(config.get(key)) for config in configs}) > 1]
     return [CONFIG_PREFIX + key if key in FIELDS else key for key in differing]
 

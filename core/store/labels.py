@@ -45,7 +45,7 @@ class _Record(TypedDict):
 
 @dataclass(frozen=True)
 class LabelLog:
-    """Every mark that the run has had, oldest first. One that was dropped has only its id left."""
+    """Every mark that the run has had. One that was dropped has only its id left."""
 
     marks: Mapping[str, tuple[str, str] | None] = field(default_factory=dict)
 
@@ -115,7 +115,7 @@ class LabelLog:
     def joined(self, other: "LabelLog") -> "LabelLog":
         marks = {**self.marks, **other.marks}
         marks.update((key, None) for key, mark in self.marks.items() if mark is None)
-        return LabelLog({key: marks[key] for key in sorted(marks, key=_number)})
+        return LabelLog(marks)
 
     def _values(self, kind: str) -> tuple[str, ...]:
         found = {key: mark[1] for key, mark in self.marks.items() if mark is not None and mark[0] == kind}

@@ -201,6 +201,7 @@ def test_no_command_imports_what_a_config_names(cli, copy, diffusion, monkeypatc
         *("ls", "show a", "curves a", "plot a -m loss", "report a -m loss", "diff a b", "diff a@4 b@2", "verify"),
         *("export a y.h5", "show y.h5", "export a y.pth", "sample a -n 1", "eval a -n 12", "ema a --sigma-rel 0.1"),
         *("pin a", "gc --apply", f"sync {mongo_url}", f"show a --root {mongo_url}"),
+        *("tag a x", "note a x", "mv a c", "rm c --yes"),
     ]
     for words in commands:
         assert not refused(cli, *words.split()) and "named_by_config" not in sys.modules, words

@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 import milepost
+from milepost.cli import main
 from milepost.core.store.checkpoints.checkpoint_digest import checkpoint_digest
 from tests.support.compare import assert_same_run, leaves
 from tests.support.processes import PROJECT
@@ -74,9 +75,11 @@ def test_concurrent_launches_wait_for_one_teacher(launch, tmp_path):
 
 
 def test_a_given_teacher_brings_its_network(launch, tmp_path):
-    launch(EDM, "with", "tiny", "name=mine", "model.net.model_channels=16", "trainer.max_iter=2").expect()
-    for _ in range(2):
-        launch(DMD2, "with", "tiny", "name=a", "model.teacher=mine", "trainer.max_iter=2").expect()
+    launch(EDM, "with", "tiny", "name=first", "model.net.model_channels=16", "trainer.max_iter=2").expect()
+    launch(DMD2, "with", "tiny", "name=a", "model.teacher=first", "trainer.max_iter=2").expect()
+    with pytest.raises(SystemExit, match="0"):
+        main(["mv", "first", "mine", "--root", str(tmp_path / "runs")])
+    launch(DMD2, "with", "tiny", "name=a", "model.teacher=mine", "trainer.max_iter=2").expect()
     runs = milepost.open(tmp_path / "runs")
     assert sorted(runs) == ["a", "mine"]
     assert runs["a"].config["model"]["net"]["model_channels"] == 16
