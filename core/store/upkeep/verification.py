@@ -170,5 +170,6 @@ def refusal(damage: Sequence[str], run: str) -> str:
 
 def _leads_to(earlier: AttemptRecord, later: AttemptRecord) -> bool:
     changing = _PROGRESS if earlier.status in (RUNNING, DEAD) else ()
-    settled = [key for key in vars(earlier) if key not in changing]
-    return all(json.dumps(vars(earlier)[key]) == json.dumps(vars(later)[key]) for key in settled)
+    before = earlier.to_record()
+    after = later.to_record()
+    return all(json.dumps(before[key]) == json.dumps(after[key]) for key in before if key not in changing)
