@@ -32,7 +32,8 @@ def train(root: Path, name: str, die_at: int) -> None:
     import milepost
 
     config = json.loads((root / "config.json").read_text())
-    with milepost.start(name, config, root=root, save_every=2000, keep_last=3) as run:
+    labels = {"tags": ["base", "long"], "notes": "A line of notes.", "group": "seeds", "project": "demo"}
+    with milepost.start(name, config, root=root, save_every=2000, keep_last=3, **labels) as run:
         for step in run.steps(STEPS):
             run.log(dict.fromkeys(METRICS, 1 / step))
             if step % 5 == 0:
