@@ -6,8 +6,15 @@ from pathlib import Path
 import certifi
 import pytest
 from botocore.loaders import JSONFileLoader
+from pymongo import MongoClient
 
 from tests.support.seaweed import Seaweed, find_weed
+
+
+@pytest.fixture
+def db(mongo_url):
+    with MongoClient(mongo_url) as client:
+        yield client.get_default_database()
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-from pymongo import MongoClient
 from pymongo.collection import Collection
 from pymongo.errors import AutoReconnect
 
@@ -27,12 +26,6 @@ OF_RUNS = (
     "fs.chunks",
     *(f"milepost.{one}" for one in ("chunks", "journals", "records")),
 )
-
-
-@pytest.fixture
-def db(mongo_url):
-    with MongoClient(mongo_url) as client:
-        yield client.get_default_database()
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """A client for looking at what the mirror wrote."""
 
 import pytest
-from pymongo import MongoClient
 
 from milepost.observers.outlets.mongo.address import parse_address
 from milepost.observers.outlets.mongo.schema import create_indexes
@@ -10,12 +9,6 @@ from milepost.observers.outlets.mongo.schema import create_indexes
 @pytest.fixture
 def address(mongo_url):
     return parse_address(mongo_url)
-
-
-@pytest.fixture
-def db(mongo_url):
-    with MongoClient(mongo_url) as client:
-        yield client.get_default_database()
 
 
 @pytest.fixture
