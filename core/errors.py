@@ -77,8 +77,11 @@ def suggest(word: str, known: Iterable[str]) -> str:
     names = sorted(known)
     by_case = {name.lower(): name for name in names}
     near = [by_case[match] for match in difflib.get_close_matches(word.lower(), by_case, n=3, cutoff=0.5)]
+    longer = [name for name in names if word.lower() in name.lower()]
     if not near:
-        near = [name for name in names if word.lower() in name.lower()][:3]
+        near = longer[:3]
+    elif len(word) >= 3 and not set(near) & set(longer):  # `EMA` is spelt more like `Image` than like `EMACallback`.
+        near = [*(name for name in longer if name.lower().startswith(word.lower())), *near][:3]
     if near:
         return f" Did you mean {' or '.join(map(repr, near))}?"
     if not names:

@@ -15,6 +15,7 @@ import typer.main
 
 import milepost
 from milepost.analysis.reading.bands import Band
+from milepost.analysis.reading.media import MediaItem
 from milepost.analysis.reading.run import Curve, Run
 from milepost.analysis.reading.runs import Runs
 from milepost.cli import app
@@ -66,8 +67,9 @@ MEMBERS = {
     "<Run>": (
         Run,
         "curve tails to_x metrics frame status config tags step result name experiment parent inputs attempts "
-        "checkpoints artifacts alerts",
+        "checkpoints artifacts alerts notes group project media media_names",
     ),
+    "<MediaItem>": (MediaItem, "step time caption kind load read digest"),
     "<Curve>": (Curve, "steps values times x attempt smooth thin"),
     "<Band>": (Band, "x mean std low high count"),
     "<Attempt>": (AttemptRecord, "number status base config strategies verdict evidence inexact meta"),
