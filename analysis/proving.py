@@ -65,7 +65,8 @@ def _launch(command: Sequence[str], trial: Trial) -> Launched:
     if outcome is None:
         lines = log.read_text(encoding="utf-8", errors="replace").splitlines()[-_SHOWN_LINES:]
         if code == 0:
-            raise LaunchError("the command has ended without a step of a run. Does it reach its loop?", lines)
+            cause = "Does it reach its loop? Without one of Milepost's, only one process with a `state` can be checked"
+            raise LaunchError(f"the command has ended without a step of a run. {cause}", lines)
         when = "" if trial.resume is None else f" when it was resumed from step {trial.resume}"
         raise LaunchError(f"the command has failed with exit code {code}{when}", lines)
     attempt = RunFolder(trial.root / outcome.run).attempts()[-1]

@@ -99,7 +99,8 @@ class Attempt:
         self.name = holdings.name
         self.ranks = holdings.ranks
         self.launch = holdings.launch
-        self.resumed = restored is not None or parts.counted_to is not None
+        goes_on_without_state = parts.counted_to is not None and not parts.checkpoints.state.objects
+        self.resumed = restored is not None or goes_on_without_state
         self.counted_to = parts.counted_to
         self._files = parts.files
         self.result = copy.deepcopy(parts.result)  # The script may change it in place.
@@ -265,6 +266,12 @@ class Attempt:
     def store_info(self, info: dict[str, Any]) -> None:
         if self._files is not None and self.is_open:
             self._files.update(info=info)
+
+    def store_result(self, result: Any) -> None:
+        """Plain data that the run keeps however it ends. Otherwise only a completed one has a `result`."""
+        self.result = result
+        if self._files is not None and self.is_open:
+            self._files.update(result=result)
 
     def attach_scores(self, values: Mapping[str, Any], checkpoint: Path | int | None) -> None:
         """Add scores at one of the run's checkpoints or steps, or at its last, replacing none. Also when closed."""
@@ -445,7 +452,7 @@ class Attempt:
         files = self._files
         if files is None:
             return
-        result = _storable(self.result) if status == COMPLETED else None
+        result = _storable(self.result) if status == COMPLETED else files.record.result
         if not files.exist:
             if status != COMPLETED or not differences({"": self._parts.result}, {"": result}):
                 return

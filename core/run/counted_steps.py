@@ -45,7 +45,7 @@ class CountedSteps:
         self._ranks = ranks
         self._files = files
         self._thread = threading.get_ident()  # Any other may log while the state is half updated.
-        self._saves_at_log = self.has_state and ranks.size == 1
+        self.saves_at_log = self.has_state and ranks.size == 1
         self._is_step_new = False
         self._is_copying = False
 
@@ -58,6 +58,10 @@ class CountedSteps:
         """A loop takes over."""
         self.mark(loopless=False)
         self._loop.saver.has_nothing_to_save = False
+
+    def take_over(self, earlier: "CountedSteps") -> None:
+        """The attempt of `earlier` has given way to this one."""
+        self._checkpoints.state.take_over(earlier._checkpoints.state)
 
     def go_on_from(self, step: int) -> None:
         """An earlier attempt has counted up to here. There is no loop's head to wait for, so this is the place."""
@@ -72,7 +76,7 @@ class CountedSteps:
         loop = self._loop
         if not self.has_moved:
             self._begin()
-        if self._saves_at_log:
+        if self.saves_at_log:
             loop.saver.release(loop.step)
             loop.saver.is_due |= self._policy.next_step(loop.step, OPEN_END) <= step  # It may have been passed over.
         loop.step = loop.point_step = step
@@ -99,7 +103,7 @@ class CountedSteps:
                 self._signals.defer(patience=SECONDS_TO_NEXT_LOG)
 
     def after_log(self) -> None:
-        if not (self._saves_at_log and self.has_moved) or self._is_copying or threading.get_ident() != self._thread:
+        if not (self.saves_at_log and self.has_moved) or self._is_copying or threading.get_ident() != self._thread:
             return
         self._is_copying = True  # A signal handler may log meanwhile.
         try:
@@ -111,16 +115,17 @@ class CountedSteps:
         loop = self._loop
         saver = loop.saver
         saver.watch_updates(loop.step)
-        if self._is_step_new:
+        may_be_set_up = self._updates.awaits_first  # A loop may still follow.
+        if self._is_step_new and not may_be_set_up:
             self._is_step_new = False
-            self._checker.after_step(loop, is_whole=True)
+            saver.is_due |= self._checker.after_step(loop, is_whole=True)
         self._checkpoints.poll()
         stop = self._signals.received
         if stop is not None and self._signals.patience is not None:
             self._signals.cancel_deadline()
-            loop.wait(anew=not self._updates.awaits_first)
+            loop.wait(anew=not may_be_set_up)
             raise Stopped(stop)
-        if self._updates.awaits_first:  # This may still be set-up, before a loop.
+        if may_be_set_up:
             return
         if saver.is_due or self._checkpoints.is_holding or self._policy.is_overdue(self._checkpoints.is_writing):
             saver.copy(loop.step, autosave=self._policy.is_automatic)
@@ -132,11 +137,17 @@ class CountedSteps:
             self.move_to(furthest)
         return bool(furthest) or self.has_moved
 
+    def finish(self) -> None:
+        """The script has ended well."""
+        self.agree("leave")
+        if self.has_moved and self.saves_at_log:
+            self._checker.after_loop(self._loop)
+
     def save(self) -> None:
         loop = self._loop
         self.agree("write")
         if self._policy.is_automatic:  # The script knows better where a step is whole.
-            self._saves_at_log = False
+            self.saves_at_log = False
         if not loop.bookmark.in_set_up:
             return loop.save_again()
         # A save in set-up holds no generators, since a loop may follow. If none does, a resume needs them.

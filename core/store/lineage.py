@@ -65,11 +65,13 @@ def has_saved(attempts: Sequence[AttemptRecord]) -> bool:
     """Whether the branch has had a checkpoint. A run without a loop may also go on from a mere step."""
     on_branch = {segment.attempt for segment in branch(attempts)}
     loopless = {attempt.number for attempt in attempts if attempt.loopless and attempt.inherited_from is None}
-    return any(
-        attempt.saved or (attempt.base is not None and attempt.base.attempt not in loopless)
-        for attempt in attempts
-        if attempt.number in on_branch
-    )
+
+    def has_restored(attempt: AttemptRecord) -> bool:
+        if attempt.base is None or attempt.base.attempt in loopless:
+            return False
+        return attempt.base.step > 0 or not attempt.loopless  # What never left step 0 need not be marked.
+
+    return any(attempt.saved or has_restored(attempt) for attempt in attempts if attempt.number in on_branch)
 
 
 def branch_checkpoints(segments: Sequence[Segment], checkpoints: Iterable[Checkpoint]) -> list[Checkpoint]:

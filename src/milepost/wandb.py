@@ -1,5 +1,6 @@
 """`import milepost.wandb as wandb`: a script that was written for W&B records Milepost runs (docs/wandb.md)."""
 
+import sys
 from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any, TextIO
@@ -9,7 +10,7 @@ from milepost.adapters.wandb.config import ConfigError, settings_in
 from milepost.adapters.wandb.opening import Request, find_earlier, generate_id
 from milepost.adapters.wandb.run import AlertLevel as AlertLevel
 from milepost.adapters.wandb.run import Run, in_notebook, restore_from
-from milepost.adapters.wandb.unsupported import omissions, say_unsupported, stand_in
+from milepost.adapters.wandb.unsupported import Module, omissions, say_unsupported, stand_in
 from milepost.adapters.wandb.values import Histogram as Histogram
 from milepost.adapters.wandb.values import Html as Html
 from milepost.adapters.wandb.values import Image as Image
@@ -26,17 +27,26 @@ class CommError(Error):
     """Scripts catch it. With no server, nothing raises it."""
 
 
-class _Module(SimpleNamespace):
-    """One of W&B's submodules, with the few names that scripts use."""
+def _submodule(name: str, **members: Any) -> Module:
+    """`from milepost.wandb.NAME import …` finds it too."""
+    module = Module(__name__=f"{__name__}.{name}", __spec__=None, **members)
+    sys.modules[module.__name__] = module  # type: ignore[assignment]
+    return module
 
-    def __getattr__(self, name: str) -> Any:
-        return stand_in("wandb", name)
 
-
-errors = _Module(Error=Error, UsageError=UsageError, CommError=CommError, AuthenticationError=CommError)
-util = _Module(generate_id=generate_id)
-wandb_run = _Module(Run=Run)
-sdk = _Module(wandb_run=wandb_run, lib=_Module(runid=util, config_util=_Module(ConfigError=ConfigError)))
+errors = _submodule("errors", Error=Error, UsageError=UsageError, CommError=CommError, AuthenticationError=CommError)
+util = _submodule("util", generate_id=generate_id)
+data_types = _submodule("data_types", Image=Image, Histogram=Histogram, Html=Html)
+wandb_run = _submodule("wandb_run", Run=Run)
+sdk = _submodule(
+    "sdk",
+    wandb_run=_submodule("sdk.wandb_run", Run=Run),
+    lib=_submodule(
+        "sdk.lib",
+        runid=_submodule("sdk.lib.runid", generate_id=generate_id),
+        config_util=Module(ConfigError=ConfigError),
+    ),
+)
 
 
 class Settings(SimpleNamespace):
@@ -63,6 +73,8 @@ def init(
     resume: bool | str | None = None,
     resume_from: str | None = None,
     *,
+    sync_tensorboard: bool | None = None,
+    tensorboard: bool | None = None,
     settings: Settings | Mapping[str, Any] | None = None,
     **others: Any,
 ) -> Run:
@@ -93,6 +105,8 @@ def init(
     }
     started = Run(request, find_earlier(request), wanted, after, bool(allow_val_change))
     _runs.append(started)
+    if sync_tensorboard or tensorboard or settings.get("sync_tensorboard"):
+        started.sync_tensorboard()
     if request.reinit != "create_new":
         _current = started
         for attribute in ("run", *_ATTRIBUTES):  # Scripts assign to these, which would hide the new run's.

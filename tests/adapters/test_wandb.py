@@ -93,6 +93,37 @@ def test_the_first_rank_has_its_run_alone_and_its_exception_fails_it(script, mon
     assert (stored().status, points(stored())) == ("FAILED", [(0, 1)])
 
 
+def test_a_new_name_reaches_the_folder_unless_the_script_knows_a_path_in_it():
+    for name in ("a", "b", "c"):
+        with wandb.init(name=name, id=name) as run:
+            run.name = "new"
+            if name == "c":
+                Path(run.dir, "model.pt").touch()
+    assert sorted(milepost.open("runs")) == ["c", "new", "new-b"]
+
+
+def test_a_summary_writer_is_followed_until_the_run_ends():
+    from torch.utils.tensorboard import SummaryWriter
+
+    wandb.init(name="a", sync_tensorboard=True)
+    with SummaryWriter("runs/a") as writer:
+        writer.add_text("settings", "lr=1")
+        for step in (100, 200):
+            writer.add_scalar("loss", step / 4, step)
+            writer.add_scalars("score", {"train": 1, "val": 2}, step)
+            writer.add_histogram("weights", torch.arange(5.0), step)
+            writer.add_image("sample", torch.ones(3, 2, 2), step)
+        wandb.finish()
+        wandb.init(name="b")
+        writer.add_scalar("loss", 0, 300)
+    wandb.finish()
+    curve = stored().curve("loss", x="global_step")
+    assert (curve.steps.tolist(), curve.x.tolist(), curve.values.tolist()) == ([1, 2], [100, 200], [25, 50])
+    assert (points(stored(), "score_val/score"), stored("b").metrics) == ([(1, 2), (2, 2)], [])
+    assert stored().media_names == {"settings": "text", "weights": "histogram", "sample": "image"}
+    assert stored().media("weights")[0].load().counts.sum() == 5
+
+
 def test_any_label_gets_a_folder_and_no_foreign_one_is_touched():
     Path("runs/taken").mkdir(parents=True)
     Path("runs/taken/model.pt").touch()
@@ -111,9 +142,10 @@ for step in range(6):
 time.sleep(60)
 """
     process = script(text)
-    wait_until(lambda: Path("runs/a/run.json").exists() and stored().step == 5 and stored().attempts[-1].info)
+    wait_until(lambda: Path("runs/a/run.json").exists() and stored().step == 5 and stored().result)
     process.send(signal.SIGKILL)
     process.wait()
+    assert (stored().status, stored().result) == ("DEAD", {"best": 3})
     with wandb.init(id="x", resume="must", config={"lr": 2}) as run:
         assert (run.resumed, run.step, run.name, run.summary["loss"], run.summary["best"]) == (True, 6, "a", 1, 3)
         wandb.config.depth = 3
@@ -123,6 +155,7 @@ time.sleep(60)
         wandb.log({"loss": 2})
     assert points(stored()) == [(step, 1 + (step >= 3)) for step in range(6)]
     assert [tail.steps.tolist() for tail in stored().tails("loss")] == [[3, 4, 5]]
+    assert points(stored(), "size") == [(2, 1)]
     assert (stored().config, stored().result) == ({"lr": 2, "width": 2, "depth": 3}, {"best": 3})
 
     with wandb.init(id="x"):
@@ -190,7 +223,11 @@ def test_reinit_finishes_the_open_run_or_leaves_it_beside_the_new_one():
 
 
 def test_what_is_not_supported_is_named_once_and_breaks_nothing(capfd):
+    from milepost.wandb.sdk.wandb_run import Run
+
     with wandb.init(name="a") as run:
+        wandb.log({"val": {"loss": 1}})
+        assert isinstance(run, Run) and run.summary["val"] == {"loss": 1}
         for _ in range(2):
             table = wandb.Table(columns=["x"])
             table.add_data(1)
@@ -198,13 +235,13 @@ def test_what_is_not_supported_is_named_once_and_breaks_nothing(capfd):
             with artifact.new_file("notes") as file:
                 file.write("text")
             artifact.metadata["x"] = 1
-            run.log_artifact(artifact).wait()
+            assert "unsupported" in f"{run.log_artifact(artifact).wait().size / 1e6:.1f}"
             line = wandb.plot.line(table, "x", "y")
             wandb.log({"table": table, "line": line, "videos": [wandb.Video("x.mp4")], "odd": object(), "loss": 1})
             assert isinstance(table, wandb.Table) and not isinstance(1, wandb.Table)
     said = re.findall(r"warning: (?:cannot log )?(\S+)", capfd.readouterr().err)
     assert said == ["wandb.Table", "wandb.Artifact", "wandb.run.log_artifact", "wandb.plot", "wandb.Video", "'odd':"]
-    assert (stored().metrics, stored().status) == (["loss"], "COMPLETED")
+    assert (stored().metrics, stored().status) == (["loss", "val/loss"], "COMPLETED")
 
 
 def test_saved_files_are_followed_to_the_end_and_restored():
@@ -221,9 +258,9 @@ def test_saved_files_are_followed_to_the_end_and_restored():
         assert file.read() == "the last"
 
 
-def test_a_watched_model_and_the_config_can_be_copied_and_pickled():
+def test_a_watched_model_its_run_and_the_config_can_be_copied_and_pickled():
     model = torch.nn.Linear(2, 1)
-    with wandb.init(name="a", config={"lr": 1}):
+    with wandb.init(name="a", config={"lr": 1}) as model.run:
         wandb.watch(model, log="all", log_freq=1)
         torch.save([model, wandb.config], io.BytesIO())
         copy.deepcopy(model)(torch.ones(2)).backward()
@@ -239,11 +276,12 @@ wandb.login({keys[0]!r})
 wandb.init(name="a", config={{"wandb_api_key": {keys[1]!r}}}, settings=wandb.Settings(api_key={keys[2]!r}))
 print({keys[0]!r}, wandb.config.wandb_api_key)
 wandb.log({{"loss": 1}}, step=3)
+wandb.summary["best"] = wandb.summary["_step"]
 sys.exit(3)
 """)
     assert subprocess.run([sys.executable, "script.py"], capture_output=True).returncode == 3
     run = stored()
-    assert (run.status, points(run)) == ("FAILED", [(3, 1)])
+    assert (run.status, points(run), run.result) == ("FAILED", [(3, 1)], {"best": 3})
     contents = [path.read_bytes() for path in Path("runs").rglob("*") if path.is_file()]
     contents.append(run._source.read_source(run.attempts[-1], "script.py"))
     assert not [key for key in keys for content in contents if key.encode() in content]

@@ -24,6 +24,8 @@ def redirected(launch: Launch) -> tuple[Launch, Trial | None]:
     global _is_taken
     trial = current_trial()
     assert trial is not None
+    if launch.root == trial.root and launch.goes_on_after is not None:  # Its set-up was taken for steps.
+        return launch, trial
     if launch.root.is_relative_to(trial.scratch):  # A teacher, which all launches share.
         return launch, None
     fork = launch.fork

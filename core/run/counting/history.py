@@ -1,4 +1,4 @@
-"""What earlier launches of a run without a loop have logged, and moving a launch's own points back to step 0."""
+"""What earlier launches of a run without a loop have logged, and moving a launch's own points to an earlier step."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
@@ -12,6 +12,7 @@ from milepost.core.store.artifacts import EncodedMedium, newest_versions
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.journal.blocks import Integers
 from milepost.core.store.media import branch_media
+from milepost.core.store.names import MACHINE_METRICS
 from milepost.core.store.records import COMPLETED, Artifact, JournalId, Position
 
 
@@ -23,10 +24,17 @@ class History:
         self._folder = RunFolder(run, warn=False)
         self._known: dict[str, tuple[Integers, Integers]] = {}
 
-    @property
-    def is_complete(self) -> bool:
-        record = self._folder.read_attempt(self.end.attempt)
-        return record is not None and record.status == COMPLETED
+    @cached_property
+    def has_completed(self) -> bool:
+        """Whether any attempt on the branch has. One that was killed or refused since does not undo that."""
+        records = [self._folder.read_attempt(one.attempt) for one in self._folder.branch(self.end) if one.last]
+        return any(record is not None and record.status == COMPLETED for record in records)
+
+    def is_evaluation(self, names: Iterable[str]) -> bool:
+        """Whether all these curves are much sparser than another, which is then the training's."""
+        curves = [name for name in self._folder.metric_names() if not name.startswith(MACHINE_METRICS)]
+        most = max((len(self._points(name)[0]) for name in curves), default=0)
+        return all(2 * len(self._points(name)[0]) < most for name in names)
 
     def first_repeated(self, names: Iterable[str], at: int) -> int | None:
         """The step from which a script is running again if it logs these names at `at`. None if they are new there."""
@@ -37,8 +45,8 @@ class History:
         return min(found, default=None)
 
     def has_steps_before(self, names: Iterable[str], step: int) -> bool:
-        """Whether any of these names was logged after set-up, and before `step`."""
-        return any(((steps > 0) & (steps < step)).any() for steps, _ in map(self._points, names))
+        """Whether any of these names is drawn after set-up, and before `step`."""
+        return any(((places > 0) & (places < step)).any() for _, places in map(self._points, names))
 
     def has_set_up(self, name: str) -> bool:
         return bool((self._points(name)[1] == 0).any())
@@ -57,24 +65,24 @@ class History:
         return branch_media(self._folder.branch(self.end), self._folder.all_artifacts())
 
 
-def copy_to_set_up(number: int, files: AttemptFiles, placed: Collection[str]) -> None:
-    """Store all that attempt `number` has logged at step 0 of `files`. The curves in `placed` are drawn as before."""
+def copy_attempt(number: int, files: AttemptFiles, step: int, placed: Collection[str]) -> None:
+    """Store all that attempt `number` has logged at `step` of `files`. The curves in `placed` are drawn as before."""
     folder = RunFolder(files.folder.path)
     for name in folder.names_in(JournalId(number)):
         points = folder.points_in(JournalId(number), name)
         for at, value, when in zip(*(one.tolist() for one in (points.drawn_at, *points[1:3])), strict=True):
-            files.journal.append_drawn(0, at if name in placed else 0, (name,), [value].copy, when)
+            files.journal.append_drawn(step, at if name in placed else step, (name,), [value].copy, when)
     artifacts = newest_versions(one for one in folder.all_artifacts() if one.attempt == number)
-    files.artifacts.add_media(_renumbered(folder, [one for one in artifacts if one.is_medium]))
+    files.artifacts.add_media(_renumbered(folder, [one for one in artifacts if one.is_medium], step))
     for one in artifacts:
         if not one.is_medium:
             with folder.open_artifact(one) as content:
-                files.artifacts.add(0, one.name, content)
+                files.artifacts.add(step, one.name, content)
 
 
-def _renumbered(folder: RunFolder, media: Iterable[Artifact]) -> Iterator[EncodedMedium]:
+def _renumbered(folder: RunFolder, media: Iterable[Artifact], step: int) -> Iterator[EncodedMedium]:
     counts: Counter[str] = Counter()
     for one in media:
         metadata = {**(one.metadata or {}), "number": counts[one.name]}
         counts[one.name] += 1
-        yield EncodedMedium(0, one.name, one.kind, metadata, folder.read_artifact(one))
+        yield EncodedMedium(step, one.name, one.kind, metadata, folder.read_artifact(one))

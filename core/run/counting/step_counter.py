@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
@@ -10,12 +10,13 @@ from torch.compiler import is_dynamo_compiling
 from milepost.core.errors import UsageError
 from milepost.core.notices import logger
 from milepost.core.run.attempt import Attempt
-from milepost.core.run.counting.history import History, copy_to_set_up
+from milepost.core.run.counting.history import History, copy_attempt
 from milepost.core.run.launch import Launch
 from milepost.core.run.recording.values import checked_step, kept_values, uncompiled
 from milepost.core.run.signals import Stopped
 from milepost.core.store.trials import current_trial
 
+MAX_SET_UP_STEPS = 1000
 AFRESH = -1  # As the step after which a launch goes on.
 
 
@@ -38,7 +39,7 @@ class StepCounter:
         self._in_step: set[str] = set()  # The names of the current step,
         self._logged: set[str] = set()  # those of this launch,
         self._placed: set[str] = set()  # and those that it has given a step.
-        self._has_logged = False  # Where calls are not counted.
+        self._has_logged = False  # Whether any call has reached the attempt.
         self._has_loop = False
         # Until it is clear where a relaunch goes on: what it may go back into, and the calls that wait for that.
         self._history: History | None = None
@@ -47,9 +48,10 @@ class StepCounter:
         if end is not None:
             self._history = History(attempt.launch.root / attempt.name, end)
             attempt.counted.go_on_from(end.step)
-        # A run that was saved in a loop has one, and `milepost check` cannot follow a launch to a second attempt.
-        is_on_trial = current_trial() is not None and attempt.launch.has_state
-        self._counts = not attempt.loop.bookmark.is_before_place and not is_on_trial
+        self._counts = not attempt.loop.bookmark.is_before_place  # A run that was saved in a loop has one.
+        trial = current_trial()
+        is_on_trial = trial is not None and trial.root == attempt.launch.root
+        self._cannot_be_checked = is_on_trial and not attempt.counted.saves_at_log
 
     @property
     def may_go_back(self) -> bool:
@@ -89,9 +91,12 @@ class StepCounter:
         if step is None or step >= current:
             self._in_step.update(values)
         self._logged.update(values)
+        self._has_logged = True
         attempt.log(values, step)
 
     def _move_to(self, step: int) -> None:
+        if self._cannot_be_checked and step > MAX_SET_UP_STEPS:  # Or the whole training would run, and show nothing.
+            raise UsageError("without a loop over run.steps, `milepost check` needs a `state` and a single process")
         self.attempt.counted.move_to(step)
         self._in_step.clear()
 
@@ -108,9 +113,7 @@ class StepCounter:
             if not self.attempt.counted.has_moved and history.first_repeated(values, history.end.step) is not None:
                 self._in_step.update(values)
         elif step <= history.end.step:
-            repeated = history.first_repeated(values, step)
-            if step and repeated is not None:
-                self._go_back_into(history, values, max(repeated, 1))
+            if step and self._go_back_into(history, values, step):
                 is_again = True
             elif step == 0 or not is_again:
                 self._held.append((values, step))
@@ -119,32 +122,40 @@ class StepCounter:
             self._record_held()
         return True
 
-    def _go_back_into(self, history: History, values: dict[str, Any], step: int) -> None:
+    def _go_back_into(self, history: History, values: dict[str, Any], at: int) -> bool:
+        """Returns whether logging these curves at the earlier step `at` shows where the script stands."""
+        step = history.first_repeated(values, at)
+        if step is None:
+            return False
+        step = max(step, 1)
         name = self.attempt.name
         end = history.end.step
-        if self.attempt.counted.has_state:
+        has_state = self.attempt.counted.has_state and self.attempt.resumed
+        starts_over = not history.has_steps_before(values, at)
+        if starts_over and history.has_completed and not (self._may_start_over or has_state):
+            self._held.clear()
+            raise UsageError(
+                f"run {name!r} has been completed, and this launch would hide its points by logging its steps again. "
+                f"Choose another name, or go on from run.step + 1, or remove the run: milepost rm {name}"
+            )
+        if history.has_completed and history.is_evaluation(values):  # Scoring a checkpoint anew hides no training.
+            return False
+        if has_state:
             advice = "Go on from run.step + 1 if run.resumed, or go back to a checkpoint with `rewind`"
             if step < end:
                 raise UsageError(
                     f"the state of run {name!r} is that after step {end}, so step {step} is over. {advice}"
                 )
-            return logger.warning(
-                f"the state of run {name!r} is that after step {end}, which is logged again. {advice}"
-            )
-        starts_over = not history.has_steps_before(values, step)
-        if starts_over and history.is_complete and not self._may_start_over:
-            self._held.clear()
-            raise UsageError(
-                f"run {name!r} is complete at step {end}, and this launch would hide its points by logging its steps "
-                f"again. Choose another name, or go on from run.step + 1, or remove the run: milepost rm {name}"
-            )
+            logger.warning(f"the state of run {name!r} is that after step {end}, which is logged again. {advice}")
+            return True
         after = step - 1
         if starts_over and any(at == 0 for _, at in self._held):
             after = AFRESH
-        if not self.attempt.rebase(after):
+        if self._has_logged or not self.attempt.rebase(after):
             if self.attempt.ranks.size > 1:  # A new attempt would take all ranks.
-                return logger.warning(f"run {name!r} has logged at step {end} already, so it cannot go back to {step}")
-            self._give_way(after)
+                logger.warning(f"run {name!r} has logged at step {end} already, so it cannot go back to {step}")
+                return True
+            self._give_way(after, placed=())
         logger.warning(
             f"run {name!r} logs step {step} again, so steps {after + 1} to {end} of the launch before are now an "
             "abandoned tail, which `run.tails` reads"
@@ -153,6 +164,7 @@ class StepCounter:
         self._in_step.clear()
         if after == AFRESH:
             self._history = None
+        return True
 
     def _record_held(self) -> None:
         history = self._history
@@ -167,12 +179,16 @@ class StepCounter:
                 values = {name: value for name, value in values.items() if name not in known}
             self._record(values, step)
 
-    def _give_way(self, after: int) -> None:
+    def _give_way(self, after: int, placed: Collection[str]) -> None:
+        """What this launch has logged comes along. The curves in `placed` stay where they are drawn."""
         old = self.attempt
         self.attempt = self._open_attempt(old.give_way(after))
         self.attempt.result = old.result
+        self.attempt.counted.take_over(old.counted)
         if after != AFRESH:
             self.attempt.counted.go_on_from(after)
+        if old.files is not None and old.files.exist and self.attempt.files is not None:
+            copy_attempt(old.files.number, self.attempt.files, max(after, 0), placed)
 
     # The other calls of a script.
 
@@ -196,16 +212,14 @@ class StepCounter:
 
     def _start_over(self) -> None:
         old = self.attempt
-        if old.counted_to is not None:
+        if old.counted_to is not None and old.counted_to.step:
             logger.warning(
                 f"a loop counts from step 1, so the {old.counted_to.step + 1} steps that run {old.name!r} had logged "
                 "without one are now an abandoned tail, which `run.tails` reads"
             )
-        if old.ranks.size == 1 and not old.counted.has_moved and old.rebase(AFRESH):
+        if old.ranks.size == 1 and not self._has_logged and old.rebase(AFRESH):
             return
-        self._give_way(AFRESH)
-        if old.files is not None and old.files.exist and self.attempt.files is not None:
-            copy_to_set_up(old.files.number, self.attempt.files, self._placed)
+        self._give_way(AFRESH, self._placed)
         if old.loop.first_step:
             self.attempt.mark_inexact(f"its loop began at step 1, with the state of step {old.loop.first_step}")
 
@@ -245,9 +259,7 @@ class StepCounter:
             self._counts = False
             self._record_held()
             if error is None:
-                self.attempt.counted.agree("leave")
-            if self._logged and (error is None or isinstance(error, SystemExit)):
-                self.attempt.counted.mark(loopless=True)
+                self.attempt.counted.finish()
 
     def close_at_exit(self) -> None:
         """Without a `with` block, the save in flight and the last points would end with their threads."""

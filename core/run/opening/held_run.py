@@ -25,7 +25,7 @@ from milepost.core.store.history.inheritance import Forkable, inherit
 from milepost.core.store.journal.journal_writer import seal_abandoned
 from milepost.core.store.labels import LabelLog, given_in
 from milepost.core.store.record_files import write_record
-from milepost.core.store.records import AttemptRecord, Checkpoint, JournalId, Manifest, Parent, Position
+from milepost.core.store.records import COMPLETED, AttemptRecord, Checkpoint, JournalId, Manifest, Parent, Position
 from milepost.core.store.references import find_fork_point, find_position
 
 
@@ -73,11 +73,21 @@ class HeldRun:
             return None
         return Start(checkpoints, inherited=inherited)
 
+    @property
+    def is_complete_unsaved(self) -> bool:
+        """Whether it has points alone, which a launch has no reason to make again even if it has a state."""
+        return bool(self.attempts) and self.attempts[-1].status == COMPLETED and not lineage.has_saved(self.attempts)
+
     def last_counted(self) -> Position | None:
         """The last step, if the script has counted the steps itself. A launch without a state goes on from there."""
-        if not self.attempts or not self.attempts[-1].loopless or self._wanted is not None:
+        if not self.attempts or self._wanted is not None:
             return None
         last = self.attempts[-1]
+        if not last.loopless and self.folder.step_of(last):
+            return None
+        # A script that never left step 0 has not shown how it counts. In format 1, none without a loop ever left it.
+        if not (last.loopless or self.folder.metric_names() or self.folder.media()):
+            return None
         media = [one.step for one in self.folder.artifact_index(last).artifacts if one.is_medium]
         return Position(last.number, max([self.folder.step_of(last), *media]))
 

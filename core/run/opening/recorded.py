@@ -59,7 +59,7 @@ class RecordedRun:
             if held is None or self._launch.goes_on_after is not None or self._step_to_go_on_from(held, state):
                 return None
             start = held.start()
-            if start is None and held.last_counted():
+            if start is None and held.attempts and held.attempts[-1].loopless:
                 logger.warning(f"run {self.folder.name!r} has no checkpoint, so its points are now an abandoned tail")
             return start
 
@@ -69,7 +69,7 @@ class RecordedRun:
         """The base of an attempt that restores nothing."""
         if self._launch.goes_on_after is not None:
             return lineage.position_before(self.folder.branch(), self._launch.goes_on_after)
-        if self._launch.may_count and not state.objects:
+        if self._launch.may_count and (not state.objects or held.is_complete_unsaved):
             return held.last_counted()
         return None
 
@@ -193,11 +193,17 @@ class RecordedRun:
         host = describe_machine(set_up.state.placement.in_use(), set_up.arithmetic)
         code, sources = gather_code()
         base = self._step_to_go_on_from(held, set_up.state)
+        loopless = base is not None
         inexact = []
         if set_up.restored is not None:
             base = set_up.restored.position
+            before = held.attempt(base.attempt)
+            # Format 1 has no mark. There, a script without a loop has ended in what would be a loop's set-up.
+            has_ended_in_set_up = before.status == COMPLETED and set_up.restored.rng is None
+            has_ended_in_set_up = has_ended_in_set_up and base == held.last_counted()
+            loopless = launch.may_count and (before.loopless or has_ended_in_set_up)
             held.check_journal(base)
-            inexact = inexact_reasons(held.attempt(base.attempt), host, code)
+            inexact = inexact_reasons(before, host, code)
         record = AttemptRecord(
             number=max(self.folder.attempt_numbers(), default=0) + 1,
             started=time.time(),
@@ -213,7 +219,7 @@ class RecordedRun:
             inexact=inexact,
             volatile=list(launch.volatile),
             rewind=held.rewind,
-            loopless=launch.may_count and base is not None and held.attempt(base.attempt).loopless,
+            loopless=loopless,
             meta=launch.meta,
         )
 

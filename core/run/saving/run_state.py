@@ -65,6 +65,10 @@ class RunState:
         self._restored_on = self.placement.in_use()
         self._constructed = as_constructed(objects)
 
+    def take_over(self, earlier: "RunState") -> None:
+        """For a launch's second attempt, which opens after set-up code has had the objects and the generators."""
+        self._constructed = earlier._constructed
+
     def capture(self, of_loop: Mapping[str, Any], accumulating: Collection[Any] = ()) -> dict[Any, Any]:
         """`of_loop` is what the step loop needs back. The gradients of the `accumulating` optimizers are kept too."""
         extras = {}

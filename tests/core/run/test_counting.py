@@ -3,6 +3,7 @@
 import json
 import shlex
 import subprocess
+import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -97,11 +98,26 @@ def test_calls_count_the_steps_and_a_relaunch_goes_on(stored, fails):
     assert (stored().status, stored().step, stored().checkpoints) == ("COMPLETED", 4, [])
 
 
-def test_a_single_point_outlives_a_second_launch(stored):
-    for value in (1, 2):
-        with milepost.start("a") as run:
-            run.log({"loss": value})
-    assert points(stored()) == [(0, 1), (1, 2)]
+@pytest.mark.parametrize(("has_state", "fails"), [(False, False), (False, True), (True, False)])
+def test_points_that_are_all_at_step_zero_outlive_a_second_launch(stored, has_state, fails):
+    """So the release has stored every run without a loop."""
+    state = {"best": milepost.Values(loss=0)} if has_state else None
+    with suppress(ZeroDivisionError), milepost.start("a", state=state) as run:
+        for value in (1, 2):
+            run._attempt.log({"loss": value})
+        1 / (not fails)
+    assert not stored().attempts[0].loopless
+    log_steps([], 0, fails=True, state=state, set_up=None if has_state else lambda run: run.log({"other": 1}))
+    log_steps([None], 3, state=state)
+    assert points(stored()) == [(0, 1), (0, 2), (1, 3)]
+
+
+def test_a_state_that_is_added_to_a_finished_run_hides_nothing(stored):
+    log_steps(range(2), 1)
+    with milepost.start("a", state={"best": milepost.Values(loss=0)}) as run:
+        assert not run.resumed
+        run.log({"loss": 2})
+    assert points(stored()) == [(0, 1), (1, 1), (2, 2)]
 
 
 def test_threads_lose_no_point_and_share_no_step(stored):
@@ -141,10 +157,23 @@ def test_a_relaunch_from_the_scripts_own_checkpoint_starts_a_branch(stored, capf
 def test_starting_over_replaces_a_failed_run_and_is_refused_for_a_finished_one(stored, first):
     log_steps(range(first, 5), 1, fails=True)
     log_steps(range(first, 4), 2)
-    with pytest.raises(UsageError, match=r"complete at step 3, and this launch would hide its points.*another name"):
+    with pytest.raises(UsageError, match=r"has been completed, and this launch would hide its points.*another name"):
         log_steps(range(first, 3), 3)
     assert points(stored()) == [(step, 2) for step in range(first, 4)]
     assert [attempt.status for attempt in stored().attempts] == ["FAILED", "COMPLETED"]
+
+
+def test_a_finished_run_stays_safe_after_a_refusal_and_set_up_outlives_starting_over(stored):
+    def set_up(run):
+        run.log({"size": 9})
+
+    log_steps(range(5), 1, fails=True, set_up=set_up)
+    log_steps(range(4), 2, set_up=set_up)
+    assert points(stored(), "size") == [(0, 9)]
+    for _ in range(2):
+        with pytest.raises(UsageError, match="has been completed"):
+            log_steps(range(2), 3, set_up=set_up)
+    assert points(stored()) == [(step, 2) for step in range(4)]
 
 
 def test_starting_over_may_log_a_name_twice_at_step_zero(stored):
@@ -153,12 +182,13 @@ def test_starting_over_may_log_a_name_twice_at_step_zero(stored):
     assert points(stored()) == [(0, 2), (0, 2), (1, 2), (1, 2)]
 
 
-def test_a_new_curve_at_old_steps_joins_the_run(stored):
-    log_steps(range(5), 1)
-    with milepost.start("a") as run:
-        for step in (0, 2):
-            run.log({"test": step}, step=step)
-    assert (len(points(stored())), points(stored(), "test")) == (5, [(0, 0), (2, 2)])
+def test_scores_at_old_steps_join_a_finished_run(stored):
+    log_steps(range(9), 1)
+    for steps in [(0, 2, 4), (4,)]:
+        with milepost.start("a") as run:
+            for step in steps:
+                run.log({"test": len(steps)}, step=step)
+    assert (len(points(stored())), points(stored(), "test")) == (9, [(0, 3), (2, 3), (4, 3), (4, 1)])
 
 
 def test_mirrors_follow_a_run_that_has_no_checkpoint(stored, mongo_url, url):  # noqa: F811
@@ -182,7 +212,7 @@ def whole(tmp_path_factory):
         ({"save_every": 4}, [7, "SIGKILL"], 4),
         ({"save_every": 4, "gives_step": False}, [10, "fail"], 8),
         ({"saves": [0, 5]}, [3, "fail"], 0),
-        ({"saves": [0, 5], "gives_step": False}, [8, "SIGTERM"], 5),
+        pytest.param({"saves": [0, 5], "gives_step": False}, [8, "SIGTERM"], 5, marks=pytest.mark.soak),
         ({"save_every": 4}, [6, "SIGTERM"], 6),
         ({"save_every": 4}, [6, "SIGTERM", "hangs"], 4),
     ],
@@ -195,6 +225,12 @@ def test_a_resume_without_a_loop_is_exact(launch, stored, saved, whole, options,
     assert stored().curve("loss").steps.tolist() == list(range(loopless.LAST + 1))
     assert stored().attempts[-1].verdict == ("unchecked" if saved_at == blow[0] else "verified")
     assert len(loopless.train(**options).attempts) == 2
+
+
+@pytest.mark.soak
+def test_check_follows_a_script_without_a_loop():
+    command = [sys.executable, "-m", "milepost", "check", "--", sys.executable, loopless.__file__, "{}"]
+    assert "resumed it from step 5" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 def test_a_step_that_the_state_is_past_is_refused(stored):
@@ -246,8 +282,10 @@ def with_baselines(name, calls, has_state, dies_at=None):
     return milepost.open("runs")[name]
 
 
-@pytest.mark.parametrize("has_state", [False, True])
-@pytest.mark.parametrize("calls", [1, 4])
+@pytest.mark.parametrize(
+    ("calls", "has_state"),
+    [(1, False), (4, True), *(pytest.param(*one, marks=pytest.mark.soak) for one in [(1, True), (4, False)])],
+)
 def test_set_up_stays_at_step_zero_however_often_it_logs(calls, has_state):
     whole = with_baselines("whole", calls, has_state)
     assert {name: whole.curve(name).steps.tolist() for name in whole.metrics} == {

@@ -6,7 +6,7 @@ import re
 import secrets
 import string
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -180,6 +180,18 @@ def open_attempt(request: Request, earlier: RunFolder | None, config: dict[str, 
 def _new(launch: Launch, name: str, noted: dict[str, Any]) -> Launch:
     meta = {METHOD: {**noted, "name": noted["name"] or name}}
     return dataclasses.replace(launch, name=name, meta=meta, must_be_new=True)
+
+
+def rename(folder: RunFolder, request: Request, run_id: str) -> RunFolder:
+    """Give a closed run, and its mirrors, the name that `init` would have."""
+    from milepost.analysis.housekeeping import Housekeeper  # Few scripts need it.
+
+    paths = [folder.path.with_name(name) for name in _folder_names(request, run_id, folder.name)]
+    path = next(one for one in paths if one == folder.path or not os.path.lexists(one))
+    if path != folder.path:
+        with closing(Housekeeper(str(path.parent))) as housekeeper:
+            housekeeper.rename(folder.name, path.name)
+    return RunFolder(path, warn=False)
 
 
 def _folder_names(request: Request, run_id: str, experiment: str) -> list[str]:

@@ -16,6 +16,7 @@ class Rows:
 
     def __init__(self, counter: StepCounter, step: int, summaries: Summaries, axes: dict[str, str]) -> None:
         self.step = step
+        self.last_step = max(step - 1, 0)  # That of the newest row with any values.
         self.lock = threading.RLock()
         self.unsynced: set[str] = set()  # The names and patterns that have `step_sync=False`.
         self._counter = counter
@@ -37,8 +38,18 @@ class Rows:
                 values = {name: one.item() if isinstance(one, Tensor) else one for name, one in values.items()}
             self._summaries.note(values)
             self._open.update(values)
+            self.last_step = self.step
             if commit:
                 self._move_to(self.step + 1)
+
+    def add_event(self, values: dict[str, Any], axis: str, place: int) -> None:
+        """One of TensorBoard's. Those of one `place` on the axis share a row."""
+        with self.lock:
+            names = self._written.union(self._open)
+            if axis in names and (self._summaries.last.get(axis) != place or not names.isdisjoint(values)):
+                self._move_to(self.step + 1)
+                names = set()
+            self.add(values if axis in names else {**values, axis: float(place)}, None, commit=False)
 
     def _add_earlier(self, values: dict[str, Any], step: int, commit: bool) -> None:
         """W&B would drop these."""
@@ -48,7 +59,7 @@ class Rows:
         counter.log(values, step)
         if counter.has_gone_back and not had_gone_back:
             self._summaries.note(values)
-            self.step = step
+            self.step = self.last_step = step
             self._written = set(values)
             if commit:
                 self._move_to(step + 1)

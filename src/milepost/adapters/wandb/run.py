@@ -15,13 +15,14 @@ from typing import Any, Self, TextIO
 
 from torch.compiler import is_dynamo_compiling
 
+from milepost.adapters.wandb.board_sync import BoardSync
 from milepost.adapters.wandb.config import Config, stored_config
 from milepost.adapters.wandb.exits import finish_at_exit
 from milepost.adapters.wandb.files import SavedFiles, restore_file
-from milepost.adapters.wandb.opening import METHOD, Request, files_folder, find_by_id, open_attempt
+from milepost.adapters.wandb.opening import METHOD, Request, files_folder, find_by_id, open_attempt, rename
 from milepost.adapters.wandb.rows import Rows, keep_calling
 from milepost.adapters.wandb.summary import Summaries, Summary
-from milepost.adapters.wandb.unsupported import omissions, stand_in
+from milepost.adapters.wandb.unsupported import Module, omissions, stand_in
 from milepost.adapters.wandb.values import row_of
 from milepost.adapters.wandb.watching import Watcher
 from milepost.core.errors import NotFoundError, UsageError
@@ -32,6 +33,7 @@ from milepost.core.run.launch import Launch
 from milepost.core.run.recording.values import checked_step, uncompiled
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.labels import LabelLog, wanted_labels
+from milepost.core.store.records import COMPLETED
 
 _WRITE_SECONDS = 0.5
 
@@ -63,13 +65,15 @@ class Run:
         self._noted = dict(attempt.launch.meta[METHOD])
         self._axes: dict[str, str] = dict(attempt.launch.meta.get("axes", {}))
         self._unstored_labels = LabelLog().edited(attempt.launch.labels)
-        self._summaries = Summaries({} if before is None else dict(before.info.get("summary", {})), self._read)
+        self._summaries = Summaries({} if before is None else dict(before.result or {}), self._read)
         self._rows = Rows(self._counter, self._take_up_history(), self._summaries, self._axes)
         self._dir = files_folder(request, attempt)
         if self._folder is None:
             self._dir = Path(tempfile.gettempdir(), f"milepost-{attempt.name}")
         self._files = SavedFiles(self._dir, lambda name, path: self._attempt.add_artifact(name, path))
         self._watcher = Watcher(partial(self.log, commit=False))
+        self._boards = BoardSync(self._log_event)
+        self._has_new_name = False
         self._alerted_at: dict[str, float] = {}
         self._finished = threading.Event()
 
@@ -81,9 +85,12 @@ class Run:
         self.offline = request.mode in ("offline", "dryrun")
         self.starting_step = self._rows.step
         self.start_time = time.time()
-        self.sweep_id = self.url = None
+        self.sweep_id = None
+        self.url = self.project_url = None if self._folder is None else self._folder.path.absolute().as_uri()
+        self.settings = self._settings = Module(**vars(request), run_id=self.id, run_name=self.name)
         self.config = Config(config, self._store_description, may_change=may_change or in_notebook())
-        self.summary = Summary(self._summaries)
+        self.summary = Summary(self._summaries, self._progress)
+        self._write_behind()  # A kill must not lose the summary that it has taken over.
         keep_calling(self._write_behind, _WRITE_SECONDS, self._finished)
         finish_at_exit(self._finish_at_exit)
 
@@ -107,6 +114,13 @@ class Run:
 
     def __getattr__(self, name: str) -> Any:
         return stand_in("wandb.run", name)
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        """Models and arguments often hold their run, and are copied or saved with it."""
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return stand_in, ("wandb", "Run in a pickle")
 
     def __enter__(self) -> Self:
         return self
@@ -154,7 +168,7 @@ class Run:
     def name(self, name: str) -> None:
         self._noted["name"] = str(name)
         self._store_description()
-        omissions.warn("a new name", f"the run's folder is still {self._attempt.name!r}. `milepost mv` renames it")
+        self._has_new_name = True
 
     @property
     def project(self) -> str:
@@ -180,8 +194,12 @@ class Run:
     def notes(self, notes: str | None) -> None:
         self._relabel(notes=notes or "")
 
-    def get_url(self) -> None:
-        return None
+    def get_url(self) -> str | None:
+        return self.url
+
+    def _progress(self) -> dict[str, float]:
+        now = time.time()
+        return {"_step": self._rows.last_step, "_runtime": now - self.start_time, "_timestamp": now}
 
     def _label_log(self) -> LabelLog:
         return self._unstored_labels if self._folder is None else self._folder.label_log()
@@ -215,6 +233,18 @@ class Run:
             self._rows.add(
                 row_of(data, self._summaries.last.keys()), None if step is None else checked_step(step), commit
             )
+
+    def sync_tensorboard(self) -> None:
+        """From now on, log all that a `SummaryWriter` is given, with its step as the curve `global_step`."""
+        self._boards.start()
+
+    def _log_event(self, name: str, value: Any, global_step: int) -> None:
+        if not self.is_ours:
+            return
+        with self._rows.lock:
+            if name not in self._axes:
+                self.define_metric(name, "global_step")
+            self._rows.add_event(row_of({name: value}, self._summaries.last.keys()), "global_step", global_step)
 
     def define_metric(
         self,
@@ -299,7 +329,7 @@ class Run:
             self._rows.write_if_old()
             if not self._summaries.is_stored:
                 self._summaries.is_stored = True
-                self._attempt.store_info({"summary": self._summaries.to_store(with_aggregates=False)})
+                self._attempt.store_result(self._summaries.to_store(with_aggregates=False))
 
     # Finishing.
 
@@ -316,13 +346,25 @@ class Run:
         with self._rows.lock:
             self._finished.set()
             self._watcher.unwatch()
+            self._boards.stop()
             with omissions.storing("the end of the run"):
                 self._rows.add(split_media(self._summaries.given)[1], None, commit=True)
                 self._files.store_changed()
                 self._store_description()
-                self._attempt.store_info({"summary": self._summaries.to_store(with_aggregates=False)})
-                self._attempt.result = self._summaries.to_store(with_aggregates=True) or None
+                self._attempt.store_result(self._summaries.to_store(with_aggregates=True))
         self._counter.close(error)
+        if self._has_new_name and self._folder is not None and self._folder.newest_attempt()[0].status == COMPLETED:
+            self._folder = self._renamed(self._folder)
+
+    def _renamed(self, folder: RunFolder) -> RunFolder:
+        """A live run cannot move. Nor can one whose script knows a path within it."""
+        try:
+            if self._dir.exists() and self._request.dir is None:
+                raise UsageError("the script may still use run.dir")
+            return rename(folder, dataclasses.replace(self._request, name=self.name), self.id)
+        except Exception as error:
+            omissions.warn("a new name", f"run {folder.name!r} keeps its folder: {error}. `milepost mv` renames it")
+            return folder
 
 
 def restore_from(run_path: str | None, name: str, root: Any, replace: bool, own: RunFolder | None = None) -> TextIO:

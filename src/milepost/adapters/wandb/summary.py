@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from milepost.adapters.wandb.unsupported import Unsupported, omissions
+from milepost.adapters.wandb.values import OWN_NAMES
 from milepost.core.errors import UsageError
 from milepost.core.media.medium import media_in
 from milepost.core.store.folder import RunFolder
@@ -32,7 +33,7 @@ class Summaries:
 
     def __init__(self, given: dict[str, Any], read: Callable[[], RunFolder | None]) -> None:
         self.given = given  # What the script has set.
-        self.is_stored = not given
+        self.is_stored = False
         self.last: dict[str, Any] = {}
         self._read = read
         self._aggregates: dict[str, list[str]] = {}
@@ -56,6 +57,8 @@ class Summaries:
     def value(self, name: str) -> Any:
         if name in self.given:
             return self.given[name]
+        if name not in self.last:
+            return self._group(name)
         last = self.last[name]
         if isinstance(last, list):
             return last[0] if len(last) == 1 else last
@@ -66,23 +69,33 @@ class Summaries:
             return float(last)
         return {kind: float(_AGGREGATES[kind](values)) for kind in kinds}
 
-    def to_store(self, *, with_aggregates: bool) -> dict[str, Any]:
+    def _group(self, name: str) -> dict[str, Any]:
+        """A nested dict, as it was logged."""
+        inner = [one.removeprefix(f"{name}/").partition("/")[0] for one in self.last if one.startswith(f"{name}/")]
+        if not inner:
+            raise KeyError(name)
+        return {key: self.value(f"{name}/{key}") for key in inner}
+
+    def to_store(self, *, with_aggregates: bool) -> dict[str, Any] | None:
         """Without last values and media, which the run has anyway."""
         names = [name for name in self.last if with_aggregates and matching(name, self._aggregates)]
         values = {name: self.value(name) for name in names} | self.given
         plain = {name: one for name, one in values.items() if not (media_in(one) or isinstance(one, Unsupported))}
-        return omissions.entries(plain, "the summary")
+        return omissions.entries(plain, "the summary") or None
 
 
 class Summary(MutableMapping[str, Any]):
     """The script's view, whose attributes are its items."""
 
     _summaries: Summaries
+    _progress: Callable[[], dict[str, float]]  # W&B's own entries.
 
-    def __init__(self, summaries: Summaries) -> None:
-        vars(self)["_summaries"] = summaries
+    def __init__(self, summaries: Summaries, progress: Callable[[], dict[str, float]]) -> None:
+        vars(self).update(_summaries=summaries, _progress=progress)
 
     def __getitem__(self, name: str) -> Any:
+        if name in OWN_NAMES:
+            return self._progress()[name]
         return self._summaries.value(name)
 
     def __getattr__(self, name: str) -> Any:

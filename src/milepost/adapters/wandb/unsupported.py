@@ -1,6 +1,7 @@
 """What stands in for the parts of W&B that Milepost lacks."""
 
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any, Self
 
 from milepost.observers.outlets.sacred.omissions import Omissions
@@ -20,6 +21,13 @@ def stand_in(owner: str, name: str) -> "Unsupported":
     return Unsupported(f"{owner}.{name}")
 
 
+class Module(SimpleNamespace):
+    """A part of W&B of which there are only the few names that scripts use."""
+
+    def __getattr__(self, name: str) -> Any:
+        return stand_in("wandb", name)
+
+
 class Unsupported:
     """Whatever a script does with it gives it again, or nothing."""
 
@@ -37,7 +45,12 @@ class Unsupported:
     def _itself(self, *arguments: Any, **options: Any) -> Self:
         return self
 
-    __call__ = __getitem__ = __enter__ = __or__ = __ror__ = __add__ = __radd__ = _itself
+    __call__ = __getitem__ = __enter__ = __or__ = __ror__ = _itself
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _itself
+    __lt__ = __le__ = __gt__ = __ge__ = _itself  # Which is false.
+
+    def __format__(self, specification: str) -> str:
+        return repr(self)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         return None

@@ -11,6 +11,7 @@ from milepost.core.media.medium import Text
 from milepost.core.run.recording.nesting import flat_metrics
 from milepost.core.run.recording.values import NotScalarError, are_known_floats, kept
 
+OWN_NAMES = ("_step", "_runtime", "_timestamp")  # W&B adds them to every row, and they are no curves.
 _BINS_OF_ARRAY = 32
 
 
@@ -51,7 +52,7 @@ def row_of(data: Mapping[str, Any], checked: Set[str]) -> dict[str, Any]:
     for name, value in flat_metrics(data, lambda name, error: omissions.failed(f"{name!r:.200}", error)).items():
         if isinstance(value, list | tuple):
             value = [item for item in value if not isinstance(item, Unsupported)] or None
-        if value is None or isinstance(value, Unsupported) or name == "_step":
+        if value is None or isinstance(value, Unsupported) or name in OWN_NAMES:
             continue
         try:
             row[name] = _converted(name, value)
