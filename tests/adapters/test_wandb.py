@@ -150,6 +150,8 @@ time.sleep(60)
         assert (run.resumed, run.step, run.name, run.summary["loss"], run.summary["best"]) == (True, 6, "a", 1, 3)
         wandb.config.depth = 3
         wandb.log({"size": 1})
+        for _ in range(2):
+            wandb.log({"weights": wandb.Histogram([1, 2])})
         wandb.log({"loss": 2}, step=3)
         wandb.log({"loss": 2}, step=4, commit=True)
         wandb.log({"loss": 2})
@@ -172,6 +174,8 @@ time.sleep(60)
 
 def test_each_kind_of_resume_follows_its_rule():
     wandb.init(name="a", id="x", project="p").finish()
+    wandb.init(id="x", config={"added": 1}).finish()
+    assert stored().config == {"added": 1}
     with pytest.raises(wandb.errors.UsageError, match="has the id 'x' already"):
         wandb.init(id="x", project="p", resume="never")
     with pytest.raises(wandb.errors.UsageError, match="has the id 'x'"):

@@ -107,17 +107,21 @@ class StepCounter:
 
         Set-up code may log anything at any step, so only a curve that is logged again says where the script is.
         """
-        is_again = not self._logged.isdisjoint(values)
+        again = self._logged.intersection(values)
         self._logged.update(values)
+        # Media that give no earlier step tell nothing: a hook of `wandb.watch` logs them wherever the script is.
+        is_again = any(not isinstance(values[name], list) for name in again)
         if step is None:
             if not self.attempt.counted.has_moved and history.first_repeated(values, history.end.step) is not None:
                 self._in_step.update(values)
         elif step <= history.end.step:
             if step and self._go_back_into(history, values, step):
                 is_again = True
-            elif step == 0 or not is_again:
+            elif step == 0 or not again:
                 self._held.append((values, step))
                 return False
+            else:
+                is_again = True
         if is_again:
             self._record_held()
         return True

@@ -188,7 +188,7 @@ def test_scores_at_old_steps_join_a_finished_run(stored):
         with milepost.start("a") as run:
             for step in steps:
                 run.log({"test": len(steps)}, step=step)
-    assert (len(points(stored())), points(stored(), "test")) == (9, [(0, 3), (2, 3), (4, 3), (4, 1)])
+    assert (len(points(stored())), points(stored(), "test")) == (9, [(0, 3), (2, 3), (4, 1)])
 
 
 def test_mirrors_follow_a_run_that_has_no_checkpoint(stored, mongo_url, url):  # noqa: F811

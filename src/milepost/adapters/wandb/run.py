@@ -61,6 +61,8 @@ class Run:
         self._request = request
         self._counter = StepCounter(attempt, self._open_again, may_start_over=True)
         attempt.counted.mark(loopless=True)
+        if attempt.files is not None:  # Also for a finished run, to which a script may add no more than a setting.
+            attempt.files.create()
         self._folder = None if attempt.files is None else RunFolder(attempt.files.folder.path, warn=False)
         self._noted = dict(attempt.launch.meta[METHOD])
         self._axes: dict[str, str] = dict(attempt.launch.meta.get("axes", {}))
