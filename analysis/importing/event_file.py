@@ -1,9 +1,10 @@
-"""Reading one of TensorBoard's event files, with its own reader, and without TensorFlow or torch."""
+"""Reading one of TensorBoard's event files, without TensorFlow or torch. TensorBoard is imported on use."""
 
 import io
 import json
 import math
 import re
+import struct
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -13,19 +14,14 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 import PIL.Image
-from google.protobuf.message import DecodeError
-from tensorboard import data_compat
-from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.compat.tensorflow_stub import errors, pywrap_tensorflow
-from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
-from tensorboard.util.tensor_util import make_ndarray
 
 from milepost.core.notices import logger
+from milepost.core.store.files import writing
 from milepost.core.store.media import Bins, encode_bins
 from milepost.core.store.records import HISTOGRAM, IMAGE, TEXT
 
 SCALAR = "scalar"
-_FRAME_BYTES = 16  # Around each record: its length, and a checksum of both.
+_HEADER = struct.Struct("<QI")  # An event's length, and a checksum of that. One of the event follows it.
 _LAST_SECOND = 2e11
 _PNG = b"\x89PNG"
 _HOST = re.compile(r"tfevents\.\d+\.(.+?)(?:\.\d+\.\d+(?:\.v2)?)?$")
@@ -53,8 +49,9 @@ class Spool:
         self._ends = [0]
 
     def add(self, content: bytes) -> int:
-        self._file.seek(self._ends[-1])
-        self._ends.append(self._ends[-1] + self._file.write(content))
+        with writing("the copy of the logs' media"):
+            self._file.seek(self._ends[-1])
+            self._ends.append(self._ends[-1] + self._file.write(content))
         return len(self._ends) - 2
 
     def read(self, number: int) -> bytes:
@@ -78,7 +75,7 @@ class EventFile:
             when = event.wall_time if 0 <= event.wall_time <= _LAST_SECOND else 0.0
             if not place:
                 self.opened = when
-            if event.session_log.status == SessionLog.START:
+            if event.session_log.status == event.session_log.START:
                 self.purges[place] = event.step
             for value in event.summary.value:
                 self._add(value, place, event.step, when)
@@ -91,25 +88,17 @@ class EventFile:
     def _add(self, value: Any, place: int, step: int, when: float) -> None:
         try:
             entries = list(self._entries(value))
-        except (
-            ValueError,
-            TypeError,
-            LookupError,
-            OSError,
-            SyntaxError,
-            DecodeError,
-            PIL.Image.DecompressionBombError,
-        ):
+        except Exception:  # TensorBoard, protobuf, NumPy and Pillow each fail in ways of their own.
             self.left_out["malformed values"] += 1
             return
-        for tag, number in entries:
+        for tag, content in entries:
             column = self.columns[tag]
             column.places.append(place)
             column.steps.append(step)
             column.times.append(when)
-            column.values.append(number)
+            column.values.append(self._spool.add(content) if isinstance(content, bytes) else content)
 
-    def _entries(self, value: Any) -> Iterator[tuple[Tag, float]]:
+    def _entries(self, value: Any) -> Iterator[tuple[Tag, float | bytes]]:
         name = value.tag
         if isinstance(name, bytes):  # protobuf's way to give text that is not UTF-8.
             name = name.decode(errors="replace")
@@ -117,23 +106,27 @@ class EventFile:
             if not (name == "hp_metric" and value.simple_value == -1):  # Lightning's placeholder.
                 yield Tag(name, SCALAR), value.simple_value
             return
-        value = data_compat.migrate_value(value)
+        from tensorboard.data_compat import migrate_value
+        from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
+        from tensorboard.util.tensor_util import make_ndarray
+
+        value = migrate_value(value)
         plugin = value.metadata.plugin_data.plugin_name or self._plugins.get(name, "scalars")
         self._plugins[name] = plugin
         if plugin == "scalars":
             yield Tag(name, SCALAR), float(make_ndarray(value.tensor).item())
         elif plugin == "histograms":
-            yield Tag(name, HISTOGRAM), self._spool.add(_histogram(make_ndarray(value.tensor)))
+            yield Tag(name, HISTOGRAM), _histogram(make_ndarray(value.tensor))
         elif plugin == "text":
             text = _text(make_ndarray(value.tensor))
             self._note_arguments(name, text)
-            yield Tag(name.removesuffix("/text_summary"), TEXT), self._spool.add(text.encode())
+            yield Tag(name.removesuffix("/text_summary"), TEXT), text.encode()
         elif plugin == "images":
             for content in value.tensor.string_val[2:]:  # After the width and the height.
                 if content.startswith(b"GIF"):
                     self.left_out["video"] += 1
                 else:
-                    yield Tag(name, IMAGE), self._spool.add(_as_png(content))
+                    yield Tag(name, IMAGE), _as_png(content)
         elif plugin == "hparams":
             start = HParamsPluginData.FromString(value.metadata.plugin_data.content).session_start_info
             self.hparams.update({key: _setting(start.hparams[key]) for key in sorted(start.hparams)})
@@ -150,30 +143,37 @@ class EventFile:
 
 
 def _events(path: Path) -> Iterator[Any]:
-    """TensorBoard's loaders are built on this reader, but stop at damage without a word."""
-    size = path.stat().st_size
-    with open(path, "rb"):  # So that a file which cannot be read raises as usual.
-        reader = pywrap_tensorflow.PyRecordReader_New(str(path))
+    """TensorBoard's own loaders stop at the first damage, and without a word."""
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
+
+    size = path.stat().st_size  # A live writer may add more.
     position = 0
     skipped = 0
-    while True:
-        try:
-            reader.GetNext()
-            position += len(reader.record()) + _FRAME_BYTES
-            yield Event.FromString(reader.record())
-        except errors.OutOfRangeError:
-            break
-        except DecodeError:
-            skipped += 1
-        except errors.DataLossError as error:
-            if "event crc32" not in error.message:
-                what = "is cut short" if "truncated" in error.message else "is damaged"
-                logger.warning(f"{path} {what}: its last {size - position:,} of {size:,} bytes cannot be read")
+    fault = "is cut short"
+    with open(path, "rb") as file:
+        while position + _HEADER.size <= size:
+            header = file.read(_HEADER.size)
+            length, checksum = _HEADER.unpack(header)
+            if masked_crc32c(header[:8]) != checksum:  # Then nothing says where the next event begins.
+                fault = "is damaged"
                 break
-            # The record's length was intact, so the next one follows. The reader would try this one for ever.
-            position += len(reader._buffer)
-            reader._buffer = b""
-            skipped += 1
+            end = position + _HEADER.size + length + 4
+            if end > size:
+                break
+            position = end
+            content = file.read(length)
+            if masked_crc32c(content) != int.from_bytes(file.read(4), "little"):
+                skipped += 1
+                continue
+            try:
+                event = Event.FromString(content)
+            except Exception:  # protobuf's own error, which TensorBoard does not export.
+                skipped += 1
+            else:
+                yield event
+    if position < size:
+        logger.warning(f"{path} {fault}: its last {size - position:,} of {size:,} bytes cannot be read")
     if skipped:
         logger.warning(f"{path} is damaged: {skipped:,} of its events cannot be read")
 

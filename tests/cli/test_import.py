@@ -1,5 +1,6 @@
 """`milepost import`, on logs that torch's own writer has made."""
 
+import errno
 import io
 import itertools
 import shutil
@@ -188,7 +189,18 @@ def test_damage_costs_only_what_it_hit_and_is_named(writer, cli, tmp_path):
     assert milepost.open("runs")["logs"].curve("loss").steps.tolist() == [1, 2, 3]
 
 
-def test_it_can_be_repeated_and_replaces_nothing(writer, cli, root, tmp_path):
+def test_a_full_disk_fails_the_import_and_costs_no_medium(writer, cli, monkeypatch):
+    class Full(io.BytesIO):
+        def write(self, content):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    train(writer, 1, 1, 5)
+    monkeypatch.setattr("tempfile.TemporaryFile", lambda dir: Full())
+    assert "No space left" in cli("import", "logs").err
+    assert list(milepost.open("runs")) == []
+
+
+def test_it_can_be_repeated_and_replaces_nothing(writer, cli, root, tmp_path, monkeypatch):
     train(writer, 1, 1, 2, "runs/logs")  # Where torch puts them by default.
     assert cli("import", "runs/logs").out.startswith("logs-imported: 3 points and 1 media")
     assert "imported already" in cli("import", "runs/logs").out
@@ -206,6 +218,8 @@ def test_it_can_be_repeated_and_replaces_nothing(writer, cli, root, tmp_path):
         assert (outcome.code, words in outcome.err) == (2, True), outcome.err
     assert milepost.open("runs")["logs-imported"].step == 2
     assert sorted(path.name for path in (tmp_path / "runs").iterdir()) == ["logs", "logs-imported"]
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
+    assert "pip install tensorboard" in cli("import", "runs/logs").err
 
 
 def test_a_killed_import_leaves_no_run_and_needs_no_torch(writer, imported, tmp_path):

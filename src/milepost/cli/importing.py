@@ -1,6 +1,5 @@
 """The command that turns TensorBoard's logs into runs."""
 
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,7 +7,7 @@ import typer
 
 from milepost.cli.options import Json, Root, folder_root
 from milepost.cli.output import print_json, say, warn
-from milepost.core.errors import MilepostError, UsageError
+from milepost.core.errors import MilepostError, UsageError, require_extra
 
 if TYPE_CHECKING:
     from milepost.analysis.importing.tensorboard_logs import Imported
@@ -25,8 +24,7 @@ def import_(
     as_json: Json = False,
 ) -> None:
     """Turn TensorBoard's logs into runs, with their restarts, media and hparams. It can be repeated or interrupted."""
-    if find_spec("tensorboard") is None:
-        raise UsageError("`milepost import` needs TensorBoard's reader: pip install 'milepost[tensorboard]'")
+    require_extra("tensorboard", extra="tensorboard", purpose="`milepost import`")
     from milepost.analysis.importing.tensorboard_logs import import_logs
     from milepost.core.store.files import local_path
     from milepost.observers.outlets.mirrors import choose_mirrors
