@@ -1,5 +1,6 @@
 """Converts a checkpoint into the files that other tools read."""
 
+import tempfile
 from collections import Counter, OrderedDict, deque
 from collections.abc import Mapping
 from dataclasses import replace
@@ -18,7 +19,7 @@ from milepost.core.checkpoint.write import write_checkpoint
 from milepost.core.errors import NotFoundError, StateError, UsageError, suggest
 from milepost.core.notices import logger
 from milepost.core.store.checkpoints.checkpoint_file import read_meta
-from milepost.core.store.files import StrPath, replacing
+from milepost.core.store.files import StrPath, replacing, writing
 from milepost.core.store.history.packing import PackedArray, pack_branch
 from milepost.core.store.plain_data.redaction import redact_data
 from milepost.core.store.references import history_of
@@ -51,13 +52,14 @@ def _write_packed(src: Path, out: Path) -> None:
     if out.exists() and out.samefile(src):
         raise UsageError(f"cannot export {src} onto itself: choose another name")
     snapshot = Snapshotter().take(load_checkpoint(src))
-    if (history := history_of(src)) is None:
-        logger.warning(f"{src} lies in no run folder, so the export has its state but no curves, and cannot be forked")
-    else:
-        arrays = pack_branch(*history, first=len(snapshot.copies))
-        snapshot = replace(snapshot, copies=[*snapshot.copies, *map(_beside_state, arrays)])
+    history = history_of(src)
     out.parent.mkdir(parents=True, exist_ok=True)
-    write_checkpoint(out, snapshot, meta)
+    if history is None:
+        logger.warning(f"{src} lies in no run folder, so the export has its state but no curves, and cannot be forked")
+        return write_checkpoint(out, snapshot, meta)
+    with writing(out), tempfile.TemporaryFile(dir=out.parent) as spool:  # The system's folder may be in memory.
+        arrays = pack_branch(*history, first=len(snapshot.copies), spool=spool)
+        write_checkpoint(out, replace(snapshot, copies=[*snapshot.copies, *map(_beside_state, arrays)]), meta)
 
 
 def _beside_state(array: PackedArray) -> Copy:

@@ -20,6 +20,7 @@ from tests.support.own_loop import train
 def annotate(run, step, state):
     run._attempt.log_at("drawn/elsewhere", step / 3, 100 - step)
     run.add_artifact(f"../note {step}.txt", f"step {step}".encode())
+    run.log({"text": milepost.Text(f"text {step}")})
 
 
 @pytest.fixture
@@ -130,10 +131,16 @@ def test_points_lost_before_the_export_are_still_reported(original, cli):
         milepost.open("x.h5")
 
 
-def test_artifacts_beyond_the_limit_are_named_and_left_out(original, cli, monkeypatch):
+def test_artifacts_beyond_the_limit_are_named_and_left_out_but_no_medium_is(original, cli, monkeypatch, tmp_path):
     monkeypatch.setattr(packing, "MAX_ARTIFACT_BYTES", 45)
     assert "note 8.txt" in cli("export", "a@8", "x.h5").err
     assert len(milepost.open("x.h5").artifacts) == 7
+    file = tmp_path / "x.h5"
+    file.write_bytes(file.read_bytes().replace(b"text 8", b"next 8"))
+    *whole, spoilt = milepost.open("x.h5").media("text")
+    assert [item.load() for item in whole] == [f"text {step}" for step in range(1, 8)]
+    with pytest.raises(DamageError, match="checksum"):
+        spoilt.load()
 
 
 @pytest.mark.parametrize(

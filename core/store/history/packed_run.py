@@ -5,7 +5,7 @@ import os
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, NotRequired, TypedDict
@@ -15,8 +15,8 @@ import numpy as np
 
 from milepost.core.errors import DamageError, DamageWarning, NewerFormatError, UsageError
 from milepost.core.store.callback_names import migrate_names
-from milepost.core.store.checkpoints.checkpoint_file import checksum, open_checkpoint
-from milepost.core.store.files import StrPath
+from milepost.core.store.checkpoints.checkpoint_file import CheckpointFile, open_checkpoint
+from milepost.core.store.files import StrPath, md5_of
 from milepost.core.store.journal.blocks import Block, Group, Points, concatenate
 from milepost.core.store.journal.journal_writer import BLOCK_BYTES, BLOCK_ROWS
 from milepost.core.store.labels import LabelLog
@@ -53,6 +53,7 @@ class _Record(TypedDict):
     fork_config: dict[str, Any]
     journals: list[_Journal]
     files: dict[str, Count]
+    spans: NotRequired[dict[str, tuple[Count, Count]]]  # Of the files that share an array: their start and size.
     damage: NotRequired[list[str]]  # Format 1 kept here what attempts now have as `holes`.
 
 
@@ -97,6 +98,7 @@ class PackedRun(RunSource):
         self._journals = {JournalId(one["attempt"], one["side"]): one["metrics"] for one in record["journals"]}
         self._artifacts = [Artifact.from_record(one, self.path) for one in record["artifacts"]]
         self._files = record["files"]
+        self._spans = record.get("spans", {})
         self._check_content()
 
         if record.get("damage"):
@@ -140,13 +142,17 @@ class PackedRun(RunSource):
 
     def read_artifact(self, artifact: Artifact) -> bytes:
         number = self._files[artifact.file]
-        offset, size, expected = self._index[number]
-        with suppress(OSError), open(self.path, "rb") as file:  # To open it as a checkpoint parses all of its list.
-            file.seek(offset)
-            content = file.read(size)
-            if checksum([content]) == expected:
-                return content
-        return self._read(number, np.uint8).tobytes()  # This says what is wrong.
+        if artifact.file not in self._spans:
+            return self._read(number, np.uint8).tobytes()
+        array = self._index[number]
+        start, size = self._spans[artifact.file]
+        with open(self.path, "rb") as file:
+            file.seek(array.offset + min(start, array.size))
+            content = file.read(min(size, array.size))
+        if md5_of(content) != artifact.digest:
+            with self._open() as checkpoint:
+                raise checkpoint.damage(f"the bytes of {artifact.file} do not match their checksum")
+        return content
 
     def sources_archive(self, attempt: AttemptRecord) -> bytes | None:
         number = self._files.get(f"sources/{attempt.code.get('digest')}.zip")
@@ -198,8 +204,13 @@ class PackedRun(RunSource):
 
     def _read(self, number: int, dtype: type[np.generic]) -> np.ndarray:
         data = np.empty(self._index[number].size, np.uint8)
+        with self._open() as file:
+            file.read_array(number, data.data)
+            return data.view(dtype)
+
+    @contextmanager
+    def _open(self) -> Iterator[CheckpointFile]:
         with open_checkpoint(self.path) as file:
             if file.index != self._index:
                 raise UsageError(f"{self.path} has been replaced since it was opened. Open it again")
-            file.read_array(number, data.data)
-            return data.view(dtype)
+            yield file

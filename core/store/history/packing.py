@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 import xxhash
@@ -63,8 +63,11 @@ class _Arrays:
         )
 
 
-def pack_branch(run: Forkable, end: Position, first: int) -> list[PackedArray]:
-    """All that leads to `end`, as arrays numbered from `first`. The last is the record, which names the others."""
+def pack_branch(run: Forkable, end: Position, first: int, spool: IO[bytes]) -> list[PackedArray]:
+    """All that leads to `end`, as arrays numbered from `first`. The last is the record, which names the others.
+
+    The media may not fit in memory, so their array is mapped from `spool`, an empty file.
+    """
     run = without_warnings(run)
     arrays, segments = _Arrays(first), run.branch(end)
     journals = lineage.branch_journals(segments, run.journals())
@@ -84,13 +87,18 @@ def pack_branch(run: Forkable, end: Position, first: int) -> list[PackedArray]:
     by_number = {attempt.number: attempt for attempt in run.attempts()}
     archives = intact_archives(run, [by_number[segment.attempt] for segment in segments])
     files = {f"sources/{key}.zip": arrays.add(data, "run", "sources", f"{key}.zip") for key, data in archives.items()}
+    listed = listed_artifacts(run, segments)
     artifacts = []
-    for artifact in _affordable(run, listed_artifacts(run, segments)):
+    for artifact in _affordable(run, [one for one in listed if not one.is_medium]):
         with leaving_out_damage():
             content = run.read_artifact(artifact)
-            label = artifact.file.rpartition("/")[2] if artifact.is_medium else artifact.name
-            files[artifact.file] = arrays.add(content, "run", f"{artifact.kind}s", label)
+            files[artifact.file] = arrays.add(content, "run", f"{artifact.kind}s", artifact.name)
             artifacts.append(replace(artifact, digest=md5_of(content)))  # A live run may have added it again.
+    spans = _join_media(run, [one for one in listed if one.is_medium], spool)
+    if spans:
+        joined = np.memmap(spool, np.uint8, "r") if spool.tell() else b""  # An empty file cannot be mapped.
+        files.update(dict.fromkeys(spans, arrays.add(joined, "run", "media")))
+        artifacts += [one for one in listed if one.file in spans]
     counts = Counter(artifact.attempt for artifact in artifacts)
     attempts = [record_for_copy(run, by_number[segment.attempt], segment, archives) for segment in segments]
     attempts = [replace(attempt, artifact_count=counts[attempt.number]) for attempt in attempts]
@@ -106,8 +114,19 @@ def pack_branch(run: Forkable, end: Position, first: int) -> list[PackedArray]:
         "journals": [{**journal._asdict(), "metrics": columns} for journal, columns in metrics.items()],
         "artifacts": [vars(artifact) for artifact in artifacts],
         "files": files,
+        "spans": spans,
     }
     return [*arrays.kept, PackedArray(np.array(json.dumps(record).encode()), [("run", "record")])]
+
+
+def _join_media(run: Forkable, media: list[Artifact], spool: IO[bytes]) -> dict[str, tuple[int, int]]:
+    """Returns the start and the size of each file. A run may have more media than a checkpoint can have arrays."""
+    spans = {}
+    for medium in media:
+        with leaving_out_damage():
+            spans[medium.file] = spool.tell(), spool.write(run.read_artifact(medium))
+    spool.flush()
+    return spans
 
 
 def _stopped_at(attempt: AttemptRecord, step: int) -> AttemptRecord:
@@ -131,7 +150,6 @@ def _affordable(run: Forkable, artifacts: list[Artifact]) -> list[Artifact]:
         if total > MAX_ARTIFACT_BYTES:
             left_out[artifact.file] = artifact.name
     if left_out:
-        counts = Counter(left_out.values())  # A medium's name may be that of thousands.
-        names = ", ".join(f"{count} of {name!r}" if count > 1 else repr(name) for name, count in counts.items())
+        names = ", ".join(map(repr, left_out.values()))
         logger.warning(f"an export holds {MAX_ARTIFACT_BYTES >> 20} MiB of artifacts, so these are left out: {names}")
     return [artifact for artifact in artifacts if artifact.file not in left_out]

@@ -26,6 +26,7 @@ def show(run, step, state):
     weights = next(state["model"].parameters())
     run.log({"a/b": milepost.Image(weights, "weights"), "bins": milepost.Histogram(weights)})
     run.log({"text": [milepost.Text(""), milepost.Text(str(step))]})
+    run.alert("a record that has alerts is compared with the mirror's, too")
 
 
 def test_media_reach_both_mirrors_and_either_repairs_them(url, mongo_url):
