@@ -1,6 +1,6 @@
 """A histogram to log: counting values where they are, without waiting for a GPU."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, ValuesView
 from numbers import Integral
 from typing import Any, Self
 
@@ -15,7 +15,7 @@ from milepost.core.store.media import Bins, encode_bins
 from milepost.core.store.records import HISTOGRAM
 
 MAX_BINS = 10_000
-_MAX_COPIED = 2**24  # More values are counted at once, since a copy of them would take too much memory.
+_MAX_COPIED = 2**26  # More values are counted at once, since a copy of them would take too much memory.
 _PIECE = 2**18  # So many are counted at a time, which then stay in the processor's cache.
 _PIECE_ON_GPU = 2**22  # There each piece costs a dozen launches, and some 40 bytes a value.
 
@@ -41,12 +41,15 @@ class Histogram(Medium):
             )
         self._bins: int = int(bins)
         self._values: list[HostCopy] = []  # Either these are still to be counted,
-        self._counted: list[HostCopy] = []  # or this is the result of `_count`.
+        self._counted: list[HostCopy] = []  # or these are the counts and the edges.
         parts = _parts_of(values)
-        if _device_of(parts[0]).type == "cpu" and sum(map(_size_of, parts)) <= _MAX_COPIED:
-            self._values = [HostCopy(part) for part in parts]
+        device = _accelerator_of(parts)
+        if device is not None:
+            self._counted = [HostCopy(result) for result in _count_on_device(parts, self._bins, device)]
+        elif sum(map(_size_of, parts)) > _MAX_COPIED:
+            self._counted = [HostCopy(result) for result in _count_on_host(parts, self._bins)]
         else:
-            self._counted = [HostCopy(result) for result in _count(parts, self._bins)]
+            self._values = [HostCopy(part) for part in parts]
 
     @classmethod
     def from_counts(cls, counts: Any, edges: Any) -> Self:
@@ -73,67 +76,97 @@ class Histogram(Medium):
         if self._counted:
             counts, edges = (copy.wait() for copy in self._counted)
         else:
-            counts, edges = (tensor.numpy() for tensor in _count([copy.wait() for copy in self._values], self._bins))
+            counts, edges = _count_on_host([copy.wait() for copy in self._values], self._bins)
         return encode_bins(Bins(counts[:-1], edges, int(counts[-1])))
 
 
 def _parts_of(values: Any) -> list[_Values]:
     """Several tensors, such as the parameters of a module, stay apart: joining them would copy them all."""
-    if isinstance(values, Iterator):
+    if isinstance(values, Iterator | ValuesView):
         values = list(values)
-    is_several = isinstance(values, list | tuple) and values and all(isinstance(one, torch.Tensor) for one in values)
+    is_several = isinstance(values, list | tuple) and values and all(isinstance(one, _Values) for one in values)
     parts = [real_numbers(one, "milepost.Histogram") for one in (values if is_several else [values])]
     return [one.cpu() if isinstance(one, torch.Tensor) and one.is_mps else one for one in parts]  # MPS has no float64.
 
 
-def _count(parts: Sequence[_Values], bins: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The counts, followed by that of the values which are not finite, and the edges. No value is read on the host."""
-    device = _device_of(parts[0])
-    edges = _edges(parts, bins)
+def _count_on_host(parts: Sequence[_Values], bins: int) -> tuple[np.ndarray, np.ndarray]:
+    """The counts, followed by that of the values which are not finite, and the edges.
+
+    Not by torch: a second thread would get a pool of workers of its own, which then competes with training.
+    """
+    low = np.float64(np.inf)
+    high = -low
+    for piece in _host_pieces(parts):
+        finite = piece[np.isfinite(piece)]
+        low = finite.min(initial=low)
+        high = finite.max(initial=high)
+    with np.errstate(all="ignore"):
+        edges = _edges(np, low, high, np.arange(bins + 1.0))
+    counts = np.zeros(bins, np.int64)
+    for piece in _host_pieces(parts):
+        counts += np.histogram(piece, edges)[0]
+    return np.append(counts, sum(map(_size_of, parts)) - counts.sum()), edges
+
+
+def _count_on_device(parts: Sequence[_Values], bins: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """As `_count_on_host`. No value is read on the host."""
+    low = torch.full((), torch.inf, dtype=torch.float64, device=device)
+    high = -low
+    for piece in _device_pieces(parts, device):
+        low = low.minimum(piece.nan_to_num(torch.inf, torch.inf, torch.inf).min())
+        high = high.maximum(piece.nan_to_num(-torch.inf, -torch.inf, -torch.inf).max())
+    edges = _edges(torch, low, high, torch.arange(bins + 1, dtype=torch.float64, device=device))
     counts = torch.zeros(bins + 1, dtype=torch.int64, device=device)
-    for piece in _pieces(parts, device):
+    for piece in _device_pieces(parts, device):
         places = torch.bucketize(piece, edges[1:-1], right=True).masked_fill_(~piece.isfinite(), bins)
         counts.index_add_(0, places, torch.ones_like(places))  # `bincount` would wait for the device.
     return counts, edges
 
 
-def _edges(parts: Sequence[_Values], bins: int) -> torch.Tensor:
-    device = _device_of(parts[0])
-    low = torch.full((), torch.inf, dtype=torch.float64, device=device)
-    high = -low
-    for piece in _pieces(parts, device):
-        low = low.minimum(piece.nan_to_num(torch.inf, torch.inf, torch.inf).min())
-        high = high.maximum(piece.nan_to_num(-torch.inf, -torch.inf, -torch.inf).max())
+def _edges(library: Any, low: Any, high: Any, numbers: Any) -> Any:
+    """By NumPy or by torch, from the lowest and the highest finite value. `numbers` counts the edges from 0."""
+    bins = len(numbers) - 1
     is_empty = low > high
-    low = low.masked_fill(is_empty, 0)
-    high = high.masked_fill(is_empty, 1)
-    margin = (low.abs() * 1e-9).clamp(min=0.5) * (low == high)  # Beside a large constant, a half would vanish.
-    low = (low - margin).nan_to_num()
-    high = (high + margin).nan_to_num()
+    low = library.where(is_empty, 0.0, low)
+    high = library.where(is_empty, 1.0, high)
+    margin = (abs(low) * 1e-9).clip(min=0.5) * (low == high)  # Beside a large constant, a half would vanish.
+    low = library.nan_to_num(low - margin)
+    high = library.nan_to_num(high + margin)
     # NumPy's arithmetic, but in halves if the span is not finite. So values that lie on an edge fall as they do there.
-    scale = 1 + (high - low).isinf()
-    starts = torch.arange(bins, dtype=torch.float64, device=device) * ((high / scale - low / scale) / bins)
-    return torch.cat([(starts + low / scale) * scale, high[None]])
+    scale = 1 + library.isinf(high - low)
+    edges = (numbers * ((high / scale - low / scale) / bins) + low / scale) * scale
+    return library.where(numbers < bins, library.minimum(edges, high), high)
 
 
-def _pieces(parts: Sequence[_Values], device: torch.device) -> Iterator[torch.Tensor]:
-    """All the values, as flat float64 tensors of a bounded size. Flattening them first might copy them all."""
-    most = _PIECE if device.type == "cpu" else _PIECE_ON_GPU
+def _host_pieces(parts: Sequence[_Values]) -> Iterator[np.ndarray]:
+    for piece in _pieces(parts, _PIECE):
+        if isinstance(piece, torch.Tensor):
+            piece = piece.to("cpu", torch.float64).numpy()
+        yield piece.astype(np.float64, copy=False).ravel()
+
+
+def _device_pieces(parts: Sequence[_Values], device: torch.device) -> Iterator[torch.Tensor]:
+    for piece in _pieces(parts, _PIECE_ON_GPU):
+        if isinstance(piece, np.ndarray):
+            piece = torch.from_numpy(np.array(piece, np.float64))
+        yield piece.to(device, torch.float64).contiguous().view(-1)
+
+
+def _pieces(parts: Sequence[_Values], most: int) -> Iterator[_Values]:
+    """All the values, in views of a bounded size. Flattening them first might copy them all."""
     for values in parts:
         size = _size_of(values)
         if size > most:
             rows = max(most * len(values) // size, 1)
             starts = range(0, len(values), rows)
-            yield from _pieces([values[at] if rows == 1 else values[at : at + rows] for at in starts], device)
-        elif size and isinstance(values, torch.Tensor):
-            yield values.to(device, torch.float64).contiguous().view(-1)
+            yield from _pieces([values[at] if rows == 1 else values[at : at + rows] for at in starts], most)
         elif size:
-            yield torch.from_numpy(np.array(values, np.float64, order="C").reshape(-1))
+            yield values
 
 
 def _size_of(values: _Values) -> int:
     return values.numel() if isinstance(values, torch.Tensor) else values.size
 
 
-def _device_of(values: _Values) -> torch.device:
-    return values.device if isinstance(values, torch.Tensor) else torch.device("cpu")
+def _accelerator_of(parts: Sequence[_Values]) -> torch.device | None:
+    return next((one.device for one in parts if isinstance(one, torch.Tensor) and not one.is_cpu), None)

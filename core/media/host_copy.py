@@ -5,6 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,9 @@ def real_numbers(data: Any, wrapper: str) -> torch.Tensor | np.ndarray:
         array = np.asarray(data)
     except (ValueError, TypeError, RuntimeError) as error:
         raise UsageError(f"{wrapper} cannot make an array of this {type(data).__name__}: {error}") from None
+    if array.dtype.kind == "O":
+        odd = next((one for one in array.flat if not isinstance(one, Real)), data)
+        raise UsageError(f"{wrapper} takes real numbers in a tensor, an array or a list, not a {type(odd).__name__}")
     if array.dtype.kind not in "biuf":
         raise UsageError(f"{wrapper} takes real numbers, and this {type(data).__name__} holds {array.dtype}")
     return array

@@ -24,7 +24,7 @@ _CHANNELS = (1, 3, 4)
 _GAP_PIXELS = 2
 _GAP_GREY = 64
 _OVERSHOOT = 0.1  # How far values may pass a usual range, as a share of their own. A sampler's often do.
-_DARKEST_PEAK = 16  # Floats that all stay below this are not meant as 0 to 255.
+_DARKEST_PEAK = 16  # Values that all stay below this, as the classes of a mask do, are not meant as 0 to 255.
 
 Range = tuple[float, float]
 
@@ -116,7 +116,7 @@ def is_picture(value: Any) -> bool:
 def _batches_in(data: Any, value_range: Range | None) -> Iterator[_Batch]:
     if isinstance(data, Image):
         yield from data._batches
-    elif isinstance(data, list | tuple) and not _holds_numbers(data):
+    elif isinstance(data, list | tuple | Iterator) and not _holds_numbers(data):
         for item in data:
             yield from _batches_in(item, value_range)
     elif isinstance(data, str | os.PathLike):
@@ -230,10 +230,9 @@ def _likely_range(values: np.ndarray) -> Range:
     low = float(values.min())
     high = float(values.max())
     usual: list[Range] = [(0, 1), (-1, 1)]
-    is_float = values.dtype.kind == "f"
-    if high >= _DARKEST_PEAK or not is_float:
+    if high >= _DARKEST_PEAK:
         usual.append((0, 255))
-    slack = (high * _OVERSHOOT - low * _OVERSHOOT) * is_float
+    slack = (high * _OVERSHOOT - low * _OVERSHOOT) * (values.dtype.kind == "f")
     for black, white in usual:
         if black - slack <= low and high <= white + slack:
             return black, white

@@ -46,6 +46,7 @@ def bins(medium):
         CHW.float().to_sparse(),
         PIL.Image.fromarray(RGB),
         [Image(RGB)],
+        iter([RGB]),
     ],
     ids=lambda data: f"{type(data).__name__} {getattr(data, 'dtype', '')}",
 )
@@ -65,7 +66,8 @@ def test_every_form_of_a_picture_gives_its_pixels(data):
         ([math.nan, math.nan], {}, [0, 0]),
         ([1e9, 1e9], {}, [255, 255]),
         ([True, False], {}, [255, 0]),
-        ([3, 9], {}, [3, 9]),
+        ([3, 19], {}, [3, 19]),
+        ([0, 1, 3], {}, [0, 85, 255]),
     ],
 )
 def test_values_are_read_in_the_first_usual_range_that_holds_them(values, options, expected):
@@ -113,7 +115,16 @@ def test_the_source_may_change_at_once_and_no_random_number_is_drawn(tmp_path):
     )
 
 
-@pytest.mark.parametrize("is_huge", [False, True])
+@pytest.fixture(params=["later", "at once", "as on a GPU"])
+def counted(request, monkeypatch):
+    monkeypatch.setattr(histogram, "_PIECE", 100)
+    monkeypatch.setattr(histogram, "_PIECE_ON_GPU", 100)
+    if request.param == "at once":
+        monkeypatch.setattr(histogram, "_MAX_COPIED", -1)
+    if request.param == "as on a GPU":
+        monkeypatch.setattr(histogram, "_accelerator_of", lambda parts: torch.device("cpu"))
+
+
 @pytest.mark.parametrize(
     "values",
     [
@@ -129,10 +140,7 @@ def test_the_source_may_change_at_once_and_no_random_number_is_drawn(tmp_path):
     ],
     ids=lambda values: str(getattr(values, "shape", "list")),
 )
-def test_a_histogram_is_that_of_numpy_for_the_finite_values(values, is_huge, monkeypatch):
-    if is_huge:  # As on a GPU, it is then counted at once.
-        monkeypatch.setattr(histogram, "_MAX_COPIED", -1)
-        monkeypatch.setattr(histogram, "_PIECE", 100)
+def test_a_histogram_is_that_of_numpy_for_the_finite_values(values, counted):
     plain = values.detach().double().numpy() if isinstance(values, torch.Tensor) else np.array(values, float)
     counts, edges = np.histogram(plain[np.isfinite(plain)], 10)
     found = bins(Histogram(values, 10))
@@ -142,7 +150,7 @@ def test_a_histogram_is_that_of_numpy_for_the_finite_values(values, is_huge, mon
 
 
 @pytest.mark.parametrize("values", [[1e30, 1e30], [-1.7e308, 1.7e308], [1.0, 1 + 2e-16]])
-def test_a_histogram_takes_ranges_that_numpy_refuses(values):
+def test_a_histogram_takes_ranges_that_numpy_refuses(values, counted):
     found = bins(Histogram(values))
     assert found.counts.sum() == 2
     assert np.isfinite(found.edges).all()
@@ -151,6 +159,7 @@ def test_a_histogram_takes_ranges_that_numpy_refuses(values):
 
 def test_a_histogram_takes_several_tensors_or_ready_counts():
     assert bins(Histogram(torch.nn.Linear(3, 2).parameters())).counts.sum() == 8
+    assert bins(Histogram({"a": torch.ones(2), "b": np.ones(3)}.values())).counts.sum() == 5
     found = bins(Histogram.from_counts(torch.tensor([2, 5]), [0, 1, 10]))
     assert (found.counts.tolist(), found.edges.tolist()) == ([2, 5], [0, 1, 10])
 
@@ -170,6 +179,7 @@ def test_a_histogram_takes_several_tensors_or_ready_counts():
         (lambda: Image("https://key@example.invalid/x.png"), "not a URL"),
         (lambda: Image(RGB, value_range=(1, 1)), "black and of white"),
         (lambda: Image(RGB, "x" * 10_001), "caption"),
+        (lambda: Histogram([None]), "not a NoneType"),
         (lambda: Histogram([1], 0), "bins"),
         (lambda: Histogram([1], [0, 1]), "from_counts"),
         (lambda: Histogram(torch.zeros(2, dtype=torch.complex64)), "complex"),
