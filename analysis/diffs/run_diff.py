@@ -1,6 +1,7 @@
-"""How two runs differ: in config, in code, and from which step on in their curves."""
+"""How two runs differ: in config, in code, and from which step on in their curves and media."""
 
 import difflib
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -25,7 +26,12 @@ class Parting(NamedTuple):
 
 def diff_runs(a: Run, b: Run) -> dict[str, Any]:
     """Plain data. Config and code are those of each run's newest attempt."""
-    return {"config": diff_values(a.config, b.config), "code": _diff_code(a, b), "curves": _diff_curves(a, b)}
+    return {
+        "config": diff_values(a.config, b.config),
+        "code": _diff_code(a, b),
+        "curves": _diff_curves(a, b),
+        "media": _diff_media(a, b),
+    }
 
 
 def diff_values(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -95,6 +101,26 @@ def _diff_curves(a: Run, b: Run) -> dict[str, Any]:
         "no_shared_step": uncompared,
         "left_out": sorted(volatile),
     }
+
+
+def _diff_media(a: Run, b: Run) -> dict[str, int | None]:
+    """For each name that both logged in a step, the first such step at which the files differ, or None."""
+    old = _digests(a)
+    new = _digests(b)
+    found: dict[str, int | None] = {}
+    for name, step in sorted(old.keys() & new.keys()):
+        if found.get(name) is None:
+            found[name] = None if old[name, step] == new[name, step] else step
+    return found
+
+
+def _digests(run: Run) -> dict[tuple[str, int], list[str]]:
+    digests = defaultdict(list)
+    for name, series in run._source.media().items():
+        for one in series:
+            if one.digest:  # Stock Sacred keeps none.
+                digests[name, one.drawn_at].append(one.digest)
+    return digests
 
 
 def _paired(a: Curve, b: Curve) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

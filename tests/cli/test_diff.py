@@ -63,6 +63,13 @@ def test_one_bit_counts_but_nan_cadence_and_the_machine_do_not(diff):
     assert (curves["points_compared"], curves["only_a"], curves["only_b"]) == (15, ["own"], [])
 
 
+def test_media_part_where_their_files_first_differ(cli, diff):
+    log("a", lambda step: {"same": milepost.Text("x"), "text": milepost.Text(str(step)), "own": milepost.Text("")})
+    log("b", lambda step: {"same": milepost.Text("x"), "text": milepost.Text(str(min(step, 3)))})
+    assert diff("a", "b")["media"] == {"same": None, "text": 4}
+    assert "Media differ" in cli("diff", "a", "b").out
+
+
 def test_timings_are_left_out_by_their_usual_names_and_by_the_patterns_of_either_run(cli, diff):
     for name, value in (("a", 1), ("b", 2)):
         scaler = torch.amp.GradScaler("cpu", growth_interval=value)

@@ -56,6 +56,7 @@ def diff(
     if "code" in found:
         _print_code(found["code"])
         _print_curves(found["curves"])
+        _print_media(found["media"])
     if "state" in found:
         _print_state(found["state"])
     _print_left_out([name for part in ("curves", "state") if part in found for name in found[part]["left_out"]])
@@ -113,6 +114,16 @@ def _print_curves(curves: dict[str, Any]) -> None:
     for key, label in (("only_a", "only in A"), ("only_b", "only in B"), ("no_shared_step", "never at the same step")):
         if curves[key]:
             say(f"{label}: {', '.join(curves[key])}")
+
+
+def _print_media(partings: dict[str, int | None]) -> None:
+    if not partings:
+        return
+    rows = [(name, step) for name, step in partings.items() if step is not None]
+    say()
+    say("Media differ:" if rows else "Media: the same at their shared steps.")
+    if rows:
+        print_table(("media", "first at step"), rows)
 
 
 def _print_state(state: dict[str, Any]) -> None:
