@@ -51,7 +51,7 @@ def inherit(parent: Forkable, end: Position, fork: RunFolder) -> None:
         writers[number].add_media(_read_media(parent, own))
     archives = intact_archives(parent, [attempts[segment.attempt] for segment in segments])
     for segment in segments:
-        attempt = record_for_copy(parent, attempts[segment.attempt], segment, archives)
+        attempt = record_for_copy(parent, attempts[segment.attempt], segment, archives, end)
         if "digest" in attempt.code:
             fork.write_sources(attempt, archives[attempt.code["digest"]])
         fork.write_attempt(
@@ -124,7 +124,7 @@ def intact_archives(run: Forkable, attempts: Sequence[AttemptRecord]) -> dict[st
 
 
 def record_for_copy(
-    run: Forkable, attempt: AttemptRecord, segment: lineage.Segment, archives: dict[str, bytes]
+    run: Forkable, attempt: AttemptRecord, segment: lineage.Segment, archives: dict[str, bytes], end: Position
 ) -> AttemptRecord:
     """An attempt's record for a fork or an export. Damage shows as points are read, so copy those first."""
     holes = list(attempt.holes)
@@ -141,7 +141,8 @@ def record_for_copy(
     # Format 1 let more secrets through, and they must not travel on.
     shown = {key: redact_data(vars(attempt)[key]) for key in ("config", "result", "info", "meta")}
     command = redact_command(attempt.command)
-    alerts = [alert for alert in attempt.alerts if alert.step <= segment.last and alert.kind != "failure"]
+    # Also those of its tail, which the resume did not raise again.
+    alerts = [alert for alert in attempt.alerts if alert.step <= end.step and alert.kind != "failure"]
     return replace(
         attempt, **shown, command=command, code=code, holes=holes, alerts=alerts, journal_rows=0, autosaves=[]
     )

@@ -100,7 +100,7 @@ def pack_branch(run: Forkable, end: Position, first: int, spool: IO[bytes]) -> l
         files.update(dict.fromkeys(spans, arrays.add(joined, "run", "media")))
         artifacts += [one for one in listed if one.file in spans]
     counts = Counter(artifact.attempt for artifact in artifacts)
-    attempts = [record_for_copy(run, by_number[segment.attempt], segment, archives) for segment in segments]
+    attempts = [record_for_copy(run, by_number[segment.attempt], segment, archives, end) for segment in segments]
     attempts = [replace(attempt, artifact_count=counts[attempt.number]) for attempt in attempts]
     attempts[-1] = _stopped_at(attempts[-1], end.step)
 

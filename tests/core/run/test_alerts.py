@@ -71,6 +71,7 @@ def test_steps_that_run_again_raise_nothing_twice_but_a_second_failure_is_news(s
     assert len(stored().attempts) == 3 and caplog.text.count("alert of run 'a'") == 6
     assert (stored().alerts[-1].title, stored().alerts[-1].level) == ("End", "info")
     assert launch(rewind=2) == [*first, failure, (6, "done")]
+    assert launch(name="late", fork="a@4")[: len(first) - 1] == first[:-1]  # Those of step 3 lie in a tail.
     fork = launch(name="b", fork="a@2")
     assert fork[:2] == early and fork.count((3, "loss is nan")) == 1 and failure not in fork
 
