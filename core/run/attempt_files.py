@@ -31,6 +31,9 @@ class AttemptView(Protocol):
     def flush(self) -> None:
         """Make every point so far visible to readers."""
 
+    def sync(self) -> None:
+        """As `flush`, and wait for the media too."""
+
 
 class AttemptFiles:
     """Nothing is on disk before `create`, so that relaunching a finished run need not leave an attempt.

@@ -20,7 +20,8 @@ from milepost.core.run.recording.values import scalar
 from milepost.core.store.artifacts import newest_versions
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.journal.journal_reader import JournalFollower
-from milepost.core.store.names import check_metric_name
+from milepost.core.store.media import newest_as_files
+from milepost.core.store.names import artifact_file_name, check_metric_name
 from milepost.observers.outlets.sacred.omissions import Omissions, has_device_tensor
 
 # Stores a metric's value at a step, and returns the value and the step that other observers get.
@@ -69,14 +70,22 @@ class SacredBridge(RunObserver):
         view = self._view_for_others()
         if view is None:
             return
+        with suppress(OSError):  # The training thread learns of it by itself.
+            view.sync()
         folder = RunFolder(view.folder.path)
         artifacts = [one for one in folder.all_artifacts() if one.attempt == view.number]
-        for artifact in newest_versions(artifacts[self._artifacts_sent :]):
-            if artifact.kind == "artifact" and artifact.name not in self._from_sacred:
-                details = {"metadata": artifact.metadata, "content_type": artifact.content_type}
-                path = str(folder.inside(artifact.file))
-                for observer in self._others:
-                    self._run._safe_call(observer, "artifact_event", name=artifact.name, filename=path, **details)
+        new = newest_versions(artifacts[self._artifacts_sent :])
+        files = [one for one in new if one.kind == "artifact" and one.name not in self._from_sacred]
+        # Not all media: Sacred's observers write their whole record again for each file.
+        files += newest_as_files(one for one in new if one.is_medium)
+        for artifact in files:
+            name = artifact.name
+            if artifact.is_medium:  # FileStorageObserver takes the name for a path.
+                name = artifact_file_name(name.replace("/", "_"))
+            details = {"metadata": artifact.metadata, "content_type": artifact.content_type}
+            path = str(folder.inside(artifact.file))
+            for observer in self._others:
+                self._run._safe_call(observer, "artifact_event", name=name, filename=path, **details)
         self._artifacts_sent = len(artifacts)
 
     # Sacred drops an observer at its first error, and with it every later file.

@@ -25,6 +25,7 @@ class Noting(milepost.Callback):
         ex.info.setdefault("first_step", iteration)
         if iteration == 2:
             self.trainer.add_artifact("ours.txt", b"from the trainer")
+            self.log("val/answer", milepost.Text("yes"))
         if str(iteration) == os.environ.get("FAIL_AT"):
             raise RuntimeError("crash")
         if str(iteration) == os.environ.get("STOP_AT"):
@@ -120,7 +121,7 @@ def test_other_observers_get_everything_but_the_secrets(launch, script, tmp_path
     assert (record["status"], record["result"], sorted(record["artifacts"])) == (
         "COMPLETED",
         80,
-        ["final.txt", "ours.txt"],
+        ["final.txt", "ours.txt", "val_answer_00000002.txt"],
     )
     assert len(record["resources"]) == 1 and read(files / "info.json") == {"first_step": 1}
     assert "step 6/6" in (files / "cout.txt").read_text()
