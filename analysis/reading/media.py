@@ -37,9 +37,7 @@ class MediaItem:
 
     @property
     def caption(self) -> str | None:
-        if not self._artifact.is_medium:
-            return self._artifact.name
-        return (self._artifact.metadata or {}).get("caption")
+        return self._artifact.caption if self._artifact.is_medium else self._artifact.name
 
     @property
     def time(self) -> float | None:

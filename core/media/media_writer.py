@@ -38,19 +38,23 @@ class MediaWriter:
         self._waiting: deque[tuple[Logged, int]] = deque()  # Each stays here until it is durable.
         self._waiting_bytes = 0
         self._done = 0
+        self._newest: dict[str, tuple[int, int]] = {}  # By name, its step and its number in that step.
         self._error: BaseException | None = None
         self._is_closing = False
         self._change = threading.Condition()
         self._thread: threading.Thread | None = None
 
-    def add(self, logged: Logged, number: int) -> None:
-        """It waits only while too much is waiting already. `number` counts the media of this name in this step."""
+    def add(self, logged: Logged, first_number: int = 0) -> None:
+        """It waits only while too much is waiting already. A name's media in a step count from `first_number`."""
         with self._change:
             self._change.wait_for(lambda: self._waiting_bytes < MAX_WAITING_BYTES or self._error)
             self._raise_error()
             if self._thread is None:  # Most runs log no media.
                 self._thread = threading.Thread(target=self._work, name="milepost-media", daemon=True)
                 self._thread.start()
+            step, last = self._newest.get(logged.name, (None, 0))
+            number = last + 1 if step == logged.step else first_number
+            self._newest[logged.name] = logged.step, number
             self._waiting.append((logged, number))
             self._waiting_bytes += _cost(logged)
             self._change.notify_all()

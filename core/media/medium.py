@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 from milepost.core.errors import UsageError
 from milepost.core.store.records import TEXT
@@ -14,7 +14,7 @@ MAX_TEXT_BYTES = 16 * 2**20
 class Medium(ABC):
     """It copies its data when it is made, and never changes. All slow work is left to `encode`."""
 
-    kind: ClassVar[str]
+    kind: str
     caption: str | None = None
 
     @property
@@ -30,21 +30,13 @@ class Medium(ABC):
         return f"<milepost.{type(self).__name__}>"
 
 
-class Text(Medium):
-    """A text to log, such as a model's answer. It is shown as it is, and never as HTML."""
+class Encoded(Medium):
+    """One whose file is ready, such as one that was read back from a run."""
 
-    kind = TEXT
-
-    def __init__(self, text: str, caption: str | None = None) -> None:
-        if not isinstance(text, str):
-            raise UsageError(f"milepost.Text takes a str, not a {type(text).__name__}")
-        self.caption = checked_caption(caption)
-        self._content = text.encode(errors="backslashreplace")  # A tokenizer may leave half a surrogate pair.
-        if len(self._content) > MAX_TEXT_BYTES:
-            raise UsageError(
-                f"milepost.Text takes up to {MAX_TEXT_BYTES >> 20} MiB, and this has {len(self._content):,} bytes. "
-                "Store it with run.add_artifact"
-            )
+    def __init__(self, kind: str, content: bytes, caption: str | None) -> None:
+        self.kind = kind
+        self.caption = caption
+        self._content = content
 
     @property
     def nbytes(self) -> int:
@@ -52,6 +44,21 @@ class Text(Medium):
 
     def encode(self) -> bytes:
         return self._content
+
+
+class Text(Encoded):
+    """A text to log, such as a model's answer. It is shown as it is, and never as HTML."""
+
+    def __init__(self, text: str, caption: str | None = None) -> None:
+        if not isinstance(text, str):
+            raise UsageError(f"milepost.Text takes a str, not a {type(text).__name__}")
+        content = text.encode(errors="backslashreplace")  # A tokenizer may leave half a surrogate pair.
+        if len(content) > MAX_TEXT_BYTES:
+            raise UsageError(
+                f"milepost.Text takes up to {MAX_TEXT_BYTES >> 20} MiB, and this has {len(content):,} bytes. "
+                "Store it with run.add_artifact"
+            )
+        super().__init__(TEXT, content, checked_caption(caption))
 
 
 def checked_caption(caption: object) -> str | None:

@@ -217,6 +217,10 @@ class Artifact:
         return self.metadata.get("at", self.step) if self.metadata and self.kind in MEDIA_FILES else self.step
 
     @property
+    def caption(self) -> str | None:
+        return self.metadata.get("caption") if self.metadata and self.kind in MEDIA_FILES else None
+
+    @property
     def logged_at(self) -> float:
         """Only a medium has this time."""
         return (self.metadata or {})["time"]

@@ -1,14 +1,15 @@
 """What earlier launches of a run without a loop have logged, and moving a launch's own points to an earlier step."""
 
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
+from milepost.core.media.media_writer import Logged
+from milepost.core.media.medium import Encoded
 from milepost.core.run.attempt_files import AttemptFiles
-from milepost.core.store.artifacts import EncodedMedium, newest_versions
+from milepost.core.store.artifacts import newest_versions
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.journal.blocks import Integers
 from milepost.core.store.media import branch_media
@@ -72,17 +73,12 @@ def copy_attempt(number: int, files: AttemptFiles, step: int, placed: Collection
         points = folder.points_in(JournalId(number), name)
         for at, value, when in zip(*(one.tolist() for one in (points.drawn_at, *points[1:3])), strict=True):
             files.journal.append_drawn(step, at if name in placed else step, (name,), [value].copy, when)
-    artifacts = newest_versions(one for one in folder.all_artifacts() if one.attempt == number)
-    files.artifacts.add_media(_renumbered(folder, [one for one in artifacts if one.is_medium], step))
-    for one in artifacts:
-        if not one.is_medium:
+    for one in newest_versions(one for one in folder.all_artifacts() if one.attempt == number):
+        if one.is_medium:
+            medium = Encoded(one.kind, folder.read_artifact(one), one.caption)
+            is_placed = one.name in placed and one.drawn_at != step
+            files.media.add(Logged(step, one.name, medium, one.logged_at, one.drawn_at if is_placed else None))
+        else:
             with folder.open_artifact(one) as content:
                 files.artifacts.add(step, one.name, content)
-
-
-def _renumbered(folder: RunFolder, media: Iterable[Artifact], step: int) -> Iterator[EncodedMedium]:
-    counts: Counter[str] = Counter()
-    for one in media:
-        metadata = {**(one.metadata or {}), "number": counts[one.name]}
-        counts[one.name] += 1
-        yield EncodedMedium(step, one.name, one.kind, metadata, folder.read_artifact(one))
+    files.media.sync()

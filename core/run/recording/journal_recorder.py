@@ -18,7 +18,6 @@ class JournalRecorder:
         self._files = files
         self._journal = files.journal
         self._last_at: dict[str, int] = {}
-        self._last_medium: dict[str, tuple[int, int]] = {}  # By name, its step and its number in that step.
 
     def record(
         self, step: int, names: Sequence[str], values: Sequence[Scalar], on_host: bool, when: float | None = None
@@ -76,23 +75,15 @@ class JournalRecorder:
 
     def add_medium(self, logged: Logged) -> None:
         files = self._files
-        number = self._number_for(logged)
-        if number is None:
+        first_number: int | None = 0
+        if self._seam is not None and logged.step == self._seam.step:
+            first_number = self._seam.first_number(logged.name)
+        if first_number is None:  # The run has this medium already.
             return
         files.create()
-        files.media.add(logged, number)
-        self._last_medium[logged.name] = logged.step, number
+        files.media.add(logged, first_number)
         if logged.step == files.saved_step:
             files.sync()
-
-    def _number_for(self, logged: Logged) -> int | None:
-        """None if the run has this medium already."""
-        step, number = self._last_medium.get(logged.name, (None, 0))
-        if step == logged.step:
-            return number + 1
-        if self._seam is not None and logged.step == self._seam.step:
-            return self._seam.first_number(logged.name)
-        return 0
 
     def _last_place(self, step: int, name: str) -> int:
         if name in self._last_at:

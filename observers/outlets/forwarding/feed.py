@@ -41,7 +41,7 @@ class Held(NamedTuple):
 
 @dataclass(frozen=True)
 class Row:
-    """What a step logged. `at` is where that is drawn, which differs only with Sacred's `log_scalar`."""
+    """What a step logged. `at` is where that is drawn, which differs if it was logged with a step of its own."""
 
     step: int
     at: int
@@ -170,8 +170,7 @@ class Feed:
         except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
             warnings.warn(f"{medium.name!r} is not forwarded: Pillow cannot read it", stacklevel=1)
             return None
-        caption = (medium.metadata or {}).get("caption") if medium.is_medium else None
-        return Picture(content, *decoded.size, caption)
+        return Picture(content, *decoded.size, medium.caption)
 
 
 def _identity(medium: Artifact) -> tuple[int, str, int, str]:

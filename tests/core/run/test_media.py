@@ -2,6 +2,7 @@
 
 import errno
 import threading
+from contextlib import suppress
 
 import numpy as np
 import PIL.Image
@@ -57,6 +58,28 @@ def test_after_kills_and_a_stop_each_place_has_one_medium(launch, stored):
     launch(SCRIPT, "D", "end", "SIGKILL").expect(-9)
     launch(SCRIPT, "E").expect()
     assert texts(stored()) == by_launches("BBBDDDDDDDE")
+
+
+@pytest.mark.parametrize("fails_at", [None, 1, 3])
+def test_set_up_code_keeps_each_medium_once_and_where_a_point_would_be(stored, fails_at):
+    def say(name, value, step=None):
+        run.log({name: value, f"{name} text": Text(str(value))}, step)
+
+    for failure in (fails_at, None):
+        with suppress(KeyError), milepost.start("a", state={"model": torch.nn.Linear(1, 1)}, save_every=2) as run:
+            say("twice", 1)
+            say("twice", 2)
+            say("placed", 1, step=7)
+            for epoch in run.epochs(1):
+                say("twice", 3 + epoch)
+                for _ in run.batches(range(3)):
+                    say("placed", run.step, step=10 * run.step)
+                    if run.step == failure:
+                        raise KeyError
+    for name, expected in {"twice": [(0, 1), (0, 2), (0, 3)], "placed": [(7, 1), (10, 1), (20, 2), (30, 3)]}.items():
+        curve = stored().curve(name)
+        assert list(zip(curve.steps, curve.values, strict=True)) == expected
+        assert [(step, int(text)) for step, text in texts(stored(), f"{name} text")] == expected
 
 
 def test_ranks_store_the_first_ones_media_and_any_that_it_lacks(launch_ranks, stored):
@@ -146,7 +169,7 @@ def test_no_checkpoint_passes_a_medium_that_could_not_be_written(monkeypatch, sa
     monkeypatch.setattr(ArtifactWriter, "_store_medium", fail)
     with pytest.raises(milepost.MilepostError, match="No space"):
         count_to(4)
-    assert (saved(), stored().status) == ([0], "FAILED")
+    assert stored().status == "FAILED" and set(saved()) <= {0}  # Step 0's may be written after step 1 has logged.
 
 
 def test_a_reader_that_polls_parses_only_new_lines_and_still_sees_damage(stored, monkeypatch, tmp_path):
