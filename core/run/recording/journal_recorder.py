@@ -27,7 +27,7 @@ class JournalRecorder:
             raise journal.error
         is_late = step == self._files.saved_step
         if is_late and self._seam is not None and step == self._seam.step:
-            names, values = self._seam.join(journal, names, values)
+            names, values = self._seam.join(journal, step, names, values)
             if not names:
                 return
             on_host = all(isinstance(value, float | int) for value in values)
@@ -46,6 +46,10 @@ class JournalRecorder:
     ) -> None:
         if self._journal.error is not None:
             raise self._journal.error
+        if self._seam is not None and step == self._seam.step == self._files.saved_step:
+            names, values = self._seam.join(self._journal, at, names, values)
+            if not names:
+                return
         fetch = [*values].copy if all(isinstance(value, float | int) for value in values) else Transfer(values).wait
         self._journal.append_drawn(step, at, tuple(names), fetch, when)  # type: ignore[arg-type]
         if step == self._files.saved_step:

@@ -24,21 +24,24 @@ class Seam:
         self._folder = RunFolder(run, warn=False)
         self._base = base
         self._covers_until = covers_until if base.step else 0  # All of step 0 runs again.
-        self._joined: set[str] = set()
+        self._joined: set[tuple[str, int]] = set()
 
     def join(
-        self, journal: JournalWriter, names: Sequence[str], values: Sequence[Scalar]
+        self, journal: JournalWriter, at: int, names: Sequence[str], values: Sequence[Scalar]
     ) -> tuple[list[str], list[Scalar]]:
-        """Returns what to append of a row, once its earlier points are in `journal`."""
+        """Returns what to append of a row that is drawn at `at`, once its earlier points are in `journal`."""
         row = dict(zip(names, values, strict=True))
-        for name in [name for name in names if name not in self._joined]:
-            covered = self._covered(name)
+        for name in [name for name in names if (name, at) not in self._joined]:
+            covered = self._covered(name, at)
             if len(covered.steps) and self.is_before_place():
                 del row[name]
                 continue
-            self._joined.add(name)
+            self._joined.add((name, at))
             for when, value in zip(covered.times.tolist(), covered.values.tolist(), strict=True):
-                journal.append_dated(self.step, when, {name: value})
+                if at == self.step:
+                    journal.append_dated(self.step, when, {name: value})
+                else:
+                    journal.append_drawn(self.step, at, (name,), [value].copy, when)
         return list(row), list(row.values())
 
     def first_number(self, name: str) -> int | None:
@@ -55,7 +58,7 @@ class Seam:
     def _segments(self) -> list[lineage.Segment]:
         return [one._replace(first=self.step) for one in self._folder.branch(self._base) if one.last == self.step]
 
-    def _covered(self, name: str) -> Points:
+    def _covered(self, name: str, at: int) -> Points:
         points = lineage.join((self._folder.points_in(JournalId(one.attempt), name), one) for one in self._segments)
-        is_here = (points.steps == self.step) & (points.drawn_at == self.step)  # No later point overrules the others.
+        is_here = (points.steps == self.step) & (points.drawn_at == at)  # No later point overrules the others.
         return points.take(is_here & (points.times <= self._covers_until))

@@ -61,7 +61,7 @@ def test_after_kills_and_a_stop_each_place_has_one_medium(launch, stored):
 
 
 @pytest.mark.parametrize("fails_at", [None, 1, 3])
-def test_set_up_code_keeps_each_medium_once_and_where_a_point_would_be(stored, fails_at):
+def test_code_around_a_loop_keeps_each_medium_once_and_where_a_point_would_be(stored, fails_at):
     def say(name, value, step=None):
         run.log({name: value, f"{name} text": Text(str(value))}, step)
 
@@ -76,7 +76,9 @@ def test_set_up_code_keeps_each_medium_once_and_where_a_point_would_be(stored, f
                     say("placed", run.step, step=10 * run.step)
                     if run.step == failure:
                         raise KeyError
-    for name, expected in {"twice": [(0, 1), (0, 2), (0, 3)], "placed": [(7, 1), (10, 1), (20, 2), (30, 3)]}.items():
+            say("placed", 4, step=30)
+    placed = [(7, 1), (10, 1), (20, 2), (30, 3), (30, 4)]
+    for name, expected in {"twice": [(0, 1), (0, 2), (0, 3)], "placed": placed}.items():
         curve = stored().curve(name)
         assert list(zip(curve.steps, curve.values, strict=True)) == expected
         assert [(step, int(text)) for step, text in texts(stored(), f"{name} text")] == expected
