@@ -102,6 +102,11 @@ class AttemptFiles:
         with self._updating:
             self.update(alerts=[*self.record.alerts, alert][-MAX_ALERTS:])
 
+    def add_alert_later(self, alert: Alert) -> None:
+        """It reaches the disk with the record's next change, so that a flood does not slow training."""
+        with self._updating:
+            self.record = dataclasses.replace(self.record, alerts=[*self.record.alerts, alert])
+
     def set_verdict(self, verdict: str, evidence: str) -> None:
         """A difference is also a reason not to be exact. It replaces that of an earlier verdict."""
         with self._updating:

@@ -23,6 +23,7 @@ from milepost.core.store.records import DEAD, Alert, AttemptRecord
 
 MAX_TEXT = 2000
 MAX_TITLE = 200
+MAX_IN_FLOOD = 500  # Half of what a record keeps, so that a flood pushes no earlier alert out of it.
 _MAX_NAMED = 5
 _LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
 
@@ -134,11 +135,22 @@ class Alerts:
         if alert.kind == "divergence":
             return True
         if self._ledger.is_flood(alert):
-            if not self._has_flooded:
-                self._has_flooded = True
-                logger.warning(f"run {self._name!r} raises too many alerts, so some are dropped, such as: {alert}")
+            self._keep_unsent(alert, rank, is_set_up)
             return False
-        return self._ledger.enter(alert, rank, is_set_up=is_set_up)
+        is_new = self._ledger.enter(alert, rank, is_set_up=is_set_up)
+        if is_new:
+            self._ledger.count_as_sent(alert)
+        return is_new
+
+    def _keep_unsent(self, alert: Alert, rank: int, is_set_up: bool) -> None:
+        if not self._has_flooded:
+            self._has_flooded = True
+            logger.warning(f"run {self._name!r} raises too many alerts, so some are not sent, such as: {alert}")
+        files = self._files
+        if files is None or len(files.record.alerts) >= MAX_IN_FLOOD:
+            return
+        if self._ledger.enter(alert, rank, is_set_up=is_set_up):
+            files.add_alert_later(alert)
 
 
 def _alert(kind: str, step: int, text: object, level: str = "warning", title: object = None) -> Alert:

@@ -27,7 +27,10 @@ class Ledger:
             self._earlier_texts.add(str(alert))
             if alert.step:  # Set-up belongs to step 0 in every attempt, and may have something new to say.
                 self._texts[alert.step, _wording(alert)].append(str(alert))
-            self._recent.append((alert.time, _wording(alert)))
+            self.count_as_sent(alert)
+
+    def count_as_sent(self, alert: Alert) -> None:
+        self._recent.append((alert.time, _wording(alert)))
 
     def is_flood(self, alert: Alert) -> bool:
         self._recent = [(when, wording) for when, wording in self._recent if when > alert.time - FLOOD_SECONDS]
@@ -48,7 +51,6 @@ class Ledger:
         if str(alert) in texts or self._asked[rank, alert.step, wording] <= len(texts):
             return False
         texts.append(str(alert))
-        self._recent.append((alert.time, wording))
         return True
 
 

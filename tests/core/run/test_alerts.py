@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import milepost
-from milepost.core.run.alerting import ledger
+from milepost.core.run.alerting import alerts, ledger
+from milepost.core.run.mirroring import NoNotifier
 from tests.support import own_loop
 
 INF, NAN = math.inf, math.nan
@@ -37,10 +38,10 @@ def test_only_the_first_unexpected_nan_or_infinity_of_a_curve_raises_one(stored,
             run.log({name: values[step - 1] for name, values in curves.items() if step <= len(values)})
             if step in flushes:
                 run.wait()
-    alerts = stored().alerts
-    named = [curve for alert in alerts for curve in alert.curves]
+    raised = stored().alerts
+    named = [curve for alert in raised for curve in alert.curves]
     assert named == ["first/loss", "loss", "accuracy", "stuck/grad_norm"]
-    assert (alerts[0].step, alerts[0].kind) == (1, "non-finite") and alerts[0].text.startswith("first/loss is inf")
+    assert (raised[0].step, raised[0].kind) == (1, "non-finite") and raised[0].text.startswith("first/loss is inf")
 
 
 def test_steps_that_run_again_raise_nothing_twice_but_a_second_failure_is_news(stored, caplog):
@@ -104,6 +105,9 @@ def test_a_diverged_resume_raises_one():
 
 
 def test_a_flood_is_bounded_and_hides_neither_another_alert_nor_a_failure(stored, monkeypatch):
+    sent = []
+    monkeypatch.setattr(NoNotifier, "send", lambda self, run, alert: sent.append(alert.text))
+    monkeypatch.setattr(alerts, "MAX_IN_FLOOD", 150)
     with pytest.raises(ZeroDivisionError), milepost.start("a") as run:
         for step in run.steps(100):
             run.alert(f"loss {step / 7} is high")
@@ -113,9 +117,10 @@ def test_a_flood_is_bounded_and_hides_neither_another_alert_nor_a_failure(stored
         monkeypatch.setattr(ledger, "FLOOD_SECONDS", 0)
         run.alert("an hour later")
         raise ZeroDivisionError
-    texts = [alert.text for alert in stored().alerts]
-    assert len(texts) == 32 and texts[10] == "something else" and texts[30] == "an hour later"
-    assert "ZeroDivisionError" in texts[31]
+    assert len(sent) == 32 and sent[10] == "something else" and sent[30] == "an hour later"
+    assert "ZeroDivisionError" in sent[31]
+    kept = [alert.text for alert in stored().alerts]
+    assert kept[:100] == [f"loss {step / 7} is high" for step in range(1, 101)] and kept[150:] == sent[30:]
 
 
 def test_any_text_is_kept_as_plain_text_without_secrets(stored):

@@ -309,6 +309,7 @@ def test_an_outlet_that_fails_changes_nothing(tmp_path, capsys):
     assert run.status == "COMPLETED" and curves(run) == curves(train(tmp_path, "b"))
 
 
+@pytest.mark.soak
 def test_a_bucket_as_log_dir_gets_each_point_of_the_branch_once(url, seaweed, tmp_path):
     train(tmp_path, callbacks=[Pictures()], max_iter=4)
     uid = RunFolder(tmp_path / "a").manifest().uid
