@@ -31,6 +31,9 @@ class AttemptView(Protocol):
     def flush(self) -> None:
         """Make every point so far visible to readers."""
 
+    def sync(self) -> None:
+        """As `flush`, and wait for the media too."""
+
 
 class AttemptFiles:
     """Nothing is on disk before `create`, so that relaunching a finished run need not leave an attempt.
@@ -98,6 +101,11 @@ class AttemptFiles:
     def add_alert(self, alert: Alert) -> None:
         with self._updating:
             self.update(alerts=[*self.record.alerts, alert][-MAX_ALERTS:])
+
+    def add_alert_later(self, alert: Alert) -> None:
+        """It reaches the disk with the record's next change, so that a flood does not slow training."""
+        with self._updating:
+            self.record = dataclasses.replace(self.record, alerts=[*self.record.alerts, alert])
 
     def set_verdict(self, verdict: str, evidence: str) -> None:
         """A difference is also a reason not to be exact. It replaces that of an earlier verdict."""

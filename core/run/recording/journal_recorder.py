@@ -18,7 +18,6 @@ class JournalRecorder:
         self._files = files
         self._journal = files.journal
         self._last_at: dict[str, int] = {}
-        self._last_medium: dict[str, tuple[int, int]] = {}  # By name, its step and its number in that step.
 
     def record(
         self, step: int, names: Sequence[str], values: Sequence[Scalar], on_host: bool, when: float | None = None
@@ -28,7 +27,7 @@ class JournalRecorder:
             raise journal.error
         is_late = step == self._files.saved_step
         if is_late and self._seam is not None and step == self._seam.step:
-            names, values = self._seam.join(journal, names, values)
+            names, values = self._seam.join(journal, step, names, values)
             if not names:
                 return
             on_host = all(isinstance(value, float | int) for value in values)
@@ -47,6 +46,10 @@ class JournalRecorder:
     ) -> None:
         if self._journal.error is not None:
             raise self._journal.error
+        if self._seam is not None and step == self._seam.step == self._files.saved_step:
+            names, values = self._seam.join(self._journal, at, names, values)
+            if not names:
+                return
         fetch = [*values].copy if all(isinstance(value, float | int) for value in values) else Transfer(values).wait
         self._journal.append_drawn(step, at, tuple(names), fetch, when)  # type: ignore[arg-type]
         if step == self._files.saved_step:
@@ -76,23 +79,15 @@ class JournalRecorder:
 
     def add_medium(self, logged: Logged) -> None:
         files = self._files
-        number = self._number_for(logged)
-        if number is None:
+        first_number: int | None = 0
+        if self._seam is not None and logged.step == self._seam.step:
+            first_number = self._seam.first_number(logged.name)
+        if first_number is None:  # The run has this medium already.
             return
         files.create()
-        files.media.add(logged, number)
-        self._last_medium[logged.name] = logged.step, number
+        files.media.add(logged, first_number)
         if logged.step == files.saved_step:
             files.sync()
-
-    def _number_for(self, logged: Logged) -> int | None:
-        """None if the run has this medium already."""
-        step, number = self._last_medium.get(logged.name, (None, 0))
-        if step == logged.step:
-            return number + 1
-        if self._seam is not None and logged.step == self._seam.step:
-            return self._seam.first_number(logged.name)
-        return 0
 
     def _last_place(self, step: int, name: str) -> int:
         if name in self._last_at:
