@@ -35,6 +35,10 @@ class NotFoundError(UsageError, KeyError):
         return str(self.args[0])  # KeyError would print the message in quotes.
 
 
+class UnreachableError(MilepostError):
+    """A database or a bucket does not answer, or refuses. It says nothing about the runs in it."""
+
+
 class DamageError(MilepostError):
     """A stored file is not what was written."""
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
-from milepost.core.errors import MilepostError, UsageError, require_extra
+from milepost.core.errors import MilepostError, UnreachableError, UsageError, require_extra
 
 _URL = re.compile(r"s3://([A-Za-z0-9][\w.-]*(?:/(?!\.\.?(?:/|$))[^/\\@?#\x00-\x1f]+)*)/*")
 _PAUSES = (0.2, 0.6)
@@ -19,7 +19,7 @@ _HINTS = {
 }
 
 
-class BucketError(MilepostError):
+class BucketError(UnreachableError):
     """The server cannot be reached, or refuses."""
 
     def __init__(self, message: str, code: str = "") -> None:

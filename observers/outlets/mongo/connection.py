@@ -12,7 +12,7 @@ from pymongo import MongoClient, ReadPreference, WriteConcern
 from pymongo.database import Database
 from pymongo.errors import OperationFailure, PyMongoError, ServerSelectionTimeoutError
 
-from milepost.core.errors import MilepostError, UsageError
+from milepost.core.errors import UnreachableError, UsageError
 from milepost.observers.outlets.mongo.address import Address
 
 Document = dict[str, Any]
@@ -22,7 +22,7 @@ _DEFAULTS = {"serverSelectionTimeoutMS": 2000, "connectTimeoutMS": 5000, "socket
 _UNAUTHORIZED, _AUTHENTICATION_FAILED = 13, 18
 
 
-class DatabaseError(MilepostError):
+class DatabaseError(UnreachableError):
     """The database cannot be reached, or fails."""
 
 
