@@ -83,7 +83,8 @@ def trace(curve: Curve, smooth: float | None, since: int = 0, window: Window = W
 
 def band_trace(curves: Sequence[Curve], smooth: float | None, window: Window = WHOLE) -> Trace:
     """The curves' mean inside their range. A value that is not finite in any of them leaves a gap."""
-    spread = band([one.smooth(smooth) if smooth and _smoothable(one) else one for one in curves])
+    smoothed = [one.smooth(smooth) if smooth and _smoothable(one) else one for one in curves]
+    spread = band(smoothed)
     bad = np.concatenate([one.x[~np.isfinite(one.values)] for one in curves])
     x, mean = np.r_[spread.x, bad], np.r_[spread.mean, np.full(len(bad), np.nan)]
     order = np.argsort(x, kind="stable")
@@ -93,7 +94,14 @@ def band_trace(curves: Sequence[Curve], smooth: float | None, window: Window = W
         return EMPTY
     starts = np.unique(np.linspace(0, len(places) - 1, _BAND_STRETCHES).astype(int))
     low, high = np.fmin.reduceat(spread.low[shown], starts), np.fmax.reduceat(spread.high[shown], starts)
-    envelope = Envelope(places[starts], *(np.where(_drawable(edge), edge, np.nan) for edge in (low, high)))
+    borders = places[starts]
+    for one in smoothed:
+        if not np.array_equal(one.x, spread.x):  # The band is taken at the sparsest curve's points, and misses spikes.
+            own = _only_drawable(*reduced(one.x, one.values, window))
+            stretches = np.maximum(np.searchsorted(borders, own.x, "right") - 1, 0)
+            np.fmin.at(low, stretches, own.y)
+            np.fmax.at(high, stretches, own.y)
+    envelope = Envelope(borders, *(np.where(_drawable(edge), edge, np.nan) for edge in (low, high)))
     return Trace(reduced(x[order], mean[order], window), envelope=envelope)
 
 

@@ -2,18 +2,23 @@
 
 import shlex
 import sys
-from itertools import pairwise
+from collections.abc import Container, Sequence
+from itertools import chain, count, pairwise
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
 from milepost.analysis.reading.run import Run
 from milepost.core.store import lineage
+from milepost.core.store.folder import RunFolder
 from milepost.core.store.history.packed_run import PackedRun
 from milepost.core.store.records import DEAD, FAILED, INTERRUPTED, AttemptRecord, Checkpoint
 
 _BUILT_IN = ("classify", "consistency", "dmd2", "edm")
 _PROBE = "trainer.callbacks.layer_norms._target_=milepost.LayerNormsProbe"
 _CONTEXT = 5  # Steps on either side, to show what is usual.
+_WANDB_NOTE = (
+    "It continues the curves, unless the script gives `init` another id. The script must load its own weights."
+)
 
 
 class Advice(NamedTuple):
@@ -22,35 +27,55 @@ class Advice(NamedTuple):
 
 
 def resume_advice(run: Run) -> Advice | None:
-    """None unless the run has stopped early, and has a checkpoint to continue from."""
+    """None unless the run has stopped early."""
     attempt, _ = run._source.newest_attempt()
     if attempt.status not in (DEAD, INTERRUPTED, FAILED):
         return None
-    checkpoints = run.checkpoints
-    if not checkpoints or isinstance(run._source, PackedRun):
-        return None
-    folder = _folder_of(run, checkpoints[-1])
+    if isinstance(run._source, PackedRun):
+        return Advice(note="An exported file cannot be resumed. Fork it, or resume the run that it came from.")
+    noted = attempt.meta.get("wandb")
+    if not run.checkpoints and noted is None:
+        return Advice(note="It has no checkpoint to continue from.")
     if _is_experiment(attempt):
-        return _experiment_advice(run, attempt, [f"resume={folder}"])
+        return _experiment_advice(run, attempt, [f"resume={_folder_of(run, run.checkpoints[-1])}"])
     if not attempt.code.get("mainfile") or not attempt.command:
-        return Advice(note=f"No script launched this run. Run the same code again, with the name {folder.name!r}.")
-    variables = _bucket_variable(run)
-    notes = []
-    if "root" in attempt.invocation:
-        variables["MILEPOST_ROOT"] = str(folder.parent) if folder.is_absolute() else attempt.invocation["root"]
+        wanted = f"the id {noted['id']!r}" if noted else f"the name {run.name!r}"
+        return Advice(note=f"No script launched this run. Run the same code again, with {wanted}.")
+    variables = _root_variable(run, attempt) | _bucket_variable(run)
+    arguments = attempt.command[1:]
+    if noted:
+        variables |= {"WANDB_RUN_ID": noted["id"], "WANDB_RESUME": "must"}
+        return _launch(attempt, variables, arguments, [_WANDB_NOTE])
     if not attempt.invocation.get("names_run"):
-        variables["MILEPOST_RUN"] = folder.name
-    elif folder.name != run._source.manifest().name:
-        notes.append(f"The run has been renamed, so the script must now call it {folder.name!r}.")
-    return _launch(attempt, variables, attempt.command[1:], notes)
+        return _launch(attempt, variables | {"MILEPOST_RUN": run.name}, arguments, [])
+    renamed = _renamed(arguments, run._source.manifest().name, run.name)
+    if renamed is None:  # Pasted as it is, the command would start a new run of the old name.
+        command, note = _launch(attempt, variables, arguments, [])
+        return Advice(
+            note=f"The run has been renamed. Have the script call it {run.name!r}, and run `{command}`. {note}"
+        )
+    return _launch(attempt, variables, renamed, [])
 
 
-def fork_advice(run: Run, checkpoint: Checkpoint) -> Advice:
+def _renamed(arguments: list[str], old: str, new: str) -> list[str] | None:
+    """The arguments that give a script the run's present name, if it is plain which of them names the run."""
+    values = [word.rpartition("=")[2] for word in arguments]
+    if old == new or new in values:
+        return arguments
+    if values.count(old) != 1:
+        return None
+    place = values.index(old)
+    return [*arguments[:place], arguments[place].removesuffix(old) + new, *arguments[place + 1 :]]
+
+
+def fork_advice(run: Run, checkpoint: Checkpoint, taken: Container[str]) -> Advice:
+    """`taken` has the names of the other runs. To launch one of those would resume it."""
     attempt = _attempt_of(run, checkpoint.attempt)
     reference = _reference(run, checkpoint)
-    name = f"{run.name}-from-{checkpoint.step}"
+    first = f"{run.name}-from-{checkpoint.step}"
+    name = next(one for one in chain([first], (f"{first}-{number}" for number in count(2))) if one not in taken)
     if _is_experiment(attempt):
-        return _experiment_advice(run, attempt, [f"fork={reference}", f"name={name}"])
+        return _experiment_advice(run, attempt, [f"fork={reference}", f"name={name}"], **_root_variable(run, attempt))
     bucket = "".join(f"bucket={url!r}, " for url in _bucket_variable(run).values())
     return Advice(
         f"milepost.start({name!r}, fork={reference!r}, {bucket}...)",
@@ -115,11 +140,13 @@ def _replay(run: Run, start: Checkpoint, first: int, last: int, words: list[str]
     )
 
 
-def _experiment_advice(run: Run, attempt: AttemptRecord, words: list[str], notes: list[str] | None = None) -> Advice:
+def _experiment_advice(
+    run: Run, attempt: AttemptRecord, words: list[str], notes: Sequence[str] = (), **variables: str
+) -> Advice:
     program = _program(run._source.manifest().method, attempt)
     if not program:
         return Advice(note=f"No script launched this run. Give its experiment these words: with {shlex.join(words)}")
-    return _launch(attempt, _bucket_variable(run), [*program, "with", *words], notes or [])
+    return _launch(attempt, variables | _bucket_variable(run), [*program, "with", *words], [*notes])
 
 
 def _launch(attempt: AttemptRecord, variables: dict[str, str], arguments: list[str], notes: list[str]) -> Advice:
@@ -159,6 +186,21 @@ def _folder_of(run: Run, checkpoint: Checkpoint) -> Path:
     if _bucket_variable(run):
         return Path(run.name)
     return checkpoint.path.parent.parent
+
+
+def _root_variable(run: Run, attempt: AttemptRecord) -> dict[str, str]:
+    """Where the run lies now, which need not be where it was launched. Nothing if a launch looks there anyway."""
+    source = run._source
+    root = attempt.invocation.get("root")
+    if isinstance(source, RunFolder):
+        root = str(source.path.parent)
+    elif isinstance(source, PackedRun):
+        return {}
+    elif run.checkpoints and source.bucket_url is None:
+        root = str(_folder_of(run, run.checkpoints[-1]).parent)
+    if root is None or Path(root) == Path(attempt.invocation.get("directory", ""), "runs"):
+        return {}
+    return {"MILEPOST_ROOT": root}
 
 
 def _bucket_variable(run: Run) -> dict[str, str]:

@@ -11,20 +11,22 @@ import numpy as np
 
 from milepost.analysis.figures.plots import figure_bytes, plot, run_colours
 from milepost.analysis.pages.gallery import Picture, picture_of, read_media, text_of
-from milepost.analysis.pages.history import family
+from milepost.analysis.pages.history import History, family
 from milepost.analysis.pages.rendering import render
 from milepost.analysis.pages.review import Review, review
 from milepost.analysis.pages.table import differing_settings, metric_names, table_of
 from milepost.analysis.reading.media import MediaItem
 from milepost.analysis.reading.metrics import matching
 from milepost.analysis.reading.run import Run
-from milepost.analysis.reading.summary import DAMAGE, passing_over_damage, summarize
+from milepost.analysis.reading.summary import DAMAGE, Summary, passing_over_damage, summarize
 from milepost.core.errors import UsageError
 from milepost.core.store.files import write_output
 
-MAX_COMPARED = 20
+MAX_DRAWN = 100
+MAX_COMPARED = 20  # In media and in config, where each run takes a row or a column.
 _MAX_COLUMNS = 8
 _MAX_SERIES, _MAX_ITEMS = 6, 5
+_MAX_PLAIN_LINES = 10
 _PICTURE_PIXELS = 720
 
 
@@ -35,12 +37,11 @@ def write_report(runs: Mapping[str, Run], path: Path, metrics: Sequence[str] = (
     reviews = _without_repeats([review(summarize(name, run)) for name, run in runs.items()])
     summaries = [one.summary for one in reviews]
     readable = [one for one in summaries if one.error is None]
-    newest = set(sorted(readable, key=lambda one: one.created or 0)[-MAX_COMPARED:])
-    compared = [one for one in readable if one in newest]
-    drawn = {one.name: one.run for one in compared}
+    compared = _newest(readable, MAX_COMPARED)
+    drawn = {one.name: one.run for one in _newest(readable, MAX_DRAWN)}
     curves = None
     panels = []
-    if any(len(one.run.curve(name)) for one in compared for name in one.metrics):
+    if any(len(one.run.curve(name)) for one in readable if one.name in drawn for name in one.metrics):
         figure = plot(drawn, metrics)
         curves = _as_address(Picture(figure_bytes(figure, "png"), "image/png"))
         panels = list(filter(None, (axes.get_title("left") for axes in figure.axes)))
@@ -51,19 +52,37 @@ def write_report(runs: Mapping[str, Run], path: Path, metrics: Sequence[str] = (
         table=table_of(summaries, columns, differing_settings(readable)),
         readable=readable,
         compared=compared,
-        settings=differing_settings(compared),
+        settings=list(compared[0].leaves) if len(compared) == 1 else differing_settings(compared),
         colours=run_colours(drawn),
         curves=curves,
         panels=panels,
-        media=_media_of(drawn),
+        media=_media_of({one.name: one.run for one in compared}),
         picture_address=_picture_address,
         text_of=text_of,
-        family=family([one.history for one in reviews if one.history]),
+        family=family(_worth_a_line([one.history for one in reviews if one.history])),
         now=time.time(),
         zone=time.strftime("%Z"),
     )
     write_output(path, page.encode())
     return reviews
+
+
+def _newest(runs: list[Summary], count: int) -> list[Summary]:
+    """In the order that they have."""
+    newest = set(sorted(runs, key=lambda one: one.created or 0)[-count:])
+    return [one for one in runs if one in newest]
+
+
+def _worth_a_line(histories: list[History]) -> list[History]:
+    """Of many runs, those that were resumed, forked or alerted about. The others' lines are all alike."""
+    if len(histories) <= _MAX_PLAIN_LINES:
+        return histories
+    parents = {one.parent.uid for one in histories if one.parent}
+    return [
+        one
+        for one in histories
+        if len(one.spans) > 1 or one.parent or one.uid in parents or one.spans[0].attempt.alerts
+    ]
 
 
 def _without_repeats(reviews: list[Review]) -> list[Review]:

@@ -57,7 +57,7 @@ def collecting_damage() -> Iterator[list[str]]:
 
 def _advice(run: Run, finding: Finding) -> Advice:
     if finding.kind in ("killed", "stopped"):
-        return resume_advice(run) or Advice(note="It has no checkpoint to continue from.")
+        return resume_advice(run) or Advice()
     if finding.step is None:
         return Advice()
     return replay_advice(run, finding.step)

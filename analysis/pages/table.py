@@ -8,6 +8,7 @@ from milepost.analysis.reading.seeds import differences_among
 from milepost.analysis.reading.summary import Summary, split_statistic
 
 MAX_SETTINGS = 30
+_FEW_SETTINGS = 12
 _DEFAULT_METRICS = 3
 _OPTIONAL_FIELDS = ("verdict", "result", "project", "group", "tags", "notes")
 
@@ -39,8 +40,11 @@ def differing_settings(runs: Sequence[Summary]) -> list[str]:
     """The config keys whose values differ, then the seeds, and last the keys that some runs merely lack.
 
     Runs of two methods have dozens of keys that the other lacks, which would bury the values that differ.
+    A lone run differs from none, and shows all of a short config.
     """
     configs = {run.name: run.leaves for run in runs if not run.error}
+    if len(runs) == 1 and len(runs[0].settings) <= _FEW_SETTINGS:
+        return list(runs[0].settings)
     settings, seeds = differences_among(configs)
 
     def is_only_lacking(key: str) -> bool:

@@ -79,6 +79,12 @@ class Catalogue:
         self._read_for(_OTHERS_SECONDS, [name for name in stopped if name not in shown])
         del self.unread[: self._read_for(_READING_SECONDS, self.unread)]
 
+    def forget_all(self) -> None:
+        self.entries.clear()
+        self.revision += 1
+        self._reviewed = None
+        self._listing_due = 0.0
+
     def _list(self) -> None:
         began = time.monotonic()
         listed = list(self.runs)

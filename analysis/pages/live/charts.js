@@ -7,18 +7,20 @@ const MARGIN_PX = 150;
 const UNZOOMED = { start: "", stop: "", zoomed: "" };
 const charts = new Map();
 const updating = new Set();
+// Bokeh never frees a plot, even a removed one, so plots are used again. These are by whether their y is logarithmic.
+const sparePlots = { true: [], false: [] };
 // Bokeh loads after this script, so that the first points are on their way meanwhile.
 const bokehLoaded = new Promise((resolve) => addEventListener("DOMContentLoaded", resolve));
 
 const numbers = (values) => Float64Array.from(values, (value) => value ?? NaN); // JSON has null for NaN.
 const column = (items, pick) => items.map(pick);
 const brief = (value) => String(Number(value.toPrecision(6)));
+const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 15 });
 
 class Chart {
   constructor(figure) {
     this.figure = figure;
     this.place = figure.querySelector(".plot");
-    this.sources = {};
     this.updatedAt = 0;
   }
 
@@ -49,69 +51,34 @@ class Chart {
   }
 
   async draw(data) {
-    const isNew = !this.plot || this.data.log !== data.log; // A plot keeps the kind of its axes.
+    if (this.plot && this.data.log !== data.log) this.giveBackPlot(); // A plot keeps the kind of its axes.
     this.data = data;
-    if (isNew) this.build();
+    if (!this.plot) this.takePlot();
     for (const [name, columns] of Object.entries(layersOf(data))) this.sources[name].data = columns;
     this.showRange(...data.x_range);
     this.plot.y_range.setv({ start: data.y_range[0], end: data.y_range[1] });
+    this.plot.yaxes[0].visible = !data.is_blank;
     if (data.log) this.plot.yaxes[0].ticker.ticks = logTicks(...data.y_range);
-    if (isNew) {
-      this.place.replaceChildren();
-      this.view = await Bokeh.Plotting.show(this.plot, this.place);
-    }
+    this.view ??= await Bokeh.Plotting.show(this.plot, this.place);
+    if (this.view.el.parentNode !== this.place) this.place.append(this.view.el);
   }
 
   showRange(start, end) {
     this.plot.x_range.setv({ start, end });
   }
 
-  build() {
-    this.view?.remove();
-    const zoom = new Bokeh.BoxZoomTool({ dimensions: "width" });
-    const plot = Bokeh.Plotting.figure({
-      sizing_mode: "stretch_both",
-      x_range: new Bokeh.Range1d(),
-      y_range: new Bokeh.Range1d(),
-      y_axis_type: this.data.log ? "log" : "linear",
-      tools: [zoom],
-      toolbar_location: null,
-      outline_line_color: null,
-      min_border_right: 22,
-      lod_threshold: null,
-    });
-    plot.toolbar.active_drag = zoom;
-    for (const axis of plot.axes) {
-      axis.setv({ axis_line_color: "#c3c8d1", major_tick_line_color: "#c3c8d1", minor_tick_line_color: null });
-      axis.formatter = new Bokeh.BasicTickFormatter({ power_limit_high: 7 });
-    }
-    plot.xaxes[0].ticker.desired_num_ticks = 4;
-    plot.xgrids[0].visible = false;
-    if (this.data.log) {
-      const ticker = new Bokeh.FixedTicker();
-      plot.yaxes[0].setv({ ticker, formatter: new Bokeh.PrintfTickFormatter({ format: "%.6g" }) });
-      plot.ygrids[0].ticker = ticker;
-    }
-
-    const field = (name) => ({ field: name });
-    const layer = (name) => {
-      this.sources[name] = new Bokeh.ColumnDataSource();
-      return { source: this.sources[name], color: field("colour") };
-    };
-    const lines = { xs: field("xs"), ys: field("ys") };
-    const spots = { x: field("x"), y: field("y") };
-    plot.vspan(field("x"), { ...layer("marks"), line_dash: { value: [2, 3] } });
-    plot.patches({ ...lines, ...layer("bands"), fill_alpha: 0.2, line_alpha: 0 });
-    plot.multi_line({ ...lines, ...layer("faint"), alpha: field("alpha") });
-    plot.multi_line({ ...lines, ...layer("bold"), line_width: field("width") });
-    plot.multi_line({ ...lines, ...layer("tails"), color: "#30343c", line_dash: { value: [3, 3] } });
-    plot.scatter({ ...spots, ...layer("dots"), size: 4 });
-    plot.scatter({ ...spots, ...layer("crosses"), marker: "x", size: 9, line_width: 2 });
-
-    const on = (event, execute) => (plot.js_event_callbacks[event] = [{ execute: (happened) => execute(happened) }]);
+  takePlot() {
+    Object.assign(this, sparePlots[this.data.log].pop() ?? newPlot(this.data.log));
+    const on = (event, execute) => (this.plot.js_event_callbacks[event] = [{ execute }]);
     on("rangesupdate", ({ x0, x1 }) => zoomTo(this.data.axis, x0, x1));
     on("mousemove", (pointer) => this.showReadout(pointer));
-    this.plot = plot;
+  }
+
+  giveBackPlot() {
+    const { plot, sources, view } = this;
+    if (view) sparePlots[this.data.log].push({ plot, sources, view });
+    view?.el.remove();
+    this.plot = this.view = undefined;
   }
 
   // The points of the runs that pass nearest to the pointer.
@@ -150,6 +117,60 @@ class Chart {
   }
 }
 
+function newPlot(log) {
+  const zoom = new Bokeh.BoxZoomTool({ dimensions: "width" });
+  const plot = Bokeh.Plotting.figure({
+    sizing_mode: "stretch_both",
+    x_range: new Bokeh.Range1d(),
+    y_range: new Bokeh.Range1d(),
+    y_axis_type: log ? "log" : "linear",
+    tools: [zoom],
+    toolbar_location: null,
+    outline_line_color: null,
+    min_border_right: 22,
+    lod_threshold: null,
+  });
+  plot.toolbar.active_drag = zoom;
+  for (const axis of plot.axes) {
+    axis.setv({ axis_line_color: "#c3c8d1", major_tick_line_color: "#c3c8d1", minor_tick_line_color: null });
+    axis.formatter.doFormat = tickLabels; // A CustomJSTickFormatter needs eval, which the page forbids.
+  }
+  plot.xaxes[0].major_label_policy = new Bokeh.NoOverlap();
+  plot.xaxes[0].ticker.desired_num_ticks = 4;
+  plot.xgrids[0].visible = false;
+  if (log) {
+    const ticker = new Bokeh.FixedTicker();
+    plot.yaxes[0].setv({ ticker, formatter: plot.xaxes[0].formatter });
+    plot.ygrids[0].ticker = ticker;
+  }
+
+  const field = (name) => ({ field: name });
+  const sources = {};
+  const layer = (name) => {
+    sources[name] = new Bokeh.ColumnDataSource();
+    return { source: sources[name], color: field("colour") };
+  };
+  const lines = { xs: field("xs"), ys: field("ys") };
+  const spots = { x: field("x"), y: field("y") };
+  plot.vspan(field("x"), { ...layer("marks"), line_dash: { value: [2, 3] } });
+  plot.patches({ ...lines, ...layer("bands"), fill_alpha: 0.2, line_alpha: 0 });
+  plot.multi_line({ ...lines, ...layer("faint"), alpha: field("alpha") });
+  plot.multi_line({ ...lines, ...layer("bold"), line_width: field("width") });
+  plot.multi_line({ ...lines, ...layer("tails"), color: "#30343c", line_dash: { value: [3, 3] } });
+  plot.scatter({ ...spots, ...layer("dots"), size: 4 });
+  plot.scatter({ ...spots, ...layer("crosses"), marker: "x", size: 9, line_width: 2 });
+  return { plot, sources };
+}
+
+// Bokeh's own would write two billion tokens as 2.000e+9.
+function tickLabels(ticks) {
+  const values = ticks.map((tick) => Number(tick.toPrecision(15)));
+  const isExtreme = (size) => size >= 1e15 || (size > 0 && size < 1e-4);
+  const written = (format) => values.map((one) => (isExtreme(Math.abs(one)) ? one.toExponential() : format(one)));
+  const [plain, short] = [written(String), written(compact.format)];
+  return values.some((one) => Math.abs(one) >= 1e4) && short.join().length < plain.join().length ? short : plain;
+}
+
 // Within two decades Bokeh's own are evenly spaced, which leaves the lower half of a log scale bare.
 function logTicks(low, high) {
   const decades = Math.log10(high / low);
@@ -176,7 +197,8 @@ function layersOf({ series, marks, y_range: [low, high], log }) {
     colour: column(items, ({ colour }) => colour),
   });
   const each = (pick) => series.flatMap((one) => pick(one).map((part) => ({ colour: one.colour, ...part })));
-  const top = log ? high / (high / low) ** 0.02 : high - (high - low) * 0.02;
+  const height = (share) => (log ? low * (high / low) ** share : low + (high - low) * share);
+  const crosses = (x, indices, share) => indices.map((index) => ({ x: x[index], y: height(share) }));
   return {
     marks: spots(marks),
     bands: lines(each(({ outline }) => (outline ? [outline] : []))),
@@ -184,7 +206,7 @@ function layersOf({ series, marks, y_range: [low, high], log }) {
     bold: lines(each((one) => [one.trend ?? one])),
     tails: lines(each(({ tails }) => tails)),
     dots: spots(each(({ x, y, dots }) => dots.map((index) => ({ x: x[index], y: y[index] })))),
-    crosses: spots(each(({ x, y }) => x.filter((_, index) => y[index] === null).map((x) => ({ x, y: top })))),
+    crosses: spots(each(({ x, above, below }) => [...crosses(x, above, 0.98), ...crosses(x, below, 0.02)])),
   };
 }
 
@@ -207,7 +229,7 @@ function isInView(figure) {
 function drawStale() {
   for (const [figure, chart] of charts) {
     if (figure.isConnected || updating.has(chart)) continue;
-    chart.view?.remove();
+    chart.giveBackPlot();
     charts.delete(figure);
   }
   const inView = [...screenRoot.querySelectorAll("figure.chart")].filter(isInView);

@@ -26,7 +26,7 @@ from milepost.analysis.pages.review import collecting_damage
 from milepost.analysis.reading.axes import MissingAxisError
 from milepost.analysis.reading.curves import Curve
 from milepost.analysis.reading.summary import DAMAGE, damage_reason
-from milepost.core.errors import listed
+from milepost.core.errors import UnreachableError, listed
 from milepost.core.store.journal.blocks import Floats
 
 _POINTS_IN_CHART = 24_000
@@ -58,6 +58,7 @@ def chart_of(screen: Screen, metric: str) -> dict[str, Any]:
     return {
         "axis": axis,
         "log": log,
+        "is_blank": bool(np.isnan(values).all()),
         "x_range": _x_range(lines, window),
         "y_range": _y_range(values[values >= lowest], log),
         "series": [_drawn(one, found, lowest) for one, found in zip(having, traces, strict=True)],
@@ -80,6 +81,8 @@ def _read(
                 tails += [tail.placed() for tail in summary.run.tails(metric, axis)] if with_tails else []
             except MissingAxisError:
                 unplaced.append(summary.name)
+            except UnreachableError:
+                raise  # It will pass, so it must not be kept; and every further run would wait for it in turn.
             except DAMAGE as error:
                 failures.append(f"Cannot read {summary.name}: {damage_reason(error)}")
     curves = [curve for curve in curves if len(curve)]
@@ -109,6 +112,8 @@ def _drawn(series: Series, one: Trace, lowest: float) -> dict[str, Any]:
         "colour": series.colour,
         **listed_line(one.points),
         "dots": np.flatnonzero(dotted(on_scale(one.points.y))).tolist(),
+        "above": np.flatnonzero(np.isnan(one.points.y)).tolist(),
+        "below": np.flatnonzero(one.points.y < lowest).tolist(),
         "tails": [listed_line(tail) for tail in one.tails],
     }
     if one.trend is not None:
@@ -157,4 +162,6 @@ def _problems(readings: list[_Reading], lines: list[Line], window: Window) -> li
     if not lines and not problems:
         is_zoomed = math.isfinite(window.start) or math.isfinite(window.stop)
         problems.append("No points here. Double-click to zoom out." if is_zoomed else "No points on the branch yet.")
+    if lines and all(np.isnan(line.y).all() for line in lines):
+        problems.append(f"Every value here is NaN, infinite, or beyond ±{LARGEST:g}.")
     return [text.encode(errors="backslashreplace").decode() for text in problems]

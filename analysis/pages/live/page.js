@@ -4,9 +4,12 @@
 
 const POLL_MS = 1000;
 const SLOW_MS = 5000;
+const BAD_ADDRESS = 400;
 const screenRoot = document.getElementById("screen");
 let newestRequest = 0;
 let shownHtml = "";
+let shownQuery = location.search;
+let typing; // The timer of text or a drag that is not in the address yet.
 let timer;
 
 async function ask(path, extra = {}) {
@@ -19,13 +22,14 @@ async function ask(path, extra = {}) {
     throw new Error("milepost view does not answer. If it has ended, start it again and open the address it prints.");
   }
   const text = await response.text();
-  if (!response.ok) throw new Error(text);
+  if (!response.ok) throw new Error(text, { cause: response.status });
   return text;
 }
 
-function tell(problem) {
+function tell(problem, status) {
   const banner = document.getElementById("problem");
   banner.hidden = !problem;
+  banner.lastElementChild.hidden = status !== BAD_ADDRESS;
   if (banner.firstElementChild.textContent !== problem) banner.firstElementChild.textContent = problem;
 }
 
@@ -33,10 +37,11 @@ async function refresh() {
   clearTimeout(timer);
   const request = ++newestRequest;
   const slow = setTimeout(() => request === newestRequest && tell("Still reading the runs…"), SLOW_MS);
-  const [html, problem] = await ask("screen").then((text) => [text, ""], (error) => [shownHtml, error.message]);
+  const [html, problem] = await ask("screen").then((text) => [text], (error) => [shownHtml, error]);
   clearTimeout(slow);
   if (request !== newestRequest) return; // The address has changed meanwhile.
-  tell(problem);
+  tell(problem?.message ?? "", problem?.cause);
+  if (!problem) shownQuery = location.search;
   if (html !== shownHtml) {
     const template = document.createElement("template");
     template.innerHTML = shownHtml = html;
@@ -86,27 +91,32 @@ function morph(old, node) {
   for (const { name, value } of node.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
   morphChildren(old, node);
   if (old.type === "checkbox") old.checked = checked;
-  else if (old.matches("input, select") && !old.matches(":focus")) old.value = value;
+  else if (old.matches("input, select") && old.value !== value && !typing) old.value = value;
 }
 
-// A view that is still being typed or dragged replaces the last one in the browser's history.
-function go(query, { replace = false } = {}) {
-  history[replace ? "replaceState" : "pushState"](null, "", `?${query}`);
+// "" gives a field its default. All that is typed or dragged in one go, in the control `editing`, is one step for Back.
+function change(fields, editing = null) {
+  const query = new URLSearchParams(location.search);
+  for (const [name, value] of Object.entries(fields)) {
+    query.delete(name);
+    for (const one of value === "" ? [] : [value].flat()) query.append(name, one);
+  }
+  history[editing && history.state === editing ? "replaceState" : "pushState"](editing, "", `?${query}`);
   screenRoot.setAttribute("aria-busy", "true");
   refresh();
 }
 
-// An empty value gives a field its default.
-function change(fields, options) {
-  const query = new URLSearchParams(location.search);
-  for (const [name, value] of Object.entries(fields)) {
-    query.delete(name);
-    for (const one of [value].flat()) if (one !== "") query.append(name, one);
-  }
-  go(query, options);
+// A link holds the whole view that it was rendered for. Taking only what it changes keeps any change made since.
+function follow(link) {
+  const [shown, wanted] = [shownQuery, link.search].map((query) => new URLSearchParams(query));
+  const differs = (name) => JSON.stringify(shown.getAll(name)) !== JSON.stringify(wanted.getAll(name));
+  const names = [...shown.keys(), ...wanted.keys()].filter(differs);
+  change(Object.fromEntries(names.map((name) => [name, wanted.getAll(name)])));
 }
 
-function onControl(control, options) {
+const isContinuous = (control) => control.type === "search" || control.type === "range";
+
+function onControl(control) {
   const { name, value } = control;
   const fields = Object.fromEntries((control.dataset.resets ?? "").split(" ").filter(Boolean).map((one) => [one, ""]));
   if (name === "flip") {
@@ -123,24 +133,29 @@ function onControl(control, options) {
   } else {
     fields[name] = value;
   }
-  change(fields, options);
+  change(fields, isContinuous(control) ? name : null);
 }
 
-const isContinuous = (control) => control.type === "search" || control.type === "range";
-let typing;
 screenRoot.addEventListener("input", ({ target }) => {
   if (!isContinuous(target)) return;
   clearTimeout(typing);
-  typing = setTimeout(() => onControl(target, { replace: true }), target.type === "range" ? 20 : 250);
+  const apply = () => {
+    typing = undefined;
+    onControl(target);
+  };
+  typing = setTimeout(apply, target.type === "range" ? 20 : 250);
 });
 screenRoot.addEventListener("change", ({ target }) => isContinuous(target) || onControl(target));
+
+const enlarge = (picture) => (document.fullscreenElement ? document.exitFullscreen() : picture.requestFullscreen());
 
 screenRoot.addEventListener("click", (event) => {
   const link = event.target.closest('a[href^="?"]');
   if (link && !(event.ctrlKey || event.metaKey || event.shiftKey)) {
     event.preventDefault();
-    go(link.search.slice(1));
+    follow(link);
   }
+  if (event.target.matches(".card img")) enlarge(event.target);
   const copy = event.target.closest("button.copy");
   if (copy) {
     const command = copy.previousElementSibling;
@@ -151,6 +166,7 @@ screenRoot.addEventListener("click", (event) => {
 
 document.addEventListener("keydown", (event) => {
   if (event.target.matches("input:not([type=checkbox], [type=range]), select") || event.ctrlKey || event.metaKey) return;
+  if (event.key === "Enter" && event.target.matches(".card img")) enlarge(event.target);
   const target = screenRoot.querySelector(`[data-key="${CSS.escape(event.key)}"]`);
   if (!target || event.altKey) return;
   event.preventDefault();

@@ -126,10 +126,19 @@ class Screen:
     def axis_of(self, metric: str) -> str:
         if self.view.x:
             return self.view.x
-        for pattern, curve in self._asked_axes.items():
-            if metric != curve and (metric == pattern or fnmatchcase(metric, pattern)):
-                return LOGGED + curve
-        return "step"
+        asked = self._asked_axes
+        globs = [one for one in asked if one.endswith("*") and metric.startswith(one[:-1])]
+        curve = asked.get(metric) or asked.get(max(globs, key=len, default=""))
+        if curve is None or curve == metric or metric in self._logged_without[curve]:
+            return "step"
+        return LOGGED + curve
+
+    @cached_property
+    def _logged_without(self) -> dict[str, set[str]]:
+        """For each axis that is asked for, the metrics of the runs that lack it, and that it would leave out."""
+        logged = [entry.summary.metrics for entry in self.drawn]
+        curves = set(self._asked_axes.values())
+        return {curve: {name for names in logged if curve not in names for name in names} for curve in curves}
 
     @cached_property
     def _asked_axes(self) -> dict[str, str]:
@@ -212,7 +221,7 @@ class Screen:
         commands = {}
         try:
             if self.checkpoint is not None:
-                commands["Fork"] = advice.fork_advice(run, self.checkpoint)
+                commands["Fork"] = advice.fork_advice(run, self.checkpoint, self.catalogue.entries)
                 commands["Replay"] = advice.replay_from_advice(run, self.checkpoint)
                 commands["Export"] = advice.export_advice(run, self.checkpoint)
             resume = advice.resume_advice(run)

@@ -53,18 +53,20 @@ def _colours(numbers: Sequence[int]) -> list[str]:
     return colours
 
 
+def _rank(value: object) -> tuple[bool, object]:
+    if isinstance(value, int | float):
+        return False, value
+    return True, natural_order(shown(value))
+
+
 def _by_key(entries: Sequence[Entry], key: str) -> dict[str, list[Entry]]:
     name = key.removeprefix(CONFIG_PREFIX)
 
     def value_of(entry: Entry) -> object:
         return entry.summary.field_value(key) if key in FIELDS else entry.summary.leaves.get(name, ABSENT)
 
-    def rank(entry: Entry) -> tuple[bool, object]:
-        value = value_of(entry)
-        return (False, value) if isinstance(value, int | float) else (True, natural_order(shown(value)))
-
     groups = defaultdict(list)
-    for entry in sorted(entries, key=rank):
+    for entry in sorted(entries, key=lambda entry: _rank(value_of(entry))):
         groups[f"{name}={shown(value_of(entry))}"].append(entry)
     return groups
 
@@ -74,7 +76,11 @@ def _by_seed(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
     configs = {name: by_name[name].summary.leaves for name in sorted(by_name, key=natural_order)}
     settings = differences_among(configs).settings
     groups: dict[str, list[Entry]] = {}
-    for names in seed_groups(configs):
+
+    def ranks(names: list[str]) -> list[tuple[bool, object]]:
+        return [_rank(configs[names[0]].get(key, ABSENT)) for key in settings]
+
+    for names in sorted(seed_groups(configs), key=ranks):
         title = " ".join(f"{key}={shown(configs[names[0]].get(key, ABSENT))}" for key in settings)
         if not 0 < len(settings) <= 3 or title in groups:
             title = f"{names[0]}, …" if names[1:] else names[0]

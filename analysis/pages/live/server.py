@@ -29,7 +29,7 @@ from milepost.analysis.pages.rendering import render
 from milepost.analysis.reading.media import MediaItem
 from milepost.analysis.reading.metrics import is_bookkeeping
 from milepost.analysis.reading.runs import Runs
-from milepost.core.errors import MilepostError, NotFoundError, UsageError
+from milepost.core.errors import MilepostError, NotFoundError, UnreachableError, UsageError
 from milepost.core.notices import logger
 
 DEFAULT_PORT = 8765
@@ -38,7 +38,10 @@ _POLICY = (
     "default-src 'none'; script-src 'self'; connect-src 'self'; img-src 'self' data:; style-src 'unsafe-inline'; "
     "base-uri 'none'; form-action 'none'"
 )
-_REFUSAL = "This address lacks the right token. `milepost view` makes a new one each time: open the address it printed."
+_REFUSAL = (
+    "This address lacks the right token. `milepost view` makes a new one each time: open the address it printed, "
+    "or put that token into this address to keep the view."
+)
 
 Query = dict[str, list[str]]
 Answer = tuple[str | bytes, str]  # The content and its type.
@@ -50,6 +53,7 @@ class Site:
     def __init__(self, runs: Runs) -> None:
         self.token = secrets.token_hex(16)
         self._catalogue = Catalogue(runs)
+        self._outage = ""  # Why the last refresh failed.
         self._screen_at = lru_cache(maxsize=4)(lambda view, revision: Screen(self._catalogue, view))
         self._html_of = lru_cache(maxsize=4)(self._render)
         self._text_of = lru_cache(maxsize=500)(text_of)
@@ -66,16 +70,24 @@ class Site:
 
     def screen(self, query: Query) -> Answer:
         view = parse_view(query)
-        self._catalogue.refresh(self._screen(view).shown_names)
+        try:
+            self._catalogue.refresh(self._screen(view).shown_names)
+        except UnreachableError as error:
+            self._outage = str(error)
+            self._catalogue.forget_all()  # What could not be read just now would pass for empty or damaged.
+            raise
+        self._outage = ""
         if self._catalogue.unread:
             gc.freeze()  # Or each collection would walk the configs of thousands of runs.
         return self._html_of(self._screen(view), len(self._catalogue.unread)), "text/html"
 
     def chart(self, query: Query) -> Answer:
+        self._require_place()
         chart = chart_of(self._screen(parse_view(query)), _value(query, "name"))
         return msgspec.json.encode(chart), "application/json"
 
     def picture(self, query: Query) -> Answer:
+        self._require_place()
         entry = self._catalogue.entries.get(_value(query, "run"))
         for item in entry.media.get(_value(query, "name"), ()) if entry else ():
             if _identity(item) == _value(query, "item"):
@@ -87,6 +99,10 @@ class Site:
         if script is None:
             raise UsageError("the page has no such script")
         return script.read_bytes(), "text/javascript"
+
+    def _require_place(self) -> None:
+        if self._outage:
+            raise UnreachableError(self._outage)
 
     def _screen(self, view: View) -> Screen:
         screen: Screen = self._screen_at(view, self._catalogue.revision)
@@ -130,8 +146,10 @@ class _Handler(web.RequestHandler):
         try:
             self._answer(200, *getattr(self._site, path or "page")(query))
         except (MilepostError, OSError) as error:
-            status = 400 if isinstance(error, UsageError) else 503
-            self._answer(status, str(error).encode(errors="backslashreplace"), "text/plain")
+            status, text = 400, str(error)
+            if not isinstance(error, UsageError):
+                status, text = 503, f"{text.rstrip('.')}. The page keeps trying."
+            self._answer(status, text.encode(errors="backslashreplace"), "text/plain")
 
     def _answer(self, status: int, content: str | bytes, content_type: str) -> None:
         self.set_status(status)
