@@ -13,6 +13,7 @@ import torch
 from PIL import Image
 
 import milepost
+from milepost.analysis.pages.advice import fork_advice
 from tests.observers.outlets.board import conftest as board
 from tests.support.meddlers import Signal, callback
 
@@ -103,6 +104,10 @@ def test_a_killed_run_is_told_the_command_that_resumes_it(cli, launch, tmp_path)
     launch("experiments/edm.py", "with", word, "trainer.callbacks.kill=None").expect()
     assert [one.status for one in milepost.open(tmp_path / "runs")["a"].attempts] == ["DEAD", "COMPLETED"]
 
+    run = milepost.open((tmp_path / "runs").rename(tmp_path / "moved"))["a"]
+    fork = fork_advice(run, run.checkpoints[-1], taken=["a-from-20"]).command
+    assert f"MILEPOST_ROOT={tmp_path / 'moved'} " in fork and fork.endswith("name=a-from-20-2")
+
 
 def test_the_table_has_the_settings_that_differ_and_the_leading_metrics(cli):
     for lr in (0.25, 0.5):
@@ -114,6 +119,8 @@ def test_the_table_has_the_settings_that_differ_and_the_leading_metrics(cli):
     rows = [re.sub("<.*?>", " ", row).split() for row in re.findall("<tr>.*?</tr>", table, re.DOTALL)]
     assert rows[0] == ["run", "status", "step", "val/loss", "lr", "created"]
     assert rows[2][:5] == ["lr0.25", "completed", "2", "0.125", "0.25"]
+    assert cli("report", "lr0.5").code == 0
+    assert Path("report.html").read_text().count("out/0.5") == 2  # A lone run has its config in the table, and below.
 
 
 def test_an_own_loop_is_told_a_fork_that_works(cli, root):

@@ -4,6 +4,7 @@ import re
 import shlex
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import NamedTuple
@@ -45,14 +46,15 @@ class Screen:
     def __init__(self, catalogue: Catalogue, view: View) -> None:
         self.view = view
         self.catalogue = catalogue
-        self.problem = ""  # Why the filter or the order does not apply. The rest of the screen stays usable.
+        self.problem = ""  # Why the filter does not apply. The rest of the screen stays usable.
         everything = [entry.summary for entry in catalogue.entries.values()]
         self.runs = in_order(everything, ["-created"])
         try:
             self.runs = _filtered(self.runs, view.filter)
-            self.runs = in_order(self.runs, [view.sort])
         except UsageError as error:
             self.problem = str(error)
+        with suppress(UsageError):  # None of the runs that are left has this column.
+            self.runs = in_order(self.runs, [view.sort])
         self.pages = max(1, -(-len(self.runs) // PAGE_ROWS))
         self.page = min(view.page, self.pages)
         self.rows = self.runs[(self.page - 1) * PAGE_ROWS : self.page * PAGE_ROWS]

@@ -18,6 +18,7 @@ from playwright.sync_api import expect
 import milepost
 from tests.observers.conftest import quick_s3_clients, seaweed, url  # noqa: F401
 from tests.observers.outlets.board import conftest as board
+from tests.support.mongod import Mongod
 from tests.support.processes import wait_until
 
 TRAIN = "tests/support/viewed_training.py"
@@ -191,6 +192,9 @@ def test_runs_are_sorted_filtered_selected_and_grouped_and_the_address_holds_the
     page.keyboard.press("/")
     page.keyboard.type("optimizer.lr > 1e0 odd")
     wait_until(lambda: names(page) == ["lr2-s1"])
+    page.go_back()  # All that was typed is one step, and the box follows even while it has the focus.
+    expect(page.locator("#filter")).to_have_value("")
+    assert "sort=loss" in page.url
     page.locator("#filter").fill("lr=1")
     expect(page.locator("#refusal")).to_contain_text("Did you mean 'optimizer.lr'")
     page.locator("#filter").fill("")
@@ -208,8 +212,16 @@ def test_runs_are_sorted_filtered_selected_and_grouped_and_the_address_holds_the
     steps = range(math.ceil(chart["range"][0]) - 1, math.floor(chart["range"][1]) + 2)
     assert chart["faint"][0][:2] == [list(steps), [loss(1, 0, step) for step in steps]]
     assert drawn(page, "tokens")["range"] == chart["range"]
+    assert page.evaluate("tickLabels([0, 5e8, 1.5e9])") == ["0", "500M", "1.5B"]
 
-    page.get_by_label("Smoothing").select_option("0.0")
+    # A link that is clicked before the page has caught up keeps the change before it. Bokeh never frees a plot.
+    plots = page.evaluate("Bokeh.documents.length")
+    page.evaluate("change({ smooth: 0 }); document.querySelector('[data-key=\"2\"]').click()")
+    page.locator("#column").wait_for()
+    page.keyboard.press("1")
+    assert drawn(page, "loss")["faint"] == [] and drawn(page, "tokens") and drawn(page, "val/loss")
+    assert page.evaluate("Bokeh.documents.length") == plots
+
     page.locator("[name=scale]").select_option("linear")
     page.locator("[name=x]").select_option("tokens")
     page.get_by_label("Group by").select_option("seeds")
@@ -269,7 +281,10 @@ def test_names_stay_text_damage_stays_local_and_nothing_is_served_without_the_to
     assert [one.ip for one in listening] == ["127.0.0.1"] and server.output.count("token") == 1
 
 
-@pytest.mark.parametrize(("fixture", "variable"), [("mongo_url", "MILEPOST_MONGO_URL"), ("url", "MILEPOST_BUCKET_URL")])
+@pytest.mark.parametrize(
+    ("fixture", "variable"),
+    [("mongo_url", "MILEPOST_MONGO_URL"), pytest.param("url", "MILEPOST_BUCKET_URL", marks=pytest.mark.soak)],
+)
 def test_a_mirror_is_followed_as_the_folder_is(view, launch, tmp_path, request, fixture, variable):
     def points(server):
         assert fetch(server.at("screen"))[0] == 200
@@ -287,6 +302,22 @@ def test_a_mirror_is_followed_as_the_folder_is(view, launch, tmp_path, request, 
     (tmp_path / "allowed").write_text("200")
     training.expect()
     wait_until(lambda: points(server) == [1 / step for step in range(1, 101)] and "b&gt;100" in media(server))
+
+
+@pytest.mark.soak
+def test_what_could_not_be_read_during_an_outage_is_read_after_it(view, launch, tmp_path):
+    (tmp_path / "allowed").write_text("200")
+    with Mongod(tmp_path / "mongod") as database:
+        launch(TRAIN, "a", env={"MILEPOST_MONGO_URL": database.url("runs")}).expect()
+        server = view("--root", database.url("runs"))
+        chart = f"{server.at('chart')}&name=train/noise"
+        database.stop()
+        for address in (chart, server.at("screen"), chart):
+            status, content = fetch(address)
+            assert status == 503 and b"keeps trying" in content
+        database.start()
+        wait_until(lambda: fetch(server.at("screen"))[0] == 200)
+        assert len(json.loads(fetch(chart)[1])["series"][0]["y"]) == 100
 
 
 def test_a_taken_port_and_a_root_that_is_no_place_are_named(view, launch, tmp_path):
