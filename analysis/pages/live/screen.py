@@ -77,7 +77,7 @@ class Screen:
     def settings(self) -> list[str]:
         """The config keys that differ. Among thousands of runs, those of this page and a sample of the rest."""
         sample = self.runs[:: max(1, len(self.runs) // _SAMPLED_RUNS)]
-        return differing_settings([*self.rows, *sample])
+        return differing_settings(list(dict.fromkeys([*self.rows, *sample])))
 
     @cached_property
     def table(self) -> Table:

@@ -192,6 +192,7 @@ def test_runs_are_sorted_filtered_selected_and_grouped_and_the_address_holds_the
     page.keyboard.press("/")
     page.keyboard.type("optimizer.lr > 1e0 odd")
     wait_until(lambda: names(page) == ["lr2-s1"])
+    expect(page.locator("#rows thead")).to_contain_text("width")  # A lone run shows its config.
     page.go_back()  # All that was typed is one step, and the box follows even while it has the focus.
     expect(page.locator("#filter")).to_have_value("")
     assert "sort=loss" in page.url
