@@ -4,6 +4,7 @@ import re
 import shlex
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import NamedTuple
@@ -45,14 +46,15 @@ class Screen:
     def __init__(self, catalogue: Catalogue, view: View) -> None:
         self.view = view
         self.catalogue = catalogue
-        self.problem = ""  # Why the filter or the order does not apply. The rest of the screen stays usable.
+        self.problem = ""  # Why the filter does not apply. The rest of the screen stays usable.
         everything = [entry.summary for entry in catalogue.entries.values()]
         self.runs = in_order(everything, ["-created"])
         try:
             self.runs = _filtered(self.runs, view.filter)
-            self.runs = in_order(self.runs, [view.sort])
         except UsageError as error:
             self.problem = str(error)
+        with suppress(UsageError):  # None of the runs that are left has this column.
+            self.runs = in_order(self.runs, [view.sort])
         self.pages = max(1, -(-len(self.runs) // PAGE_ROWS))
         self.page = min(view.page, self.pages)
         self.rows = self.runs[(self.page - 1) * PAGE_ROWS : self.page * PAGE_ROWS]
@@ -75,7 +77,7 @@ class Screen:
     def settings(self) -> list[str]:
         """The config keys that differ. Among thousands of runs, those of this page and a sample of the rest."""
         sample = self.runs[:: max(1, len(self.runs) // _SAMPLED_RUNS)]
-        return differing_settings([*self.rows, *sample])
+        return differing_settings(list(dict.fromkeys([*self.rows, *sample])))
 
     @cached_property
     def table(self) -> Table:
@@ -126,10 +128,19 @@ class Screen:
     def axis_of(self, metric: str) -> str:
         if self.view.x:
             return self.view.x
-        for pattern, curve in self._asked_axes.items():
-            if metric != curve and (metric == pattern or fnmatchcase(metric, pattern)):
-                return LOGGED + curve
-        return "step"
+        asked = self._asked_axes
+        globs = [one for one in asked if one.endswith("*") and metric.startswith(one[:-1])]
+        curve = asked.get(metric) or asked.get(max(globs, key=len, default=""))
+        if curve is None or curve == metric or metric in self._logged_without[curve]:
+            return "step"
+        return LOGGED + curve
+
+    @cached_property
+    def _logged_without(self) -> dict[str, set[str]]:
+        """For each axis that is asked for, the metrics of the runs that lack it, and that it would leave out."""
+        logged = [entry.summary.metrics for entry in self.drawn]
+        curves = set(self._asked_axes.values())
+        return {curve: {name for names in logged if curve not in names for name in names} for curve in curves}
 
     @cached_property
     def _asked_axes(self) -> dict[str, str]:
@@ -212,7 +223,7 @@ class Screen:
         commands = {}
         try:
             if self.checkpoint is not None:
-                commands["Fork"] = advice.fork_advice(run, self.checkpoint)
+                commands["Fork"] = advice.fork_advice(run, self.checkpoint, self.catalogue.entries)
                 commands["Replay"] = advice.replay_from_advice(run, self.checkpoint)
                 commands["Export"] = advice.export_advice(run, self.checkpoint)
             resume = advice.resume_advice(run)
