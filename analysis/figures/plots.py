@@ -182,7 +182,8 @@ def _read_curves(
 
 def _own_steps_since(run: Run, runs: Mapping[str, Run]) -> int:
     """A fork is drawn from where it branched, if its parent draws the history that they share."""
-    if parent := run.parent:
+    parent = run._source.manifest().parent
+    if parent is not None:
         position = lineage.position_of(run._source.branch(), parent.step)
         for other in (one._source for one in runs.values()):
             if other.manifest().uid == parent.uid and lineage.on_branch(other.branch(), *position):

@@ -16,7 +16,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from milepost.core.errors import DamageError, DamageWarning, MilepostError, NotFoundError, UsageError
+from milepost.core.errors import DamageError, DamageWarning, MilepostError, NewerFormatError, NotFoundError, UsageError
 from milepost.core.store.files import remove_path
 from milepost.core.store.journal.blocks import Points
 from milepost.core.store.journal.journal_reader import OPEN_NAME, JournalReader
@@ -31,6 +31,7 @@ from milepost.core.store.records import (
     Checkpoint,
     JournalId,
     Manifest,
+    Parent,
     Position,
 )
 from milepost.core.store.source import RunSource
@@ -54,6 +55,7 @@ class BucketRuns:
     def __init__(self, bucket: Bucket) -> None:
         self._bucket = bucket
         self._scratch = _Scratch()
+        self._directory = _Directory(bucket)
         self._known: dict[str, BucketRun] = {}
 
     def sources(self) -> "list[BucketRun]":
@@ -70,7 +72,7 @@ class BucketRuns:
             check_run_name(name)  # Else it could lead to another prefix.
         except UsageError:
             return None
-        run = self._known.get(name) or BucketRun(self._bucket, name, self._scratch)
+        run = self._known.get(name) or BucketRun(self._bucket, name, self._scratch, self._directory)
         if not run.exists():
             self._known.pop(name, None)
             return None
@@ -81,10 +83,11 @@ class BucketRuns:
 class BucketRun(RunSource):
     """It never fetches a checkpoint, and fetches of a growing file only what is new."""
 
-    def __init__(self, bucket: Bucket, name: str, scratch: "_Scratch") -> None:
+    def __init__(self, bucket: Bucket, name: str, scratch: "_Scratch", directory: "_Directory") -> None:
         self._bucket = bucket
         self._name = name
         self._scratch = scratch
+        self._directory = directory
         self._lock = threading.RLock()
         self._copy: BucketCopy | None = None
         self._tag: str | None = None  # The index's at the last look.
@@ -118,6 +121,9 @@ class BucketRun(RunSource):
 
     def manifest(self) -> Manifest:
         return self._read(BucketCopy.manifest)
+
+    def name_now(self, other: Parent) -> str | None:
+        return self._directory.name_now(other)
 
     def stored_labels(self) -> LabelLog | None:
         return self._read(BucketCopy.stored_labels)
@@ -228,6 +234,30 @@ class BucketRun(RunSource):
 def _warn(copy: BucketCopy, damage: Iterable[str], lost: str) -> None:
     for message in damage:
         warnings.warn(f"{copy.explain(message)}. The {lost} there are left out.", DamageWarning, stacklevel=2)
+
+
+class _Directory:
+    """Finds a run by its uid. All indexes are read only if it has lost its name, and again if the names change."""
+
+    def __init__(self, bucket: Bucket) -> None:
+        self._bucket = bucket
+        self._uids: dict[str, str | None] = {}
+
+    def name_now(self, run: Parent) -> str | None:
+        if self._uid_of(run.name) == run.uid:
+            return run.name
+        names = self._bucket.folders()
+        if names != list(self._uids):
+            with ThreadPoolExecutor(_AT_ONCE) as pool:
+                self._uids = dict(zip(names, pool.map(self._uid_of, names), strict=True))
+        return next((name for name, uid in self._uids.items() if uid == run.uid), None)
+
+    def _uid_of(self, name: str) -> str | None:
+        try:
+            index = read_index(self._bucket, check_run_name(name))
+        except (DamageError, NewerFormatError, UsageError):
+            return None
+        return None if index is None else index.uid
 
 
 class _Scratch:

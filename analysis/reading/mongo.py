@@ -33,6 +33,7 @@ from milepost.core.store.records import (
     Checkpoint,
     JournalId,
     Manifest,
+    Parent,
     Position,
 )
 from milepost.core.store.source import RunSource
@@ -121,6 +122,11 @@ class MongoRun(RunSource):
         with well_formed(self._where):
             schema.check_format(self._stored, self._where)
             return Manifest.from_record(decode_record(self._stored["manifest"], self._where), self._where)
+
+    def name_now(self, other: Parent) -> str | None:
+        with explained(self._connection.address):
+            found = self._database.runs.find_one({"milepost.uid": other.uid}, ["milepost.name"])
+        return None if found is None else found["milepost"].get("name")
 
     @property
     def _uid(self) -> str:

@@ -64,8 +64,8 @@ class Run:
 
     @property
     def parent(self) -> Parent | None:
-        """Where a fork branched off."""
-        return self._source.manifest().parent
+        """Where a fork branched off. The name is the one that the parent has now, if it is stored beside this run."""
+        return self._source.parent()
 
     @property
     def inputs(self) -> dict[str, dict[str, str]]:

@@ -124,6 +124,7 @@ def summarize(name: str, run: Run) -> Summary:
     try:
         manifest, (newest, attempts) = run._source.manifest(), run._source.newest_attempt()
         labels = run._source.label_log(newest).labels
+        parent = run._source.parent(manifest)
         return Summary(
             name,
             run,
@@ -137,7 +138,7 @@ def summarize(name: str, run: Run) -> Summary:
             notes=labels.notes,
             group=labels.group,
             project=labels.project,
-            parent=f"{manifest.parent.name}@{manifest.parent.step}" if manifest.parent else None,
+            parent=f"{parent.name}@{parent.step}" if parent else None,
             config=newest.config,
             newest=newest,
         )
@@ -204,6 +205,7 @@ def describe(run: Run) -> dict[str, Any]:
     newest, step = attempts[-1], run.step
     verdicts = resume_verdicts(attempts)
     labels = run._source.label_log(newest).labels
+    parent = run.parent
     return {
         "name": run.name,
         "experiment": manifest.experiment,
@@ -216,10 +218,10 @@ def describe(run: Run) -> dict[str, Any]:
         "notes": labels.notes,
         "group": labels.group,
         "project": labels.project,
-        "parent": dataclasses.asdict(manifest.parent) if manifest.parent else None,
+        "parent": dataclasses.asdict(parent) if parent else None,
         "inputs": manifest.inputs,
         "attempts": [
-            _describe_attempt(one, step if one is newest else last_step(run, one), verdicts.get(one.number))
+            _describe_attempt(run, one, step if one is newest else last_step(run, one), verdicts.get(one.number))
             for one in attempts
         ],
         "checkpoints": _describe_checkpoints(run, Retention(**newest.retention)),
@@ -237,6 +239,14 @@ def describe(run: Run) -> dict[str, Any]:
         },
         "config": redact_data(newest.config),
     }
+
+
+def maker_of(run: Run, attempt: AttemptRecord) -> str | None:
+    """The run that a fork has inherited this attempt from. Only of its own parent can it tell the present name."""
+    recorded = run._source.manifest().parent if attempt.inherited_from else None
+    if recorded is None or recorded.name != attempt.inherited_from:
+        return attempt.inherited_from
+    return run._source.name_now(recorded) or recorded.name
 
 
 def last_step(run: Run, attempt: AttemptRecord) -> int:
@@ -269,7 +279,7 @@ def _describe_checkpoints(run: Run, policy: Retention) -> list[dict[str, Any]]:
     ]
 
 
-def _describe_attempt(attempt: AttemptRecord, step: int, verdict: str | None) -> dict[str, Any]:
+def _describe_attempt(run: Run, attempt: AttemptRecord, step: int, verdict: str | None) -> dict[str, Any]:
     return {
         "number": attempt.number,
         "status": attempt.status,
@@ -283,6 +293,6 @@ def _describe_attempt(attempt: AttemptRecord, step: int, verdict: str | None) ->
         "exact": is_exact(attempt),
         "inexact": attempt.inexact,
         "strategies": attempt.strategies,
-        "inherited_from": attempt.inherited_from,
+        "inherited_from": maker_of(run, attempt),
         "fail_trace": attempt.fail_trace,
     }

@@ -7,16 +7,25 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO
 
-from milepost.core.errors import DamageError, DamageWarning, NotFoundError, UsageError, WriteError, suggest
+from milepost.core.errors import (
+    DamageError,
+    DamageWarning,
+    MilepostError,
+    NotFoundError,
+    UsageError,
+    WriteError,
+    suggest,
+)
 from milepost.core.store import lineage
 from milepost.core.store.artifacts import INDEX_NAME, ArtifactIndex, IndexReader
 from milepost.core.store.checkpoints.checkpoint_file import read_meta
 from milepost.core.store.checkpoints.tensor_files import TensorFiles
 from milepost.core.store.code.code_archive import unzip_code
-from milepost.core.store.files import StrPath, is_remains, local_path, md5_of, stamp_of, write_file, writing
+from milepost.core.store.files import Stamp, StrPath, is_remains, local_path, md5_of, stamp_of, write_file, writing
 from milepost.core.store.journal.blocks import Block, Points
 from milepost.core.store.journal.journal_reader import OPEN_NAME, JournalReader, glance_at_last_step
 from milepost.core.store.labels import LabelLog
@@ -32,6 +41,7 @@ from milepost.core.store.records import (
     Checkpoint,
     JournalId,
     Manifest,
+    Parent,
     Position,
 )
 from milepost.core.store.source import RunSource
@@ -83,6 +93,19 @@ def find_run(root: Path, name: str) -> "RunFolder":
                 raise UsageError(f"{path} was written by Sacred's FileStorageObserver, and can only be read")
             return RunFolder(path)
     raise NotFoundError(f"there is no run {name!r} in {root}.{suggest(name, run_names(root))}")
+
+
+def _uid_of(path: Path) -> str | None:
+    try:
+        return RunFolder(path).manifest().uid
+    except (MilepostError, OSError):
+        return None
+
+
+@lru_cache(maxsize=4)
+def _names_by_uid(root: Path, stamp: Stamp | None) -> dict[str | None, str]:
+    """Kept until the root changes, or each fork of a run that is gone would read every manifest."""
+    return {_uid_of(root / name): name for name in reversed(_entries(root))}
 
 
 def _entries(folder: Path) -> list[str]:
@@ -208,6 +231,15 @@ class RunFolder(RunSource):
     def manifest(self) -> Manifest:
         path = self.path / MANIFEST_NAME
         return Manifest.from_record(read_record(path), path)
+
+    def name_now(self, other: Parent) -> str | None:
+        root = self.path.parent
+        if os.sep not in other.name and _uid_of(root / other.name) == other.uid:
+            return other.name
+        try:
+            return _names_by_uid(root, stamp_of(root)).get(other.uid)
+        except OSError:  # A run may be shared from a root that cannot be listed.
+            return None
 
     def stored_labels(self) -> LabelLog | None:
         path = self.path / LABELS_NAME

@@ -3,6 +3,7 @@
 import time
 import warnings
 from abc import ABC, abstractmethod
+from dataclasses import replace
 
 from milepost.core.errors import DamageError, DamageWarning
 from milepost.core.store import lineage
@@ -10,7 +11,7 @@ from milepost.core.store.code.code_archive import unzip_code
 from milepost.core.store.journal.blocks import Points
 from milepost.core.store.labels import LabelLog
 from milepost.core.store.media import media_by_name
-from milepost.core.store.records import Artifact, AttemptRecord, Checkpoint, JournalId, Manifest, Position
+from milepost.core.store.records import Artifact, AttemptRecord, Checkpoint, JournalId, Manifest, Parent, Position
 
 
 class RunSource(ABC):
@@ -30,6 +31,17 @@ class RunSource(ABC):
 
     @abstractmethod
     def manifest(self) -> Manifest: ...
+
+    def name_now(self, other: Parent) -> str | None:
+        """What that run is called by now, if it is stored beside this one."""
+        return None
+
+    def parent(self, manifest: Manifest | None = None) -> Parent | None:
+        """Under the name that it has now. A caller that has the `manifest` saves the reading of it."""
+        parent = (manifest or self.manifest()).parent
+        if parent is None:
+            return None
+        return replace(parent, name=self.name_now(parent) or parent.name)
 
     @abstractmethod
     def attempts(self) -> list[AttemptRecord]:
