@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from milepost.analysis.figures.traces import sparse
 from milepost.analysis.reading.run import Run
-from milepost.analysis.reading.summary import last_step
+from milepost.analysis.reading.summary import last_step, maker_of
 from milepost.core.store.records import AttemptRecord, Checkpoint, Parent
 from milepost.core.store.verdicts import grounds, resume_verdicts
 
@@ -63,12 +63,13 @@ def read_history(name: str, run: Run) -> History:
         first = attempt.base.step if attempt.base else 0
         kept = min(ends.get(attempt.number, first), last)
         words = grounds(attempt.evidence, attempt.inexact)
-        spans.append(Span(attempt, first, kept, last, verdicts.get(attempt.number), words))
+        shown = replace(attempt, inherited_from=maker_of(run, attempt))
+        spans.append(Span(shown, first, kept, last, verdicts.get(attempt.number), words))
     manifest = run._source.manifest()
     inputs = {role: one["source"] for role, one in manifest.inputs.items()}
     checkpoints = run.checkpoints
     abandoned = sorted(set(run._source.all_checkpoints()) - set(checkpoints), key=lambda one: one.position)
-    return History(name, manifest.uid, manifest.parent, inputs, spans, checkpoints, abandoned)
+    return History(name, manifest.uid, run.parent, inputs, spans, checkpoints, abandoned)
 
 
 def family(histories: Sequence[History]) -> list[tuple[int, History]]:
