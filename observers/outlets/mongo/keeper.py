@@ -24,7 +24,15 @@ from milepost.observers.outlets.mongo.display import text
 from milepost.observers.outlets.mongo.identity import find_document, note_name, of_any_copy
 from milepost.observers.outlets.mongo.overview import NON_FINITE
 from milepost.observers.outlets.mongo.records import record_in
-from milepost.observers.outlets.mongo.schema import CHUNKS, JOURNALS, NAMES, RECORDS, check_format, derived_id
+from milepost.observers.outlets.mongo.schema import (
+    CHUNKS,
+    JOURNALS,
+    NAMES,
+    RECORDS,
+    check_format,
+    derived_id,
+    insert_missing,
+)
 
 _BATCH = 10_000  # Ids in one request.
 # Without these, the next sync assumes nothing about what is stored.
@@ -33,6 +41,8 @@ _FIELDS = [
     *("status", "heartbeat", "info.run_name", *labels.FIELDS),
     *(f"milepost.{field}" for field in ("format", "uid", "name", "folder", "step")),
 ]
+
+_Source = tuple[str, str]  # A file's name and digest.
 
 
 class DatabaseKeeper:
@@ -209,15 +219,15 @@ class _DatabaseCopy:
             names = {name for journal in database[JOURNALS].find(own, ["names"]) for name in journal["names"]}
             curves = [derived_id(self._key, name + ending) for name in names for ending in ("", NON_FINITE)]
             self._delete("metrics", "_id", curves)
-            files = self._files()
-            self._delete("fs.files", "_id", files)
-            self._delete("fs.chunks", "files_id", files)
+            artifacts, sources = self._files()
+            self._delete_files(artifacts)
+            self._delete_unshared(sources)
             for collection in (JOURNALS, CHUNKS, RECORDS):
                 database[collection].delete_many(own)
             database[NAMES].delete_one({"_id": self._key})
 
-    def _files(self) -> list[ObjectId]:
-        """Its artifacts, replaced ones included, and the sources that no other run has."""
+    def _files(self) -> tuple[set[ObjectId], set[_Source]]:
+        """Its artifacts, replaced ones included, and its sources."""
         artifacts = set()
         attempts = []
         for document in self._database[RECORDS].find({"run": self._key}):
@@ -233,10 +243,28 @@ class _DatabaseCopy:
             with suppress(DamageError):
                 attempts += [attempt.to_record() for attempt in self._folder.attempts()]
                 artifacts.update(derived_id(self._key, one.file, one.digest) for one in self._folder.all_artifacts())
-        return [*artifacts, *self._unshared({source for attempt in attempts for source in _sources_of(attempt)})]
+        return artifacts, {source for attempt in attempts for source in _sources_of(attempt)}
 
-    def _unshared(self, sources: set[tuple[str, str]]) -> set[ObjectId]:
+    def _delete_unshared(self, sources: set[_Source]) -> None:
+        """A sync that comes in between may find a source still there, and not send it. So that one is put back.
+
+        It writes its record before it looks. If the record comes too late to be seen here, it finds the source gone.
+        """
+        database = self._database
         others = {"run": {"$ne": self._key}, "kind": "attempt"}
+        earlier = database[RECORDS].distinct("_id", others)
+        ids = self._unshared(sources, others)
+        if not ids:
+            return
+        files = list(database["fs.files"].find({"_id": {"$in": list(ids)}}))
+        chunks = list(database["fs.chunks"].find({"files_id": {"$in": list(ids)}}))
+        self._delete_files(ids)
+        needed = ids - self._unshared(sources, {**others, "_id": {"$nin": earlier}})
+        insert_missing(database["fs.chunks"], [chunk for chunk in chunks if chunk["files_id"] in needed])
+        insert_missing(database["fs.files"], [file for file in files if file["_id"] in needed])
+
+    def _unshared(self, sources: set[_Source], others: Document) -> set[ObjectId]:
+        """The ids of those that neither these records nor a stock run name."""
         with self._database[RECORDS].find(others, batch_size=50) as documents:
             for document in documents:
                 if not sources:
@@ -254,6 +282,10 @@ class _DatabaseCopy:
                 ids.difference_update(file for _, file in run["experiment"]["sources"])
         return ids
 
+    def _delete_files(self, ids: set[ObjectId]) -> None:
+        self._delete("fs.files", "_id", list(ids))
+        self._delete("fs.chunks", "files_id", list(ids))
+
     def _delete(self, collection: str, field: str, ids: list[ObjectId]) -> None:
         for start in range(0, len(ids), _BATCH):
             self._database[collection].delete_many({field: {"$in": ids[start : start + _BATCH]}})
@@ -263,5 +295,5 @@ def _any_copy_of(uid: str) -> Document:
     return dict(of_any_copy(uid)["milepost.uid"])
 
 
-def _sources_of(attempt: Document) -> set[tuple[str, str]]:
+def _sources_of(attempt: Document) -> set[_Source]:
     return {(name, digest) for name, digest in attempt["code"].get("sources", ())}

@@ -221,7 +221,7 @@ class _Writer:
             refuse_altered(altered_records(folder, manifest, records.attempts, records.artifacts), "the database")
 
     def send(self) -> Document:
-        """Send points, files and records, in that order. Returns the fields of the `runs` document."""
+        """Send points, artifacts, records and sources, in that order. Returns the fields of the `runs` document."""
         folder = self._folder
         attempts, artifacts = folder.attempts(), folder.all_artifacts()
         for journal, reader in folder.readers.items():
@@ -240,8 +240,9 @@ class _Writer:
             shown += lineage.branch_artifacts(folder.branch(), self._all_artifacts)
             self._described.update(display.describe_artifacts(shown, self._file_ids))
         if attempts is not self._attempts:
-            self._described["experiment.sources"] = list(map(self.files.send_sources, attempts))[-1]
+            # Runs share sources, and it is these records that keep them from going with another run.
             self._records.send_attempts(attempts)
+            self._described["experiment.sources"] = list(map(self.files.send_sources, attempts))[-1]
             self._described.update(display.describe_attempts(folder.manifest(), attempts))
             self._info = display.displayable(attempts[-1].info)
         self._attempts, self._artifacts = attempts, artifacts
