@@ -148,6 +148,8 @@ class Bucket:
         return files
 
     def _path(self, key: str) -> str:
+        if "?versionId=" in key:  # s3fs would cut the key off there.
+            raise UsageError(f"{self} cannot hold a run with `?versionId=` in its name")
         return f"{self._base}/{key}"
 
     def _read(self, keys: Sequence[str]) -> list[bytes | None]:

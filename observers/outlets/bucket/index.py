@@ -3,6 +3,7 @@
 import json
 import re
 import secrets
+import shlex
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -22,10 +23,15 @@ from milepost.observers.outlets.bucket.client import Bucket
 INDEX_FORMAT = 2
 _TENSORS = f"checkpoints/{TENSORS}/"
 _PAGE_ENTRIES = 32
+_MALFORMED = (DamageError, ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 
 
 class ConflictError(UsageError):
     """The bucket's run and the local one cannot be taken for each other."""
+
+
+class IndexDamageError(DamageError):
+    """Nothing of the run in the bucket can be read or added to."""
 
 
 class Piece(NamedTuple):
@@ -195,10 +201,14 @@ def read_index(bucket: Bucket, name: str, known: Index | None = None) -> Index |
         return known
     try:
         return _decode(bucket, name, stored, dict(known.pages if known else ()))
-    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
+    except _MALFORMED as error:
         if bucket.read(index_key(name)) != stored:
             return read_index(bucket, name)  # A page was merged away while it was read.
-        raise DamageError(f"{bucket}/{index_key(name)} is damaged: {error}") from None
+        command = shlex.join(["milepost", "rm", name, "--root", str(bucket)])
+        raise IndexDamageError(
+            f"{bucket}/{index_key(name)} is damaged: {error}. "
+            f"If you have the run's folder, clear the bucket's copy with `{command}`, and sync again"
+        ) from None
 
 
 def _rows(changes: Changes) -> dict[str, Any]:

@@ -13,15 +13,22 @@ from typing import TypedDict
 
 from milepost.core.errors import DamageError, UsageError
 from milepost.core.notices import logger
-from milepost.core.store.folder import RunFolder
+from milepost.core.store.folder import MANIFEST_NAME, RunFolder
 from milepost.core.store.labels import LabelLog
 from milepost.core.store.names import check_run_name
 from milepost.core.store.record_files import decode_record, encode_record
-from milepost.core.store.records import AttemptRecord
+from milepost.core.store.records import AttemptRecord, Manifest
 from milepost.core.store.upkeep.known_mirrors import known_mirrors, original_of
 from milepost.core.store.validation import parse_record
 from milepost.observers.outlets.bucket.client import Bucket, OvertakenError
-from milepost.observers.outlets.bucket.index import ConflictError, Index, history_of, index_key, read_index
+from milepost.observers.outlets.bucket.index import (
+    ConflictError,
+    Index,
+    IndexDamageError,
+    history_of,
+    index_key,
+    read_index,
+)
 from milepost.observers.outlets.bucket.labels import fetch_labels, send_labels
 from milepost.observers.outlets.bucket.remote_copy import BucketCopy
 from milepost.observers.outlets.copies import Copy
@@ -54,7 +61,10 @@ class BucketKeeper:
         """A launch in any root would fetch it."""
         if not _is_name(name):
             return []
-        index = read_index(self._bucket, name)
+        try:
+            index = read_index(self._bucket, name)
+        except IndexDamageError:
+            return [_DamagedCopy(self._bucket, name)]
         if index is not None:
             return [_CopyInBucket(self._bucket, name, index.uid, index)]
         leaving = _read_leaving(self._bucket, name)
@@ -65,11 +75,18 @@ class BucketKeeper:
         if not _is_name(name):
             return []
         uid = folder.manifest().uid
-        index = read_index(self._bucket, name)
         original = original_of(folder, str(self))
         if original is not None:
-            if index is not None:
+            if self._bucket.tag_of(index_key(name)) is not None:
                 self._say_once(f"run {name!r} in {self} is left alone, since it follows the folder {original}")
+            return []
+        try:
+            index = read_index(self._bucket, name)
+        except IndexDamageError:
+            damaged = _DamagedCopy(self._bucket, name)
+            if damaged.uid == uid:
+                return [damaged]
+            self._say_once(f"run {name!r} in {self} is left alone, since it is damaged and may be another run")
             return []
         if index is None:
             leaving = _read_leaving(self._bucket, name)
@@ -92,7 +109,7 @@ class BucketKeeper:
 
     def check_free(self, new: str, old: str, uid: str, folder: RunFolder | None) -> None:
         leaving = _read_leaving(self._bucket, old) if _is_name(old) else None
-        is_gone = not _is_name(old) or self._bucket.tag_of(index_key(old)) is None
+        is_gone = not _is_name(old) or read_index(self._bucket, old) is None  # Damage shows before anything changes.
         if leaving is not None and is_gone and leaving["to"] not in (None, new):
             raise UsageError(f"run {old!r} is halfway to the name {leaving['to']!r} in {self}. Finish that first")
         there = read_index(self._bucket, new)
@@ -116,6 +133,7 @@ class _CopyInBucket:
             self.place = f"{bucket}/{name} ({size / 2**20:,.1f} MiB)"
         self._bucket = bucket
         self._index = index
+        self._stored = None if index is None else index.stored
 
     def running_attempt(self) -> AttemptRecord | None:
         if self._index is None or not self._index.is_live:
@@ -134,6 +152,7 @@ class _CopyInBucket:
                 after = change(before)
                 if after != before:
                     self._index = index.commit(self._bucket, send_labels(self._bucket, index, after), index.history)
+                    self._stored = self._index.stored
                     self._bucket.remove(index.keys() - self._index.keys())
                 return after
         raise OvertakenError(f"run {self.name!r} changes in {self._bucket} faster than its labels can be written")
@@ -174,18 +193,32 @@ class _CopyInBucket:
     def _leave(self, new: str | None) -> None:
         bucket = self._bucket
         leaving = _read_leaving(bucket, self.name)
-        if self._index is None and leaving is not None:
+        if self._stored is None and leaving is not None:
             keys = leaving["keys"]
         else:
             keys = sorted(bucket.keys_under(f"{self.name}/data"))
             self._write_leaving(new, keys)
-            bucket.remove_unless_changed(index_key(self.name), None if self._index is None else self._index.stored)
+            bucket.remove_unless_changed(index_key(self.name), self._stored)
         _each(lambda key: bucket.remove([key]), bucket.keys_under(f"{self.name}/data").intersection(keys))
         bucket.remove([_leaving_key(self.name)])
 
     def _write_leaving(self, new: str | None, keys: list[str]) -> None:
         record = encode_record({"uid": self.uid, "to": new, "keys": keys})
         self._bucket.write_many([(_leaving_key(self.name), record.encode())])
+
+
+class _DamagedCopy(_CopyInBucket):
+    """One whose index cannot be read. It can only be removed, and its manifest still tells whose it is."""
+
+    def __init__(self, bucket: Bucket, name: str) -> None:
+        uid = ""
+        for key in bucket.keys_under(f"{name}/data/{MANIFEST_NAME}"):
+            with suppress(DamageError):
+                uid = Manifest.from_record(decode_record(bucket.read(key) or b"", key), key).uid
+        super().__init__(bucket, name, uid, None)
+        self.is_whole = True  # So that `tag` and `note` try it, and name the damage.
+        self.place = f"{bucket}/{name} (damaged)"
+        self._stored = bucket.read(index_key(name))
 
 
 def _leaving_key(name: str) -> str:

@@ -11,7 +11,7 @@ from milepost.core.store.names import check_run_name
 from milepost.core.store.upkeep.verification import refusal
 from milepost.observers.outlets.bucket.client import Bucket, BucketError
 from milepost.observers.outlets.bucket.download import EVERYTHING, download
-from milepost.observers.outlets.bucket.index import read_index
+from milepost.observers.outlets.bucket.index import IndexDamageError, read_index
 from milepost.observers.outlets.bucket.upload import RunUpload
 
 
@@ -34,6 +34,8 @@ def send_root(root: Path, bucket: Bucket, names: Sequence[str] | None = None) ->
                 upload.update()
         except BucketError:
             raise
+        except IndexDamageError as error:  # The folder is not at fault.
+            problems.append(str(error))
         except DamageError as error:
             problems.append(refusal([str(error)], name))
         except (MilepostError, OSError) as error:

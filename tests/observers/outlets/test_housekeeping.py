@@ -16,6 +16,7 @@ from milepost.observers.outlets.board.follower import Follower
 from milepost.observers.outlets.bucket.client import Bucket, BucketError
 from milepost.observers.outlets.mongo import connection
 from milepost.observers.outlets.mongo.address import parse_address
+from milepost.observers.outlets.mongo.sync import RunSync
 from tests.support.mongod import free_port
 from tests.support.processes import wait_until
 
@@ -141,15 +142,44 @@ def test_rm_takes_all_of_a_run_and_nothing_of_another(cli, sync, db, mongo_url, 
     assert stored(db, url) == {}
 
 
+def test_rm_clears_a_run_whose_index_is_damaged(cli, url):
+    train("a", bucket=url)
+    for words in (("*", "--root", url), ("a",)):
+        Bucket(url).write_many([("a/index.json", b"{")])
+        assert f"milepost rm a --root {url}" in cli("mv", "a", "b", code=1)
+        cli("rm", *words, "--yes")
+        assert not Bucket(url).keys_under("")
+        cli("sync", url)
+
+
+@pytest.mark.parametrize("before", ["fs.files", pytest.param("fs.chunks", marks=pytest.mark.soak)])
+def test_a_run_that_first_syncs_during_rm_keeps_the_sources_that_it_shares(cli, db, mongo_url, monkeypatch, before):
+    train("a", mongo=mongo_url)
+    train("b")
+    sources = [file for _, file in db.runs.find_one()["experiment"]["sources"]]
+    delete = Collection.delete_many
+
+    def sync_first(collection, query):
+        if collection.name == before and str(sources[0]) in str(query):
+            RunSync(Path("runs/b").absolute(), db).sync()
+        return delete(collection, query)
+
+    monkeypatch.setattr(Collection, "delete_many", sync_first)
+    cli("rm", "a", "--yes")
+    assert list(milepost.open(mongo_url)) == ["b"]
+    assert set(sources) <= set(db["fs.files"].distinct("_id")) & set(db["fs.chunks"].distinct("files_id"))
+
+
 def test_a_renamed_run_resumes_from_its_mirrors_and_its_old_name_is_free(cli, sync, db, mongo_url, url):
-    train("a")
-    train("taken")
+    train("a", save_every=1)
+    train("taken", fork="a@1")
     sync()
     shutil.rmtree("runs/taken")
     assert "already" in cli("mv", "a", "taken", code=2)
     assert "mirrors the folder" in cli("mv", "a", "b", "--root", mongo_url, code=2)
     cli("mv", "a", "b")
     assert db.runs.find_one(1)["info"]["run_name"] == "b"
+    assert [milepost.open(root)["taken"].parent.name for root in (mongo_url, url)] == ["b", "b"]
     assert train("b", 2, root="B", bucket=url).resumed and not train("a", root="B", bucket=url).resumed
     cli("mv", "taken", "c", "--root", mongo_url)
     assert list(milepost.open(mongo_url)) == ["b", "c"]
