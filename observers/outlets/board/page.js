@@ -1,5 +1,6 @@
 // Runs in Omniboard's page: puts a run's name and metrics first in the table, and gives each curve an axis of its own.
-// Omniboard has no setting for either, so this reaches into two of its React components. If it finds others than
+// It also keeps an edit from undoing one that was made since the page was loaded.
+// Omniboard has no setting for these, so this reaches into two of its React components. If it finds others than
 // those of version 2.16, it does nothing.
 const ARRANGED = "milepost|columnOrder";
 const CHOSEN_CURVES = "undefined|MetricsPlotView|default"; // Omniboard never passes the name that it means to put first.
@@ -21,7 +22,27 @@ function componentAbove(element, stateKey) {
   return fiber?.stateNode;
 }
 
+// Omniboard would store all tags, or the whole note, as this page has them. It gets only what the edit has changed.
+function keepOtherEdits(table) {
+  const merging = (label, update, merge) => async (id, edited, row) => {
+    const shown = table.state.sortedData.getObjectAt(row)[label];
+    const stored = await fetch(`/sacred/api/v1/Runs/${id}?select=omniboard`)
+      .then((answer) => answer.json())
+      .then((run) => run.omniboard[label])
+      .catch(() => undefined); // Omniboard's own request will fail too, and say so.
+    update(id, merge(edited, shown, stored ?? shown), row);
+  };
+  table.updateTags = merging("tags", table.updateTags, (edited, shown = [], stored = []) => {
+    const kept = stored.filter((tag) => edited.includes(tag) || !shown.includes(tag));
+    return [...new Set([...kept, ...edited.filter((tag) => !shown.includes(tag))])];
+  });
+  table.updateNotes = merging("notes", table.updateNotes, (edited, shown, stored) =>
+    stored === shown || stored === edited ? edited : [stored, edited].filter(Boolean).join("\n\n"),
+  );
+}
+
 function adjustTable(table) {
+  keepOtherEdits(table);
   let isFirstVisit = table.state.columnOrder.length === 0;
   let hasAskedForColumns = false;
   const didUpdate = table.componentDidUpdate;

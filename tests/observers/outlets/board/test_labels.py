@@ -36,11 +36,22 @@ def test_what_is_typed_in_omniboard_and_in_a_shell_are_the_same_labels(board, pa
     run = milepost.open(root)["a"]
     wait_until(lambda: (run.tags, run.notes) == (["typed"], "from the browser"))
 
+    # The page has seen none of this.
     command("tag", "a", "shell", "--root", root)
+    command("tag", "a", "typed", "--remove", "--root", root)
     command("note", "a", "from the shell", "--root", root)
+    mirrored = milepost.open(shown.database)["a"]
+    wait_until(lambda: (mirrored.tags, mirrored.notes) == (["shell"], "from the shell"))
+    tags.fill("late")
+    with page.expect_response(lambda answer: answer.request.method == "PUT"):
+        tags.press("Enter")
+    row.get_by_text("from the browser").click()
+    row.locator("textarea").fill("again")
+    row.locator(".editable-submit").click()
+    wait_until(lambda: (run.tags, run.notes) == (["shell", "late"], "from the shell\n\nagain"))
+
     command("mv", "a", "renamed", "--root", root)
     wait_until(lambda: list(milepost.open(shown.database)) == ["renamed"])
-    wait_until(lambda: milepost.open(shown.database)["renamed"].notes == "from the shell")
     page.reload()
-    for text in ("renamed", "typedshell", "from the shell"):
+    for text in ("renamed", "shelllate", "from the shell"):
         expect(row).to_contain_text(text, timeout=30_000)
