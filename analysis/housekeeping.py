@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from milepost.analysis.reading.lookup import expand
+from milepost.analysis.reading.lookup import expand, texts_meeting
 from milepost.core.errors import DamageError, MilepostError, NotFoundError, UsageError, suggest
 from milepost.core.store.checkpoints.holding import excluding_readers
 from milepost.core.store.files import local_path, remains_of, remove_path, sweep, sync_folder, writing
@@ -21,7 +21,7 @@ from milepost.core.store.folder import MANIFEST_NAME, RunFolder, is_stock_folder
 from milepost.core.store.labels import LabelLog, Labels
 from milepost.core.store.names import check_run_name, is_glob
 from milepost.core.store.records import DEAD_AFTER_SECONDS, AttemptRecord
-from milepost.core.store.upkeep.known_mirrors import known_mirrors, note_moved, tell_board_of_removal
+from milepost.core.store.upkeep.known_mirrors import is_same_place, known_mirrors, note_moved, tell_board_of_removal
 from milepost.observers.outlets.bucket.client import Bucket
 from milepost.observers.outlets.copies import Copy, Keeper
 from milepost.observers.outlets.mirrors import mirror_at, urls_in_environment
@@ -53,6 +53,7 @@ class Housekeeper:
 
     def __init__(self, root: str | None, without: Sequence[str] = ()) -> None:
         given = root or os.environ.get("MILEPOST_ROOT", "")
+        self._given = given
         self._without = set(without)
         for url in without:
             with suppress(UsageError):  # One that cannot be used here can be left out all the more.
@@ -82,6 +83,12 @@ class Housekeeper:
             return expand([text], own_run_names(self._root), self._root)
         mirror = self._named[0]
         return [name for name in expand([text], mirror.names(), mirror) if name == text or mirror.named(name)]
+
+    def meeting(self, texts: list[str], where: Sequence[str] | None) -> list[str]:
+        """Those whose runs meet the conditions. One that cannot be read meets none."""
+        if not where or not texts:
+            return texts
+        return texts_meeting(self._root or self._given, texts, where)
 
     def find(self, text: str) -> Target:
         folder = self._folder_named(text)
@@ -137,9 +144,11 @@ class Housekeeper:
         return log.labels
 
     def rename(self, text: str, new: str) -> None:
-        check_run_name(new)
         with self._holding(text) as target:
             folder = target.folder
+            if folder is not None and os.sep in new and is_same_place(Path(new).parent / folder.name, folder.path):
+                new = Path(new).name  # As in `mv runs/a runs/b`.
+            check_run_name(new)
             if new == target.name:
                 raise UsageError(f"run {new!r} has that name already")
             for copy in target.all_copies():

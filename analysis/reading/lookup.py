@@ -4,7 +4,7 @@ import glob
 import os
 import shlex
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -45,6 +45,18 @@ def runs_chosen(root: StrPath | None, texts: Words, tags: Words, where: Words) -
     runs = runs_named(root, words(texts)) if texts else dict(open_runs(root).items())
     if not selection.reads_records:
         return runs
+    return _taken(runs, selection, [*words(tags), *words(where)])
+
+
+def texts_meeting(root: StrPath | None, texts: Iterable[str], where: Words) -> list[str]:
+    """Those of the names and paths whose runs meet the conditions."""
+    selection = Selection(conditions=parse_conditions(words(where)))
+    runs = runs_at(root)
+    named = {text: _run_at(root, runs, text) for text in texts}
+    return list(_taken(named, selection, words(where)))
+
+
+def _taken(runs: Mapping[str, Run], selection: Selection, asked: Iterable[str]) -> dict[str, Run]:
     summaries = [summarize(name, run) for name, run in runs.items()]
     selection.check_keys(summaries)
     for summary in summaries:
@@ -52,7 +64,7 @@ def runs_chosen(root: StrPath | None, texts: Words, tags: Words, where: Words) -
             warn_unreadable(summary.name, summary.error)
     taken = sorted((one.name for one in summaries if not one.error and selection.takes(one)), key=natural_order)
     if not taken:
-        raise NotFoundError(f"none of {len(runs)} runs matches {' and '.join([*words(tags), *words(where)])}")
+        raise NotFoundError(f"none of {len(runs)} runs matches {' and '.join(asked)}")
     return {name: runs[name] for name in taken}
 
 

@@ -33,6 +33,10 @@ _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _CONDITION = re.compile(r"(.*?)(!=|<=|>=|==|[=<>])(.*)", re.DOTALL)
 _FIELD_PREFIX = "run."
+_SECOND_CONDITION = re.compile(
+    r"""([^"'\[{]*?\s(and|or|&&?|\|\|?)\s|[-+.0-9e]+[,;])\s*[\w./:-]+\s*(!=|[=<>])""", re.IGNORECASE
+)
+_EXPONENT = re.compile(r"[-+]?[0-9.]+[eE][-+]?[0-9]+")
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,10 @@ class Condition:
         found = _values_of(run, self.key)
         if self.relation in _ORDERS:
             return any(map(self._is_in_order, found))
-        is_equal = any(_equal(stored, self.value) for stored in found)
+        wanted = self.value
+        if self.key.removeprefix(_FIELD_PREFIX) == "status" and self.key not in run.leaves:
+            wanted = str(wanted).upper()
+        is_equal = any(_equal(stored, wanted) for stored in found)
         return is_equal if self.relation == "=" else not is_equal and not run.error
 
     @cached_property
@@ -158,8 +165,6 @@ def _values_of(run: Summary, key: str) -> list[Any]:
 def _field_values(run: Summary, name: str) -> list[Any]:
     if name == "tags":
         return [*run.tags, list(run.tags)]
-    if name == "status":
-        return [run.status, run.status.lower()]
     return [getattr(run, name)]
 
 
@@ -183,6 +188,11 @@ def _parse_condition(text: str) -> Condition:
     match = _CONDITION.fullmatch(text) if isinstance(text, str) else None
     if match is not None:
         key, relation, value = (part.strip() for part in match.groups())
+        if _SECOND_CONDITION.match(value):
+            raise UsageError(
+                f"{text!r:.200} holds several conditions. Give each on its own, and a run must meet all. "
+                "If it is one, put its value in double quotes"
+            )
         # As in `lr=>1` or `lr<>1`. Other values may well begin so, as a token `<eos>` does.
         is_garbled = value.startswith(("<", ">", "=")) and _number(value[1:]) is not None
         if key and not is_garbled and (value or relation not in _ORDERS):
@@ -208,6 +218,8 @@ def _equal(stored: Any, wanted: Any) -> bool:
     """Text also equals what it spells, so `1e-4` finds 0.0001."""
     if isinstance(wanted, str) and stored != wanted:
         wanted = _spelled(wanted)
+    if isinstance(stored, str) and isinstance(wanted, int | float) and _EXPONENT.fullmatch(stored):
+        stored = _number(stored)  # YAML leaves `1e-4` as text.
     if isinstance(stored, list) and isinstance(wanted, list | tuple):
         return len(stored) == len(wanted) and all(map(_equal, stored, wanted))
     return isinstance(stored, bool) == isinstance(wanted, bool) and bool(stored == wanted)

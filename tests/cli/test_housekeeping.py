@@ -23,6 +23,8 @@ def test_labels_change_while_the_run_is_live_and_show_everywhere(cli):
     with milepost.start("lr-2", tags=["old"], group="sweep", project="p") as run:
         assert cli("tag", "lr-*", "keep").out == "lr-1: keep\nlr-2: old, keep\n"
         assert "Did you mean 'keep'" in cli("tag", "lr-2", "old", "kep", "--remove").err
+        assert cli("tag", "*", "x", "--remove", "--where", "status!=Running").out == "lr-1: keep\n"
+        assert "in quotes" in cli("tag", "runs/lr-1", "runs/lr-2", "x").err
         assert cli("note", "lr-2", "two\nlines").code == 0
         for command in (("rm", "lr-2", "--yes"), ("mv", "lr-2", "b")):
             code, _, err = cli(*command)
@@ -41,9 +43,12 @@ def test_a_renamed_run_and_its_fork_resume(cli):
     train("child", 3, fork="a@1")
     for new in ("child", "a", "../x", "x@1"):
         assert cli("mv", "a", new).code == 2
-    assert cli("mv", "?", "b").code == 0
+    assert cli("mv", "?", "runs/b").code == 0
     train("b", 4)
     train("a", 1)
+    assert cli("ls", "--where", "parent=b@1", "--columns", "name").out.split() == ["name", "child"]
+    shown = cli("show", "child").out
+    assert "forked from  b@1" in shown and "1 (of b)" in shown
     for reference in ("a@1", "b@1"):
         train("child", 4, fork=reference)
     with pytest.raises(ValueError, match="needs another name"):
@@ -58,10 +63,11 @@ def test_rm_lists_and_asks(cli, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("y\n"))
     code, out, err = cli("rm", "*", "runs/a")
     assert (code, out.count("3 checkpoints"), "--yes" in err) == (2, 2, True)
+    assert cli("rm", "--yes").code == cli("rm", "a", "--where", "name=b", "--yes").code == 2
     monkeypatch.setattr("sys.stdin", io.StringIO("\ny\n"))
     monkeypatch.setattr("sys.stdin.isatty", lambda: True)
     assert (cli("rm", "a").code, sorted(os.listdir("runs"))) == (1, ["a", "b"])
-    assert (cli("rm", "a").code, os.listdir("runs")) == (0, ["b"])
+    assert (cli("rm", "--where", "name!=b").code, os.listdir("runs")) == (0, ["b"])
     os.rename("runs/b", "runs/.b.0123456789ab.gone")  # As a kill leaves it.
     assert (cli("rm", "b", "--yes").code, os.listdir("runs")) == (0, [])
 

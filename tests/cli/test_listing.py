@@ -43,6 +43,7 @@ def test_conditions_compare_config_keys_fields_labels_and_metrics(cli, sweep):
     for conditions, expected in {
         "opt.lr>1e-4": "lr-2 base own",
         "opt.lr>=1e-4 opt.lr<0.25": "lr-1 own",
+        "opt.lr=0.01": "own",
         "n!=1": "lr-1 base own",
         "ema>0": "",
         "step<=3": "lr-1 base",
@@ -75,6 +76,7 @@ def test_bad_options_say_what_to_type(cli, sweep):
         (["runs"], "--root"),
         (["--where", "lr=0.5"], "Did you mean 'opt.lr'"),
         *((["--where", garbled], "KEY=VALUE") for garbled in ("n", "n>", "=1", "n=>1", "n<>1")),
+        *((["--where", two], "several conditions") for two in ("n=1 and opt.lr<1", "n!=1,opt.lr=2")),
         (["--where", "n>one"], "needs a number"),
         (["--where", "created>yesterday"], "needs a date"),
         (["--where", "los:min<1"], "Did you mean 'loss'"),

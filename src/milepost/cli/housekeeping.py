@@ -21,6 +21,12 @@ Without = Annotated[
     list[str] | None,
     typer.Option("--without", metavar="URL", help="Leave out this mirror, as one that is gone. May be repeated."),
 ]
+Where = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--where", metavar="KEY=VALUE", help="Only those of the runs that `ls --where` takes. May be repeated."
+    ),
+]
 
 
 class _Outcome:
@@ -49,13 +55,18 @@ def tag(
     run: Run,
     tags: Annotated[list[str], typer.Argument(metavar="TAG...")],
     remove: Annotated[bool, typer.Option("--remove", help="Take these tags away.")] = False,
+    where: Where = None,
     root: Root = None,
     without: Without = None,
 ) -> None:
     """Add tags to a run, here and in its mirrors, also while it is live."""
+    from milepost.core.store.folder import MANIFEST_NAME
     from milepost.core.store.labels import LabelLog, wanted_labels
 
     added = () if remove else wanted_labels(tags=tags)["tags"]
+    for one in added:
+        if os.sep in one and os.path.isfile(os.path.join(one, MANIFEST_NAME)):  # A shell has expanded a glob.
+            raise UsageError(f"{one} is a run, and no tag. To tag several runs, put their glob in quotes")
     removed = tags if remove else ()  # Unchecked, since Omniboard and configs take any.
     housekeeper = _housekeeper(context, root, without)
     outcome = _Outcome()
@@ -65,7 +76,7 @@ def tag(
         known.update(log.labels.tags)
         return log.tagged(added, removed)
 
-    for text in housekeeper.expand(run):
+    for text in housekeeper.meeting(housekeeper.expand(run), where):
         with outcome.trying():
             target = housekeeper.find(text)
             labels = housekeeper.label(target, change, on_all=True)
@@ -79,6 +90,7 @@ def note(
     context: typer.Context,
     run: Run,
     text: Annotated[str, typer.Argument(metavar="TEXT", help="It replaces the run's notes. '' clears them.")],
+    where: Where = None,
     root: Root = None,
     without: Without = None,
 ) -> None:
@@ -88,7 +100,7 @@ def note(
     wanted = wanted_labels(notes=text)
     housekeeper = _housekeeper(context, root, without)
     outcome = _Outcome()
-    for name in housekeeper.expand(run):
+    for name in housekeeper.meeting(housekeeper.expand(run), where):
         with outcome.trying():
             target = housekeeper.find(name)
             notes = housekeeper.label(target, lambda log: log.edited(wanted), on_all=False).notes or ""
@@ -116,17 +128,22 @@ def mv(
 
 def rm(
     context: typer.Context,
-    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Names, folders or globs ('lr-*').")],
+    runs: Annotated[
+        list[str] | None, typer.Argument(metavar="RUN...", help="Names, folders or globs ('lr-*').")
+    ] = None,
+    where: Where = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
     root: Root = None,
     without: Without = None,
 ) -> None:
     """Remove runs with their checkpoints, here and in their mirrors. It lists what goes, and asks."""
+    if not runs and not where:
+        raise UsageError("name at least one run or glob, or choose runs with --where")
     housekeeper = _housekeeper(context, root, without)
     outcome = _Outcome()
     texts = []
     finished = set()
-    for given in runs:
+    for given in runs or ["*"]:
         with outcome.trying():
             if housekeeper.finish_removal(given):
                 say(f"Removed the rest of {given}")
@@ -134,7 +151,7 @@ def rm(
             with _unless_finished(given, finished):
                 texts += housekeeper.expand(given)
     targets: dict[object, tuple[str, Target]] = {}  # A run may be named twice.
-    for text in texts:
+    for text in housekeeper.meeting(texts, where):
         with outcome.trying(), _unless_finished(text, finished):
             target = housekeeper.find(text)
             housekeeper.check_removable(target)
@@ -163,7 +180,8 @@ def _what_goes(target: "Target") -> Iterator[str]:
     if folder is not None and folder.path.is_symlink():
         yield f"the link {folder.path}, but not {os.path.realpath(folder.path)}, where it leads"
     elif folder is not None:
-        checkpoints = f"{len(folder.all_checkpoints())} checkpoints"
+        count = len(folder.all_checkpoints())
+        checkpoints = f"{count} checkpoint{'' if count == 1 else 's'}"
         if folder.pinned():
             checkpoints += f", {len(folder.pinned())} of them pinned"
         yield f"{folder.path} ({_bytes_under(folder.path) / 2**20:,.1f} MiB, {checkpoints})"
