@@ -1,5 +1,5 @@
 // Runs in Omniboard's page: puts a run's name and metrics first in the table, and gives each curve an axis of its own.
-// It also keeps an edit from undoing one that was made since the page was loaded.
+// It also keeps an edit of tags or notes from undoing one that was made since the page was loaded.
 // Omniboard has no setting for these, so this reaches into two of its React components. If it finds others than
 // those of version 2.16, it does nothing.
 const ARRANGED = "milepost|columnOrder";
@@ -161,6 +161,16 @@ function splitIntoPanels({ data, layout }, metrics) {
       Object.assign(trace, { xaxis: numbered("x", place), yaxis: numbered("y", place), marker, legendgroup: run });
       if (trace.x.length === 1) trace.mode = "markers"; // A line through one point would not be seen.
     }
+  }
+  if (scale.type !== "log") metrics.forEach((_, place) => frameConstant(data, layout, numbered("y", place)));
+}
+
+// Plotly draws a constant between itself ± 1, where a learning rate reads as 0.
+function frameConstant(data, layout, axis) {
+  const values = data.filter((trace) => trace.yaxis === axis).flatMap((trace) => trace.y);
+  const half = Math.abs(values[0]) / 2;
+  if (half && values.every((value) => Math.abs(value - values[0]) < half * 1e-9)) {
+    Object.assign(layout[axis.replace("y", "yaxis")], { autorange: false, range: [values[0] - half, values[0] + half] });
   }
 }
 
