@@ -61,12 +61,14 @@ class Housekeeper:
         self._keepers: dict[str, Keeper] = {}
         self._failures: dict[str, MirrorError] = {}  # A mirror that is out of reach is not asked again for each run.
         self._root: Path | None = None
+        self._only: str | None = None  # The run whose own folder was given as the root.
         urls = [given]
         if not is_mongo_url(given) and not given.lower().startswith("s3:"):
             self._root = resolve_root(root)
             if self._root.is_file():
                 raise UsageError(f"{self._root} is a file, which cannot be changed. Give the folder of the runs")
             if RunFolder(self._root).exists():
+                self._only = RunFolder(self._root).name
                 self._root = RunFolder(self._root).path.parent
             urls = [url for url in urls_in_environment() if str(mirror_at(url)) not in self._without]
         self._named = [self._keeper(url) for url in urls]
@@ -79,6 +81,8 @@ class Housekeeper:
         """With a folder as the root, a glob matches only the runs in it."""
         if not is_glob(text):
             return [text]
+        if self._only is not None:
+            return expand([text], [self._only], self._given)
         if self._root is not None:
             return expand([text], own_run_names(self._root), self._root)
         mirror = self._named[0]

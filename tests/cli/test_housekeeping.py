@@ -63,6 +63,7 @@ def test_rm_lists_and_asks(cli, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("y\n"))
     code, out, err = cli("rm", "*", "runs/a")
     assert (code, out.count("3 checkpoints"), "--yes" in err) == (2, 2, True)
+    assert cli("rm", "*", "--root", "runs/a").out.count("3 checkpoints") == 1
     assert cli("rm", "--yes").code == cli("rm", "a", "--where", "name=b", "--yes").code == 2
     monkeypatch.setattr("sys.stdin", io.StringIO("\ny\n"))
     monkeypatch.setattr("sys.stdin.isatty", lambda: True)

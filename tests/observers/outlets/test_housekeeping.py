@@ -213,7 +213,7 @@ def test_a_board_drops_what_was_removed_while_it_was_off(cli, db, mongo_url, url
     ("cuts", "has_folder"),
     [([17], True), *(pytest.param(range(1, 99), one, marks=pytest.mark.soak) for one in (True, False))],
 )
-@pytest.mark.parametrize("command", [("rm", "a", "--yes"), ("mv", "a", "b")])
+@pytest.mark.parametrize("command", [pytest.param(("rm", "a", "--yes"), marks=pytest.mark.soak), ("mv", "a", "b")])
 def test_a_command_that_is_cut_short_is_finished_by_repeating_it(
     cli, sync, db, mongo_url, url, monkeypatch, command, cuts, has_folder
 ):
