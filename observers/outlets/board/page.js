@@ -1,5 +1,6 @@
 // Runs in Omniboard's page: puts a run's name and metrics first in the table, and gives each curve an axis of its own.
-// Omniboard has no setting for either, so this reaches into two of its React components. If it finds others than
+// It also keeps an edit of tags or notes from undoing one that was made since the page was loaded.
+// Omniboard has no setting for these, so this reaches into two of its React components. If it finds others than
 // those of version 2.16, it does nothing.
 const ARRANGED = "milepost|columnOrder";
 const CHOSEN_CURVES = "undefined|MetricsPlotView|default"; // Omniboard never passes the name that it means to put first.
@@ -21,7 +22,27 @@ function componentAbove(element, stateKey) {
   return fiber?.stateNode;
 }
 
+// Omniboard would store all tags, or the whole note, as this page has them. It gets only what the edit has changed.
+function keepOtherEdits(table) {
+  const merging = (label, update, merge) => async (id, edited, row) => {
+    const shown = table.state.sortedData.getObjectAt(row)[label];
+    const stored = await fetch(`/sacred/api/v1/Runs/${id}?select=omniboard`)
+      .then((answer) => answer.json())
+      .then((run) => run.omniboard[label])
+      .catch(() => undefined); // Omniboard's own request will fail too, and say so.
+    update(id, merge(edited, shown, stored ?? shown), row);
+  };
+  table.updateTags = merging("tags", table.updateTags, (edited, shown = [], stored = []) => {
+    const kept = stored.filter((tag) => edited.includes(tag) || !shown.includes(tag));
+    return [...new Set([...kept, ...edited.filter((tag) => !shown.includes(tag))])];
+  });
+  table.updateNotes = merging("notes", table.updateNotes, (edited, shown, stored) =>
+    stored === shown || stored === edited ? edited : [stored, edited].filter(Boolean).join("\n\n"),
+  );
+}
+
 function adjustTable(table) {
+  keepOtherEdits(table);
   let isFirstVisit = table.state.columnOrder.length === 0;
   let hasAskedForColumns = false;
   const didUpdate = table.componentDidUpdate;
@@ -140,6 +161,16 @@ function splitIntoPanels({ data, layout }, metrics) {
       Object.assign(trace, { xaxis: numbered("x", place), yaxis: numbered("y", place), marker, legendgroup: run });
       if (trace.x.length === 1) trace.mode = "markers"; // A line through one point would not be seen.
     }
+  }
+  if (scale.type !== "log") metrics.forEach((_, place) => frameConstant(data, layout, numbered("y", place)));
+}
+
+// Plotly draws a constant between itself ± 1, where a learning rate reads as 0.
+function frameConstant(data, layout, axis) {
+  const values = data.filter((trace) => trace.yaxis === axis).flatMap((trace) => trace.y);
+  const half = Math.abs(values[0]) / 2;
+  if (half && values.every((value) => Math.abs(value - values[0]) < half * 1e-9)) {
+    Object.assign(layout[axis.replace("y", "yaxis")], { autorange: false, range: [values[0] - half, values[0] + half] });
   }
 }
 
