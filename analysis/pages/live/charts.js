@@ -153,7 +153,7 @@ function newPlot(log) {
   const lines = { xs: field("xs"), ys: field("ys") };
   const spots = { x: field("x"), y: field("y") };
   plot.vspan(field("x"), { ...layer("marks"), line_dash: { value: [2, 3] } });
-  plot.patches({ ...lines, ...layer("bands"), fill_alpha: 0.2, line_alpha: 0 });
+  plot.patches({ ...lines, ...layer("bands"), fill_alpha: 0.15, line_alpha: 0.25 });
   plot.multi_line({ ...lines, ...layer("faint"), alpha: field("alpha") });
   plot.multi_line({ ...lines, ...layer("bold"), line_width: field("width") });
   plot.multi_line({ ...lines, ...layer("tails"), color: "#30343c", line_dash: { value: [3, 3] } });
