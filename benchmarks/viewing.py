@@ -24,7 +24,6 @@ from urllib.request import ProxyHandler, build_opener
 import numpy as np
 import psutil
 from playwright.sync_api import Browser, Page
-from playwright.sync_api import TimeoutError as PageTimeout
 
 import milepost
 from benchmarks.listing import make_runs
@@ -71,13 +70,22 @@ def _await(address: str, is_ready: Callable[[bytes], bool] = bool) -> None:
     raise TimeoutError(f"{address} did not get ready")
 
 
+def _see(page: Page, selector: str) -> None:
+    """Playwright's own wait looks only twice a second."""
+    deadline = time.monotonic() + PATIENCE_MS / 1000
+    while not page.locator(selector).count():
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"{selector} did not appear")
+        time.sleep(0.05)
+
+
 def _milepost_on(root: Path) -> Viewer:
     def address(server: subprocess.Popen[str]) -> str:
         assert server.stdout is not None
         return re.findall(r"http\S+", server.stdout.readline())[0]
 
     command = [sys.executable, "-m", "milepost", "view", "--root", str(root), "--port", "0"]
-    return Viewer(command, address, lambda page: page.wait_for_selector(".chart .note:empty", state="attached"))
+    return Viewer(command, address, lambda page: _see(page, ".chart .note:empty"))
 
 
 def _fill_milepost(root: Path, runs: int, values: list[dict[str, float]]) -> Viewer:
@@ -111,7 +119,7 @@ def _fill_trackio(folder: Path, runs: int, values: list[dict[str, float]]) -> Vi
         _await(f"http://127.0.0.1:{port}/")
         return f"http://127.0.0.1:{port}/?project={project}"
 
-    return Viewer([sys.executable, "-c", show], address, lambda page: page.wait_for_selector("canvas.marks, svg.marks"))
+    return Viewer([sys.executable, "-c", show], address, lambda page: _see(page, "canvas.marks, svg.marks"))
 
 
 def _fill_tensorboard(folder: Path, runs: int, values: list[dict[str, float]]) -> Viewer:
@@ -135,8 +143,8 @@ def _fill_tensorboard(folder: Path, runs: int, values: list[dict[str, float]]) -
         return f"http://127.0.0.1:{port}/"
 
     def wait_for_chart(page: Page) -> None:
-        page.wait_for_selector("scalar-card line-chart")
-        page.wait_for_selector("scalar-card-component:not(:has(mat-spinner)) line-chart .x-axis text")
+        _see(page, "scalar-card line-chart")
+        _see(page, "scalar-card-component:not(:has(mat-spinner)) line-chart .x-axis text")
 
     options = ["--logdir", str(folder), "--host", "127.0.0.1", "--port", str(port)]
     return Viewer([sys.executable, "-m", "tensorboard.main", *options], address, wait_for_chart)
@@ -171,9 +179,6 @@ def _first_chart(browser: Browser, viewer: Viewer) -> tuple[float, float]:
             viewer.wait_for_chart(page)
             page.evaluate("new Promise(done => requestAnimationFrame(() => setTimeout(done)))")  # It is painted.
             now = time.perf_counter()
-            if os.environ.get("SHOT"):
-                page.screenshot(path=f"/tmp/mine/bench-{viewer.command[2][:8]}.png")
-                print(viewer.command[2], now - opened, now - started, file=sys.stderr)
             return now - opened, now - started
 
 
@@ -187,7 +192,7 @@ def _beside_peers(browser: Browser, scratch: Path, runs: int, points: int) -> Ro
         for name in [name for name in viewers if name not in late]:
             try:
                 times[name].append(_first_chart(browser, viewers[name]))
-            except PageTimeout:
+            except TimeoutError:
                 late.append(name)
     opened = {name: statistics.median(one for one, _ in times[name]) for name in viewers if name not in late}
     started = {name: statistics.median(one for _, one in times[name]) for name in opened}
@@ -210,7 +215,7 @@ def _new_points(browser: Browser, root: Path) -> Row:
     training = _running([sys.executable, "-c", _TRAINING], env={**os.environ, "MILEPOST_ROOT": str(root)})
     with training, _running(viewer.command) as server, _page(browser) as page:
         page.goto(viewer.address(server))
-        page.wait_for_selector('[id="chart-train/now"] .note:empty', state="attached")
+        _see(page, '[id="chart-train/now"] .note:empty')
         ages = []
         deadline = time.monotonic() + 30
         while time.monotonic() < deadline:
@@ -230,9 +235,9 @@ def _table(browser: Browser, root: Path) -> Row:
         started = time.perf_counter()
         with _running(viewer.command) as server:
             page.goto(f"{viewer.address(server)}&tab=table")
-            page.wait_for_selector("#rows td")
+            _see(page, "#rows td")
             times["first rows"] = time.perf_counter() - started
-            page.wait_for_selector(f'#pages:has-text("{MANY:,} runs")')
+            _see(page, f'#pages:has-text("{MANY:,} runs")')
             times["all read"] = time.perf_counter() - started
             actions = {
                 "sort": (lambda: page.click('th a:text-is("step")'), 'th[aria-sort]:has-text("step")'),
@@ -240,7 +245,7 @@ def _table(browser: Browser, root: Path) -> Row:
                 "filter": (lambda: page.fill("#filter", "status=dead"), f'#pages:has-text("{MANY // 5:,} of")'),
             }
             for name, (act, outcome) in actions.items():
-                times[name] = seconds(lambda act=act, outcome=outcome: (act(), page.wait_for_selector(outcome)))
+                times[name] = seconds(lambda act=act, outcome=outcome: (act(), _see(page, outcome)))
             memory = psutil.Process(server.pid).memory_info().rss
     slowest = max(times[name] for name in actions)
     return Row(

@@ -44,4 +44,4 @@ def test_a_loop_saves_resumes_and_is_read_without_posix_calls(tmp_path):
 def test_the_board_says_that_it_does_not_run_on_windows(monkeypatch, tmp_path):
     with monkeypatch.context() as patch, pytest.raises(milepost.UsageError, match="needs Linux"):
         patch.setattr(sys, "platform", "win32")
-        serving(tmp_path, None, 0).__enter__()
+        serving(tmp_path, None, 0, sorted).__enter__()
