@@ -16,6 +16,7 @@ from milepost.analysis.reading.runs import FolderRuns, Runs
 from milepost.analysis.reading.summary import DAMAGE, FIELDS, Summary, summarize
 from milepost.core.errors import NotFoundError
 from milepost.core.store.files import stamp_of
+from milepost.core.store.folder import RunFolder
 from milepost.core.store.records import RUNNING
 
 # The seconds that one refresh may spend on runs that it has never read, and on looking again at stopped ones.
@@ -139,7 +140,7 @@ def _signature(summary: Summary) -> object:
     with suppress(*DAMAGE):
         # A replay or an evaluation adds a journal to a run that has stopped, and `gc` takes checkpoints from it.
         marks += [source.journals(), len(source.all_checkpoints())]
-        if newest.status == RUNNING:
+        if newest.status == RUNNING or isinstance(source, RunFolder):  # A copy may bring the journal last.
             marks.append(source.progress(newest))
     return marks
 

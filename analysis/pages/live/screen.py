@@ -27,7 +27,7 @@ from milepost.analysis.reading.tables import in_order
 from milepost.core.errors import UsageError
 from milepost.core.store.records import Checkpoint
 
-PAGE_ROWS = 100
+PAGE_ROWS = 50
 MAX_DRAWN = 100
 MAX_CHARTS = 300
 MAX_MEDIA = 120  # Images, histograms and texts on one screen.
