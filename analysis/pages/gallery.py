@@ -4,6 +4,7 @@ import io
 from typing import NamedTuple
 
 import numpy as np
+from PIL.Image import Resampling
 
 from milepost.analysis.pages.rendering import render
 from milepost.analysis.reading.media import MediaItem
@@ -15,6 +16,7 @@ from milepost.core.store.names import natural_order
 from milepost.core.store.records import HISTOGRAM, IMAGE, TEXT
 
 _MAX_CHARACTERS = 5000
+_SMALL_PIXELS = 480
 _NARROWEST_BAR = 0.005
 
 
@@ -53,6 +55,9 @@ def picture_of(item: MediaItem, max_pixels: int | None = None) -> Picture:
         raise UsageError("a text has no picture")
     if max_pixels is not None:
         loaded.thumbnail((max_pixels, max_pixels))
+    factor = _SMALL_PIXELS // max(loaded.size)
+    if factor > 1:  # A browser would blur it.
+        loaded = loaded.resize((loaded.width * factor, loaded.height * factor), Resampling.NEAREST)
     content = io.BytesIO()
     loaded.convert("RGBA" if loaded.has_transparency_data else "RGB").save(content, "PNG", compress_level=1)
     return Picture(content.getvalue(), "image/png")

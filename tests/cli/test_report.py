@@ -176,7 +176,7 @@ def test_a_browser_shows_hostile_names_as_text_and_requests_nothing(cli, tmp_pat
     assert page.locator("figcaption").all_inner_texts()[:5] == [f"step {step}" for step in (1, 3, 5, 7, 9)]
     assert "This image cannot be read" in page.locator("figure").nth(4).inner_text()
     widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
-    assert widths[0] > 500 and widths[1:] == [8] * 8
+    assert widths[0] > 500 and widths[1:] == [480] * 8
 
 
 def test_a_killed_attempt_got_as_far_as_any_of_its_metrics(cli, tmp_path):

@@ -99,7 +99,7 @@ class Screen:
     @property
     def axes(self) -> dict[str, str]:
         """Each value of `View.x`, with what it is called."""
-        default = "as the runs define" if self._asked_axes else "step"
+        default = "auto" if self._asked_axes else "step"
         return {"": default} | {axis: axis for axis in axis_choices(self.metrics) if axis != default}
 
     @cached_property

@@ -158,7 +158,7 @@ def test_the_page_follows_a_run_that_trains_is_killed_and_is_resumed_by_the_comm
     expect(page.locator("#media-said pre")).to_have_text("<b>30</b>")
     sources = page.locator("#media-sample img").evaluate_all("all => all.map(one => one.src)")
     pictures = [Image.open(io.BytesIO(fetch(source)[1])) for source in sources]
-    assert [(one.size, one.getpixel((0, 0))[0]) for one in pictures] == [((6, 4), 30), ((4, 6), 30)]
+    assert [(one.size, one.getpixel((0, 0))[0]) for one in pictures] == [((480, 320), 30), ((320, 480), 30)]
     assert not page.faults and all(one.startswith((server.url.partition("?")[0], "data:")) for one in requests)
 
     server.send(signal.SIGINT)
