@@ -12,7 +12,7 @@ from milepost.analysis.reading.media import MediaItem, kind_shown
 from milepost.core.errors import NotFoundError, suggest
 from milepost.core.store import lineage
 from milepost.core.store.journal.blocks import Floats, Integers
-from milepost.core.store.records import Alert, AttemptRecord, Checkpoint, Parent, Position
+from milepost.core.store.records import Alert, AttemptRecord, Checkpoint, Incident, Parent, Position
 from milepost.core.store.source import RunSource
 
 if TYPE_CHECKING:
@@ -125,6 +125,11 @@ class Run:
     def alerts(self) -> list[Alert]:
         """Oldest first, with those of abandoned tails: a resume does not raise them again."""
         return [alert for attempt in self.attempts for alert in attempt.alerts]
+
+    @property
+    def incidents(self) -> list[Incident]:
+        """What made the guard go back, by step."""
+        return [incident for attempt in self.attempts[-1:] for incident in attempt.incidents]
 
     @property
     def media_names(self) -> dict[str, str]:

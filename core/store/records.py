@@ -97,6 +97,43 @@ class Alert:
         return f"{self.title}: {self.text}" if self.title else self.text
 
 
+Decision = Literal["go on", "stop", "skip", "other data"]
+
+
+@dataclass(frozen=True)
+class Incident:
+    """A value that made the guard go back. It is `open` until the second try has got to its step."""
+
+    step: Count
+    metric: str
+    cause: Literal["non-finite", "spike"]
+    seen: str  # The value, and what was usual, in words.
+    attempt: Count  # The one that met it. Its abandoned tail has the points.
+    host: str
+    device: str
+    rank: Count
+    time: Seconds
+    kind: Literal["open", "transient", "reproducible"] = "open"
+    decision: Decision = "go on"
+    evidence: str = ""  # How the second try compared with the first.
+
+    def __str__(self) -> str:
+        where = f"on {self.host} ({self.device})"
+        if self.kind == "open":
+            return f"{self.seen} {where}. It has yet to be tried again"
+        if self.kind == "transient":
+            return f"{self.seen} {where}, and not when it was tried again"
+        return f"{self.seen}, also when it was tried again. {_DECIDED[self.decision]}"
+
+
+_DECIDED = {
+    "go on": "Training went on",
+    "stop": "Training was stopped",
+    "skip": "The step's update is skipped",
+    "other data": "The step is given other data",
+}
+
+
 class _Code(TypedDict, total=False):
     digest: str
     mainfile: str | None
@@ -154,9 +191,13 @@ class AttemptRecord:
     late_saves: list[Count] = field(default_factory=list)  # Those that stand in for a multiple of `keep_every`.
     holes: list[str] = field(default_factory=list)  # In a fork or an export: the damage that its original had.
     alerts: list[Alert] = field(default_factory=list)
+    # All of the run's so far, by step. Each attempt takes them over from the last, and repeats their decisions.
+    incidents: list[Incident] = field(default_factory=list)
+    goes_back_to: Count | None = None  # If the guard has ended it: the next attempt starts no later than this step.
 
     def to_record(self) -> dict[str, Any]:
-        return {**vars(self), "alerts": [vars(alert) for alert in self.alerts]}
+        alerts = [vars(alert) for alert in self.alerts]
+        return {**vars(self), "alerts": alerts, "incidents": [vars(incident) for incident in self.incidents]}
 
     @classmethod
     def from_record(cls, record: Any, where: object) -> Self:

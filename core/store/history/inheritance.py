@@ -143,6 +143,6 @@ def record_for_copy(
     command = redact_command(attempt.command)
     # Also those of its tail, which the resume did not raise again.
     alerts = [alert for alert in attempt.alerts if alert.step <= end.step and alert.kind != "failure"]
-    return replace(
-        attempt, **shown, command=command, code=code, holes=holes, alerts=alerts, journal_rows=0, autosaves=[]
-    )
+    incidents = [incident for incident in attempt.incidents if incident.step <= end.step]
+    attempt = replace(attempt, alerts=alerts, incidents=incidents, goes_back_to=None)
+    return replace(attempt, **shown, command=command, code=code, holes=holes, journal_rows=0, autosaves=[])
