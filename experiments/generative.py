@@ -16,8 +16,8 @@ from milepost.core.methods.generative import GenerativeMethod, StudentMethod
 from milepost.core.notices import logger
 from milepost.core.ranks.group import alone, current_ranks
 from milepost.core.store.folder import RunFolder
+from milepost.core.store.orders import scratch_folder
 from milepost.core.store.plain_data.plain import differences, flatten, to_plain
-from milepost.core.store.trials import current_trial
 from milepost.core.training.config import Config
 from milepost.core.training.hooks.callback_dict import CallbackDict
 from milepost.core.training.method import Method
@@ -162,9 +162,9 @@ def _own_teacher(student: Plan, method: type[Method] | None, scratch: ExitStack,
     by_content = {"dataloader_train": {"path": fingerprint_at(config.dataloader_train.path)}}
     name = teachers.teacher_name(merge(to_plain(config, "the config"), by_content), watchers)
     steps = config.trainer.max_iter
-    trial = current_trial()
-    if trial is not None and teachers.finished_checkpoint(RunFolder(root / name), steps) is None:
-        root = trial.scratch / "teachers"
+    aside = scratch_folder()
+    if aside is not None and teachers.finished_checkpoint(RunFolder(root / name), steps) is None:
+        root = aside / "teachers"
     if student.mirrors.restorer is not None:
         student.mirrors.restorer.run(root, name)
     if not record and teachers.finished_checkpoint(RunFolder(root / name), steps) is None:
@@ -177,6 +177,6 @@ def _own_teacher(student: Plan, method: type[Method] | None, scratch: ExitStack,
         logger.info(f"no teacher was given, so run {name!r} trains one first. Later launches reuse it.")
         plan = ex._plan(root, names, {**updates, "name": name}, student.mirrors)
         # If it is stopped, the student's own command is the one that resumes it.
-        ex._execute(plan, ex._sacred_run(plan), resume_command=None)
+        ex._execute(plan, ex._sacred_run(plan), resume_command=None, is_teacher=True)
 
     return teachers.trained_teacher(RunFolder(root / name), steps, train)

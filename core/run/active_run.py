@@ -15,7 +15,7 @@ from milepost.core.run.counting.step_counter import StepCounter
 from milepost.core.run.loops import Loop, SizedLoop, each_batch, each_epoch, each_step
 from milepost.core.run.step_loop import StepLoop
 from milepost.core.store.files import StrPath
-from milepost.core.store.trials import current_trial
+from milepost.core.store.orders import scratch_folder
 
 _Batch = TypeVar("_Batch")
 
@@ -95,7 +95,7 @@ class ActiveRun:
 
         That is so under `milepost check`, and after a stop signal's save.
         """
-        return current_trial() is not None or self._attempt.loop.stopped_at is not None
+        return scratch_folder() is not None or self._attempt.loop.stopped_at is not None
 
     @property
     def resumed(self) -> bool:

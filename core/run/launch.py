@@ -43,6 +43,7 @@ class Launch:
     has_own_loop: bool = False  # Whether the script drives the steps, so that nothing is known of how it does.
     may_count: bool = False  # Whether the script may do without a loop, and go on from the run's last point.
     must_be_new: bool = False
+    is_teacher: bool = False  # Whether another run opens it for its own use. No order is addressed to such a run.
     volatile: tuple[str, ...] = ()  # Patterns of the curves that read the clock or the machine.
     # Gives the function that reads the machine, if that is to be sampled.
     open_gauges: Callable[[], Callable[[], Mapping[str, float]]] | None = None

@@ -207,12 +207,14 @@ class Experiment(sacred.Experiment):
         run.config_modifications = ConfigSummary(modified=set(flatten(stack(plan.layers))))
         return run
 
-    def _execute(self, plan: Plan, run: Run, resume_command: Callable[[str], str] | None) -> RunFolder | None:
+    def _execute(
+        self, plan: Plan, run: Run, resume_command: Callable[[str], str] | None, *, is_teacher: bool = False
+    ) -> RunFolder | None:
         """Open the run, and call the main function in it. The first rank gets the folder of a run that is complete."""
         launch = self._launch(plan, run)
         current_ranks()  # Only ranks that have met wait without limit, as for one that fetches or trains a teacher.
         inputs = self._prepare(plan, record=launch.recorded)
-        launch = dataclasses.replace(launch, inputs=inputs, resume_command=resume_command)
+        launch = dataclasses.replace(launch, inputs=inputs, resume_command=resume_command, is_teacher=is_teacher)
         with claim(launch, plan.mirrors) as claimed:
             folder = claimed.folder
             if folder is None:  # Nothing is recorded.

@@ -14,7 +14,7 @@ from milepost.core.run.counting.history import History, copy_attempt
 from milepost.core.run.launch import Launch
 from milepost.core.run.recording.values import checked_step, kept_values, uncompiled
 from milepost.core.run.signals import Stopped
-from milepost.core.store.trials import current_trial
+from milepost.core.store.orders import CheckOrder, current_order
 
 MAX_SET_UP_STEPS = 1000
 AFRESH = -1  # As the step after which a launch goes on.
@@ -49,9 +49,9 @@ class StepCounter:
             self._history = History(attempt.launch.root / attempt.name, end)
             attempt.counted.go_on_from(end.step)
         self._counts = not attempt.loop.bookmark.is_before_place  # A run that was saved in a loop has one.
-        trial = current_trial()
-        is_on_trial = trial is not None and trial.root == attempt.launch.root
-        self._cannot_be_checked = is_on_trial and not attempt.counted.saves_at_log
+        order = current_order()
+        is_checked = isinstance(order, CheckOrder) and order.root == attempt.launch.root
+        self._cannot_be_checked = is_checked and not attempt.counted.saves_at_log
 
     @property
     def may_go_back(self) -> bool:

@@ -14,10 +14,10 @@ from milepost.core.ranks.group import Ranks, current_ranks
 from milepost.core.run.alerting.alerts import Alerts
 from milepost.core.run.attempt import Attempt, Holdings, Parts, artifact_source, is_failure
 from milepost.core.run.capture import OutputCapture
-from milepost.core.run.checking.trial import redirected
 from milepost.core.run.launch import Launch
-from milepost.core.run.mirroring import Mirrors, NoMirrors, NoNotifier
+from milepost.core.run.mirroring import Mirrors, NoNotifier
 from milepost.core.run.opening.naming import resume_command, settle_name
+from milepost.core.run.opening.ordered import follow_order
 from milepost.core.run.opening.purpose import Purpose, SetUp
 from milepost.core.run.opening.recorded import RecordedRun
 from milepost.core.run.opening.replayed import ReplayedRun
@@ -28,7 +28,7 @@ from milepost.core.run.saving.saved_checkpoints import SaveListener
 from milepost.core.run.signals import StopSignals, raise_stop_behind
 from milepost.core.store.checkpoints.holding import holding_run
 from milepost.core.store.files import StrPath
-from milepost.core.store.trials import current_trial
+from milepost.core.store.orders import CheckOrder
 
 
 def claim(launch: Launch, mirrors: Mirrors) -> "Claim":
@@ -37,11 +37,7 @@ def claim(launch: Launch, mirrors: Mirrors) -> "Claim":
     What cannot be granted is refused here, before the caller has built any state. Use the result in a `with` block.
     """
     ranks = current_ranks()
-    trial = None
-    if current_trial() is not None:
-        mirrors = NoMirrors()
-        if launch.recorded and launch.replay is None:
-            launch, trial = redirected(launch)
+    launch, mirrors, order = follow_order(launch, mirrors)
     name = settle_name(launch)
     command = resume_command(launch, name)
     if launch.name_key is not None:
@@ -65,7 +61,8 @@ def claim(launch: Launch, mirrors: Mirrors) -> "Claim":
                 resources.enter_context(holding_run(launch.replay.folder.path))
                 purpose = ReplayedRun(launch.replay, ranks)
             elif is_recorded:
-                purpose = RecordedRun(launch, name, ranks, resources, trial)
+                check = order if isinstance(order, CheckOrder) else None
+                purpose = RecordedRun(launch, name, ranks, resources, check)
         except Exception as error:
             raise_stop_behind(error)
             raise

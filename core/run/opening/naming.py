@@ -19,7 +19,7 @@ import xxhash
 from milepost.core.ranks import agent
 from milepost.core.ranks.group import Ranks, current_ranks
 from milepost.core.run.launch import Launch
-from milepost.core.store.folder import RunFolder
+from milepost.core.store.folder import RunFolder, resolve_root
 from milepost.core.store.plain_data.redaction import redact_command
 
 _NAME_VARIABLE = "MILEPOST_RUN"
@@ -138,6 +138,19 @@ def resume_command(launch: Launch, name: str) -> str | None:
     if launch.name is None:  # The bare command would start another run.
         return f"{_NAME_VARIABLE}={shlex.quote(name)} {command}"
     return command
+
+
+def replay_command(launch: Launch, name: str, first: int, last: int) -> str:
+    """What to type in a shell to re-execute these steps of the run, with this process's command."""
+    run = name
+    if os.path.abspath(launch.root) != os.path.abspath(resolve_root()):
+        run = os.path.abspath(launch.root / name)
+    python, *arguments = redact_command(sys.orig_argv)
+    if agent.has_agent() and current_ranks().size > 1:
+        if arguments[:1] == ["-u"]:  # torchrun adds that itself.
+            del arguments[0]
+        arguments = ["-m", "torch.distributed.run", f"--nproc-per-node={current_ranks().size}", *arguments]
+    return shlex.join(["milepost", "replay", f"{run}@{first}..{last}", "--", python, *arguments])
 
 
 def stored_command() -> list[str]:

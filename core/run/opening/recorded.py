@@ -11,8 +11,8 @@ from milepost.core.run.alerting.alerts import Alerts
 from milepost.core.run.attempt import Holdings, Parts, warn_inexact
 from milepost.core.run.attempt_files import AttemptFiles
 from milepost.core.run.checking.checker import Checker, Standard, Verifier
+from milepost.core.run.checking.proof import ProofChecker
 from milepost.core.run.checking.tail import Tail
-from milepost.core.run.checking.trial import TrialChecker
 from milepost.core.run.checking.verdicts import OTHER_ARITHMETIC, SAME_ARITHMETIC
 from milepost.core.run.exactness import arithmetic_changes, describe_machine, inexact_reasons
 from milepost.core.run.launch import Launch
@@ -34,16 +34,16 @@ from milepost.core.store import lineage
 from milepost.core.store.code.provenance import gather_code
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.names import check_run_name
+from milepost.core.store.orders import CheckOrder
 from milepost.core.store.records import COMPLETED, AttemptRecord, Position
-from milepost.core.store.trials import Trial
 
 
 class RecordedRun:
     """The first rank holds the run until `resources` is closed, and records. The others only save their share."""
 
-    def __init__(self, launch: Launch, name: str, ranks: Ranks, resources: ExitStack, trial: Trial | None) -> None:
+    def __init__(self, launch: Launch, name: str, ranks: Ranks, resources: ExitStack, check: CheckOrder | None) -> None:
         self.folder = RunFolder(launch.root / check_run_name(name))
-        self._trial = trial
+        self._check = check
         self._launch = launch
         self._ranks = ranks
         self._held: HeldRun | None = None
@@ -127,7 +127,7 @@ class RecordedRun:
     def _build_checker(
         self, set_up: SetUp, files: AttemptFiles | None, background: BackgroundWriter, alerts: Alerts
     ) -> Checker:
-        trial = self._trial
+        check = self._check
         base = 0 if set_up.restored is None else set_up.restored.position.step
         verifier = Verifier(
             {name: one for name, one in set_up.state.objects.items() if name not in set_up.unchecked}
@@ -141,18 +141,18 @@ class RecordedRun:
             base,
             self._ranks.each(lambda: None if files is None else self._find_standard(set_up, files.record, base)),
             alerts.diverged,
-            every_step=trial is not None,
+            every_step=check is not None,
         )
-        if trial is None:
+        if check is None:
             return verifier
-        return TrialChecker(trial, verifier, self._ranks, self.folder.name, base)
+        return ProofChecker(check, verifier, self._ranks, self.folder.name, base)
 
     def _find_standard(self, set_up: SetUp, record: AttemptRecord, base: int) -> Standard | None:
         """Only the attempt that made the checkpoint will do. Another resume from it would lack just what this lacks."""
         assert self._held is not None
-        is_twin = self._trial is not None and self._trial.is_twin
-        if self._trial is not None and is_twin:
-            folder = RunFolder(self._trial.first_root / self.folder.name, warn=False)
+        is_twin = self._check is not None and self._check.is_twin
+        if self._check is not None and is_twin:
+            folder = RunFolder(self._check.first_root / self.folder.name, warn=False)
             before = folder.attempts()[-1]
         elif set_up.restored is None or set_up.restored.is_fork:
             return None

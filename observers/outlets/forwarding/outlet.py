@@ -12,8 +12,8 @@ from typing import Any
 from milepost.core.errors import MilepostError, UsageError, require_extra, suggest
 from milepost.core.notices import logger
 from milepost.core.store.folder import RunFolder
+from milepost.core.store.orders import scratch_folder
 from milepost.core.store.records import COMPLETED
-from milepost.core.store.trials import current_trial
 from milepost.observers.outlets.detached import start_detached
 from milepost.observers.outlets.forwarding import process
 from milepost.observers.outlets.forwarding.event_files import place_of
@@ -35,7 +35,7 @@ class Forwarding:
 
     def start(self, folder: RunFolder) -> None:
         """Forward the newest attempt."""
-        if current_trial() is not None:  # The launches of `milepost check` are no run of the user's.
+        if scratch_folder() is not None:  # The launches of `milepost check` are no run of the user's.
             return
         folder = RunFolder(folder.path, warn=False)
         try:

@@ -10,7 +10,7 @@ from milepost.core.errors import UsageError
 from milepost.core.run.attempt import Attempt
 from milepost.core.run.signals import is_calling_handlers
 from milepost.core.store.files import StrPath
-from milepost.core.store.trials import current_trial
+from milepost.core.store.orders import scratch_folder
 
 
 class AttachedRun:
@@ -65,7 +65,7 @@ class AttachedRun:
     def replaying(self) -> bool:
         """Whether this step is only for comparing: under `milepost check`, or after a stop signal's save."""
         attempt = self._attachment.attempt
-        return current_trial() is not None or (attempt is not None and attempt.loop.stopped_at is not None)
+        return scratch_folder() is not None or (attempt is not None and attempt.loop.stopped_at is not None)
 
     @property
     def result(self) -> Any:

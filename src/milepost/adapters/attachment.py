@@ -17,8 +17,8 @@ from milepost.core.run.opening.claim import Claim
 from milepost.core.run.recording.nesting import flat_metrics
 from milepost.core.run.recording.values import are_known_floats, checked_step, kept, kept_values
 from milepost.core.store.names import check_run_name
+from milepost.core.store.orders import scratch_folder
 from milepost.core.store.plain_data.plain import Difference
-from milepost.core.store.trials import current_trial
 from milepost.core.store.volatile import is_volatile
 
 
@@ -89,7 +89,7 @@ class Attachment:
         assert self.claimed is not None
         if not checkpoint:
             return
-        if self.claimed.has_history or current_trial() is not None:
+        if self.claimed.has_history or scratch_folder() is not None:
             logger.info(f"{argument} is set aside: the run goes on from its own state, not from {checkpoint}")
         elif "://" in str(checkpoint) or os.path.exists(checkpoint):
             raise UsageError(

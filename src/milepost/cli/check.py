@@ -11,7 +11,7 @@ from milepost.cli.output import say
 from milepost.core.store.records import CLOSE, DIVERGED, VERIFIED
 
 if TYPE_CHECKING:
-    from milepost.analysis.proving import Launched
+    from milepost.analysis.driving.proving import Launched
 
 
 def check(
@@ -19,7 +19,8 @@ def check(
     steps: Annotated[int, typer.Option(min=2, help="Run at least so many.")] = 10,
 ) -> None:
     """Run a few steps of a training command in a scratch root, kill it, resume it, and compare."""
-    from milepost.analysis.proving import LaunchError, launches
+    from milepost.analysis.driving.driver import LaunchError
+    from milepost.analysis.driving.proving import launches
 
     done = []
     with tempfile.TemporaryDirectory(prefix="milepost-check-") as scratch:
@@ -39,15 +40,15 @@ def check(
 
 
 def _describe(launched: "Launched") -> str:
-    trial = launched.trial
+    order = launched.order
     outcome = launched.outcome
-    if trial.number == 1:
+    if order.number == 1:
         across = ", across the end of an epoch" if outcome.epochs_ended else ""
         later = " at the end of its first loop. Any later one is not checked" if outcome.loop_ended else ""
         return f"ran steps {outcome.first + 1} to {outcome.last}{across}, and killed the script{later}"
-    if trial.is_twin:  # The causes that a resume guesses at do not hold for it.
+    if order.is_twin:  # The causes that a resume guesses at do not hold for it.
         return f"launched it again from the start: {launched.evidence.partition('. Likely cause')[0]}"
-    return f"resumed it from step {trial.resume}: {launched.evidence}"
+    return f"resumed it from step {order.resume}: {launched.evidence}"
 
 
 def _conclusion(twin: "Launched", resumes: Sequence["Launched"]) -> str:

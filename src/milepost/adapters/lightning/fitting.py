@@ -18,7 +18,7 @@ from milepost.adapters.lightning.packages import callbacks_of_kind, part_of
 from milepost.adapters.lightning.pickling import Wraps, reduced_to
 from milepost.adapters.lightning.progress import Progress, as_in_epoch, dials_of
 from milepost.core.run.signals import STOP_SIGNALS
-from milepost.core.store.trials import current_trial
+from milepost.core.store.orders import scratch_folder
 
 
 class Fitting:
@@ -68,10 +68,10 @@ class Fitting:
         self._attachment.set_aside(self._find_checkpoint(), "ckpt_path", "load_from_checkpoint")
         for doubt in settings.doubts(trainer):
             self._attachment.doubt(doubt)
-        trial = current_trial()
-        if trial is not None:  # Its files would take the names of the real run's, or be found by `ckpt_path="last"`.
+        aside = scratch_folder()
+        if aside is not None:  # Its files would take the names of the real run's, or be found by `ckpt_path="last"`.
             for saver in callbacks_of_kind(trainer, "ModelCheckpoint"):
-                saver.dirpath = str(trial.scratch / "lightning")
+                saver.dirpath = str(aside / "lightning")
 
     def _begin(self, plain: Callable[[], None]) -> None:
         """Only after `on_train_start`, so that all set-up code does the same in every launch."""

@@ -1,4 +1,7 @@
-"""What `milepost check` and the launches that it makes of a command tell each other."""
+"""What a command of Milepost's orders a launch of the user's command to do, and what it hears back.
+
+An order travels in one private variable. `core/run/opening/ordered.py` applies it to the one run that it is for.
+"""
 
 import os
 from pathlib import Path
@@ -7,11 +10,11 @@ import msgspec
 
 from milepost.core.store.files import write_file
 
-VARIABLE = "_MILEPOST_CHECK"
+VARIABLE = "_MILEPOST_ORDER"
 
 
 class Outcome(msgspec.Struct):
-    """How far a launch got before it killed itself."""
+    """How far a launch under `milepost check` got before it killed itself."""
 
     run: str
     first: int
@@ -20,7 +23,7 @@ class Outcome(msgspec.Struct):
     loop_ended: bool
 
 
-class Trial(msgspec.Struct):
+class CheckOrder(msgspec.Struct, tag="check"):
     """Launch 1 records. A later one resumes that from the step `resume`, or else starts afresh as its twin."""
 
     folder: str
@@ -44,9 +47,6 @@ class Trial(msgspec.Struct):
     def root(self) -> Path:
         return self.scratch / "twin" if self.is_twin else self.first_root
 
-    def environment(self) -> dict[str, str]:
-        return {**os.environ, VARIABLE: msgspec.json.encode(self).decode()}
-
     def report(self, outcome: Outcome) -> None:
         write_file(self._outcome_path, msgspec.json.encode(outcome))
 
@@ -60,8 +60,24 @@ class Trial(msgspec.Struct):
         return self.scratch / f"outcome-{self.number}.json"
 
 
-def current_trial() -> Trial | None:
-    """The one that this process is part of."""
+Order = CheckOrder  # A union of tagged structs.
+
+
+def order_variable(order: Order) -> dict[str, str]:
+    return {VARIABLE: msgspec.json.encode(order).decode()}
+
+
+def current_order() -> Order | None:
+    """The one that this process was launched with."""
     if VARIABLE not in os.environ:
         return None
-    return msgspec.json.decode(os.environ[VARIABLE], type=Trial)
+    order: Order = msgspec.json.decode(os.environ[VARIABLE], type=Order)
+    return order
+
+
+def scratch_folder() -> Path | None:
+    """Where this process puts what it would leave behind, if its steps are only for comparing. Else None."""
+    order = current_order()
+    if isinstance(order, CheckOrder):
+        return order.scratch
+    return None

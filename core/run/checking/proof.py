@@ -1,6 +1,5 @@
 """A launch under `milepost check`: it runs some steps in a scratch root, and is killed."""
 
-import dataclasses
 import math
 import os
 import signal
@@ -8,59 +7,26 @@ import time
 
 from milepost.core.ranks.group import Ranks
 from milepost.core.run.checking.checker import LoopView, Verifier
-from milepost.core.run.launch import Launch
 from milepost.core.run.recording.recorder import Recorder
-from milepost.core.store.folder import RunFolder
-from milepost.core.store.records import Retention
-from milepost.core.store.references import parse_reference
-from milepost.core.store.trials import Outcome, Trial, current_trial
+from milepost.core.store.orders import CheckOrder, Outcome
 
 EPOCH_SECONDS = 5  # For so long it goes on, if that may take it across the end of an epoch.
-_is_taken = False
 
 
-def redirected(launch: Launch) -> tuple[Launch, Trial | None]:
-    """The launch, moved to the scratch root. The first that has a state of its own is the one on trial."""
-    global _is_taken
-    trial = current_trial()
-    assert trial is not None
-    if launch.root == trial.root and launch.goes_on_after is not None:  # Its set-up was taken for steps.
-        return launch, trial
-    if launch.root.is_relative_to(trial.scratch):  # A teacher, which all launches share.
-        return launch, None
-    fork = launch.fork
-    if fork is not None and RunFolder(launch.root / parse_reference(fork).run).exists():
-        fork = os.path.abspath(launch.root / fork)
-    if _is_taken or not launch.has_state:
-        return dataclasses.replace(launch, root=trial.scratch / f"others-{trial.number}", fork=fork, rewind=None), None
-    _is_taken = True
-    changed = dataclasses.replace(
-        launch,
-        name=launch.name or "check",
-        root=trial.root,
-        fork=fork,
-        rewind=None if trial.resume is None else str(trial.resume),
-        save_every=None,
-        save_minutes=math.inf,
-        retention=Retention(),
-    )
-    return changed, trial
-
-
-class TrialChecker:
+class ProofChecker:
     """The first launch saves halfway, and once more in its second epoch. The others run to where that one ended."""
 
     next_step = 0.0
 
-    def __init__(self, trial: Trial, verifier: Verifier, ranks: Ranks, run: str, base: int) -> None:
-        self._trial = trial
+    def __init__(self, order: CheckOrder, verifier: Verifier, ranks: Ranks, run: str, base: int) -> None:
+        self._order = order
         self._verifier = verifier
         self._ranks = ranks
         self._run = run
         self._base = base
-        self._half = max(trial.steps // 2, 1)
+        self._half = max(order.steps // 2, 1)
         self._save_from = math.inf
-        self._last = base + trial.steps
+        self._last = base + order.steps
         self._epochs_ended = 0
         self._began = 0.0
         self._step = base
@@ -73,7 +39,7 @@ class TrialChecker:
     def after_step(self, loop: LoopView, *, is_whole: bool) -> bool:
         self._step = loop.step
         self._verifier.after_step(loop, is_whole=is_whole)
-        if self._trial.number > 1:
+        if self._order.number > 1:
             if loop.step >= self._verifier.tail_end:
                 self._end(loop)
             return False
@@ -118,5 +84,5 @@ class TrialChecker:
         loop.wait()
         self._verifier.close(None)
         outcome = Outcome(self._run, self._base, loop.step, self._epochs_ended, loop_ended)
-        self._ranks.once(lambda: self._trial.report(outcome))
+        self._ranks.once(lambda: self._order.report(outcome))
         os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))  # On Windows, any signal kills.

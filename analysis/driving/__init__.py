@@ -1,0 +1,1 @@
+"""Launching a user's training command, for the commands that drive one."""
