@@ -1,0 +1,1 @@
+"""The guard: it watches one curve, and goes back when a value is bad."""
