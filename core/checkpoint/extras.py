@@ -86,6 +86,14 @@ class Extras:
                         gradient = spread_like(parameter, gradient).to(parameter.device, parameter.dtype, copy=True)
                     parameter.grad = gradient
 
+    def drop_gradients(self) -> None:
+        """As in a new process. A checkpoint has only those that were being accumulated."""
+        if isinstance(self.target, nn.Module):
+            self.target.zero_grad()
+        for optimizer in optimizers_within(self.target).values():
+            for parameter in parameters_of(optimizer):
+                parameter.grad = None
+
     def _set_switches(self, extras: Mapping[str, Any]) -> None:
         module = self.target
         modes = self._constructed["training"] | extras.get("training", {})

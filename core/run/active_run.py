@@ -2,7 +2,7 @@
 
 import atexit
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from numbers import Real
 from pathlib import Path
@@ -12,8 +12,8 @@ from typing import Any, Protocol, Self, TypeVar
 from milepost.core.errors import UsageError
 from milepost.core.run.attempt import Attempt
 from milepost.core.run.counting.step_counter import StepCounter
+from milepost.core.run.guarding.reentry import guarded
 from milepost.core.run.loops import Loop, SizedLoop, each_batch, each_epoch, each_step
-from milepost.core.run.step_loop import StepLoop
 from milepost.core.store.files import StrPath
 from milepost.core.store.orders import scratch_folder
 
@@ -60,10 +60,13 @@ class ActiveRun:
     def _attempt(self) -> Attempt:
         return self._counter.attempt
 
-    def _begin_loop(self) -> StepLoop:
+    def _looping(self, each: Callable[[Attempt, Any], Iterator[_Batch]], over: Any) -> Callable[[], Iterator[_Batch]]:
         self._counter.begin_loop()
-        self.log = self._attempt.log
-        return self._attempt.loop
+        attempt = self._attempt
+        self.log = attempt.log
+        if attempt.loop.sentry is None:
+            return partial(each, attempt, over)
+        return partial(guarded, attempt, partial(each, attempt, over), is_repeatable=not isinstance(over, Iterator))
 
     def __repr__(self) -> str:
         return f"ActiveRun({self.name!r}, step={self.step})"
@@ -95,7 +98,7 @@ class ActiveRun:
 
         That is so under `milepost check`, and after a stop signal's save.
         """
-        return scratch_folder() is not None or self._attempt.loop.stopped_at is not None
+        return scratch_folder() is not None or self._attempt.loop.leaves_no_trace
 
     @property
     def resumed(self) -> bool:
@@ -115,7 +118,7 @@ class ActiveRun:
         """The steps that remain up to and including `last`. Saves and stop signals take effect between them."""
         if not _is_count(last):
             raise UsageError(f"steps() takes the number of the last step, not {last!r}")
-        return Loop(partial(each_step, self._begin_loop(), int(last)))
+        return Loop(self._looping(each_step, int(last)))
 
     def epochs(self, epochs: int | range) -> SizedLoop[int]:
         """The epochs that remain of `range(epochs)`, or of the range given. A resume re-enters its own."""
@@ -123,13 +126,13 @@ class ActiveRun:
             if not _is_count(epochs):
                 raise UsageError(f"epochs() takes a number of epochs or a range, not {epochs!r:.80}")
             epochs = range(int(epochs))
-        return SizedLoop(partial(each_epoch, self._begin_loop(), epochs), epochs)
+        return SizedLoop(self._looping(each_epoch, epochs), epochs)
 
     def batches(self, loader: Iterable[_Batch]) -> SizedLoop[_Batch]:
         """The batches that remain of one pass over a `DataLoader` or any iterable. Each is a step."""
         if not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
             raise UsageError(f"batches() takes a DataLoader or another iterable, not a {type(loader).__name__}")
-        return SizedLoop(partial(each_batch, self._begin_loop(), loader), loader)
+        return SizedLoop(self._looping(each_batch, loader), loader)
 
     def save(self) -> None:
         """Copy the state for a checkpoint of this step, which is then written in the background."""

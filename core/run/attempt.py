@@ -5,9 +5,9 @@ import os
 import threading
 import time
 import traceback
+import uuid
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from operator import countOf
 from pathlib import Path
 from typing import Any
@@ -18,27 +18,25 @@ from milepost.core.errors import NotFoundError, UsageError
 from milepost.core.media.media_writer import Logged
 from milepost.core.media.medium import Medium, split_media
 from milepost.core.notices import logger
-from milepost.core.ranks.group import Ranks
-from milepost.core.run.alerting.alerts import Alerts
 from milepost.core.run.attempt_files import AttemptFiles, AttemptView
-from milepost.core.run.capture import OutputCapture
-from milepost.core.run.checking.checker import Checker, NoChecker
 from milepost.core.run.counted_steps import CountedSteps
+from milepost.core.run.guarding.decisions import Decisions
+from milepost.core.run.guarding.guard import GoingBack
+from milepost.core.run.guarding.sentry import Sentry
 from milepost.core.run.launch import Launch
 from milepost.core.run.loop_exit import LoopExit
-from milepost.core.run.mirroring import Mirrors, catch_up
+from milepost.core.run.mirroring import catch_up
+from milepost.core.run.parts import Holdings, Parts
 from milepost.core.run.recording.late_media import attach_media
 from milepost.core.run.recording.nesting import flat_metrics, is_nested
 from milepost.core.run.recording.pooling import PooledRecorder
 from milepost.core.run.recording.recorder import Recorder
 from milepost.core.run.recording.reduction import Reduction
-from milepost.core.run.recording.seam import Seam
 from milepost.core.run.recording.values import NotScalarError, checked_step, is_only_captured, scalar, uncompiled
 from milepost.core.run.sampler import Sampler
-from milepost.core.run.saving.checkpoints import Checkpoints
-from milepost.core.run.saving.run_state import Restored
-from milepost.core.run.signals import Stopped, StopSignals, raise_stop_behind
-from milepost.core.run.step_loop import StepLoop
+from milepost.core.run.saving.run_state import Restored, RunState
+from milepost.core.run.signals import Stopped, raise_stop_behind
+from milepost.core.run.step_loop import NOWHERE, StepLoop
 from milepost.core.run.updates import Updates
 from milepost.core.store import lineage
 from milepost.core.store.files import StrPath, refuse_url
@@ -46,7 +44,7 @@ from milepost.core.store.folder import RunFolder
 from milepost.core.store.names import check_metric_name
 from milepost.core.store.plain_data.plain import differences, to_plain
 from milepost.core.store.plain_data.redaction import redact_text
-from milepost.core.store.records import COMPLETED, FAILED, INTERRUPTED, Position
+from milepost.core.store.records import COMPLETED, FAILED, INTERRUPTED
 from milepost.core.store.side_journals import attach_new
 
 VERDICT_SECONDS = 5
@@ -58,62 +56,48 @@ class GivenWay(KeyboardInterrupt):
     """It ends an attempt as interrupted, and is never raised."""
 
 
-@dataclass(frozen=True)
-class Holdings:
-    """What `claim` has taken, and the attempt gives back."""
-
-    name: str
-    launch: Launch
-    mirrors: Mirrors
-    ranks: Ranks
-    key: str  # Unique to this launch, and the same on all ranks.
-    signals: StopSignals
-    resume_command: str | None
-    output: OutputCapture
-    alerts: Alerts
-    # Closing it gives all back, the last taken first: mirrors, captured output, the lock, and the signal handlers.
-    resources: ExitStack
-    parting: ExitStack  # The part of `resources` that is closed just before the signal handlers are given back.
-
-
-@dataclass(frozen=True)
-class Parts:
-    """What differs between attempts. The step loop is built on these."""
-
-    recorder: Recorder
-    checkpoints: Checkpoints
-    files: AttemptFiles | None = None  # Only the first rank of a recorded run has them.
-    result: Any = None  # That of the last attempt, if it stopped where this one begins.
-    is_finished: bool = False  # Whether the run is complete, and gets this attempt only if it adds something.
-    checker: Checker = field(default_factory=NoChecker)
-    seam: Seam | None = None  # On the first rank of a script's resumed run.
-    counted_to: Position | None = None  # Where it goes on, if the steps up to there were counted without a loop.
-    forced_last: int | None = None
-    conclude: Callable[[StepLoop], Any] | None = None  # Called if the attempt ends well, and gives its result.
-
-
 class Attempt:
-    """Drive it through `loop`. Points and artifacts may come from any thread of the process that opened it."""
+    """Drive it through `loop`. Points and artifacts may come from any thread of the process that opened it.
 
-    def __init__(self, holdings: Holdings, parts: Parts, restored: Restored | None) -> None:
+    When the guard goes back, this object becomes the next attempt, since a script holds on to its methods.
+    Only `loop` is then another. `go_back` brings that about with the same state, as the `Claim` does with a new one.
+    """
+
+    def __init__(
+        self, holdings: Holdings, parts: Parts, restored: Restored | None, go_back: Callable[[], object]
+    ) -> None:
         self.name = holdings.name
         self.ranks = holdings.ranks
         self.launch = holdings.launch
-        goes_on_without_state = parts.counted_to is not None and not parts.checkpoints.state.objects
-        self.resumed = restored is not None or goes_on_without_state
+        self.result = copy.deepcopy(parts.result)  # The script may change it in place.
+        self.go_back = go_back
+        self._holdings = holdings
+        # Held from reading the step to appending the row, so that steps never go back. A signal handler may log too.
+        self._logging = threading.RLock()
+        self._take_up(parts, restored, holdings.key)
+        _open.add(self)
+
+    def _take_up(self, parts: Parts, restored: Restored | None, key: str) -> None:
+        holdings = self._holdings
+        state = parts.checkpoints.state
+        self.resumed = restored is not None or (parts.counted_to is not None and not state.objects)
         self.counted_to = parts.counted_to
         self._files = parts.files
-        self.result = copy.deepcopy(parts.result)  # The script may change it in place.
         self.view: AttemptView | None = parts.files
-        self._holdings = holdings
         self._parts = parts
         self._recorder = parts.recorder
         self._pool = None
         if self.ranks.size > 1:
-            self._pool = PooledRecorder(self.ranks, holdings.key, parts.recorder)
+            self._pool = PooledRecorder(self.ranks, key, parts.recorder)
             self._recorder = self._pool
-        updates = Updates(parts.checkpoints.state.objects)
-        self.loop = StepLoop(
+        place = {} if restored is None or restored.is_fork else restored.place or {}
+        sentry = None
+        if parts.guarding is not None:
+            base = 0 if restored is None else restored.position.step
+            sentry = Sentry(parts.guarding, parts.incidents, place.get("watch"), state, self.ranks, parts.files, base)
+        self.watched = None if sentry is None else sentry.metric
+        updates = Updates(state.objects)
+        loop = self.loop = StepLoop(
             self.name,
             restored,
             parts.checkpoints,
@@ -124,24 +108,22 @@ class Attempt:
             self._pool,
             self.mark_inexact,
             self._divert,
+            Decisions(parts.incidents, state.objects, place.get("passed over")),
+            sentry,
             parts.forced_last,
         )
-        loop = self.loop
         self.counted = CountedSteps(
             loop, parts.checkpoints, parts.checker, updates, holdings.signals, self.ranks, parts.files
         )
-        holdings.resources.callback(loop.bookmark.passes.close)
+        holdings.of_attempt.callback(loop.bookmark.passes.close)
         if parts.seam is not None:
             parts.seam.is_before_place = lambda: loop.bookmark.awaits_save
         if holdings.launch.has_own_loop:
             updates.listen(lambda: loop.step if loop.in_step else None, loop.wake)
-            holdings.resources.callback(updates.close)
-        # Held from reading the step to appending the row, so that steps never go back. A signal handler may log too.
-        self._logging = threading.RLock()
+            holdings.of_attempt.callback(updates.close)
         self._sampler = None
         if holdings.launch.open_gauges is not None and parts.files is not None:
             self._sampler = Sampler(holdings.launch.open_gauges, self._log_readings)
-        _open.add(self)
 
     @property
     def files(self) -> AttemptFiles | None:
@@ -191,8 +173,8 @@ class Attempt:
                 return self.log(
                     {name: one for name, one in zip(values, numbers, strict=True) if type(one) in _HOST_NUMBERS}, step
                 )
-        loop = self.loop
         with self._logging:
+            loop = self.loop
             if loop.refusal is not None:
                 return loop.refuse("log()")
             current = loop.point_step
@@ -201,6 +183,8 @@ class Attempt:
                     self._recorder.record(current, [*values], numbers, on_host)
                 else:
                     self._recorder.record_drawn(current, checked_step(step), [*values], numbers)
+                if self.watched is not None and self.watched in values:
+                    loop.watch(numbers[[*values].index(self.watched)])
 
     def _log_with_media(self, others: Mapping[str, Any], media: Mapping[str, list[Medium]], step: int | None) -> None:
         for name in media:
@@ -237,6 +221,8 @@ class Attempt:
         with self._logging:
             if values and not self.loop.repeats_set_up:
                 self._pool.record_shares(self.loop.point_step, values)
+                if self.watched is not None and self.watched in values:
+                    self.loop.watch(values[self.watched].value)
 
     def log_at(self, name: str, value: float, at: int | None) -> int | None:
         """Record a point that is drawn at `at`, by default one past the metric's last. Returns where, if known."""
@@ -259,7 +245,7 @@ class Attempt:
         if is_dynamo_compiling():
             return uncompiled(self.alert, text, title, level)
         loop = self.loop
-        if loop.stopped_at is None:  # Or the step is only run ahead, and the resume will raise it.
+        if loop.stopped_at is None and loop.point_step != NOWHERE:  # Or it is raised when the code runs for real.
             is_set_up = loop.repeats_set_up or not loop.point_step or self._may_rebase
             self._holdings.alerts.from_script(loop.point_step, text, title, level, is_set_up=is_set_up)
 
@@ -345,6 +331,35 @@ class Attempt:
             raise Stopped(self.stop_signal)
         command = self._holdings.resume_command or ""
         return replace(self.launch, name=self.name, goes_on_after=after, resume_command=lambda name: command)
+
+    # Going back for the guard. Every rank makes these calls, in this order.
+
+    @property
+    def is_going_back(self) -> bool:
+        return isinstance(self.loop.halted, GoingBack)
+
+    def end_for_next(self) -> RunState:
+        """End the attempt, but keep the lock, the mirrors and the signals. Returns its state."""
+        self._holdings.signals.defer()
+        if self._sampler is not None:
+            self._sampler.close()
+            self._sampler = None
+        self._parts.checker.close(None)
+        if self._files is not None:
+            self._files.close()
+        self._record_end(INTERRUPTED, GivenWay())
+        self._files = None  # Whatever fails from here on leaves that record as it is.
+        self._holdings.of_attempt.close()
+        return self._parts.checkpoints.state
+
+    def become_next(self, parts: Parts, restored: Restored | None) -> None:
+        assert restored is not None
+        earlier = self.loop
+        key = self.ranks.gather(uuid.uuid4().hex)[0]
+        with self._logging:
+            self._take_up(parts, restored, key)
+        earlier.shut(f"the guard of run {self.name!r} has gone back, and this loop is over")
+        self.loop.bookmark.take_over(earlier.bookmark, restored.position.step)
 
     # Closing.
 
@@ -514,7 +529,9 @@ def artifact_source(name: str, content: bytes | StrPath) -> bytes | Path:
 
 
 def is_failure(error: BaseException, launch: Launch) -> bool:
-    return not _is_clean_exit(error) and not isinstance(error, (Stopped, KeyboardInterrupt, *launch.interruptions))
+    return not _is_clean_exit(error) and not isinstance(
+        error, (Stopped, KeyboardInterrupt, GoingBack, *launch.interruptions)
+    )
 
 
 def _is_clean_exit(error: BaseException) -> bool:

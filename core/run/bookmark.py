@@ -27,6 +27,14 @@ class Address(NamedTuple):
     inner: int = OUTSIDE  # How many loops came before in this epoch. `OUTSIDE` is before the epoch's first line.
 
 
+class Stand(NamedTuple):
+    """Where a script stood as one of its loops began."""
+
+    address: Address
+    in_epochs: bool
+    outer_loops: int
+
+
 class _Randomness(NamedTuple):
     """What decides the next numbers that a script draws."""
 
@@ -39,7 +47,7 @@ class Bookmark:
     there the state and the random generators become the checkpoint's.
     """
 
-    def __init__(self, restored: Restored | None, state: RunState) -> None:
+    def __init__(self, restored: Restored | None, state: RunState, *, is_guarded: bool) -> None:
         place = {} if restored is None else restored.place or {}
         self.address = Address()
         self.in_epochs = False
@@ -68,6 +76,12 @@ class Bookmark:
         # A `run.save()` outside the loops is a place too. They are counted from the end of the last loop.
         self._saves = 0
         self._awaited_save: int = place.get("saves", 0)
+        # A guard cannot go back into a loop that is over, nor apply a fork's changes a second time.
+        # So it has the head of a later loop and of a fork saved, and goes back no further than that.
+        self.floor = 0
+        self._wants_floor = is_guarded and self.is_fork
+        self._rng_at_floor: _Randomness | None = None
+        self._has_had_loop = False
 
     @property
     def is_before_place(self) -> bool:
@@ -144,7 +158,7 @@ class Bookmark:
             self._rng = self._rng_after_loop = None
         self.in_set_up = False
 
-    def reach_head(self) -> bool:
+    def reach_head(self, step: int) -> bool:
         """A loop that has steps left begins. Returns whether the step is to be saved once more, with this as its place.
 
         That is so after a `run.save()` between two loops. A resume may never get to that call again, if it depends
@@ -157,7 +171,14 @@ class Bookmark:
         self._awaited_save = 0
         self._left_of = None
         self._lead_in = self._next_lead_in or self._lead_in
-        return self._saves == AT_HEAD
+        if not self._wants_floor:
+            return self._saves == AT_HEAD
+        self._wants_floor = False
+        self.floor = step
+        if self.is_after_loop and not self.in_epochs:
+            self._saves = AT_HEAD
+            self._rng_at_floor = self._capture_rng()  # The checkpoint has that before the code between the loops.
+        return True
 
     def begin_steps(self) -> None:
         self._rng_after_loop = None
@@ -192,6 +213,35 @@ class Bookmark:
         if self._saves == self._awaited_save:
             self._settle()
         return self._saves <= self._awaited_save
+
+    # Going back within a launch.
+
+    def begin_outermost(self) -> None:
+        self._wants_floor |= self._has_had_loop
+        self._has_had_loop = True
+        self._rng_at_floor = None
+
+    def stand(self) -> Stand:
+        return Stand(self.address, self.in_epochs, self._outer_loops)
+
+    def take_over(self, earlier: "Bookmark", step: int) -> None:
+        """From the attempt which the guard has ended. This one has restored `step`."""
+        self.floor = earlier.floor
+        self._has_had_loop = earlier._has_had_loop
+        self._rng_at_floor = earlier._rng_at_floor
+        if step == self.floor and self._rng_at_floor is not None:
+            self._rng = self._rng_at_floor
+        self.passes.take_over(earlier.passes)
+        if self._rng is not None:
+            self._first_passes.take_back(self._rng.begun)
+
+    def is_place_next(self, stand: Stand) -> bool:
+        """Whether the checkpoint lies in the loop that begins next in that epoch."""
+        return self.saved_address == stand.address._replace(inner=stand.address.inner + 1)
+
+    def return_to(self, stand: Stand) -> None:
+        self.address, self.in_epochs, self._outer_loops = stand
+        self.passes.put_back(in_epoch=stand.in_epochs)
 
     def to_store(self) -> dict[str, Any]:
         randomness = self._rng or self._rng_after_loop

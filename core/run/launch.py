@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from milepost.core.run.guarding.guard import Guard
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.labels import Wanted
 from milepost.core.store.plain_data.plain import Difference
@@ -44,6 +45,7 @@ class Launch:
     may_count: bool = False  # Whether the script may do without a loop, and go on from the run's last point.
     must_be_new: bool = False
     is_teacher: bool = False  # Whether another run opens it for its own use. No order is addressed to such a run.
+    guard: Guard | None = None
     volatile: tuple[str, ...] = ()  # Patterns of the curves that read the clock or the machine.
     # Gives the function that reads the machine, if that is to be sampled.
     open_gauges: Callable[[], Callable[[], Mapping[str, float]]] | None = None

@@ -7,6 +7,8 @@ stands at the instruction that caused this.
 import dis
 import gc
 import inspect
+import sys
+from collections.abc import Callable
 from enum import Enum, auto
 from types import FrameType, TracebackType
 
@@ -29,6 +31,13 @@ def loops_frame(frame: FrameType | None) -> FrameType | None:
             break
         frame = frame.f_back
     return frame
+
+
+def call_at_next_line(frame: FrameType | None, action: Callable[[], None]) -> None:
+    """A finalizer cannot raise, but a trace function can. That also ends the tracing."""
+    if frame is not None:
+        sys.settrace(lambda *event: None)
+        frame.f_trace = lambda *event: action()
 
 
 def how_left(frame: FrameType | None) -> LoopExit:

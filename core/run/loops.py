@@ -6,8 +6,9 @@ from typing import Any, Generic, TypeVar
 
 from milepost.core.errors import UsageError
 from milepost.core.notices import logger
+from milepost.core.run.attempt import Attempt
 from milepost.core.run.batches.loader_pass import LoaderPass, length_of
-from milepost.core.run.loop_exit import LoopExit, how_left, loops_frame
+from milepost.core.run.loop_exit import LoopExit, call_at_next_line, how_left, loops_frame
 from milepost.core.run.step_loop import StepLoop
 
 _Item = TypeVar("_Item")
@@ -44,7 +45,8 @@ class SizedLoop(Loop[_Item]):
         return True
 
 
-def each_step(loop: StepLoop, last: int) -> Iterator[int]:
+def each_step(attempt: Attempt, last: int) -> Iterator[int]:
+    loop = attempt.loop
     try:
         last = loop.begin_loop(last)
         while loop.step < last:
@@ -62,25 +64,29 @@ def each_step(loop: StepLoop, last: int) -> Iterator[int]:
     loop.bookmark.lead_in(loop.step)
 
 
-def each_epoch(loop: StepLoop, epochs: range) -> Iterator[int]:
-    bookmark = loop.bookmark
-    first = bookmark.begin_outer()
+def each_epoch(attempt: Attempt, epochs: range) -> Iterator[int]:
+    loop = attempt.loop
+    first = loop.bookmark.begin_outer()
     if first is None:
-        return bookmark.lead_in(loop.step)
-    outer = bookmark.address.outer
+        return loop.bookmark.lead_in(loop.step)
+    outer = loop.bookmark.address.outer
     try:
-        if bookmark.was_left(len(epochs)):
+        if loop.bookmark.was_left(len(epochs)):
             logger.info(f"`break` has ended the epochs at step {loop.step}. To train on, change their number")
             return loop.end_epochs(first)
         for index in range(first, len(epochs)):
             loop.begin_epoch(index, len(epochs))
             yield epochs[index]
-            if bookmark.address.outer != outer:
+            loop = attempt.loop  # Another, if the guard has gone back meanwhile.
+            if loop.is_adrift:
+                return
+            if loop.bookmark.address.outer != outer:
                 raise UsageError("one loop over run.epochs cannot lie within another. Make the outer one a plain loop")
             loop.end_epoch()
         loop.end_epochs(len(epochs))
     except GeneratorExit:
-        if loop.refusal is None and bookmark.address.outer == outer:
+        loop = attempt.loop
+        if loop.refusal is None and not loop.is_adrift and loop.bookmark.address.outer == outer:
             loop.leave_epochs(how_left(sys._getframe().f_back))
         raise
     except BaseException:
@@ -88,7 +94,8 @@ def each_epoch(loop: StepLoop, epochs: range) -> Iterator[int]:
         raise
 
 
-def each_batch(loop: StepLoop, source: Any) -> Iterator[Any]:
+def each_batch(attempt: Attempt, source: Any) -> Iterator[Any]:
+    loop = attempt.loop
     bookmark = loop.bookmark
     is_outer = not bookmark.in_epochs
     try:
@@ -104,6 +111,8 @@ def each_batch(loop: StepLoop, source: Any) -> Iterator[Any]:
             return
         length = length_of(source)
         for batch in batches:
+            if loop.step + 1 in loop.decisions.steps and loop.passes_over_batch():
+                continue
             loop.learn_of_next(has_next=True)
             step = loop.begin_step()
             yield batch
@@ -156,8 +165,6 @@ def _how_left(loop: StepLoop) -> LoopExit:
     """For a generator that is being closed. A `break` from a step that ran ahead must not reach the code after it."""
     frame = loops_frame(sys._getframe(1).f_back)
     how = how_left(frame)
-    if loop.stopped_at is not None and how is not LoopExit.EXCEPTION and frame is not None:
-        # A finalizer cannot raise, but a trace function can, at the frame's next line. That also ends the tracing.
-        sys.settrace(lambda *event: None)
-        frame.f_trace = lambda *event: loop.stop_looking_ahead()
+    if loop.stopped_at is not None and how is not LoopExit.EXCEPTION:
+        call_at_next_line(frame, loop.stop_looking_ahead)
     return how

@@ -1,6 +1,7 @@
 """Which steps are saved, and when each copy is written: the same on every rank."""
 
 import time
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from milepost.core.errors import UsageError
@@ -20,10 +21,14 @@ class Agreed(NamedTuple):
     is_overdue: bool  # Whether the clock asks for a save.
     awaits_update: bool  # Whether this step is no place for a save by count, time or signal.
     furthest: int  # The highest step that a rank has given.
+    is_suspicious: bool  # Whether a rank's guard has a bad value.
 
 
 class Saver:
-    """Serves the step loop, which passes the step in. `pool` is the recorder of a run with several ranks."""
+    """Serves the step loop, which passes the step in. `pool` is the recorder of a run with several ranks.
+
+    `of_guard` gives what a checkpoint's place holds for the guard.
+    """
 
     def __init__(
         self,
@@ -34,6 +39,7 @@ class Saver:
         updates: Updates,
         ranks: Ranks,
         pool: PooledRecorder | None,
+        of_guard: Callable[[], dict[str, Any]],
     ) -> None:
         self.is_owed = checkpoints.saved_step is None  # A save at the next boundary, whatever the policy says.
         self.is_spare = False  # Whether that save counts as an autosave, unless the policy asks for it too.
@@ -47,6 +53,7 @@ class Saver:
         self._updates = updates
         self._ranks = ranks
         self._pool = pool
+        self._of_guard = of_guard
         self._copied_at_break = False  # Such a copy is written only if the run ends with that `break`.
         self._failure_at_break: Exception | None = None
         self._covers_until: float | None = None  # After a `break`, later points are no part of the step.
@@ -82,6 +89,7 @@ class Saver:
         awaits_update: bool = False,
         *,
         anew: bool = False,
+        is_suspicious: bool = False,
     ) -> Agreed:
         """Whatever a loop can do on some ranks only starts with this call, since gloo hangs on calls that differ.
 
@@ -90,17 +98,17 @@ class Saver:
         checkpoints = self._checkpoints
         is_overdue = self._policy.is_overdue(checkpoints.is_writing)
         if self._pool is None:
-            return Agreed(received, is_overdue, awaits_update, step)
+            return Agreed(received, is_overdue, awaits_update, step, is_suspicious)
         anew |= self.is_owed and errand == "step"
         keeps_copy = checkpoints.is_holding and not anew
         wants_save = anew or (keeps_copy and not self._copied_at_break)
         highest = self._ranks.highest(
-            *(received, is_overdue, awaits_update, wants_save, keeps_copy),
+            *(received, is_overdue, awaits_update, is_suspicious, wants_save, keeps_copy),
             *(self._pool.due, not self._pool.on_host),
             *(errand == "step", errand == "write", errand == "leave"),
             *(step, -step),
         )
-        stop, overdue, awaiting, saving, keeping, exchange, on_gpu, *where = highest
+        stop, overdue, awaiting, suspicious, saving, keeping, exchange, on_gpu, *where = highest
         stepping, writing, leaving, latest, earliest = where
         if stepping + writing + leaving > 1 or (stepping and latest != -earliest):
             self.exchange_points(step)
@@ -112,7 +120,7 @@ class Saver:
                 self.copy(step, together=not keeping)
         if exchange or stop:
             self.exchange_points(step - bool(on_gpu and not stop))
-        return Agreed(stop, bool(overdue), bool(awaiting), latest)
+        return Agreed(stop, bool(overdue), bool(awaiting), latest, bool(suspicious))
 
     def save_if_due(self, step: int, agreed: Agreed) -> None:
         """The copy is held until `release`. After `agree`, all ranks decide alike here."""
@@ -133,7 +141,9 @@ class Saver:
 
     def capture(self, step: int) -> dict[Any, Any]:
         """All that a checkpoint of this moment holds."""
-        return self._checkpoints.state.capture(self._bookmark.to_store(), self._updates.accumulating(step))
+        of_loop = self._bookmark.to_store()
+        of_loop["place"] |= self._of_guard()
+        return self._checkpoints.state.capture(of_loop, self._updates.accumulating(step))
 
     def copy(self, step: int, *, autosave: bool = False, together: bool = False) -> None:
         """Unless the ranks are known to be `together`, this waits for none of them, and copies the whole state."""

@@ -3,16 +3,20 @@
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 from milepost.core.errors import UsageError
 from milepost.core.notices import logger
 from milepost.core.ranks.group import Ranks
-from milepost.core.run.bookmark import OUTSIDE, Bookmark
+from milepost.core.run.bookmark import OUTSIDE, Bookmark, Stand
 from milepost.core.run.checking.checker import Checker
+from milepost.core.run.guarding.decisions import Decisions
+from milepost.core.run.guarding.guard import GoingBack, cannot_go_back
+from milepost.core.run.guarding.sentry import Sentry
 from milepost.core.run.loop_exit import LoopExit
 from milepost.core.run.recording.pooling import PooledRecorder
 from milepost.core.run.recording.recorder import Recorder
+from milepost.core.run.recording.values import Scalar
 from milepost.core.run.saver import Agreed, Saver
 from milepost.core.run.saving.checkpoints import Checkpoints
 from milepost.core.run.saving.run_state import Restored
@@ -26,6 +30,14 @@ MAX_SECONDS_TO_UPDATE = 10  # After a stop signal.
 # After a stop signal's save, a step that takes no longer than this on average is run ahead, for at most so long.
 SHORT_STEP_SECONDS = 2
 LOOK_AHEAD_SECONDS = 5
+NOWHERE = -1  # As the step that points belong to: before any attempt's first, so that they are left out.
+
+
+class Entry(NamedTuple):
+    """What it takes to enter one of the script's loops again."""
+
+    stand: Stand
+    epoch_count: int
 
 
 class StepLoop:
@@ -48,6 +60,8 @@ class StepLoop:
         pool: PooledRecorder | None,
         mark_inexact: Callable[[str], None],
         divert: Callable[[Recorder], None],
+        decisions: Decisions,
+        sentry: Sentry | None,
         forced_last: int | None = None,
     ) -> None:
         self.first_step = 0 if restored is None else restored.position.step
@@ -57,14 +71,18 @@ class StepLoop:
         self.in_step = False
         self.left_by: LoopExit | None = None  # How the script left its loop, if it did so within a step.
         self.refusal: str | None = None  # Why nothing more may be done.
-        self.bookmark = Bookmark(restored, checkpoints.state)
+        self.bookmark = Bookmark(restored, checkpoints.state, is_guarded=sentry is not None)
         self.may_look_ahead = True  # Whether the next step would be just as the first one of a resume from here.
         # The step that a stop signal has saved. Later ones run only to give the resume something to compare with.
         self.stopped_at: int | None = None
         self.ends_together = False  # Whether the ranks have agreed to end, and need nothing more of each other.
         # The last batch is no place to resume from: the code after its loop may use that loop's variables.
         self.has_next: bool | None = True  # Whether another batch follows this step. None until a stream has told.
-        self.saver = Saver(name, checkpoints, self.bookmark, checker, updates, ranks, pool)
+        self.saver = Saver(name, checkpoints, self.bookmark, checker, updates, ranks, pool, self._of_guard)
+        self.decisions = decisions
+        self.sentry = sentry
+        self.halted: BaseException | None = None  # What the guard has raised. The state is bad, and is never saved.
+        self.is_adrift = False  # Whether the guard has gone back, and the script has yet to end the epoch it was in.
 
         self._name = name
         self._checkpoints = checkpoints
@@ -93,6 +111,11 @@ class StepLoop:
         return self.point_step < self.first_step
 
     @property
+    def leaves_no_trace(self) -> bool:
+        """Whether the code that is running is no part of the run."""
+        return self.stopped_at is not None or self.is_adrift
+
+    @property
     def stop_requested(self) -> bool:
         """Never true among several ranks, which agree on stopping only between steps."""
         return self._signals.received is not None and self._ranks.size == 1
@@ -111,6 +134,8 @@ class StepLoop:
     def require_open(self) -> None:
         if self.refusal is not None:
             raise UsageError(self.refusal)
+        if self.halted is not None:
+            raise self.halted
 
     def refuse(self, what: str) -> None:
         """Raise the refusal, except in a signal handler that was held back, and may have a job to requeue next."""
@@ -146,7 +171,22 @@ class StepLoop:
         self.in_step = True
         self.step += 1
         self.point_step = self.step
+        if self.step in self.decisions.steps:
+            self.decisions.begin_step(self.step)
+            self.wake()
         return self.step
+
+    def passes_over_batch(self) -> bool:
+        """Whether the batch that has just been read is to be left out, since the next step is to have other data."""
+        if not self.decisions.passes_over(self.step + 1):
+            return False
+        self.has_next = None
+        return True
+
+    def end_with_step(self) -> None:
+        """The step in progress is this loop's last."""
+        self._last = self.step
+        self.wake()
 
     def end_step(self) -> None:
         self.in_step = False
@@ -178,6 +218,7 @@ class StepLoop:
 
     def leave_step(self, how: LoopExit) -> None:
         """The script has left its loop within the step. This may run in a finalizer, which cannot raise."""
+        self.decisions.end_step()
         if self.in_epochs and how is LoopExit.BREAK:
             self.in_step = False
             self.saver.put_off(self.step)  # A resume from that copy would go on with this loop.
@@ -216,7 +257,7 @@ class StepLoop:
         self.point_step = self.step
         if goes_on:
             self._check_for_missed_save()
-            self.saver.is_owed |= self.bookmark.reach_head()
+            self.saver.is_owed |= self.bookmark.reach_head(self.step)
 
     def _check_for_missed_save(self) -> None:
         if self.bookmark.has_missed_save:
@@ -227,7 +268,7 @@ class StepLoop:
 
     def _leave(self, how: LoopExit, *, is_saved: bool) -> None:
         self.left_by = how
-        if self.stopped_at is not None:
+        if self.stopped_at is not None or self.halted is not None:
             return
         if how is not LoopExit.EXCEPTION:
             self._checker.after_loop(self)
@@ -321,13 +362,76 @@ class StepLoop:
         self._signals.set_deadline(LOOK_AHEAD_SECONDS)
         return True
 
+    # What the guard needs.
+
+    def watch(self, value: Scalar) -> None:
+        """A value of the guarded curve. One from before or after the loops has no step to go back for."""
+        assert self.sentry is not None
+        is_in_loop = (self.in_step or self.in_epochs) and self.left_by is None and self.step > self.first_step
+        if is_in_loop and self.sentry.see(self.step, value):
+            self.wake()
+
+    @property
+    def floor(self) -> int:
+        return self.bookmark.floor
+
+    def save_spare(self) -> None:
+        if not self.saver.has(self.step):
+            self.save_soon(is_spare=True)
+
+    def compare_now(self) -> str:
+        return self._checker.compare_now(self)
+
+    def halt(self, error: BaseException) -> NoReturn:
+        """Every rank calls this. What has been logged and saved so far is made durable, and nothing else will be."""
+        self._checkpoints.drop_copy()
+        self.exchange_points()
+        self.saver.wait()
+        self.halted = error
+        self.ends_together = True
+        if isinstance(error, GoingBack):
+            self.point_step = NOWHERE
+        raise error
+
+    def drift(self) -> None:
+        self.is_adrift = True
+        self.point_step = NOWHERE
+
+    def refuse_drift(self) -> None:
+        if self.is_adrift:
+            raise cannot_go_back("the script has left its loop over epochs")
+
+    def entry(self) -> Entry:
+        return Entry(self.bookmark.stand(), self._epoch_count)
+
+    def reenter(self, entry: Entry) -> None:
+        if self.step < self.floor:
+            raise cannot_go_back(f"step {self.step} lies in a loop that is over")
+        self.is_adrift = False
+        self.point_step = 0
+        self._epoch_count = entry.epoch_count
+        self.bookmark.return_to(entry.stand)
+
+    def _of_guard(self) -> dict[str, Any]:
+        parts = {"passed over": self.decisions.to_store(), "watch": self.sentry and self.sentry.to_store()}
+        return {name: part for name, part in parts.items() if part}
+
+    def _look_once_more(self, sentry: Sentry) -> None:
+        """After a `break`, the last step's value has yet to be judged. It is too late to go back from here."""
+        sentry.warn_if_unseen()
+        [is_suspicious] = self._ranks.highest(sentry.is_suspicious(self, is_last=True))
+        try:
+            sentry.act(self, is_suspicious=bool(is_suspicious), is_last=True)
+        except GoingBack:
+            raise cannot_go_back("the script has left its loop") from None
+
     # Saving on request.
 
     def save(self) -> None:
         """Copy the state. Within a step the copy is held until the step ends, and otherwise it is written now."""
         if self.refusal is not None:
             return self.refuse("save()")
-        if self.repeats_set_up or self.stopped_at is not None:
+        if self.repeats_set_up or self.stopped_at is not None or self.halted is not None:
             return
         if self.left_by is LoopExit.EXCEPTION:
             logger.warning(f"step {self.step} is not saved, since an exception cut it short")
@@ -398,6 +502,9 @@ class StepLoop:
     def finish(self) -> bool:
         """The script is done: save the step at which it stopped, if it is whole on every rank. Returns whether."""
         saver = self.saver
+        if self.halted is not None:  # The script has caught it.
+            return False
+        self.refuse_drift()
         if self.in_epochs:  # A variable has kept their iterator from hearing of a `break`.
             self.leave_epochs(LoopExit.UNCLEAR)
         if self.bookmark.is_before_place and self.bookmark.passes.was_in_pass:
@@ -412,6 +519,8 @@ class StepLoop:
             self.wait_alone()
             self.ends_together = True
             return False
+        if self.sentry is not None and not self.bookmark.is_before_place:
+            self._look_once_more(self.sentry)
         if is_in_doubt_anywhere:
             self._mark_doubt()
         self.in_step = False
@@ -428,8 +537,12 @@ class StepLoop:
     def _between_steps(self, *, ends_step: bool) -> None:
         self.require_open()
         saver = self.saver
+        self.decisions.end_step()
         saver.watch_updates(self.step)
-        agreed = saver.agree("step", self.step, self._signals.received or 0, self._awaits_update())
+        sentry = self.sentry if self.stopped_at is None and not self.bookmark.is_before_place else None
+        is_suspicious = sentry is not None and sentry.is_suspicious(self, is_last=self._is_at_end)
+        stop = self._signals.received or 0
+        agreed = saver.agree("step", self.step, stop, self._awaits_update(), is_suspicious=is_suspicious)
         if ends_step:
             saver.is_due |= self._checker.after_step(self, is_whole=not agreed.awaits_update)
         if self.stopped_at is not None:
@@ -438,6 +551,8 @@ class StepLoop:
                 self.stop_looking_ahead()
             return
 
+        if sentry is not None:
+            sentry.act(self, is_suspicious=agreed.is_suspicious, is_last=self._is_at_end)
         self._checkpoints.poll()
         saver.is_due |= self._is_at_end or bool(agreed.stop)
         self._idle_until = 0
@@ -455,6 +570,8 @@ class StepLoop:
         saver.release(self.step)
         if saver.is_idle and not self._updates.needs_each_step:
             self._idle_until = min(self._policy.next_step(self.step, self._last), self._checker.next_step)
+            if self.sentry is not None:
+                self._idle_until = min(self._idle_until, self.sentry.next_step)
         stop = agreed.stop
         if self.stop_requested and self.has_next:  # It may have come during the copy.
             stop = self._signals.received or 0

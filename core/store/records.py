@@ -83,7 +83,7 @@ class Retention:
 
 @dataclass(frozen=True)
 class Alert:
-    """Its `kind` is `script` for `run.alert`, or else `failure`, `divergence` or `non-finite`."""
+    """Its `kind` is `script` for `run.alert`, or else `failure`, `divergence`, `non-finite` or `incident`."""
 
     step: Count
     text: str

@@ -16,6 +16,7 @@ from pydantic import (
 
 from milepost.core.errors import UsageError
 from milepost.core.ranks.group import place
+from milepost.core.run.guarding.guard import Choice, Guard
 
 
 def _number(value: Any) -> Any:
@@ -104,6 +105,20 @@ class DataConfig(Section):
     num_workers: Count = 0
 
 
+class GuardConfig(Section):
+    """The `trainer.guard` group: the arguments of a `Guard`. Without a `metric` there is none."""
+
+    metric: str | None = None
+    on_nan: Choice = Guard.on_nan
+    on_spike: Choice = Guard.on_spike
+    tries: PositiveInt = Guard.tries
+
+    _any_case = field_validator("on_nan", "on_spike", mode="before")(_lowered)
+
+    def build(self) -> Guard | None:
+        return None if self.metric is None else Guard(**self.model_dump())
+
+
 class TrainerConfig(Section):
     """The `trainer` group."""
 
@@ -128,7 +143,15 @@ class TrainerConfig(Section):
     deterministic: bool = True
     warm_start: str | None = None  # Weights that a new run's `net` starts from.
     resume_iter: Count = 0  # Added to the step in the EMA and CT schedules, to continue another model's.
+    guard: GuardConfig = GuardConfig()
     callbacks: dict[str, dict[str, Any]] = {}
+
+    @field_validator("guard", mode="before")
+    @classmethod
+    def _as_group(cls, value: Any) -> Any:
+        if isinstance(value, Guard):
+            return vars(value)
+        return {} if value is None else value
 
     @field_validator("callbacks", mode="before")
     @classmethod

@@ -23,6 +23,7 @@ _CADENCE_KEYS = (
 _MACHINE_KEYS = ("batch_size_global", "grad_accum_rounds", "ddp", "fsdp", "device", "deterministic")
 FREE_KEYS = (
     *("name", "tags", "dataloader_train.batch_size", "dataloader_train.num_workers", "trainer.store_once"),
+    "trainer.guard",
     *(f"trainer.{key}" for key in (*_CADENCE_KEYS, *sorted(_RETENTION_KEYS), *_MACHINE_KEYS)),
 )
 
@@ -48,6 +49,7 @@ def trainer_launch(config: Config, root: Path, method: str, watchers: Iterable[s
         save_every=config.trainer.save_ckpt_iter,
         save_minutes=config.trainer.save_ckpt_minutes,
         retention=Retention(**config.trainer.model_dump(include=_RETENTION_KEYS)),
+        guard=config.trainer.guard.build(),
         store_once=config.trainer.store_once,
         fork_command=_fork_with_trainer,
     )

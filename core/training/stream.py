@@ -41,3 +41,5 @@ class DataPosition:
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._saved = state_dict
+        if self._loader is not None:  # The guard has gone back.
+            self.attach(self._loader)

@@ -17,6 +17,7 @@ from milepost.core.rng import branched_rng, capture_rng, derive_seed, restore_rn
 from milepost.core.run.attempt import Attempt
 from milepost.core.run.batches.batches import Batches
 from milepost.core.run.determinism import deterministic_where_possible
+from milepost.core.run.guarding.guard import GoingBack
 from milepost.core.run.launch import Launch
 from milepost.core.run.loop_exit import LoopExit
 from milepost.core.run.opening.claim import Claim
@@ -111,7 +112,7 @@ class BaseTrainer:
         with self._kernels(), ExitStack() as ending:
             try:
                 attempt = self._set_up(claim, dataset, validation, ending)
-                self._train(attempt)
+                self._train_guarded(attempt)
                 self._call("on_train_end", model, iteration=self.step)
             except BaseException as error:
                 if claim.attempt is not None and claim.attempt.is_open:
@@ -138,6 +139,16 @@ class BaseTrainer:
 
     # Training.
 
+    def _train_guarded(self, attempt: Attempt) -> None:
+        while True:
+            with suppress(GoingBack):
+                return self._train(attempt)
+            self._call("on_load_checkpoint_start", self.model)
+            attempt.go_back()
+            self.model.resume_iter = self._progress.resume_iter
+            self._call("on_load_checkpoint_end", self.model, iteration=self.step)
+            self._begin_training()
+
     def _train(self, attempt: Attempt) -> None:
         settings = self.config.trainer
         loop = attempt.loop
@@ -159,6 +170,8 @@ class BaseTrainer:
         last = loop.begin_loop(loop.step if self.should_stop else settings.max_iter)
         while loop.step < last:
             step = loop.begin_step()
+            while step in loop.decisions.steps and loop.decisions.passes_over(step):
+                self._batches.pass_over(settings.grad_accum_rounds)
             if self._ends_epoch(step - 1):
                 self._call("on_train_epoch_begin", self.model, iteration=step)
             with log.within("training_step", TRAINING):
@@ -176,6 +189,8 @@ class BaseTrainer:
             loop.may_look_ahead = not (
                 progress.validation_due or progress.should_stop or settings.validates_at(step + 1)
             )
+            if progress.should_stop:
+                loop.end_with_step()
             loop.end_step()  # Saves and stop signals take effect here.
             if progress.should_stop:
                 break
@@ -315,15 +330,18 @@ class BaseTrainer:
         for name in model.optimizer_dict:
             model.model_dict[name].train()
         warn_if_spent(model.scheduler_dict, config.trainer.max_iter)
-        call("on_train_begin", model, iteration=self.step)
-        self._progress.resume_iter = model.resume_iter
+        self._begin_training()
+        return attempt
+
+    def _begin_training(self) -> None:
+        self._call("on_train_begin", self.model, iteration=self.step)
+        self._progress.resume_iter = self.model.resume_iter
         if self.step:  # What set-up logs counts only once.
             self._metric_log.drop_step()
         else:
             self._metric_log.close_step()
             for masters in self._updater.masters.values():
                 masters.take_changes()  # A set-up hook may have loaded weights.
-        return attempt
 
     def _init_model(self) -> None:
         self._call("on_model_init_start", self.model)

@@ -11,6 +11,7 @@ from milepost.core.errors import UsageError
 from milepost.core.ranks import group
 from milepost.core.run.attempt import Attempt
 from milepost.core.run.determinism import make_deterministic
+from milepost.core.run.guarding.guard import Guard
 from milepost.core.run.launch import Launch
 from milepost.core.run.mirroring import Outlet
 from milepost.core.run.opening.claim import Claim, claim
@@ -46,6 +47,7 @@ class Options(Section):
     store_once: bool = False
     may_change: tuple[str, ...] = ()
     volatile: tuple[str, ...] = ()
+    guard: Any = None
     fork: Any = None
     rewind: Any = None
     deterministic: bool = False
@@ -58,6 +60,8 @@ class Options(Section):
     def checked(cls, given: Mapping[str, Any]) -> Self:
         lists = {key: _texts(key, given[key]) for key in ("may_change", "volatile") if key in given}
         options = validated(cls, {**given, **lists})
+        if not isinstance(options.guard, Guard | None):
+            raise UsageError(f'guard takes a milepost.Guard, such as Guard("loss"), not {options.guard!r:.80}')
         options.forwarding()  # `attach` opens the run much later, and must refuse now.
         return options
 
@@ -72,6 +76,7 @@ class Options(Section):
             labels=wanted_labels(self.tags, self.notes, self.group, self.project),
             has_own_loop=True,
             volatile=self.volatile,
+            guard=self.guard,
             experiment=script.stem if script.suffix == ".py" else "run",
             free_keys=self.may_change,
             fork=None if self.fork is None else os.fspath(self.fork),

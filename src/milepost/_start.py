@@ -6,8 +6,10 @@ from functools import partial
 from typing import Any, Literal
 
 from milepost._options import Options, checked_state
+from milepost.core.errors import UsageError
 from milepost.core.run.active_run import ActiveRun
 from milepost.core.run.counting.step_counter import StepCounter
+from milepost.core.run.guarding.guard import Guard
 from milepost.core.store.files import StrPath
 from milepost.core.store.folder import RunFolder
 
@@ -35,6 +37,7 @@ def start(
     store_once: bool = False,
     may_change: Iterable[str] = (),
     volatile: Iterable[str] = (),
+    guard: Guard | None = None,
     fork: StrPath | None = None,
     rewind: int | str | None = None,
     deterministic: bool = False,
@@ -50,6 +53,7 @@ def start(
     and `rewind=500` takes this one back; repeating either call continues the branch that it began.
     `tags`, `notes`, `group` and `project` label the run. A relaunch applies those that it changes, and undoes no edit.
     A resume is compared with what was recorded, except for the curves that `volatile` names, such as `["rate/*"]`.
+    `guard=milepost.Guard("loss")` goes back and tries again when that curve is not finite, or has a spike.
     With `store_once`, a tensor that does not change, as of a frozen model, is written once and not at every save.
     With `bucket="s3://…"` the run is mirrored there, and resumed from there if this machine lacks it.
     `system` logs the load of the CPU, the memory and the GPU. `tensorboard` (True, or a folder) and `wandb` (True, or
@@ -58,6 +62,8 @@ def start(
     """
     options = Options.checked({key: value for key, value in locals().items() if key in Options.model_fields})
     objects = checked_state(state)
+    if guard is not None and not objects:
+        raise UsageError("a guard goes back to a checkpoint, so it needs a `state` such as {'model': model, …}")
     open_attempt = partial(options.open_attempt, objects)
     attempt = open_attempt(dataclasses.replace(options.launch(name, config), may_count=True))
     return ActiveRun(StepCounter(attempt, open_attempt), RunFolder(attempt.launch.root / attempt.name).path)

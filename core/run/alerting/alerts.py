@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 import threading
 import time
 import traceback
@@ -19,7 +20,7 @@ from milepost.core.run.attempt_files import AttemptFiles
 from milepost.core.run.capture import clean
 from milepost.core.run.mirroring import Notifier
 from milepost.core.store.folder import RunFolder
-from milepost.core.store.records import DEAD, Alert, AttemptRecord
+from milepost.core.store.records import DEAD, Alert, AttemptRecord, Incident
 
 MAX_TEXT = 2000
 MAX_TITLE = 200
@@ -45,14 +46,17 @@ class Alerts:
         self._has_flooded = False
         self._mailbox = ranks.mailbox(f"{key}/alerts", lambda letter: self._raise(*letter))
 
-    def keep_in(self, files: AttemptFiles, attempts: Sequence[AttemptRecord]) -> None:
-        """On the first rank, once there is an attempt. `attempts` are those before it."""
+    def keep_in(self, files: AttemptFiles, attempts: Sequence[AttemptRecord], guarded: str | None) -> None:
+        """On the first rank, once there is an attempt. `attempts` are those before it. A guard tells of its curve."""
         own = [attempt for attempt in attempts if attempt.inherited_from is None]
         reported: set[str] = set()
         for attempt in [*own, files.record]:
             if attempt.rewind is not None:
                 reported.clear()
-            reported.update(curve for alert in attempt.alerts for curve in alert.curves)
+            last = math.inf if attempt.goes_back_to is None else attempt.goes_back_to
+            reported.update(curve for alert in attempt.alerts if alert.step <= last for curve in alert.curves)
+        if guarded is not None:
+            reported.add(guarded)
         self._files = files
         self._ledger = Ledger(alert for attempt in own for alert in attempt.alerts)
         files.journal.watch = NonFiniteWatch(reported, self._not_finite)
@@ -65,6 +69,11 @@ class Alerts:
 
     def diverged(self, step: int, evidence: str) -> None:
         self._raise(_alert("divergence", step, f"the resume has diverged, and training goes on: {evidence}"))
+
+    def incident(self, incident: Incident) -> None:
+        """Every rank calls this."""
+        if not self._rank:
+            self._raise(_alert("incident", incident.step, incident, title=f"{incident.kind} incident"))
 
     def _not_finite(self, found: list[NonFinite]) -> None:
         first, *others = found

@@ -85,6 +85,10 @@ class Batches:
         self._position += self.batch_size * self._world_size
         return batch
 
+    def pass_over(self, batches: int) -> None:
+        self.close()
+        self._position += batches * self.batch_size * self._world_size
+
     def close(self) -> None:
         """End the workers. They start again if another batch is asked for."""
         workers, self._workers, self._batches = self._workers, None, None

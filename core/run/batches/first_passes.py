@@ -53,6 +53,12 @@ class FirstPasses:
             for generator, state in states:
                 set_generator_state(generator, state)
 
+    def take_back(self, begun: Collection[str]) -> None:
+        """The reverse, for a guard that goes back: all other loaders have their first pass still to come."""
+        for loader in _all_loaders():
+            if loader.persistent_workers and _looks(loader) not in begun:
+                loader._iterator = None
+
 
 def _signs_of_loaders() -> set[object]:
     signs: set[object] = {child.pid for child in multiprocessing.active_children()}

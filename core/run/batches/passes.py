@@ -1,17 +1,27 @@
 """An attempt's passes over the loaders of its script, and what a checkpoint holds of them."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from milepost.core.checkpoint.digest import state_digest
 from milepost.core.checkpoint.encode import describe
 from milepost.core.checkpoint.generators import generators_within, is_generator
 from milepost.core.checkpoint.placement import Placement
+from milepost.core.checkpoint.reach import has_state
 from milepost.core.checkpoint.state import objects_in
 from milepost.core.notices import logger
 from milepost.core.run.batches.loader_pass import LoaderPass, resumed_count
 from milepost.core.run.batches.loader_state import Noted, note_attributes, set_attributes
 from milepost.core.run.batches.own_draws import ReportingWorkers
+from milepost.core.run.guarding.guard import cannot_go_back
+
+
+class _Found(NamedTuple):
+    source: Any
+    attributes: Mapping[str, Noted]
+
+    def put_back(self) -> None:
+        set_attributes(self.source, {key: one.value for key, one in self.attributes.items()})
 
 
 class Passes:
@@ -35,6 +45,10 @@ class Passes:
         self._left: dict[int, dict[str, int]] = {}  # Digests, as the slot's last pass left them.
         self._slot = 0
         self._at_start: dict[str, Noted] | None = None  # While a pass is open.
+        # For a guard that goes back: each slot's loader as this launch found it, and as the pass that it left did.
+        self._untouched: dict[int, _Found] = {}
+        self._left_open: _Found | None = None
+        self._spent: list[Any] = []
 
     @property
     def index(self) -> int:
@@ -53,7 +67,10 @@ class Passes:
     def begin(self, source: Any, slot: int, *, is_resumed: bool, keeps_draws: bool = False) -> LoaderPass:
         self.end()
         saved = self._saved_pass if is_resumed else None
+        if any(source is one for one in self._spent):
+            raise cannot_go_back(f"run.batches was given a {type(source).__name__}, which cannot be read again")
         found = note_attributes(source)
+        self._untouched.setdefault(slot, _Found(source, found))
         first = self._first.setdefault(slot, {key: one.digest for key, one in found.items()})
         carried: Mapping[str, Any] = {}
         if saved is not None:
@@ -101,6 +118,22 @@ class Passes:
             if one.kept_workers is not None:
                 one.kept_workers.close()
                 one.kept_workers = None
+
+    def take_over(self, earlier: "Passes") -> None:
+        """From the attempt which the guard has ended."""
+        self._untouched = earlier._untouched
+        if earlier._at_start is not None:
+            self._left_open = _Found(earlier._latest[earlier._slot].source, earlier._at_start)
+        sources = [one.source for one in earlier._latest.values()]
+        self._spent = [one for one in sources if isinstance(one, Iterator) and not has_state(one)]
+
+    def put_back(self, *, in_epoch: bool) -> None:
+        """Make the loaders what a resume would find. `in_epoch`, the code that leads into the pass is not run again."""
+        if not in_epoch:
+            for found in self._untouched.values():
+                found.put_back()
+        elif self._left_open is not None:
+            self._left_open.put_back()
 
     def state_dict(self) -> dict[str, Any] | None:
         if not self._first:

@@ -67,6 +67,9 @@ class Checker(Protocol):
 
     def suspect(self, cause: str) -> None: ...
 
+    def compare_now(self, loop: LoopView) -> str:
+        """In words, on the first rank: how the steps so far compare with the record."""
+
     def wait(self) -> None:
         """Return once all that a resume would compare is stored."""
 
@@ -93,6 +96,9 @@ class NoChecker:
     def look_ahead(self) -> Recorder | None:
         return None
 
+    def compare_now(self, loop: LoopView) -> str:
+        return ""
+
 
 @dataclass
 class Standard:
@@ -103,6 +109,7 @@ class Standard:
     causes: list[str]
     ignores_idle_generators: bool = False  # Those of another launch, which differ without any effect.
     uncompared: Sequence[str] = ()  # Curves that the two attempts do not mean alike.
+    sound_until: int | None = None  # If the guard has gone back from the tail: beyond this step it may be faulty.
 
 
 class _Collector(DiscardingRecorder):
@@ -219,6 +226,12 @@ class Verifier:
         if self._standard is not None:
             self._standard.causes.append(cause)
 
+    def compare_now(self, loop: LoopView) -> str:
+        loop.exchange_points()
+        self._submit(partial(self._judge, loop.step, is_final=loop.step >= self.tail_end))
+        self.wait()
+        return "" if self._files is None else self._files.record.evidence
+
     def wait(self) -> None:
         if self._last_job is not None:
             self._last_job.result()
@@ -286,10 +299,20 @@ class Verifier:
             return
         findings = self._compare(standard, min(last, self.tail_end))
         verdict, evidence = judge(findings, standard.tolerance, standard.causes)
+        parting = findings.first_difference
+        if verdict == DIVERGED and parting is not None and self._is_fault_of_tail(standard, parting):
+            findings = self._compare(standard, parting - 1)
+            verdict, evidence = judge(findings, standard.tolerance, standard.causes)
+            evidence += f". At step {parting} it parts from the try that met an incident"
+            is_final = True
         self._is_settled = is_final or verdict == DIVERGED
         pace = (time.monotonic() - self._began) / max(findings.last - self._base, 1)
         is_rest_long = pace * (self.tail_end - findings.last) > _WORTH_WAITING
         self._tell(verdict, evidence, aloud=self._is_settled or (is_rest_long and verdict != UNCHECKED))
+
+    def _is_fault_of_tail(self, standard: Standard, step: int) -> bool:
+        """What a resume lacks shows in its first steps. A fault, though, may take long to show in the guarded curve."""
+        return standard.sound_until is not None and step > min(standard.sound_until, self._base + SECOND_FINGERPRINT)
 
     def _compare(self, standard: Standard, last: int) -> Findings:
         assert self._files is not None

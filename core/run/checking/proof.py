@@ -74,6 +74,9 @@ class ProofChecker:
     def suspect(self, cause: str) -> None:
         self._verifier.suspect(cause)
 
+    def compare_now(self, loop: LoopView) -> str:
+        return self._verifier.compare_now(loop)
+
     def wait(self) -> None:
         self._verifier.wait()
 

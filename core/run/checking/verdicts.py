@@ -42,6 +42,10 @@ class Findings:
     mismatches: list[Mismatch] = field(default_factory=list)  # The first of each curve.
     drifts: list[Drift] = field(default_factory=list)
 
+    @property
+    def first_difference(self) -> int | None:
+        return min([one.step for one in self.mismatches] + [one.step for one in self.drifts], default=None)
+
 
 def drifts_at(
     step: int, recorded: Fingerprint, repeated: Fingerprint, base: Fingerprint | None, tolerance: Tolerance
@@ -70,8 +74,8 @@ def _is_rounding(old: Print, new: Print, began: Print | None, tolerance: Toleran
 
 def judge(findings: Findings, tolerance: Tolerance, causes: Sequence[str]) -> tuple[str, str]:
     """The verdict, and the evidence in words. `causes` are what is known to have changed or to be amiss."""
-    differences: list[Mismatch | Drift] = [*findings.mismatches, *findings.drifts]
-    if not differences:
+    first = findings.first_difference
+    if first is None:
         if not findings.points and not findings.fingerprinted:
             return UNCHECKED, "no step was executed again that had left something to compare"
         steps = f"steps {findings.first} to {findings.last} match"
@@ -81,7 +85,6 @@ def judge(findings: Findings, tolerance: Tolerance, causes: Sequence[str]) -> tu
         listed = " and ".join(f"{count:,} {what}{'s' * (count != 1)}" for what, count in amounts.items() if count)
         return VERIFIED, f"{steps} the record, in {listed}"
 
-    first = min(one.step for one in differences)
     where = _where(findings)
     if _only_rounds(findings, first, tolerance):
         cause = "; ".join(causes) or "kernels that are not deterministic"

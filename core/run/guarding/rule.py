@@ -14,7 +14,7 @@ class Finding(NamedTuple):
 
 
 def judge(value: float, history: Sequence[float]) -> Finding | None:
-    """What is wrong with `value`, if anything. `history` is the up to `WINDOW` finite values before it, oldest first."""
+    """What is wrong with `value`, if anything. `history` has up to `WINDOW` earlier finite values, oldest first."""
     if not math.isfinite(value):
         return Finding("non-finite", sorted(history)[len(history) // 2] if history else None)
     if len(history) < _FEWEST:

@@ -5,6 +5,7 @@ import os
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -12,7 +13,7 @@ from typing import Any, Self
 from milepost.core.errors import UsageError
 from milepost.core.ranks.group import Ranks, current_ranks
 from milepost.core.run.alerting.alerts import Alerts
-from milepost.core.run.attempt import Attempt, Holdings, Parts, artifact_source, is_failure
+from milepost.core.run.attempt import Attempt, artifact_source, is_failure
 from milepost.core.run.capture import OutputCapture
 from milepost.core.run.launch import Launch
 from milepost.core.run.mirroring import Mirrors, NoNotifier
@@ -21,6 +22,7 @@ from milepost.core.run.opening.ordered import follow_order
 from milepost.core.run.opening.purpose import Purpose, SetUp
 from milepost.core.run.opening.recorded import RecordedRun
 from milepost.core.run.opening.replayed import ReplayedRun
+from milepost.core.run.parts import Holdings, Parts
 from milepost.core.run.recording.recorder import DiscardingRecorder
 from milepost.core.run.saving.checkpoints import UnsavedCheckpoints
 from milepost.core.run.saving.run_state import Adapter, RunState
@@ -69,8 +71,9 @@ def claim(launch: Launch, mirrors: Mirrors) -> "Claim":
         output = OutputCapture(keep=is_recorded and ranks.first)
         resources.callback(output.stop)
         resources.callback(alerts.stop_keeping)
+        of_attempt = resources.enter_context(ExitStack())
         taken = resources.pop_all()
-    holdings = Holdings(name, launch, mirrors, ranks, key, signals, command, output, alerts, taken, parting)
+    holdings = Holdings(name, launch, mirrors, ranks, key, signals, command, output, alerts, taken, parting, of_attempt)
     return Claim(holdings, purpose)
 
 
@@ -122,10 +125,14 @@ class Claim:
 
         `arithmetic` is what decides the bits of a step, apart from the code, the config and the machine.
         The objects named in `unchecked` may differ between attempts that train alike, and get no fingerprint.
+        It may be called again only once the guard has halted the loop to go back.
         """
-        if self.attempt is not None:
+        if self.attempt is not None and not self.attempt.is_going_back:
             raise UsageError(f"run {self.name!r} has been trained by this launch already. Start another run")
+        earlier = None if self.attempt is None else self.attempt.end_for_next()
         state = RunState(objects, undoes_set_up=self.launch.has_own_loop)
+        if earlier is not None:
+            state.go_back_from(earlier)
         restored = None
         if self._purpose is None:
             parts = Parts(DiscardingRecorder(), UnsavedCheckpoints(state))
@@ -136,7 +143,12 @@ class Claim:
             set_up = SetUp(state, restored, listener, arithmetic or {}, strategies, unchecked)
             parts = self._purpose.build_parts(self._holdings, set_up)
         # From here on, a failure is the attempt's to record.
-        self.attempt = Attempt(self._holdings, parts, restored)
+        if self.attempt is None:
+            again = partial(self.begin, objects, adapt=adapt, listener=listener)
+            go_back = partial(again, arithmetic=arithmetic, strategies=strategies, unchecked=unchecked)
+            self.attempt = Attempt(self._holdings, parts, restored, go_back)
+        else:
+            self.attempt.become_next(parts, restored)
         self.ranks.once(self.attempt.appear)
         for action in self._waiting:
             action(self.attempt)

@@ -25,7 +25,16 @@ from milepost.core.store.history.inheritance import Forkable, inherit
 from milepost.core.store.journal.journal_writer import seal_abandoned
 from milepost.core.store.labels import LabelLog, given_in
 from milepost.core.store.record_files import write_record
-from milepost.core.store.records import COMPLETED, AttemptRecord, Checkpoint, JournalId, Manifest, Parent, Position
+from milepost.core.store.records import (
+    COMPLETED,
+    AttemptRecord,
+    Checkpoint,
+    Incident,
+    JournalId,
+    Manifest,
+    Parent,
+    Position,
+)
 from milepost.core.store.references import find_fork_point, find_position
 
 
@@ -71,7 +80,23 @@ class HeldRun:
         checkpoints = self.folder.checkpoints()
         if not checkpoints and not lineage.has_saved(self.attempts):
             return None
+        last_sound = self.attempts[-1].goes_back_to
+        if last_sound is not None:
+            checkpoints = [one for one in checkpoints if one.step <= last_sound] or checkpoints[:1]
         return Start(checkpoints, inherited=inherited)
+
+    def incidents_at(self, base: Position | None) -> list[Incident]:
+        """Those that an attempt from `base` takes over. A rewind leaves the later ones behind, with their decisions."""
+        if base is None:
+            return []
+        return [one for one in self.attempts[-1].incidents if self._wanted is None or one.step <= base.step]
+
+    def move_on(self) -> None:
+        """This launch has had an attempt, so the next is a plain resume."""
+        self.attempts = self.folder.attempts()
+        self.rewind = None
+        self._wanted = None
+        self._new = None
 
     @property
     def is_complete_unsaved(self) -> bool:

@@ -53,6 +53,7 @@ def _under_check(launch: Launch, order: CheckOrder) -> Ordered:
         save_every=None,
         save_minutes=math.inf,
         retention=Retention(),
+        guard=None,
     )
     return Ordered(changed, NoMirrors(), order)
 

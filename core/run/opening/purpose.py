@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from milepost.core.run.attempt import Holdings, Parts
+from milepost.core.run.parts import Holdings, Parts
 from milepost.core.run.saving.origin import Start
 from milepost.core.run.saving.run_state import Restored, RunState
 from milepost.core.run.saving.saved_checkpoints import SaveListener

@@ -2,25 +2,29 @@
 
 import dataclasses
 import time
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from milepost.core.notices import logger
 from milepost.core.ranks.group import Ranks
 from milepost.core.run.alerting.alerts import Alerts
-from milepost.core.run.attempt import Holdings, Parts, warn_inexact
+from milepost.core.run.attempt import warn_inexact
 from milepost.core.run.attempt_files import AttemptFiles
 from milepost.core.run.checking.checker import Checker, Standard, Verifier
 from milepost.core.run.checking.proof import ProofChecker
 from milepost.core.run.checking.tail import Tail
 from milepost.core.run.checking.verdicts import OTHER_ARITHMETIC, SAME_ARITHMETIC
 from milepost.core.run.exactness import arithmetic_changes, describe_machine, inexact_reasons
+from milepost.core.run.guarding.sentry import Guarding
 from milepost.core.run.launch import Launch
 from milepost.core.run.mirroring import catch_up
 from milepost.core.run.opening.held_run import HeldRun
-from milepost.core.run.opening.naming import stored_command, stored_invocation
+from milepost.core.run.opening.naming import replay_command, stored_command, stored_invocation
 from milepost.core.run.opening.purpose import SetUp
 from milepost.core.run.opening.resuming import config_changes, finished_at
+from milepost.core.run.parts import Holdings, Parts
 from milepost.core.run.recording.journal_recorder import JournalRecorder
 from milepost.core.run.recording.recorder import DiscardingRecorder
 from milepost.core.run.recording.seam import Seam
@@ -36,6 +40,7 @@ from milepost.core.store.folder import RunFolder
 from milepost.core.store.names import check_run_name
 from milepost.core.store.orders import CheckOrder
 from milepost.core.store.records import COMPLETED, AttemptRecord, Position
+from milepost.core.store.retention import is_finite, remove_checkpoints
 
 
 class RecordedRun:
@@ -47,6 +52,9 @@ class RecordedRun:
         self._launch = launch
         self._ranks = ranks
         self._held: HeldRun | None = None
+        self._has_begun = False
+        self._guarding: Guarding | None = None
+        self._code: tuple[Any, Mapping[str, bytes]] | None = None  # As this launch's first attempt found it.
         if ranks.first:
             ranks.once(lambda: self._hold(resources))
         else:
@@ -56,6 +64,8 @@ class RecordedRun:
     def find_start(self, state: RunState) -> Start | None:
         def find() -> Start | None:
             held = self._held
+            if held is not None and self._has_begun:
+                held.move_on()
             if held is None or self._launch.goes_on_after is not None or self._step_to_go_on_from(held, state):
                 return None
             start = held.start()
@@ -77,19 +87,29 @@ class RecordedRun:
         held = self._held
         files = self._ranks.each(lambda: self._describe_attempt(held, holdings, set_up) if held else None)
         counted_to = files.record.base if files and files.record.loopless else None
-        number, counted_to = self._ranks.gather((files.record.number if files else 0, counted_to))[0]
-        return dataclasses.replace(self._parts(holdings, set_up, files, number), counted_to=counted_to)
+        shared = (files.record.number, counted_to, files.record.incidents) if files else (0, None, [])
+        number, counted_to, incidents = self._ranks.gather(shared)[0]
+        self._has_begun = True
+        launch = self._launch
+        if launch.guard is not None and self._guarding is None:
+            name = holdings.name
+            self._guarding = Guarding(
+                launch.guard, name, holdings.alerts.incident, lambda step: replay_command(launch, name, step, step)
+            )
+        parts = self._parts(holdings, set_up, files, number)
+        return dataclasses.replace(parts, counted_to=counted_to, incidents=incidents, guarding=self._guarding)
 
     def _parts(self, holdings: Holdings, set_up: SetUp, files: AttemptFiles | None, number: int) -> Parts:
         held = self._held
         base = None if set_up.restored is None else set_up.restored.position
         if held is not None and files is not None:
-            holdings.alerts.keep_in(files, held.attempts)
+            guard = self._launch.guard
+            holdings.alerts.keep_in(files, held.attempts, None if guard is None else guard.metric)
         if not self._launch.has_state:
             assert files is not None  # Such a launch is always alone.
             return Parts(JournalRecorder(files), UnsavedCheckpoints(set_up.state), files)
         background = BackgroundWriter()
-        holdings.resources.callback(background.close)
+        holdings.of_attempt.callback(background.close)
         checkpoints = SavedCheckpoints(
             self._launch,
             self.folder,
@@ -98,10 +118,10 @@ class RecordedRun:
             background,
             number=number,
             base=base,
-            bookkeeper=None if files is None else Bookkeeper(self._launch, files),
+            bookkeeper=None if files is None else Bookkeeper(self._launch, files, self._guarding),
             listener=set_up.listener,
         )
-        holdings.resources.callback(checkpoints.close)  # It runs after the mirrors', which may hold a checkpoint.
+        holdings.of_attempt.callback(checkpoints.close)  # It runs after the mirrors', which may hold a checkpoint.
         checker = self._build_checker(set_up, files, background, holdings.alerts)
         if held is None or files is None:
             return Parts(DiscardingRecorder(), checkpoints, checker=checker)
@@ -163,7 +183,11 @@ class RecordedRun:
         changed = {change.key for change in config_changes(before, self._launch)}
         uncompared = [name for name, keys in self._launch.averaged_by.items() if changed.intersection(keys)]
         tail = Tail(folder, Position(before.number, base))
-        return Standard(tail, tolerance, list(record.inexact), is_twin, uncompared)
+        sound_until = None
+        if any(one.step > base for one in record.incidents):
+            since = [one.goes_back_to for one in self._held.attempts if one.number >= before.number]
+            sound_until = min((step for step in since if step is not None), default=None)
+        return Standard(tail, tolerance, list(record.inexact), is_twin, uncompared, sound_until)
 
     def _hold(self, resources: ExitStack) -> None:
         launch = self._launch
@@ -191,7 +215,10 @@ class RecordedRun:
     def _describe_attempt(self, held: HeldRun, holdings: Holdings, set_up: SetUp) -> AttemptFiles:
         launch = self._launch
         host = describe_machine(set_up.state.placement.in_use(), set_up.arithmetic)
-        code, sources = gather_code()
+        if self._code is None:  # The files may be edited while the launch runs.
+            self._code = gather_code()
+        code, sources = self._code
+        is_first = not self._has_begun
         base = self._step_to_go_on_from(held, set_up.state)
         loopless = base is not None
         inexact = []
@@ -220,6 +247,7 @@ class RecordedRun:
             volatile=list(launch.volatile),
             rewind=held.rewind,
             loopless=loopless,
+            incidents=held.incidents_at(base),
             meta=launch.meta,
         )
 
@@ -230,7 +258,9 @@ class RecordedRun:
                 logger.info(f"run {holdings.name!r} continues from step {files.record.base.step}")
             if inexact:
                 warn_inexact("; ".join(inexact))
-            for outlet in holdings.mirrors.outlets():
+            if held.attempts and held.attempts[-1].goes_back_to is not None:
+                _remove_non_finite(self.folder, held.attempts[-1])
+            for outlet in holdings.mirrors.outlets() if is_first else ():
                 outlet.start(self.folder)
                 holdings.resources.callback(outlet.close)
 
@@ -241,3 +271,11 @@ class RecordedRun:
         if not files.exist:
             logger.info(f"run {holdings.name!r} is complete at step {files.saved_step}, and this launch adds nothing")
             catch_up(holdings.mirrors, self.folder)
+
+
+def _remove_non_finite(folder: RunFolder, attempt: AttemptRecord) -> None:
+    """A loss shows bad weights a step late, and the attempt that the guard has ended may have saved them meanwhile."""
+    suspect = [one for one in folder.all_checkpoints() if one.attempt == attempt.number]
+    remove_checkpoints(
+        folder, [one for one in suspect if one.step > (attempt.goes_back_to or 0) and not is_finite(one)]
+    )

@@ -9,11 +9,11 @@ from milepost.core.checkpoint.write_sharded import write_together
 from milepost.core.errors import NotFoundError
 from milepost.core.notices import logger
 from milepost.core.ranks.group import Ranks
-from milepost.core.run.attempt import Holdings, Parts
 from milepost.core.run.exactness import describe_machine, inexact_reasons
 from milepost.core.run.launch import Replay
 from milepost.core.run.mirroring import catch_up
 from milepost.core.run.opening.purpose import SetUp
+from milepost.core.run.parts import Holdings, Parts
 from milepost.core.run.recording.comparison import ComparingRecorder, Comparison, DivergenceError
 from milepost.core.run.recording.recorder import DiscardingRecorder, Recorder
 from milepost.core.run.recording.side_recorder import SideRecorder
@@ -82,7 +82,9 @@ class ReplayedRun:
 
         inner: Recorder = side or DiscardingRecorder()
         recorder = ComparingRecorder(comparison, inner)
-        return Parts(recorder, UnsavedCheckpoints(set_up.state), forced_last=replay.end.step, conclude=conclude)
+        incidents = self._attempts[max(self._attempts)].incidents
+        checkpoints = UnsavedCheckpoints(set_up.state)
+        return Parts(recorder, checkpoints, incidents=incidents, forced_last=replay.end.step, conclude=conclude)
 
     def _compare_after(self, base: int, set_up: SetUp) -> Comparison:
         end = self._replay.end

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from milepost.core.errors import MilepostError
 from milepost.core.run.attempt_files import AttemptFiles
+from milepost.core.run.guarding.sentry import Guarding
 from milepost.core.run.launch import Launch
 from milepost.core.run.saving.disk_space import DiskWatch
 from milepost.core.run.saving.pruner import Pruner
@@ -13,10 +14,10 @@ from milepost.core.store.records import Position
 
 
 class Bookkeeper:
-    def __init__(self, launch: Launch, files: AttemptFiles) -> None:
+    def __init__(self, launch: Launch, files: AttemptFiles, guarding: Guarding | None) -> None:
         self._launch = launch
         self._files = files
-        self._pruner = Pruner(files.folder.path, launch.retention)
+        self._pruner = Pruner(files.folder.path, launch.retention, guarding)
         self._disk = DiskWatch(files.folder, launch)
         self._is_uncommitted = False  # Whether the last save has begun to write, and has not come to its commit.
 

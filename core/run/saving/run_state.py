@@ -69,6 +69,14 @@ class RunState:
         """For a launch's second attempt, which opens after set-up code has had the objects and the generators."""
         self._constructed = earlier._constructed
 
+    def go_back_from(self, earlier: "RunState") -> None:
+        """Before restoring objects that have been trained in this launch. What counts is how they were constructed."""
+        self.take_over(earlier)
+        self._has_told = True
+        self._extras = earlier._extras
+        for one in self._current_extras().values():
+            one.drop_gradients()
+
     def capture(self, of_loop: Mapping[str, Any], accumulating: Collection[Any] = ()) -> dict[Any, Any]:
         """`of_loop` is what the step loop needs back. The gradients of the `accumulating` optimizers are kept too."""
         extras = {}
