@@ -12,8 +12,8 @@ from typing import Any, Protocol, Self, TypeVar
 from milepost.core.errors import UsageError
 from milepost.core.run.attempt import Attempt
 from milepost.core.run.counting.step_counter import StepCounter
-from milepost.core.run.guarding.reentry import guarded
 from milepost.core.run.loops import Loop, SizedLoop, each_batch, each_epoch, each_step
+from milepost.core.run.reentry import guarded
 from milepost.core.store.files import StrPath
 from milepost.core.store.orders import scratch_folder
 

@@ -20,8 +20,8 @@ from milepost.core.media.medium import Medium, split_media
 from milepost.core.notices import logger
 from milepost.core.run.attempt_files import AttemptFiles, AttemptView
 from milepost.core.run.counted_steps import CountedSteps
+from milepost.core.run.guard import GoingBack
 from milepost.core.run.guarding.decisions import Decisions
-from milepost.core.run.guarding.guard import GoingBack
 from milepost.core.run.guarding.sentry import Sentry
 from milepost.core.run.launch import Launch
 from milepost.core.run.loop_exit import LoopExit

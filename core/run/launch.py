@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from milepost.core.run.guarding.guard import Guard
+from milepost.core.run.guard import Guard
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.labels import Wanted
 from milepost.core.store.plain_data.plain import Difference

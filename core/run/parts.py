@@ -10,7 +10,7 @@ from milepost.core.run.alerting.alerts import Alerts
 from milepost.core.run.attempt_files import AttemptFiles
 from milepost.core.run.capture import OutputCapture
 from milepost.core.run.checking.checker import Checker, NoChecker
-from milepost.core.run.guarding.sentry import Guarding
+from milepost.core.run.guard import Guarding
 from milepost.core.run.launch import Launch
 from milepost.core.run.mirroring import Mirrors
 from milepost.core.run.recording.recorder import Recorder

@@ -10,8 +10,8 @@ from milepost.core.notices import logger
 from milepost.core.ranks.group import Ranks
 from milepost.core.run.bookmark import OUTSIDE, Bookmark, Stand
 from milepost.core.run.checking.checker import Checker
+from milepost.core.run.guard import GoingBack, cannot_go_back
 from milepost.core.run.guarding.decisions import Decisions
-from milepost.core.run.guarding.guard import GoingBack, cannot_go_back
 from milepost.core.run.guarding.sentry import Sentry
 from milepost.core.run.loop_exit import LoopExit
 from milepost.core.run.recording.pooling import PooledRecorder

@@ -16,7 +16,7 @@ from pydantic import (
 
 from milepost.core.errors import UsageError
 from milepost.core.ranks.group import place
-from milepost.core.run.guarding.guard import Choice, Guard
+from milepost.core.run.guard import Choice, Guard
 
 
 def _number(value: Any) -> Any:

@@ -17,7 +17,7 @@ from milepost.core.rng import branched_rng, capture_rng, derive_seed, restore_rn
 from milepost.core.run.attempt import Attempt
 from milepost.core.run.batches.batches import Batches
 from milepost.core.run.determinism import deterministic_where_possible
-from milepost.core.run.guarding.guard import GoingBack
+from milepost.core.run.guard import GoingBack
 from milepost.core.run.launch import Launch
 from milepost.core.run.loop_exit import LoopExit
 from milepost.core.run.opening.claim import Claim

@@ -15,7 +15,7 @@ from .core.media.histogram import Histogram as Histogram
 from .core.media.image import Image as Image
 from .core.media.medium import Text as Text
 from .core.run.batches.batches import Batches as Batches
-from .core.run.guarding.guard import Guard as Guard
+from .core.run.guard import Guard as Guard
 from .core.training.callbacks.ct_schedule import CTScheduleCallback as CTScheduleCallback
 from .core.training.callbacks.early_stopping import EarlyStopping as EarlyStopping
 from .core.training.callbacks.ema import EMACallback as EMACallback

@@ -11,7 +11,7 @@ from milepost.core.errors import UsageError
 from milepost.core.ranks import group
 from milepost.core.run.attempt import Attempt
 from milepost.core.run.determinism import make_deterministic
-from milepost.core.run.guarding.guard import Guard
+from milepost.core.run.guard import Guard
 from milepost.core.run.launch import Launch
 from milepost.core.run.mirroring import Outlet
 from milepost.core.run.opening.claim import Claim, claim

@@ -9,7 +9,7 @@ from milepost._options import Options, checked_state
 from milepost.core.errors import UsageError
 from milepost.core.run.active_run import ActiveRun
 from milepost.core.run.counting.step_counter import StepCounter
-from milepost.core.run.guarding.guard import Guard
+from milepost.core.run.guard import Guard
 from milepost.core.store.files import StrPath
 from milepost.core.store.folder import RunFolder
 

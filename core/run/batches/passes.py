@@ -13,7 +13,7 @@ from milepost.core.notices import logger
 from milepost.core.run.batches.loader_pass import LoaderPass, resumed_count
 from milepost.core.run.batches.loader_state import Noted, note_attributes, set_attributes
 from milepost.core.run.batches.own_draws import ReportingWorkers
-from milepost.core.run.guarding.guard import cannot_go_back
+from milepost.core.run.guard import cannot_go_back
 
 
 class _Found(NamedTuple):

@@ -7,8 +7,8 @@ import math
 import socket
 import threading
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple, NoReturn, Protocol
 
 import torch
@@ -18,8 +18,8 @@ from milepost.core.errors import suggest
 from milepost.core.notices import logger
 from milepost.core.ranks.group import Ranks
 from milepost.core.run.attempt_files import AttemptFiles
+from milepost.core.run.guard import GoingBack, GuardError, Guarding
 from milepost.core.run.guarding.decisions import parameters_in
-from milepost.core.run.guarding.guard import GoingBack, Guard, GuardError
 from milepost.core.run.guarding.watch import Bad, Watch
 from milepost.core.run.recording.values import Scalar
 from milepost.core.run.saving.run_state import RunState
@@ -42,19 +42,6 @@ class LoopView(Protocol):
     def save_spare(self) -> None: ...
     def compare_now(self) -> str: ...
     def halt(self, error: BaseException) -> NoReturn: ...
-
-
-@dataclass
-class Guarding:
-    """What the attempts of one launch have in common."""
-
-    guard: Guard
-    name: str
-    alert: Callable[[Incident], None]
-    replay_command: Callable[[int], str]  # For a step.
-    sound_step: int = 0  # The checkpoints from the newest one up to this step on may be needed, and are not pruned.
-    tries: int = 0  # The incidents since a sound step came after all of them,
-    furthest: int = 0  # and the highest of their steps.
 
 
 class _Suspect(NamedTuple):

@@ -17,7 +17,7 @@ from milepost.core.run.checking.proof import ProofChecker
 from milepost.core.run.checking.tail import Tail
 from milepost.core.run.checking.verdicts import OTHER_ARITHMETIC, SAME_ARITHMETIC
 from milepost.core.run.exactness import arithmetic_changes, describe_machine, inexact_reasons
-from milepost.core.run.guarding.sentry import Guarding
+from milepost.core.run.guard import Guarding
 from milepost.core.run.launch import Launch
 from milepost.core.run.mirroring import catch_up
 from milepost.core.run.opening.held_run import HeldRun

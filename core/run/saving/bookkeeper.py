@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from milepost.core.errors import MilepostError
 from milepost.core.run.attempt_files import AttemptFiles
-from milepost.core.run.guarding.sentry import Guarding
+from milepost.core.run.guard import Guarding
 from milepost.core.run.launch import Launch
 from milepost.core.run.saving.disk_space import DiskWatch
 from milepost.core.run.saving.pruner import Pruner

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from milepost.core.errors import DamageError
 from milepost.core.notices import logger
-from milepost.core.run.guarding.sentry import Guarding
+from milepost.core.run.guard import Guarding
 from milepost.core.store import lineage
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.records import AttemptRecord, Checkpoint, JournalId, Position, Retention

@@ -1,11 +1,12 @@
 """`milepost.Guard`: which curve to watch, and what to do about a bad value that recurs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 from milepost.core.errors import MilepostError, UsageError, require_whole, suggest
 from milepost.core.store.names import check_metric_name
-from milepost.core.store.records import Decision
+from milepost.core.store.records import Decision, Incident
 
 Choice = Literal["stop", "go_on", "skip", "other_data"]
 _DECISIONS: dict[str, Decision] = {"stop": "stop", "go_on": "go on", "skip": "skip", "other_data": "other data"}
@@ -34,6 +35,19 @@ class Guard:
 
     def decision(self, cause: str) -> Decision:
         return _DECISIONS[self.on_spike if cause == "spike" else self.on_nan]
+
+
+@dataclass
+class Guarding:
+    """What the attempts of one launch have in common."""
+
+    guard: Guard
+    name: str
+    alert: Callable[[Incident], None]
+    replay_command: Callable[[int], str]  # For a step.
+    sound_step: int = 0  # The checkpoints from the newest one up to this step on may be needed, and are not pruned.
+    tries: int = 0  # The incidents since a sound step came after all of them,
+    furthest: int = 0  # and the highest of their steps.
 
 
 class GuardError(MilepostError):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from milepost.core.run.attempt import Attempt
-from milepost.core.run.guarding.guard import GoingBack
+from milepost.core.run.guard import GoingBack
 from milepost.core.run.loop_exit import LoopExit, call_at_next_line, how_left, loops_frame
 
 _Item = TypeVar("_Item")
