@@ -77,6 +77,11 @@ class DrivenLoop:
             self._loop.learn_of_next(has_next=True)
             self._loop.begin_step()
 
+    def passes_over_batch(self) -> bool:
+        """Before `begin_step`: whether the guard has decided to give that step other data than has come up."""
+        loop = self._loop
+        return not loop.in_step and loop.step + 1 in loop.decisions.steps and loop.passes_over_batch()
+
     def end_step(self) -> None:
         if self._loop.in_step:
             self._loop.has_next = None  # Even a loader with a length may end before it.

@@ -36,9 +36,8 @@ def train(launch):
     return lambda name, words="", at="0", **env: launch(SCRIPT, name, *words.split(), env={"AT": at, **env})
 
 
-@pytest.mark.parametrize(
-    "words",
-    [
+@pytest.fixture(
+    params=[
         "plateau rates scaler two_val accumulate_grad_batches=2 val_check_interval=3 max_time='00:01:00:00'",
         "stateful several ema logger=False",
         soak(""),
@@ -88,6 +87,24 @@ def train(launch):
         soak("hugging_face"),
     ],
 )
+def words(request):
+    """Ways to train, all of which must be exact."""
+    return request.param
+
+
+@pytest.mark.soak
+def test_glitches_in_and_between_epochs_leave_the_bits_of_a_clean_run(train, runs, words):
+    whole = train("whole", words)
+    struck = train("struck", f"{words} on_nan='stop'", GLITCHES="1 8 13 18")
+    while words.startswith(("iterator", "swa")) and struck.wait().code:
+        assert "Run the same command again" in refusal(struck)
+        struck = train("struck", f"{words} on_nan='stop'")
+    assert printed(struck) == printed(whole)
+    assert_same(runs()["struck"], runs()["whole"])
+    assert {one.kind for one in runs()["struck"].incidents} == {"transient"}
+    assert [one.inexact for one in runs()["struck"].attempts if one.inexact] == []
+
+
 def test_a_run_that_is_killed_in_and_between_epochs_ends_as_the_plain_script(train, runs, words):
     plain = train("plain", words)
     whole = train("whole", words)

@@ -20,12 +20,11 @@ PERSISTENT = f"{WORKERS} dataloader_persistent_workers=True"
 
 @pytest.fixture
 def train(launch):
-    return lambda name, words="", at="0": launch(SCRIPT, name, *words.split(), env={"AT": at})
+    return lambda name, words="", at="0", **env: launch(SCRIPT, name, *words.split(), env={"AT": at, **env})
 
 
-@pytest.mark.parametrize(
-    "words",
-    [
+@pytest.fixture(
+    params=[
         f"lora scaler {EPOCHS} {PLATEAU}",
         f"subclass bf16=True {BEST} greater_is_better=True",
         PERSISTENT,
@@ -44,6 +43,22 @@ def train(launch):
         soak("train_sampling_strategy='group_by_length' optim='adafactor' num_train_epochs=2.7"),
     ],
 )
+def words(request):
+    """Ways to train, all of which must be exact."""
+    return request.param
+
+
+@pytest.mark.soak
+def test_glitches_in_and_between_epochs_leave_the_bits_of_a_clean_run(train, runs, words):
+    words = words.replace("model_init", "")  # Its model does not exist in time to be given the fault.
+    whole = train("whole", words)
+    struck = train("struck", f"{words} on_nan='stop'", GLITCHES="1 6 10 14")
+    assert printed(struck) == printed(whole)
+    assert_same_run(runs()["struck"], runs()["whole"])
+    assert {one.kind for one in runs()["struck"].incidents} == {"transient"}
+    assert [one.inexact for one in runs()["struck"].attempts if one.inexact] == []
+
+
 def test_a_run_that_is_killed_in_and_between_epochs_ends_as_the_plain_script(train, runs, words):
     plain = train("plain", words)
     whole = train("whole", words)

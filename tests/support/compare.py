@@ -8,6 +8,7 @@ import torch
 import milepost
 
 _TIMINGS = re.compile(r"dt|tok/s|SPS|\w+_(runtime|per_second|preparation_time)")  # The examples', and Transformers'.
+_NO_STATE = re.compile("/log history/readings/|/place/watch/")  # The clock's, and what only a guarded run has.
 
 
 def leaves(value, path=""):
@@ -23,7 +24,7 @@ def leaves(value, path=""):
 def final_state(run, *groups):
     state = milepost.load_checkpoint(run.checkpoints[-1].path)
     found = leaves({name: state[name] for name in groups or state})
-    return {path: leaf for path, leaf in found.items() if "/log history/readings/" not in path}
+    return {path: leaf for path, leaf in found.items() if not _NO_STATE.search(path)}
 
 
 def curves(run, but=()):

@@ -3,6 +3,7 @@
 Each word turns on a feature below, and each pair is an argument of the trainer, or else one of `OWN`.
 `AT="5 SIGKILL"` has a signal come in that batch of the whole training, counted from 1. `RANK_AT` says on which rank,
 and `HOOK` that it comes in the `validation` or at the `end` that follows.
+With `on_nan` it has a guard, and `tests.support.faults` says which batches have a NaN.
 It prints a summary: a hash of the weights, and of all that another logger was given.
 """
 
@@ -27,12 +28,14 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import milepost
+from tests.support.faults import strikes
 
 NAME = sys.argv[1]
 WORDS = {word for word in sys.argv[2:] if "=" not in word}
 PAIRS = {key: ast.literal_eval(text) for key, _, text in (word.partition("=") for word in sys.argv[2:]) if text}
 OWN = {"lr": 0.02, "fork": None, "rewind": None, "ckpt_path": None, "batch_size": 4, "mode": "max_size_cycle"}
 OWN["save_every"] = 2
+OWN["on_nan"] = None
 OWN |= {key: PAIRS.pop(key) for key in OWN.keys() & PAIRS.keys()}
 pl = importlib.import_module("pytorch_lightning" if "old_name" in WORDS else "lightning.pytorch")
 Pair = collections.namedtuple("Pair", ["x", "y"])
@@ -222,6 +225,8 @@ class Net(pl.LightningModule):
         losses, guesses = zip(*map(self.loss, batches), strict=True)
         self.tally.count += 1
         loss = sum(losses) * (1 + index / 10 + self.tally.count / 100)
+        if strikes(self.trainer.fit_loop.total_batch_idx + 1):
+            loss = loss * float("nan")
         self.training_step_outputs.append(loss)
         self.accuracy(guesses[0], batches[0].y)
         self.scores.update(guesses[0], batches[0].y)
@@ -396,6 +401,7 @@ if __name__ == "__main__":
     trainer = make_trainer(listing)
     if NAME != "plain":
         options = {key: OWN[key] for key in ("save_every", "fork", "rewind")}
+        options["guard"] = OWN["on_nan"] and milepost.Guard("loss", OWN["on_nan"])
         run = milepost.attach(trainer, NAME, keep_every=2, **options)
     if "tuned" in WORDS:
         with mock.patch.dict(os.environ, AT="0"):

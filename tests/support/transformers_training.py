@@ -1,6 +1,7 @@
 """A tiny model under `transformers.Trainer`: `python transformers_training.py NAME FEATURE… key=value…`.
 
 With the name `plain` it trains without Milepost. A key is one of `TrainingArguments`, or else an option of `attach`.
+With `on_nan` it has a guard, and `tests.support.faults` says which steps have a NaN.
 `AT="5 SIGKILL"` sends that signal as step 5 ends. The last line of output sums up the weights and the log history.
 """
 
@@ -21,6 +22,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import milepost
 from milepost.core.store.volatile import is_volatile
+from tests.support.faults import strikes
 
 name, *words = sys.argv[1:]
 features = {word for word in words if "=" not in word}
@@ -193,9 +195,19 @@ trainer = (transformers.Seq2SeqTrainer if "seq2seq" in features else kind)(
 )
 if "scaler" in features:  # Accelerate makes one only for a GPU. This one overflows at first, and often grows.
     trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127, growth_interval=3)
+
+
+def spoil(model, inputs, output):
+    if model.training and strikes(trainer.state.global_step + 1):
+        output["loss"] = output["loss"] * float("nan")
+
+
 run = None
 if name != "plain":
     options = {"save_every": 2} | {key: value for key, value in settings.items() if key not in fields}
+    if "on_nan" in options:
+        options["guard"] = milepost.Guard("loss", options.pop("on_nan"))
+        trainer.model.register_forward_hook(spoil)
     run = milepost.attach(trainer, name, **options)
 if "notebook" in features:
     with contextlib.suppress(KeyboardInterrupt):

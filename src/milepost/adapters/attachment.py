@@ -8,14 +8,14 @@ from functools import partial
 from typing import Any
 
 from milepost._options import Options
-from milepost.adapters.attributes import take_lost
+from milepost.adapters.attributes import expect_earlier_state, take_lost
 from milepost.core.errors import UsageError
 from milepost.core.notices import logger
 from milepost.core.run.attempt import Attempt
 from milepost.core.run.driven import DrivenLoop
 from milepost.core.run.opening.claim import Claim
 from milepost.core.run.recording.nesting import flat_metrics
-from milepost.core.run.recording.values import are_known_floats, checked_step, kept, kept_values
+from milepost.core.run.recording.values import are_known_floats, checked_step, kept, kept_values, scalar
 from milepost.core.store.names import check_run_name
 from milepost.core.store.orders import scratch_folder
 from milepost.core.store.plain_data.plain import Difference
@@ -115,6 +115,28 @@ class Attachment:
         while self._early:
             self._early.pop(0)(attempt)
         return self.driven
+
+    def go_back(self, length: Any, last_step: int) -> DrivenLoop:
+        """The guard has halted the loop. Restore the state, and the loaders as a relaunch would find them."""
+        attempt = self.attempt
+        assert attempt is not None
+        expect_earlier_state()
+        attempt.go_back()
+        attempt.loop.bookmark.passes.put_back(in_epoch=False)
+        self._best = math.inf
+        self.driven = DrivenLoop(attempt.loop, length, last_step, partial(_mark_lost, attempt))
+        return self.driven
+
+    def watch(self, value: Any) -> None:
+        """A step's own value of the guarded curve, whose points may be means of many steps, or far apart."""
+        attempt = self.attempt
+        if attempt is not None and attempt.loop.sentry is not None:
+            attempt.watched = None
+            attempt.loop.watch(scalar(attempt.loop.sentry.metric, value))
+
+    @property
+    def guarded(self) -> str | None:
+        return None if self.launch.guard is None else self.launch.guard.metric
 
     def when_begun(self, action: Callable[[Attempt], None]) -> None:
         if self.attempt is None:

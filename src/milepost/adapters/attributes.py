@@ -29,6 +29,7 @@ _LOADED = "_to load"
 
 _first_seen: dict[tuple[int, str], Any] = {}
 _lost: set[str] = set()
+_in_use: "weakref.WeakSet[Attributes]" = weakref.WeakSet()
 
 
 def take_lost() -> list[str]:
@@ -36,6 +37,12 @@ def take_lost() -> list[str]:
     lost = sorted(_lost)
     _lost.clear()
     return lost
+
+
+def expect_earlier_state() -> None:
+    """The guard is going back, so the next load meets objects that training has added to."""
+    for one in _in_use:
+        one.is_ahead = True
 
 
 def as_first_seen(target: Any, aspect: str, look: Callable[[], Any]) -> Any:
@@ -64,6 +71,8 @@ class Attributes:
         self._ignored = {*ignored, *(_OF_EVERY_MODULE if isinstance(target, nn.Module) else ())}
         self._starts: dict[str, Start] = as_first_seen(target, "attributes", self._look)
         self._named: set[str] = set()
+        self.is_ahead = False  # Whether the target has been trained beyond the state that it loads next.
+        _in_use.add(self)
 
     def ignore(self, names: Collection[str]) -> None:
         self._ignored.update(names)
@@ -102,6 +111,9 @@ class Attributes:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         attributes = vars(self._target)
+        if self.is_ahead:
+            self.is_ahead = False
+            self._forget_made(but=state_dict)
         in_place = set(state_dict.get(_IN_PLACE, ()))
         undone = {}  # What set-up code has changed, and the checkpoint has as it began.
         for name, start in self._starts.items():
@@ -122,6 +134,16 @@ class Attributes:
             value = closed(value, held)
             if not (isinstance(value, list | dict | set) and refill(held, value)):  # Others may hold it too.
                 attributes[name] = value
+
+    def _forget_made(self, but: Collection[str]) -> None:
+        """Take away the state that was first set during training. An open file or the like stays, and its flag."""
+        stored = self.state_dict()
+        for name, value in self._attributes().items():
+            if name not in but and (name in stored or _can_load(value)):
+                if name not in self._starts:
+                    del vars(self._target)[name]
+                elif self._starts[name].was_none:
+                    vars(self._target)[name] = None
 
     def _look(self) -> dict[str, Start]:
         return {name: Start(value) for name, value in self._attributes().items()}

@@ -9,6 +9,7 @@ from milepost.adapters.lightning.fitting import Fitting
 from milepost.adapters.lightning.packages import callbacks_of_kind
 from milepost.adapters.lightning.pickling import Wraps
 from milepost.adapters.lightning.settings import is_rehearsal, refuse_inexact
+from milepost.core.errors import UsageError
 from milepost.core.notices import logger
 
 _WRAPS = "_milepost"
@@ -16,6 +17,12 @@ _WRAPS = "_milepost"
 
 def attach_to(trainer: Any, attachment: Attachment) -> None:
     refuse_inexact(trainer)
+    guard = attachment.launch.guard
+    if guard is not None and "other_data" in (guard.on_nan, guard.on_spike):
+        raise UsageError(
+            "Lightning ties validation and schedulers to the count of batches, so the guard cannot give a step "
+            '"other_data". Choose "skip", which leaves the batch without effect too'
+        )
     if _WRAPS in vars(trainer):
         vars(trainer)[_WRAPS].close()
     wraps = vars(trainer)[_WRAPS] = Wraps()

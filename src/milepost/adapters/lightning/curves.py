@@ -25,7 +25,7 @@ class Curves:
         self._is_deaf = False
         self._scores: dict[str, Any] | None = None
         self._last_heard: tuple[Any, list[Any]] = None, []  # Metrics, and the loggers that have been given them.
-        self._step_with_epoch: tuple[Any, int] | None = None  # With its attempt.
+        self._step_with_epoch: tuple[Any, int] | None = None  # With its attempt's loop.
         # All of `self.log` goes through this method, which returns at once if there is no logger.
         wraps.wrap(trainer._logger_connector, "log_metrics", self._hear_connector)
         self.listen_to_loggers()
@@ -72,6 +72,9 @@ class Curves:
     def _hear_module(self, plain: Callable[..., None], name: str, value: Any, *arguments: Any, **options: Any) -> None:
         if not media_in(value):
             plain(name, value, *arguments, **options)
+            is_guarded = self._attachment.guarded in (name, f"{name}_step") and self._is_training_batch
+            if is_guarded and isinstance(value, torch.Tensor | float):
+                self._attachment.watch(value)
         elif not self._is_deaf and not self._trainer.sanity_checking:
             self._record({name: value})
 
@@ -112,9 +115,9 @@ class Curves:
     def _with_epoch(self, metrics: Mapping[str, Any]) -> Mapping[str, Any]:
         """Lightning adds it to every row. A step needs it once."""
         attempt = self._attachment.attempt
-        if attempt is None or not attempt.loop.in_step or (attempt, attempt.loop.step) == self._step_with_epoch:
+        if attempt is None or not attempt.loop.in_step or (attempt.loop, attempt.loop.step) == self._step_with_epoch:
             return metrics
-        self._step_with_epoch = attempt, attempt.loop.step
+        self._step_with_epoch = attempt.loop, attempt.loop.step
         return {"epoch": float(self._trainer.current_epoch), **metrics}
 
     def _record(self, metrics: Mapping[str, Any]) -> None:

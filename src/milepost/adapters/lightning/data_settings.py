@@ -18,6 +18,7 @@ class DataSettings:
     def __init__(self, loaders: Callable[[], Mapping[str, Any]]) -> None:
         self._loaders = loaders
         self._set: dict[tuple[str, str], tuple[int, Any]] = {}  # By holder and name, the holder's id and the value.
+        self._before: list[tuple[Any, str, Any]] = []  # Holders, names, and what the hooks have replaced there.
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -29,6 +30,14 @@ class DataSettings:
             # If it has also been given an object, a flag may stand for that.
             if all(type(value) in (*_SETTINGS, int) for value in changed.values()):
                 self._set |= {(path, name): (id(holder), one) for name, one in changed.items() if type(one) is not int}
+                self._before += [(holder, name, old[name]) for name in changed.keys() & old.keys()]
+
+    def put_back(self) -> None:
+        """Undo what the hooks of this launch have set."""
+        while self._before:
+            holder, name, value = self._before.pop()
+            vars(holder)[name] = value
+        self._set = {}
 
     def state_dict(self) -> dict[tuple[str, str], Any]:
         holders = self._holders() if self._set else {}
@@ -38,6 +47,7 @@ class DataSettings:
         holders = self._holders()
         for (path, name), value in saved.items():
             if path in holders:
+                self._before.append((holders[path], name, vars(holders[path]).get(name)))
                 vars(holders[path])[name] = value
                 self._set[path, name] = id(holders[path]), value
 

@@ -13,6 +13,8 @@ from milepost.adapters.plain_values import closed, opened
 from milepost.core.errors import UsageError
 from milepost.core.rng import capture_rng, private_rng, restore_rng
 
+_MADE_WITH_LOADERS = ("_combined_loader", "_data_fetcher", "max_batches", "_max_batches")
+
 
 class Source:
     """A loop's `train_dataloader()` or `val_dataloader()`, which it may call again in any epoch.
@@ -27,10 +29,22 @@ class Source:
         self._loop = loop
         self._epoch_attribute = epoch_attribute  # From it, the loop tells when the next call is due.
         self._last_call: dict[str, Any] | None = None
+        self._after_set_up: dict[str, Any] = {}
         wraps.wrap(loop._data_source, "dataloader", self._note_call)
 
     def take_over(self) -> None:
         self.loaders.take_over(self._loop._combined_loader)
+
+    def begin(self, owners: list[Hooked]) -> None:
+        if not self.owners:
+            self._after_set_up = {name: one for name, one in vars(self._loop).items() if name in _MADE_WITH_LOADERS}
+        self.owners = owners
+
+    def put_back(self) -> None:
+        """For a guard that goes back: the loaders that set-up has left, as it has left them."""
+        vars(self._loop).update(self._after_set_up)
+        self.loaders.put_back()
+        self.take_over()
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -79,6 +93,7 @@ class Feeding:
         self.validation = Source(trainer, val_loop, loaders(is_training=False), wraps, "_last_val_dl_reload_epoch")
         self.settings = DataSettings(self._each_loader)
         self._saved: Mapping[str, Any] | None = None  # Until the training's passes are back at their batch.
+        self._val_check_batch = None  # As set-up has left it.
         # `setup_data` makes the training loaders and begins to read them. Only this is called in between.
         wraps.wrap(fit_loop, "_load_combined_loader_states", lambda plain: self.training.take_over())
         wraps.wrap(fit_loop, "setup_data", self._set_up_training)
@@ -90,11 +105,19 @@ class Feeding:
         self.validation.loaders.rehearsing = True
 
     def begin(self, owners: list[Hooked], saved: Mapping[str, Any] | None, *, is_fork: bool) -> None:
+        if not self.training.owners:
+            self._val_check_batch = self._trainer.val_check_batch
         for name, source in (("training", self.training), ("validation", self.validation)):
-            source.owners = owners
+            source.begin(owners)
             if saved is not None:
                 source.load_state_dict(saved[name], is_fork=is_fork)
         self._saved = saved
+
+    def put_back(self) -> None:
+        self.settings.put_back()
+        self.training.put_back()
+        self.validation.put_back()
+        self._trainer.val_check_batch = self._val_check_batch
 
     def state_dict(self) -> Mapping[str, Any]:
         if self._saved is not None:

@@ -17,6 +17,8 @@ from milepost.adapters.lightning.logged import Logged
 from milepost.adapters.lightning.packages import callbacks_of_kind, part_of
 from milepost.adapters.lightning.pickling import Wraps, reduced_to
 from milepost.adapters.lightning.progress import Progress, as_in_epoch, dials_of
+from milepost.core.run.driven import DrivenLoop
+from milepost.core.run.guard import GoingBack, cannot_go_back
 from milepost.core.run.signals import STOP_SIGNALS
 from milepost.core.store.orders import scratch_folder
 
@@ -31,10 +33,12 @@ class Fitting:
         self._wraps = wraps
         self._feeding = Feeding(trainer, attachment.state, wraps)
         self._find_checkpoint: Callable[[], Any] = lambda: None
+        self._training: _Training | None = None
         self._add_callback()
         # It is where `ckpt_path` is looked up, and also `trainer.ckpt_path` and what SLURM's requeuing has left.
         wraps.wrap(trainer._checkpoint_connector, "_select_ckpt_path", self._put_off_checkpoint)
         wraps.wrap(trainer.fit_loop, "on_run_start", self._begin)
+        wraps.wrap(trainer.fit_loop, "run", self._run)
 
     def _add_callback(self) -> None:
         trainer = self._trainer
@@ -75,8 +79,17 @@ class Fitting:
 
     def _begin(self, plain: Callable[[], None]) -> None:
         """Only after `on_train_start`, so that all set-up code does the same in every launch."""
-        plain()
-        _Training(self._trainer, self._attachment, self._feeding, self._wraps)
+        if self._training is None:
+            plain()
+            self._training = _Training(self._trainer, self._attachment, self._feeding, self._wraps)
+
+    def _run(self, plain: Callable[[], None]) -> None:
+        """When the guard goes back, the loop over epochs begins anew, without its set-up."""
+        while True:
+            with suppress(GoingBack):
+                return plain()
+            assert self._training is not None
+            self._training.go_back()
 
 
 class _Training:
@@ -84,12 +97,11 @@ class _Training:
 
     def __init__(self, trainer: Any, attachment: Attachment, feeding: Feeding, wraps: Wraps) -> None:
         self._trainer = trainer
+        self._attachment = attachment
         self._feeding = feeding
         self._progress = Progress(trainer)
         self._fit_loop = trainer.fit_loop
         self._epoch_loop = trainer.fit_loop.epoch_loop
-        self._is_reopened = False
-        self._has_begun_epoch = False
 
         module = trainer.lightning_module
         data = trainer.datamodule
@@ -107,29 +119,12 @@ class _Training:
             "callbacks": Callbacks(trainer, elsewhere),
             **owners,
         }
-        paths_and_clocks = PathsAndClocks(trainer)
+        self._owners = list(owners.values())
+        self._paths_and_clocks = PathsAndClocks(trainer)
         # They are loaded in this order. Hooks are to find the weights there, and some set a rate as they load.
         state = {"model": module, **unchecked, **_trained(trainer)}
-        length = settings.length_of_training(trainer)
-        self._driven = attachment.begin(state, length, settings.expected_steps(trainer), unchecked=list(unchecked))
-
-        assert attachment.attempt is not None
-        self._loop = attachment.attempt.loop
-        bookmark = self._loop.bookmark
-        notes = bookmark.saved_notes or {}
-        feeding.begin(list(owners.values()), notes.get("data"), is_fork=bookmark.is_fork)
-        if not bookmark.is_fork:
-            paths_and_clocks.load_state_dict(notes.get("callbacks", {}))
-        self._progress.load_again()
-        # How things stood before the hooks of this epoch. A resume calls those again, and they must do as they did.
-        self._epoch_start: dict[str, Any] = notes.get("epoch start", {"data": {}})
-        feeding.settings.load_state_dict(self._epoch_start["data"])
-        bookmark.take_notes = lambda: {
-            "data": feeding.state_dict(),
-            "callbacks": paths_and_clocks.state_dict(),
-            "epoch start": self._epoch_start,
-        }
-        self._named_files = _count_named_files(trainer)
+        self._length = settings.length_of_training(trainer), settings.expected_steps(trainer)
+        self._take_up(attachment.begin(state, *self._length, unchecked=list(unchecked)))
 
         if self._driven.is_over or self._has_nothing_left():
             self._end_at_once()
@@ -140,6 +135,36 @@ class _Training:
         wraps.wrap(self._fit_loop, "on_advance_end", self._end_epoch)
         wraps.wrap(self._fit_loop, "on_run_end", self._end)
         wraps.wrap(trainer, "save_checkpoint", self._save_file)
+
+    def go_back(self) -> None:
+        if any(one._initialized for one in callbacks_of_kind(self._trainer, "StochasticWeightAveraging")):
+            raise cannot_go_back("StochasticWeightAveraging has begun, and has replaced the scheduler")
+        self._feeding.put_back()
+        self._take_up(self._attachment.go_back(*self._length))
+
+    def _take_up(self, driven: DrivenLoop) -> None:
+        """The state has just been restored."""
+        feeding = self._feeding
+        self._driven = driven
+        self._is_reopened = False
+        self._has_begun_epoch = False
+        assert self._attachment.attempt is not None
+        self._loop = self._attachment.attempt.loop
+        bookmark = self._loop.bookmark
+        notes = bookmark.saved_notes or {}
+        feeding.begin(self._owners, notes.get("data"), is_fork=bookmark.is_fork)
+        if not bookmark.is_fork:
+            self._paths_and_clocks.load_state_dict(notes.get("callbacks", {}))
+        self._progress.load_again()
+        # How things stood before the hooks of this epoch. A resume calls those again, and they must do as they did.
+        self._epoch_start: dict[str, Any] = notes.get("epoch start", {"data": {}})
+        feeding.settings.load_state_dict(self._epoch_start["data"])
+        bookmark.take_notes = lambda: {
+            "data": feeding.state_dict(),
+            "callbacks": self._paths_and_clocks.state_dict(),
+            "epoch start": self._epoch_start,
+        }
+        self._named_files = _count_named_files(self._trainer)
 
     def _has_nothing_left(self) -> bool:
         trainer = self._trainer

@@ -21,6 +21,7 @@ from milepost.core.run.batches.loader_pass import LoaderPass
 from milepost.core.run.batches.loader_state import Noted, note_attributes, set_attributes
 from milepost.core.run.batches.own_draws import ReportingWorkers
 from milepost.core.run.batches.passes import Passes
+from milepost.core.run.guard import cannot_go_back
 
 
 class Feed:
@@ -48,6 +49,17 @@ class Feed:
 
     def close(self) -> None:
         self._passes.close()
+
+    def put_back(self) -> None:
+        """Close it, and leave its loader as it was found."""
+        if (
+            self.current is not None
+            and isinstance(self.current.source, Iterator)
+            and not has_state(self.current.source)
+        ):
+            raise cannot_go_back(f"its data is a {type(self.current.source).__name__}, which cannot be read again")
+        self.close()
+        self._passes.put_back(in_epoch=False)
 
     def state_dict(self, loader: Any) -> dict[str, Any]:
         passes = self._passes.state_dict()
@@ -131,6 +143,12 @@ class Loaders:
             now = note_attributes(loader)
             moved = [key for key in before.keys() & now.keys() if before[key].digest != now[key].digest]
             set_attributes(loader, {key: before[key].value for key in moved})
+
+    def put_back(self) -> None:
+        for feed in self._feeds.values():
+            feed.put_back()
+        self._feeds = {}
+        self._combined = None
 
     def state_dict(self) -> dict[int, Any]:
         feeds = self._feeds

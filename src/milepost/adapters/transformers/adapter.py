@@ -28,6 +28,7 @@ from milepost.core.errors import UsageError
 from milepost.core.media.medium import split_media
 from milepost.core.run.batches.loader_pass import LoaderPass, length_of
 from milepost.core.run.driven import DrivenLoop
+from milepost.core.run.guard import GoingBack
 from milepost.core.store.volatile import is_clock_reading
 
 
@@ -70,6 +71,8 @@ class Adapter(TrainerCallback):
             self._training = _Training(trainer, self._attachment)
             with Wraps() as wraps:
                 wraps.wrap(trainer, "_run_epoch", self._training.run_epoch)
+                if self._attachment.guarded == "loss":
+                    wraps.wrap(trainer, "training_step", self._training.note_loss)
                 output = plain(None, *arguments, **options)
         except BaseException as error:
             self._attachment.end(error)
@@ -139,6 +142,7 @@ class _Training:
         self._batches_in_epoch = 1
         self._batches: LoaderPass | None = None
         self._is_update_done = False
+        self._shares_of_loss: list[Any] = []  # Those of this step's batches.
 
     @property
     def driven(self) -> DrivenLoop:
@@ -163,7 +167,29 @@ class _Training:
             self._at_epoch_start = numbers
 
     def run_epoch(self, plain_run_epoch: Callable[..., None], **arguments: Any) -> None:
+        """Once the guard has gone back, it also runs the earlier epochs that the Trainer's loop has left behind."""
         trainer = self._trainer
+        epoch = self._epoch
+        while True:
+            try:
+                self._run_one_epoch(plain_run_epoch, arguments)
+                if self._epoch == epoch or trainer.control.should_training_stop:
+                    return
+            except GoingBack:
+                self._go_back()
+            trainer.control = trainer.callback_handler.on_epoch_begin(trainer.args, trainer.state, trainer.control)
+
+    def _go_back(self) -> None:
+        trainer = self._trainer
+        last = trainer.state.max_steps
+        self._epoch = self._attachment.go_back(last, last).first_epoch - 1
+        self._take_up_notes()
+        self._is_update_done = False
+        trainer.control.should_training_stop = False
+
+    def _run_one_epoch(self, plain_run_epoch: Callable[..., None], arguments: dict[str, Any]) -> None:
+        trainer = self._trainer
+        arguments = dict(arguments)
         assert self._epoch is not None
         _set_numbers(self._counting, self._at_place)
         self._at_place = {}
@@ -187,8 +213,17 @@ class _Training:
             trainer.control.should_training_stop = True
             self.best.before_loading()
 
+    def note_loss(self, plain_training_step: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """The curve `loss` would tell the guard little: it is a mean of many steps, and leaves out those with NaN."""
+        share = plain_training_step(*arguments, **options)
+        self._shares_of_loss.append(share.detach())
+        return share
+
     def note_update(self) -> None:
         assert self._epoch is not None and self._batches is not None
+        if self._shares_of_loss:
+            self._attachment.watch(sum(self._shares_of_loss))
+            self._shares_of_loss.clear()
         self._is_update_done = True
         self._trainer.state.epoch = self._epoch + self._batches.count / self._batches_in_epoch
 
@@ -225,10 +260,15 @@ class _Training:
         self._attachment.begin(state, last, last, unchecked=("trainer", "best"))
         attempt = self._attachment.attempt
         assert attempt is not None
-        self._at_epoch_start = attempt.loop.bookmark.saved_notes or {}
-        attempt.loop.bookmark.take_notes = lambda: self._at_epoch_start
+        self._take_up_notes()
         if attempt.loop.step == 0 and attempt.ranks.first:
             store_processor(attempt.add_artifact, trainer.processing_class)
+
+    def _take_up_notes(self) -> None:
+        assert self._attachment.attempt is not None
+        bookmark = self._attachment.attempt.loop.bookmark
+        self._at_epoch_start = bookmark.saved_notes or {}
+        bookmark.take_notes = lambda: self._at_epoch_start
 
     def _has_steps_left(self, after: int = 0) -> bool:
         state = self._trainer.state
@@ -247,6 +287,10 @@ class _Training:
                 batch = next(batches)
             except StopIteration:
                 return
+            if self.driven.passes_over_batch():
+                for _ in range(self._trainer.args.gradient_accumulation_steps - 1):
+                    next(batches, None)
+                continue
             self.driven.begin_step()
             yield batch
 
