@@ -86,13 +86,15 @@ class Extras:
                         gradient = spread_like(parameter, gradient).to(parameter.device, parameter.dtype, copy=True)
                     parameter.grad = gradient
 
-    def drop_gradients(self) -> None:
-        """As in a new process. A checkpoint has only those that were being accumulated."""
+    def forget_training(self) -> None:
+        """Drop what a new process would not have before a load: gradients, and the state of optimizers."""
         if isinstance(self.target, nn.Module):
             self.target.zero_grad()
         for optimizer in optimizers_within(self.target).values():
             for parameter in parameters_of(optimizer):
                 parameter.grad = None
+        if isinstance(self.target, Optimizer):
+            self.target.state.clear()  # It may be of a group that the load takes away.
 
     def _set_switches(self, extras: Mapping[str, Any]) -> None:
         module = self.target

@@ -232,8 +232,6 @@ class Bookmark:
         if step == self.floor and self._rng_at_floor is not None:
             self._rng = self._rng_at_floor
         self.passes.take_over(earlier.passes)
-        if self._rng is not None:
-            self._first_passes.take_back(self._rng.begun)
 
     def is_place_next(self, stand: Stand) -> bool:
         """Whether the checkpoint lies in the loop that begins next in that epoch."""
@@ -242,6 +240,7 @@ class Bookmark:
     def return_to(self, stand: Stand) -> None:
         self.address, self.in_epochs, self._outer_loops = stand
         self.passes.put_back(in_epoch=stand.in_epochs)
+        self._first_passes.take_back()
 
     def to_store(self) -> dict[str, Any]:
         randomness = self._rng or self._rng_after_loop

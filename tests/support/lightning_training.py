@@ -404,7 +404,7 @@ if __name__ == "__main__":
         options["guard"] = OWN["on_nan"] and milepost.Guard("loss", OWN["on_nan"])
         run = milepost.attach(trainer, NAME, keep_every=2, **options)
     if "tuned" in WORDS:
-        with mock.patch.dict(os.environ, AT="0"):
+        with mock.patch.dict(os.environ, AT="0", GLITCHES=""):
             pl.tuner.Tuner(trainer).lr_find(net, datamodule=data, max_lr=0.1, num_training=25)
     if "scored" in WORDS:
         trainer.validate(net, data, verbose=False)

@@ -2,6 +2,7 @@
 
 `AT="5 SIGTERM"` has something happen in that step: a signal, `fail`, `interrupt` or `pause`.
 `TAMPER=1` turns a gradient round.
+`ON_NAN=skip` adds a guard, and `tests.support.faults` says which steps have gradients of NaN.
 `HANDLES=SIGTERM` installs a handler first, as a launcher would. It prints what the run folder holds when it is called.
 """
 
@@ -16,6 +17,7 @@ import sacred
 import torch
 
 import milepost
+from tests.support.faults import strikes
 from tests.support.processes import wait_until
 from tests.support.toys import Regression, regression_data
 
@@ -25,9 +27,15 @@ LOSS = "loss/total_loss"
 TRAINER = {"max_iter": STEPS, "save_ckpt_iter": SAVE_EVERY, "validation_iter": None}
 
 
+def guard(metric=LOSS):
+    return milepost.Guard(metric, os.environ["ON_NAN"]) if "ON_NAN" in os.environ else None
+
+
 def meddle(step, wait, model):
     if "TAMPER" in os.environ:
         next(model.parameters()).grad.neg_()
+    if strikes(step):
+        next(model.parameters()).grad.fill_(float("nan"))
     at, _, event = os.environ.get("AT", "0").partition(" ")
     if step != int(at):
         return
@@ -68,18 +76,20 @@ def toy_state(seed):
 
 def through_start(name=None, seed=0, fork=None):
     state = toy_state(int(seed))
-    with milepost.start(name, {"seed": int(seed)}, state, save_every=SAVE_EVERY, fork=fork) as run:
+    with milepost.start(name, {"seed": int(seed)}, state, save_every=SAVE_EVERY, fork=fork, guard=guard()) as run:
         toy_loop(run.steps(STEPS), **state, log=lambda step, loss: run.log({LOSS: loss}), wait=run.wait)
 
 
 def through_trainer(name=None, seed=0, **options):
-    config = {"name": name, "seed": int(seed), "trainer": TRAINER, "dataloader_train": {"batch_size": 8}}
+    config = {"name": name, "seed": int(seed), "trainer": {**TRAINER, "guard": guard()}, "dataloader_train": {"batch_size": 8}}
     milepost.Trainer(config, callbacks=[Meddler()], **options).run(Regression(), regression_data())
 
 
 def through_experiment(**unused):
     ex = milepost.Experiment("toy", Regression, callbacks={"meddler": {"_target_": Meddler}})
     ex.add_config(trainer=TRAINER, dataloader_train={"batch_size": 8})
+    if "ON_NAN" in os.environ:
+        sys.argv += [f"trainer.guard.metric={LOSS}", f"trainer.guard.on_nan={os.environ['ON_NAN']}"]
     ex.main(lambda: ex.train(regression_data()) and None)
     ex.run_commandline()
 
@@ -105,7 +115,7 @@ def through_transformers(name=None, seed=0, fork=None):
         regression_data(),
         callbacks=[Meddling()],
     )
-    run = milepost.attach(trainer, name, save_every=SAVE_EVERY, fork=fork)
+    run = milepost.attach(trainer, name, save_every=SAVE_EVERY, fork=fork, guard=guard("loss"))
     trainer.train()
 
 
@@ -132,7 +142,7 @@ def through_lightning(name=None, seed=0, fork=None):
     lightning.seed_everything(int(seed))
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     trainer = lightning.Trainer(accelerator="cpu", max_steps=STEPS, log_every_n_steps=1, **quiet)
-    run = milepost.attach(trainer, name, save_every=SAVE_EVERY, fork=fork)
+    run = milepost.attach(trainer, name, save_every=SAVE_EVERY, fork=fork, guard=guard())
     trainer.fit(Toy(int(seed)), torch.utils.data.DataLoader(regression_data(), 8, shuffle=True))
 
 

@@ -53,10 +53,10 @@ class FirstPasses:
             for generator, state in states:
                 set_generator_state(generator, state)
 
-    def take_back(self, begun: Collection[str]) -> None:
-        """The reverse, for a guard that goes back: all other loaders have their first pass still to come."""
+    def take_back(self) -> None:
+        """For a guard that goes back: as in a relaunch, they all have their first pass to come."""
         for loader in _all_loaders():
-            if loader.persistent_workers and _looks(loader) not in begun:
+            if loader.persistent_workers:
                 loader._iterator = None
 
 

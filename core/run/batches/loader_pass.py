@@ -90,6 +90,13 @@ class LoaderPass:
     def __iter__(self) -> "LoaderPass":
         return self
 
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether this process could make the pass a second time."""
+        if self._takes_over and getattr(self._loader, "_initial_iter_for_state_dict", False):
+            return False
+        return not isinstance(self.source, Iterator) or has_state(self.source)
+
     def start(self) -> None:
         """Do what `iter(source)` does: draw a seed, and start the workers. Otherwise the first `next` does that."""
         if self._batches is None and self._waiting is None:

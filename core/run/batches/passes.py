@@ -7,7 +7,6 @@ from milepost.core.checkpoint.digest import state_digest
 from milepost.core.checkpoint.encode import describe
 from milepost.core.checkpoint.generators import generators_within, is_generator
 from milepost.core.checkpoint.placement import Placement
-from milepost.core.checkpoint.reach import has_state
 from milepost.core.checkpoint.state import objects_in
 from milepost.core.notices import logger
 from milepost.core.run.batches.loader_pass import LoaderPass, resumed_count
@@ -48,6 +47,8 @@ class Passes:
         # For a guard that goes back: each slot's loader as this launch found it, and as the pass that it left did.
         self._untouched: dict[int, _Found] = {}
         self._left_open: _Found | None = None
+        # By slot, the source of a pass that cannot be made again: in this attempt, and in the one before.
+        self._used_up: dict[int, Any] = {}
         self._spent: list[Any] = []
 
     @property
@@ -67,8 +68,6 @@ class Passes:
     def begin(self, source: Any, slot: int, *, is_resumed: bool, keeps_draws: bool = False) -> LoaderPass:
         self.end()
         saved = self._saved_pass if is_resumed else None
-        if any(source is one for one in self._spent):
-            raise cannot_go_back(f"run.batches was given a {type(source).__name__}, which cannot be read again")
         found = note_attributes(source)
         self._untouched.setdefault(slot, _Found(source, found))
         first = self._first.setdefault(slot, {key: one.digest for key, one in found.items()})
@@ -86,6 +85,10 @@ class Passes:
         self._at_start = note_attributes(source) if carried else found
         self._slot = slot
         current = self._latest[slot] = self._next_pass(source, self._latest.get(slot), keeps_draws=keeps_draws)
+        if not current.is_repeatable:
+            if any(source is one for one in self._spent):
+                raise cannot_go_back(f"its data is a {type(source).__name__}, which cannot be read again")
+            self._used_up[slot] = source
         if saved is not None:
             current.load_state_dict(saved)
             set_attributes(source, saved["data set"])
@@ -124,8 +127,7 @@ class Passes:
         self._untouched = earlier._untouched
         if earlier._at_start is not None:
             self._left_open = _Found(earlier._latest[earlier._slot].source, earlier._at_start)
-        sources = [one.source for one in earlier._latest.values()]
-        self._spent = [one for one in sources if isinstance(one, Iterator) and not has_state(one)]
+        self._spent = [*earlier._spent, *earlier._used_up.values()]
 
     def put_back(self, *, in_epoch: bool) -> None:
         """Make the loaders what a resume would find. `in_epoch`, the code that leads into the pass is not run again."""

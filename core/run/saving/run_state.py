@@ -75,7 +75,7 @@ class RunState:
         self._has_told = True
         self._extras = earlier._extras
         for one in self._current_extras().values():
-            one.drop_gradients()
+            one.forget_training()
 
     def capture(self, of_loop: Mapping[str, Any], accumulating: Collection[Any] = ()) -> dict[Any, Any]:
         """`of_loop` is what the step loop needs back. The gradients of the `accumulating` optimizers are kept too."""

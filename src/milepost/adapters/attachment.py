@@ -13,6 +13,7 @@ from milepost.core.errors import UsageError
 from milepost.core.notices import logger
 from milepost.core.run.attempt import Attempt
 from milepost.core.run.driven import DrivenLoop
+from milepost.core.run.guard import cannot_go_back
 from milepost.core.run.opening.claim import Claim
 from milepost.core.run.recording.nesting import flat_metrics
 from milepost.core.run.recording.values import are_known_floats, checked_step, kept, kept_values, scalar
@@ -122,7 +123,10 @@ class Attachment:
         assert attempt is not None
         expect_earlier_state()
         attempt.go_back()
-        attempt.loop.bookmark.passes.put_back(in_epoch=False)
+        for name in take_lost():
+            raise cannot_go_back(f"no checkpoint holds {name} as it was when training began")
+        bookmark = attempt.loop.bookmark
+        bookmark.return_to(bookmark.stand())
         self._best = math.inf
         self.driven = DrivenLoop(attempt.loop, length, last_step, partial(_mark_lost, attempt))
         return self.driven

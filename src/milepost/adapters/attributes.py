@@ -33,7 +33,7 @@ _in_use: "weakref.WeakSet[Attributes]" = weakref.WeakSet()
 
 
 def take_lost() -> list[str]:
-    """The attributes whose state a checkpoint has had, with no object there to load it."""
+    """The attributes whose state a checkpoint has had, with no object there to load it, or that cannot be put back."""
     lost = sorted(_lost)
     _lost.clear()
     return lost
@@ -113,7 +113,7 @@ class Attributes:
         attributes = vars(self._target)
         if self.is_ahead:
             self.is_ahead = False
-            self._forget_made(but=state_dict)
+            state_dict = self._completed(state_dict)
         in_place = set(state_dict.get(_IN_PLACE, ()))
         undone = {}  # What set-up code has changed, and the checkpoint has as it began.
         for name, start in self._starts.items():
@@ -135,15 +135,29 @@ class Attributes:
             if not (isinstance(value, list | dict | set) and refill(held, value)):  # Others may hold it too.
                 attributes[name] = value
 
-    def _forget_made(self, but: Collection[str]) -> None:
-        """Take away the state that was first set during training. An open file or the like stays, and its flag."""
-        stored = self.state_dict()
+    def _completed(self, earlier: Mapping[str, Any]) -> dict[str, Any]:
+        """An earlier state leaves out what was still as it began. Add that, and take away what was not there yet.
+
+        An open file or the like stays, and so does its flag.
+        """
+        now = self.state_dict()
+        completed = dict(earlier)
         for name, value in self._attributes().items():
-            if name not in but and (name in stored or _can_load(value)):
-                if name not in self._starts:
-                    del vars(self._target)[name]
-                elif self._starts[name].was_none:
-                    vars(self._target)[name] = None
+            start = self._starts.get(name)
+            if name in earlier or not (name in now or (_can_load(value) and (start is None or start.was_none))):
+                continue
+            if start is None:
+                del vars(self._target)[name]
+            elif start.was_none:
+                vars(self._target)[name] = None
+            elif start.small:
+                completed[name] = copy.deepcopy(start.small[0])
+                for how in (_IN_PLACE, _LOADED):
+                    own = [path for path in now.get(how, ()) if path.partition("[")[0] == name]
+                    completed[how] = [*completed.get(how, ()), *own]
+            elif not start.plain:
+                _lost.add(self._describe(name))
+        return completed
 
     def _look(self) -> dict[str, Start]:
         return {name: Start(value) for name, value in self._attributes().items()}

@@ -76,6 +76,7 @@ class Start:
         self.can_load = has_state(value) or is_generator(value)
         self.was_none = value is None
         self.plain: list[Any] = []  # A copy of it, if it has no tensors.
+        self.small: list[Any] = []  # A copy of any other, unless it is large. Only a guard needs it.
         self._identity = id(value)
         self._tensors: dict[str, weakref.ref[Tensor]] = {}
         self._mark: object = None  # None if no checkpoint can hold it.
@@ -93,6 +94,8 @@ class Start:
         self._mark = self._glance(value) if self._is_large else state_digest(plain)
         if not (tensors or self.can_load):
             self.plain = [copy.deepcopy(plain)]
+        elif not self._is_large:
+            self.small = [copy.deepcopy(tree_map_only(Tensor, Tensor.detach, plain))]
 
     def tensor_at(self, path: str) -> Tensor | None:
         return self._tensors[path]() if path in self._tensors else None

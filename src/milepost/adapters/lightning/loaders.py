@@ -52,11 +52,7 @@ class Feed:
 
     def put_back(self) -> None:
         """Close it, and leave its loader as it was found."""
-        if (
-            self.current is not None
-            and isinstance(self.current.source, Iterator)
-            and not has_state(self.current.source)
-        ):
+        if self.current is not None and not self.current.is_repeatable:
             raise cannot_go_back(f"its data is a {type(self.current.source).__name__}, which cannot be read again")
         self.close()
         self._passes.put_back(in_epoch=False)
