@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_iter, tree_map
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_iter, tree_map, tree_map_only
 
 from milepost.core.checkpoint.digest import state_digest
 from milepost.core.checkpoint.encode import check_storable
