@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, NoReturn, Self
@@ -27,10 +27,11 @@ _RANKS_OPTION = re.compile(r"--(?:nproc[-_]per[-_]node|num[-_]processes)[= ](\w+
 @dataclass(frozen=True, eq=False)
 class Job:
     command: Sequence[str]
-    log: Path  # Its output is appended to this file.
+    log: Path | None  # Its output is appended to this file, or else goes where that of this process does.
     order: Order | None = None
     variables: Mapping[str, str] = field(default_factory=dict)
     gpus: int | None = None  # By default one, or as many as its launcher's options give it ranks.
+    until: Path | None = None  # It is killed once this file exists.
 
 
 class Ended(NamedTuple):
@@ -38,6 +39,8 @@ class Ended(NamedTuple):
     code: int  # After a signal, 128 and its number, as in a shell.
 
     def last_lines(self) -> list[str]:
+        if self.job.log is None:
+            return []
         with open(self.job.log, "rb") as log:
             log.seek(max(log.seek(0, os.SEEK_END) - 65536, 0))
             return log.read().decode(errors="replace").splitlines()[-_SHOWN_LINES:]
@@ -98,13 +101,14 @@ class Driver:
         if shutil.which(job.command[0]) is None:
             raise UsageError(f"cannot run {job.command[0]!r}: there is no such program, or it is not executable")
         gpus = self._free_gpus()[: self._gpus_needed(job)]
-        with open(job.log, "ab") as output:
+        sys.stdout.flush()
+        with nullcontext() if job.log is None else open(job.log, "ab") as output:
             keeper = subprocess.Popen(
                 [sys.executable, "-P", str(Path(__file__).with_name("keeper.py")), *job.command],
                 env=self._environment(job, gpus),
                 stdin=subprocess.PIPE,
                 stdout=output,
-                stderr=subprocess.STDOUT,
+                stderr=output,
                 start_new_session=True,  # Else Ctrl-C would reach it twice, and a second signal means not to save.
             )
         self._running.append(_Running(job, keeper, gpus))
@@ -114,9 +118,10 @@ class Driver:
         assert self._running
         while True:
             for running in self._running:
-                code = running.keeper.poll()
-                if code is not None:
+                until = running.job.until
+                if running.keeper.poll() is not None or (until is not None and until.exists()):
                     _end_all_of(running.keeper)
+                    code = running.keeper.returncode
                     self._running.remove(running)
                     return Ended(running.job, code if code >= 0 else 128 - code)
             time.sleep(_POLL_SECONDS)

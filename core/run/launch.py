@@ -8,20 +8,23 @@ from typing import Any, NamedTuple
 
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.labels import Wanted
+from milepost.core.store.orders import ReplayOrder
 from milepost.core.store.plain_data.plain import Difference
 from milepost.core.store.records import Position, Retention
 
 
 class Replay(NamedTuple):
-    """Re-execute a run's branch up to `end`, and attach the metrics that it lacks from step `first` on.
+    """Re-execute a run's branch up to `end`, and attach the points and media that it lacks from step `first` on.
 
     With `checkpoint` nothing is attached, and the state at `end` is written to that path.
+    With `order` the process ends with the replay, and `milepost replay` attaches what it has found.
     """
 
     folder: RunFolder
     first: int
     end: Position
     checkpoint: Path | None = None
+    order: ReplayOrder | None = None
 
 
 def _fork_with_start(reference: str, changes: Sequence[Difference]) -> str:

@@ -143,6 +143,8 @@ class StepLoop:
         self._begin(OPEN_END if expected else self.step, self.step + expected)
 
     def begin_step(self) -> int:
+        if self.step >= self._checker.next_step:
+            self._checker.before_step(self)
         self.in_step = True
         self.step += 1
         self.point_step = self.step

@@ -15,6 +15,7 @@ import xxhash
 
 from milepost.core.errors import DamageError, UsageError
 from milepost.core.store.files import md5_of, replacing, sync_folder, writing
+from milepost.core.store.lock import appending
 from milepost.core.store.names import artifact_file_name
 from milepost.core.store.plain_data.plain import to_plain
 from milepost.core.store.record_files import MAX_RECORD_BYTES, decode_record, encode_record
@@ -120,15 +121,16 @@ class ArtifactWriter:
         index = self._path / INDEX_NAME
         with writing(index):
             try:
-                with open(index, "ab+") as file:
+                with open(index, "ab+") as file, appending(file):  # A replay adds media while the attempt is live.
                     _drop_torn_line(file)
                     file.write(encode_index(artifacts))
+                    file.flush()
             except OSError:
                 # The lines before the last may be whole, and their files must then stay.
                 (self._path.parents[1] / artifacts[-1].file).unlink()
                 raise
-            with open(index, "ab") as file:
-                os.fsync(file.fileno())
+            with open(index, "ab") as written:
+                os.fsync(written.fileno())
             if not self.count:
                 sync_folder(self._path)
         self.count += len(artifacts)

@@ -9,7 +9,10 @@ import os
 import secrets
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import psutil
 
@@ -56,6 +59,21 @@ def try_lock(path: Path, descriptor: int, *, shared: bool) -> bool | None:
     if device not in _locks_locally:
         _locks_locally[device] = not _LOCAL_LOCKS.isdisjoint(_mount_options(path))
     return None if _locks_locally[device] else True
+
+
+@contextmanager
+def appending(file: BinaryIO) -> Iterator[bool]:
+    """Keep other processes from appending to an open file meanwhile. Gives False where no lock can do that."""
+    if sys.platform == "win32":  # Its locks keep everyone from reading.
+        yield False
+        return
+    while (is_locked := try_lock(Path(file.name), file.fileno(), shared=False)) is False:
+        time.sleep(0.01)
+    try:
+        yield bool(is_locked)
+    finally:
+        with suppress(OSError):  # To close the file would not do, if a child has been forked meanwhile.
+            fcntl.flock(file, fcntl.LOCK_UN)
 
 
 def _mount_options(path: Path) -> list[str]:

@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 
 from milepost.core.store.files import write_file
+from milepost.core.store.records import Position
 
 VARIABLE = "_MILEPOST_ORDER"
 
@@ -60,7 +61,50 @@ class CheckOrder(msgspec.Struct, tag="check"):
         return self.scratch / f"outcome-{self.number}.json"
 
 
-Order = CheckOrder  # A union of tagged structs.
+class Reached(msgspec.Struct):
+    """How far a launch under `milepost replay` got, and how many of its points the record has confirmed."""
+
+    step: int
+    has_failed: bool = False  # Whether an exception has ended it in or after that step.
+    divergence: str = ""
+    matched: int = 0
+    last_matched: int = 0  # The step of the last such point.
+
+
+class ReplayOrder(msgspec.Struct, tag="replay"):
+    """Re-execute the run in the folder `run` from `start` to `end`, and keep what is new from `first` to `last`."""
+
+    folder: str
+    run: str
+    runs_before: int  # How many others its script had opened by then.
+    start: Position
+    start_path: str
+    first: int
+    last: int
+    end: Position
+
+    @property
+    def scratch(self) -> Path:
+        return Path(self.folder)
+
+    @property
+    def additions_path(self) -> Path:
+        return self.scratch / "additions"
+
+    @property
+    def report_path(self) -> Path:
+        return self.scratch / "reached.json"
+
+    def report(self, reached: Reached) -> None:
+        write_file(self.report_path, msgspec.json.encode(reached))
+
+    def reached(self) -> Reached | None:
+        if not self.report_path.exists():
+            return None
+        return msgspec.json.decode(self.report_path.read_bytes(), type=Reached)
+
+
+Order = CheckOrder | ReplayOrder
 
 
 def order_variable(order: Order) -> dict[str, str]:
@@ -78,6 +122,6 @@ def current_order() -> Order | None:
 def scratch_folder() -> Path | None:
     """Where this process puts what it would leave behind, if its steps are only for comparing. Else None."""
     order = current_order()
-    if isinstance(order, CheckOrder):
+    if isinstance(order, CheckOrder | ReplayOrder):
         return order.scratch
     return None

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from milepost.core.store.checkpoints.checkpoint_file import is_checkpoint_path
 from milepost.core.store.files import local_path
 from milepost.core.store.folder import RunFolder, find_run
 from milepost.core.store.history.packed_run import PackedRun, is_packed
-from milepost.core.store.records import Checkpoint, Position, Retention
+from milepost.core.store.records import Checkpoint, JournalId, Position, Retention
 from milepost.core.store.retention import ranked, scores_of
 from milepost.core.store.source import RunSource
 
@@ -40,6 +41,39 @@ def parse_reference(text: str) -> Reference:
         return Reference(run, str(parse_step(selector)))
     except UsageError:
         raise UsageError(f"{text!r:.200} names no checkpoint: write RUN, RUN@STEP, RUN@best or a path") from None
+
+
+def split_range(text: str) -> tuple[str, str]:
+    """The run and the steps of `RUN@FIRST..LAST`, `RUN@STEP` or `RUN`."""
+    run, at, span = text.rpartition("@")
+    if not at or os.sep in span:
+        return text, ".."
+    return run, span
+
+
+def steps_of_range(run: RunFolder, span: str) -> tuple[int, int]:
+    """The first and the last. A range may leave out either: the first is then 0, and the last the run's."""
+    newest = run.newest_attempt()[0]
+    # A run that has failed may have logged steps that it does not count as done.
+    reached = max(run.step(), run.reader(JournalId(newest.number)).last_step or 0)
+    start, dots, stop = span.partition("..")
+    first = parse_step(start) if start or not dots else 0
+    last = parse_step(stop) if stop else reached
+    if not dots:
+        last = first
+    if not max(first, 1) <= last <= reached:
+        raise UsageError(f"{run.name}@{span} is not a range within steps 1 to {reached}. Write RUN@FIRST..LAST")
+    return first, last
+
+
+def no_checkpoint_before(folder: RunFolder, first: int, saved: Sequence[int] = ()) -> NotFoundError:
+    parent = folder.manifest().parent
+    hint = ""
+    if parent is not None and first <= parent.step:
+        hint = f" Steps up to {parent.step} belong to its parent, {folder.name_now(parent) or parent.name!r}."
+    elif saved and saved[0] >= first:
+        hint = f" The first step that can be replayed is {saved[0] + 1}."
+    return NotFoundError(f"run {folder.name!r} has no checkpoint before step {first} to start from.{hint}")
 
 
 def select_checkpoint(run: RunSource, selector: str) -> Checkpoint:

@@ -23,15 +23,19 @@ class SideJournals:
         self._name = f"{time.time_ns():020d}-{kind}-{secrets.token_hex(3)}"  # Sorted by name, the later one counts.
         self._writers: dict[int, JournalWriter] = {}
 
-    def append(self, position: Position, values: Mapping[str, float]) -> None:
-        """Within one attempt, steps must come in order."""
+    def append(self, position: Position, values: Mapping[str, float], at: int | None = None) -> None:
+        """Within one attempt, steps must come in order. `at` is another step to draw the points at."""
         if position.attempt not in self._writers:
             path = self._hidden(position.attempt)
             with writing(path):
                 path.mkdir(parents=True)
                 self._writers[position.attempt] = JournalWriter()
                 self._writers[position.attempt].start(path)
-        self._writers[position.attempt].append(position.step, tuple(values), values.values())
+        writer = self._writers[position.attempt]
+        if at is None or at == position.step:
+            writer.append(position.step, tuple(values), values.values())
+        else:
+            writer.append_drawn(position.step, at, tuple(values), [*values.values()].copy, None)
 
     def commit(self) -> None:
         for writer in self._writers.values():

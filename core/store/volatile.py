@@ -33,6 +33,11 @@ def is_volatile(name: str, patterns: Iterable[str] = ()) -> bool:
     return _has_usual_name(name) or matches(name, patterns)
 
 
+def is_compared(name: str, patterns: Iterable[str]) -> bool:
+    """Whether a replay holds this curve to the record."""
+    return not name.startswith(MACHINE_METRICS) and not is_volatile(name, patterns)
+
+
 def matches(name: str, patterns: Iterable[str]) -> bool:
     """A pattern is a glob, or else the name itself, which may have brackets."""
     return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)

@@ -107,6 +107,7 @@ class BaseTrainer:
         self._adopt(model)
         self._trained = model
         self._claim = claim
+        self.callbacks.outlives_watchers = claim.launch.replay is None  # A replay is only for its observers.
         self._metric_log.clear()
         with self._kernels(), ExitStack() as ending:
             try:

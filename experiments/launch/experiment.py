@@ -111,7 +111,6 @@ class Experiment(sacred.Experiment):
         if doubtful_monitors(plan):
             rehearse(plan, self._method, dataset, validation)
         trainer = Trainer(plan.config, root=plan.request.root)
-        trainer.callbacks.outlives_watchers = plan.request.replay is None  # A replay is only for its observers.
         seed_all(plan.config.seed)
         try:
             trainer.train_in(claimed, self._build_model(plan.config), dataset, validation)
@@ -217,7 +216,7 @@ class Experiment(sacred.Experiment):
         launch = dataclasses.replace(launch, inputs=inputs, resume_command=resume_command, is_teacher=is_teacher)
         with claim(launch, plan.mirrors) as claimed:
             folder = claimed.folder
-            if folder is None:  # Nothing is recorded.
+            if folder is None or claimed.launch.replay is not None:  # Nothing is recorded.
                 self._call_main(plan, claimed, run)
                 return None
             run.config["name"] = claimed.name

@@ -11,9 +11,17 @@ from milepost.core.store.checkpoints.checkpoint_file import is_checkpoint_path
 from milepost.core.store.folder import RunFolder, find_run
 from milepost.core.store.history.inheritance import Forkable, fork_config
 from milepost.core.store.names import check_run_name
+from milepost.core.store.orders import ReplayOrder, current_order
 from milepost.core.store.plain_data.plain import flatten
 from milepost.core.store.records import Position
-from milepost.core.store.references import LATEST, find_fork_point, find_position, parse_reference, parse_step
+from milepost.core.store.references import (
+    LATEST,
+    find_fork_point,
+    find_position,
+    parse_reference,
+    split_range,
+    steps_of_range,
+)
 from milepost.experiments.launch.config_files import REQUESTS
 from milepost.experiments.launch.config_layers import merge
 from milepost.observers.outlets.bucket.download import EVERYTHING
@@ -41,6 +49,8 @@ def stored_config(folder: RunFolder, position: Position) -> dict[str, Any]:
 
 def restore_request(restorer: Restorer, root: Path, given: dict[str, Any]) -> None:
     """Get the runs that `given` names from the bucket. One that exists needs nothing that it started from."""
+    if isinstance(current_order(), ReplayOrder):  # `milepost replay` has fetched all that it needs.
+        return
     values = {key: str(value) for key, value in flatten(given).items() if value is not None}
     if "resume" in values:
         restorer.reference(root, values["resume"])
@@ -96,12 +106,8 @@ def _resume(root: Path, text: str, name: str | None) -> Request:
 
 
 def _replay(root: Path, text: str) -> Request:
-    run, at, span = text.rpartition("@")
-    folder = find_run(root, run if at else text)
-    start, dots, stop = span.partition("..") if at else ("", "..", "")
-    first = parse_step(start) if start else 0
-    last = first if not dots else parse_step(stop) if stop else folder.step()
-    if not max(first, 1) <= last <= folder.step():
-        raise UsageError(f"replay={text} is not a range within steps 1 to {folder.step()}. Write RUN@FIRST..LAST")
+    run, span = split_range(text)
+    folder = find_run(root, run)
+    first, last = steps_of_range(folder, span)
     end = lineage.position_of(folder.branch(), last)
     return Request(root, stored_config(folder, end), folder, replay=Replay(folder, first, end))

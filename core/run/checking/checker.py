@@ -36,6 +36,7 @@ _WORTH_WAITING = 10  # Seconds for which a verdict is held back, so that one lin
 
 class LoopView(Protocol):
     step: int
+    in_step: bool
 
     @property
     def in_epochs(self) -> bool: ...
@@ -47,12 +48,15 @@ class LoopView(Protocol):
 class Checker(Protocol):
     """The step loop calls these on every rank alike."""
 
-    next_step: float  # `after_step` has nothing to do before it.
+    next_step: float  # `after_step` and `before_step` have nothing to do before it.
 
     def begin(self, loop: LoopView, last: int) -> None:
         """The attempt's first step is next."""
 
     def after_save(self, step: int) -> None: ...
+
+    def before_step(self, loop: LoopView) -> None:
+        """Another step is about to begin, so all that belongs to `loop.step` has been logged."""
 
     def after_step(self, loop: LoopView, *, is_whole: bool) -> bool:
         """Returns whether it wants a save. A step is not whole if its gradients still wait for their update."""
@@ -81,6 +85,7 @@ class NoChecker:
 
     def begin(self, loop: LoopView, last: int) -> None: ...
     def after_save(self, step: int) -> None: ...
+    def before_step(self, loop: LoopView) -> None: ...
     def after_epoch(self) -> None: ...
     def after_loop(self, loop: LoopView) -> None: ...
     def suspect(self, cause: str) -> None: ...
@@ -153,6 +158,7 @@ class Verifier:
         self._collector: _Collector | None = None
         self._step = base
         self._began = 0.0
+        self._is_after_loop = False
         self._last_job: Future[None] | None = None
         self._samples: list[Sample | None] = []  # Freeing their pinned memory calls CUDA, which only this thread may.
         # These belong to the background thread.
@@ -185,6 +191,13 @@ class Verifier:
             self._generators = generator_hashes(self._objects, self._placement)
         self._schedule()
 
+    def before_step(self, loop: LoopView) -> None:
+        if self._is_after_loop:
+            self._is_after_loop = False
+            self._schedule()
+            if self._files is not None:  # Or a replay would take the code between two loops for that after the last.
+                self._files.update(invocation={**self._files.record.invocation, "several_loops": True})
+
     def after_step(self, loop: LoopView, *, is_whole: bool) -> bool:
         step = self._step = loop.step
         if step < self.next_step:
@@ -210,6 +223,8 @@ class Verifier:
 
     def after_loop(self, loop: LoopView) -> None:
         self._step = max(self._step, loop.step)
+        self._is_after_loop = True
+        self._schedule()
 
     def look_ahead(self) -> Recorder | None:
         self._collector = _Collector()
@@ -236,6 +251,8 @@ class Verifier:
         steps += [step + 1 for step in self._judged_at]
         if self._every_step or self._saved > -math.inf:
             steps.append(self._step + 1)
+        if self._is_after_loop:
+            steps.append(self._step)
         self.next_step = min(steps, default=math.inf)
 
     def _fingerprint(self, step: int, *, is_kept: bool) -> None:

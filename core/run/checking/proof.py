@@ -36,6 +36,9 @@ class ProofChecker:
         self._save_from = self._base + min(self._half, max((last - self._base) // 2, 1))
         self._verifier.begin(loop, last)
 
+    def before_step(self, loop: LoopView) -> None:
+        return None
+
     def after_step(self, loop: LoopView, *, is_whole: bool) -> bool:
         self._step = loop.step
         self._verifier.after_step(loop, is_whole=is_whole)

@@ -59,7 +59,7 @@ def claim(launch: Launch, mirrors: Mirrors) -> "Claim":
             ranks.once(notifier.open)
             if launch.replay is not None:
                 resources.enter_context(holding_run(launch.replay.folder.path))
-                purpose = ReplayedRun(launch.replay, ranks)
+                purpose = ReplayedRun(launch, ranks)
             elif is_recorded:
                 check = order if isinstance(order, CheckOrder) else None
                 purpose = RecordedRun(launch, name, ranks, resources, check)

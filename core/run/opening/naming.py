@@ -24,10 +24,32 @@ from milepost.core.store.plain_data.redaction import redact_command
 
 _NAME_VARIABLE = "MILEPOST_RUN"
 _asked: Counter[str] = Counter()  # How often this process has named a run for each request.
+_own_runs: dict[Path, int] = {}  # Those that the script has opened, each with the number of those before it.
 
 
 def settle_name(launch: Launch) -> str:
     """The launch's own name, else the environment's, else a new one. It is the same on all ranks."""
+    name = _choose_name(launch)
+    if is_scripts_own(launch):
+        _own_runs.setdefault(launch.root / name, len(_own_runs))
+    return name
+
+
+def is_scripts_own(launch: Launch) -> bool:
+    """Whether the script itself opens this run, to train it."""
+    return launch.recorded and launch.has_state and launch.replay is None and not launch.is_teacher
+
+
+def count_own_runs() -> int:
+    """A replay knows its run by the number of those before it, if the script makes up another name each time."""
+    return len(_own_runs)
+
+
+def asked_name(launch: Launch) -> str | None:
+    return launch.name or os.environ.get(_NAME_VARIABLE)
+
+
+def _choose_name(launch: Launch) -> str:
     if launch.name is not None:
         return launch.name
     if not launch.recorded:
@@ -158,10 +180,12 @@ def stored_command() -> list[str]:
     return redact_command([Path(sys.executable).name, *sys.orig_argv[1:]])
 
 
-def stored_invocation(launch: Launch) -> dict[str, Any]:
+def stored_invocation(launch: Launch, name: str) -> dict[str, Any]:
     """What a reader needs besides that command, to say how the run is resumed."""
     invocation: dict[str, Any] = {"directory": _first_directory(), "python": sys.executable}
     invocation["names_run"] = launch.name is not None
+    if _own_runs.get(launch.root / name):
+        invocation["runs_before"] = _own_runs[launch.root / name]
     if os.environ.get("MILEPOST_ROOT"):
         invocation["root"] = str(launch.root)
     if agent.has_agent():

@@ -6,10 +6,11 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from milepost.core.run.launch import Launch
+from milepost.core.run.launch import Launch, Replay
 from milepost.core.run.mirroring import Mirrors, NoMirrors
+from milepost.core.run.opening.naming import asked_name, count_own_runs, is_scripts_own
 from milepost.core.store.folder import RunFolder
-from milepost.core.store.orders import CheckOrder, Order, current_order
+from milepost.core.store.orders import CheckOrder, Order, ReplayOrder, current_order
 from milepost.core.store.records import Retention
 from milepost.core.store.references import parse_reference
 
@@ -27,15 +28,15 @@ def follow_order(launch: Launch, mirrors: Mirrors) -> Ordered:
     order = current_order()
     if isinstance(order, CheckOrder):
         return _under_check(launch, order)
+    if isinstance(order, ReplayOrder):
+        return _under_replay(launch, order)
     return Ordered(launch, mirrors)
 
 
 def _takes_order(launch: Launch) -> bool:
     """An order is for one run: the first that the script itself opens with a state."""
     global _is_taken
-    if launch.is_teacher or not launch.recorded or launch.replay is not None:
-        return False
-    if _is_taken or not launch.has_state:
+    if _is_taken or not is_scripts_own(launch):
         return False
     _is_taken = True
     return True
@@ -55,6 +56,20 @@ def _under_check(launch: Launch, order: CheckOrder) -> Ordered:
         retention=Retention(),
     )
     return Ordered(changed, NoMirrors(), order)
+
+
+def _under_replay(launch: Launch, order: ReplayOrder) -> Ordered:
+    folder = RunFolder(Path(order.run))
+    name = asked_name(launch)
+    if (name == folder.name or count_own_runs() == order.runs_before) and _takes_order(launch):
+        replay = Replay(folder, order.first, order.end, order=order)
+        changed = dataclasses.replace(launch, name=folder.name, root=folder.path.parent, replay=replay)
+        return Ordered(changed, NoMirrors(), order)
+    if name is not None and is_scripts_own(launch) and not launch.root.is_relative_to(order.scratch):
+        earlier = RunFolder(launch.root / name)
+        if earlier.exists() and earlier.checkpoints():  # A stage before the one that is replayed is not trained again.
+            launch = dataclasses.replace(launch, fork=name)
+    return _set_aside(launch, order.scratch, "others")
 
 
 def _set_aside(launch: Launch, scratch: Path, folder: str) -> Ordered:

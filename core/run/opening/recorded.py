@@ -210,7 +210,7 @@ class RecordedRun:
             base=base,
             config=launch.config,
             command=stored_command(),
-            invocation=stored_invocation(launch),
+            invocation=stored_invocation(launch, holdings.name),
             host=host,
             code=code,
             free_keys=list(launch.free_keys),

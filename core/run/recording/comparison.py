@@ -1,7 +1,7 @@
 """Comparing the points of re-executed steps with those on record."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from milepost.core.store.folder import RunFolder
 from milepost.core.store.journal.blocks import Floats, Integers, Points, concatenate
 from milepost.core.store.names import MACHINE_METRICS, check_metric_name
 from milepost.core.store.records import JournalId
-from milepost.core.store.volatile import is_volatile
+from milepost.core.store.volatile import is_compared, is_volatile
 
 
 class DivergenceError(MilepostError):
@@ -61,6 +61,7 @@ class Comparison:
         volatile: Sequence[str],
     ) -> None:
         self.matched = 0
+        self.last_matched = 0  # The step of the last such point.
         self._folder = folder
         self._segments = [segment for segment in segments if segment.last > base]
         self._base = base
@@ -68,24 +69,27 @@ class Comparison:
         self._volatile = volatile
         self._curves: dict[str, Points] = {}
         self._step = 0
-        self._seen_in_step: Counter[str] = Counter()
+        self._seen_in_step: Counter[tuple[str, int]] = Counter()
         self._known_from: dict[str, int] = {}  # An observer that came with a resume is new to the steps before it.
         for segment in reversed(segments):
             for name in folder.names_in(JournalId(segment.attempt)):
                 self._known_from[name] = segment.first
 
-    def check(self, step: int, name: str, value: float) -> None:
+    def check(self, step: int, at: int, name: str, value: float) -> None:
         """Raise if the record has this point with another value. A step's n-th point is held to the n-th on record."""
-        if not self._covers(step, name) or is_volatile(name, self._volatile):
+        if step <= self._base or not is_compared(name, self._volatile):
             return
         if step != self._step:
             self._step = step
             self._seen_in_step.clear()
-        index = self._seen_in_step[name]
-        self._seen_in_step[name] += 1
+        index = self._seen_in_step[name, at]
+        self._seen_in_step[name, at] += 1
+        recorded = self._on_record(step, name)
         point = np.array([step]), np.array([index]), np.array([value])
-        matched, mismatch = compare_points(name, self._on_record(step, name), *point)
-        self.matched += len(matched)
+        matched, mismatch = compare_points(name, recorded.take(recorded.drawn_at == at), *point)
+        if len(matched):
+            self.matched += 1
+            self.last_matched = step
         if mismatch is not None:
             causes = f" Possible causes: {'; '.join(self._causes)}." if self._causes else ""
             raise DivergenceError(
@@ -94,12 +98,12 @@ class Comparison:
             )
 
     def is_new(self, step: int, name: str) -> bool:
-        """Whether the run did not have this metric yet at this step."""
-        known_from = self._known_from.get(name, lineage.OPEN_END)
-        return self._covers(step, name) and step <= known_from and not len(self._on_record(step, name).steps)
-
-    def _covers(self, step: int, name: str) -> bool:
-        return step > self._base and not name.startswith(MACHINE_METRICS)
+        """Whether the run's own journals lack this metric at this step. Its readings of the clock stay as they are."""
+        if step <= self._base or name.startswith(MACHINE_METRICS):
+            return False
+        if name in self._known_from and is_volatile(name, self._volatile):
+            return False
+        return not len(self._on_record(step, name).steps)
 
     def _on_record(self, step: int, name: str) -> Points:
         if step < self._known_from.get(name, lineage.OPEN_END):
@@ -112,24 +116,24 @@ class Comparison:
 
 
 class ComparingRecorder:
-    """Checks each point against the record, and then passes it on."""
+    """Checks each point against the record, and then passes it on. `on_divergence` hears first of what it raises."""
 
-    def __init__(self, comparison: Comparison, inner: Recorder) -> None:
+    def __init__(
+        self, comparison: Comparison, inner: Recorder, on_divergence: Callable[[DivergenceError], object] | None = None
+    ) -> None:
+        self._on_divergence = on_divergence
         self._comparison = comparison
         self._inner = inner
 
     def record(
         self, step: int, names: Sequence[str], values: Sequence[Scalar], on_host: bool, when: float | None = None
     ) -> None:
-        numbers = [float(value) for value in values]
-        for name, number in zip(names, numbers, strict=True):
-            self._comparison.check(step, check_metric_name(name), number)
-        self._inner.record(step, names, numbers, True, when)
+        self._inner.record(step, names, self._checked(step, step, names, values), True, when)
 
     def record_drawn(
         self, step: int, at: int, names: Sequence[str], values: Sequence[Scalar], when: float | None = None
     ) -> None:
-        self._inner.record_drawn(step, at, names, values, when)
+        self._inner.record_drawn(step, at, names, self._checked(step, at, names, values), when)
 
     def record_at(self, step: int, name: str, value: float, at: int | None) -> int | None:
         return self._inner.record_at(step, name, value, at)
@@ -139,3 +143,14 @@ class ComparingRecorder:
 
     def add_medium(self, logged: Logged) -> None:
         self._inner.add_medium(logged)
+
+    def _checked(self, step: int, at: int, names: Sequence[str], values: Sequence[Scalar]) -> list[float]:
+        numbers = [float(value) for value in values]
+        try:
+            for name, number in zip(names, numbers, strict=True):
+                self._comparison.check(step, at, check_metric_name(name), number)
+        except DivergenceError as error:
+            if self._on_divergence is not None:
+                self._on_divergence(error)
+            raise
+        return numbers

@@ -41,12 +41,13 @@ from milepost.observers.outlets.bucket.remote_copy import BucketCopy, fetch_chec
 from milepost.observers.outlets.bucket.vetting import Vetting
 
 EVERYTHING = "everything"
+RECORDS = "records"  # No checkpoint at all.
 # Each is of use only with those before it.
 _LAST_NAMES = (INDEX_NAME, SEALED_NAME, OPEN_NAME, ATTEMPT_NAME, MANIFEST_NAME)
 
 
 def download(bucket: Bucket, index: Index, root: Path, selector: str = LATEST, *, snapshots: bool = False) -> None:
-    """Get the records, the newest and the best checkpoint, and what a step as `selector` needs; or EVERYTHING."""
+    """Get the records, the newest and the best checkpoint, and what a step as `selector` needs; or as it says."""
     folder = RunFolder(root / index.name)
     while True:
         try:
@@ -107,13 +108,14 @@ class _Fetch:
         behind = self._new or self._index.is_ahead_of(folder, history_of(folder.attempts()), self._bucket)
         # Nothing is newer than a run whose writer is here, but the bucket may have older checkpoints.
         live = not self._new and folder.lock.is_held()
-        if live and selector in (LATEST, BEST) and not snapshots:
+        if live and selector in (LATEST, BEST, RECORDS) and not snapshots:
             return
         with self._held:
             self._get_labels()  # First, since a newer record would imply others to a folder that has none stored.
             if behind or not live:
                 self._get_records()
-            self._get_checkpoints(selector, newest=not live)
+            if selector != RECORDS:
+                self._get_checkpoints(selector, newest=not live)
             if snapshots or selector == EVERYTHING:
                 for snapshot in checkpoints_in(folder, self.files, SNAPSHOTS):
                     if not snapshot.path.exists():

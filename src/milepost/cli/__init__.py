@@ -19,6 +19,7 @@ from milepost.cli import (
     figures,
     housekeeping,
     importing,
+    replay,
     runs,
     scoring,
     upkeep,
@@ -57,6 +58,7 @@ app.command("import")(importing.import_)
 app.command("eval")(scoring.evaluate)
 app.command()(scoring.ema)
 app.command(context_settings={"allow_interspersed_args": False})(check.check)
+app.command()(replay.replay)
 
 
 @app.callback(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from milepost.cli.output import say
+from milepost.cli.options import Command
+from milepost.cli.output import quoting_failed_launch, say
 from milepost.core.store.records import CLOSE, DIVERGED, VERIFIED
 
 if TYPE_CHECKING:
@@ -15,23 +16,17 @@ if TYPE_CHECKING:
 
 
 def check(
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND", help="Such as: python train.py")],
+    command: Command,
     steps: Annotated[int, typer.Option(min=2, help="Run at least so many.")] = 10,
 ) -> None:
     """Run a few steps of a training command in a scratch root, kill it, resume it, and compare."""
-    from milepost.analysis.driving.driver import LaunchError
     from milepost.analysis.driving.proving import launches
 
     done = []
-    with tempfile.TemporaryDirectory(prefix="milepost-check-") as scratch:
-        try:
-            for launched in launches(command, steps, Path(scratch)):
-                done.append(launched)
-                say(_describe(launched))
-        except LaunchError as error:
-            for line in error.lines:
-                say(f"  | {line}")
-            raise
+    with tempfile.TemporaryDirectory(prefix="milepost-check-") as scratch, quoting_failed_launch():
+        for launched in launches(command, steps, Path(scratch)):
+            done.append(launched)
+            say(_describe(launched))
     _, twin, *resumes = done
     is_exact = all(one.verdict == VERIFIED for one in (twin, *resumes))
     say(_conclusion(twin, resumes))

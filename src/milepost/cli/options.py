@@ -26,6 +26,7 @@ Where = Annotated[
     list[str] | None,
     typer.Option("--where", metavar="KEY=VALUE", help="Only runs that meet this, as in ls: 'lr>1e-4'."),
 ]
+Command = Annotated[list[str], typer.Argument(metavar="-- COMMAND", help="Such as: python train.py")]
 Reference = Annotated[
     str, typer.Argument(metavar="REF", help="RUN (its latest checkpoint), RUN@STEP, RUN@best or a path.")
 ]

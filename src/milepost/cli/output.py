@@ -4,7 +4,8 @@ import json
 import math
 import sys
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from milepost.core.store.plain_data.redaction import redact
@@ -41,6 +42,19 @@ def say(line: str = "") -> None:
 
 def warn(line: str) -> None:
     print(f"milepost: {printable(line)}", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def quoting_failed_launch() -> Iterator[None]:
+    """Before the error about a user's command, show the last lines that it printed."""
+    from milepost.analysis.driving.driver import LaunchError
+
+    try:
+        yield
+    except LaunchError as error:
+        for line in error.lines:
+            say(f"  | {line}")
+        raise
 
 
 def brief(value: Any) -> str:

@@ -1,0 +1,43 @@
+"""`milepost replay`: go through recorded steps again with a script that now logs more."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from milepost.cli.options import Command, Root, folder_root
+from milepost.cli.output import quoting_failed_launch, say
+from milepost.core.errors import listed
+
+if TYPE_CHECKING:
+    from milepost.core.store.orders import Reached, ReplayOrder
+
+
+def replay(
+    context: typer.Context,
+    steps: Annotated[str, typer.Argument(metavar="RUN@FIRST..LAST", help="Both included. Either may be left out.")],
+    command: Command,
+    jobs: Annotated[int, typer.Option(min=1, help="Re-execute so many stretches side by side.")] = 1,
+    root: Root = None,
+) -> None:
+    """Re-execute steps of a run, verify its points, and attach the curves and media that the script now adds."""
+    from milepost.analysis.driving import replaying
+
+    with quoting_failed_launch():
+        done = replaying.replay(folder_root(context, root), steps, command, jobs, _tell_of_match)
+    curves, media, replaced = done.attached
+    where = f"steps {done.first} to {done.last} of run {done.run!r}"
+    if curves or media:
+        say(f"attached to {where}: {listed([*curves, *media])}")
+    else:
+        say(f"nothing to attach: {where} have every point and medium that the script logs there")
+    if replaced:
+        say(f"that replaces the values which were attached earlier to {listed(replaced)}")
+
+
+def _tell_of_match(order: "ReplayOrder", reached: "Reached") -> None:
+    line = f"verified steps {order.start.step + 1} to {reached.step}: all {reached.matched} old points have come again"
+    if reached.last_matched < order.last:
+        line += f", but there is none after step {reached.last_matched}"
+    if reached.has_failed:
+        line += f". Step {reached.step} has failed, as it did in the run"
+    say(line)
