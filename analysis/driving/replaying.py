@@ -17,7 +17,7 @@ from milepost.core.store.checkpoints.holding import holding, holding_run
 from milepost.core.store.folder import RunFolder, find_run, resolve_root
 from milepost.core.store.names import check_run_name
 from milepost.core.store.orders import Reached, ReplayOrder
-from milepost.core.store.records import FAILED, AttemptRecord, Checkpoint
+from milepost.core.store.records import AttemptRecord, Checkpoint
 from milepost.core.store.references import LATEST, no_checkpoint_before, split_range, steps_of_range
 from milepost.core.store.retention import is_finite
 from milepost.core.store.upkeep.known_mirrors import known_mirrors, original_of
@@ -168,10 +168,9 @@ def _judge(folder: RunFolder, order: ReplayOrder, ended: Ended) -> Reached:
         raise failure(f"the command has ended without opening run {folder.name!r}. Give the one that trained it")
     if reached.divergence:
         raise LaunchError(reached.divergence, [])
-    if reached.has_failed:
-        attempt = _attempt_at(folder, reached.step)
-        if attempt.status != FAILED or attempt.step != reached.step or reached.step == order.start.step:
-            raise failure(f"the command has failed at step {reached.step}")
+    if reached.failure and not _has_failed_alike(_attempt_at(folder, reached.step), reached):
+        where = "before its first step" if reached.step == order.start.step else f"at step {reached.step}"
+        raise failure(f"the command has failed {where} with {reached.failure}")
     if reached.step < order.last:
         raise failure(
             f"the script's loop has ended before step {reached.step + 1}, and the replay goes to step {order.last}. "
@@ -183,6 +182,12 @@ def _judge(folder: RunFolder, order: ReplayOrder, ended: Ended) -> Reached:
             f"that run {folder.name!r} has on record. Keep the old `log` calls, and choose steps that have points"
         )
     return reached
+
+
+def _has_failed_alike(attempt: AttemptRecord, reached: Reached) -> bool:
+    """The step in which a run has failed is the one most worth replaying, up to where it fails again."""
+    classes = [line.partition(":")[0].strip().rpartition(".")[2] for line in attempt.fail_trace]
+    return attempt.step == reached.step and reached.failure in classes
 
 
 def _attempt_at(folder: RunFolder, step: int) -> AttemptRecord:

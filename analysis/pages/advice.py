@@ -123,7 +123,8 @@ def replay_advice(run: Run, step: int) -> Advice:
 
 
 def _last_replayable(run: Run) -> int:
-    if run.status == FAILED and run.step > 1:  # A replay that fails attaches nothing.
+    # An experiment's `replay=` attaches nothing if it fails, where `milepost replay` expects that step to.
+    if run.status == FAILED and run.step > 1 and _is_experiment(run._source.newest_attempt()[0]):
         return run.step - 1
     return run.step
 
@@ -132,12 +133,14 @@ def _replay(run: Run, start: Checkpoint, first: int, last: int, words: list[str]
     attempt = _attempt_of(run, lineage.position_of(run._source.branch(), first).attempt)
     if _is_experiment(attempt):
         return _experiment_advice(run, attempt, [f"replay={_folder_of(run, start)}@{first}..{last}", *words], notes)
-    if run._source.manifest().method is not None:
-        return Advice(note=f"Only an experiment script can replay. The nearest state before is in {start.path}")
-    return Advice(
-        note="A loop of your own has no replay. Add the logging you need and go through these steps again in a "
-        f"fork: milepost.start(NEW_NAME, fork={_reference(run, start)!r}, …), or the same with `attach`"
-    )
+    if attempt.loopless:
+        return Advice(note="Only a run with a loop over run.steps or run.batches can be replayed.")
+    reference = f"{_folder_of(run, start)}@{first}..{last}"
+    if not attempt.code.get("mainfile") or not attempt.command:
+        return Advice(note=f"No script launched this run. Put its code into one, for `milepost replay {reference}`.")
+    variables = _root_variable(run, attempt) | _bucket_variable(run)
+    notes = ["First add the logging that you want to the script.", *notes]
+    return _launch(attempt, variables, attempt.command[1:], notes, driver=["milepost", "replay", reference, "--"])
 
 
 def _experiment_advice(
@@ -149,8 +152,17 @@ def _experiment_advice(
     return _launch(attempt, variables | _bucket_variable(run), [*program, "with", *words], [*notes])
 
 
-def _launch(attempt: AttemptRecord, variables: dict[str, str], arguments: list[str], notes: list[str]) -> Advice:
-    """A shell's line that gives Python these arguments, in the folder and on the ranks that the attempt had."""
+def _launch(
+    attempt: AttemptRecord,
+    variables: dict[str, str],
+    arguments: list[str],
+    notes: list[str],
+    driver: Sequence[str] = (),
+) -> Advice:
+    """A shell's line that gives Python these arguments, in the folder and on the ranks that the attempt had.
+
+    `driver` are the words before Python.
+    """
     invocation = attempt.invocation
     threads = attempt.host.get("arithmetic", {}).get("thread count")  # The bits of a step depend on it.
     if isinstance(threads, int):
@@ -161,7 +173,7 @@ def _launch(attempt: AttemptRecord, variables: dict[str, str], arguments: list[s
         if invocation.get("ranks") != invocation["local_ranks"]:
             notes = [*notes, "It ran on several machines: add the options by which they meet, or submit the job again."]
     settings = [f"{name}={shlex.quote(value)}" for name, value in variables.items()]
-    command = " ".join([*settings, shlex.join([invocation.get("python", sys.executable), *arguments])])
+    command = " ".join([*settings, shlex.join([*driver, invocation.get("python", sys.executable), *arguments])])
     if "directory" in invocation:
         command = f"cd {shlex.quote(invocation['directory'])} && {command}"
     else:

@@ -93,7 +93,7 @@ class ActiveRun:
     def replaying(self) -> bool:
         """Whether this step is only for comparing, so that the script may skip its side effects.
 
-        That is so under `milepost check`, and after a stop signal's save.
+        That is so under `milepost check` and `milepost replay`, and after a stop signal's save.
         """
         return scratch_folder() is not None or self._attempt.loop.stopped_at is not None
 

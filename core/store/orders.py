@@ -65,7 +65,7 @@ class Reached(msgspec.Struct):
     """How far a launch under `milepost replay` got, and how many of its points the record has confirmed."""
 
     step: int
-    has_failed: bool = False  # Whether an exception has ended it in or after that step.
+    failure: str = ""  # The class of the exception that has ended it in or after that step.
     divergence: str = ""
     matched: int = 0
     last_matched: int = 0  # The step of the last such point.

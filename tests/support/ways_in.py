@@ -1,7 +1,7 @@
 """One toy training, through the way in that `WAY` names: `python ways_in.py with name=a seed=1`.
 
 `AT="5 SIGTERM"` has something happen in that step: a signal, `fail`, `interrupt` or `pause`.
-`TAMPER=1` turns a gradient round.
+`TAMPER=1` turns a gradient round. `PROBE=1` logs one more curve.
 `HANDLES=SIGTERM` installs a handler first, as a launcher would. It prints what the run folder holds when it is called.
 """
 
@@ -25,7 +25,9 @@ LOSS = "loss/total_loss"
 TRAINER = {"max_iter": STEPS, "save_ckpt_iter": SAVE_EVERY, "validation_iter": None}
 
 
-def meddle(step, wait, model):
+def meddle(step, wait, model, log):
+    if "PROBE" in os.environ:
+        log({"probe": next(model.parameters()).grad.norm()})
     if "TAMPER" in os.environ:
         next(model.parameters()).grad.neg_()
     at, _, event = os.environ.get("AT", "0").partition(" ")
@@ -45,15 +47,15 @@ def meddle(step, wait, model):
 
 class Meddler(milepost.Callback):
     def on_optimizer_step_begin(self, model, iteration=0):
-        meddle(iteration, self.trainer.attempt.wait, model)
+        meddle(iteration, self.trainer.attempt.wait, model, self.log_dict)
 
 
-def toy_loop(steps, model, optimizer, batches, log, wait):
+def toy_loop(steps, model, optimizer, batches, log, wait, log_more=None):
     for step in steps:
         loss = model.training_step(next(batches), step)[0]["total_loss"]
         optimizer.zero_grad()
         loss.backward()
-        meddle(step, wait, model)
+        meddle(step, wait, model, log_more)
         optimizer.step()
         log(step, loss.item())
 
@@ -69,7 +71,9 @@ def toy_state(seed):
 def through_start(name=None, seed=0, fork=None):
     state = toy_state(int(seed))
     with milepost.start(name, {"seed": int(seed)}, state, save_every=SAVE_EVERY, fork=fork) as run:
-        toy_loop(run.steps(STEPS), **state, log=lambda step, loss: run.log({LOSS: loss}), wait=run.wait)
+        toy_loop(
+            run.steps(STEPS), **state, log=lambda step, loss: run.log({LOSS: loss}), wait=run.wait, log_more=run.log
+        )
 
 
 def through_trainer(name=None, seed=0, **options):
@@ -95,7 +99,7 @@ def through_transformers(name=None, seed=0, fork=None):
 
     class Meddling(transformers.TrainerCallback):
         def on_pre_optimizer_step(self, *unused, model, **others):
-            meddle(run.step, run.wait, model)
+            meddle(run.step, run.wait, model, run.log)
 
     settings = {"max_steps": STEPS, "seed": int(seed), "save_strategy": "no", "remove_unused_columns": False}
     trainer = Toy(
@@ -124,7 +128,7 @@ def through_lightning(name=None, seed=0, fork=None):
             return loss
 
         def on_before_optimizer_step(self, optimizer):
-            meddle(run.step, run.wait, self)
+            meddle(run.step, run.wait, self, run.log)
 
         def configure_optimizers(self):
             return torch.optim.Adam(self.parameters())

@@ -58,14 +58,15 @@ class StretchChecker(NoChecker):
     def close(self, patience: float | None) -> None:
         """The run is being closed before the stretch has come to its end."""
         error = sys.exception()
-        has_failed = isinstance(error, Exception)
-        if has_failed:
+        reached = Reached(self._order.start.step if self._loop is None else self._loop.step)
+        if isinstance(error, Exception):
             traceback.print_exception(error)
-        if has_failed and not self._ranks.first:  # The first rank may be waiting for this one, and cannot report.
-            _wait_to_be_killed(0)
-        if self._loop is None:
-            self._end(Reached(self._order.start.step, has_failed=has_failed))
-        self._end(Reached(self._loop.step, has_failed=has_failed or self._loop.in_step))
+            if not self._ranks.first:  # The first rank may be waiting for this one, and so be unable to report.
+                _wait_to_be_killed(0)
+            reached.failure = type(error).__name__
+        elif self._loop is not None and self._loop.in_step:
+            reached.failure = "an exit from the middle of the step"
+        self._end(reached)
 
     def _end(self, reached: Reached) -> NoReturn:
         _flush_output()

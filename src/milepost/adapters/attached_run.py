@@ -63,7 +63,7 @@ class AttachedRun:
 
     @property
     def replaying(self) -> bool:
-        """Whether this step is only for comparing: under `milepost check`, or after a stop signal's save."""
+        """Whether this step is only for comparing: under `check` or `replay`, or after a stop signal's save."""
         attempt = self._attachment.attempt
         return scratch_folder() is not None or (attempt is not None and attempt.loop.stopped_at is not None)
 

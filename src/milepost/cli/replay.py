@@ -38,6 +38,6 @@ def _tell_of_match(order: "ReplayOrder", reached: "Reached") -> None:
     line = f"verified steps {order.start.step + 1} to {reached.step}: all {reached.matched} old points have come again"
     if reached.last_matched < order.last:
         line += f", but there is none after step {reached.last_matched}"
-    if reached.has_failed:
-        line += f". Step {reached.step} has failed, as it did in the run"
+    if reached.failure:
+        line += f". Step {reached.step} has raised {reached.failure}, as it did in the run"
     say(line)

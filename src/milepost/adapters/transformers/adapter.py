@@ -28,6 +28,7 @@ from milepost.core.errors import UsageError
 from milepost.core.media.medium import split_media
 from milepost.core.run.batches.loader_pass import LoaderPass, length_of
 from milepost.core.run.driven import DrivenLoop
+from milepost.core.store.orders import scratch_folder
 from milepost.core.store.volatile import is_clock_reading
 
 
@@ -65,6 +66,10 @@ class Adapter(TrainerCallback):
         try:
             checkpoint = _find_checkpoint(resume_from_checkpoint, trainer.args.output_dir)
             self._attachment.set_aside(checkpoint, "resume_from_checkpoint", "from_pretrained")
+            aside = scratch_folder()
+            if aside is not None:  # Its checkpoints would replace the real run's, or rotate them away.
+                trainer.args.output_dir = str(aside / "transformers")
+                trainer.args.push_to_hub = False
             trainer.remove_callback(self)
             trainer.callback_handler.callbacks.insert(0, self)  # The others are to see what it restores and corrects.
             self._training = _Training(trainer, self._attachment)
