@@ -19,12 +19,12 @@ from milepost.core.store.references import (
     find_fork_point,
     find_position,
     parse_reference,
+    parse_step,
     split_range,
     steps_of_range,
 )
 from milepost.experiments.launch.config_files import REQUESTS
 from milepost.experiments.launch.config_layers import merge
-from milepost.observers.outlets.bucket.download import EVERYTHING
 from milepost.observers.outlets.bucket.restore import Restorer
 
 
@@ -55,7 +55,9 @@ def restore_request(restorer: Restorer, root: Path, given: dict[str, Any]) -> No
     if "resume" in values:
         restorer.reference(root, values["resume"])
     elif "replay" in values:
-        restorer.reference(root, values["replay"].rsplit("@", 1)[0], selector=EVERYTHING)
+        run, span = split_range(values["replay"])
+        first = parse_step(span.partition("..")[0] or "1")
+        restorer.reference(root, run, selector=str(max(first - 1, 0)))
     elif "name" not in values or not restorer.run(root, values["name"]):
         for key in ("fork", "model.teacher", "trainer.warm_start"):
             if key in values:

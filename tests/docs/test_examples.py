@@ -3,6 +3,7 @@
 import re
 import runpy
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -57,6 +58,17 @@ def test_the_readmes_loop_learns_and_a_relaunch_repeats_nothing(tmp_path, capsys
     curve = milepost.open(tmp_path / "runs")["mine"].curve("loss")
     assert curve.steps.tolist() == list(range(1, 1001))
     assert capsys.readouterr().out.splitlines().count(str(curve.values[-1])) == 2
+
+
+@pytest.mark.soak
+def test_the_replay_finds_the_wrong_label(tmp_path, capsys):
+    script, line, reading, _ = blocks("docs/replay.md", "python")
+    run_python([script], tmp_path)
+    (tmp_path / "train.py").write_text(script + line)
+    run_commands([["milepost", "replay", "a", "--jobs", "2", "--", sys.executable, "train.py"]], tmp_path)
+    run_python(["import milepost", reading], tmp_path)
+    rows = [row.split() for row in capsys.readouterr().out.splitlines()[-2:]]
+    assert [(row[0], row[2]) for row in rows] == [("59", "1234.0"), ("257", "1234.0")]
 
 
 def test_the_own_loop_forks_and_rewinds(tmp_path):
