@@ -58,10 +58,19 @@ def replay(
             order = _order(folder, stretch, starts.before(stretch.first), scratch / str(number))
             log = order.scratch / "output.log" if jobs > 1 else None
             launches[Job(command, log, order, _variables(folder, order, root), until=order.report_path)] = order
+        is_vouched_for = False
         with Driver(jobs, patience=0) as driver:
             for ended in driver.run(launches):
                 order = launches[ended.job]
-                on_match(order, _judge(folder, order, ended))
+                reached = _judge(folder, order, ended)
+                is_vouched_for |= reached.last_matched >= order.first
+                on_match(order, reached)
+        if not is_vouched_for:
+            raise MilepostError(
+                f"nothing vouches for steps {first} to {last}, since the script has logged no point there that run "
+                f"{folder.name!r} has on record. Nothing was attached. Keep the old `log` calls, and choose steps "
+                "that have points"
+            )
         orders = list(launches.values())
         attached = attach_additions(folder, orders[-1].end, [order.additions_path for order in orders])
         for outlet in choose_mirrors(bucket="" if remote is None else str(remote.bucket)).outlets():
@@ -156,7 +165,7 @@ def _variables(folder: RunFolder, order: ReplayOrder, root: Path) -> dict[str, s
 
 
 def _judge(folder: RunFolder, order: ReplayOrder, ended: Ended) -> Reached:
-    """Raises unless the launch has got through its stretch, and the record vouches for that."""
+    """Raises unless the launch has got through its stretch without a difference from the record."""
 
     def failure(message: str) -> LaunchError:
         return LaunchError(f"{message}. Nothing was attached", ended.last_lines())
@@ -175,11 +184,6 @@ def _judge(folder: RunFolder, order: ReplayOrder, ended: Ended) -> Reached:
         raise failure(
             f"the script's loop has ended before step {reached.step + 1}, and the replay goes to step {order.last}. "
             "Give the script the length that the run had"
-        )
-    if not reached.matched:
-        raise failure(
-            f"nothing vouches for steps {order.first} to {order.last}, since the script has logged no point there "
-            f"that run {folder.name!r} has on record. Keep the old `log` calls, and choose steps that have points"
         )
     return reached
 

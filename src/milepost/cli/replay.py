@@ -35,8 +35,14 @@ def replay(
 
 
 def _tell_of_match(order: "ReplayOrder", reached: "Reached") -> None:
-    line = f"verified steps {order.start.step + 1} to {reached.step}: all {reached.matched} old points have come again"
-    if reached.last_matched < order.last:
+    steps = f"steps {order.start.step + 1} to {reached.step}"
+    if not reached.matched:
+        line = f"re-executed {steps}, without an old point to compare"
+    elif reached.matched == 1:
+        line = f"verified {steps}: the one old point has come again"
+    else:
+        line = f"verified {steps}: all {reached.matched} old points have come again"
+    if 0 < reached.last_matched < order.last:
         line += f", but there is none after step {reached.last_matched}"
     if reached.failure:
         line += f". Step {reached.step} has raised {reached.failure}, as it did in the run"
