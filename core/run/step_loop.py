@@ -168,6 +168,8 @@ class StepLoop:
         self._begin(OPEN_END if expected else self.step, self.step + expected)
 
     def begin_step(self) -> int:
+        if self.step >= self._checker.next_step:
+            self._checker.before_step(self)
         self.in_step = True
         self.step += 1
         self.point_step = self.step
@@ -309,7 +311,9 @@ class StepLoop:
 
     def end_epochs(self, count: int) -> None:
         self.bookmark.end_outer(count)
-        if not self.bookmark.is_passed_over:
+        if self.bookmark.is_passed_over:
+            self._checker.after_loop(self)
+        else:
             self.saver.is_owed |= self.bookmark.address != self.bookmark.saved_address
             self._begin(self.step, self.step)
             self.end_loop()
