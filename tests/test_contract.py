@@ -4,11 +4,12 @@ import re
 import shlex
 import signal
 
+import numpy as np
 import pytest
 
 import milepost
 from tests.observers.conftest import quick_s3_clients, seaweed, url  # noqa: F401
-from tests.support.compare import assert_same_run, curves
+from tests.support.compare import assert_same_run, curves, final_state
 from tests.support.processes import Process
 from tests.support.ways_in import LOSS, SAVE_EVERY, STEPS, WAYS
 
@@ -202,3 +203,20 @@ def test_a_run_of_another_experiment_is_refused(train, launch, runs):
     launch(SCRIPT, "with", "name=a", env={"WAY": "track"}).expect()
     assert "run 'a' belongs to the experiment 'toy'" in refusal(train("name=a"))
     assert len(runs()["a"].attempts) == 1
+
+
+@ways_with_state
+def test_a_guard_undoes_a_glitch_and_repeats_a_skip(train, runs, unbroken):
+    train("name=a", ON_NAN="stop", GLITCHES="4").expect()
+    assert [(one.step, one.kind) for one in runs()["a"].incidents] == [(5, "transient")]  # Its loss shows it.
+    assert curves(runs()["a"]) == curves(unbroken)
+    assert final_state(runs()["a"], "model", "optimizer") == final_state(unbroken, "model", "optimizer")
+
+    assert "milepost replay b@6..6 -- " in train("name=b", ON_NAN="stop", BAD_STEPS="6").expect(1).output
+    assert (runs()["b"].status, saved(runs()["b"])[-1]) == ("FAILED", 5)
+    train("name=b", ON_NAN="skip", BAD_STEPS="6", AT="8 SIGKILL").expect(-9)
+    train("name=b", BAD_STEPS="6").expect()  # It has no guard, and executes step 6 again.
+    run = runs()["b"]
+    assert [(one.step, one.kind, one.decision) for one in run.incidents] == [(6, "reproducible", "skip")]
+    assert (run.attempts[-1].base.step, run.attempts[-1].verdict, run.step) == (5, "verified", STEPS)
+    assert np.isfinite(run.curve(LOSS).values).all()

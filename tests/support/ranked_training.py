@@ -10,6 +10,7 @@ from torch import nn
 
 import milepost
 from milepost.core.run.recording import pooling
+from tests.support.faults import strikes
 from tests.support.meddlers import Signal
 from tests.support.toys import regression_data
 
@@ -40,6 +41,8 @@ class Toy(milepost.Method):
             resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
         if RANK == 1 and iteration == options.get("poison"):
             loss = loss * torch.inf
+        if strikes(iteration):
+            loss = loss * torch.nan
         return loss
 
     def validation_step(self, data_batch, iteration):

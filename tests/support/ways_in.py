@@ -85,7 +85,12 @@ def through_start(name=None, seed=0, fork=None):
 
 
 def through_trainer(name=None, seed=0, **options):
-    config = {"name": name, "seed": int(seed), "trainer": {**TRAINER, "guard": guard()}, "dataloader_train": {"batch_size": 8}}
+    config = {
+        "name": name,
+        "seed": int(seed),
+        "trainer": {**TRAINER, "guard": guard()},
+        "dataloader_train": {"batch_size": 8},
+    }
     milepost.Trainer(config, callbacks=[Meddler()], **options).run(Regression(), regression_data())
 
 

@@ -73,3 +73,14 @@ def test_ranks_wait_for_a_slow_first_rank_whatever_the_timeout_but_not_for_a_dea
     other = launch_ranks(2, "tests/support/ranked_waiting.py", fate).ranks[1].expect(1)
     assert "all was sent" in other.output
     assert ("rank 0 has given no sign of life" in other.output) == (fate == "SIGSTOP")
+
+
+def test_all_ranks_go_back_into_an_earlier_epoch_and_pass_over_a_batch(launch_ranks, tmp_path, monkeypatch):
+    launch_ranks(2, EPOCHS, "calm", "guard").expect()
+    monkeypatch.setenv("GLITCHES", "6 15")
+    launch_ranks(2, EPOCHS, "struck", "guard", "stop=9").expect(143)
+    launch_ranks(2, EPOCHS, "struck", "guard").expect()
+    runs = milepost.open(tmp_path / "runs")
+    assert_same_run(runs["struck"], runs["calm"])
+    assert runs["calm"].step == 15 and [one.decision for one in runs["calm"].incidents] == ["other data"] * 3
+    assert [(one.step, one.rank) for one in runs["struck"].incidents if one.kind == "transient"] == [(6, 1), (15, 1)]

@@ -108,3 +108,19 @@ def test_a_signal_to_one_rank_stops_all_at_one_step(launch_ranks, tmp_path):
 def test_ranks_without_a_kind_of_parallelism_are_refused(launch_ranks, tmp_path):
     assert "trainer.ddp=True" in launch_ranks(2, "experiments/edm.py", "with", "tiny").expect(2).output
     assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize("kind", ["ddp", pytest.param("fsdp", marks=pytest.mark.soak)])
+def test_all_ranks_go_back_for_a_fault_on_one(launch_ranks, tmp_path, monkeypatch, kind):
+    monkeypatch.setenv("BAD_STEPS", "5")
+    options = {"noisy": True, "optimizer": "adam", "guard": {"metric": "loss/total_loss", "on_nan": "skip"}}
+    launch_ranks(2, *words("calm", kind, **options)).expect()
+    monkeypatch.setenv("GLITCHES", "2 8")
+    launch_ranks(2, *words("struck", kind, **options)).expect()
+    runs = milepost.open(tmp_path / "runs")
+    struck = runs["struck"]
+    assert_same_run(struck, runs["calm"])
+    found = [(one.step, one.kind, one.rank) for one in struck.incidents]
+    assert found == [(2, "transient", 1), (5, "reproducible", 1), (8, "transient", 1)]
+    assert np.isfinite(struck.curve("val/total_loss").values).all()
+    assert [one.inexact for one in struck.attempts if one.inexact] == []
