@@ -218,5 +218,5 @@ def test_a_guard_undoes_a_glitch_and_repeats_a_skip(train, runs, unbroken):
     train("name=b", BAD_STEPS="6").expect()  # It has no guard, and executes step 6 again.
     run = runs()["b"]
     assert [(one.step, one.kind, one.decision) for one in run.incidents] == [(6, "reproducible", "skip")]
-    assert (run.attempts[-1].base.step, run.attempts[-1].verdict, run.step) == (5, "verified", STEPS)
+    assert (run.attempts[-1].base.step, run.attempts[-1].inexact, run.step) == (5, [], STEPS)
     assert np.isfinite(run.curve(LOSS).values).all()

@@ -320,7 +320,8 @@ class Verifier:
         if verdict == DIVERGED and parting is not None and self._is_fault_of_tail(standard, parting):
             findings = self._compare(standard, parting - 1)
             verdict, evidence = judge(findings, standard.tolerance, standard.causes)
-            evidence += f". At step {parting} it parts from the try that met an incident"
+            parts = f"step {parting} differs from the try that met an incident"
+            evidence = parts if verdict == UNCHECKED else f"{evidence}; {parts}"
             is_final = True
         self._is_settled = is_final or verdict == DIVERGED
         pace = (time.monotonic() - self._began) / max(findings.last - self._base, 1)

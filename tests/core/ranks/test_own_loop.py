@@ -77,8 +77,9 @@ def test_ranks_wait_for_a_slow_first_rank_whatever_the_timeout_but_not_for_a_dea
 
 def test_all_ranks_go_back_into_an_earlier_epoch_and_pass_over_a_batch(launch_ranks, tmp_path, monkeypatch):
     launch_ranks(2, EPOCHS, "calm", "guard").expect()
-    monkeypatch.setenv("GLITCHES", "6 15")
+    monkeypatch.setenv("GLITCHES", "6")
     launch_ranks(2, EPOCHS, "struck", "guard", "stop=9").expect(143)
+    monkeypatch.setenv("GLITCHES", "15")
     launch_ranks(2, EPOCHS, "struck", "guard").expect()
     runs = milepost.open(tmp_path / "runs")
     assert_same_run(runs["struck"], runs["calm"])

@@ -94,7 +94,7 @@ def test_a_glitch_leaves_the_bits_and_curves_of_a_clean_run(stored):
     [incident] = run.incidents
     assert (incident.step, incident.cause, incident.device, incident.attempt) == (27, "spike", "cpu", 1)
     assert incident.host == run.attempts[0].host["hostname"]
-    assert "steps 21 to 26 match" in incident.evidence and "At step 27 it parts" in incident.evidence
+    assert "steps 21 to 26 match" in incident.evidence and "step 27 differs from the try" in incident.evidence
     assert [(one.status, one.verdict) for one in run.attempts[1:]] == [("COMPLETED", "verified")]
     assert [(one.kind, one.step) for one in run.alerts] == [("incident", 27)]
 
