@@ -19,7 +19,8 @@ from milepost.core.checkpoint.generators import generator_state, generators_with
 from milepost.core.checkpoint.optimizers import loading_faithfully, optimizers_within
 from milepost.core.checkpoint.shards import spread_like
 from milepost.core.checkpoint.state import objects_in
-from milepost.core.checkpoint.wrappers import plain_key
+from milepost.core.checkpoint.values import Values
+from milepost.core.checkpoint.wrappers import plain_key, plain_state
 from milepost.core.errors import StateError
 
 
@@ -30,6 +31,8 @@ class Extras:
         self.target = target
         self._everything = everything
         self._constructed = _switches(target)
+        self._variables = set(vars(target)) if isinstance(target, Values) else set()
+        self._is_ahead = False  # Whether the object has been trained beyond the state that it loads next.
         self._undrawn = {path: state_digest(generator_state(one)) for path, one in generators_within(target).items()}
 
     def capture(self, accumulating: Collection[Optimizer] = ()) -> dict[str, Any]:
@@ -54,11 +57,14 @@ class Extras:
 
     def prepare(self, extras: Mapping[str, Any], saved: Any) -> None:
         """Before the object loads `saved`: give it the form that it had."""
+        if self._is_ahead:
+            self._is_ahead = False
+            self._take_back_form(saved)
         if isinstance(self.target, nn.Module):
             self._set_switches(extras)
             _resize_buffers(self.target, [key for key in extras.get("buffer shapes", ()) if key in saved], saved)
         elif isinstance(self.target, Optimizer):
-            self._regroup(extras.get("parameters"))
+            self.regroup(extras.get("parameters"))
 
     def restore(self, extras: Mapping[str, Any]) -> None:
         """After all objects are loaded, since loading one may draw from a generator that it shares with another."""
@@ -87,14 +93,26 @@ class Extras:
                     parameter.grad = gradient
 
     def forget_training(self) -> None:
-        """Drop what a new process would not have before a load: gradients, and the state of optimizers."""
+        """Before an earlier state is loaded: drop the gradients, which a new process would not have."""
+        self._is_ahead = True
         if isinstance(self.target, nn.Module):
             self.target.zero_grad()
         for optimizer in optimizers_within(self.target).values():
             for parameter in parameters_of(optimizer):
                 parameter.grad = None
-        if isinstance(self.target, Optimizer):
-            self.target.state.clear()  # It may be of a group that the load takes away.
+
+    def _take_back_form(self, saved: Any) -> None:
+        """Of the variables and buffers that training has added or resized since `saved`."""
+        target = self.target
+        if isinstance(target, Values):
+            for name in vars(target).keys() - self._variables - saved.keys():
+                delattr(target, name)
+        elif isinstance(target, nn.Module):
+            buffers = _switches(target)["buffer shapes"].keys() & plain_state(target).keys()
+            _resize_buffers(target, [key for key in buffers if isinstance(saved.get(key), Tensor)], saved)
+            for key in buffers - saved.keys() - self._constructed["buffer shapes"].keys():
+                path, _, name = key.rpartition(".")
+                _layers(target)[path]._buffers[name] = None
 
     def _set_switches(self, extras: Mapping[str, Any]) -> None:
         module = self.target
@@ -121,12 +139,19 @@ class Extras:
         numbers = {id(parameter): number for number, parameter in enumerate(parameters_of(self.target))}
         return [[addresses.get(id(p), numbers[id(p)]) for p in group["params"]] for group in self.target.param_groups]
 
-    def _regroup(self, addresses: list[list[Any]] | None) -> None:
+    def regroup(self, addresses: list[list[Any]] | None) -> None:
+        """Give an optimizer these groups, or else those that it was constructed with."""
+        before = parameters_of(self.target)
+        if addresses is None:  # Set-up code, or training that the guard has left, may have run ahead.
+            del self.target.param_groups[len(self._constructed["group sizes"]) :]
+        else:
+            self._set_groups(addresses)
+        # The others keep their state's tensors to load into, since a CUDA graph knows those by their addresses.
+        for parameter in set(before) - set(parameters_of(self.target)):
+            self.target.state.pop(parameter, None)
+
+    def _set_groups(self, addresses: list[list[Any]]) -> None:
         groups = self.target.param_groups
-        if addresses is None:
-            if len(groups) > len(self._constructed["group sizes"]):  # Set-up code has run ahead of the checkpoint.
-                del groups[len(self._constructed["group sizes"]) :]
-            return
         known: dict[Any, Tensor] = {**self._parameters(), **dict(enumerate(parameters_of(self.target)))}
         if not all(address in known for group in addresses for address in group):
             path = next(path for path, one in objects_in(self._everything) if one is self.target)
@@ -164,10 +189,14 @@ def _switches(target: Any) -> dict[str, dict[Any, Any]]:
     return {"training": modes, "requires_grad": trained, "buffer shapes": shapes}
 
 
+def _layers(module: nn.Module) -> dict[str, nn.Module]:
+    return {plain_key(module, name): layer for name, layer in module.named_modules()}
+
+
 def _resize_buffers(module: nn.Module, keys: list[str], saved: Mapping[str, Any]) -> None:
     if not keys:
         return
-    layers = {plain_key(module, name): layer for name, layer in module.named_modules()}
+    layers = _layers(module)
     for key in keys:
         owner, _, name = key.rpartition(".")
         layer = layers.get(owner)

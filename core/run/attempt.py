@@ -20,7 +20,7 @@ from milepost.core.media.medium import Medium, split_media
 from milepost.core.notices import logger
 from milepost.core.run.attempt_files import AttemptFiles, AttemptView
 from milepost.core.run.counted_steps import CountedSteps
-from milepost.core.run.guard import GoingBack
+from milepost.core.run.guard import GoingBack, GuardError
 from milepost.core.run.guarding.decisions import Decisions
 from milepost.core.run.guarding.sentry import Sentry
 from milepost.core.run.launch import Launch
@@ -111,6 +111,7 @@ class Attempt:
             Decisions(parts.incidents, state.objects, place.get("passed over")),
             sentry,
             parts.forced_last,
+            is_changed=parts.is_changed,
         )
         self.counted = CountedSteps(
             loop, parts.checkpoints, parts.checker, updates, holdings.signals, self.ranks, parts.files
@@ -335,8 +336,9 @@ class Attempt:
     # Going back for the guard. Every rank makes these calls, in this order.
 
     @property
-    def is_going_back(self) -> bool:
-        return isinstance(self.loop.halted, GoingBack)
+    def goes_back_to(self) -> int | None:
+        halted = self.loop.halted
+        return halted.step if isinstance(halted, GoingBack) else None
 
     def end_for_next(self) -> RunState:
         """End the attempt, but keep the lock, the mirrors and the signals. Returns its state."""
@@ -367,6 +369,8 @@ class Attempt:
         """End the attempt. `error` is what ends the script's `with` block, and the caller raises it again."""
         if not self.is_open:  # Also in a forked child, whose exit must leave its parent's run alone.
             return
+        if self.loop.is_adrift and isinstance(error, Exception) and not isinstance(error, GuardError):
+            error.add_note("The guard had ended this epoch early, to go back. Run the same command again, and it does")
         try:
             self.loop.stop_looking_ahead()  # Whatever has ended a step that ran ahead, the run was saved before it.
             raise_stop_behind(error)

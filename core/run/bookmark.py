@@ -47,7 +47,7 @@ class Bookmark:
     there the state and the random generators become the checkpoint's.
     """
 
-    def __init__(self, restored: Restored | None, state: RunState, *, is_guarded: bool) -> None:
+    def __init__(self, restored: Restored | None, state: RunState, *, is_guarded: bool, is_changed: bool) -> None:
         place = {} if restored is None else restored.place or {}
         self.address = Address()
         self.in_epochs = False
@@ -60,6 +60,7 @@ class Bookmark:
         self.saved_notes: Any = place.get("notes")
         self._first_passes = FirstPasses(state.objects)
         self._settle = state.settle
+        self._start_over = state.start_over
         self._placement = state.placement
         self._outer_loops = 0
         self._rng: _Randomness | None = None  # Until it is restored. Set-up saves none.
@@ -76,10 +77,10 @@ class Bookmark:
         # A `run.save()` outside the loops is a place too. They are counted from the end of the last loop.
         self._saves = 0
         self._awaited_save: int = place.get("saves", 0)
-        # A guard cannot go back into a loop that is over, nor apply a fork's changes a second time.
-        # So it has the head of a later loop and of a fork saved, and goes back no further than that.
-        self.floor = 0
-        self._wants_floor = is_guarded and self.is_fork
+        # A guard cannot go back into a loop that is over, nor apply a fork's changes a second time, and must not redo
+        # old steps with a changed script. So it has the head of each of these saved, and goes back no further.
+        self.floor: int = place.get("floor", 0)
+        self._wants_floor = is_guarded and (self.is_fork or is_changed)
         self._rng_at_floor: _Randomness | None = None
         self._has_had_loop = False
 
@@ -239,6 +240,8 @@ class Bookmark:
 
     def return_to(self, stand: Stand) -> None:
         self.address, self.in_epochs, self._outer_loops = stand
+        if not stand.in_epochs:  # The code that leads into the checkpoint's epoch is about to run again.
+            self._start_over()
         self.passes.put_back(in_epoch=stand.in_epochs)
         self._first_passes.take_back()
 
@@ -259,6 +262,8 @@ class Bookmark:
             "passes": self.passes.state_dict(),
             "begun": begun,
         }
+        if self.floor:
+            place["floor"] = self.floor
         if self.take_notes is not None:
             place["notes"] = self.take_notes()
         return {"rng": rng, "undrawn": self._undrawn or {}, "place": place}

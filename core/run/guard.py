@@ -57,6 +57,10 @@ class GuardError(MilepostError):
 class GoingBack(BaseException):
     """Leaves the loop between two steps. Whoever drives the loop begins the next attempt, and enters it again."""
 
+    def __init__(self, step: int) -> None:
+        super().__init__(step)
+        self.step = step  # That attempt starts no later than this.
+
 
 def cannot_go_back(reason: str) -> GuardError:
     return GuardError(

@@ -111,7 +111,7 @@ def each_batch(attempt: Attempt, source: Any) -> Iterator[Any]:
             return
         length = length_of(source)
         for batch in batches:
-            if loop.step + 1 in loop.decisions.steps and loop.passes_over_batch():
+            if loop.step + 1 in loop.decisions.steps and loop.passes_over_batch(source):
                 continue
             loop.learn_of_next(has_next=True)
             step = loop.begin_step()

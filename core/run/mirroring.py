@@ -1,6 +1,7 @@
 """What the core needs of mirrors. It cannot import them, so whoever opens a run hands them in."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Protocol
 
 from milepost.core.run.launch import Launch
@@ -37,6 +38,9 @@ class Mirrors(Protocol):
     def fetch(self, launch: Launch, name: str) -> None:
         """Bring the run, or else what it starts from, to this machine. Every rank calls this."""
 
+    def fetch_step(self, root: Path, name: str, step: int) -> None:
+        """Bring the newest checkpoint up to `step` of a run that this launch holds. Every rank calls this."""
+
     def outlets(self) -> Sequence[Outlet]:
         """A new outlet for each mirror. They are closed in the opposite order."""
 
@@ -45,6 +49,9 @@ class Mirrors(Protocol):
 
 class NoMirrors:
     def fetch(self, launch: Launch, name: str) -> None:
+        return None
+
+    def fetch_step(self, root: Path, name: str, step: int) -> None:
         return None
 
     def outlets(self) -> Sequence[Outlet]:

@@ -53,6 +53,7 @@ class Parts:
     seam: Seam | None = None  # On the first rank of a script's resumed run.
     counted_to: Position | None = None  # Where it goes on, if the steps up to there were counted without a loop.
     incidents: Sequence[Incident] = ()  # The run's so far, whose decisions it repeats.
+    is_changed: bool = False  # Whether the steps before its first may have had other code, settings or length.
     guarding: Guarding | None = None
     forced_last: int | None = None
     conclude: Callable[[StepLoop], Any] | None = None  # Called if the attempt ends well, and gives its result.

@@ -28,6 +28,7 @@ def guarded(attempt: Attempt, begin: Callable[[], Iterator[_Item]], *, is_repeat
         try:
             yield from begin()
         except GoingBack:
+            attempt.loop.bookmark.passes.refuse_held_iterators()
             attempt.go_back()
             attempt.loop.drift()
         except GeneratorExit:

@@ -22,6 +22,7 @@ class Agreed(NamedTuple):
     awaits_update: bool  # Whether this step is no place for a save by count, time or signal.
     furthest: int  # The highest step that a rank has given.
     is_suspicious: bool  # Whether a rank's guard has a bad value.
+    sound_step: int  # The lowest that a rank's guard has given.
 
 
 class Saver:
@@ -90,6 +91,7 @@ class Saver:
         *,
         anew: bool = False,
         is_suspicious: bool = False,
+        sound_step: int = 0,
     ) -> Agreed:
         """Whatever a loop can do on some ranks only starts with this call, since gloo hangs on calls that differ.
 
@@ -98,7 +100,7 @@ class Saver:
         checkpoints = self._checkpoints
         is_overdue = self._policy.is_overdue(checkpoints.is_writing)
         if self._pool is None:
-            return Agreed(received, is_overdue, awaits_update, step, is_suspicious)
+            return Agreed(received, is_overdue, awaits_update, step, is_suspicious, sound_step)
         anew |= self.is_owed and errand == "step"
         keeps_copy = checkpoints.is_holding and not anew
         wants_save = anew or (keeps_copy and not self._copied_at_break)
@@ -106,10 +108,10 @@ class Saver:
             *(received, is_overdue, awaits_update, is_suspicious, wants_save, keeps_copy),
             *(self._pool.due, not self._pool.on_host),
             *(errand == "step", errand == "write", errand == "leave"),
-            *(step, -step),
+            *(step, -step, -sound_step),
         )
         stop, overdue, awaiting, suspicious, saving, keeping, exchange, on_gpu, *where = highest
-        stepping, writing, leaving, latest, earliest = where
+        stepping, writing, leaving, latest, earliest, least_sound = where
         if stepping + writing + leaving > 1 or (stepping and latest != -earliest):
             self.exchange_points(step)
             checkpoints.wait()
@@ -120,7 +122,7 @@ class Saver:
                 self.copy(step, together=not keeping)
         if exchange or stop:
             self.exchange_points(step - bool(on_gpu and not stop))
-        return Agreed(stop, bool(overdue), bool(awaiting), latest, bool(suspicious))
+        return Agreed(stop, bool(overdue), bool(awaiting), latest, bool(suspicious), -least_sound)
 
     def save_if_due(self, step: int, agreed: Agreed) -> None:
         """The copy is held until `release`. After `agree`, all ranks decide alike here."""

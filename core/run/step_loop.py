@@ -12,7 +12,7 @@ from milepost.core.run.bookmark import OUTSIDE, Bookmark, Stand
 from milepost.core.run.checking.checker import Checker
 from milepost.core.run.guard import GoingBack, cannot_go_back
 from milepost.core.run.guarding.decisions import Decisions
-from milepost.core.run.guarding.sentry import Sentry
+from milepost.core.run.guarding.sentry import Moment, Sentry
 from milepost.core.run.loop_exit import LoopExit
 from milepost.core.run.recording.pooling import PooledRecorder
 from milepost.core.run.recording.recorder import Recorder
@@ -45,7 +45,7 @@ class StepLoop:
 
     Saves and stop signals take effect in `end_step`. Several loops may follow each other, as one for each epoch.
     `pool` is the recorder of a run with several ranks. A replay's loops run to its `forced_last` step.
-    `divert` sends all further points to another recorder.
+    `divert` sends all further points to another recorder. See `Parts` for `is_changed`.
     """
 
     def __init__(
@@ -63,6 +63,8 @@ class StepLoop:
         decisions: Decisions,
         sentry: Sentry | None,
         forced_last: int | None = None,
+        *,
+        is_changed: bool = False,
     ) -> None:
         self.first_step = 0 if restored is None else restored.position.step
         self.step = self.first_step  # The step in progress, or else the last one done.
@@ -71,7 +73,7 @@ class StepLoop:
         self.in_step = False
         self.left_by: LoopExit | None = None  # How the script left its loop, if it did so within a step.
         self.refusal: str | None = None  # Why nothing more may be done.
-        self.bookmark = Bookmark(restored, checkpoints.state, is_guarded=sentry is not None)
+        self.bookmark = Bookmark(restored, checkpoints.state, is_guarded=sentry is not None, is_changed=is_changed)
         self.may_look_ahead = True  # Whether the next step would be just as the first one of a resume from here.
         # The step that a stop signal has saved. Later ones run only to give the resume something to compare with.
         self.stopped_at: int | None = None
@@ -178,9 +180,9 @@ class StepLoop:
             self.wake()
         return self.step
 
-    def passes_over_batch(self) -> bool:
+    def passes_over_batch(self, source: Any = None) -> bool:
         """Whether the batch that has just been read is to be left out, since the next step is to have other data."""
-        if not self.decisions.passes_over(self.step + 1):
+        if not self.decisions.passes_over(self.step + 1, source):
             return False
         self.has_next = None
         return True
@@ -379,6 +381,10 @@ class StepLoop:
     def floor(self) -> int:
         return self.bookmark.floor
 
+    @property
+    def steps_per_update(self) -> int:
+        return min(self._updates.steps_per_update, MAX_STEPS_TO_UPDATE)
+
     def save_spare(self) -> None:
         if not self.saver.has(self.step):
             self.save_soon(is_spare=True)
@@ -422,12 +428,12 @@ class StepLoop:
 
     def _look_once_more(self, sentry: Sentry) -> None:
         """After a `break`, the last step's value has yet to be judged. It is too late to go back from here."""
-        sentry.warn_if_unseen()
-        [is_suspicious] = self._ranks.highest(sentry.is_suspicious(self, is_last=True))
+        is_suspicious, least_sound = self._ranks.highest(sentry.is_suspicious(self, "end"), -sentry.sound_step)
         try:
-            sentry.act(self, is_suspicious=bool(is_suspicious), is_last=True)
+            sentry.act(self, "end", is_suspicious=bool(is_suspicious), sound_step=-least_sound)
         except GoingBack:
             raise cannot_go_back("the script has left its loop") from None
+        sentry.warn_if_unseen()
 
     # Saving on request.
 
@@ -544,9 +550,15 @@ class StepLoop:
         self.decisions.end_step()
         saver.watch_updates(self.step)
         sentry = self.sentry if self.stopped_at is None and not self.bookmark.is_before_place else None
-        is_suspicious = sentry is not None and sentry.is_suspicious(self, is_last=self._is_at_end)
-        stop = self._signals.received or 0
-        agreed = saver.agree("step", self.step, stop, self._awaits_update(), is_suspicious=is_suspicious)
+        moment: Moment = "last step" if self._is_at_end else "step"
+        agreed = saver.agree(
+            "step",
+            self.step,
+            self._signals.received or 0,
+            self._awaits_update(),
+            is_suspicious=sentry is not None and sentry.is_suspicious(self, moment),
+            sound_step=0 if sentry is None else sentry.sound_step,
+        )
         if ends_step:
             saver.is_due |= self._checker.after_step(self, is_whole=not agreed.awaits_update)
         if self.stopped_at is not None:
@@ -556,7 +568,7 @@ class StepLoop:
             return
 
         if sentry is not None:
-            sentry.act(self, is_suspicious=agreed.is_suspicious, is_last=self._is_at_end)
+            sentry.act(self, moment, is_suspicious=agreed.is_suspicious, sound_step=agreed.sound_step)
         self._checkpoints.poll()
         saver.is_due |= self._is_at_end or bool(agreed.stop)
         self._idle_until = 0

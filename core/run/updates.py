@@ -31,6 +31,7 @@ class Updates:
         self._has_heard = False
         self._hook: Any = None
         self.last_step = 0  # That of the last update.
+        self._intervals: dict[Optimizer, int] = {}  # The steps between its last two updates.
 
     def listen(self, step: Callable[[], int | None], wake: Callable[[], None]) -> None:
         """`step` gives the step in progress, if there is one. `wake` is called when there is a stranger to ask for."""
@@ -64,6 +65,11 @@ class Updates:
     def awaits_first(self) -> bool:
         """Whether the state has optimizers, and none of them has stepped yet."""
         return bool(self._own) and not self._has_heard and not self._is_compiled
+
+    @property
+    def steps_per_update(self) -> int:
+        """Of the optimizer that updates most seldom."""
+        return max(self._intervals.values(), default=1)
 
     def end_step(self, step: int) -> None:
         if self._has_compiled_update:
@@ -116,6 +122,9 @@ class Updates:
         return [one for one in self._own if hasattr(one.step, "_wrapped_by_lr_sched") and one not in covered]
 
     def _note(self, optimizer: Optimizer, step: int) -> None:
+        before = self._used[optimizer][2] if optimizer in self._used else self.last_step
+        if step > before:
+            self._intervals[optimizer] = step - before
         self.last_step = step
         self._has_heard = True
         gradient = _first_gradient(optimizer)

@@ -9,7 +9,7 @@ from milepost.core.store.checkpoints.checkpoint_file import read_meta
 from milepost.core.store.checkpoints.holding import remove_unless_held
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.journal.blocks import Points
-from milepost.core.store.records import AttemptRecord, Checkpoint, Position, Retention
+from milepost.core.store.records import COMPLETED, AttemptRecord, Checkpoint, Position, Retention
 from milepost.core.store.source import RunSource
 
 KEPT_AUTOSAVES = 2
@@ -60,6 +60,14 @@ def late_saves_of(attempts: Iterable[AttemptRecord]) -> set[Position]:
     return {Position(attempt.number, step) for attempt in attempts for step in attempt.late_saves}
 
 
+def needed_by_guard(attempt: AttemptRecord, checkpoints: Sequence[Checkpoint]) -> set[Position]:
+    """Of a branch's checkpoints, the newest that is beyond doubt. And the next, or none would ever take its place."""
+    if attempt.sound_step is None or attempt.status == COMPLETED:
+        return set()
+    sound = sum(one.step <= attempt.sound_step for one in checkpoints)
+    return {one.position for one in checkpoints[max(sound - 1, 0) : sound + 1]}
+
+
 def checkpoints_to_come(policy: Retention, saves: float, steps: int, held: int) -> float:
     """By how many the `held` checkpoints grow, over so many more saves and steps."""
     if policy.keep_last is None:
@@ -91,6 +99,7 @@ def expendable_in(folder: RunFolder, policy: Retention) -> list[Checkpoint]:
     checkpoints = folder.checkpoints()
     scores = scores_of(folder, policy.best_metric, checkpoints)
     spared = folder.pinned() | unjudged(folder, policy, checkpoints, scores)
+    spared |= needed_by_guard(attempts[-1], checkpoints)
     if policy.keep_every:
         spared |= late_saves_of(attempts)
     return expendable(checkpoints, policy, scores, spared, is_finite, automatic)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from milepost.core.run.launch import Launch
@@ -31,6 +32,10 @@ class ChosenMirrors:
             self.restorer.reference(launch.root, launch.fork, snapshots=True)
         elif launch.warm_start is not None:
             self.restorer.reference(launch.root, launch.warm_start)
+
+    def fetch_step(self, root: Path, name: str, step: int) -> None:
+        if self.restorer is not None:
+            self.restorer.run(root, name, str(step))
 
     def outlets(self) -> list[Outlet]:
         outlets = list(self.forwarding)

@@ -7,7 +7,7 @@ from milepost.core.checkpoint.digest import state_digest
 from milepost.core.checkpoint.encode import describe
 from milepost.core.checkpoint.generators import generators_within, is_generator
 from milepost.core.checkpoint.placement import Placement
-from milepost.core.checkpoint.state import objects_in
+from milepost.core.checkpoint.state import is_torchdata_loader, objects_in
 from milepost.core.notices import logger
 from milepost.core.run.batches.loader_pass import LoaderPass, resumed_count
 from milepost.core.run.batches.loader_state import Noted, note_attributes, set_attributes
@@ -121,6 +121,15 @@ class Passes:
             if one.kept_workers is not None:
                 one.kept_workers.close()
                 one.kept_workers = None
+
+    def refuse_held_iterators(self) -> None:
+        """For a guard that goes back. Such a loader loads its state into a new iterator, and the script has the old."""
+        ours = [one.source for one in self._latest.values()]
+        for path, loader in objects_in(self._objects):
+            if not is_torchdata_loader(loader) or loader._iterator is None or any(loader is one for one in ours):
+                continue
+            if not (loader._iterator._finished or loader._initial_iter_for_state_dict):
+                raise cannot_go_back(f"the script holds an iterator of {describe(path)}")
 
     def take_over(self, earlier: "Passes") -> None:
         """From the attempt which the guard has ended."""

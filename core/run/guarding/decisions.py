@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils._pytree import tree_leaves, tree_map
 
 from milepost.core.checkpoint.digest import state_digest
 from milepost.core.checkpoint.extras import parameters_of
@@ -30,24 +31,26 @@ class Decisions:
         self.steps = frozenset({*self._skipped, *self._other_data})
         self._objects = objects
         self._passed_over = Counter(saved or ())
+        self._source: Any = None  # Of the last batch that was passed over.
         self._undo: _Undo | None = None
 
     def to_store(self) -> list[int]:
         """If an epoch's last batch is passed over, a checkpoint may lie between that and its step."""
         return list(self._passed_over.elements())
 
-    def passes_over(self, step: int) -> bool:
+    def passes_over(self, step: int, source: Any = None) -> bool:
         """Whether the data that has come up for this step is to be left out. It then counts as left out."""
         if self._passed_over[step] >= self._other_data[step]:
             return False
         self._passed_over[step] += 1
+        self._source = source
         return True
 
     def begin_step(self, step: int) -> None:
         if step in self._other_data:
             self._draw_other_numbers(self._other_data[step])
             for _, one in objects_in(self._objects):
-                if isinstance(one, Batches):
+                if isinstance(one, Batches) and one is not self._source:
                     one.pass_over(self._other_data[step])
         if step in self._skipped:
             self._undo = _Undo(self._objects)
@@ -73,31 +76,43 @@ class _Undo:
 
     def __init__(self, objects: Mapping[Any, Any]) -> None:
         self._optimizers = list(_all_of(Optimizer, objects))
-        self._states = [{key: _shallow(value) for key, value in one.state.items()} for one in self._optimizers]
+        self._states = [_containers_of(dict(one.state)) for one in self._optimizers]
         self._buffers = [
             (layer, dict(layer._buffers)) for one in _all_of(nn.Module, objects) for layer in one.modules()
         ]
         parameters = parameters_in(objects)
-        others = [one for _, buffers in self._buffers for one in buffers.values()]
+        others = tree_leaves([self._states, [buffers for _, buffers in self._buffers]])
         others += [one for states in self._states for state in states.values() for _, one in within(state)]
         tensors = {id(one): one for one in (*parameters, *others) if isinstance(one, Tensor)}
         self._copies = [(one, _copy(one)) for one in tensors.values() if not nn.parameter.is_lazy(one)]
-        self._gradients = [(one, None if one.grad is None else one.grad.clone()) for one in parameters]
-        self._has_updated = False
-        self._hook = register_optimizer_step_post_hook(self._after_update)
+        self._gradients = {one: None if one.grad is None else one.grad.clone() for one in parameters}
+        self._groups: dict[Optimizer, list[dict[str, Any]]] = {}  # As they were just before the update.
+        self._hooks = [
+            register_optimizer_step_pre_hook(self._before_update),
+            register_optimizer_step_post_hook(self._after_update),
+        ]
+
+    def _before_update(self, optimizer: Optimizer, *unused: Any) -> None:
+        """Some keep their estimates in their groups. What a scheduler sets there, though, is to stand."""
+        if not torch.compiler.is_compiling() and optimizer in self._optimizers:
+            self._groups[optimizer] = [dict(group) for group in optimizer.param_groups]
 
     def _after_update(self, optimizer: Optimizer, *unused: Any) -> None:
         """At once, since an average or a validation may follow within the step."""
-        if not torch.compiler.is_compiling() and optimizer in self._optimizers:
-            self._has_updated = True
-            self._put_back()
-
-    def finish(self) -> None:
-        self._hook.remove()
-        if self._has_updated:
+        if torch.compiler.is_compiling() or optimizer not in self._optimizers:
             return
         self._put_back()
-        for parameter, gradient in self._gradients:  # They are being accumulated, and this step's share must go.
+        for group, before in zip(optimizer.param_groups, self._groups.get(optimizer, ()), strict=False):
+            group.clear()
+            group.update(before)
+        for parameter in parameters_of(optimizer):
+            self._gradients.pop(parameter, None)
+
+    def finish(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self._put_back()
+        for parameter, gradient in self._gradients.items():  # They are being accumulated, and this step's share goes.
             if parameter.grad is not None:
                 parameter.grad = gradient
 
@@ -108,7 +123,7 @@ class _Undo:
             layer._buffers.update(buffers)
         for optimizer, states in zip(self._optimizers, self._states, strict=True):
             optimizer.state.clear()
-            optimizer.state.update({key: _shallow(value) for key, value in states.items()})
+            optimizer.state.update(_containers_of(states))
 
 
 def parameters_in(objects: Mapping[Any, Any]) -> list[Tensor]:
@@ -127,5 +142,6 @@ def _copy(tensor: Tensor) -> Tensor:
     return local(tensor).detach().to("cpu", copy=True)
 
 
-def _shallow(state: Any) -> Any:
-    return dict(state) if isinstance(state, dict) else state
+def _containers_of(state: Any) -> Any:
+    """A copy of its dicts and lists, around the same tensors. LBFGS appends to its lists."""
+    return tree_map(lambda leaf: leaf, state)

@@ -24,12 +24,15 @@ from milepost.core.run.guarding.watch import Bad, Watch
 from milepost.core.run.recording.values import Scalar
 from milepost.core.run.saving.run_state import RunState
 from milepost.core.store.folder import RunFolder
+from milepost.core.store.lineage import OPEN_END
 from milepost.core.store.records import Decision, Incident
 
-# A fault in an optimizer's state reaches the weights in the next step, and the loss in the one after that.
-LATENT_STEPS = 2
 QUIET_STEPS = 20  # After an incident that training goes on from, its aftermath is no new one.
 PATIENCE_STEPS = 100  # By then, a curve that has never been logged is likely to be misspelt.
+_BAD_WEIGHTS = "the weights were not finite after the step"
+
+# After a step that another follows, after a loop's last, or when the script is done and may have changed the state.
+Moment = Literal["step", "last step", "end"]
 
 
 class LoopView(Protocol):
@@ -38,6 +41,9 @@ class LoopView(Protocol):
 
     @property
     def floor(self) -> int: ...
+
+    @property
+    def steps_per_update(self) -> int: ...
 
     def save_spare(self) -> None: ...
     def compare_now(self) -> str: ...
@@ -73,16 +79,21 @@ class Sentry:
         self._state = state
         self._ranks = ranks
         self._files = files
-        self._watch = Watch(self.metric, saved, self._decided)
+        self._watch = Watch(self.metric, saved, base, self._decided)
         self._judging = threading.RLock()  # Any thread may log.
-        self._warn_at = math.inf if self._watch.has_seen_any else base + PATIENCE_STEPS
+        self._warn_at: float = base + PATIENCE_STEPS
         self._pending = self._find_pending()
-        guarding.sound_step = self._safe_step(self._watch.sound_step)
+        self._sound_everywhere = base
 
     @property
     def next_step(self) -> float:
         """Unless `see` says otherwise, it has nothing to do before this step."""
         return 0 if self._pending else self._warn_at
+
+    @property
+    def sound_step(self) -> int:
+        """That of this rank's newest sound value. A rank that does not log the curve holds no other back."""
+        return self._watch.sound_step if self._watch.has_seen_any else OPEN_END
 
     def see(self, step: int, value: Scalar) -> bool:
         """Returns whether there is a bad value, be it that of an earlier step."""
@@ -92,26 +103,29 @@ class Sentry:
 
     def to_store(self) -> dict[str, Any]:
         with self._judging:
-            self._guarding.sound_step = self._safe_step(self._watch.sound_step)
             return self._watch.to_store()
 
     # Between two steps.
 
-    def is_suspicious(self, loop: LoopView, *, is_last: bool) -> bool:
+    def is_suspicious(self, loop: LoopView, moment: Moment) -> bool:
         """It waits for the device only in a second try, and when no later step could tell."""
-        return self._own_suspect(loop, wait=is_last or bool(self._pending)) is not None
+        return self._own_suspect(loop, moment, wait=moment != "step" or bool(self._pending)) is not None
 
-    def act(self, loop: LoopView, *, is_suspicious: bool, is_last: bool) -> None:
-        """Every rank calls this, with what `is_suspicious` has told any of them. It may halt the loop."""
+    def act(self, loop: LoopView, moment: Moment, *, is_suspicious: bool, sound_step: int) -> None:
+        """Every rank calls this, with whether any `is_suspicious`, and the least `sound_step`. It may halt the loop."""
+        if sound_step != OPEN_END:
+            self._sound_everywhere = sound_step
+            self._warn_at = math.inf
         while is_suspicious:
-            suspects = [one for one in self._ranks.gather(self._own_suspect(loop, wait=True)) if one is not None]
-            is_suspicious = bool(suspects)
-            if suspects:
-                suspect = min(suspects, key=lambda one: (one.step, not one.seen))
-                self._clear(loop, up_to=suspect.step - 1)
-                self._meet(loop, suspect)
+            suspects = [one for one in self._ranks.gather(self._own_suspect(loop, moment, wait=True)) if one]
+            if not suspects:
+                break
+            suspect = min(suspects, key=lambda one: (one.step, one.cause == "spike", not one.seen))
+            self._clear(loop, up_to=suspect.step - 1)
+            self._meet(loop, suspect)
+        self._guarding.sound_step = self._safe_step(loop, self._sound_everywhere)
         # A step's values may still come after its end, as after an epoch.
-        self._clear(loop, up_to=loop.step if is_last else loop.step - 1)
+        self._clear(loop, up_to=loop.step - 1 if moment == "step" else loop.step)
         if any(one.step == loop.step + 1 for one in self._pending):
             loop.save_spare()  # If it recurs, this is where to stop, or to go back to.
         if loop.step >= self._warn_at:
@@ -119,7 +133,7 @@ class Sentry:
 
     def warn_if_unseen(self) -> None:
         files = self._files
-        if self._warn_at < math.inf and not self._watch.has_seen_any and files is not None and files.exist:
+        if self._warn_at < math.inf and files is not None and files.exist:
             files.flush()
             names = set(RunFolder(files.folder.path, warn=False).metric_names())
             hint = suggest(self.metric, names)
@@ -128,61 +142,67 @@ class Sentry:
             logger.warning(f"the guard has seen no {self.metric!r} in any step so far, and so guards nothing.{hint}")
         self._warn_at = math.inf
 
-    def _own_suspect(self, loop: LoopView, *, wait: bool) -> _Suspect | None:
+    def _own_suspect(self, loop: LoopView, moment: Moment, *, wait: bool) -> _Suspect | None:
         with self._judging:
             bad = self._watch.first_bad(wait=wait)
-        where = self._watch.sound_step, self._ranks.rank
         if bad is not None:
-            return _Suspect(bad.step, bad.finding.cause, self._words(bad), *where, socket.gethostname(), self._device())
-        # A loss shows bad weights only a step later, or when it is next logged.
-        seeks_cause = loop.step > loop.first_step and any(one.cause == "non-finite" for one in self._pending)
-        if seeks_cause and not self._are_weights_finite() and not self._is_let_through(loop.step, "non-finite"):
-            return _Suspect(loop.step, "non-finite", "", *where, socket.gethostname(), self._device())
+            return _Suspect(bad.step, bad.finding.cause, self._words(bad), self._watch.sound_step, *self._where())
+        # A loss shows bad weights only when it is next logged. So a second try seeks the step that has spoilt them,
+        # and a loop's last step has nothing else to tell of them.
+        seeks_cause = moment == "step" and any(one.cause == "non-finite" for one in self._pending)
+        is_in_doubt = (seeks_cause or moment == "last step") and loop.step > loop.first_step
+        if is_in_doubt and not self._are_weights_finite() and not self._is_let_through(loop.step, "non-finite"):
+            return _Suspect(loop.step, "non-finite", "", self._sound_everywhere, *self._where())
         return None
 
     def _meet(self, loop: LoopView, suspect: _Suspect) -> None:
         for incident in self._pending:
             if incident.step == suspect.step:
                 return self._decide(loop, incident, suspect)
-        if suspect.seen:
+        effect = next((one for one in self._pending if one.cause == "non-finite"), None)
+        if suspect.seen or effect is None:
             self._open(loop, suspect)
-        effect = next(one for one in self._pending if one.cause == "non-finite")
-        seen = f"the weights were not finite after this step, and then {effect.seen}"
-        self._replace(effect, replace(effect, step=suspect.step, seen=seen, kind="open", decision="go on"))
-        self._try_again(loop, suspect.step, suspect.step - 1, seen)
+        # It is the same incident, at an earlier step. That cannot go on for ever, so it costs no try.
+        seen = f"{_BAD_WEIGHTS}, and then {effect.seen}" if _BAD_WEIGHTS not in effect.seen else effect.seen
+        cause = replace(effect, step=suspect.step, seen=seen, kind="open", decision="go on")
+        self._replace(effect, cause)
+        self._try_again(loop, cause, suspect.step - 1)
 
     def _open(self, loop: LoopView, suspect: _Suspect) -> NoReturn:
-        # A rank that does not log the curve has no sound step, so this is the one of the rank that has the suspect.
+        guarding = self._guarding
+        step = suspect.step
+        seen = suspect.seen or _BAD_WEIGHTS
         number = self._ranks.once(lambda: 0 if self._files is None else self._files.record.number)
         where = suspect.host, suspect.device, suspect.rank
-        incident = Incident(suspect.step, self.metric, suspect.cause, suspect.seen, number, *where, time.time())
+        incident = Incident(step, self.metric, suspect.cause, seen, number, *where, time.time())
         self._replace(None, incident)
-        if suspect.sound_step > self._guarding.furthest:
-            self._guarding.tries = 0
-        target = max(self._safe_step(suspect.sound_step), loop.floor)
-        self._try_again(loop, suspect.step, min(target, suspect.step - 1), suspect.seen)
-
-    def _try_again(self, loop: LoopView, step: int, target: int, seen: str) -> NoReturn:
-        guarding = self._guarding
+        target = min(max(self._safe_step(loop, suspect.sound_step), loop.floor), step - 1)
+        if suspect.sound_step > guarding.furthest:
+            guarding.tries = 0
         guarding.tries += 1
         guarding.furthest = max(guarding.furthest, step)
+        if guarding.tries <= guarding.guard.tries:
+            self._try_again(loop, incident, target)
         self._record(goes_back_to=target)
-        if guarding.tries > guarding.guard.tries:
-            loop.halt(
-                GuardError(
-                    f"the guard has stopped run {guarding.name!r}, after {guarding.guard.tries} incidents with no "
-                    f"sound step after them. At step {step}, {seen}. The same command tries again from before that"
-                )
+        loop.halt(
+            GuardError(
+                f"the guard has stopped run {guarding.name!r}, since it has had {guarding.tries} incidents with no "
+                f"sound step after them. At step {step}, {seen}. The same command tries again from before that"
             )
-        logger.warning(f"at step {step} of run {guarding.name!r}, {seen}. The guard goes back to try again")
-        loop.halt(GoingBack())
+        )
+
+    def _try_again(self, loop: LoopView, incident: Incident, target: int) -> NoReturn:
+        self._record(goes_back_to=target)
+        name = self._guarding.name
+        logger.warning(f"at step {incident.step} of run {name!r}, {incident.seen}. The guard goes back to try again")
+        loop.halt(GoingBack(target))
 
     def _decide(self, loop: LoopView, incident: Incident, suspect: _Suspect) -> None:
         guarding = self._guarding
         decision = guarding.guard.decision(suspect.cause)
         settled = replace(incident, kind="reproducible", decision=decision, evidence=loop.compare_now())
         if suspect.cause != incident.cause:  # A glitch has hidden what the step itself does.
-            settled = replace(settled, cause=suspect.cause, seen=suspect.seen or "the weights were not finite")
+            settled = replace(settled, cause=suspect.cause, seen=suspect.seen or _BAD_WEIGHTS)
         self._replace(incident, settled)
         step = incident.step
         self._record(goes_back_to=None if decision == "go on" else step - 1)
@@ -196,7 +216,7 @@ class Sentry:
             )
         guarding.alert(settled)
         if decision != "go on":
-            loop.halt(GoingBack())
+            loop.halt(GoingBack(step - 1))
 
     def _clear(self, loop: LoopView, *, up_to: int) -> None:
         """The steps `up_to` this one have been sound."""
@@ -241,12 +261,14 @@ class Sentry:
                 return True
         return False
 
-    def _safe_step(self, sound_step: int) -> int:
+    def _safe_step(self, loop: LoopView, sound_step: int) -> int:
         """The last step whose state is beyond doubt. Two tries that end alike vouch for the steps before."""
+        # A fault in an optimizer's state reaches the weights with the next update, and the loss a step after that.
+        latent_steps = loop.steps_per_update + 1
         repeated = [
             one.step - 1 for one in self._incidents if one.kind == "reproducible" and one.step <= sound_step + 1
         ]
-        return max(sound_step - LATENT_STEPS, *repeated, 0)
+        return max(sound_step - latent_steps, *repeated, 0)
 
     # What this rank knows.
 
@@ -257,7 +279,11 @@ class Sentry:
 
     def _are_weights_finite(self) -> bool:
         weights = [local(one).detach() for one in parameters_in(self._state.objects) if one.requires_grad]
-        return all(bool(one.isfinite().all()) for one in weights)
+        # torch cannot tell it of a sparse tensor, nor of most floats of one byte.
+        return all(bool(one.isfinite().all()) for one in weights if one.layout is torch.strided and one.itemsize > 1)
+
+    def _where(self) -> tuple[int, str, str]:
+        return self._ranks.rank, socket.gethostname(), self._device()
 
     def _device(self) -> str:
         """An index alone would say little, since it counts only the GPUs that the job was given."""

@@ -20,11 +20,13 @@ class Bad(NamedTuple):
 
 
 class Watch:
-    """`saved` is an earlier `to_store`. `decided` says what has been decided about a bad value, if anything."""
+    """`saved` is the `to_store` of step `base`. `decided` says what has been decided about a bad value, if anything."""
 
-    def __init__(self, metric: str, saved: Mapping[str, Any] | None, decided: Callable[[Bad], Decision | None]) -> None:
+    def __init__(
+        self, metric: str, saved: Mapping[str, Any] | None, base: int, decided: Callable[[Bad], Decision | None]
+    ) -> None:
         self.metric = metric
-        self.sound_step = 0  # That of the newest value which was not bad.
+        self.sound_step = base  # That of the newest value which was not bad.
         self._decided = decided
         self._history: deque[float] = deque(maxlen=WINDOW)
         self._waiting: deque[tuple[int, Scalar, Transfer | None]] = deque()

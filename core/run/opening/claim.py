@@ -10,11 +10,12 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-from milepost.core.errors import UsageError
+from milepost.core.errors import StateError, UsageError
 from milepost.core.ranks.group import Ranks, current_ranks
 from milepost.core.run.alerting.alerts import Alerts
 from milepost.core.run.attempt import Attempt, artifact_source, is_failure
 from milepost.core.run.capture import OutputCapture
+from milepost.core.run.guard import cannot_go_back
 from milepost.core.run.launch import Launch
 from milepost.core.run.mirroring import Mirrors, NoNotifier
 from milepost.core.run.opening.naming import resume_command, settle_name
@@ -127,9 +128,7 @@ class Claim:
         The objects named in `unchecked` may differ between attempts that train alike, and get no fingerprint.
         It may be called again only once the guard has halted the loop to go back.
         """
-        if self.attempt is not None and not self.attempt.is_going_back:
-            raise UsageError(f"run {self.name!r} has been trained by this launch already. Start another run")
-        earlier = None if self.attempt is None else self.attempt.end_for_next()
+        earlier = None if self.attempt is None else self._end_for_next(self.attempt)
         state = RunState(objects, undoes_set_up=self.launch.has_own_loop)
         if earlier is not None:
             state.go_back_from(earlier)
@@ -139,7 +138,12 @@ class Claim:
         else:
             start = self._purpose.find_start(state)
             if start is not None:
-                restored = state.restore(self.name, start, self.ranks, adapt)
+                try:
+                    restored = state.restore(self.name, start, self.ranks, adapt)
+                except StateError as error:
+                    if earlier is None:
+                        raise
+                    raise cannot_go_back("training has changed the form of the state") from error
             set_up = SetUp(state, restored, listener, arithmetic or {}, strategies, unchecked)
             parts = self._purpose.build_parts(self._holdings, set_up)
         # From here on, a failure is the attempt's to record.
@@ -154,6 +158,15 @@ class Claim:
             action(self.attempt)
         self._waiting.clear()
         return self.attempt
+
+    def _end_for_next(self, attempt: Attempt) -> RunState:
+        step = attempt.goes_back_to
+        if step is None:
+            raise UsageError(f"run {self.name!r} has been trained by this launch already. Start another run")
+        state = attempt.end_for_next()
+        if self.has_history:  # It may have come from a bucket, with its newest checkpoint alone.
+            self._holdings.mirrors.fetch_step(self.launch.root, self.name, step)
+        return state
 
     def when_begun(self, action: Callable[[Attempt], object]) -> None:
         """Call `action` with the attempt, now or once there is one. Set-up code may log before it has a state."""

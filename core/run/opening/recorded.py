@@ -35,7 +35,7 @@ from milepost.core.run.saving.origin import Start
 from milepost.core.run.saving.run_state import RunState
 from milepost.core.run.saving.saved_checkpoints import SavedCheckpoints
 from milepost.core.store import lineage
-from milepost.core.store.code.provenance import gather_code
+from milepost.core.store.code.provenance import changed_sources, gather_code
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.names import check_run_name
 from milepost.core.store.orders import CheckOrder
@@ -87,8 +87,10 @@ class RecordedRun:
         held = self._held
         files = self._ranks.each(lambda: self._describe_attempt(held, holdings, set_up) if held else None)
         counted_to = files.record.base if files and files.record.loopless else None
-        shared = (files.record.number, counted_to, files.record.incidents) if files else (0, None, [])
-        number, counted_to, incidents = self._ranks.gather(shared)[0]
+        shared: tuple[Any, ...] = ()
+        if files is not None:
+            shared = files.record.number, counted_to, files.record.incidents, self._is_changed(files.record)
+        number, counted_to, incidents, is_changed = self._ranks.gather(shared)[0]
         self._has_begun = True
         launch = self._launch
         if launch.guard is not None and self._guarding is None:
@@ -97,7 +99,16 @@ class RecordedRun:
                 launch.guard, name, holdings.alerts.incident, lambda step: replay_command(launch, name, step, step)
             )
         parts = self._parts(holdings, set_up, files, number)
-        return dataclasses.replace(parts, counted_to=counted_to, incidents=incidents, guarding=self._guarding)
+        return dataclasses.replace(
+            parts, counted_to=counted_to, incidents=incidents, guarding=self._guarding, is_changed=is_changed
+        )
+
+    def _is_changed(self, record: AttemptRecord) -> bool:
+        if self._held is None or record.base is None or self._has_begun or self._launch.guard is None:
+            return False
+        before = self._held.attempt(record.base.attempt)
+        is_extended = before.status == COMPLETED  # A schedule may follow the length.
+        return is_extended or bool(changed_sources(before.code, record.code) or config_changes(before, self._launch))
 
     def _parts(self, holdings: Holdings, set_up: SetUp, files: AttemptFiles | None, number: int) -> Parts:
         held = self._held
@@ -248,6 +259,7 @@ class RecordedRun:
             rewind=held.rewind,
             loopless=loopless,
             incidents=held.incidents_at(base),
+            sound_step=held.attempts[-1].sound_step if held.attempts and launch.guard is not None else None,
             meta=launch.meta,
         )
 

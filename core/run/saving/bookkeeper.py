@@ -10,14 +10,15 @@ from milepost.core.run.launch import Launch
 from milepost.core.run.saving.disk_space import DiskWatch
 from milepost.core.run.saving.pruner import Pruner
 from milepost.core.store.files import sync_folder, writing
-from milepost.core.store.records import Position
+from milepost.core.store.records import COMPLETED, Position
 
 
 class Bookkeeper:
     def __init__(self, launch: Launch, files: AttemptFiles, guarding: Guarding | None) -> None:
         self._launch = launch
         self._files = files
-        self._pruner = Pruner(files.folder.path, launch.retention, guarding)
+        self._pruner = Pruner(files.folder.path, launch.retention)
+        self._guarding = guarding
         self._disk = DiskWatch(files.folder, launch)
         self._is_uncommitted = False  # Whether the last save has begun to write, and has not come to its commit.
 
@@ -43,7 +44,8 @@ class Bookkeeper:
         autosaves = [step for step in files.record.autosaves if step != position.step]
         if is_autosave:
             autosaves.append(position.step)
-        files.update_with_counts(autosaves=autosaves, late_saves=late_saves)
+        sound_step = None if self._guarding is None else self._guarding.sound_step
+        files.update_with_counts(autosaves=autosaves, late_saves=late_saves, sound_step=sound_step)
 
     def _has_passed_milestone(self, previous: int, step: int) -> bool:
         """Whether a save that `keep_every` wanted was due after the previous one, and before this."""
@@ -66,13 +68,15 @@ class Bookkeeper:
             self._disk.after_save(position)
 
     def tidy(self) -> None:
-        """At the end, with no save under way: remove what a reader has held so far, and a failed save's tensors."""
-        if not (self._pruner.is_behind or self._is_uncommitted):
+        """At the end, with no save under way: remove what a reader or the guard has held, and a failed save's part."""
+        record = self._files.record
+        is_behind = self._pruner.is_behind or (record.sound_step is not None and record.status == COMPLETED)
+        if not (is_behind or self._is_uncommitted):
             return
         with suppress(MilepostError, OSError):  # The attempt has its status by now, and `gc` can do the same.
             self._files.lock.confirm()
-            if self._pruner.is_behind:
-                self._pruner.prune(self._files.record)
+            if is_behind:
+                self._pruner.prune(record)
             self._files.folder.tensor_files.remove_unneeded()
 
     def before_snapshot(self) -> None:

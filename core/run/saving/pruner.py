@@ -5,7 +5,6 @@ from pathlib import Path
 
 from milepost.core.errors import DamageError
 from milepost.core.notices import logger
-from milepost.core.run.guard import Guarding
 from milepost.core.store import lineage
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.records import AttemptRecord, Checkpoint, JournalId, Position, Retention
@@ -14,6 +13,7 @@ from milepost.core.store.retention import (
     expendable,
     is_finite,
     late_saves_of,
+    needed_by_guard,
     remove_checkpoints,
     scores_in,
     scores_of,
@@ -25,8 +25,7 @@ from milepost.core.store.upkeep.known_mirrors import known_mirrors, note_removal
 class Pruner:
     """Serves one attempt, on the saver's thread."""
 
-    def __init__(self, path: Path, policy: Retention, guarding: Guarding | None = None) -> None:
-        self._guarding = guarding
+    def __init__(self, path: Path, policy: Retention) -> None:
         self._folder = RunFolder(path)
         self._policy = policy
         self._scores: dict[int, float] = {}
@@ -53,7 +52,7 @@ class Pruner:
         checkpoints = lineage.branch_checkpoints(lineage.branch(attempts), folder.all_checkpoints())
         if policy.best_metric is not None:
             self._update_scores(policy.best_metric, attempt.number, checkpoints)
-        spared = folder.pinned() | self._unjudged | late_saves_of(attempts) | self._needed_by_guard(checkpoints)
+        spared = folder.pinned() | self._unjudged | late_saves_of(attempts) | needed_by_guard(attempt, checkpoints)
         unprotected = expendable(checkpoints, policy, self._scores, spared, is_finite, autosaves_of(attempts))
         self.is_behind = False
         if unprotected:
@@ -68,13 +67,6 @@ class Pruner:
             earlier = [one.position for one in unprotected if one.attempt < attempt.number and not one.path.exists()]
             if earlier and known_mirrors(folder.path):
                 note_removals(folder.path, earlier)
-
-    def _needed_by_guard(self, checkpoints: Sequence[Checkpoint]) -> set[Position]:
-        """The newest that is beyond doubt. And the next, or no other would ever take its place."""
-        if self._guarding is None:
-            return set()
-        sound = [one for one in checkpoints if one.step <= self._guarding.sound_step]
-        return {one.position for one in checkpoints[max(len(sound) - 1, 0) : len(sound) + 1]}
 
     def free_tensors(self, saved: Position) -> None:
         """Asking the checkpoints what they need takes time, so only at first, and when one is gone or replaced."""

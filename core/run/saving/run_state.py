@@ -5,12 +5,15 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from torch.optim import Optimizer
+
 from milepost.core.checkpoint.digest import state_digest
 from milepost.core.checkpoint.encode import KeyPath, check_storable, describe
 from milepost.core.checkpoint.extras import Extras
 from milepost.core.checkpoint.placement import Placement
 from milepost.core.checkpoint.pretrained.description import ENTRY, describe_models
 from milepost.core.checkpoint.state import RESERVED, capture, capture_object, objects_in, restore
+from milepost.core.checkpoint.values import Values
 from milepost.core.errors import UsageError
 from milepost.core.notices import logger
 from milepost.core.ranks.group import Ranks
@@ -59,6 +62,7 @@ class RunState:
         self._source: _Source | None = None
         self._digests: dict[KeyPath, int] = {}
         self._has_told = False
+        self._totals: set[Any] = set()  # The names that a restore for the guard leaves to `start_over` or `settle`.
         constructed = capture(objects)
         check_storable(constructed)  # Now, and not at the first save.
         self.placement = Placement(objects, constructed)
@@ -74,6 +78,8 @@ class RunState:
         self.take_over(earlier)
         self._has_told = True
         self._extras = earlier._extras
+        # The rest of an epoch may run first, and divide by a count that the checkpoint has as zero.
+        self._totals = {name for name, one in self.objects.items() if isinstance(one, Values)}
         for one in self._current_extras().values():
             one.forget_training()
 
@@ -103,7 +109,7 @@ class RunState:
                 ranks,
                 adapt,
                 is_fork=origin.position.attempt in start.inherited,
-                late=late if self._undoes_set_up else set(),
+                late=late | self._totals if self._undoes_set_up else set(),
             )
             parts = parts_of(self.objects)
             ranks.each(lambda: self._take_first(origin, parts))
@@ -143,6 +149,16 @@ class RunState:
             logger.info(f"code that ran again has changed {', '.join(undone)}; the checkpoint's values are back")
         source.late = set()
         self._digests = self._digest_each()
+
+    def start_over(self) -> None:
+        """After the guard has gone back: make the state what a relaunch has before it reaches the place."""
+        assert self._source is not None
+        regrouped = self._source.late - self._totals
+        self.settle()
+        self._source.late = regrouped
+        for path, one in self._current_extras().items():
+            if path[0] in regrouped and isinstance(one.target, Optimizer):
+                one.regroup(None)
 
     def _take_first(self, origin: Origin, parts: list[Part]) -> None:
         source = self._source

@@ -141,6 +141,9 @@ class SavedCheckpoints:
         self._snapshot_written = self._background.submit(write)
 
     def close(self) -> None:
+        # They are as large as the state, and after the guard has gone back, the next attempt has its own.
+        self._checkpoint_buffers = Snapshotter()
+        self._snapshot_buffers = Snapshotter()
         if self._bookkeeper is not None and not self.is_writing:  # A second stop signal does not wait for a write.
             self._bookkeeper.tidy()
 

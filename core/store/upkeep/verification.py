@@ -31,7 +31,7 @@ _MAX_NAMED = 10
 # The fields of an attempt's record that change while it runs.
 _PROGRESS = (
     *("status", "stopped", "step", "result", "fail_trace", "info", "inexact", "alerts", "incidents", "goes_back_to"),
-    *("saved", "journal_rows", "artifact_count", "autosaves", "late_saves", "verdict", "evidence"),
+    *("saved", "journal_rows", "artifact_count", "autosaves", "late_saves", "verdict", "evidence", "sound_step"),
 )
 
 

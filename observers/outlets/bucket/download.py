@@ -210,7 +210,10 @@ class _Fetch:
             raise DamageError(f"run {self._index.name!r} has no good checkpoint left in {self._bucket}")
         if selector.isdigit():
             self._get_newest_good([one for one in branch if one.step <= int(selector)])
-        policy = Retention(**folder.attempts()[-1].retention)
+        last = folder.attempts()[-1]
+        if newest and last.goes_back_to is not None:  # The guard has ended it, and doubts its newest checkpoints.
+            self._get_newest_good([one for one in branch if one.step <= last.goes_back_to])
+        policy = Retention(**last.retention)
         best = ranked(branch, scores_of(folder, policy.best_metric, branch), policy.best_mode)[:1]
         for checkpoint in remote if selector == EVERYTHING else best:  # Without the best, RUN@best would be wrong.
             if not checkpoint.path.exists():

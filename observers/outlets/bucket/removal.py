@@ -11,7 +11,7 @@ from milepost.core.store import lineage
 from milepost.core.store.folder import RunFolder, own_run_names
 from milepost.core.store.journal.journal_reader import OPEN_NAME
 from milepost.core.store.records import AttemptRecord, Checkpoint, Position, Retention
-from milepost.core.store.retention import autosaves_of, expendable, late_saves_of, scores_of, unjudged
+from milepost.core.store.retention import autosaves_of, expendable, late_saves_of, needed_by_guard, scores_of, unjudged
 from milepost.core.store.upkeep.garbage import UNNEEDED, Garbage, retention_for
 from milepost.core.store.upkeep.known_mirrors import known_mirrors, noted_removals
 from milepost.observers.outlets.bucket.client import Bucket
@@ -46,6 +46,7 @@ def not_retained(
     checkpoints = lineage.branch_checkpoints(lineage.branch(attempts), finite)
     scores = scores_of(folder, policy.best_metric, checkpoints)
     spared = pinned | unjudged(folder, policy, checkpoints, scores) | late_saves_of(attempts)
+    spared |= needed_by_guard(attempts[-1], checkpoints)
     return expendable(checkpoints, policy, scores, spared, finite.__getitem__, automatic)
 
 

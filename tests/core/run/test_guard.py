@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import milepost
 from tests.core.run.test_epochs import (  # noqa: F401
@@ -102,11 +103,11 @@ def test_a_glitch_leaves_the_bits_and_curves_of_a_clean_run(stored):
 @pytest.mark.parametrize("fault", ["batch", "gradient", "moment"])
 @pytest.mark.parametrize("options", [{"keep_last": 1}, {"save_every": 1, "keep_last": 1}, {"save_every": None}])
 def test_a_glitch_may_reach_a_checkpoint_before_it_shows(stored, fault, options):
-    last = {"batch": 40, "gradient": 39, "moment": 38}[fault]
+    last = {"batch": 40, "gradient": 40, "moment": 39}[fault]  # No loss shows the last two.
     assert_as_clean(stored, steps, dict.fromkeys([1, 19, 30, last], fault), options)
     for path in Path("runs/a/checkpoints").iterdir():
         assert all(one.isfinite().all() for one in milepost.load_checkpoint(path)["model"].values())
-    assert "keep_last" not in options or len(stored().checkpoints) <= 4
+    assert "keep_last" not in options or [one.step for one in stored().checkpoints] == [0, 40]
 
 
 @pytest.mark.parametrize(
@@ -224,7 +225,7 @@ def test_where_the_process_cannot_go_back_the_same_command_does(stored, shape):
 def test_a_nan_that_recurs_stops_with_the_step_before_saved(stored, fault):
     for _ in range(2):
         with pytest.raises(milepost.MilepostError, match=r"Step 29 is saved.*\n  milepost replay a@30\.\.30 -- "):
-            launch("a", always={30: fault})
+            launch("a", guard={"tries": 1}, always={30: fault})
         run = stored()
         assert (run.status, kinds(run), run.incidents[0].decision) == ("FAILED", [(30, "reproducible")], "stop")
         before = launch("before", lambda script, run: steps(script, run, 29))
@@ -325,7 +326,7 @@ def test_other_data_is_drawn_anew(stored):
 
 
 def test_tries_are_bounded(stored):
-    with pytest.raises(milepost.MilepostError, match="after 3 incidents with no sound step"):
+    with pytest.raises(milepost.MilepostError, match="had 4 incidents with no sound step"):
         launch("a", guard={"on_nan": "skip", "tries": 3}, always=dict.fromkeys(range(15, 41), "batch"))
     assert kinds(stored()) == [(15, "reproducible"), (16, "reproducible"), (17, "reproducible"), (18, "open")]
 
@@ -333,7 +334,7 @@ def test_tries_are_bounded(stored):
         for step in run.steps(40):
             script.step(run, torch.randn(8, 3) * (NAN if step == 20 - len(stored("b").attempts) else 1))
 
-    with pytest.raises(milepost.MilepostError, match="after 5 incidents"):
+    with pytest.raises(milepost.MilepostError, match="had 6 incidents"):
         launch("b", failing_ever_earlier)
 
 
@@ -359,6 +360,161 @@ def test_a_fork_goes_back_with_its_own_settings_and_a_rewind_forgets_later_decis
     rewound = launch("a", options={"rewind": 20}, once={33: "batch"})
     assert kinds(stored()) == [(15, "reproducible"), (33, "transient")]
     assert rewound.bits == launch("plain", options={"guard": None}, left_out=[15]).bits
+
+
+def test_a_glitch_just_after_a_second_try_is_an_incident_of_its_own(stored):
+    assert_as_clean(stored, steps, {15: "batch", 16: "gradient"})
+
+
+def test_a_fault_stays_hidden_for_as_long_as_gradients_are_accumulated(stored):
+    def accumulating(script, run):
+        for step in run.steps(40):
+            loss = script.model(torch.randn(8, 3)).square().mean()
+            loss.backward()
+            if step % 5 == 0:
+                script.optimizer.step()
+                script.optimizer.zero_grad()
+            if script.once.pop(step, None):
+                script.optimizer.state[script.model[0].weight]["exp_avg"].fill_(NAN)
+            run.log({"loss": loss})
+
+    assert_as_clean(stored, accumulating, {20: "moment"}, {"keep_last": 1})
+
+
+def test_it_never_redoes_old_steps_with_a_script_that_has_changed(stored):
+    def decaying(last):
+        def shape(script, run):
+            for step in run.steps(last):
+                script.reach(f"before {step}")
+                script.optimizer.param_groups[0]["lr"] = 0.1 * (1 - step / last)
+                script.step(run, torch.randn(8, 3))
+
+        return shape
+
+    for name, once in (("clean", {}), ("a", {21: "batch"})):
+        launch(name, decaying(20))
+        launch(name, decaying(40), cut_at="before 21")
+        last = launch(name, decaying(40), once=once)
+    assert last.executed == [21, *range(21, 41)]
+    assert curves(stored()) == curves(stored("clean"))
+
+
+def test_the_code_around_an_epoch_finds_the_state_as_it_would_in_a_relaunch(stored):
+    def shape(script, run):
+        sums = script.sums
+        sums.size = getattr(sums, "size", 2)
+        for epoch in run.epochs(4):
+            sums.count = 0
+            if epoch == 1:
+                script.optimizer.add_param_group({"params": script.state["head"].parameters()})
+            for x in run.batches(torch.randn(4, sums.size, 3)):
+                script.step(run, x)
+                sums.count += 1
+            run.log({"share": 1 / sums.count})
+            sums.size += 1
+
+    def train(name, once):
+        script = Struck(once=once)
+        script.state["head"] = nn.Linear(1, 1)
+        with milepost.start(name, state=script.state, save_every=2, guard=milepost.Guard("loss")) as run:
+            shape(script, run)
+        return script.bits
+
+    assert train("a", dict.fromkeys([5, 9, 11, 13], "batch")) == train("clean", {})
+    assert curves(stored()) == curves(stored("clean"))
+
+
+def test_what_training_has_added_to_the_state_goes_and_the_optimizer_keeps_its_tensors(stored):
+    def train(name, once):
+        script = Struck(once=once)
+        model = script.model
+        model.register_buffer("first", None)
+        model.register_buffer("all", torch.ones(0))
+        moments = {}
+        with milepost.start(name, state=script.state, save_every=10, guard=milepost.Guard("loss")) as run:
+            for step in run.steps(20):
+                script.step(run, torch.randn(8, 3))
+                model.all = torch.cat([model.all, torch.rand(1)])
+                model.first = model.all.clone() if model.first is None else model.first
+                script.sums.count = getattr(script.sums, "count", 0) + 1
+                moments[step] = script.optimizer.state[model[0].weight]["exp_avg"]
+        assert moments[10] is moments[20]  # A CUDA graph would go on using it.
+        return script.bits, script.sums.count
+
+    assert train("a", {3: "batch", 15: "batch"}) == train("clean", {})
+
+
+@pytest.mark.parametrize("cause", ["the form of the state", "holds an iterator"])
+def test_a_state_that_cannot_go_back_in_place_does_so_in_a_relaunch(cause):
+    def train(name, once=()):
+        script = Struck(once=once)
+        loader = script.state["loader"] = StatefulDataLoader(torch.randn(80, 3), 4, shuffle=True)
+        lazy = nn.Identity()
+        if "form" in cause:
+            lazy = script.state["lazy"] = nn.LazyLinear(3)
+            loader = script.state["loader"] = milepost.Batches(loader.dataset, 4)
+        with milepost.start(name, state=script.state, save_every=5, guard=milepost.Guard("loss")) as run:
+            for _, x in zip(run.steps(12), loader, strict=False):
+                script.step(run, lazy(x))
+        return script.bits
+
+    with pytest.raises(milepost.MilepostError, match=f"{cause}.*Run the same command again"):
+        train("a", {4 if "form" in cause else 9: "batch"})
+    assert train("a") == train("clean")
+
+
+class Estimating(torch.optim.LBFGS):
+    """It keeps an estimate in its group, as Prodigy does."""
+
+    def step(self, closure):
+        loss = super().step(closure)
+        self.param_groups[0]["lr"] *= 1 / (1 + loss.item() / 100)
+        return loss
+
+
+def test_a_skip_takes_back_all_of_each_optimizer_and_what_follows_the_update():
+    def train(name, guard):
+        torch.manual_seed(0)
+        fast = nn.Linear(3, 1)
+        slow = nn.Linear(3, 1)
+        fast.register_buffer("centre", torch.zeros(3))
+        first = Estimating(fast.parameters(), 0.1, max_iter=2)
+        second = torch.optim.Adam(slow.parameters())
+        state = {"fast": fast, "slow": slow, "first": first, "second": second}
+        with milepost.start(name, state=state, guard=guard) as run:
+            for step in run.steps(24):
+                x = torch.randn(256, 3) * {6: NAN, 18: 1e3}.get(step, 1)
+
+                def closure(x=x):
+                    first.zero_grad()
+                    loss = (fast(x) - x[:, :1].abs()).square().mean()
+                    loss.backward()
+                    return loss
+
+                if guard or step not in (6, 18):
+                    slow(x).square().mean().backward()
+                    run.log({"loss": first.step(closure)})
+                    fast.centre.lerp_(x.mean(0), 0.1)
+                if step % 4 == 0:
+                    second.step()
+                    second.zero_grad()
+        return leaves([one.state_dict() for one in state.values()])
+
+    assert train("a", milepost.Guard("loss", on_nan="skip", on_spike="skip")) == train("plain", None)
+
+
+def test_other_data_leaves_out_one_batch_of_batches_that_are_also_in_the_state():
+    script = Struck()
+    data = torch.arange(12.0)[:, None].repeat(1, 3)
+    batches = script.state["batches"] = milepost.Batches(data, 1, shuffle=False)
+    taken = {}
+    with milepost.start("a", state=script.state, guard=milepost.Guard("loss", on_nan="other_data")) as run:
+        for x in run.batches(batches):
+            taken[run.step] = int(x[0, 0])
+            script.step(run, x * (NAN if x[0, 0] == 2 else 1))
+            if run.step == 5:
+                break
+    assert list(taken.values()) == [0, 1, 3, 4, 5]
 
 
 def test_a_guard_that_could_guard_nothing_says_so(caplog):

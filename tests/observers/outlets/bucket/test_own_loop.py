@@ -52,6 +52,38 @@ def saved_steps(url, name="a"):
     return sorted(int(path.split("-")[1]) for path in (index.files() if index else ()) if path.startswith("checkp"))
 
 
+@pytest.mark.parametrize("cut_at", [22, 23])
+def test_a_guard_finds_a_sound_checkpoint_on_another_machine(url, cut_at):
+    """The weights are spoilt just before step 22 is saved. The first machine is lost before or after that shows."""
+
+    def guarded(name, root, cut_at=None, **options):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(3, 1)
+        optimizer = torch.optim.Adam(model.parameters())
+        options |= {"root": root, "save_every": 11, "keep_last": 1, "guard": milepost.Guard("loss")}
+        with milepost.start(name, state={"model": model, "optimizer": optimizer}, **options) as run:
+            for step in run.steps(30):
+                if step == 23 and cut_at == 22:
+                    raise Break
+                loss = model(torch.randn(256, 3)).square().mean()
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+                run.log({"loss": loss})
+                if step == 22 and cut_at:
+                    model.weight.data.fill_(1e6)
+                if step == cut_at == 23:
+                    break
+        return milepost.open(root)[name]
+
+    with pytest.raises((Break, milepost.MilepostError)):
+        guarded("a", "A", cut_at, bucket=url)
+    moved = guarded("a", "B", bucket=url)
+    assert [(one.step, one.kind) for one in moved.incidents] == [(23, "transient")]
+    assert moved.attempts[-1].base.step == 11
+    assert_same_run(moved, guarded("clean", "A"))
+
+
 def test_a_job_that_moves_away_and_back_is_one_unbroken_run(url, seaweed):
     train_until(4, root="A", bucket=url)
     train_until(8, root="B", bucket=url)
