@@ -115,6 +115,16 @@ class GuardConfig(Section):
 
     _any_case = field_validator("on_nan", "on_spike", mode="before")(_lowered)
 
+    @model_validator(mode="after")
+    def _has_metric(self) -> Self:
+        if self.metric is None and (self.on_nan, self.on_spike, self.tries) != (
+            Guard.on_nan,
+            Guard.on_spike,
+            Guard.tries,
+        ):
+            raise ValueError("it has settings but no `metric`, such as loss/total_loss, and so would guard nothing")
+        return self
+
     def build(self) -> Guard | None:
         return None if self.metric is None else Guard(**self.model_dump())
 

@@ -5,7 +5,9 @@ import shutil
 import sys
 
 import pytest
+import torch
 
+import milepost
 from tests.support.attached import printed, soak, verdicts
 from tests.support.compare import assert_same_run
 from tests.support.processes import PROJECT
@@ -57,6 +59,24 @@ def test_glitches_in_and_between_epochs_leave_the_bits_of_a_clean_run(train, run
     assert_same_run(runs()["struck"], runs()["whole"])
     assert {one.kind for one in runs()["struck"].incidents} == {"transient"}
     assert [one.inexact for one in runs()["struck"].attempts if one.inexact] == []
+
+
+@pytest.mark.soak
+def test_other_data_for_an_epochs_last_step_comes_from_the_next_epoch(tmp_path):
+    import transformers  # Here, since the other tests leave that to their processes.
+
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            return {"loss": super().forward(x).square().mean()}
+
+    data = [{"x": torch.tensor([value])} for value in (1.0, 2.0, 3.0, 4.0, torch.nan)]
+    settings = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "num_train_epochs": 3}
+    settings |= {"train_sampling_strategy": "sequential", "report_to": [], "save_strategy": "no", "use_cpu": True}
+    trainer = transformers.Trainer(Model(1, 1), transformers.TrainingArguments(tmp_path, **settings), None, data)
+    milepost.attach(trainer, "a", root=tmp_path, guard=milepost.Guard("loss", on_nan="other_data"))
+    trainer.train()
+    assert trainer.state.global_step == 6
+    assert [one.step for one in milepost.open(tmp_path)["a"].incidents] == [3, 5, 7]
 
 
 def test_a_run_that_is_killed_in_and_between_epochs_ends_as_the_plain_script(train, runs, words):

@@ -322,6 +322,8 @@ class Verifier:
             verdict, evidence = judge(findings, standard.tolerance, standard.causes)
             parts = f"step {parting} differs from the try that met an incident"
             evidence = parts if verdict == UNCHECKED else f"{evidence}; {parts}"
+            if verdict == UNCHECKED:  # As after each decision of the guard's, which has said all that there is to say.
+                self._told = verdict
             is_final = True
         self._is_settled = is_final or verdict == DIVERGED
         pace = (time.monotonic() - self._began) / max(findings.last - self._base, 1)

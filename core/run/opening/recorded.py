@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -41,6 +41,7 @@ from milepost.core.store.names import check_run_name
 from milepost.core.store.orders import CheckOrder
 from milepost.core.store.records import COMPLETED, AttemptRecord, Position
 from milepost.core.store.retention import is_finite, remove_checkpoints
+from milepost.core.store.upkeep.known_mirrors import known_mirrors, note_removals
 
 
 class RecordedRun:
@@ -270,8 +271,7 @@ class RecordedRun:
                 logger.info(f"run {holdings.name!r} continues from step {files.record.base.step}")
             if inexact:
                 warn_inexact("; ".join(inexact))
-            if held.attempts and held.attempts[-1].goes_back_to is not None:
-                _remove_non_finite(self.folder, held.attempts[-1])
+            _remove_doubtful(self.folder, held.attempts, record)
             for outlet in holdings.mirrors.outlets() if is_first else ():
                 outlet.start(self.folder)
                 holdings.resources.callback(outlet.close)
@@ -285,9 +285,19 @@ class RecordedRun:
             catch_up(holdings.mirrors, self.folder)
 
 
-def _remove_non_finite(folder: RunFolder, attempt: AttemptRecord) -> None:
-    """A loss shows bad weights a step late, and the attempt that the guard has ended may have saved them meanwhile."""
-    suspect = [one for one in folder.all_checkpoints() if one.attempt == attempt.number]
-    remove_checkpoints(
-        folder, [one for one in suspect if one.step > (attempt.goes_back_to or 0) and not is_finite(one)]
-    )
+def _remove_doubtful(folder: RunFolder, earlier: Sequence[AttemptRecord], record: AttemptRecord) -> None:
+    """Of the checkpoints that the guard has left behind: those that are not finite, or all if the disk is rationed.
+
+    A loss shows bad weights only later, and they may have been saved meanwhile.
+    """
+    if not earlier or earlier[-1].goes_back_to is None or record.base is None:
+        return
+    last_sound = max(earlier[-1].goes_back_to, record.base.step)
+    branch = lineage.branch_checkpoints(lineage.branch(earlier), folder.all_checkpoints())
+    doubtful = [one for one in branch if one.step > last_sound]
+    if record.retention.get("keep_last") is None:
+        doubtful = [one for one in doubtful if not is_finite(one)]
+    remove_checkpoints(folder, doubtful)
+    gone = [one.position for one in doubtful if not one.path.exists()]
+    if gone and known_mirrors(folder.path):
+        note_removals(folder.path, gone)

@@ -107,7 +107,9 @@ def test_a_glitch_may_reach_a_checkpoint_before_it_shows(stored, fault, options)
     assert_as_clean(stored, steps, dict.fromkeys([1, 19, 30, last], fault), options)
     for path in Path("runs/a/checkpoints").iterdir():
         assert all(one.isfinite().all() for one in milepost.load_checkpoint(path)["model"].values())
-    assert "keep_last" not in options or [one.step for one in stored().checkpoints] == [0, 40]
+    if "keep_last" in options:
+        assert [one.step for one in stored().checkpoints] == [0, 40]
+        assert len(list(Path("runs/a/checkpoints").iterdir())) == 2
 
 
 @pytest.mark.parametrize(
@@ -524,5 +526,7 @@ def test_a_guard_that_could_guard_nothing_says_so(caplog):
         milepost.start("a", guard=milepost.Guard("loss"))
     with pytest.raises(milepost.UsageError, match=r"takes a milepost\.Guard"):
         milepost.start("a", state=Struck().state, guard="loss")
+    with pytest.raises(milepost.UsageError, match=r"trainer\.guard.*no `metric`"):
+        milepost.Trainer({"trainer": {"guard": {"on_nan": "skip"}}})
     launch("a", options={"guard": milepost.Guard("Loss")})
     assert "has seen no 'Loss'" in caplog.text and "Did you mean 'loss'" in caplog.text

@@ -101,7 +101,7 @@ class Adapter(TrainerCallback):
 
     def on_epoch_end(self, *unused: Any, **others: Any) -> None:
         assert self._training is not None
-        self._training.driven.end_batches()
+        self._training.end_batches()
 
     def on_save(self, *unused: Any, **others: Any) -> None:
         if self._training is not None:
@@ -146,6 +146,7 @@ class _Training:
         self._at_place: dict[str, Any] = {}  # The checkpoint's, while callbacks hear of a resumed epoch.
         self._batches_in_epoch = 1
         self._batches: LoaderPass | None = None
+        self._has_given_batch = False  # In this epoch, since the run was last restored.
         self._is_update_done = False
         self._shares_of_loss: list[Any] = []  # Those of this step's batches.
 
@@ -211,12 +212,16 @@ class _Training:
             plain_run_epoch(**arguments)
             assert self._batches is not None
             is_read = self._batches.count == length_of(loader) or getattr(loader, "end_of_dataloader", False)
-            if done and self._batches.count == done:  # A shorter run had ended just with its stream.
-                trainer.control.should_training_stop = False
         if trainer.control.should_training_stop or not self._has_steps_left(after=1):
             self.driven.finish(is_epoch_over=is_read)
             trainer.control.should_training_stop = True
             self.best.before_loading()
+
+    def end_batches(self) -> None:
+        """The Trainer stops for good if it has had no batch. But they may all have been done, or been passed over."""
+        if self._batches is not None and self._batches.count and not self._has_given_batch:
+            self._trainer.control.should_training_stop = False
+        self.driven.end_batches()
 
     def note_loss(self, plain_training_step: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """The curve `loss` would tell the guard little: it is a mean of many steps, and leaves out those with NaN."""
@@ -283,6 +288,7 @@ class _Training:
 
     def _read(self, loader: Any) -> Iterator[Any]:
         make_late_generators(loader)
+        self._has_given_batch = False
         batches = self._batches = self.driven.open_batches(loader)
         while True:
             if self._is_update_done:  # It has also been logged, evaluated and saved by now.
@@ -297,6 +303,7 @@ class _Training:
                     next(batches, None)
                 continue
             self.driven.begin_step()
+            self._has_given_batch = True
             yield batch
 
 
