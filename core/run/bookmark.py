@@ -8,6 +8,7 @@ from milepost.core.checkpoint.encode import describe
 from milepost.core.checkpoint.generators import generator_state, is_generator, set_generator_state
 from milepost.core.checkpoint.state import objects_in
 from milepost.core.rng import capture_rng, restore_rng
+from milepost.core.run.accumulation import Accumulation
 from milepost.core.run.batches.first_passes import FirstPasses
 from milepost.core.run.batches.passes import Passes
 from milepost.core.run.saving.run_state import Restored, RunState
@@ -59,6 +60,8 @@ class Bookmark:
         self.take_notes: Callable[[], Any] | None = None
         self.saved_notes: Any = place.get("notes")
         self._first_passes = FirstPasses(state.objects)
+        self._accumulation = Accumulation(state.objects)
+        self._saved_accumulation: int = place.get("accumulated", 0)
         self._settle = state.settle
         self._start_over = state.start_over
         self._placement = state.placement
@@ -155,6 +158,7 @@ class Bookmark:
             self._saves = self._awaited_save = 0  # Any saves came after a `break` from this loop, or in set-up.
         if self._rng is not None:
             self._settle()
+            self._accumulation.set_batches(self._saved_accumulation)
             self._restore_rng(self._rng)  # Only now, so that set-up code draws the same numbers in every attempt.
             self._rng = self._rng_after_loop = None
         self.in_set_up = False
@@ -262,6 +266,11 @@ class Bookmark:
             "passes": self.passes.state_dict(),
             "begun": begun,
         }
+        accumulated = self._saved_accumulation
+        if not (self.is_before_place or self.in_set_up):  # Set-up has yet to prepare the optimizers.
+            accumulated = self._accumulation.batches()
+        if accumulated:
+            place["accumulated"] = accumulated
         if self.floor:
             place["floor"] = self.floor
         if self.take_notes is not None:

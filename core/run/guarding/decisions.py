@@ -133,6 +133,12 @@ def parameters_in(objects: Mapping[Any, Any]) -> list[Tensor]:
     return list({id(one): one for one in found if not nn.parameter.is_lazy(one)}.values())
 
 
+def moments_in(objects: Mapping[Any, Any]) -> list[Tensor]:
+    """The state of torch's own optimizers. Another may give NaN a meaning."""
+    states = [dict(one.state) for one in _all_of(Optimizer, objects) if type(one).__module__.startswith("torch.optim")]
+    return [one for one in tree_leaves(states) if isinstance(one, Tensor)]
+
+
 def _all_of(kind: type, objects: Mapping[Any, Any]) -> Iterator[Any]:
     found = {id(one): one for _, target in objects_in(objects) for _, one in within(target) if isinstance(one, kind)}
     return iter(found.values())

@@ -7,7 +7,7 @@ import math
 import socket
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple, NoReturn, Protocol
 
@@ -19,7 +19,7 @@ from milepost.core.notices import logger
 from milepost.core.ranks.group import Ranks
 from milepost.core.run.attempt_files import AttemptFiles
 from milepost.core.run.guard import GoingBack, GuardError, Guarding
-from milepost.core.run.guarding.decisions import parameters_in
+from milepost.core.run.guarding.decisions import moments_in, parameters_in
 from milepost.core.run.guarding.watch import Bad, Watch
 from milepost.core.run.recording.values import Scalar
 from milepost.core.run.saving.run_state import RunState
@@ -29,7 +29,7 @@ from milepost.core.store.records import Decision, Incident
 
 QUIET_STEPS = 20  # After an incident that training goes on from, its aftermath is no new one.
 PATIENCE_STEPS = 100  # By then, a curve that has never been logged is likely to be misspelt.
-_BAD_WEIGHTS = "the weights were not finite after the step"
+_BAD_WEIGHTS = "the weights or their moments were not finite after the step"
 
 # After a step that another follows, after a loop's last, or when the script is done and may have changed the state.
 Moment = Literal["step", "last step", "end"]
@@ -278,9 +278,11 @@ class Sentry:
         return f"{self.metric} was {bad.value}"
 
     def _are_weights_finite(self) -> bool:
-        weights = [local(one).detach() for one in parameters_in(self._state.objects) if one.requires_grad]
-        # torch cannot tell it of a sparse tensor, nor of most floats of one byte.
-        return all(bool(one.isfinite().all()) for one in weights if one.layout is torch.strided and one.itemsize > 1)
+        objects = self._state.objects
+        if not all(one.isfinite().all() for one in _dense(one for one in parameters_in(objects) if one.requires_grad)):
+            return False
+        # A NaN there spoils the weights with the next update. A second moment may well overflow, though.
+        return not any(one.isnan().any() for one in _dense(moments_in(objects)))
 
     def _where(self) -> tuple[int, str, str]:
         return self._ranks.rank, socket.gethostname(), self._device()
@@ -294,3 +296,8 @@ class Sentry:
             return str(devices[0])
         properties = torch.cuda.get_device_properties(devices[0])
         return f"{devices[0]}, {properties.name}, GPU-{properties.uuid}"
+
+
+def _dense(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """This rank's parts. torch cannot look for NaN in a sparse tensor, nor in most floats of one byte."""
+    return [local(one).detach() for one in tensors if one.layout is torch.strided and one.itemsize > 1]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from accelerate import Accelerator
 from torch import nn
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -364,6 +365,10 @@ def test_a_fork_goes_back_with_its_own_settings_and_a_rewind_forgets_later_decis
     assert rewound.bits == launch("plain", options={"guard": None}, left_out=[15]).bits
 
 
+def test_a_fault_in_a_loops_last_step_is_not_taken_into_the_next_loop(stored):
+    assert_as_clean(stored, plain_epochs, {5: "gradient", 10: "moment"})
+
+
 def test_a_glitch_just_after_a_second_try_is_an_incident_of_its_own(stored):
     assert_as_clean(stored, steps, {15: "batch", 16: "gradient"})
 
@@ -381,6 +386,28 @@ def test_a_fault_stays_hidden_for_as_long_as_gradients_are_accumulated(stored):
             run.log({"loss": loss})
 
     assert_as_clean(stored, accumulating, {20: "moment"}, {"keep_last": 1})
+
+
+def test_accelerates_count_of_accumulated_batches_goes_back_too(stored):
+    def train(name, guard, once=(), always=()):
+        script = Struck()
+        once = list(once)
+        accelerator = Accelerator(cpu=True, gradient_accumulation_steps=3)
+        model, optimizer = accelerator.prepare(script.model, script.optimizer)
+        with milepost.start(name, state={"model": model, "optimizer": optimizer}, save_every=6, guard=guard) as run:
+            for step in run.steps(24):
+                with accelerator.accumulate(model):
+                    is_bad = step in always or (step in once and not once.remove(step))
+                    loss = model(torch.randn(8, 3)).square().mean() * (NAN if is_bad else 1)
+                    accelerator.backward(loss)
+                    optimizer.step()
+                    optimizer.zero_grad()
+                run.log({"loss": loss})
+        return script.bits
+
+    with pytest.raises(milepost.MilepostError, match="Step 19 is saved"):  # One batch after an update.
+        train("a", milepost.Guard("loss"), once=[4, 14], always=[20])
+    assert train("a", None) == train("clean", None)
 
 
 def test_it_never_redoes_old_steps_with_a_script_that_has_changed(stored):
