@@ -1,4 +1,4 @@
-"""A run's resumes, fork, checkpoints and CT stage changes: where they lie, and how a figure shows them."""
+"""A run's resumes, fork, incidents, checkpoints and CT stage changes: where they lie, and how a figure shows them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,6 +16,8 @@ from milepost.core.store import lineage
 from milepost.core.store.verdicts import resume_verdicts
 
 _ALARM = "#c00000"
+_WARNING = "#e07b00"
+_INCIDENT: dict[str, Any] = {"marker": "*", "markersize": 10, "markeredgewidth": 0.9}
 # A later kind is drawn over an earlier one, so a divergence is never hidden.
 STYLES: dict[str, dict[str, Any]] = {
     "checkpoint": {"marker": "|", "markersize": 4.5, "markeredgewidth": 0.9},
@@ -24,6 +26,9 @@ STYLES: dict[str, dict[str, Any]] = {
     "unchecked resume": {"marker": ">", "markersize": 6, "markerfacecolor": "white", "markeredgewidth": 0.8},
     "close resume": {"marker": "s", "markersize": 5.5, "markerfacecolor": "#ffc83d", "markeredgewidth": 0.8},
     "fork": {"marker": "D", "markersize": 5.5, "markeredgecolor": "white", "markeredgewidth": 0.4},
+    "open incident": {**_INCIDENT, "markerfacecolor": "white", "markeredgecolor": "0.45"},
+    "transient incident": {**_INCIDENT, "markerfacecolor": "white", "markeredgecolor": _WARNING},
+    "reproducible incident": {**_INCIDENT, "markerfacecolor": _ALARM, "markeredgecolor": _ALARM},
     "diverged resume": {"marker": "X", "markersize": 9, "markerfacecolor": _ALARM, "markeredgecolor": "white"},
 }
 GUIDES: dict[str, Any] = {
@@ -32,9 +37,13 @@ GUIDES: dict[str, Any] = {
     "unchecked resume": "--",
     "close resume": "--",
     "fork": "-.",
+    "open incident": ":",
+    "transient incident": ":",
+    "reproducible incident": ":",
     "diverged resume": "--",
 }
-GUIDE_COLOURS = {"diverged resume": _ALARM}  # The others are grey.
+# The others are grey.
+GUIDE_COLOURS = {"transient incident": _WARNING, "reproducible incident": _ALARM, "diverged resume": _ALARM}
 _OFFSETS = {"checkpoint": 0.14, "CT stage": -0.28}  # Below and above the line, so that no kind hides another.
 _MAX_LANES = 4  # More runs share one, or the lanes would take more room than the curves.
 _ROUTINE = ("checkpoint", "CT stage")
@@ -61,6 +70,10 @@ def read_lane(run: Run, x: str, since: int, colour: str) -> Lane | None:
         stage = run.curve(_STAGE)
         steps["CT stage"] = stage.steps[1:][stage.values[1:] != stage.values[:-1]]
     attempts = run.attempts
+    for incident in attempts[-1].incidents:
+        # The step at which a fork begins is still its parent's.
+        if incident.step != since or not since:
+            steps[f"{incident.kind} incident"].append(incident.step)
     makers = {one.number: one.inherited_from for one in attempts}
     verdicts = resume_verdicts(attempts)
     for before, after in pairwise(lineage.branch(attempts)):
@@ -81,7 +94,7 @@ def read_lane(run: Run, x: str, since: int, colour: str) -> Lane | None:
 
 
 def to_be_drawn(lanes: Sequence[Lane]) -> list[Lane]:
-    """Those that share a line keep only their resumes and forks, which routine events would bury."""
+    """Those that share a line keep only their resumes, forks and incidents, which routine events would bury."""
     if len(lanes) > _MAX_LANES:
         rare = [{kind: places for kind, places in lane.events.items() if kind not in _ROUTINE} for lane in lanes]
         lanes = [replace(lane, events=events) for lane, events in zip(lanes, rare, strict=True)]

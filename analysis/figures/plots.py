@@ -77,7 +77,7 @@ def plot(
     `x` is "step", "images", "time" or a curve. `smooth` is a weight as in `Curve.smooth`; by default only noisy curves
     get a trend. `tails` adds abandoned tails. `band` joins runs that differ only in their seed into a mean and a range.
     `log` sets the y scale, which by default follows the values. `marks` shows resumes by their verdict, forks,
-    checkpoints and CT stage changes. The keys of a mapping label its runs.
+    incidents, checkpoints and CT stage changes. The keys of a mapping label its runs.
     """
     check_weight(smooth or 0)
     named = having_axis(_labelled(runs), x)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from milepost.analysis.reading.curves import Curve
-from milepost.core.store.records import DEAD, DIVERGED, FAILED, INTERRUPTED, AttemptRecord
+from milepost.core.store.records import DEAD, DIVERGED, FAILED, INTERRUPTED, AttemptRecord, Incident
 from milepost.core.store.verdicts import grounds
 
 MAX_OF_A_KIND = 3
@@ -75,13 +75,26 @@ def skipped_steps(curves: Mapping[str, Curve]) -> list[Finding]:
     ]
 
 
+def incidents(met: Sequence[Incident]) -> list[Finding]:
+    """What made the guard go back. One that stopped the run is never among those that are left out."""
+    found = []
+    for kind in ("reproducible", "transient", "open"):
+        of_kind = sorted((one for one in met if one.kind == kind), key=lambda one: one.decision != "stop")
+        told = [Finding(kind, f"{one}.", one.step, grave=one.decision == "stop") for one in of_kind]
+        found += _capped(told, f"There are {{}} more {kind} incidents.")
+    return found
+
+
 def lost_work(attempts: Sequence[AttemptRecord], reached: Mapping[int, int]) -> list[Finding]:
-    """Steps that a restart had to execute again; `reached` is each attempt's last. A rewind is meant, and no loss."""
+    """Steps that a restart had to execute again; `reached` is each attempt's last.
+
+    A rewind is meant, and so is the guard's going back, so they are no loss.
+    """
     losses, rewinds = [], set[str | None]([None])
     for before, after in itertools.pairwise(attempts):
         rewinds.add(before.rewind)
         start = after.base.step if after.base else 0
-        if after.rewind in rewinds and reached[before.number] > start:
+        if after.rewind in rewinds and before.goes_back_to is None and reached[before.number] > start:
             losses.append((reached[before.number] - start, start, before.number))
     if not losses:
         return []

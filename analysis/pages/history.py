@@ -10,7 +10,7 @@ import numpy as np
 from milepost.analysis.figures.traces import sparse
 from milepost.analysis.reading.run import Run
 from milepost.analysis.reading.summary import last_step, maker_of
-from milepost.core.store.records import AttemptRecord, Checkpoint, Parent
+from milepost.core.store.records import AttemptRecord, Checkpoint, Incident, Parent
 from milepost.core.store.verdicts import grounds, resume_verdicts
 
 _MAX_MARKS = 60
@@ -25,6 +25,11 @@ class Span(NamedTuple):
     last: int
     verdict: str | None  # None if it resumed nothing.
     grounds: str
+
+    @property
+    def status(self) -> str:
+        """To its record, an attempt that the guard ended was merely interrupted."""
+        return self.attempt.status if self.attempt.goes_back_to is None else "WENT BACK"
 
 
 @dataclass(frozen=True)
@@ -43,8 +48,14 @@ class History:
         return [span for span in self.spans if not span.attempt.inherited_from]
 
     @property
+    def own_incidents(self) -> list[Incident]:
+        """Without those that a fork's parent met."""
+        own = {span.attempt.number for span in self.own_spans}
+        return [incident for incident in self.spans[-1].attempt.incidents if incident.attempt in own]
+
+    @property
     def reach(self) -> int:
-        return max(span.last for span in self.spans)
+        return max([*(span.last for span in self.spans), *(incident.step for incident in self.own_incidents)])
 
     def marks(self, reach: int) -> list[Checkpoint]:
         """Those of the branch's checkpoints that have room on a line up to `reach`, and always the newest."""

@@ -58,7 +58,7 @@ def collecting_damage() -> Iterator[list[str]]:
 def _advice(run: Run, finding: Finding) -> Advice:
     if finding.kind in ("killed", "stopped"):
         return resume_advice(run) or Advice()
-    if finding.step is None:
+    if finding.step is None or finding.kind in ("transient", "open"):  # The branch has no trace of these.
         return Advice()
     return replay_advice(run, finding.step)
 
@@ -76,6 +76,7 @@ def _findings(run: Run, spans: list[Span]) -> list[Finding]:
     return [
         *findings.diverged_attempts(on_branch),
         *findings.bad_end(attempts[-1], spans[-1].last),
+        *findings.incidents(attempts[-1].incidents),
         *findings.non_finite(curves),
         *findings.skipped_steps(skips),
         *findings.lost_work(attempts, {span.attempt.number: span.last for span in spans}),

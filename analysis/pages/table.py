@@ -27,6 +27,8 @@ def table_of(rows: Sequence[Summary], metrics: Sequence[str] | None, settings: S
         metrics = interesting(metric_names(rows))[:_DEFAULT_METRICS]
     columns = dict.fromkeys(":".join(split_statistic(metric)) for metric in metrics)
     fields = [name for name in _OPTIONAL_FIELDS if any(getattr(row, name) not in (None, ()) for row in rows)]
+    if any(row.incidents for row in rows):
+        fields.insert(0, "incidents")
     if len({row.experiment for row in rows if not row.error}) > 1:
         fields.append("experiment")
     return Table(rows, list(columns), list(settings[:MAX_SETTINGS]), [*fields, "created"])

@@ -26,7 +26,7 @@ UNREADABLE = "UNREADABLE"
 # Where a run lacks one of these labels, its config key of that name stands in, in columns and in conditions.
 TEXT_LABELS = ("project", "group", "notes")
 FIELDS = (
-    *("name", "status", "step", "result", "experiment", "created", "attempts", "verdict"),
+    *("name", "status", "step", "result", "experiment", "created", "attempts", "verdict", "incidents"),
     *("tags", *TEXT_LABELS, "parent", "error"),
 )
 CONFIG_PREFIX = "config."  # Before a config key that has the name of a field.
@@ -52,6 +52,7 @@ class Summary:
     experiment: str | None = None
     created: float | None = None
     attempts: int | None = None
+    incidents: int | None = None
     tags: tuple[str, ...] = ()
     notes: str | None = None
     group: str | None = None
@@ -134,6 +135,7 @@ def summarize(name: str, run: Run) -> Summary:
             experiment=manifest.experiment,
             created=float(manifest.created),
             attempts=attempts,
+            incidents=len(newest.incidents),
             tags=labels.tags,
             notes=labels.notes,
             group=labels.group,
@@ -228,6 +230,7 @@ def describe(run: Run) -> dict[str, Any]:
         "best_metric": newest.retention.get("best_metric"),
         "artifacts": list(run.artifacts),
         "alerts": [vars(alert) for attempt in attempts for alert in attempt.alerts],
+        "incidents": [{**vars(incident), "text": str(incident)} for incident in newest.incidents],
         "media": {
             name: {"kind": kind_shown(series[-1]), "step": series[-1].drawn_at, "count": len(series)}
             for name, series in run._source.media().items()
@@ -285,6 +288,7 @@ def _describe_attempt(run: Run, attempt: AttemptRecord, step: int, verdict: str 
         "status": attempt.status,
         "from_step": attempt.base.step if attempt.base else 0,
         "to_step": step,
+        "went_back": attempt.goes_back_to is not None,
         "started": attempt.started,
         "stopped": attempt.stopped,
         "host": attempt.host.get("hostname"),

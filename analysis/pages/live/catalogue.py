@@ -64,7 +64,7 @@ class Catalogue:
         """It reads every curve, so that of a live run is renewed only now and then."""
         run = entry.summary
         age = int(time.monotonic() / _REVIEW_SECONDS) if run.status == RUNNING else entry.revision
-        key = (run.name, run.status, run.attempts, age)
+        key = (run.name, run.status, run.attempts, run.newest and run.newest.incidents, age)
         if self._reviewed is None or self._reviewed[0] != key:
             self._reviewed = key, review(run)
         return self._reviewed[1]
@@ -136,7 +136,7 @@ def _signature(summary: Summary) -> object:
     source, newest = summary.run._source, summary.newest
     if newest is None:
         return marks
-    marks += [newest.stopped, newest.verdict, len(newest.alerts)]
+    marks += [newest.stopped, newest.verdict, len(newest.alerts), newest.incidents]
     with suppress(*DAMAGE):
         # A replay or an evaluation adds a journal to a run that has stopped, and `gc` takes checkpoints from it.
         marks += [source.journals(), len(source.all_checkpoints())]

@@ -4,6 +4,8 @@
 
 const MAX_READOUT = 8;
 const MARGIN_PX = 150;
+const NEAR_PX = 10;
+const INCIDENT_COLOURS = { open: "#737b88", transient: "#e07b00", reproducible: "#c00000" };
 const UNZOOMED = { start: "", stop: "", zoomed: "" };
 const charts = new Map();
 const updating = new Set();
@@ -81,7 +83,7 @@ class Chart {
     this.plot = this.view = undefined;
   }
 
-  // The points of the runs that pass nearest to the pointer.
+  // The points of the runs that pass nearest to the pointer, and the incidents at its place.
   showReadout({ x, y, sx }) {
     const height = this.data.log ? Math.log : (value) => value;
     const near = this.data.series.flatMap((series) => {
@@ -101,6 +103,10 @@ class Chart {
       for (const text of [series.label, brief(series.y[at]), `at ${series.x[at].toLocaleString("en")}`]) {
         row.insertCell().textContent = text;
       }
+    }
+    const reach = (NEAR_PX * (this.plot.x_range.end - this.plot.x_range.start)) / this.plot.inner_width;
+    for (const { text } of this.data.incidents.filter((one) => Math.abs(one.x - x) <= reach).slice(0, 2)) {
+      Object.assign(readout.insertRow().insertCell(), { textContent: text, colSpan: 4, className: "told" });
     }
   }
 
@@ -159,6 +165,9 @@ function newPlot(log) {
   plot.multi_line({ ...lines, ...layer("tails"), color: "#30343c", line_dash: { value: [3, 3] } });
   plot.scatter({ ...spots, ...layer("dots"), size: 4 });
   plot.scatter({ ...spots, ...layer("crosses"), marker: "x", size: 9, line_width: 2 });
+  const incidents = layer("incidents");
+  plot.vspan(field("x"), { ...incidents, line_alpha: 0.35 });
+  plot.scatter({ ...spots, ...incidents, marker: "star", size: 12, fill_color: field("fill") });
   return { plot, sources };
 }
 
@@ -183,7 +192,7 @@ function logTicks(low, high) {
   return ticks;
 }
 
-function layersOf({ series, marks, y_range: [low, high], log }) {
+function layersOf({ series, marks, incidents, y_range: [low, high], log }) {
   const lines = (items) => ({
     xs: column(items, ({ x }) => numbers(x)),
     ys: column(items, ({ y }) => numbers(y)),
@@ -199,8 +208,10 @@ function layersOf({ series, marks, y_range: [low, high], log }) {
   const each = (pick) => series.flatMap((one) => pick(one).map((part) => ({ colour: one.colour, ...part })));
   const height = (share) => (log ? low * (high / low) ** share : low + (high - low) * share);
   const crosses = (x, indices, share) => indices.map((index) => ({ x: x[index], y: height(share) }));
+  const stars = spots(incidents.map(({ x, kind }) => ({ x, y: height(0.95), colour: INCIDENT_COLOURS[kind] })));
   return {
     marks: spots(marks),
+    incidents: { ...stars, fill: column(incidents, ({ kind }) => (kind === "reproducible" ? INCIDENT_COLOURS[kind] : "white")) },
     bands: lines(each(({ outline }) => (outline ? [outline] : []))),
     faint: lines(series.filter(({ trend }) => trend)),
     bold: lines(each((one) => [one.trend ?? one])),

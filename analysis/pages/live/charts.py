@@ -1,6 +1,7 @@
 """The points of one chart: as few as its pixels need in the stretch that is shown, with every spike among them."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from milepost.analysis.figures.traces import (
 from milepost.analysis.pages.live.catalogue import Entry
 from milepost.analysis.pages.live.screen import Screen
 from milepost.analysis.pages.live.series import Series
+from milepost.analysis.pages.rendering import shown
 from milepost.analysis.pages.review import collecting_damage
 from milepost.analysis.reading.axes import MissingAxisError
 from milepost.analysis.reading.curves import Curve
@@ -32,6 +34,7 @@ from milepost.core.store.journal.blocks import Floats
 _POINTS_IN_CHART = 24_000
 _POINTS_IN_LINE = (240, 2000)
 _MAX_MARKS = 10
+_MAX_INCIDENTS = 200
 _MARGIN = 0.05
 
 
@@ -55,14 +58,16 @@ def chart_of(screen: Screen, metric: str) -> dict[str, Any]:
     values = np.concatenate([np.empty(0), *(line.y for line in lines)])
     log = is_logarithmic(metric, [line.y for line in lines], {"log": True, "linear": False, "auto": None}[view.scale])
     lowest = 1 / LARGEST if log else -math.inf
+    incidents = _incidents(having, axis)
     return {
         "axis": axis,
         "log": log,
         "is_blank": bool(np.isnan(values).all()),
-        "x_range": _x_range(lines, window),
+        "x_range": _x_range([*(line.x for line in lines), *(np.array([one["x"]]) for one in incidents)], window),
         "y_range": _y_range(values[values >= lowest], log),
         "series": [_drawn(one, found, lowest) for one, found in zip(having, traces, strict=True)],
         "marks": _resumes(having, axis),
+        "incidents": incidents,
         "problems": _problems(readings, lines, window),
     }
 
@@ -125,9 +130,9 @@ def _drawn(series: Series, one: Trace, lowest: float) -> dict[str, Any]:
     return drawn
 
 
-def _x_range(lines: list[Line], window: Window) -> tuple[float, float]:
-    start = float(min((line.x.min() for line in lines), default=0))
-    stop = float(max((line.x.max() for line in lines), default=1))
+def _x_range(places: list[np.ndarray], window: Window) -> tuple[float, float]:
+    start = float(min((x.min() for x in places), default=0))
+    stop = float(max((x.max() for x in places), default=1))
     margin = (stop - start) * 0.01 or max(abs(start) * 0.01, 1)
     start = window.start if math.isfinite(window.start) else start - margin
     stop = window.stop if math.isfinite(window.stop) else stop + margin
@@ -152,6 +157,24 @@ def _resumes(having: list[Series], axis: str) -> list[dict[str, Any]]:
         return []
     spans = [(one, span) for one, entry in resumed if entry.history for span in entry.history.own_spans]
     return [{"x": span.first, "colour": one.colour} for one, span in spans if span.attempt.base]
+
+
+def _incidents(having: list[Series], axis: str) -> list[dict[str, Any]]:
+    """They are marked in every chart, since the other curves are where to look for their cause."""
+    entries = (entry for one in having for entry in one.entries if entry.summary.incidents)
+    return [mark for entry in entries for mark in _incidents_of(entry, axis)][-_MAX_INCIDENTS:]
+
+
+@lru_cache(maxsize=200)
+def _incidents_of(entry: Entry, axis: str) -> list[dict[str, Any]]:
+    incidents = entry.history.own_incidents if entry.history else []
+    marks = []
+    with suppress(*DAMAGE):  # The reading of the curve tells of it.
+        places = entry.summary.run.to_x([one.step for one in incidents], axis)
+        for incident, x in zip(incidents, places.tolist(), strict=True):
+            text = f"{entry.summary.name}, step {incident.step:,}, {incident.kind}: {shown(str(incident))}"
+            marks.append({"x": x, "kind": incident.kind, "text": text.encode(errors="backslashreplace").decode()})
+    return [mark for mark in marks if math.isfinite(mark["x"])]
 
 
 def _problems(readings: list[_Reading], lines: list[Line], window: Window) -> list[str]:

@@ -50,6 +50,13 @@ def describe_attempts(manifest: Manifest, attempts: Sequence[AttemptRecord]) -> 
     }
 
 
+def describe_info(newest: AttemptRecord) -> Document:
+    """The script's `info`, after the guard's incidents if there are any. Omniboard shows it as a tree."""
+    incidents = [{"text": str(one), **vars(one)} for one in newest.incidents[-MAX_LISTED:]]
+    info: Document = {"incidents": displayable(incidents)} if incidents else {}
+    return {**info, **displayable(newest.info)}
+
+
 def describe_artifacts(artifacts: Sequence[Artifact], ids: Mapping[str, ObjectId]) -> Document:
     """Only stored files are listed: a reference to a missing one ends Omniboard's server."""
     stored = [artifact for artifact in artifacts if artifact.file in ids]
@@ -103,6 +110,7 @@ def _summary(attempt: AttemptRecord, verdict: str | None) -> Document:
         "start_time": date(attempt.started),
         "base": attempt.base._asdict() if attempt.base else None,
         "step": attempt.step,
+        "went_back": attempt.goes_back_to is not None,
         "verdict": verdict,
         "hostname": displayable(attempt.host.get("hostname")),
     }

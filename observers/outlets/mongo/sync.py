@@ -244,7 +244,7 @@ class _Writer:
             self._records.send_attempts(attempts)
             self._described["experiment.sources"] = list(map(self.files.send_sources, attempts))[-1]
             self._described.update(display.describe_attempts(folder.manifest(), attempts))
-            self._info = display.displayable(attempts[-1].info)
+            self._info = display.describe_info(attempts[-1])
         self._attempts, self._artifacts = attempts, artifacts
         name, step = display.text(folder.name), folder.step()
         return {

@@ -13,13 +13,14 @@ _STATUS_STYLES = {
     "RUNNING": "cyan",
     "COMPLETED": "green",
     "INTERRUPTED": "yellow",
+    "WENT BACK": "blue",
     "FAILED": "red",
     "DEAD": "red",
     "UNREADABLE": "red",
 }
 _VERDICT_STYLES = {"verified": "green", "close": "yellow", "diverged": "red"}
 _STYLES = {"status": _STATUS_STYLES, "verdict": _VERDICT_STYLES}  # By column.
-_NUMBER_COLUMNS = ("step", "attempts", "points", "from", "to")
+_NUMBER_COLUMNS = ("step", "attempts", "incidents", "points", "from", "to")
 _MAX_FOLDED_ROWS = 200  # Rich's layout is too slow for long lists.
 _SHORT_CELL = 40
 _MAX_PADDED = 80  # A wider cell juts out of its column, so that it does not widen every other row.

@@ -46,8 +46,8 @@ def ls(
         _repeatable(
             "--columns",
             metavar="A,B,...",
-            meaning="What follows the name: status, step, verdict, result, experiment, created, attempts, tags, "
-            "project, group, notes, parent, config keys, and metrics as METRIC (the last value), "
+            meaning="What follows the name: status, step, verdict, result, experiment, created, attempts, incidents, "
+            "tags, project, group, notes, parent, config keys, and metrics as METRIC (the last value), "
             "METRIC:min or METRIC:max.",
         ),
     ] = None,
@@ -73,7 +73,8 @@ def ls(
     named = [summarize(name, run) for name, run in every.items() if selection.takes_name(name)]
     selection.check_keys(named)
     taken = list(filter(selection.takes, named))
-    usual = [*_DEFAULT_COLUMNS, *(label for label in TEXT_LABELS if any(getattr(run, label) for run in taken))]
+    rare = [field for field in ("incidents", *TEXT_LABELS) if any(getattr(run, field) for run in taken)]
+    usual = [*_DEFAULT_COLUMNS, *rare]
     shown = list(dict.fromkeys(["name", *(_parts(columns) or (FIELDS if as_json else usual))]))
     rows = rows_of(taken, shown, _parts(sort))
     if as_json:
@@ -107,7 +108,7 @@ def show(
     root: Root = None,
     as_json: Json = False,
 ) -> None:
-    """Show a run's attempts, lineage, checkpoints, last values and config."""
+    """Show a run's attempts, incidents, lineage, checkpoints, last values and config."""
     from milepost.analysis.reading.family import family_tree
     from milepost.analysis.reading.lookup import run_named, runs_beside
     from milepost.analysis.reading.summary import describe
@@ -128,6 +129,7 @@ def show(
         say()
         for line in "\n".join(part.rstrip("\n") for part in trace).split("\n")[-_MAX_LISTED:]:
             say(line)
+    _show_incidents(facts["incidents"])
     _show_alerts(facts["alerts"])
     if len(facts["lineage"]) > 1:
         _section(("lineage",), ([_family_line(node)] for node in facts["lineage"]))
@@ -165,6 +167,13 @@ def _show_grounds(attempts: list[dict[str, Any]]) -> None:
         say()
     for line in lines:
         say(line)
+
+
+def _show_incidents(incidents: list[dict[str, Any]]) -> None:
+    listed = incidents[-_MAX_LISTED:]
+    _section(("step", "incident", "what happened"), ((one["step"], one["kind"], one["text"]) for one in listed))
+    if len(listed) < len(incidents):
+        say(f"and {len(incidents) - len(listed)} earlier ones, which --json lists")
 
 
 def _show_alerts(alerts: list[dict[str, Any]]) -> None:
@@ -221,7 +230,7 @@ def _attempt_row(attempt: dict[str, Any]) -> tuple[Any, ...]:
     origin = attempt["inherited_from"]
     return (
         f"{attempt['number']} (of {origin})" if origin else attempt["number"],
-        attempt["status"],
+        "WENT BACK" if attempt["went_back"] else attempt["status"],
         attempt["from_step"],
         attempt["to_step"],
         local_time(attempt["started"]),
