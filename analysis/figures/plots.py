@@ -30,7 +30,7 @@ from milepost.analysis.figures.marks import (
     to_be_drawn,
 )
 from milepost.analysis.figures.panel import FEW_RUNS, LITERAL, OFF_SCALE, TAIL, draw_panel
-from milepost.analysis.figures.traces import EMPTY, Trace, band_trace, reduced, trace
+from milepost.analysis.figures.traces import EMPTY, Trace, band_trace, reduced, tails_of, trace
 from milepost.analysis.reading.axes import AXES, LOGGED
 from milepost.analysis.reading.curves import Curve, check_weight
 from milepost.analysis.reading.metrics import by_interest, in_brief, interesting, matching
@@ -176,7 +176,7 @@ def _read_curves(
     for label, run in runs.items():
         with _reading(label, among):
             curves.append(run.curve(name, x).placed())
-            abandoned += [tail.placed() for tail in run.tails(name, x)] if tails else []
+            abandoned += tails_of(run, curves[-1]) if tails else []
     return [curve for curve in curves if len(curve)], [tail for tail in abandoned if len(tail)]
 
 

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from milepost.analysis.reading.bands import band
 from milepost.analysis.reading.curves import Curve
+from milepost.analysis.reading.run import Run
 from milepost.core.store.journal.blocks import Floats
 from milepost.core.store.journal.thinning import thin
 
@@ -103,6 +104,25 @@ def band_trace(curves: Sequence[Curve], smooth: float | None, window: Window = W
             np.fmax.at(high, stretches, own.y)
     envelope = Envelope(borders, *(np.where(_drawable(edge), edge, np.nan) for edge in (low, high)))
     return Trace(reduced(x[order], mean[order], window), envelope=envelope)
+
+
+def tails_of(run: Run, curve: Curve) -> list[Curve]:
+    """The abandoned tails of the run's `curve`. What made the guard go back is NaN where it would set the scale."""
+    tails = [tail.placed() for tail in run.tails(curve.name, curve.axis)]
+    sound_until = {one.number: one.goes_back_to for one in run.attempts if one.goes_back_to is not None}
+    is_sound = [tail.steps <= sound_until.get(tail.attempt or 0, math.inf) for tail in tails]
+    usual = np.concatenate([curve.values, *(tail.values[sound] for tail, sound in zip(tails, is_sound, strict=True))])
+    usual = usual[_drawable(usual)]
+    if not sound_until or not len(usual):
+        return tails
+    # There is room for a trend to go on, on a linear scale and on a logarithmic one.
+    room = np.ptp(usual) / 2
+    low = max(usual.min() - room, usual.min() / 2 if usual.min() > 0 else -math.inf)
+    high = usual.max() + room
+    return [
+        replace(tail, values=np.where(sound | ((tail.values >= low) & (tail.values <= high)), tail.values, np.nan))
+        for tail, sound in zip(tails, is_sound, strict=True)
+    ]
 
 
 def reduced(x: np.ndarray, values: Floats, window: Window = WHOLE) -> Line:

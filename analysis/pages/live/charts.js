@@ -208,7 +208,8 @@ function layersOf({ series, marks, incidents, y_range: [low, high], log }) {
   const each = (pick) => series.flatMap((one) => pick(one).map((part) => ({ colour: one.colour, ...part })));
   const height = (share) => (log ? low * (high / low) ** share : low + (high - low) * share);
   const crosses = (x, indices, share) => indices.map((index) => ({ x: x[index], y: height(share) }));
-  const stars = spots(incidents.map(({ x, kind }) => ({ x, y: height(0.95), colour: INCIDENT_COLOURS[kind] })));
+  const gaps = ({ x, y }) => crosses(x, [...y.keys()].filter((index) => y[index] === null), 0.98);
+  const stars = spots(incidents.map(({ x, kind }) => ({ x, y: height(0.92), colour: INCIDENT_COLOURS[kind] })));
   return {
     marks: spots(marks),
     incidents: { ...stars, fill: column(incidents, ({ kind }) => (kind === "reproducible" ? INCIDENT_COLOURS[kind] : "white")) },
@@ -217,7 +218,7 @@ function layersOf({ series, marks, incidents, y_range: [low, high], log }) {
     bold: lines(each((one) => [one.trend ?? one])),
     tails: lines(each(({ tails }) => tails)),
     dots: spots(each(({ x, y, dots }) => dots.map((index) => ({ x: x[index], y: y[index] })))),
-    crosses: spots(each(({ x, above, below }) => [...crosses(x, above, 0.98), ...crosses(x, below, 0.02)])),
+    crosses: spots(each(({ x, above, below, tails }) => [crosses(x, above, 0.98), crosses(x, below, 0.02), ...tails.map(gaps)].flat())),
   };
 }
 

@@ -18,6 +18,7 @@ from milepost.analysis.figures.traces import (
     dotted,
     is_logarithmic,
     reduced,
+    tails_of,
     trace,
 )
 from milepost.analysis.pages.live.catalogue import Entry
@@ -83,7 +84,7 @@ def _read(
         for summary in (entry.summary for entry in entries if metric in entry.summary.metrics):
             try:
                 curves.append(summary.run.curve(metric, axis).placed())
-                tails += [tail.placed() for tail in summary.run.tails(metric, axis)] if with_tails else []
+                tails += tails_of(summary.run, curves[-1]) if with_tails else []
             except MissingAxisError:
                 unplaced.append(summary.name)
             except UnreachableError:

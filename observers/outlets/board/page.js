@@ -8,7 +8,7 @@ const NON_FINITE = " (non-finite)";
 const FIRST_PANELS = 6;
 const PANEL_HEIGHT = 190;
 const METRIC_WIDTH = 175; // It shows every digit, and a narrower column would cut off the exponent.
-const WIDTHS = { run_name: 190, status: 130, step: 80, verdict: 95, duration: 95, tags: 200 };
+const WIDTHS = { run_name: 190, status: 130, step: 80, verdict: 95, incidents: 100, duration: 95, tags: 200 };
 
 // The board keeps all metrics there, the most interesting first.
 const metricOrder = () =>
@@ -81,7 +81,7 @@ function arrangedColumns({ columnOrder, data, metricColumns }) {
   const differs = (key) => new Set(data.map((run) => run[key]).filter((value) => value !== undefined)).size > 1;
   const settings = columnOrder.filter((key) => key.startsWith("c_") && key !== "c_name" && isPlain(key) && differs(key));
   const metrics = metricColumns.map((column) => column.name);
-  const first = ["_id", "run_name", "status", "step", "verdict", ...metrics, ...settings, "experiment_name"];
+  const first = ["_id", "run_name", "status", "step", "verdict", "incidents", ...metrics, ...settings, "experiment_name"];
   first.push("tags", "notes", "duration", "start_time");
   return [...new Set([...first.filter((key) => columnOrder.includes(key)), ...columnOrder])];
 }

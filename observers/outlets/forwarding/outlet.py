@@ -34,7 +34,7 @@ class Forwarding:
         self._started: tuple[subprocess.Popen[bytes], RunFolder, int] | None = None
 
     def start(self, folder: RunFolder) -> None:
-        """Forward the newest attempt."""
+        """Forward the newest attempt, and those that the guard begins after it."""
         if current_trial() is not None:  # The launches of `milepost check` are no run of the user's.
             return
         folder = RunFolder(folder.path, warn=False)
@@ -50,7 +50,7 @@ class Forwarding:
         if self._started is not None:
             _, folder, number = self._started
             with suppress(OSError, MilepostError):
-                attempt = folder.read_attempt(number)
+                attempt = process.last_of_launch(folder.attempts(), number)
         self.finish(completed=attempt is not None and attempt.status == COMPLETED)
 
     def finish(self, *, completed: bool) -> None:

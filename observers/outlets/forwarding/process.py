@@ -9,7 +9,7 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from milepost.core.store.files import md5_of
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.lock import RunLock
 from milepost.core.store.plain_data.redaction import redact, remember_secrets
+from milepost.core.store.records import AttemptRecord
 from milepost.observers.outlets.detached import ignore_job_signals
 from milepost.observers.outlets.forwarding.feed import Feed, Row
 from milepost.observers.outlets.forwarding.sinks import SINKS, Sink, Source
@@ -46,9 +47,45 @@ class Forwarder:
         logger.warning(redact(str(message)))
 
     def forward(self, sink_name: str, options: dict[str, Any]) -> None:
+        """The attempt, and those that the guard begins after it."""
+        folder = self._folder
+        sink = None
+        while True:
+            attempt, past = self._await_past()
+            if not self._is_superseded():
+                source = Source(folder.path, folder.manifest().uid, attempt, folder.label_log().labels)
+                if sink is None:
+                    sink = SINKS[sink_name](source, options)
+                else:
+                    sink.turn_to(source)
+                if self._follow(Feed(folder, self._number, past, sink.holds), sink):
+                    sink.close(failed=self._outcome != DONE)
+                    return
+            if not self._move_on():
+                return
+
+    def _move_on(self) -> bool:
+        """To the newest attempt, unless another launch has begun it."""
+        while True:
+            has_ended = self._ending.is_set()
+            attempts = self._folder.attempts()
+            last = last_of_launch(attempts, self._number)
+            if last.number < attempts[-1].number:
+                return False
+            if last.number > self._number:
+                self._number = last.number
+                return True
+            if has_ended:
+                return False
+            self._ending.wait(POLL_SECONDS)  # The attempt has its folder, but no record yet.
+
+    def _await_past(self) -> tuple[AttemptRecord, int]:
+        """The attempt, and the step up to which its branch no longer changes."""
         folder = self._folder
         attempt = next(one for one in folder.attempts() if one.number == self._number)
         past = attempt.step  # If it has ended, it may have been given scores since.
+        if attempt.goes_back_to is not None:  # Its last steps are no past, but about to be abandoned.
+            past = None
         # The attempt may log at its base's step again, and overrule what is there. Without a loop, its first point
         # may also move that base back.
         while past is None:
@@ -57,22 +94,21 @@ class Forwarder:
             attempt = folder.read_attempt(self._number) or attempt
             if is_clear:
                 past = -1 if attempt.base is None else attempt.base.step
-        if self._is_superseded():
-            return
+        return attempt, past
 
-        sink = SINKS[sink_name](Source(folder.path, folder.manifest().uid, attempt, folder.label_log().labels), options)
-        feed = Feed(folder, self._number, past, sink.holds)
+    def _follow(self, feed: Feed, sink: Sink) -> bool:
+        """Whether the attempt was the last, and all of it is sent."""
         if not self._send(feed.history(), sink):
-            return
+            return False
         # What the journal has lost may now be nowhere else.
         sink.caught_up(keep_earlier=self._found_damage)
         ended = False
         while not ended:
             ended = self._ending.wait(POLL_SECONDS)
             if not self._send(feed.news(ended=ended), sink):
-                return
+                return False
             sink.flush()
-        sink.close(failed=self._outcome != DONE)
+        return True
 
     def _send(self, rows: Iterable[Row], sink: Sink) -> bool:
         """Whether to go on. A later attempt sends all that counts, and what is sent beside it would undo its work."""
@@ -84,6 +120,17 @@ class Forwarder:
 
     def _is_superseded(self) -> bool:
         return max(self._folder.attempt_numbers()) > self._number
+
+
+def last_of_launch(attempts: Sequence[AttemptRecord], number: int) -> AttemptRecord:
+    """Attempt `number`, or the newest that the guard has begun after it in the same process."""
+    last, *later = (one for one in attempts if one.number >= number)
+    for attempt in later:
+        is_same_process = all(attempt.host.get(key) == last.host.get(key) for key in ("hostname", "pid"))
+        if last.goes_back_to is None or not is_same_process:
+            break
+        last = attempt
+    return last
 
 
 def main() -> None:

@@ -9,6 +9,7 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -18,12 +19,14 @@ from PIL import Image
 from milepost.core.store.labels import Labels
 from milepost.core.store.media import Bins
 from milepost.core.store.records import AttemptRecord, Position
+from milepost.observers.outlets.bucket.client import BucketError
 from milepost.observers.outlets.forwarding.event_files import event_files
 from milepost.observers.outlets.forwarding.feed import Held, Picture, Row
 from milepost.observers.outlets.forwarding.wandb_log import last_row
 
 _ATTEMPT_KEY = "milepost/attempt"
 _STEP_KEY = "milepost/step"
+_DOUBTFUL_STEPS = 4  # The guard may yet abandon the newest steps, and W&B cannot forget a spike.
 _Item = TypeVar("_Item")
 
 
@@ -47,6 +50,9 @@ class Sink(Protocol):
     def caught_up(self, *, keep_earlier: bool) -> None:
         """The past has been written, and may take the place of what earlier attempts wrote."""
 
+    def turn_to(self, source: Source) -> None:
+        """The guard has gone back, and the rows that come now are those of the launch's next attempt."""
+
     def flush(self) -> None: ...
     def close(self, *, failed: bool) -> None: ...
 
@@ -63,8 +69,7 @@ class WandbSink:
 
         self._wandb = wandb
         self._attempt = source.attempt
-        self._pending: dict[int, list[Row]] = defaultdict(list)  # One step's, by where they are drawn.
-        self._pending_step: int | None = None
+        self._pending: dict[int, dict[int, list[Row]]] = {}  # By their step, and by where they are drawn.
         self._reached = 0  # A medium may come after the points of later steps.
         arguments = _init_arguments(source, options)
         settings = wandb.Settings(**{"console": "off", "quiet": True, **arguments.pop("settings", {})})
@@ -86,13 +91,17 @@ class WandbSink:
 
     def write(self, row: Row) -> None:
         # A step is sent once it is whole, so that W&B has all or nothing of the step that `holds` names.
-        if row.step != self._pending_step:
-            self._send_pending()
-            self._pending_step = row.step
-        self._pending[row.at].append(row)
+        self._send_pending(until=row.step - _DOUBTFUL_STEPS)
+        self._pending.setdefault(row.step, {}).setdefault(row.at, []).append(row)
 
     def caught_up(self, *, keep_earlier: bool) -> None:
         self._send_pending()
+
+    def turn_to(self, source: Source) -> None:
+        """W&B's run stays open, since it would take a finish for the end of training."""
+        self._attempt = source.attempt
+        self._pending.clear()
+        self._reached = 0
 
     def flush(self) -> None:
         """W&B's own process sends all the time."""
@@ -101,10 +110,10 @@ class WandbSink:
         self._send_pending()
         self._run.finish(exit_code=int(failed))
 
-    def _send_pending(self) -> None:
-        for rows in self._pending.values():
-            self._run.log(self._merged(rows))
-        self._pending.clear()
+    def _send_pending(self, until: float = math.inf) -> None:
+        for step in sorted(step for step in self._pending if step <= until):
+            for rows in self._pending.pop(step).values():
+                self._run.log(self._merged(rows))
 
     def _merged(self, rows: list[Row]) -> dict[str, Any]:
         values: dict[str, Any] = {}
@@ -123,6 +132,7 @@ class WandbSink:
             self._reached = max(self._reached, rows[0].step)
             values[_ATTEMPT_KEY] = self._attempt.number
             values[_STEP_KEY] = self._reached
+            self.holds = Held(Position(self._attempt.number, self._reached), time.time())
         return values
 
     def _converted(self, item: Picture | Bins | str) -> Any:
@@ -177,12 +187,16 @@ class TensorBoardSink:
     holds = None
 
     def __init__(self, source: Source, options: Mapping[str, Any]) -> None:
+        self._log_dir = options.get("log_dir")
+        self._begin_file(source)
+
+    def _begin_file(self, source: Source) -> None:
         from tensorboard.compat.proto import event_pb2
         from tensorboard.summary.writer.record_writer import RecordWriter
 
         self._event = event_pb2.Event
         started = time.time()
-        self._files = event_files(options.get("log_dir"), source.path, source.uid or uuid.uuid4().hex, started)
+        self._files = event_files(self._log_dir, source.path, source.uid or uuid.uuid4().hex, started)
         self._records = RecordWriter(self._files)
         self._add(self._event(wall_time=started, file_version="brain.Event:2"))
         if source.attempt is not None:
@@ -206,6 +220,11 @@ class TensorBoardSink:
         if not keep_earlier:
             # Not removed: a Python loader that is reading one would never move on, and a bucket would bring it back.
             self._files.empty_earlier()
+
+    def turn_to(self, source: Source) -> None:
+        with suppress(BucketError):  # What has not arrived is about to be replaced.
+            self._files.close()
+        self._begin_file(source)
 
     def flush(self) -> None:
         self._files.flush()

@@ -47,6 +47,7 @@ def describe_attempts(manifest: Manifest, attempts: Sequence[AttemptRecord]) -> 
         "milepost.parent": displayable(manifest.to_record()["parent"]),
         "milepost.attempts": [_summary(attempt, verdicts.get(attempt.number)) for attempt in attempts[-MAX_LISTED:]],
         "milepost.verdict": run_verdict(attempts),
+        "milepost.incidents": len(newest.incidents) or None,
     }
 
 

@@ -11,7 +11,7 @@ from milepost.core.store.journal.journal_reader import OPEN_NAME, SEALED_NAME, J
 from milepost.core.store.records import RUNNING, Artifact, AttemptRecord, Checkpoint, JournalId
 
 # Raise it when the `runs` document gains a field, and runs that were mirrored before are described once more.
-_DESCRIPTION = 3
+_DESCRIPTION = 4
 
 
 class FolderView(RunFolder):

@@ -121,8 +121,10 @@ class RunSync:
         else:
             run_id = found["_id"]
             self._exchange_labels(found)  # Before the comment is replaced, which in format 1 stands for the notes.
+        if fields["milepost.incidents"] and not stored.get("incidents"):
+            self._offer_column("incidents")
         if fresh:
-            self._offer_verdict_column()
+            self._offer_column("verdict")
             note_name(self._database, uid, fields["milepost.name"], fields["milepost.folder"])
 
         self._metrics = self._metrics or MetricWriter(self._database, uid)
@@ -167,12 +169,12 @@ class RunSync:
                     raise
         return int(found["_id"])
 
-    def _offer_verdict_column(self) -> None:
-        """Once per database, even one that has runs from before there were verdicts. If it is deleted, it stays so."""
+    def _offer_column(self, name: str) -> None:
+        """Once per database, even one whose runs are older than the field. If it is deleted, it stays so."""
         offered = self._database[schema.OFFERED_COLUMNS]
-        if not offered.find_one({"_id": "verdict"}):
-            self._add_columns({"verdict": "milepost.verdict"})
-            schema.insert_missing(offered, [{"_id": "verdict"}])
+        if not offered.find_one({"_id": name}):
+            self._add_columns({name: f"milepost.{name}"})
+            schema.insert_missing(offered, [{"_id": name}])
 
     def _add_columns(self, paths: dict[str, str]) -> None:
         columns = self._database["omniboard.custom.columns"]

@@ -1,6 +1,5 @@
 """The bridge between a Sacred run and a run folder, in both directions."""
 
-import datetime
 import operator
 import os
 from collections.abc import Callable
@@ -18,10 +17,9 @@ from milepost.core.run.capture import clean
 from milepost.core.run.opening.claim import Claim
 from milepost.core.run.recording.values import scalar
 from milepost.core.store.artifacts import newest_versions
-from milepost.core.store.folder import RunFolder
-from milepost.core.store.journal.journal_reader import JournalFollower
 from milepost.core.store.media import newest_as_files
 from milepost.core.store.names import artifact_file_name, check_metric_name
+from milepost.observers.outlets.sacred.news import News
 from milepost.observers.outlets.sacred.omissions import Omissions, has_device_tensor
 
 # Stores a metric's value at a step, and returns the value and the step that other observers get.
@@ -38,15 +36,17 @@ class SacredBridge(RunObserver):
         self._run = run
         self._claim = claimed
         self._others = [observer for observer in run.observers if observer is not self]
-        self._follower: JournalFollower | None = None
         self._from_sacred: set[str] = set()
-        self._artifacts_sent = 0
         self._omissions = Omissions()
         self._stored_info: dict[str, Any] = {}
         self._is_info_behind = False  # Whether a heartbeat has left entries to the script's own thread.
+        before = 0
         if claimed.folder is not None and claimed.folder.exists():
-            self._stored_info = claimed.folder.attempts()[-1].info
+            newest = claimed.folder.attempts()[-1]
+            before = newest.number
+            self._stored_info = newest.info
             run.info.update({**self._stored_info, **run.info})
+        self._news = News(first=before + (claimed.attempt is None))
         run.observers = [*self._others, self]  # Scripts reach for their own as `_run.observers[0]`.
         run._metrics = _Metrics(self, log or self._log_whole_step, forward=bool(self._others))
         # Sacred's own capture serves the other observers. Its default, by file descriptor, can fail a finished run.
@@ -72,9 +72,7 @@ class SacredBridge(RunObserver):
             return
         with suppress(OSError):  # The training thread learns of it by itself.
             view.sync()
-        folder = RunFolder(view.folder.path)
-        artifacts = [one for one in folder.all_artifacts() if one.attempt == view.number]
-        new = newest_versions(artifacts[self._artifacts_sent :])
+        new = newest_versions(self._news.artifacts(view))
         files = [one for one in new if one.kind == "artifact" and one.name not in self._from_sacred]
         # Not all media: Sacred's observers write their whole record again for each file.
         files += newest_as_files(one for one in new if one.is_medium)
@@ -83,10 +81,9 @@ class SacredBridge(RunObserver):
             if artifact.is_medium:  # FileStorageObserver takes the name for a path.
                 name = artifact_file_name(name.replace("/", "_"))
             details = {"metadata": artifact.metadata, "content_type": artifact.content_type}
-            path = str(folder.inside(artifact.file))
+            path = str(view.folder.inside(artifact.file))
             for observer in self._others:
                 self._run._safe_call(observer, "artifact_event", name=name, filename=path, **details)
-        self._artifacts_sent = len(artifacts)
 
     # Sacred drops an observer at its first error, and with it every later file.
     def artifact_event(self, name: Any, filename: str, metadata: Any = None, content_type: Any = None) -> None:
@@ -147,17 +144,7 @@ class SacredBridge(RunObserver):
         # An error would end Sacred's heartbeat for all observers. The training thread learns of it from the journal.
         with suppress(OSError):
             view.flush()
-        if self._follower is None:
-            self._follower = JournalFollower(view.folder.attempt_path(view.number))
-        return [
-            ScalarMetricLogEntry(
-                name, step, datetime.datetime.fromtimestamp(time, datetime.UTC).replace(tzinfo=None), value
-            )
-            for batch in self._follower.poll()
-            for name, points in batch.items()
-            if points.at is None
-            for step, value, time in zip(*(column.tolist() for column in points[:3]), strict=True)
-        ]
+        return self._news.points(view)
 
 
 class _Metrics(MetricsLogger):

@@ -1,0 +1,64 @@
+"""What a launch has recorded since Sacred's other observers were last told. They can only append."""
+
+import datetime
+from collections.abc import Iterator
+
+from sacred.metrics_logger import ScalarMetricLogEntry
+
+from milepost.core.run.attempt_files import AttemptView
+from milepost.core.store import lineage
+from milepost.core.store.folder import RunFolder
+from milepost.core.store.journal.blocks import Points
+from milepost.core.store.journal.journal_reader import JournalFollower
+from milepost.core.store.records import Artifact
+
+
+class News:
+    """Of the attempts from `first` on, which are several if the guard goes back. Abandoned tails are left out."""
+
+    def __init__(self, first: int) -> None:
+        self._first = first
+        self._followers: dict[int, JournalFollower] = {}
+        self._artifacts_told: dict[int, int] = {}
+        self._told: dict[str, int] = {}  # Each metric's last step.
+        self._repeated: dict[str, int] = {}  # The step up to which a second try logs what has been told.
+
+    def artifacts(self, view: AttemptView) -> list[Artifact]:
+        stored = RunFolder(view.folder.path).all_artifacts()
+        new = []
+        for segment in self._segments(view):
+            own = [one for one in stored if one.attempt == segment.attempt]
+            new += [one for one in own[self._artifacts_told.get(segment.attempt, 0) :] if one.step <= segment.last]
+            self._artifacts_told[segment.attempt] = len(own)
+        return new
+
+    def points(self, view: AttemptView) -> list[ScalarMetricLogEntry]:
+        """Apart from those that came through `log_scalar`."""
+        entries: list[ScalarMetricLogEntry] = []
+        for segment in self._segments(view):
+            if segment.attempt not in self._followers:
+                self._follow(RunFolder(view.folder.path), segment.attempt)
+            for batch in self._followers[segment.attempt].poll():
+                for name, points in batch.items():
+                    if points.at is None:
+                        entries += self._entries(
+                            name, lineage.cut(points, self._repeated.get(name, -1) + 1, segment.last)
+                        )
+        return entries
+
+    def _follow(self, folder: RunFolder, number: int) -> None:
+        before = folder.read_attempt(max(self._followers)) if self._followers else None
+        if before is not None and before.goes_back_to is not None:
+            self._repeated = {name: min(step, before.goes_back_to) for name, step in self._told.items()}
+        self._followers[number] = JournalFollower(folder.attempt_path(number))
+
+    def _entries(self, name: str, points: Points) -> Iterator[ScalarMetricLogEntry]:
+        for step, value, time in zip(*(column.tolist() for column in points[:3]), strict=True):
+            self._told[name] = step
+            when = datetime.datetime.fromtimestamp(time, datetime.UTC).replace(tzinfo=None)
+            yield ScalarMetricLogEntry(name, step, when, value)
+
+    def _segments(self, view: AttemptView) -> list[lineage.Segment]:
+        if view.number <= self._first:  # The usual case, which needs no record.
+            return [lineage.Segment(view.number, 0, lineage.OPEN_END)]
+        return [segment for segment in RunFolder(view.folder.path).branch() if segment.attempt >= self._first]
