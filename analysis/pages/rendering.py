@@ -14,8 +14,12 @@ _MAX_TEXT = 300
 
 
 def render(template: str, **values: Any) -> str:
-    text = _environment().get_template(f"{template}.jinja").render(values)
-    return text.encode(errors="backslashreplace").decode()  # A folder's name is any bytes.
+    return encodable(_environment().get_template(f"{template}.jinja").render(values))
+
+
+def encodable(text: str) -> str:
+    """A folder's name is any bytes."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def shown(value: Any) -> str:

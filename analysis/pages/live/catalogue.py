@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 from milepost.analysis.pages.gallery import read_media
 from milepost.analysis.pages.history import History, read_history
@@ -13,11 +14,12 @@ from milepost.analysis.pages.review import Review, review
 from milepost.analysis.reading.media import MediaItem
 from milepost.analysis.reading.run import Run
 from milepost.analysis.reading.runs import FolderRuns, Runs
-from milepost.analysis.reading.summary import DAMAGE, FIELDS, Summary, summarize
+from milepost.analysis.reading.summary import DAMAGE, FIELDS, Summary, damage_reason, summarize
 from milepost.core.errors import NotFoundError
-from milepost.core.store.files import stamp_of
+from milepost.core.store.files import Stamp, stamp_of
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.records import RUNNING
+from milepost.core.store.sweeps import Sweep, SweepFolder, sweep_names
 
 # The seconds that one refresh may spend on runs that it has never read, and on looking again at stopped ones.
 _READING_SECONDS = 0.5
@@ -56,7 +58,9 @@ class Catalogue:
         self.runs = runs
         self.entries: OrderedDict[str, Entry] = OrderedDict()  # The one that has waited longest comes first.
         self.unread: list[str] = []
+        self.sweeps: dict[str, Sweep | str] = {}  # Or why one cannot be read. Only a folder has any.
         self.revision = 0
+        self._settled_sweeps: dict[str, Stamp | None] = {}  # They stay as they are until their record changes.
         self._listing_due = 0.0
         self._reviewed: tuple[object, Review] | None = None
 
@@ -72,6 +76,8 @@ class Catalogue:
     def refresh(self, shown: Iterable[str] = ()) -> None:
         if time.monotonic() >= self._listing_due:
             self._list()
+        if isinstance(self.runs, FolderRuns):
+            self._read_sweeps(self.runs.path)
         shown = set(shown)
         for name in [name for name, entry in self.entries.items() if entry.summary.status == RUNNING]:
             self._read(name, self.entries[name].summary.run)  # Its readers take up where they left off.
@@ -96,6 +102,25 @@ class Catalogue:
         self.unread = [*new, *self.unread]
         for name in self.entries.keys() - listed:
             self._forget(name)
+
+    def _read_sweeps(self, root: Path) -> None:
+        sweeps: dict[str, Sweep | str] = {}
+        settled = {}
+        for name in sweep_names(root):
+            try:
+                folder = SweepFolder(root, name)
+                stamp = stamp_of(folder.record_path)
+                is_known = name in self._settled_sweeps and self._settled_sweeps[name] == stamp
+                sweep = self.sweeps[name] if is_known else folder.read()
+            except DAMAGE as error:
+                sweep = damage_reason(error)
+            sweeps[name] = sweep
+            if isinstance(sweep, Sweep) and all(trial.state != "running" for trial in sweep.trials):
+                settled[name] = stamp
+            if sweep is not self.sweeps.get(name) and repr(sweep) != repr(self.sweeps.get(name)):  # A score may be NaN.
+                self.revision += 1
+        self.revision += len(self.sweeps.keys() - sweeps.keys())
+        self.sweeps, self._settled_sweeps = sweeps, settled
 
     def _last_touched(self, name: str) -> int:
         stamp = stamp_of(self.runs.path / name) if isinstance(self.runs, FolderRuns) else None

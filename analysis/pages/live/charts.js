@@ -9,17 +9,21 @@ const INCIDENT_COLOURS = { open: "#737b88", transient: "#e07b00", reproducible: 
 const UNZOOMED = { start: "", stop: "", zoomed: "" };
 const charts = new Map();
 const updating = new Set();
-// Bokeh never frees a plot, even a removed one, so plots are used again. These are by whether their y is logarithmic.
-const sparePlots = { true: [], false: [] };
+// Bokeh never frees a plot, even a removed one, so plots are used again. These are by their kind.
+const sparePlots = {};
 // Bokeh loads after this script, so that the first points are on their way meanwhile.
 const bokehLoaded = new Promise((resolve) => addEventListener("DOMContentLoaded", resolve));
 
 const numbers = (values) => Float64Array.from(values, (value) => value ?? NaN); // JSON has null for NaN.
 const column = (items, pick) => items.map(pick);
+const field = (name) => ({ field: name });
 const brief = (value) => String(Number(value.toPrecision(6)));
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 15 });
 
+// Curves. Other kinds of chart replace `path`, and the methods from `kindOf` on.
 class Chart {
+  path = "chart";
+
   constructor(figure) {
     this.figure = figure;
     this.place = figure.querySelector(".plot");
@@ -34,7 +38,7 @@ class Chart {
   async update() {
     this.version = this.figure.dataset.version;
     try {
-      const text = await ask("chart", { name: JSON.parse(this.figure.dataset.name) });
+      const text = await ask(this.path, { name: JSON.parse(this.figure.dataset.name) });
       await bokehLoaded;
       if (text !== this.text) await this.draw(JSON.parse(text));
       this.text = text;
@@ -53,10 +57,10 @@ class Chart {
   }
 
   async draw(data) {
-    if (this.plot && this.data.log !== data.log) this.giveBackPlot(); // A plot keeps the kind of its axes.
+    if (this.plot && this.kindOf(this.data) !== this.kindOf(data)) this.giveBackPlot(); // A plot keeps the kind of its axes.
     this.data = data;
     if (!this.plot) this.takePlot();
-    for (const [name, columns] of Object.entries(layersOf(data))) this.sources[name].data = columns;
+    this.fill(data);
     this.showRange(...data.x_range);
     this.plot.y_range.setv({ start: data.y_range[0], end: data.y_range[1] });
     this.plot.yaxes[0].visible = !data.is_blank;
@@ -70,17 +74,41 @@ class Chart {
   }
 
   takePlot() {
-    Object.assign(this, sparePlots[this.data.log].pop() ?? newPlot(this.data.log));
-    const on = (event, execute) => (this.plot.js_event_callbacks[event] = [{ execute }]);
-    on("rangesupdate", ({ x0, x1 }) => zoomTo(this.data.axis, x0, x1));
-    on("mousemove", (pointer) => this.showReadout(pointer));
+    Object.assign(this, sparePlots[this.kindOf(this.data)]?.pop() ?? this.newPlot(this.data));
+    for (const [event, execute] of Object.entries(this.listeners())) this.plot.js_event_callbacks[event] = [{ execute }];
   }
 
   giveBackPlot() {
     const { plot, sources, view } = this;
-    if (view) sparePlots[this.data.log].push({ plot, sources, view });
+    if (view) (sparePlots[this.kindOf(this.data)] ??= []).push({ plot, sources, view });
     view?.el.remove();
     this.plot = this.view = undefined;
+  }
+
+  emptyReadout(sx) {
+    const readout = this.figure.querySelector(".readout");
+    readout.classList.toggle("left", sx > this.place.clientWidth / 2);
+    readout.replaceChildren();
+    return readout;
+  }
+
+  kindOf({ log }) {
+    return `curves ${log}`;
+  }
+
+  newPlot({ log }) {
+    return plotOfCurves(log);
+  }
+
+  listeners() {
+    return {
+      rangesupdate: ({ x0, x1 }) => zoomTo(this.data.axis, x0, x1),
+      mousemove: (pointer) => this.showReadout(pointer),
+    };
+  }
+
+  fill(data) {
+    for (const [name, columns] of Object.entries(layersOf(data))) this.sources[name].data = columns;
   }
 
   // The points of the runs that pass nearest to the pointer, and the incidents at its place.
@@ -94,9 +122,7 @@ class Chart {
       return at < 0 ? [] : [{ series, at, distance: Math.abs(height(series.y[at]) - height(y)) }];
     });
     const rows = near.sort((one, other) => one.distance - other.distance).slice(0, MAX_READOUT);
-    const readout = this.figure.querySelector(".readout");
-    readout.classList.toggle("left", sx > this.place.clientWidth / 2);
-    readout.replaceChildren();
+    const readout = this.emptyReadout(sx);
     for (const { series, at } of rows) {
       const row = readout.insertRow();
       row.insertCell().append(Object.assign(document.createElement("i"), { style: `background: ${series.colour}` }));
@@ -123,20 +149,20 @@ class Chart {
   }
 }
 
-function newPlot(log) {
-  const zoom = new Bokeh.BoxZoomTool({ dimensions: "width" });
+// `layer` makes a source of that name, and gives the arguments that draw from it.
+function blankPlot(tools, log, xLog = false) {
   const plot = Bokeh.Plotting.figure({
     sizing_mode: "stretch_both",
     x_range: new Bokeh.Range1d(),
     y_range: new Bokeh.Range1d(),
     y_axis_type: log ? "log" : "linear",
-    tools: [zoom],
+    x_axis_type: xLog ? "log" : "linear",
+    tools,
     toolbar_location: null,
     outline_line_color: null,
     min_border_right: 22,
     lod_threshold: null,
   });
-  plot.toolbar.active_drag = zoom;
   for (const axis of plot.axes) {
     axis.setv({ axis_line_color: "#c3c8d1", major_tick_line_color: "#c3c8d1", minor_tick_line_color: null });
     axis.formatter.doFormat = tickLabels; // A CustomJSTickFormatter needs eval, which the page forbids.
@@ -150,12 +176,18 @@ function newPlot(log) {
     plot.ygrids[0].ticker = ticker;
   }
 
-  const field = (name) => ({ field: name });
   const sources = {};
   const layer = (name) => {
     sources[name] = new Bokeh.ColumnDataSource();
     return { source: sources[name], color: field("colour") };
   };
+  return { plot, sources, layer };
+}
+
+function plotOfCurves(log) {
+  const zoom = new Bokeh.BoxZoomTool({ dimensions: "width" });
+  const { plot, sources, layer } = blankPlot([zoom], log);
+  plot.toolbar.active_drag = zoom;
   const lines = { xs: field("xs"), ys: field("ys") };
   const spots = { x: field("x"), y: field("y") };
   plot.vspan(field("x"), { ...layer("marks"), line_dash: { value: [2, 3] } });
@@ -180,10 +212,12 @@ function tickLabels(ticks) {
   return values.some((one) => Math.abs(one) >= 1e4) && short.join().length < plain.join().length ? short : plain;
 }
 
+const evenTicks = (low, high) => new Bokeh.BasicTicker().get_ticks_no_defaults(low, high, NaN, 4).major;
+
 // Within two decades Bokeh's own are evenly spaced, which leaves the lower half of a log scale bare.
 function logTicks(low, high) {
   const decades = Math.log10(high / low);
-  if (decades < 0.8) return new Bokeh.BasicTicker().get_ticks_no_defaults(low, high, NaN, 4).major;
+  if (decades < 0.8) return evenTicks(low, high);
   const multiples = decades < 2.2 ? [1, 2, 5] : decades < 3.5 ? [1, 3] : [1];
   const ticks = [];
   for (let power = Math.floor(Math.log10(low)); power <= Math.log10(high); power += Math.ceil(decades / 7)) {
@@ -192,7 +226,16 @@ function logTicks(low, high) {
   return ticks;
 }
 
-function layersOf({ series, marks, incidents, y_range: [low, high], log }) {
+const heightAt = ({ y_range: [low, high], log }, share) => (log ? low * (high / low) ** share : low + (high - low) * share);
+
+const spotsOf = (items) => ({
+  x: column(items, ({ x }) => x),
+  y: column(items, ({ y }) => y),
+  colour: column(items, ({ colour }) => colour),
+});
+
+function layersOf(data) {
+  const { series, marks, incidents } = data;
   const lines = (items) => ({
     xs: column(items, ({ x }) => numbers(x)),
     ys: column(items, ({ y }) => numbers(y)),
@@ -200,25 +243,19 @@ function layersOf({ series, marks, incidents, y_range: [low, high], log }) {
     width: column(items, () => (series.length > 20 ? 1 : 1.6)),
     alpha: column(items, () => (series.length > 20 ? 0.12 : 0.3)),
   });
-  const spots = (items) => ({
-    x: column(items, ({ x }) => x),
-    y: column(items, ({ y }) => y),
-    colour: column(items, ({ colour }) => colour),
-  });
   const each = (pick) => series.flatMap((one) => pick(one).map((part) => ({ colour: one.colour, ...part })));
-  const height = (share) => (log ? low * (high / low) ** share : low + (high - low) * share);
-  const crosses = (x, indices, share) => indices.map((index) => ({ x: x[index], y: height(share) }));
+  const crosses = (x, indices, share) => indices.map((index) => ({ x: x[index], y: heightAt(data, share) }));
   const gaps = ({ x, y }) => crosses(x, [...y.keys()].filter((index) => y[index] === null), 0.98);
-  const stars = spots(incidents.map(({ x, kind }) => ({ x, y: height(0.92), colour: INCIDENT_COLOURS[kind] })));
+  const stars = spotsOf(incidents.map(({ x, kind }) => ({ x, y: heightAt(data, 0.92), colour: INCIDENT_COLOURS[kind] })));
   return {
-    marks: spots(marks),
+    marks: spotsOf(marks),
     incidents: { ...stars, fill: column(incidents, ({ kind }) => (kind === "reproducible" ? INCIDENT_COLOURS[kind] : "white")) },
     bands: lines(each(({ outline }) => (outline ? [outline] : []))),
     faint: lines(series.filter(({ trend }) => trend)),
     bold: lines(each((one) => [one.trend ?? one])),
     tails: lines(each(({ tails }) => tails)),
-    dots: spots(each(({ x, y, dots }) => dots.map((index) => ({ x: x[index], y: y[index] })))),
-    crosses: spots(each(({ x, above, below, tails }) => [crosses(x, above, 0.98), crosses(x, below, 0.02), ...tails.map(gaps)].flat())),
+    dots: spotsOf(each(({ x, y, dots }) => dots.map((index) => ({ x: x[index], y: y[index] })))),
+    crosses: spotsOf(each(({ x, above, below, tails }) => [crosses(x, above, 0.98), crosses(x, below, 0.02), ...tails.map(gaps)].flat())),
   };
 }
 
@@ -230,6 +267,8 @@ function zoomTo(axis, start, stop) {
   const rounded = (place) => Number(place.toPrecision(digits));
   change({ start: rounded(start), stop: rounded(stop), zoomed: axis === "step" ? "" : axis });
 }
+
+const chartIn = (figure) => (figure.matches(".scores") ? new ScoreChart(figure) : new Chart(figure));
 
 function isInView(figure) {
   const { top, bottom } = figure.getBoundingClientRect();
@@ -245,7 +284,7 @@ function drawStale() {
     charts.delete(figure);
   }
   const inView = [...screenRoot.querySelectorAll("figure.chart")].filter(isInView);
-  for (const figure of inView) if (!charts.has(figure)) charts.set(figure, new Chart(figure));
+  for (const figure of inView) if (!charts.has(figure)) charts.set(figure, chartIn(figure));
   const stale = inView.map((figure) => charts.get(figure)).filter((chart) => chart.isStale && !updating.has(chart));
   for (const chart of stale.sort((one, other) => one.updatedAt - other.updatedAt).slice(0, 2 - updating.size)) {
     updating.add(chart);
@@ -261,4 +300,4 @@ screenRoot.addEventListener("keydown", (event) => chartAt(event)?.plot && chartA
 screenRoot.addEventListener("dblclick", (event) => chartAt(event) && change(UNZOOMED));
 for (const name of ["refreshed", "scroll", "toggle"]) screenRoot.addEventListener(name, drawStale, { capture: true });
 addEventListener("resize", drawStale);
-drawStale();
+if (!screenRoot.querySelector(".scores")) drawStale(); // Those wait for sweeps.js.

@@ -24,7 +24,7 @@ from milepost.analysis.figures.traces import (
 from milepost.analysis.pages.live.catalogue import Entry
 from milepost.analysis.pages.live.screen import Screen
 from milepost.analysis.pages.live.series import Series
-from milepost.analysis.pages.rendering import shown
+from milepost.analysis.pages.rendering import encodable, shown
 from milepost.analysis.pages.review import collecting_damage
 from milepost.analysis.reading.axes import MissingAxisError
 from milepost.analysis.reading.curves import Curve
@@ -57,7 +57,7 @@ def chart_of(screen: Screen, metric: str) -> dict[str, Any]:
     traces = [reading.trace for reading in readings]
     lines = [line for one in traces for line in _lines_of(one)]
     values = np.concatenate([np.empty(0), *(line.y for line in lines)])
-    log = is_logarithmic(metric, [line.y for line in lines], {"log": True, "linear": False, "auto": None}[view.scale])
+    log = is_logarithmic(metric, [line.y for line in lines], view.log)
     lowest = 1 / LARGEST if log else -math.inf
     incidents = _incidents(having, axis)
     return {
@@ -65,7 +65,7 @@ def chart_of(screen: Screen, metric: str) -> dict[str, Any]:
         "log": log,
         "is_blank": bool(np.isnan(values).all()),
         "x_range": _x_range([*(line.x for line in lines), *(np.array([one["x"]]) for one in incidents)], window),
-        "y_range": _y_range(values[values >= lowest], log),
+        "y_range": padded_range(values[values >= lowest], log),
         "series": [_drawn(one, found, lowest) for one, found in zip(having, traces, strict=True)],
         "marks": _resumes(having, axis),
         "incidents": incidents,
@@ -114,7 +114,7 @@ def _drawn(series: Series, one: Trace, lowest: float) -> dict[str, Any]:
         return {"x": line.x.tolist(), "y": on_scale(line.y).tolist()}
 
     drawn = {
-        "label": series.label.encode(errors="backslashreplace").decode(),
+        "label": encodable(series.label),
         "colour": series.colour,
         **listed_line(one.points),
         "dots": np.flatnonzero(dotted(on_scale(one.points.y))).tolist(),
@@ -140,15 +140,15 @@ def _x_range(places: list[np.ndarray], window: Window) -> tuple[float, float]:
     return start, max(stop, math.nextafter(start, math.inf))
 
 
-def _y_range(values: Floats, log: bool) -> tuple[float, float]:
+def padded_range(values: Floats, log: bool, margin: float = _MARGIN) -> tuple[float, float]:
     if not len(values):
         return 0, 1
     low, high = float(values.min()), float(values.max())
     if log:
-        factor = (high / low) ** _MARGIN if high > low else 2
+        factor = (high / low) ** margin if high > low else 2
         return low / factor, high * factor
-    margin = max((high - low) * _MARGIN, abs(high) * 1e-9) if high > low else abs(high) * 0.1 or 1
-    return low - margin, high + margin
+    room = max((high - low) * margin, abs(high) * 1e-9) if high > low else abs(high) * 0.1 or 1
+    return low - room, high + room
 
 
 def _resumes(having: list[Series], axis: str) -> list[dict[str, Any]]:
@@ -174,7 +174,7 @@ def _incidents_of(entry: Entry, axis: str) -> list[dict[str, Any]]:
         places = entry.summary.run.to_x([one.step for one in incidents], axis)
         for incident, x in zip(incidents, places.tolist(), strict=True):
             text = f"{entry.summary.name}, step {incident.step:,}, {incident.kind}: {shown(str(incident))}"
-            marks.append({"x": x, "kind": incident.kind, "text": text.encode(errors="backslashreplace").decode()})
+            marks.append({"x": x, "kind": incident.kind, "text": encodable(text)})
     return [mark for mark in marks if math.isfinite(mark["x"])]
 
 
@@ -188,4 +188,4 @@ def _problems(readings: list[_Reading], lines: list[Line], window: Window) -> li
         problems.append("No points here. Double-click to zoom out." if is_zoomed else "No points on the branch yet.")
     if lines and all(np.isnan(line.y).all() for line in lines):
         problems.append(f"Every value here is NaN, infinite, or beyond ±{LARGEST:g}.")
-    return [text.encode(errors="backslashreplace").decode() for text in problems]
+    return [encodable(text) for text in problems]

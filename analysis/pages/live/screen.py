@@ -1,4 +1,4 @@
-"""What a view shows of the catalogue: the rows of the table, the lines of the charts, the media and the lineage."""
+"""What a view shows of the catalogue: the rows of the table, the lines of the charts, the media, lineage and sweep."""
 
 import re
 import shlex
@@ -16,6 +16,7 @@ from milepost.analysis.pages.gallery import media_order
 from milepost.analysis.pages.history import History, family
 from milepost.analysis.pages.live.catalogue import Catalogue
 from milepost.analysis.pages.live.series import SEEDS, series_of
+from milepost.analysis.pages.live.sweep_tree import SweepTree
 from milepost.analysis.pages.live.view import View
 from milepost.analysis.pages.table import Table, differing_settings, metric_names, table_of
 from milepost.analysis.reading.axes import LOGGED, axis_choices
@@ -26,10 +27,12 @@ from milepost.analysis.reading.summary import CONFIG_PREFIX, DAMAGE, Summary, da
 from milepost.analysis.reading.tables import in_order
 from milepost.core.errors import UsageError
 from milepost.core.store.records import Checkpoint
+from milepost.core.store.sweeps import Sweep
 
 PAGE_ROWS = 50
 MAX_DRAWN = 100
 MAX_CHARTS = 300
+MAX_TRIALS = 300
 MAX_MEDIA = 120  # Images, histograms and texts on one screen.
 _SAMPLED_RUNS = 100
 
@@ -48,13 +51,13 @@ class Screen:
         self.catalogue = catalogue
         self.problem = ""  # Why the filter does not apply. The rest of the screen stays usable.
         everything = [entry.summary for entry in catalogue.entries.values()]
-        self.runs = in_order(everything, ["-created"])
-        try:
-            self.runs = _filtered(self.runs, view.filter)
-        except UsageError as error:
-            self.problem = str(error)
-        with suppress(UsageError):  # None of the runs that are left has this column.
-            self.runs = in_order(self.runs, [view.sort])
+        self.sweep_name = view.sweep
+        if view.tab == "sweeps":  # It has no table of runs, whose choices would act unseen.
+            self.sweep_name = view.sweep or next(iter(self.sweep_names), "")
+            view = msgspec.structs.replace(view, select="all", flip=self.off_scale, group="")
+        self.runs = self._trials() if self.sweep_name or view.tab == "sweeps" else everything
+        if view.tab != "sweeps":
+            self._filter_and_sort()
         self.pages = max(1, -(-len(self.runs) // PAGE_ROWS))
         self.page = min(view.page, self.pages)
         self.rows = self.runs[(self.page - 1) * PAGE_ROWS : self.page * PAGE_ROWS]
@@ -70,6 +73,58 @@ class Screen:
     @property
     def shown_names(self) -> list[str]:
         return [*(run.name for run in self.rows), *self.colours, self.view.run]
+
+    def _filter_and_sort(self) -> None:
+        self.runs = in_order(self.runs, ["-created"])
+        try:
+            self.runs = _filtered(self.runs, self.view.filter)
+        except UsageError as error:
+            self.problem = str(error)
+        with suppress(UsageError):  # None of the runs that are left has this column.
+            self.runs = in_order(self.runs, [self.view.sort])
+
+    # The sweep.
+
+    @cached_property
+    def sweep_names(self) -> dict[str, str]:
+        """Each value of `View.sweep`, the newest first."""
+        created = {name: one.created if isinstance(one, Sweep) else 0 for name, one in self.catalogue.sweeps.items()}
+        return {name: name for name in sorted(created, key=created.__getitem__, reverse=True)}
+
+    @cached_property
+    def tree(self) -> SweepTree | None:
+        sweep = self.catalogue.sweeps.get(self.sweep_name)
+        return SweepTree(sweep, self.catalogue.entries) if isinstance(sweep, Sweep) else None
+
+    @cached_property
+    def off_scale(self) -> tuple[str, ...]:
+        """The trials that the sweep's curves leave out."""
+        return tuple(self.tree.off_scale(self.view.log)) if self.tree and self.view.log is None else ()
+
+    @property
+    def sweep_problem(self) -> str:
+        """Why there is no tree."""
+        if self.sweep_name in self.catalogue.sweeps:
+            return f"Cannot read the sweep {self.sweep_name}: {self.catalogue.sweeps[self.sweep_name]}"
+        named = f" {self.sweep_name}" if self.sweep_name else ""
+        return f"There is no sweep{named} here. `milepost sweep` keeps its record in the folder of its runs."
+
+    @property
+    def rungs(self) -> dict[int | str, str]:
+        """Each value of `View.rung`, with what it is called."""
+        steps = self.tree.rungs if self.tree else []
+        return {"": "each trial's last", **{step: f"at step {step:,}" for step in steps}}
+
+    @cached_property
+    def scores_version(self) -> str:
+        branches = self.tree.branches if self.tree else []
+        return f"{hash(repr((branches, self.colours, self.view.rung, self.view.scale))):x}"
+
+    def _trials(self) -> list[Summary]:
+        """The best first."""
+        branches = self.tree.branches if self.tree else []
+        entries = (self.catalogue.entries.get(branch.trial.name) for branch in branches)
+        return [entry.summary for entry in entries if entry is not None]
 
     # The table.
 

@@ -23,7 +23,8 @@ from tornado import httpserver, netutil, web
 from milepost.analysis.pages.gallery import picture_of, text_of
 from milepost.analysis.pages.live.catalogue import Catalogue
 from milepost.analysis.pages.live.charts import chart_of
-from milepost.analysis.pages.live.screen import MAX_CHARTS, MAX_DRAWN, Screen
+from milepost.analysis.pages.live.screen import MAX_CHARTS, MAX_DRAWN, MAX_TRIALS, Screen
+from milepost.analysis.pages.live.sweep_scores import scores_of
 from milepost.analysis.pages.live.view import View, parse_view
 from milepost.analysis.pages.rendering import render
 from milepost.analysis.reading.media import MediaItem
@@ -86,6 +87,10 @@ class Site:
         chart = chart_of(self._screen(parse_view(query)), _value(query, "name"))
         return msgspec.json.encode(chart), "application/json"
 
+    def scores(self, query: Query) -> Answer:
+        scores = scores_of(self._screen(parse_view(query)), _value(query, "name"))
+        return msgspec.json.encode(scores), "application/json"
+
     def picture(self, query: Query) -> Answer:
         self._require_place()
         entry = self._catalogue.entries.get(_value(query, "run"))
@@ -120,7 +125,7 @@ class Site:
             picture_address=self._picture_address,
             text_of=self._text_of,
             is_bookkeeping=is_bookkeeping,
-            limits={"drawn": MAX_DRAWN, "charts": MAX_CHARTS},
+            limits={"drawn": MAX_DRAWN, "charts": MAX_CHARTS, "trials": MAX_TRIALS},
         )
 
     def _picture_address(self, run: str, name: str, item: MediaItem) -> str:
@@ -171,7 +176,7 @@ def serve(runs: Runs, port: int | None, announce: Callable[[str], None]) -> None
     sockets = _listen(port)
 
     async def run() -> None:
-        routes: Any = [(r"/(|screen|chart|picture|script)", _Handler, {"site": site})]
+        routes: Any = [(r"/(|screen|chart|scores|picture|script)", _Handler, {"site": site})]
         application = web.Application(routes, log_function=lambda handler: None)
         # The address lists the runs that are picked, and may be long.
         httpserver.HTTPServer(application, max_header_size=2**20, max_body_size=2**10).add_sockets(sockets)
@@ -202,6 +207,7 @@ def _scripts() -> dict[str, Any]:
         "bokeh-api": bundles / "bokeh-api.min.js",
         "page": own / "page.js",
         "charts": own / "charts.js",
+        "sweeps": own / "sweeps.js",
     }
 
 

@@ -14,9 +14,10 @@ _LISTS = ("column", "flip")
 
 class View(msgspec.Struct, frozen=True):
     token: str = ""
-    tab: Literal["charts", "table", "media", "lineage"] = "charts"
+    tab: Literal["charts", "table", "media", "lineage", "sweeps"] = "charts"
 
     # The runs.
+    sweep: str = ""  # Only its trials are shown. The tab of sweeps shows the newest by default.
     filter: str = ""
     sort: str = "-created"
     page: Annotated[int, msgspec.Meta(ge=1)] = 1
@@ -37,9 +38,16 @@ class View(msgspec.Struct, frozen=True):
     zoomed: str = "step"  # The axis that `start` and `stop` lie on.
     step: int | None = None  # Of the media. None is the newest.
 
+    rung: int | None = None  # The step of a sweep's scores. None is each trial's last.
+
     # What is opened in the lineage.
     run: str = ""
     checkpoint: str = ""  # As `STEP-ATTEMPT`.
+
+    @property
+    def log(self) -> bool | None:
+        """Whether y is to be logarithmic. None leaves that to the values."""
+        return None if self.scale == "auto" else self.scale == "log"
 
     @property
     def is_zoomed(self) -> bool:

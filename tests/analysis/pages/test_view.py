@@ -16,10 +16,12 @@ from PIL import Image
 from playwright.sync_api import expect
 
 import milepost
+from milepost.core.store.sweeps import Origin, Score
 from tests.observers.conftest import quick_s3_clients, seaweed, url  # noqa: F401
 from tests.observers.outlets.board import conftest as board
 from tests.support.mongod import Mongod
 from tests.support.processes import wait_until
+from tests.support.swept import store, sweep_of
 
 TRAIN = "tests/support/viewed_training.py"
 HOSTILE = "<img src=x onerror=document.title=1> $$x$$ {{7*7}} \"'&amp;+%41"
@@ -35,6 +37,19 @@ DRAWN = """name => {
   const { x_range, y_scale } = chart.plot;
   return { bold: lines(bold), faint: lines(faint), tails: lines(tails), bands: lines(bands),
            crosses: [...crosses.data.x], range: [x_range.start, x_range.end], scale: y_scale.type };
+}"""
+
+# The points of a sweep's chart of scores, each with its place in the window.
+SCORED = """name => {
+  const chart = charts.get(document.getElementById(`scores-${name}`));
+  if (!chart?.view || chart.isStale || updating.has(chart)) return null;
+  const { left, top } = chart.place.getBoundingClientRect();
+  const { x_scale, y_scale } = chart.view.frame;
+  const { x, y, marker } = chart.sources.points.data;
+  const point = (at) => [x[at], y[at], marker[at], left + x_scale.compute(x[at]), top + y_scale.compute(y[at])];
+  const axis = chart.plot.xaxes[0];
+  return { points: Object.fromEntries(chart.points.map(({ name }, at) => [name, point(at)])),
+           labels: axis.formatter.doFormat(axis.ticker.ticks), scale: chart.plot.x_scale.type };
 }"""
 
 
@@ -66,11 +81,11 @@ def fetch(address):
         return error.code, error.read()
 
 
-def drawn(page, name, condition=lambda chart: True):
+def drawn(page, name, condition=lambda chart: True, holding=DRAWN):
     """A chart, once it meets the condition."""
 
     def look():
-        chart = page.evaluate(DRAWN, name)
+        chart = page.evaluate(holding, name)
         return chart if chart and condition(chart) else None
 
     return wait_until(look, timeout=60)
@@ -273,13 +288,64 @@ def test_names_stay_text_damage_stays_local_and_nothing_is_served_without_the_to
     page.get_by_text("Open the default view").click()
     expect(page.locator("#pages")).to_contain_text("1 run,")
 
-    for path in ("", "screen", "chart", "picture", "script"):
+    for path in ("", "screen", "chart", "scores", "picture", "script"):
         for address in (server.at(path).partition("?")[0], server.at(path)[:-1]):
             status, content = fetch(address)
             assert status == 403 and b"spoilt" not in content
     assert fetch(f"{server.at('script')}&name=../../pyproject.toml")[0] == 400
     listening = [one.laddr for one in psutil.Process(server.pid).net_connections() if one.status == "LISTEN"]
     assert [one.ip for one in listening] == ["127.0.0.1"] and server.output.count("token") == 1
+
+
+def test_a_sweep_is_a_live_tree_with_its_scores_which_lead_to_the_curves(view, page, tmp_path):
+    def ends():
+        """Where each branch ends, as a share of the way from the fork to the furthest."""
+        fork, *places = page.locator("#trunk .checkpoint, .end").evaluate_all("all => all.map(one => one.style.left)")
+        lengths = [float(place[:-1]) - float(fork[:-1]) for place in places]
+        return [round(length / max(lengths), 2) for length in lengths]
+
+    def sweep(last):
+        failed = {"state": "failed", "step": 15, "reason": HOSTILE, "output": [HOSTILE]}
+        paused = {"state": "paused", "step": 20, "score": Score(20, 0.9)}
+        trials = [("1e-5", HOSTILE, failed), ("1e-4", "b", paused), ("1e-3", "b", 0.5), ("1e-2", HOSTILE, last)]
+        return sweep_of({"lr": "1e-5..1e-2:log", HOSTILE: "b"}, *trials, origin=Origin("a", "", 10, "a@10", ""))
+
+    root = tmp_path / "runs"
+    with milepost.start("other", root=root) as run:
+        run.log({"loss": 7})
+    store(root, sweep({}))
+    page.goto(view().url)
+    page.keyboard.press("5")
+    expect(page.locator("#tally")).to_contain_text("1 completed, 1 failed, 1 paused, 1 waiting")
+    assert page.locator(".trial .name").all_inner_texts() == ["s-2", "s-1", "s-0", "s-3"]
+    assert ends() == [1, 0.5, 0.25, 0]
+    expect(page.locator('[id="reason-s-0"] summary')).to_contain_text(HOSTILE)
+
+    with milepost.start("s-3", root=root) as run:
+        for step in run.steps(30):
+            run.log({"loss": 6 / step})
+            if step == 12:  # The record has no score of a trial that is running.
+                run.wait()
+                store(root, sweep({"state": "running"}))
+                expect(page.locator('[id="trial-s-3"]')).to_contain_text("running 12")
+                chart = drawn(page, "lr", lambda chart: "s-3" in chart["points"], SCORED)
+                assert chart["points"]["s-3"][:3] == [1e-2, 0.5, "circle"] and chart["scale"] == "LogScale"
+                assert chart["points"]["s-0"][2] == "x"
+    store(root, sweep(0.2))
+    expect(page.locator(".trial.best .name")).to_have_text("s-3")
+    drawn(page, "loss", steps_are(30))
+    chart = drawn(page, HOSTILE, lambda chart: chart["points"]["s-3"][1] == 0.2, SCORED)
+    assert chart["labels"] == ["b", f"{HOSTILE[:13]}…"]
+
+    page.mouse.move(*chart["points"]["s-3"][3:], steps=3)
+    expect(page.locator(".readout:visible")).to_contain_text(f"{HOSTILE}loss0.2 at step 30")
+    assert page.locator("[onerror]").count() == 0
+    page.mouse.click(*chart["points"]["s-3"][3:])
+    expect(page.locator("#narrowed")).to_contain_text("Only the trials of the sweep s")
+    assert names(page) == ["s-3"] and len(drawn(page, "loss", steps_are(30))["bold"]) == 1
+    page.get_by_text("Show all runs").click()
+    drawn(page, "loss", lambda chart: len(chart["bold"]) == 2)
+    assert not page.faults
 
 
 @pytest.mark.parametrize(
