@@ -5,7 +5,7 @@ import os
 import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from operator import countOf
@@ -105,6 +105,7 @@ class Attempt:
         self._files = parts.files
         self.result = copy.deepcopy(parts.result)  # The script may change it in place.
         self.view: AttemptView | None = parts.files
+        self.on_log: Callable[[int, Container[str]], None] | None = None  # It hears each point's step and name.
         self._holdings = holdings
         self._parts = parts
         self._recorder = parts.recorder
@@ -201,6 +202,8 @@ class Attempt:
                     self._recorder.record(current, [*values], numbers, on_host)
                 else:
                     self._recorder.record_drawn(current, checked_step(step), [*values], numbers)
+                if self.on_log is not None:
+                    self.on_log(current, values)
 
     def _log_with_media(self, others: Mapping[str, Any], media: Mapping[str, list[Medium]], step: int | None) -> None:
         for name in media:
@@ -237,6 +240,8 @@ class Attempt:
         with self._logging:
             if values and not self.loop.repeats_set_up:
                 self._pool.record_shares(self.loop.point_step, values)
+                if self.on_log is not None:
+                    self.on_log(self.loop.point_step, values)
 
     def log_at(self, name: str, value: float, at: int | None) -> int | None:
         """Record a point that is drawn at `at`, by default one past the metric's last. Returns where, if known."""
@@ -244,6 +249,8 @@ class Attempt:
             self.loop.require_open()
             if self.loop.repeats_set_up:
                 return at
+            if self.on_log is not None:
+                self.on_log(self.loop.point_step, [name])
             return self._recorder.record_at(self.loop.point_step, name, value, at)
 
     def add_artifact(self, name: str, content: bytes | StrPath, **details: Any) -> None:
@@ -476,6 +483,8 @@ class Attempt:
         if command is None:
             return
         cause = f" by {error.signal_name}" if isinstance(error, Stopped) else ""
+        if self._holdings.signals.is_only_paused:
+            cause = " by its sweep"
         step = self._parts.checkpoints.durable_step
         saved = "not saved yet" if step is None else f"saved at step {step}"
         logger.info(f"run {self.name!r} was stopped{cause}, and is {saved}. To resume it:\n  {command}")

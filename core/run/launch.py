@@ -44,6 +44,8 @@ class Launch:
     may_count: bool = False  # Whether the script may do without a loop, and go on from the run's last point.
     must_be_new: bool = False
     is_teacher: bool = False  # Whether another run opens it for its own use. No order is addressed to such a run.
+    opened_before: tuple[str, ...] = ()  # The other runs that this process has opened.
+    lock_seconds: float = 1  # How long it waits for another launch to give the run back.
     volatile: tuple[str, ...] = ()  # Patterns of the curves that read the clock or the machine.
     # Gives the function that reads the machine, if that is to be sampled.
     open_gauges: Callable[[], Callable[[], Mapping[str, float]]] | None = None

@@ -66,6 +66,7 @@ class StopSignals:
         self.interrupted = False
         self.numbers: list[int] = []
         self._has_given_way = False
+        self._is_paused = False
         self._deadline: threading.Timer | None = None
         self._listens = threading.current_thread() is threading.main_thread()  # No other thread can handle signals.
         if not self._listens:
@@ -87,6 +88,16 @@ class StopSignals:
         if self._listens and self not in _deferring:
             _deferring.append(self)
 
+    def pause(self) -> None:
+        """Save and stop as after a SIGTERM, but only if another step is to come. No handler hears of it."""
+        if self.received is None:
+            self._is_paused = True
+            self.received = signal.SIGTERM
+
+    @property
+    def is_only_paused(self) -> bool:
+        return self._is_paused and self.received_at is None
+
     def stop_deferring(self) -> None:
         if self in _deferring:
             _deferring.remove(self)
@@ -94,7 +105,7 @@ class StopSignals:
     @property
     def ours_to_raise(self) -> int:
         """The signal received, or 0. Also 0 while another run is in a step, at whose end that run raises it."""
-        if any(other is not self for other in _deferring):
+        if self.is_only_paused or any(other is not self for other in _deferring):
             return 0
         return self.received or 0
 

@@ -54,6 +54,7 @@ class StepLoop:
         self.step = self.first_step  # The step in progress, or else the last one done.
         # The step that points belong to. Set-up code runs again in every attempt, and always logs at step 0.
         self.point_step = 0
+        self.expected_last = 0  # Where training is to end, as far as the newest loop can tell.
         self.in_step = False
         self.left_by: LoopExit | None = None  # How the script left its loop, if it did so within a step.
         self.refusal: str | None = None  # Why nothing more may be done.
@@ -197,6 +198,7 @@ class StepLoop:
         self._go_on_after_leaving()
         self._handled_before_loop = sys.exception()
         self._last = last
+        self.expected_last = expected_last
         self._checkpoints.expect(self.first_step, expected_last)
         if last >= self.step or self.bookmark.address > self.bookmark.saved_address or self.in_epochs:
             self._arrive(goes_on=goes_on)

@@ -60,7 +60,23 @@ class CheckOrder(msgspec.Struct, tag="check"):
         return self.scratch / f"outcome-{self.number}.json"
 
 
-Order = CheckOrder  # A union of tagged structs.
+class SweepOrder(msgspec.Struct, tag="sweep"):
+    """The script's run is to be the run `trial` under `root`. With `share`, it pauses after that share of its steps."""
+
+    root: str
+    sweep: str
+    trial: str
+    values: dict[str, str]
+    metric: str
+    fork: str | None = None
+    first: int = 0  # The step of the fork.
+    share: float | None = None
+    length: int | None = None  # Its last step, if the script's loop is not to say.
+    run: str | None = None  # What the script calls that run, if the user has said.
+    others: list[str] = []  # The runs that the script is known to open before it.
+
+
+Order = CheckOrder | SweepOrder  # A union of tagged structs.
 
 
 def order_variable(order: Order) -> dict[str, str]:

@@ -151,6 +151,7 @@ class _Invocation(TypedDict, total=False):
     names_run: bool  # Otherwise the name came from MILEPOST_RUN, or was made up.
     ranks: Count  # These two only under torchrun.
     local_ranks: Count
+    opened_before: list[str]  # The other runs that its process had opened, such as a teacher.
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -67,6 +68,9 @@ class Sweep:
     origin: Origin | None = None
     halving: bool = False
     trials: list[Trial] = field(default_factory=list)  # In the order of their numbers.
+    count: Count = 1  # How many trials the last command asked for.
+    length: Count | None = None  # These two are the options of their names.
+    run: str | None = None
 
     def loss(self, score: Score) -> float:
         """Lower is better, whatever the mode."""
@@ -87,6 +91,20 @@ class Sweep:
     def best(self) -> Trial | None:
         return next((one for one in self.ranked() if one.has_finite_score and one.state != "failed"), None)
 
+    def idle_settings(self) -> list[str]:
+        """The keys that have made no difference: trials that differ only in one of them have the very same score."""
+        scored = [trial for trial in self.trials if trial.has_finite_score and trial.state != "failed"]
+        idle = []
+        for key in self.settings:
+            alike: dict[object, list[Score | None]] = defaultdict(list)
+            for trial in scored:
+                others = frozenset(item for item in trial.values.items() if item[0] != key)
+                alike[others].append(trial.rungs[0] if trial.rungs else trial.score)
+            compared = [scores for scores in alike.values() if len(scores) > 1]
+            if compared and all(len(set(scores)) == 1 for scores in compared):
+                idle.append(key)
+        return idle
+
     @classmethod
     def from_record(cls, record: Any, where: object) -> Self:
         sweep = parse_record(record, cls, where)
@@ -98,6 +116,19 @@ class Sweep:
             if trial.values.keys() != sweep.settings.keys():
                 raise DamageError(f"{where} is damaged: the trial {trial.name!r} has other settings than its sweep")
         return sweep
+
+
+@dataclass(frozen=True)
+class TrialNote:
+    """What only a trial's own process can find out."""
+
+    length: Count | None = None  # The step at which its loop expects to end.
+    refusal: str = ""  # Why no trial of this command can work.
+
+
+def rung_step(first: int, length: int, share: float) -> int:
+    """A trial is scored, and paused, at its first point from this step on."""
+    return first + max(math.ceil((length - first) * share), 1)
 
 
 class SweepFolder:
@@ -127,6 +158,22 @@ class SweepFolder:
             self.lock.confirm()
             write_record(self.record_path, dataclasses.asdict(sweep))
 
+    def note_path(self, trial: str) -> Path:
+        return self.path / "notes" / f"{trial}.json"
+
+    def note(self, trial: str) -> TrialNote:
+        path = self.note_path(trial)
+        try:
+            return parse_record(read_record(path), TrialNote, path)
+        except FileNotFoundError:
+            return TrialNote()
+
+    def write_note(self, trial: str, note: TrialNote) -> None:
+        path = self.note_path(trial)
+        with writing(path):
+            path.parent.mkdir(exist_ok=True)
+        write_record(path, dataclasses.asdict(note))
+
     def _undriven(self, trial: Trial) -> Trial:
         if trial.state != "running" or RunFolder(self.root / trial.name).lock.is_held():
             return trial
@@ -135,3 +182,11 @@ class SweepFolder:
 
 def sweep_names(root: Path) -> list[str]:
     return sorted(path.parent.name for path in (root / _FOLDER_NAME).glob(f"[!.]*/{_RECORD_NAME}"))
+
+
+def continue_words(root: Path, sweep: str, trial: str) -> list[str]:
+    """The command that runs a trial on to its end."""
+    words = ["milepost", "sweep", sweep, "--continue", trial]
+    if root != Path(os.path.abspath("runs")) or os.environ.get("MILEPOST_ROOT"):
+        words += ["--root", str(root)]
+    return words

@@ -21,6 +21,7 @@ from milepost.core.run.opening.ordered import follow_order
 from milepost.core.run.opening.purpose import Purpose, SetUp
 from milepost.core.run.opening.recorded import RecordedRun
 from milepost.core.run.opening.replayed import ReplayedRun
+from milepost.core.run.pausing import Pauser
 from milepost.core.run.recording.recorder import DiscardingRecorder
 from milepost.core.run.saving.checkpoints import UnsavedCheckpoints
 from milepost.core.run.saving.run_state import Adapter, RunState
@@ -28,7 +29,7 @@ from milepost.core.run.saving.saved_checkpoints import SaveListener
 from milepost.core.run.signals import StopSignals, raise_stop_behind
 from milepost.core.store.checkpoints.holding import holding_run
 from milepost.core.store.files import StrPath
-from milepost.core.store.orders import CheckOrder
+from milepost.core.store.orders import CheckOrder, SweepOrder
 
 
 def claim(launch: Launch, mirrors: Mirrors) -> "Claim":
@@ -71,7 +72,7 @@ def claim(launch: Launch, mirrors: Mirrors) -> "Claim":
         resources.callback(alerts.stop_keeping)
         taken = resources.pop_all()
     holdings = Holdings(name, launch, mirrors, ranks, key, signals, command, output, alerts, taken, parting)
-    return Claim(holdings, purpose)
+    return Claim(holdings, purpose, order if isinstance(order, SweepOrder) else None)
 
 
 def _agree_on_key(ranks: Ranks) -> str:
@@ -82,7 +83,7 @@ def _agree_on_key(ranks: Ranks) -> str:
 class Claim:
     """A run that this launch holds. Leaving its `with` block closes the attempt, or gives the run back as it was."""
 
-    def __init__(self, holdings: Holdings, purpose: Purpose | None) -> None:
+    def __init__(self, holdings: Holdings, purpose: Purpose | None, trial: SweepOrder | None) -> None:
         self.name = holdings.name
         self.launch = holdings.launch
         self.ranks = holdings.ranks
@@ -92,6 +93,7 @@ class Claim:
         self.attempt: Attempt | None = None
         self._holdings = holdings
         self._purpose = purpose
+        self._trial = trial
         self._waiting: list[Callable[[Attempt], object]] = []
         self._process = os.getpid()
 
@@ -138,6 +140,8 @@ class Claim:
         # From here on, a failure is the attempt's to record.
         self.attempt = Attempt(self._holdings, parts, restored)
         self.ranks.once(self.attempt.appear)
+        if self._trial is not None:
+            self.attempt.on_log = Pauser(self._trial, self.attempt.loop, self._holdings.signals, state).on_log
         for action in self._waiting:
             action(self.attempt)
         self._waiting.clear()

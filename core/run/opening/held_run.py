@@ -46,7 +46,7 @@ class HeldRun:
         self._new: Manifest | None = None
         refuse_foreign(self.folder)
         with writing(self.folder.path):
-            if not self.lock.acquire():
+            if not self.lock.acquire(launch.lock_seconds):
                 raise RunIsLiveError(f"run {path.name!r} is live{self._holder()}, and a run has one writer at a time")
             try:
                 if self.folder.exists():

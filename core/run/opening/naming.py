@@ -164,6 +164,8 @@ def stored_invocation(launch: Launch) -> dict[str, Any]:
     invocation["names_run"] = launch.name is not None
     if os.environ.get("MILEPOST_ROOT"):
         invocation["root"] = str(launch.root)
+    if launch.opened_before:
+        invocation["opened_before"] = list(launch.opened_before)
     if agent.has_agent():
         invocation["ranks"] = int(os.environ.get("WORLD_SIZE", 1))
         invocation["local_ranks"] = int(os.environ.get("LOCAL_WORLD_SIZE", 1))

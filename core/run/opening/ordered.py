@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from milepost.core.run.launch import Launch
 from milepost.core.run.mirroring import Mirrors, NoMirrors
+from milepost.core.run.opening.swept import under_sweep
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.orders import CheckOrder, Order, current_order
 from milepost.core.store.records import Retention
@@ -27,6 +28,9 @@ def follow_order(launch: Launch, mirrors: Mirrors) -> Ordered:
     order = current_order()
     if isinstance(order, CheckOrder):
         return _under_check(launch, order)
+    launch, trial = under_sweep(launch)
+    if trial is not None:
+        return Ordered(launch, mirrors, trial)
     return Ordered(launch, mirrors)
 
 

@@ -21,6 +21,7 @@ from milepost.cli import (
     importing,
     runs,
     scoring,
+    sweep,
     upkeep,
 )
 from milepost.cli.options import Root
@@ -57,6 +58,7 @@ app.command("import")(importing.import_)
 app.command("eval")(scoring.evaluate)
 app.command()(scoring.ema)
 app.command(context_settings={"allow_interspersed_args": False})(check.check)
+app.command()(sweep.sweep)
 
 
 @app.callback(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})

@@ -1,0 +1,1 @@
+"""Trying a training command with many settings: `milepost sweep`."""

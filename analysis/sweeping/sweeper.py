@@ -1,0 +1,236 @@
+"""Driving a sweep: launching what is due, judging what has ended, and writing down each change."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from milepost.analysis.sweeping.halving import Stage, is_out, next_stage, rung_shares
+from milepost.analysis.sweeping.judging import Judge
+from milepost.analysis.sweeping.opening import hold_origin, refuse_stranger, runs_before
+from milepost.analysis.sweeping.pools import Exit, Pool, Work
+from milepost.analysis.sweeping.searching import Values, grid, propose, wave_of
+from milepost.analysis.sweeping.settings import MAX_TRIALS, Range, Setting, filled
+from milepost.core.errors import UsageError
+from milepost.core.notices import logger
+from milepost.core.store.folder import resolve_root
+from milepost.core.store.names import check_run_name
+from milepost.core.store.orders import SweepOrder
+from milepost.core.store.sweeps import Sweep, SweepFolder, Trial
+
+MAX_KILLS = 3  # Of one trial in a row, with no new checkpoint between them. Then the sweep goes on without it.
+
+
+@dataclass(frozen=True)
+class Launching:
+    """How this command launches trials. None of it is stored."""
+
+    command: Sequence[str]  # With its secrets.
+    pool: Pool
+    tell: Callable[[Trial], None]  # Of each trial that begins or ends.
+
+
+class _Launched(NamedTuple):
+    rung: int | None
+    attempts: int | None  # How many its run had before. None if an earlier command has launched it.
+
+
+class Sweeper:
+    """Its caller holds the sweep's lock, and `held` until the sweep is over."""
+
+    def __init__(self, folder: SweepFolder, sweep: Sweep, launching: Launching, held: ExitStack) -> None:
+        self._folder = folder
+        self._head = sweep
+        self._launching = launching
+        self._pool = launching.pool
+        self._held = held
+        self._shares = rung_shares(sweep.count) if sweep.halving else []
+        self._judge = Judge(folder, sweep, self._shares)
+        self._trials = {trial.name: trial for trial in sweep.trials}
+        self._running: dict[str, _Launched] = {}
+        self._kills: Counter[str] = Counter()
+        self._is_used_up = False  # Whether the ranges have no further values.
+        self._has_doubted_length = False
+        for trial in sweep.trials:
+            refuse_stranger(folder, trial)
+            if trial.job is not None and self._pool.adopt(trial.name, trial.job):
+                self._running[trial.name] = _Launched(None, None)
+            else:
+                self._trials[trial.name] = self._judge.found(trial)
+
+    @property
+    def sweep(self) -> Sweep:
+        return replace(self._head, trials=list(self._trials.values()))
+
+    def search(self, settings: Mapping[str, Setting], seed: int, *, retry: bool) -> None:
+        """Run the sweep to its end."""
+        lists = {key: one for key, one in settings.items() if not isinstance(one, Range)}
+        count = self._head.count
+        chosen = self._add(grid(lists, count, seed)) if len(lists) == len(settings) else None
+        for trial in list(self._trials.values()):
+            if retry and trial.state == "failed":
+                self._trials[trial.name] = replace(trial, state="stopped")
+
+        def due() -> Stage:
+            if chosen is None:
+                return self._due_in_ranges(settings, seed)
+            return next_stage(self._head, self._still_tried(chosen), count, len(self._shares))
+
+        self._drive(due)
+
+    def finish(self, names: Sequence[str]) -> None:
+        """Launch these trials, whatever their state, and let them run to their end."""
+        for name in names:
+            if name not in self._running:
+                self._trials[name] = replace(self._trials[name], state="stopped")
+        over = ("completed", "failed")
+        self._drive(lambda: Stage([one for one in self._still_tried(names) if one.state not in over], None))
+
+    # What is due.
+
+    def _still_tried(self, names: Sequence[str]) -> list[Trial]:
+        return [self._trials[name] for name in names if self._kills[name] < MAX_KILLS]
+
+    def _add(self, wanted: Sequence[Values]) -> list[str]:
+        """The names of the trials with these values, in their order. Those that are new get the next numbers."""
+        known = {frozenset(trial.values.items()): trial.name for trial in self._trials.values()}
+        names = set()
+        for values in wanted:
+            name = known.get(frozenset(values.items()))
+            if name is None:
+                if len(self._trials) >= MAX_TRIALS:
+                    raise UsageError(f"a sweep has at most {MAX_TRIALS:,} trials. Give the new ones another name")
+                trial = Trial(check_run_name(f"{self._head.name}-{len(self._trials)}"), values)
+                name = trial.name
+                refuse_stranger(self._folder, trial)
+                self._trials[name] = self._judge.found(trial)
+            names.add(name)
+        return [name for name in self._trials if name in names]
+
+    def _due_in_ranges(self, settings: Mapping[str, Setting], seed: int) -> Stage:
+        """Optuna learns from the first rung, since that is the one at which all trials can be compared."""
+        count = self._head.count
+        while True:
+            names = list(self._trials)[:count]
+            stage = next_stage(self._head, self._still_tried(names), count, len(self._shares))
+            is_first_open = bool(stage.trials) and (stage.rung == 0 or not self._shares)
+            if len(names) == count or self._is_used_up or is_first_open:
+                return stage
+            trials = list(self._trials.values())
+            losses = [self._first_loss(trial) for trial in trials[: wave_of(len(trials)).start]]
+            proposed = propose(settings, [trial.values for trial in trials], losses, seed)
+            self._add(proposed[: count - len(names)])
+            if not proposed:
+                self._is_used_up = True
+                logger.warning(f"the settings have no more than {len(names)} different values")
+
+    def _first_loss(self, trial: Trial) -> float:
+        score = trial.rungs[0] if trial.rungs else trial.score
+        if score is None or is_out(trial) or self._kills[trial.name] >= MAX_KILLS:
+            return math.inf
+        return self._head.loss(score)
+
+    # Launching.
+
+    def _drive(self, due: Callable[[], Stage]) -> None:
+        with self._pool:
+            while True:
+                stage = due()
+                self._folder.write(self.sweep)
+                for trial in stage.trials:
+                    if trial.name in self._running:
+                        continue
+                    work = self._work(trial, stage.rung)
+                    if not self._pool.has_room(work):
+                        break
+                    self._start(trial, work, stage.rung)
+                if not self._running:
+                    return
+                self._take(self._pool.wait())
+
+    @cached_property
+    def _fork(self) -> tuple[str, list[str]] | None:
+        """The origin's path, and the runs that come before it. Only a trial that has yet to begin needs them."""
+        if self._head.origin is None:
+            return None
+        path, parent = hold_origin(self._folder.root, self._head.origin, self._held)
+        return str(path), runs_before(parent)
+
+    def _work(self, trial: Trial, rung: int | None) -> Work:
+        root = self._folder.root
+        run = self._judge.run_of(trial)
+        fork = None
+        others = []
+        if run.exists():
+            parent = run.manifest().parent
+            fork = None if parent is None or self._head.origin is None else parent.request
+            others = runs_before(run)
+        elif self._fork is not None:
+            fork, others = self._fork
+        order = SweepOrder(
+            root=str(root),
+            sweep=self._head.name,
+            trial=trial.name,
+            values=trial.values,
+            metric=self._head.metric,
+            fork=fork,
+            first=self._judge.first,
+            share=None if rung is None else self._shares[rung],
+            length=self._head.length,
+            run=self._head.run,
+            others=others,
+        )
+        variables = {} if root == resolve_root().absolute() else {"MILEPOST_ROOT": str(root)}
+        return Work(filled(self._launching.command, trial.values), order, variables)
+
+    def _start(self, trial: Trial, work: Work, rung: int | None) -> None:
+        run = self._judge.run_of(trial)
+        if not run.exists() or self._folder.note(trial.name).refusal:
+            self._folder.note_path(trial.name).unlink(missing_ok=True)
+        attempts = len(run.attempt_numbers()) if run.exists() else 0
+        job = self._pool.start(work)
+        self._running[trial.name] = _Launched(rung, attempts)
+        self._change(replace(trial, state="running", job=job, reason="", output=[]))
+
+    def _take(self, how: Exit) -> None:
+        before = self._trials[how.trial]
+        launched = self._running.pop(how.trial)
+        run = self._judge.run_of(before)
+        is_anothers = run.lock.is_held() and len(run.attempt_numbers()) == launched.attempts
+        if is_anothers:
+            logger.info(f"waiting for another launch of {before.name!r} to end")
+        while run.lock.is_held():  # Also a rank may outlive its torchrun by a moment.
+            time.sleep(0.1)
+        if launched.attempts is None or is_anothers:  # It is not known what that launch was to do.
+            trial = self._judge.found(before)
+        else:
+            trial = self._judge.ended(before, how, launched.rung, launched.attempts)
+        if trial.state != "stopped" or (trial.step or 0) > (before.step or self._judge.first):
+            self._kills[trial.name] = 0
+        if trial.state == "stopped":
+            self._kills[trial.name] += 1
+        self._change(trial)
+        refusal = self._folder.note(trial.name).refusal
+        if refusal:
+            raise UsageError(refusal)
+        self._doubt_length(trial)
+
+    def _change(self, trial: Trial) -> None:
+        self._trials[trial.name] = trial
+        self._folder.write(self.sweep)
+        self._launching.tell(trial)
+
+    def _doubt_length(self, trial: Trial) -> None:
+        length = self._folder.note(trial.name).length
+        if not self._shares or self._head.length or self._has_doubted_length or length is None:
+            return
+        if trial.state == "completed" and trial.step is not None and trial.step > 2 * length:
+            self._has_doubted_length = True
+            logger.warning(
+                f"{trial.name!r} has run to step {trial.step}, which its loop did not tell beforehand. "
+                f"To put the rungs where they belong, add --length {trial.step}"
+            )
