@@ -23,6 +23,7 @@ from milepost.core.run.opening.purpose import Purpose, SetUp
 from milepost.core.run.opening.recorded import RecordedRun
 from milepost.core.run.opening.replayed import ReplayedRun
 from milepost.core.run.parts import Holdings, Parts
+from milepost.core.run.pausing import Pauser
 from milepost.core.run.recording.recorder import DiscardingRecorder
 from milepost.core.run.saving.checkpoints import UnsavedCheckpoints
 from milepost.core.run.saving.run_state import Adapter, RunState
@@ -30,7 +31,7 @@ from milepost.core.run.saving.saved_checkpoints import SaveListener
 from milepost.core.run.signals import StopSignals, raise_stop_behind
 from milepost.core.store.checkpoints.holding import holding_run
 from milepost.core.store.files import StrPath
-from milepost.core.store.orders import CheckOrder
+from milepost.core.store.orders import CheckOrder, SweepOrder
 
 
 def claim(launch: Launch, mirrors: Mirrors) -> "Claim":
@@ -74,7 +75,7 @@ def claim(launch: Launch, mirrors: Mirrors) -> "Claim":
         of_attempt = resources.enter_context(ExitStack())
         taken = resources.pop_all()
     holdings = Holdings(name, launch, mirrors, ranks, key, signals, command, output, alerts, taken, parting, of_attempt)
-    return Claim(holdings, purpose)
+    return Claim(holdings, purpose, order if isinstance(order, SweepOrder) else None)
 
 
 def _agree_on_key(ranks: Ranks) -> str:
@@ -85,7 +86,7 @@ def _agree_on_key(ranks: Ranks) -> str:
 class Claim:
     """A run that this launch holds. Leaving its `with` block closes the attempt, or gives the run back as it was."""
 
-    def __init__(self, holdings: Holdings, purpose: Purpose | None) -> None:
+    def __init__(self, holdings: Holdings, purpose: Purpose | None, trial: SweepOrder | None) -> None:
         self.name = holdings.name
         self.launch = holdings.launch
         self.ranks = holdings.ranks
@@ -95,6 +96,7 @@ class Claim:
         self.attempt: Attempt | None = None
         self._holdings = holdings
         self._purpose = purpose
+        self._trial = trial
         self._waiting: list[Callable[[Attempt], object]] = []
         self._process = os.getpid()
 
@@ -150,6 +152,8 @@ class Claim:
         else:
             self.attempt.become_next(parts, restored)
         self.ranks.once(self.attempt.appear)
+        if self._trial is not None:
+            self.attempt.on_log = Pauser(self._trial, self.attempt.loop, self._holdings.signals, state).on_log
         for action in self._waiting:
             action(self.attempt)
         self._waiting.clear()
