@@ -138,7 +138,7 @@ def bad_end(newest: AttemptRecord, step: int) -> list[Finding]:
         return [Finding("failed", f"Attempt {newest.number} failed. {cause}".strip(), step, grave=True)]
     if newest.status == DEAD:
         return [Finding("killed", f"Attempt {newest.number} was killed, and nothing has resumed it.", step, grave=True)]
-    if newest.goes_back_to is not None:  # The launch ended between two attempts.
+    if newest.went_back:  # The launch ended between two attempts.
         return [Finding("stopped", f"Attempt {newest.number} went back, and nothing has tried again yet.", step)]
     if newest.status == INTERRUPTED:
         return [Finding("stopped", f"Attempt {newest.number} was stopped, and nothing has resumed it.", step)]

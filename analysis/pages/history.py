@@ -29,7 +29,7 @@ class Span(NamedTuple):
     @property
     def status(self) -> str:
         """To its record, an attempt that the guard ended was merely interrupted."""
-        return self.attempt.status if self.attempt.goes_back_to is None else "WENT BACK"
+        return "WENT BACK" if self.attempt.went_back else self.attempt.status
 
 
 @dataclass(frozen=True)

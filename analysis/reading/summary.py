@@ -288,7 +288,7 @@ def _describe_attempt(run: Run, attempt: AttemptRecord, step: int, verdict: str 
         "status": attempt.status,
         "from_step": attempt.base.step if attempt.base else 0,
         "to_step": step,
-        "went_back": attempt.goes_back_to is not None,
+        "went_back": attempt.went_back,
         "started": attempt.started,
         "stopped": attempt.stopped,
         "host": attempt.host.get("hostname"),

@@ -123,7 +123,7 @@ class Incident:
             return f"{self.seen} {where}. It has yet to be tried again"
         if self.kind == "transient":
             return f"{self.seen} {where}, and not when it was tried again"
-        return f"{self.seen}, also when it was tried again. {_DECIDED[self.decision]}"
+        return f"{self.seen} {where}, and also when it was tried again. {_DECIDED[self.decision]}"
 
 
 _DECIDED = {
@@ -195,6 +195,11 @@ class AttemptRecord:
     # All of the run's so far, by step. Each attempt takes them over from the last, and repeats their decisions.
     incidents: list[Incident] = field(default_factory=list)
     goes_back_to: Count | None = None  # If the guard has ended it: the next attempt starts no later than this step.
+
+    @property
+    def went_back(self) -> bool:
+        """Whether the guard ended it in order to try again. One that it has stopped for good is FAILED."""
+        return self.status == INTERRUPTED and self.goes_back_to is not None
 
     def to_record(self) -> dict[str, Any]:
         alerts = [vars(alert) for alert in self.alerts]

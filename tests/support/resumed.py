@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import milepost
 from milepost.core.store.folder import RunFolder
-from milepost.core.store.records import Incident
 
 EVIDENCE = {
     "verified": "steps 5 to 6 match the record in 2 points and 2 fingerprints",
@@ -30,25 +29,4 @@ def resumed(root, name, *verdicts, **options):
             reasons = {"close": [f"it is close: {evidence}"], "diverged": ["the code changed", f"it left: {evidence}"]}
             number = RunFolder(run.path).attempt_numbers()[-1]
             amend(run.path, number, verdict=verdict, evidence=evidence, inexact=reasons.get(verdict, []))
-    return milepost.open(root)[name]
-
-
-def guarded(root, name, *incidents, **options):
-    """Four steps for each of the `(step, kind)`, and four more. Each attempt but the last went back to its start."""
-    met = []
-    for number, (step, kind) in enumerate(incidents, 1):
-        with milepost.start(name, root=root, save_every=2, **options) as run:
-            for reached in run.steps(step):
-                run.log({"loss": 1 / reached if reached < step else 1e6})
-        folder = RunFolder(run.path)
-        for checkpoint in folder.all_checkpoints():
-            if checkpoint.step >= step:
-                checkpoint.path.unlink()
-        seen = "loss was 1e+06 <b>"
-        met.append(Incident(step, "loss", "spike", seen, number, "node7", "cuda:1", 0, 1e9, kind))
-        amend(run.path, number, status="INTERRUPTED", goes_back_to=step - 1, incidents=list(met))
-    with milepost.start(name, root=root, save_every=2, **options) as run:
-        for reached in run.steps(step + 4):
-            run.log({"loss": 1 / reached})
-    amend(run.path, number + 1, incidents=met)
     return milepost.open(root)[name]

@@ -113,7 +113,7 @@ class Screen:
     def rungs(self) -> dict[int | str, str]:
         """Each value of `View.rung`, with what it is called."""
         steps = self.tree.rungs if self.tree else []
-        return {"": "each trial's last", **{step: f"at step {step:,}" for step in steps}}
+        return {"": "each trial's last", **{rung: f"at step {step:,}" for rung, step in enumerate(steps, 1)}}
 
     @cached_property
     def scores_version(self) -> str:

@@ -12,6 +12,7 @@ from milepost.analysis.pages.live.charts import padded_range
 from milepost.analysis.pages.live.screen import Screen
 from milepost.analysis.pages.live.sweep_tree import Branch
 from milepost.analysis.pages.rendering import encodable, shown
+from milepost.analysis.sweeping.settings import Range, Setting, parse_setting
 from milepost.core.errors import NotFoundError
 from milepost.core.store.sweeps import Score, Sweep
 
@@ -33,7 +34,8 @@ def scores_of(screen: Screen, setting: str) -> dict[str, Any]:
     if tree is None or setting not in tree.sweep.settings:
         raise NotFoundError("the sweep no longer has this setting")
     sweep = tree.sweep
-    axis = _axis(sweep.settings[setting], [trial.values[setting] for trial in sweep.trials])
+    tried = [trial.values[setting] for trial in sweep.trials]
+    axis = _axis(parse_setting(setting, sweep.settings[setting]), tried)
     scored = [(branch, branch.score_at(screen.view.rung)) for branch in tree.branches]
     scored = [(branch, score) for branch, score in scored if score is not None or branch.trial.state == "failed"]
     heights, log = tree.on_scale([score for _, score in scored], screen.view.log)
@@ -72,22 +74,23 @@ def scores_of(screen: Screen, setting: str) -> dict[str, Any]:
     }
 
 
-def _axis(typed: str, values: Sequence[str]) -> _Axis:
-    ends = [_number(end) for end in typed.split(":")[0].split("..")]
+def _axis(setting: Setting, tried: Sequence[str]) -> _Axis:
+    """A later command may have changed the setting, so it need not hold all that was `tried`."""
+    if isinstance(setting, Range):
+        values, ends = list(tried), [setting.low, setting.high]
+    else:
+        values, ends = [*setting, *tried], []
     numbers = {value: _number(value) for value in values}
-    is_range = len(ends) == 2 and not np.isnan(ends).any()
-    places = np.array([*numbers.values(), *(ends if is_range else ())])
-    if np.isnan(places).any() or not len(places):
-        order = {value: index for index, value in enumerate(typed.split(","))}
-        return _evenly_spaced(sorted(numbers, key=lambda value: order.get(value, len(order))))
-    positive = places[places > 0]
-    log = "log" in typed.split(":")[1:]
-    if not is_range:
-        log = len(positive) > 1 and positive.max() >= _LOG_SPAN * positive.min()
+    places = np.array([*numbers.values(), *ends])
+    if np.isnan(places).any():
+        return _evenly_spaced(list(numbers))
+    positive = places[places > 0].tolist()
+    spans_much = len(positive) > 1 and max(positive) >= _LOG_SPAN * min(positive)
+    log = setting.is_log if isinstance(setting, Range) else spans_much
     if log and len(positive) < len(places):  # Such as a weight decay of 0, 1e-4 and 1e-2.
         return _evenly_spaced(sorted(numbers, key=numbers.__getitem__))
-    limits = padded_range(places, bool(log), margin=0.1)
-    return _Axis(numbers, bool(log), limits, labelled=not is_range and len(numbers) <= _MAX_LABELLED)
+    limits = padded_range(places, log, margin=0.1)
+    return _Axis(numbers, log, limits, labelled=not ends and len(numbers) <= _MAX_LABELLED)
 
 
 def _evenly_spaced(values: list[str]) -> _Axis:

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -30,7 +31,7 @@ class Branch(NamedTuple):
     def score_at(self, rung: int | None) -> Score | None:
         """By default its last, unless it has failed."""
         if rung is not None:
-            return next((score for score in self.trial.rungs if score.step == rung), None)
+            return self.trial.rungs[rung - 1] if rung <= len(self.trial.rungs) else None
         return None if self.trial.state == "failed" else self.score
 
 
@@ -41,7 +42,8 @@ class SweepTree:
         self.branches = [self._branch(trial, entries.get(trial.name)) for trial in sweep.ranked()]
         self.best = sweep.best()
         self.reach = max([self.fork, *(branch.step for branch in self.branches)])
-        self.rungs = sorted({rung.step for trial in sweep.trials for rung in trial.rungs})
+        reached = zip_longest(*(trial.rungs for trial in sweep.trials))
+        self.rungs = [min(score.step for score in scores if score) for scores in reached]  # Each one's first step.
         self.command = shlex.join(sweep.command)
 
     @property

@@ -38,7 +38,7 @@ class View(msgspec.Struct, frozen=True):
     zoomed: str = "step"  # The axis that `start` and `stop` lie on.
     step: int | None = None  # Of the media. None is the newest.
 
-    rung: int | None = None  # The step of a sweep's scores. None is each trial's last.
+    rung: Annotated[int, msgspec.Meta(ge=1)] | None = None  # Of a sweep's scores. None is each trial's last.
 
     # What is opened in the lineage.
     run: str = ""

@@ -37,6 +37,8 @@ class Forwarding:
         """Forward the newest attempt, and those that the guard begins after it."""
         if scratch_folder() is not None:  # The launches of `milepost check` are no run of the user's.
             return
+        if self._started is not None:  # A trainer begins training again when the guard has gone back.
+            return
         folder = RunFolder(folder.path, warn=False)
         try:
             number = folder.newest_attempt()[0].number

@@ -111,7 +111,7 @@ def _summary(attempt: AttemptRecord, verdict: str | None) -> Document:
         "start_time": date(attempt.started),
         "base": attempt.base._asdict() if attempt.base else None,
         "step": attempt.step,
-        "went_back": attempt.goes_back_to is not None,
+        "went_back": attempt.went_back,
         "verdict": verdict,
         "hostname": displayable(attempt.host.get("hostname")),
     }

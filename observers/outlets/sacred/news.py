@@ -1,6 +1,7 @@
 """What a launch has recorded since Sacred's other observers were last told. They can only append."""
 
 import datetime
+from collections import defaultdict, deque
 from collections.abc import Iterator
 
 from sacred.metrics_logger import ScalarMetricLogEntry
@@ -12,6 +13,8 @@ from milepost.core.store.journal.blocks import Points
 from milepost.core.store.journal.journal_reader import JournalFollower
 from milepost.core.store.records import Artifact
 
+_REMEMBERED = 16  # Points of each metric. The guard doubts only the last few before a bad one.
+
 
 class News:
     """Of the attempts from `first` on, which are several if the guard goes back. Abandoned tails are left out."""
@@ -20,8 +23,10 @@ class News:
         self._first = first
         self._followers: dict[int, JournalFollower] = {}
         self._artifacts_told: dict[int, int] = {}
-        self._told: dict[str, int] = {}  # Each metric's last step.
-        self._repeated: dict[str, int] = {}  # The step up to which a second try logs what has been told.
+        self._told: dict[str, deque[tuple[int, float]]] = defaultdict(lambda: deque(maxlen=_REMEMBERED))
+        # A second try logs again what has been told: surely up to these steps, and perhaps these points.
+        self._repeated: dict[str, int] = {}
+        self._doubted: set[tuple[str, int, float]] = set()
 
     def artifacts(self, view: AttemptView) -> list[Artifact]:
         stored = RunFolder(view.folder.path).all_artifacts()
@@ -49,12 +54,15 @@ class News:
     def _follow(self, folder: RunFolder, number: int) -> None:
         before = folder.read_attempt(max(self._followers)) if self._followers else None
         if before is not None and before.goes_back_to is not None:
-            self._repeated = {name: min(step, before.goes_back_to) for name, step in self._told.items()}
+            self._repeated = {name: min(max(told)[0], before.goes_back_to) for name, told in self._told.items()}
+            self._doubted = {(name, *point) for name, told in self._told.items() for point in told}
         self._followers[number] = JournalFollower(folder.attempt_path(number))
 
     def _entries(self, name: str, points: Points) -> Iterator[ScalarMetricLogEntry]:
         for step, value, time in zip(*(column.tolist() for column in points[:3]), strict=True):
-            self._told[name] = step
+            if (name, step, value) in self._doubted:
+                continue
+            self._told[name].append((step, value))
             when = datetime.datetime.fromtimestamp(time, datetime.UTC).replace(tzinfo=None)
             yield ScalarMetricLogEntry(name, step, when, value)
 

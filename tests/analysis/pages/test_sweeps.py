@@ -57,7 +57,7 @@ def test_only_scores_of_one_step_are_joined_and_a_rung_compares_all_at_its_step(
     sweep = sweep_of({"a": "1,2", "b": "x,y"}, ("1", "x", paused), ("2", "x", done), ("1", "y", 2.0), ("2", "y", 1.5))
     chart = scores_of(tmp_path, sweep, "a")
     assert (chart["lines"], chart["is_final"]) == ([[[1, 2.0], [2, 1.5]]], [False, True, True, True])
-    assert scores_of(tmp_path, sweep, "a", rung="10")["lines"] == [[[1, 4.0], [2, 3.0]]]
+    assert scores_of(tmp_path, sweep, "a", rung="1")["lines"] == [[[1, 4.0], [2, 3.0]]]
 
 
 def test_a_damaged_or_missing_sweep_is_named_and_hides_no_run(tmp_path):

@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 from pymongo import MongoClient
 
 import milepost
+from tests.support.incidents import with_incidents
 from tests.support.meddlers import Signal, callback
 from tests.support.processes import wait_until
 
@@ -49,6 +50,21 @@ def check_that_choices_stay(page, database):
     page.get_by_text("Metrics Plot", exact=True).click()
     page.wait_for_function(PLOTTED, arg="loss/total_loss")
     assert set(page.evaluate(PANELS)) == set(panels) - {"eval/fd"}
+
+
+@pytest.mark.soak
+def test_the_guards_incidents_have_a_column_and_are_told_under_info(board, page, tmp_path):
+    with_incidents(tmp_path / "runs")
+    shown = board().ready()
+    with MongoClient(shown.database) as client:
+        wait_until(lambda: client.get_default_database().runs.find_one({"status": "COMPLETED"}))
+    page.goto(shown.url)
+    assert first_row(page)["Incidents"] == "1"
+    page.locator("[test-attr=cell-row_expander-0]").click()
+    page.get_by_text("Run Info", exact=True).click()
+    for _ in ("the list", "its item"):
+        page.locator(".react-json-view .collapsed-icon").first.click()
+    expect(page.locator("body")).to_contain_text("(cpu), and not when it was tried again")
 
 
 def test_a_run_that_is_killed_and_resumed_beside_the_board_shows_in_a_browser(board, page, launch, tmp_path):
