@@ -8,6 +8,7 @@ from pathlib import Path, PurePath
 from typing import NamedTuple
 
 from milepost.analysis.reading.run import Run
+from milepost.analysis.sweeping.settings import escaped
 from milepost.core.store import lineage
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.history.packed_run import PackedRun
@@ -46,6 +47,10 @@ def resume_advice(run: Run) -> Advice | None:
     if noted:
         variables |= {"WANDB_RUN_ID": noted["id"], "WANDB_RESUME": "must"}
         return _launch(attempt, variables, arguments, [_WANDB_NOTE])
+    sweep = attempt.meta.get("sweep")
+    if isinstance(sweep, dict):  # By itself, the script would open the run that it names.
+        through = ["milepost", "sweep", str(sweep.get("name")), "--continue", run.name, "--"]
+        return _launch(attempt, variables, escaped(arguments), [], through)
     if not attempt.invocation.get("names_run"):
         return _launch(attempt, variables | {"MILEPOST_RUN": run.name}, arguments, [])
     renamed = _renamed(arguments, run._source.manifest().name, run.name)

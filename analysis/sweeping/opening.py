@@ -124,14 +124,12 @@ def command_to_continue(sweep: Sweep, names: Sequence[str], given: Sequence[str]
     for name in names:
         if name not in known:
             raise NotFoundError(f"sweep {sweep.name!r} has no trial {name!r}.{suggest(name, known)}")
-    command = given or sweep.command
-    if any(HIDDEN in word and word in sweep.command for word in command):
-        raise UsageError(
-            f"the command has a secret, which is not stored. Give it after --, with the secret in place of {HIDDEN}: "
-            f"{shlex.join(command)}"
-        )
-    refuse_unknown(command, sweep.settings)
-    return command
+    if not given:  # A stored command is never run, since the record may be a stranger's.
+        raise UsageError(f"--continue needs the command after --. The sweep's was: {shlex.join(sweep.command)}")
+    if any(HIDDEN in word and word in sweep.command for word in given):
+        raise UsageError(f"the command has a secret, which is not stored. Put it back in place of {HIDDEN}")
+    refuse_unknown(given, sweep.settings)
+    return given
 
 
 def refuse_stranger(folder: SweepFolder, trial: Trial) -> None:

@@ -1,9 +1,14 @@
 """What `--set` asks for, and how its values get into the command."""
 
 import math
+import os
 import re
+import shlex
+import shutil
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from milepost.core.errors import UsageError, suggest
 from milepost.core.store.names import is_plain
@@ -93,12 +98,21 @@ def placeholders(command: Sequence[str]) -> set[str]:
 
 def filled(command: Sequence[str], values: Mapping[str, str]) -> list[str]:
     """In one pass, so that a value is never searched for placeholders itself."""
-    return [_PLACEHOLDER.sub(lambda match: match[1] or values[match[2]], word) for word in command]
+    return [_PLACEHOLDER.sub(lambda match: match[1] or values.get(match[2], match[0]), word) for word in command]
 
 
 def escaped(command: Sequence[str]) -> list[str]:
     """Words that `filled` turns into these."""
     return [re.sub(rf"\{{{_KEY}\}}", r"{\g<0>}", word) for word in command]
+
+
+def continuing(root: Path, sweep: str, trial: str, command: Sequence[str]) -> str:
+    """A shell's line that runs a trial on to its end. `command` has the trial's values in it."""
+    program = ["milepost"] if shutil.which("milepost") else [sys.executable, "-m", "milepost"]
+    words = [*program, "sweep", sweep, "--continue", trial]
+    if root != Path(os.path.abspath("runs")) or os.environ.get("MILEPOST_ROOT"):
+        words += ["--root", str(root)]
+    return shlex.join([*words, "--", *escaped(redact_command(command))])
 
 
 def refuse_unknown(command: Sequence[str], keys: Iterable[str]) -> None:

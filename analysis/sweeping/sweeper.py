@@ -14,7 +14,7 @@ from milepost.analysis.sweeping.judging import Judge
 from milepost.analysis.sweeping.opening import hold_origin, refuse_stranger, runs_before
 from milepost.analysis.sweeping.pools import Exit, Pool, Work
 from milepost.analysis.sweeping.searching import Values, grid, propose, wave_of
-from milepost.analysis.sweeping.settings import MAX_TRIALS, Range, Setting, filled
+from milepost.analysis.sweeping.settings import MAX_TRIALS, Range, Setting, continuing, filled
 from milepost.core.errors import UsageError
 from milepost.core.notices import logger
 from milepost.core.store.folder import resolve_root
@@ -171,12 +171,14 @@ class Sweeper:
             others = runs_before(run)
         elif self._fork is not None:
             fork, others = self._fork
+        command = filled(self._launching.command, trial.values)
         order = SweepOrder(
             root=str(root),
             sweep=self._head.name,
             trial=trial.name,
             values=trial.values,
             metric=self._head.metric,
+            resume_command=continuing(root, self._head.name, trial.name, command),
             fork=fork,
             first=self._judge.first,
             share=None if rung is None else self._shares[rung],
@@ -185,7 +187,7 @@ class Sweeper:
             others=others,
         )
         variables = {} if root == resolve_root().absolute() else {"MILEPOST_ROOT": str(root)}
-        return Work(filled(self._launching.command, trial.values), order, variables)
+        return Work(command, order, variables)
 
     def _start(self, trial: Trial, work: Work, rung: int | None) -> None:
         run = self._judge.run_of(trial)

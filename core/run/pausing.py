@@ -21,6 +21,7 @@ class Pauser:
         self._order = order
         self._loop = loop
         self._signals = signals
+        signals.unpause()  # If the guard has gone back, the score that it paused for no longer counts.
         self._folder = SweepFolder(Path(order.root), order.sweep)
         if order.share is not None and not state.objects:
             refusal = "--halving pauses trials at a checkpoint, so the script must give its run a `state`"

@@ -94,6 +94,11 @@ class StopSignals:
             self._is_paused = True
             self.received = signal.SIGTERM
 
+    def unpause(self) -> None:
+        if self.is_only_paused:
+            self._is_paused = False
+            self.received = None
+
     @property
     def is_only_paused(self) -> bool:
         return self._is_paused and self.received_at is None

@@ -68,6 +68,7 @@ class SweepOrder(msgspec.Struct, tag="sweep"):
     trial: str
     values: dict[str, str]
     metric: str
+    resume_command: str
     fork: str | None = None
     first: int = 0  # The step of the fork.
     share: float | None = None

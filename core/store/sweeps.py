@@ -182,11 +182,3 @@ class SweepFolder:
 
 def sweep_names(root: Path) -> list[str]:
     return sorted(path.parent.name for path in (root / _FOLDER_NAME).glob(f"[!.]*/{_RECORD_NAME}"))
-
-
-def continue_words(root: Path, sweep: str, trial: str) -> list[str]:
-    """The command that runs a trial on to its end."""
-    words = ["milepost", "sweep", sweep, "--continue", trial]
-    if root != Path(os.path.abspath("runs")) or os.environ.get("MILEPOST_ROOT"):
-        words += ["--root", str(root)]
-    return words

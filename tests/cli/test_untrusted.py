@@ -206,8 +206,8 @@ def test_no_command_imports_what_a_config_names(cli, copy, diffusion, monkeypatc
     for words in commands:
         assert not refused(cli, *words.split()) and "named_by_config" not in sys.modules, words
     # `board` only syncs, and starts two programs of fixed names. `check` reads no stored run.
-    # Nor does `import`, and `view` shows the parts of `report`.
-    others = {"board", "check", "import", "view"}
+    # Nor does `import`, and `view` shows the parts of `report`. `sweep` launches only a command that it is given.
+    others = {"board", "check", "import", "sweep", "view"}
     assert {words.split()[0] for words in commands} | others == set(get_command(app).commands)
 
     monkeypatch.setitem(sys.modules, "named_by_config", None)  # So that it is forgotten afterwards.

@@ -10,7 +10,7 @@ from milepost.core.errors import UsageError
 from milepost.core.run.launch import Launch
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.orders import VARIABLE, SweepOrder, current_order
-from milepost.core.store.sweeps import SweepFolder, TrialNote, continue_words
+from milepost.core.store.sweeps import SweepFolder, TrialNote
 
 _opened: dict[str, None] = {}  # The names of the runs that this process has opened, in their order.
 _taken: tuple[SweepOrder, str | None] | None = None  # With the script's own name for the trial.
@@ -54,16 +54,15 @@ def _is_addressed(launch: Launch, order: SweepOrder) -> bool:
 
 
 def _as_trial(launch: Launch, order: SweepOrder) -> Launch:
-    root = Path(order.root)
     return replace(
         launch,
         name=order.trial,
-        root=root,
+        root=Path(order.root),
         fork=order.fork or launch.fork,
         rewind=None,
         labels={**launch.labels, "group": (order.sweep,)},
         meta={**launch.meta, "sweep": {"name": order.sweep, "values": order.values}},
-        resume_command=lambda name: shlex.join(continue_words(root, order.sweep, name)),
+        resume_command=lambda name: order.resume_command,
     )
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import shlex
-import shutil
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -13,6 +12,7 @@ import typer
 from milepost.cli.options import Json, Root, folder_root
 from milepost.cli.output import brief, print_json, print_table, printable, say, shortened
 from milepost.core.errors import MilepostError, UsageError
+from milepost.core.store.plain_data.redaction import HIDDEN, remember_secrets
 
 if TYPE_CHECKING:
     from milepost.analysis.sweeping.pools import Pool
@@ -58,14 +58,13 @@ def sweep(
     """Run a training command with many settings, and rank the trials. The same command again continues the sweep."""
     from milepost.analysis.sweeping import opening
     from milepost.analysis.sweeping.sweeper import Launching, Sweeper
-    from milepost.core.store.plain_data.redaction import remember_secrets
     from milepost.core.store.sweeps import SweepFolder
 
     remember_secrets(command)
     folder = SweepFolder(folder_root(context, root), name)
     defines = any((origin, settings, minimize, maximize, trials, seed, halving, length, run, retry))
     if continued and defines:
-        raise UsageError("--continue takes the sweep as it is stored. Give only the trial, and the command if you like")
+        raise UsageError("--continue takes the sweep as it is stored. Give only the trial and the command")
     if not (defines or continued or command):
         opening.require_sweep(folder)
         return _report(folder, folder.read(), json=json)
@@ -136,9 +135,13 @@ def _values(trial: "Trial") -> str:
 
 
 def _report(folder: "SweepFolder", sweep: "Sweep", *, json: bool) -> None:
+    from milepost.analysis.sweeping.settings import continuing, filled
+
     ranked = sweep.ranked()
     best = sweep.best()
-    command = None if best is None else _command_to_continue(folder, sweep, best)
+    command = (
+        None if best is None else continuing(folder.root, sweep.name, best.name, filled(sweep.command, best.values))
+    )
     if json:
         described = {**dataclasses.asdict(sweep), "trials": [dataclasses.asdict(trial) for trial in ranked]}
         return print_json({**described, "best": best and best.name, "continue": command})
@@ -163,20 +166,10 @@ def _report(folder: "SweepFolder", sweep: "Sweep", *, json: bool) -> None:
         say(f"The best is {best.name}, with {_values(best)}. To continue it, raise its length in:")
     else:
         say(f"The best so far is {best.name}, with {_values(best)}. To continue it:")
-    say(f"  {command}")
-
-
-def _command_to_continue(folder: "SweepFolder", sweep: "Sweep", trial: "Trial") -> str:
-    from milepost.analysis.sweeping.settings import escaped, filled
-    from milepost.core.store.sweeps import continue_words
-
-    words = continue_words(folder.root, sweep.name, trial.name)
-    if shutil.which(words[0]) is None:
-        words[:1] = [sys.executable, "-m", "milepost"]
-    command = escaped(filled(sweep.command, trial.values))
-    if all(printable(word) == word for word in command):  # Else it could not be pasted, and the stored one serves.
-        words += ["--", *command]
-    return shlex.join(words)
+    for line in f"  {command}".split("\n"):
+        say(line)
+    if HIDDEN in command:
+        say(f"Put the secret back in place of {HIDDEN}.")
 
 
 def _require_success(sweep: "Sweep", continued: Sequence[str]) -> None:
