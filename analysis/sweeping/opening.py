@@ -181,8 +181,3 @@ def hold_origin(root: Path, origin: Origin, held: ExitStack) -> tuple[Path, RunS
             pin.parent.mkdir(exist_ok=True)
             write_file(pin, b"")
     return path, history[0]
-
-
-def runs_before(run: RunSource) -> list[str]:
-    """The runs that its script has opened before this one. A trial's script will open them too."""
-    return sorted({name for attempt in run.attempts() for name in attempt.invocation.get("opened_before", ())})

@@ -57,7 +57,7 @@ class LocalPool:
                 output.close()
 
     def has_room(self, work: Work) -> bool:
-        return self._driver.has_room(Job(work.command, Path()))
+        return self._driver.has_room(Job(work.command, None))
 
     def start(self, work: Work) -> None:
         # A script may print its secrets, so this file has no name. The run keeps the output without them.

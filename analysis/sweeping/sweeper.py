@@ -7,11 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 from milepost.analysis.sweeping.halving import Stage, is_out, next_stage, rung_shares
 from milepost.analysis.sweeping.judging import Judge
-from milepost.analysis.sweeping.opening import hold_origin, refuse_stranger, runs_before
+from milepost.analysis.sweeping.opening import hold_origin, refuse_stranger
 from milepost.analysis.sweeping.pools import Exit, Pool, Work
 from milepost.analysis.sweeping.searching import Values, grid, propose, wave_of
 from milepost.analysis.sweeping.settings import MAX_TRIALS, Range, Setting, continuing, filled
@@ -20,6 +21,7 @@ from milepost.core.notices import logger
 from milepost.core.store.folder import resolve_root
 from milepost.core.store.names import check_run_name
 from milepost.core.store.orders import SweepOrder
+from milepost.core.store.source import RunSource
 from milepost.core.store.sweeps import Sweep, SweepFolder, Trial
 
 MAX_KILLS = 3  # Of one trial in a row, with no new checkpoint between them. Then the sweep goes on without it.
@@ -153,24 +155,23 @@ class Sweeper:
                 self._take(self._pool.wait())
 
     @cached_property
-    def _fork(self) -> tuple[str, list[str]] | None:
-        """The origin's path, and the runs that come before it. Only a trial that has yet to begin needs them."""
-        if self._head.origin is None:
-            return None
-        path, parent = hold_origin(self._folder.root, self._head.origin, self._held)
-        return str(path), runs_before(parent)
+    def _origin(self) -> tuple[Path, RunSource] | None:
+        """Only a trial that has yet to begin needs it."""
+        origin = self._head.origin
+        return None if origin is None else hold_origin(self._folder.root, origin, self._held)
 
     def _work(self, trial: Trial, rung: int | None) -> Work:
         root = self._folder.root
         run = self._judge.run_of(trial)
         fork = None
-        others = []
+        invocation = {}
         if run.exists():
             parent = run.manifest().parent
             fork = None if parent is None or self._head.origin is None else parent.request
-            others = runs_before(run)
-        elif self._fork is not None:
-            fork, others = self._fork
+            invocation = run.newest_attempt()[0].invocation
+        elif self._origin is not None:
+            fork = str(self._origin[0])
+            invocation = self._origin[1].newest_attempt()[0].invocation
         command = filled(self._launching.command, trial.values)
         order = SweepOrder(
             root=str(root),
@@ -184,7 +185,8 @@ class Sweeper:
             share=None if rung is None else self._shares[rung],
             length=self._head.length,
             run=self._head.run,
-            others=others,
+            parent=None if self._head.origin is None else self._head.origin.run,
+            runs_before=invocation.get("runs_before", 0),
         )
         variables = {} if root == resolve_root().absolute() else {"MILEPOST_ROOT": str(root)}
         return Work(command, order, variables)

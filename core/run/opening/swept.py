@@ -8,11 +8,11 @@ from pathlib import Path
 
 from milepost.core.errors import UsageError
 from milepost.core.run.launch import Launch
+from milepost.core.run.opening.naming import asked_name, count_own_runs, is_scripts_own
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.orders import VARIABLE, SweepOrder, current_order
 from milepost.core.store.sweeps import SweepFolder, TrialNote
 
-_opened: dict[str, None] = {}  # The names of the runs that this process has opened, in their order.
 _taken: tuple[SweepOrder, str | None] | None = None  # With the script's own name for the trial.
 
 
@@ -23,11 +23,10 @@ def awaited_trial() -> SweepOrder | None:
 
 
 def under_sweep(launch: Launch) -> tuple[Launch, SweepOrder | None]:
-    """The launch, and its order if it is a trial. Every launch comes here, since a sweep may later fork from it."""
+    """The launch, and its order if it is a trial."""
     global _taken
     if not launch.recorded or launch.replay is not None:
         return launch, None
-    launch = replace(launch, opened_before=tuple(name for name in _opened if name != launch.name))
     order = awaited_trial()
     if order is not None and _is_addressed(launch, order):
         _taken = order, launch.name
@@ -38,19 +37,18 @@ def under_sweep(launch: Launch) -> tuple[Launch, SweepOrder | None]:
         if launch.name == order.trial or (launch.name == own_name and own_name is not None):  # It is opened again.
             return _as_trial(launch, order), order
         _refuse_doubt(launch, order, own_name)
-    if launch.name is not None and not launch.is_teacher:
-        _opened[launch.name] = None
     if order is not None:  # Trials that run side by side all open it.
         launch = replace(launch, lock_seconds=math.inf)
     return launch, None
 
 
 def _is_addressed(launch: Launch, order: SweepOrder) -> bool:
-    if launch.is_teacher or not (launch.has_state or launch.may_count):
+    if not is_scripts_own(launch):
         return False
+    name = asked_name(launch)
     if order.run is not None:
-        return launch.name in (order.run, order.trial)
-    return launch.name not in order.others
+        return name in (order.run, order.trial)
+    return count_own_runs() == order.runs_before or (name is not None and name in (order.parent, order.trial))
 
 
 def _as_trial(launch: Launch, order: SweepOrder) -> Launch:
@@ -68,7 +66,7 @@ def _as_trial(launch: Launch, order: SweepOrder) -> Launch:
 
 def _refuse_doubt(launch: Launch, order: SweepOrder, own_name: str | None) -> None:
     """Of two runs that follow each other, the first may be the second's teacher. A fork's parent tells which it is."""
-    if order.run is not None or order.fork is not None or launch.is_teacher or not launch.has_state:
+    if order.run is not None or order.fork is not None or not is_scripts_own(launch):
         return
     root = Path(order.root)
     if RunFolder(root / order.trial).lock.is_held():  # This one lies within the trial.
