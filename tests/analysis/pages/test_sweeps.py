@@ -8,7 +8,7 @@ import pytest
 import milepost
 from milepost.analysis.pages.live.server import Site
 from milepost.core.store.sweeps import Score
-from tests.support.swept import store, sweep_of
+from tests.support.stored_sweeps import store, sweep_of
 
 
 def scores_of(root, sweep, setting, **view):

@@ -21,7 +21,7 @@ from tests.observers.conftest import quick_s3_clients, seaweed, url  # noqa: F40
 from tests.observers.outlets.board import conftest as board
 from tests.support.mongod import Mongod
 from tests.support.processes import wait_until
-from tests.support.swept import store, sweep_of
+from tests.support.stored_sweeps import store, sweep_of
 
 TRAIN = "tests/support/viewed_training.py"
 HOSTILE = "<img src=x onerror=document.title=1> $$x$$ {{7*7}} \"'&amp;+%41"
