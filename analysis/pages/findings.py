@@ -134,6 +134,8 @@ def inexact_attempts(attempts: Iterable[AttemptRecord]) -> list[Finding]:
 
 def bad_end(newest: AttemptRecord, step: int) -> list[Finding]:
     if newest.status == FAILED:
+        if newest.goes_back_to is not None and any(one.decision == "stop" for one in newest.incidents):
+            return []  # The incident is the finding.
         cause = "".join(newest.fail_trace).strip().rpartition("\n")[2][:500]
         return [Finding("failed", f"Attempt {newest.number} failed. {cause}".strip(), step, grave=True)]
     if newest.status == DEAD:

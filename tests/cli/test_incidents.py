@@ -29,6 +29,7 @@ def test_show_ls_and_the_report_name_them_and_take_no_attempt_for_killed(cli, gu
     assert [one["went_back"] for one in facts["attempts"]] == [True, True, False]
     said = " ".join(cli("show", "a", *root).out.split())
     assert said.count("WENT BACK") == 2 and "3 FAILED" in said and "INTERRUPTED" not in said
+    assert said.count("loss jumped") == 1  # Not again as an alert.
     assert "28 transient loss jumped to 1e+06" in said and f"45 reproducible loss was nan {WHERE}" in said
     assert cli("ls", "--where", "incidents>1", "--columns", "incidents", *root).out.split()[2:] == ["a", "2"]
 
@@ -36,6 +37,7 @@ def test_show_ls_and_the_report_name_them_and_take_no_attempt_for_killed(cli, gu
     report = (tmp_path / "report.html").read_text()
     assert report.count(">went back<") == 2 and f"loss was nan {WHERE}" in report
     assert ">transient<" in report and "lost work<" not in report and ">interrupted<" not in report
+    assert "Attempt 3 failed" not in report
 
 
 def test_they_are_marked_and_the_abandoned_spike_does_not_set_the_scale(guarded):

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from milepost.analysis.figures.traces import (
@@ -48,6 +49,8 @@ class _Reading(NamedTuple):
 def chart_of(screen: Screen, metric: str) -> dict[str, Any]:
     """As charts.js draws it. A value that is off the scale is NaN."""
     view = screen.view
+    if view.tab == "sweeps" and not view.is_zoomed and screen.tree and 0 < screen.tree.fork < screen.tree.reach:
+        view = msgspec.structs.replace(view, start=screen.tree.fork, zoomed="step")  # Before, the trials are alike.
     axis = screen.axis_of(metric)
     having = [one for one in screen.series if any(metric in entry.summary.metrics for entry in one.entries)]
     # A power of two, so that one run more or less leaves the lines that have been read as they are.

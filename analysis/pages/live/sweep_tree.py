@@ -50,6 +50,14 @@ class SweepTree:
     def steps_trained(self) -> int:
         return sum(branch.step - self.fork for branch in self.branches)
 
+    @property
+    def is_grid(self) -> bool:
+        """Whether any two trials differ in just one of several settings."""
+        values = [trial.values.items() for trial in self.sweep.trials]
+        keys = self.sweep.settings
+        others = ({frozenset(item for item in one if item[0] != key) for one in values} for key in keys)
+        return len(keys) > 1 and any(len(distinct) < len(values) for distinct in others)
+
     def place(self, step: int) -> float:
         """Of the fork or a later step, in percent of the width."""
         least, most = _TRUNK_SHARE

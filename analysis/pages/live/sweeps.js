@@ -43,7 +43,9 @@ class ScoreChart extends Chart {
     const axis = this.plot.xaxes[0];
     const names = new Map(labels?.map(([x, text]) => [x, text.length > MAX_LABEL ? `${text.slice(0, MAX_LABEL - 1)}…` : text]));
     // What a formatter returns stays text.
-    axis.formatter.doFormat = labels ? (ticks) => ticks.map((tick) => names.get(tick) ?? "") : tickLabels;
+    const labelsBy = (label) => (ticks) => ticks.map(label);
+    if (labels) axis.formatter.doFormat = labelsBy((tick) => names.get(tick) ?? "");
+    else axis.formatter.doFormat = x_log && x_range[0] < 1e-4 ? labelsBy((tick) => tick.toExponential()) : tickLabels;
     axis.ticker.ticks = labels ? [...names.keys()].sort((one, other) => one - other) : (x_log ? logTicks : evenTicks)(...x_range);
     const widest = Math.max(0, ...[...names.values()].map((text) => text.length));
     const isSlanted = widest * names.size * LABEL_PX > this.place.clientWidth - 80;

@@ -130,7 +130,7 @@ def show(
         for line in "\n".join(part.rstrip("\n") for part in trace).split("\n")[-_MAX_LISTED:]:
             say(line)
     _show_incidents(facts["incidents"])
-    _show_alerts(facts["alerts"])
+    _show_alerts([alert for alert in facts["alerts"] if alert["kind"] != "incident"])
     if len(facts["lineage"]) > 1:
         _section(("lineage",), ([_family_line(node)] for node in facts["lineage"]))
     _show_checkpoints(facts["checkpoints"], facts["best_metric"])

@@ -333,7 +333,7 @@ def test_a_sweep_is_a_live_tree_with_its_scores_which_lead_to_the_curves(view, p
                 assert chart["points"]["s-0"][2] == "x"
     store(root, sweep(0.2))
     expect(page.locator(".trial.best .name")).to_have_text("s-3")
-    drawn(page, "loss", steps_are(30))
+    assert drawn(page, "loss", lambda chart: chart["bold"] and chart["bold"][0][0][-1] == 30)["range"][0] == 10
     chart = drawn(page, HOSTILE, lambda chart: chart["points"]["s-3"][1] == 0.2, SCORED)
     assert chart["labels"] == ["b", f"{HOSTILE[:13]}…"]
 

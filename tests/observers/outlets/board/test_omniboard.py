@@ -1,3 +1,4 @@
+import re
 import signal
 from pathlib import Path
 
@@ -64,7 +65,7 @@ def test_the_guards_incidents_have_a_column_and_are_told_under_info(board, page,
     page.get_by_text("Run Info", exact=True).click()
     for _ in ("the list", "its item"):
         page.locator(".react-json-view .collapsed-icon").first.click()
-    expect(page.locator("body")).to_contain_text("(cpu), and not when it was tried again")
+    expect(page.locator(".react-json-view")).to_contain_text(re.compile("device.*cpu.*kind.*transient"))
 
 
 def test_a_run_that_is_killed_and_resumed_beside_the_board_shows_in_a_browser(board, page, launch, tmp_path):
