@@ -49,6 +49,7 @@ class RunUpload:
         self._index = Index(self._folder.name, "")
         self._small_files = SmallFiles(self._folder.path, bucket)
         self._passed_over: set[Checkpoint] = set()
+        self._newest_attempt = 0  # When those were judged.
         self._damaged: list[str] = []
         self._verified: dict[Checkpoint, bool] = {}  # Those that wait to be sent, and whether each is finite.
         self._judged: dict[Checkpoint, Entry] = {}  # What the bucket held when removals were last followed.
@@ -60,7 +61,7 @@ class RunUpload:
     @property
     def damage(self) -> list[str]:
         """What has been found damaged, and has replaced nothing in the bucket."""
-        return [*self._damaged, *(message for found in self._small_files.damage.values() for message in found)]
+        return [*dict.fromkeys(self._damaged), *(message for found in self._small_files.damage.values() for message in found)]
 
     def update(self, give_way: Callable[[], bool] = lambda: False) -> None:
         """Once `give_way` says so, the older of the unsent checkpoints are left to the next call."""
@@ -134,6 +135,9 @@ class RunUpload:
         refuse_altered(altered_records(self._folder, *given), self._bucket)
 
     def _unsent(self, attempts: Sequence[AttemptRecord]) -> list[Checkpoint]:
+        if attempts[-1].number != self._newest_attempt:  # The guard may have gone back to one that was expendable.
+            self._newest_attempt = attempts[-1].number
+            self._passed_over.clear()
         sent = checkpoints_in(self._folder, self._index.files())
         unsent = {}
         for checkpoint in set(self._folder.all_checkpoints()) - self._passed_over:
@@ -199,11 +203,11 @@ class RunUpload:
         for snapshot in snapshots - self._passed_over:
             if self._examine(snapshot) is not None:
                 changes.update(self._send_whole(snapshot.path))
-        changes.update(self._small_files.send(index))
+        small, attempts = self._send_small_files(attempts)
+        changes.update(small)
         files = {path: entry for path, entry in {**files, **changes}.items() if entry is not None}
-        held, now = checkpoints_in(folder, files), folder.attempts()
-        resumable = lineage.branch_checkpoints(lineage.branch(now), held)
-        if len(now) != len(attempts) or (not resumable and lineage.has_saved(now)):
+        held = checkpoints_in(folder, files)
+        if not lineage.branch_checkpoints(lineage.branch(attempts), held) and lineage.has_saved(attempts):
             raise OvertakenError(f"run {folder.name!r} has no checkpoint yet that {self._bucket} could resume from")
         if checkpoint is not None:  # By what the bucket holds, of which this machine may have only a part.
             for one in self._expendable(attempts, _finite(held)):
@@ -217,6 +221,18 @@ class RunUpload:
             self._bucket.remove((present | index.keys()) - self._index.keys())
             self._tidy = True
         return True
+
+    def _send_small_files(self, attempts: Sequence[AttemptRecord]) -> tuple[Changes, list[AttemptRecord]]:
+        """Returns the attempts that they are of. The guard may have begun another while a checkpoint was sent."""
+        for _ in range(_TRIES):
+            changes = self._small_files.send(self._index)
+            now = self._folder.attempts()
+            if len(now) == len(attempts):
+                return changes, now
+            attempts = now
+            self._status = now[-1].status
+            self._forget()
+        raise OvertakenError(f"run {self._folder.name!r} begins attempts faster than {self._bucket} takes them")
 
     def _send_whole(self, path: Path) -> dict[str, Entry]:
         """A checkpoint or a snapshot; nothing if it is gone or just replaced."""

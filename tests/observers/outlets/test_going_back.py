@@ -1,12 +1,17 @@
 """The outlets keep running while the guard begins a new attempt."""
 
 import json
+import math
+import time
 from contextlib import suppress
 
 import pytest
+import torch
 
 import milepost
 from milepost.core.errors import NotFoundError
+from milepost.observers.outlets.bucket.client import Bucket
+from milepost.observers.outlets.bucket.upload import RunUpload
 from tests.observers.outlets.test_forwarding import (  # noqa: F401
     as_float32,
     forwarders,
@@ -117,3 +122,41 @@ def test_a_trainers_callback_and_sacreds_observers_get_the_one_curve(launch, tmp
     # They cannot forget the spike, if a heartbeat came just then.
     assert [point for point in told if point[1] < 100] == points(run, name)
     assert in_tensorboard(tmp_path / "runs/a", name) == as_float32(run)[name]
+
+
+@pytest.mark.soak
+def test_many_incidents_in_quick_succession_leave_the_one_curve_everywhere(tmp_path, mongo_url, url, capfd):
+    folder = tmp_path / "runs/a"
+    glitches = dict.fromkeys([31, 40, 41, 77, 100, 139, 170, 199], math.nan)
+    outlets = {"mongo": mongo_url, "bucket": url, "tensorboard": True, "wandb": True}
+    guard = milepost.Guard("loss", on_spike="skip")
+    model = torch.nn.Linear(1, 1)
+    with milepost.start("a", root=folder.parent, state={"model": model}, save_every=10, guard=guard, **outlets) as run:
+        for step in run.steps(200):
+            loss = SPIKE if step == 120 else glitches.pop(step, 1 + 1 / step)
+            run.log({"loss": loss, "said": milepost.Text(str(step))} if step % 25 == 0 else {"loss": loss})
+            time.sleep(0.08)
+    run = milepost.open(folder.parent)["a"]
+    assert len(run.incidents) == 9 and "the mirror" not in capfd.readouterr().err
+    for copy in (milepost.open(place)["a"] for place in (mongo_url, url)):
+        assert (copy.status, points(copy, "loss"), copy.incidents) == ("COMPLETED", points(run, "loss"), run.incidents)
+        assert [one.step for one in copy.media("said")] == list(range(25, 201, 25))
+    assert in_tensorboard(folder, "loss") == as_float32(run)["loss"]
+    assert in_wandb(folder, "loss") == points(run, "loss")
+    assert [step for step, _ in in_wandb(folder, "said/path")] == list(range(25, 201, 25))
+
+
+def test_a_bucket_gets_back_the_checkpoint_that_the_guard_has_gone_back_to(tmp_path, url):
+    upload = RunUpload(tmp_path / "runs/a", Bucket(url))
+    held = []
+
+    def mirror(run, loss):
+        if run.step == 20 or loss == SPIKE:
+            run.wait()
+            for _ in ("to send", "to pass over what it has pruned"):
+                upload.update()
+            copy = milepost.open(url)["a"]
+            held.append((len(copy.attempts), [one.step for one in copy.checkpoints]))
+
+    with_incidents(tmp_path / "runs", after=mirror, save_every=9, keep_last=1, keep_first=False)
+    assert held == [(1, [18]), (1, [27]), (2, [18])]
