@@ -313,7 +313,9 @@ class StepLoop:
 
     def end_epochs(self, count: int) -> None:
         self.bookmark.end_outer(count)
-        if not self.bookmark.is_passed_over:
+        if self.bookmark.is_passed_over:
+            self._checker.after_loop(self)
+        else:
             self.saver.is_owed |= self.bookmark.address != self.bookmark.saved_address
             self._begin(self.step, self.step)
             self.end_loop()

@@ -55,6 +55,7 @@ class ReplayedRun:
         self._ranks = ranks
         self._segments = self.folder.branch(replay.end)
         self._attempts = {attempt.number: attempt for attempt in self.folder.attempts()}
+        self._incidents = self._attempts[max(self._attempts)].incidents
         first = max(replay.first, 1)
         stored = self.folder.all_checkpoints()
         if replay.order is not None:  # It may have come from the bucket, and lie outside the run.
@@ -98,7 +99,7 @@ class ReplayedRun:
         return Parts(
             ComparingRecorder(comparison, recorder),
             UnsavedCheckpoints(set_up.state),
-            incidents=self._attempts[max(self._attempts)].incidents,
+            incidents=self._incidents,
             forced_last=replay.end.step,
             conclude=conclude,
         )
@@ -111,14 +112,14 @@ class ReplayedRun:
         return Parts(
             ComparingRecorder(comparison, recorder, checker.diverged),
             UnsavedCheckpoints(set_up.state),
-            incidents=self._attempts[max(self._attempts)].incidents,
+            incidents=self._incidents,
             checker=checker,
             forced_last=None if has_own_loop else order.end.step,
         )
 
     def _last_loop_ends(self) -> int:
         """No earlier than at this step."""
-        invocations = [self._attempts[segment.attempt].invocation for segment in self.folder.branch()]
+        invocations = [attempt.invocation for attempt in self._attempts.values()]
         if all(one and not one.get("several_loops") for one in invocations):  # Format 1 has no invocation.
             return 0
         return self.folder.step()
