@@ -48,7 +48,7 @@ def resume_advice(run: Run) -> Advice | None:
         variables |= {"WANDB_RUN_ID": noted["id"], "WANDB_RESUME": "must"}
         return _launch(attempt, variables, arguments, [_WANDB_NOTE])
     sweep = attempt.meta.get("sweep")
-    if isinstance(sweep, dict):  # By itself, the script would open the run that it names.
+    if isinstance(sweep, dict) and run.name == run._source.manifest().name:  # Alone, the script opens another run.
         through = ["milepost", "sweep", str(sweep.get("name")), "--continue", run.name, "--"]
         return _launch(attempt, variables, escaped(arguments), [], through)
     if not attempt.invocation.get("names_run"):

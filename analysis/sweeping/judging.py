@@ -13,6 +13,8 @@ from milepost.core.store.sweeps import Score, State, Sweep, SweepFolder, Trial, 
 
 # What a rank raises when another has been killed. gloo gives it no type of its own.
 _LOST_RANK = re.compile(r"Connection (closed|reset) by peer|\[.*gloo/transport|has lost another rank|no sign of life")
+# torchrun's exit code is 1 also when it, or one of its ranks, has got a signal.
+_SIGNALLED = re.compile(r"Signal (9|15) \(SIG|got signal: \d+|exitcode *: -(9|15)\b")
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ class Judge:
         if how.code == 0 and not has_begun:
             reason = "the command has ended without opening a run that could be the trial"
             return replace(judged, state="failed", reason=reason, output=how.lines)
-        if has_begun or how.code is None or how.code > 128:
+        if has_begun or how.code is None or how.code > 128 or any(map(_SIGNALLED.search, how.lines)):
             return replace(judged, state="stopped", reason=_ending(how), output=how.lines)
         return replace(judged, state="failed", reason=f"{_ending(how)} before its first step", output=how.lines)
 

@@ -89,7 +89,7 @@ def settle(folder: SweepFolder, request: Request, settings: Mapping[str, Setting
     command = redact_command(request.command)
     texts = split_settings(request.texts)
     stored = folder.stored() if folder.exists() else None
-    if stored is None or not any(RunFolder(folder.root / trial.name).exists() for trial in stored.trials):
+    if stored is None or not any(trial.job or RunFolder(folder.root / trial.name).exists() for trial in stored.trials):
         origin = None if request.origin is None else find_origin(folder.root, request.origin)
         stored = Sweep(folder.name, time.time(), command, texts, request.metric, request.mode, origin)
     advice = f"Choose another name, or start again after `milepost rm {shlex.quote(folder.name + '-*')}`"

@@ -13,8 +13,10 @@ from pathlib import Path
 from milepost.core.errors import UsageError, suggest
 from milepost.core.store.names import is_plain
 from milepost.core.store.plain_data.redaction import redact_argument, redact_command
+from milepost.core.store.sweeps import Trial
 
 MAX_TRIALS = 1000
+NAME_KEY = "trial"  # Its placeholder stands for the trial's name, unless it is a setting.
 
 _KEY = r"[A-Za-z_][\w.-]*"
 _PLACEHOLDER = re.compile(rf"\{{(\{{{_KEY}\}})\}}|\{{({_KEY})\}}")  # `{{lr}}` stands for the text `{lr}`.
@@ -101,6 +103,10 @@ def filled(command: Sequence[str], values: Mapping[str, str]) -> list[str]:
     return [_PLACEHOLDER.sub(lambda match: match[1] or values.get(match[2], match[0]), word) for word in command]
 
 
+def command_of(trial: Trial, command: Sequence[str]) -> list[str]:
+    return filled(command, {NAME_KEY: trial.name, **trial.values})
+
+
 def escaped(command: Sequence[str]) -> list[str]:
     """Words that `filled` turns into these."""
     return [re.sub(rf"\{{{_KEY}\}}", r"{\g<0>}", word) for word in command]
@@ -116,7 +122,7 @@ def continuing(root: Path, sweep: str, trial: str, command: Sequence[str]) -> st
 
 
 def refuse_unknown(command: Sequence[str], keys: Iterable[str]) -> None:
-    known = set(keys)
+    known = {*keys, NAME_KEY}
     for key in sorted(placeholders(command) - known):
         raise UsageError(
             f"the command has {{{key}}}, which no --set names.{suggest(key, known)} "
@@ -129,11 +135,10 @@ def check_command(command: Sequence[str], settings: Mapping[str, Setting]) -> No
     for key in sorted(settings.keys() - placeholders(command)):
         raise UsageError(f"the command has no {{{key}}}, so --set {key} would change nothing")
     stored = redact_command(command)
-    kept = {key: f"{{{key}}}" for key in settings}
     for key, setting in settings.items():
         is_secret = key not in placeholders(stored)
         for value in () if isinstance(setting, Range) else setting:
-            values = {**kept, key: value}
+            values = {key: value}
             is_secret |= redact_argument(f"{key}={value}") != f"{key}={value}"
             is_secret |= redact_command(filled(command, values)) != filled(stored, values)
         if is_secret:

@@ -15,8 +15,8 @@ from milepost.analysis.sweeping.judging import Judge
 from milepost.analysis.sweeping.opening import hold_origin, refuse_stranger
 from milepost.analysis.sweeping.pools import Exit, Pool, Work
 from milepost.analysis.sweeping.searching import Values, grid, propose, wave_of
-from milepost.analysis.sweeping.settings import MAX_TRIALS, Range, Setting, continuing, filled
-from milepost.core.errors import UsageError
+from milepost.analysis.sweeping.settings import MAX_TRIALS, Range, Setting, command_of, continuing
+from milepost.core.errors import UsageError, suggest
 from milepost.core.notices import logger
 from milepost.core.store.folder import resolve_root
 from milepost.core.store.names import check_run_name
@@ -56,7 +56,7 @@ class Sweeper:
         self._running: dict[str, _Launched] = {}
         self._kills: Counter[str] = Counter()
         self._is_used_up = False  # Whether the ranges have no further values.
-        self._has_doubted_length = False
+        self._has_doubted = False
         for trial in sweep.trials:
             refuse_stranger(folder, trial)
             if trial.job is not None and self._pool.adopt(trial.name, trial.job):
@@ -142,7 +142,6 @@ class Sweeper:
         with self._pool:
             while True:
                 stage = due()
-                self._folder.write(self.sweep)
                 for trial in stage.trials:
                     if trial.name in self._running:
                         continue
@@ -150,6 +149,7 @@ class Sweeper:
                     if not self._pool.has_room(work):
                         break
                     self._start(trial, work, stage.rung)
+                self._folder.write(self.sweep)
                 if not self._running:
                     return
                 self._take(self._pool.wait())
@@ -157,8 +157,14 @@ class Sweeper:
     @cached_property
     def _origin(self) -> tuple[Path, RunSource] | None:
         """Only a trial that has yet to begin needs it."""
-        origin = self._head.origin
-        return None if origin is None else hold_origin(self._folder.root, origin, self._held)
+        if self._head.origin is None:
+            return None
+        path, parent = hold_origin(self._folder.root, self._head.origin, self._held)
+        metric = self._head.metric
+        names = parent.metric_names()
+        if names and metric not in names:  # Only a warning, since the trials may log more.
+            logger.warning(f"run {parent.name!r} has never logged {metric!r}.{suggest(metric, names)}")
+        return path, parent
 
     def _work(self, trial: Trial, rung: int | None) -> Work:
         root = self._folder.root
@@ -172,7 +178,7 @@ class Sweeper:
         elif self._origin is not None:
             fork = str(self._origin[0])
             invocation = self._origin[1].newest_attempt()[0].invocation
-        command = filled(self._launching.command, trial.values)
+        command = command_of(trial, self._launching.command)
         order = SweepOrder(
             root=str(root),
             sweep=self._head.name,
@@ -221,20 +227,24 @@ class Sweeper:
         refusal = self._folder.note(trial.name).refusal
         if refusal:
             raise UsageError(refusal)
-        self._doubt_length(trial)
+        self._doubt_halving(trial)
 
     def _change(self, trial: Trial) -> None:
         self._trials[trial.name] = trial
         self._folder.write(self.sweep)
         self._launching.tell(trial)
 
-    def _doubt_length(self, trial: Trial) -> None:
-        length = self._folder.note(trial.name).length
-        if not self._shares or self._head.length or self._has_doubted_length or length is None:
+    def _doubt_halving(self, trial: Trial) -> None:
+        """Say once why it saves less than it should."""
+        if self._has_doubted or not trial.rungs or trial.state != "completed" or trial.step is None:
             return
-        if trial.state == "completed" and trial.step is not None and trial.step > 2 * length:
-            self._has_doubted_length = True
-            logger.warning(
-                f"{trial.name!r} has run to step {trial.step}, which its loop did not tell beforehand. "
-                f"To put the rungs where they belong, add --length {trial.step}"
-            )
+        first = self._judge.first
+        length = self._head.length or self._folder.note(trial.name).length
+        if length is not None and trial.step - first >= 2 * (length - first):
+            cause = f"ran to step {trial.step}, which its loop did not tell beforehand. Add --length {trial.step}"
+        elif length in (None, trial.step) and trial.rungs[0].step == trial.step:
+            cause = f"logged {self._head.metric!r} only at its end. Log it more often"
+        else:
+            return
+        self._has_doubted = True
+        logger.warning(f"--halving cannot pause trials where it should: {trial.name!r} {cause}")

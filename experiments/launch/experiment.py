@@ -24,7 +24,7 @@ from milepost.core.run.launch import Launch, Replay
 from milepost.core.run.mirroring import catch_up
 from milepost.core.run.opening.claim import Claim, claim
 from milepost.core.run.opening.replayed import Replayed
-from milepost.core.run.opening.swept import awaited_trial
+from milepost.core.run.opening.swept import trial_for
 from milepost.core.run.signals import Stopped
 from milepost.core.store.code.provenance import describe_repository
 from milepost.core.store.folder import RunFolder, resolve_root
@@ -140,7 +140,7 @@ class Experiment(sacred.Experiment):
         mirrors = NO_MIRRORS if options.get("--unobserved") else choose_mirrors(mongo, bucket)
         updates = dict(config_updates or {})
         filename = updates.pop("config_filename", None) if command_name == "save_config" else None
-        trial = awaited_trial()
+        trial = trial_for(updates.get("name"))
         if trial is not None:  # A fork's config starts from its parent's, so the plan must know already.
             updates |= {"name": trial.trial, "fork": trial.fork or updates.get("fork")}
         plan = self._plan(resolve_root(), named_configs, updates, mirrors)

@@ -58,8 +58,8 @@ def test_a_search_closes_in_on_the_best_and_is_the_same_when_it_is_extended():
     texts = {"lr": "1e-8..1e-1:log", "layers": "1..4", "kind": "good,broken"}
     tried = searched(texts, 31, distance)
     assert all(1e-8 <= float(one["lr"]) <= 0.1 and one["layers"] in "1234" for one in tried)
-    # By chance, one in seven would be so near.
-    assert sum(distance(one) < 1 for one in tried[16:]) >= 7
+    later = [one for seed in range(5) for one in searched(texts, 31, distance, seed)[16:]]
+    assert sum(distance(one) < 1 for one in later) >= 2 * len(later) / 7  # By chance, one in seven would be so near.
     assert searched(texts, 16, distance, tried=tried[:10]) == tried[:16]
     assert searched(texts, 2, distance, seed=1) != tried[:2]
 

@@ -46,7 +46,7 @@ def test_halving_trains_each_step_once_and_a_paused_trial_goes_on_as_if_it_never
     launch(SCRIPT, "own").expect()
     words = ("s", "--from", "a@16", "--set", "lr=0.002,0.1,0.01,777", "--halving", *GOAL, "--jobs", "2")
     script = ("own", "lr={lr}", "steps=20")
-    monkeypatch.setenv("KILL", "s-1 19")
+    monkeypatch.setenv("KILL", "s-1 20")
     done = sweep(*words, script=script)
     assert [(one[0]["lr"], *one[1:3]) for one in standings()] == [
         ("0.1", "completed", 20),
@@ -55,7 +55,7 @@ def test_halving_trains_each_step_once_and_a_paused_trial_goes_on_as_if_it_never
         ("777", "paused", 18),
     ]
     assert done.out.splitlines()[1].split()[:2] == ["s-1", "0.1"]
-    assert [step for step, count in work().items() if count > 1] == [("s-1", 19)]  # In which it was killed.
+    assert [step for step, count in work().items() if count > 1] == [("s-1", 19), ("s-1", 20)]  # It was killed there.
     assert cli("gc", "a", "--apply").code == 0 and milepost.open()["a"]._source.pinned()
 
     before = work()
@@ -95,10 +95,10 @@ def test_values_arrive_as_typed_and_secrets_are_nowhere(cli, monkeypatch, quick_
     monkeypatch.setenv("PYTHONPATH", str(SCRIPT.parents[2]), prepend=":")
     text = """a "b" 'c' {lr} $(touch x); * \\"""
     secret = "Zq81Lm0xTt73Kd"
-    script = [sys.executable, SCRIPT, "own", "lr=666", "text={text}", f"password={secret}"]
+    script = [sys.executable, SCRIPT, "own", "lr=666", "text={text}", "out=o/{trial}", f"password={secret}"]
     done = cli("sweep", "s", "--set", f"text={text}", *GOAL, "--root", "else where", "--", *script)
     assert done.code == 1 and "no trial has a finite 'val/loss'" in done.err
-    assert milepost.open("else where")["s-0"].config["text"] == text
+    assert milepost.open("else where")["s-0"].config == {"lr": 666, "text": text, "out": "o/s-0", "password": "***"}
     assert "password=***" in done.err and secret not in done.out + done.err
     assert not [path for path in Path().rglob("*") if path.is_file() and secret.encode() in path.read_bytes()]
     assert sorted(path.name for path in Path().iterdir()) == ["else where", "work"]
@@ -143,13 +143,15 @@ def test_every_way_in_forks_with_its_own_rate_and_pauses_without_a_trace(sweep, 
         "--set",
         "lr=0.003,0.03",
         "--minimize",
-        "eval/loss" if way == "transformers" else "val/loss",
+        "eval_loss" if way == "transformers" else "val/loss",
     )
     sweep("s", *words, "--halving", "--jobs", "2", script=script)
     best, other = standings()
     assert (best[:3], other[1:3]) == (({"lr": "0.03"}, "completed", 20), ("paused", 12))
     sweep("whole", *words[:3], "lr=0.03", *words[4:], script=script)
     assert_same_run(trial_with(lr="0.03"), milepost.open()["whole-0"])
+    if way in ("transformers", "lightning"):  # Their own checkpoints are apart too.
+        assert all(len(list(Path("out", name).iterdir())) == 1 for name in ("s-0", "s-1", "whole-0"))
     assert set(work().values()) == {1} and not math.isclose(best[3].value, other[3].value)
 
 

@@ -114,10 +114,10 @@ def transformers(lr, steps):
             return (loss, {}) if return_outputs else loss
 
     settings = {"max_steps": steps, "learning_rate": lr, "eval_strategy": "steps", "eval_steps": EVERY}
-    quiet = {"save_strategy": "no", "remove_unused_columns": False, "disable_tqdm": True}
+    quiet = {"save_steps": 4, "save_total_limit": 1, "remove_unused_columns": False, "disable_tqdm": True}
     toy = Toy(
         Regression().net,
-        transformers.TrainingArguments(".", use_cpu=True, label_names=["y"], **settings, **quiet),
+        transformers.TrainingArguments("out", use_cpu=True, label_names=["y"], **settings, **quiet),
         lambda rows: dict(zip("xy", torch.utils.data.default_collate(rows), strict=True)),
         regression_data(),
         regression_data(8),
@@ -147,7 +147,11 @@ def lightning(lr, steps):
             return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)]
 
     lightning.seed_everything(0)
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    quiet = {
+        "logger": False,
+        "callbacks": lightning.pytorch.callbacks.ModelCheckpoint("out"),
+        "enable_progress_bar": False,
+    }
     toy = lightning.Trainer(accelerator="cpu", max_epochs=steps // 4, **quiet)
     run = milepost.attach(toy, "a", save_every=4)
     toy.fit(Toy(lr), DataLoader(regression_data(), 10, shuffle=True), DataLoader(regression_data(8), 8))

@@ -9,6 +9,7 @@ from pathlib import Path
 from milepost.core.errors import UsageError
 from milepost.core.run.launch import Launch
 from milepost.core.run.opening.naming import asked_name, count_own_runs, is_scripts_own
+from milepost.core.store.files import StrPath
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.orders import VARIABLE, SweepOrder, current_order
 from milepost.core.store.sweeps import SweepFolder, TrialNote
@@ -16,39 +17,43 @@ from milepost.core.store.sweeps import SweepFolder, TrialNote
 _taken: tuple[SweepOrder, str | None] | None = None  # With the script's own name for the trial.
 
 
-def awaited_trial() -> SweepOrder | None:
-    """The order of a sweep that has launched this process, until a run has taken it."""
+def trial_for(name: str | None) -> SweepOrder | None:
+    """The order that the script's next run will take, if the script gives that run this name."""
     order = current_order()
-    return order if isinstance(order, SweepOrder) else None
+    if not isinstance(order, SweepOrder):
+        return None
+    if order.run is not None:
+        return order if name in (order.run, order.trial) else None
+    if count_own_runs() == order.runs_before or (name is not None and name in (order.parent, order.trial)):
+        return order
+    return None
+
+
+def trials_folder(folder: StrPath, run: str) -> str:
+    """A subfolder, if the run is a trial. All trials have the same command, and would replace each other's files."""
+    if _taken is None or _taken[0].trial != run or Path(folder).name == run:
+        return os.fspath(folder)
+    return os.path.join(folder, run)
 
 
 def under_sweep(launch: Launch) -> tuple[Launch, SweepOrder | None]:
     """The launch, and its order if it is a trial."""
     global _taken
-    if not launch.recorded or launch.replay is not None:
+    if not is_scripts_own(launch):
         return launch, None
-    order = awaited_trial()
-    if order is not None and _is_addressed(launch, order):
+    order = trial_for(asked_name(launch))
+    if order is not None:
         _taken = order, launch.name
         del os.environ[VARIABLE]  # Or a process that the script starts would take its own run for the trial.
         return _as_trial(launch, order), order
     if _taken is not None:
         order, own_name = _taken
-        if launch.name == order.trial or (launch.name == own_name and own_name is not None):  # It is opened again.
+        if launch.name is not None and launch.name in (order.trial, own_name):  # It is opened again.
             return _as_trial(launch, order), order
         _refuse_doubt(launch, order, own_name)
-    if order is not None:  # Trials that run side by side all open it.
+    if _taken is not None or current_order() is not None:  # Trials that run side by side all open it.
         launch = replace(launch, lock_seconds=math.inf)
     return launch, None
-
-
-def _is_addressed(launch: Launch, order: SweepOrder) -> bool:
-    if not is_scripts_own(launch):
-        return False
-    name = asked_name(launch)
-    if order.run is not None:
-        return name in (order.run, order.trial)
-    return count_own_runs() == order.runs_before or (name is not None and name in (order.parent, order.trial))
 
 
 def _as_trial(launch: Launch, order: SweepOrder) -> Launch:
@@ -66,7 +71,7 @@ def _as_trial(launch: Launch, order: SweepOrder) -> Launch:
 
 def _refuse_doubt(launch: Launch, order: SweepOrder, own_name: str | None) -> None:
     """Of two runs that follow each other, the first may be the second's teacher. A fork's parent tells which it is."""
-    if order.run is not None or order.fork is not None or not is_scripts_own(launch):
+    if order.run is not None or order.fork is not None:
         return
     root = Path(order.root)
     if RunFolder(root / order.trial).lock.is_held():  # This one lies within the trial.

@@ -3,14 +3,14 @@
 import dataclasses
 import shlex
 import sys
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from milepost.cli.options import Json, Root, folder_root
-from milepost.cli.output import brief, print_json, print_table, printable, say, shortened
+from milepost.cli.output import brief, print_json, print_table, printable, say, shortened, warn
 from milepost.core.errors import MilepostError, UsageError
 from milepost.core.store.plain_data.redaction import HIDDEN, remember_secrets
 
@@ -69,7 +69,7 @@ def sweep(
         opening.require_sweep(folder)
         return _report(folder, folder.read(), json=json)
     pool = _pool(folder, jobs, sbatch or [], slurm=slurm)
-    with ExitStack() as held:
+    with _telling_how_to_go_on(name), ExitStack() as held:
         if continued:
             opening.require_sweep(folder)
             held.enter_context(opening.driving(folder))
@@ -98,6 +98,15 @@ def sweep(
             sweeper.search(parsed, seed, retry=retry)
     _report(folder, sweeper.sweep, json=json)
     _require_success(sweeper.sweep, continued or [])
+
+
+@contextmanager
+def _telling_how_to_go_on(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        warn(f"sweep {name!r} is stopped. The same command continues it")
+        raise
 
 
 def _pool(folder: "SweepFolder", jobs: int | None, options: Sequence[str], *, slurm: bool) -> "Pool":
@@ -135,13 +144,11 @@ def _values(trial: "Trial") -> str:
 
 
 def _report(folder: "SweepFolder", sweep: "Sweep", *, json: bool) -> None:
-    from milepost.analysis.sweeping.settings import continuing, filled
+    from milepost.analysis.sweeping.settings import command_of, continuing
 
     ranked = sweep.ranked()
     best = sweep.best()
-    command = (
-        None if best is None else continuing(folder.root, sweep.name, best.name, filled(sweep.command, best.values))
-    )
+    command = None if best is None else continuing(folder.root, sweep.name, best.name, command_of(best, sweep.command))
     if json:
         described = {**dataclasses.asdict(sweep), "trials": [dataclasses.asdict(trial) for trial in ranked]}
         return print_json({**described, "best": best and best.name, "continue": command})

@@ -19,6 +19,7 @@ from milepost.adapters.lightning.pickling import Wraps, reduced_to
 from milepost.adapters.lightning.progress import Progress, as_in_epoch, dials_of
 from milepost.core.run.driven import DrivenLoop
 from milepost.core.run.guard import GoingBack, cannot_go_back
+from milepost.core.run.opening.swept import trials_folder
 from milepost.core.run.signals import STOP_SIGNALS
 from milepost.core.store.orders import scratch_folder
 
@@ -72,6 +73,8 @@ class Fitting:
         self._attachment.set_aside(self._find_checkpoint(), "ckpt_path", "load_from_checkpoint")
         for doubt in settings.doubts(trainer):
             self._attachment.doubt(doubt)
+        for saver in callbacks_of_kind(trainer, "ModelCheckpoint") if "sweep" in claimed.launch.meta else ():
+            saver.dirpath = trials_folder(saver.dirpath or f"{trainer.default_root_dir}/checkpoints", claimed.name)
         aside = scratch_folder()
         if aside is not None:  # Its files would take the names of the real run's, or be found by `ckpt_path="last"`.
             for saver in callbacks_of_kind(trainer, "ModelCheckpoint"):

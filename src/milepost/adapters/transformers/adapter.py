@@ -28,8 +28,9 @@ from milepost.core.errors import UsageError
 from milepost.core.media.medium import split_media
 from milepost.core.run.batches.loader_pass import LoaderPass, length_of
 from milepost.core.run.driven import DrivenLoop
-from milepost.core.store.orders import scratch_folder
 from milepost.core.run.guard import GoingBack
+from milepost.core.run.opening.swept import trials_folder
+from milepost.core.store.orders import scratch_folder
 from milepost.core.store.volatile import is_clock_reading
 
 
@@ -57,7 +58,7 @@ class Adapter(TrainerCallback):
         if options.get("trial", arguments[0] if arguments else None) is not None:
             raise UsageError("hyperparameter_search() trains many times, and attach() makes one run. Leave it out")
         refuse_inexact(trainer)
-        self._attachment.claim(
+        claimed = self._attachment.claim(
             describe_arguments(trainer) | self._model_config,
             FREE_KEYS,
             default_keys=default_keys(trainer, self._model_config),
@@ -65,6 +66,7 @@ class Adapter(TrainerCallback):
             averaged_by={"loss": ("logging_strategy", "logging_steps", "logging_first_step")},
         )
         try:
+            trainer.args.output_dir = trials_folder(trainer.args.output_dir or "", claimed.name)
             checkpoint = _find_checkpoint(resume_from_checkpoint, trainer.args.output_dir)
             self._attachment.set_aside(checkpoint, "resume_from_checkpoint", "from_pretrained")
             aside = scratch_folder()
