@@ -71,6 +71,21 @@ def test_the_replay_finds_the_wrong_label(tmp_path, capsys):
     assert [(row[0], row[2]) for row in rows] == [("59", "1234.0"), ("257", "1234.0")]
 
 
+@pytest.mark.soak
+def test_the_sweep_prints_the_pages_ranking(tmp_path, capsys):
+    [script] = blocks("docs/sweeps.md", "python")
+    (tmp_path / "train.py").write_text(script)
+    Process(tmp_path / "train.py", "--steps", 100, cwd=tmp_path).expect()
+    lines = [[sys.executable if word == "python" else word for word in words] for words in commands("docs/sweeps.md")]
+    run_commands(lines[:1], tmp_path)
+    printed, shown = capsys.readouterr().out.splitlines()[:9], blocks("docs/sweeps.md", "")[0].splitlines()[:9]
+    assert [(row.split()[:3], row.split()[4:]) for row in printed] == [
+        (row.split()[:3], row.split()[4:]) for row in shown
+    ]
+    run_commands(lines[1:3], tmp_path)
+    assert [milepost.open(tmp_path / "runs")[name].step for name in ("s-7", "s-5")] == [900, 1200]
+
+
 def test_the_own_loop_forks_and_rewinds(tmp_path):
     snippets = blocks("docs/own-loop.md", "python")
     run_python(snippets, tmp_path)

@@ -20,6 +20,7 @@ from tests.support.slurm import has_slurm, slurm_cluster
 from tests.support.sweeping import SCRIPT, TORCHRUN, run_sweep, standings, start_sweep, trial_with, work
 
 pytestmark = [pytest.mark.soak, pytest.mark.usefixtures("quick_interpreters")]
+MOST_KILLS = 30
 GOAL = ("--minimize", "val/loss")
 
 
@@ -79,7 +80,7 @@ def test_a_sweep_that_is_killed_at_random_ends_as_an_unbroken_one(settings):
                 time.sleep(chance.uniform(0, 2))
             if driver.poll() is None:
                 hits.append(strike(driver, chance))
-        if driver.poll() is None and chance.random() < 0.8:
+        if driver.poll() is None and len(hits) < MOST_KILLS:
             driver.kill()
             hits.append("driver")
         output = driver.communicate(timeout=1800)[0]
@@ -88,6 +89,7 @@ def test_a_sweep_that_is_killed_at_random_ends_as_an_unbroken_one(settings):
         assert driver.returncode in (-9, -15, 143), output
     print(f"{hits.count('driver')} kills of the driver, and {hits.count('trial')} of trials")
 
+    assert hits.count("driver") >= 3
     assert repr(standings(root="killed/runs")) == repr(standings(root="unbroken/runs"))  # A NaN equals nothing.
     killed = milepost.open("killed/runs")
     for name, run in milepost.open("unbroken/runs").items():
