@@ -97,6 +97,7 @@ def test_a_new_line_that_draws_is_found_at_the_next_point_and_nothing_is_attache
     assert files(tmp_path / "runs") == before
 
 
+@pytest.mark.soak
 def test_the_advised_command_replays_the_step_in_which_an_unnamed_run_failed(train, read, tmp_path):
     train("foresight", "nan", "probe", code=1)
     train("", "nan", code=1)
@@ -109,9 +110,12 @@ def test_the_advised_command_replays_the_step_in_which_an_unnamed_run_failed(tra
     assert read(name).status == "FAILED" and len(milepost.open(tmp_path / "runs")) == 2
 
 
-@pytest.mark.parametrize(
-    ("steps", "command", "code", "words"),
-    [
+def test_what_cannot_be_replayed_is_refused_with_its_cause(cli):
+    for name, fork in (("a", None), ("b", "a@8")):
+        with milepost.start(name, state={"values": milepost.Values(n=0)}, save_every=8, fork=fork) as run:
+            for step in run.steps(20):
+                run.log({"loss": step})
+    for steps, command, code, words in [
         ("a@5..21", "true", 2, "not a range within steps 1 to 20"),
         ("a@9..3", "true", 2, "not a range"),
         ("c@1..2", "true", 2, "there is no run 'c'"),
@@ -119,15 +123,9 @@ def test_the_advised_command_replays_the_step_in_which_an_unnamed_run_failed(tra
         ("a", "no-such-program", 2, "cannot run"),
         ("a", "true", 1, "without opening run 'a'"),
         ("a@3", "false", 1, "failed with exit code 1"),
-    ],
-)
-def test_what_cannot_be_replayed_is_refused_with_its_cause(cli, steps, command, code, words):
-    for name, fork in (("a", None), ("b", "a@8")):
-        with milepost.start(name, state={"values": milepost.Values(n=0)}, save_every=8, fork=fork) as run:
-            for step in run.steps(20):
-                run.log({"loss": step})
-    outcome = cli("replay", steps, "--", command)
-    assert outcome.code == code and words in outcome.err
+    ]:
+        outcome = cli("replay", steps, "--", command)
+        assert outcome.code == code and words in outcome.err, outcome
 
 
 def test_jobs_get_parts_of_about_one_length():
