@@ -73,6 +73,8 @@ class Judge:
             return replace(judged, output=how.lines)
         if how.code == 0 and not has_begun:
             reason = "the command has ended without opening a run that could be the trial"
+            if self.sweep.origin is not None or self.shares:
+                reason += ". For --from and --halving, that needs a `state`"
             return replace(judged, state="failed", reason=reason, output=how.lines)
         if has_begun or how.code is None or how.code > 128 or any(map(_SIGNALLED.search, how.lines)):
             return replace(judged, state="stopped", reason=_ending(how), output=how.lines)

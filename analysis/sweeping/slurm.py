@@ -128,8 +128,10 @@ def _launch(order: bytes, variables: dict[str, str], folder: str) -> None:
     how = Exit(work.order.trial, None, [])
     try:
         with LocalPool(1) as pool:
-            signal.signal(signal.SIGUSR2, signal.getsignal(signal.SIGTERM))  # In place of submitit's requeueing.
+            # Slurm's warning goes to every process of the job, and would kill most. They inherit that it is ignored.
+            signal.signal(signal.SIGUSR2, signal.SIG_IGN)
             pool.start(work)
+            signal.signal(signal.SIGUSR2, signal.getsignal(signal.SIGTERM))
             how = pool.wait()
     finally:
         write_file(_exit_path(Path(folder), os.environ["SLURM_JOB_ID"]), msgspec.json.encode(how))

@@ -139,7 +139,9 @@ class Sweeper:
     # Launching.
 
     def _drive(self, due: Callable[[], Stage]) -> None:
-        with self._pool:
+        with ExitStack() as ending:
+            ending.callback(self._note_stops)
+            ending.enter_context(self._pool)
             while True:
                 stage = due()
                 for trial in stage.trials:
@@ -153,6 +155,12 @@ class Sweeper:
                 if not self._running:
                     return
                 self._take(self._pool.wait())
+
+    def _note_stops(self) -> None:
+        """After an interruption: how far the trials have got. Slurm's may still be saving."""
+        for name in self._running:
+            if self._trials[name].job is None:
+                self._change(self._judge.found(self._trials[name]))
 
     @cached_property
     def _origin(self) -> tuple[Path, RunSource] | None:

@@ -124,6 +124,22 @@ def test_a_setting_without_effect_is_named_and_a_break_is_no_pause(sweep):
     assert [one[1:3] for one in standings()] == [("completed", 10)] * 2
 
 
+@pytest.mark.soak
+@pytest.mark.parametrize("way", ["wandb", "track"])
+def test_a_script_without_a_state_is_swept_and_begins_again_after_a_kill(cli, monkeypatch, way):
+    monkeypatch.setattr(pools, "LocalPool", ForkingPool)
+    monkeypatch.setenv("WAY", way)
+    monkeypatch.setenv("AT", "5 SIGTERM")
+    words = ["sweep", "s", "--set", "seed=1", "--minimize", "loss/total_loss", "--", sys.executable]
+    words += [SCRIPT.with_name("ways_in.py"), "seed={seed}"]
+    assert "s-0 is stopped" in cli(*words).err and len(milepost.open()["s-0"].attempts) == 3
+    monkeypatch.delenv("AT")
+    assert cli(*words).code == 0
+    [(name, run)] = milepost.open().items()
+    curve = run.curve("loss/total_loss")
+    assert (name, curve.steps.tolist(), standings()[0][3].value) == ("s-0", [*range(1, 9)], curve.values[-1])
+
+
 def test_a_range_is_searched_and_halved(sweep):
     sweep("s", "--set", "lr=1e-3..1e-1:log", "--trials", "2", "--halving", *GOAL, "--jobs", "2")
     best, other = standings()

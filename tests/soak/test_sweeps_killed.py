@@ -20,6 +20,9 @@ from tests.support.slurm import has_slurm, slurm_cluster
 from tests.support.sweeping import SCRIPT, TORCHRUN, run_sweep, standings, start_sweep, trial_with, work
 
 pytestmark = [pytest.mark.soak, pytest.mark.usefixtures("quick_interpreters")]
+needs_slurm = pytest.mark.skipif(
+    not has_slurm(), reason="there is no Slurm here (Debian has it as slurmctld, slurmd, slurm-client and munge)"
+)
 MOST_KILLS = 30
 GOAL = ("--minimize", "val/loss")
 
@@ -102,11 +105,12 @@ def test_a_sweep_that_is_killed_at_random_ends_as_an_unbroken_one(settings):
     assert work("killed").total() - work("unbroken").total() <= 3 * 8 * len(hits)  # Two saves of each of three jobs.
 
 
-@pytest.mark.parametrize("way", ["epochs", "trainer"])
+@pytest.mark.parametrize("way", ["epochs", "trainer", "transformers", "lightning"])
 def test_two_ranks_pause_together_and_survive_the_loss_of_one(way, monkeypatch):
     script = [*TORCHRUN, SCRIPT, way]
     subprocess.run(script, check=True)
     monkeypatch.setenv("KILL", "s-1 7")
+    goal = ("--minimize", "eval_loss") if way == "transformers" else GOAL
     run_sweep(
         "s",
         "--from",
@@ -147,9 +151,21 @@ def test_an_experiments_trials_share_one_teacher_and_equal_its_own_runs_and_fork
     assert trial_with(**best[0]).step == 22
 
 
+@needs_slurm
+def test_a_trial_saves_before_its_time_limit_and_is_submitted_again(monkeypatch):
+    script = [sys.executable, SCRIPT, "own", "lr={lr}", "steps=1000"]
+    with slurm_cluster() as config:
+        monkeypatch.setenv("SLURM_CONF", str(config))
+        with start_sweep("s", "--set", "lr=0.01", *GOAL, "--slurm", "--", *script, cwd=".") as driver:
+            wait_until(work)
+            subprocess.run(["scancel", "--signal=USR2", "1"], check=True)  # The warning that the job has asked for.
+            output = driver.communicate()[0]
+    assert [one.status for one in milepost.open()["s-0"].attempts] == ["INTERRUPTED", "COMPLETED"], output
+    assert set(work().values()) == {1}
+
+
+@needs_slurm
 def test_slurm_jobs_outlive_their_driver_and_are_not_submitted_twice(monkeypatch):
-    if not has_slurm():
-        pytest.skip("there is no Slurm here (Debian has it as slurmctld, slurmd, slurm-client and munge)")
     secret = "Zq81Lm0xTt73Kd"
     script = ["--", sys.executable, SCRIPT, "own", "lr={lr}", f"password={secret}"]
     words = ["s", "--set", "lr=0.003,0.03,666", "--halving", *GOAL, "--slurm", "--sbatch", "partition=main", *script]

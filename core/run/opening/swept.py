@@ -7,14 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from milepost.core.errors import UsageError
+from milepost.core.ranks.group import place
 from milepost.core.run.launch import Launch
-from milepost.core.run.opening.naming import asked_name, count_own_runs, is_scripts_own
+from milepost.core.run.opening.naming import asked_name, count_own_runs
 from milepost.core.store.files import StrPath
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.orders import VARIABLE, SweepOrder, current_order
 from milepost.core.store.sweeps import SweepFolder, TrialNote
 
-_taken: tuple[SweepOrder, str | None] | None = None  # With the script's own name for the trial.
+_taken: tuple[SweepOrder, Launch] | None = None  # With the launch as the script has asked for it.
 
 
 def trial_for(name: str | None) -> SweepOrder | None:
@@ -39,21 +40,30 @@ def trials_folder(folder: StrPath, run: str) -> str:
 def under_sweep(launch: Launch) -> tuple[Launch, SweepOrder | None]:
     """The launch, and its order if it is a trial."""
     global _taken
-    if not is_scripts_own(launch):
+    if not launch.recorded or launch.replay is not None or launch.is_teacher:
         return launch, None
     order = trial_for(asked_name(launch))
-    if order is not None:
-        _taken = order, launch.name
+    if order is not None and (launch.has_state or _may_do_without_state(order)):
+        _taken = order, launch
         del os.environ[VARIABLE]  # Or a process that the script starts would take its own run for the trial.
+        if not launch.has_state:
+            is_again = RunFolder(Path(order.root, order.trial)).exists()  # With nothing saved, it begins afresh.
+            launch = replace(launch, must_be_new=False, may_count=True, goes_on_after=-1 if is_again else None)
         return _as_trial(launch, order), order
     if _taken is not None:
-        order, own_name = _taken
-        if launch.name is not None and launch.name in (order.trial, own_name):  # It is opened again.
-            return _as_trial(launch, order), order
-        _refuse_doubt(launch, order, own_name)
-    if _taken is not None or current_order() is not None:  # Trials that run side by side all open it.
-        launch = replace(launch, lock_seconds=math.inf)
+        order, first = _taken
+        if launch.name == order.trial or (launch.has_state and launch.name is not None and launch.name == first.name):
+            return _as_trial(launch, order), order  # It is opened again.
+        if launch.has_state:
+            _refuse_doubt(order, first, launch)
+    if launch.has_state and (_taken is not None or current_order() is not None):
+        launch = replace(launch, lock_seconds=math.inf)  # Trials that run side by side all open it.
     return launch, None
+
+
+def _may_do_without_state(order: SweepOrder) -> bool:
+    """As a run of `track` or `milepost.wandb` must. Under torchrun, each rank may have one of those."""
+    return order.fork is None and order.share is None and place()[0] == 0
 
 
 def _as_trial(launch: Launch, order: SweepOrder) -> Launch:
@@ -69,15 +79,15 @@ def _as_trial(launch: Launch, order: SweepOrder) -> Launch:
     )
 
 
-def _refuse_doubt(launch: Launch, order: SweepOrder, own_name: str | None) -> None:
+def _refuse_doubt(order: SweepOrder, first: Launch, second: Launch) -> None:
     """Of two runs that follow each other, the first may be the second's teacher. A fork's parent tells which it is."""
     if order.run is not None or order.fork is not None:
         return
     root = Path(order.root)
-    if RunFolder(root / order.trial).lock.is_held():  # This one lies within the trial.
+    if first.has_state and RunFolder(root / order.trial).lock.is_held():  # The second lies within the trial.
         return
     refusal = (
-        f"the command opens the run {own_name!r} and then {launch.name!r}. Say which is to be the trial, with --run. "
+        f"the command opens the run {first.name!r} and then {second.name!r}. Say which is to be the trial, with --run. "
         f"Unless that is the first, remove what has been made of it: milepost rm {shlex.quote(order.sweep + '-*')}"
     )
     SweepFolder(root, order.sweep).write_note(order.trial, TrialNote(refusal=refusal))

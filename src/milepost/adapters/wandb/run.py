@@ -65,6 +65,7 @@ class Run:
             attempt.files.create()
         self._folder = None if attempt.files is None else RunFolder(attempt.files.folder.path, warn=False)
         self._noted = dict(attempt.launch.meta[METHOD])
+        self._sweep = {key: value for key, value in attempt.launch.meta.items() if key == "sweep"}
         self._axes: dict[str, str] = dict(attempt.launch.meta.get("axes", {}))
         self._unstored_labels = LabelLog().edited(attempt.launch.labels)
         self._summaries = Summaries({} if before is None else dict(before.result or {}), self._read)
@@ -214,7 +215,7 @@ class Run:
 
     def _description(self) -> dict[str, Any]:
         meta = omissions.entries({METHOD: self._noted, "axes": self._axes}, "the run's description")
-        return {"config": stored_config(self.config), "meta": meta}
+        return {"config": stored_config(self.config), "meta": meta | self._sweep}
 
     def _store_description(self) -> None:
         attempt = self._attempt
@@ -361,6 +362,8 @@ class Run:
     def _renamed(self, folder: RunFolder) -> RunFolder:
         """A live run cannot move. Nor can one whose script knows a path within it."""
         try:
+            if self._sweep:
+                raise UsageError("its sweep knows it by that name")
             if self._dir.exists() and self._request.dir is None:
                 raise UsageError("the script may still use run.dir")
             return rename(folder, dataclasses.replace(self._request, name=self.name), self.id)
