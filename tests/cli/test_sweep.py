@@ -14,7 +14,7 @@ from milepost.analysis.pages.advice import resume_advice
 from milepost.analysis.sweeping import pools
 from milepost.core.store.sweeps import SweepFolder
 from tests.support import swept
-from tests.support.compare import assert_same_run
+from tests.support.compare import curves, differing, final_state
 from tests.support.sweeping import SCRIPT, ForkingPool, standings, trial_with, work
 
 GOAL = ("--minimize", "val/loss")
@@ -46,7 +46,7 @@ def test_halving_trains_each_step_once_and_a_paused_trial_goes_on_as_if_it_never
     launch(SCRIPT, "own").expect()
     words = ("s", "--from", "a@16", "--set", "lr=0.002,0.1,0.01,777", "--halving", *GOAL, "--jobs", "2")
     script = ("own", "lr={lr}", "steps=20")
-    monkeypatch.setenv("KILL", "s-1 19")
+    monkeypatch.setenv("KILL", "s-1 20")
     done = sweep(*words, script=script)
     assert [(one[0]["lr"], *one[1:3]) for one in standings()] == [
         ("0.1", "completed", 20),
@@ -55,7 +55,7 @@ def test_halving_trains_each_step_once_and_a_paused_trial_goes_on_as_if_it_never
         ("777", "paused", 18),
     ]
     assert done.out.splitlines()[1].split()[:2] == ["s-1", "0.1"]
-    assert [step for step, count in work().items() if count > 1] == [("s-1", 19)]  # In which it was killed.
+    assert [step for step, count in work().items() if count > 1] == [("s-1", 19), ("s-1", 20)]  # It was killed there.
     assert cli("gc", "a", "--apply").code == 0 and milepost.open()["a"]._source.pinned()
 
     before = work()
@@ -95,10 +95,10 @@ def test_values_arrive_as_typed_and_secrets_are_nowhere(cli, monkeypatch, quick_
     monkeypatch.setenv("PYTHONPATH", str(SCRIPT.parents[2]), prepend=":")
     text = """a "b" 'c' {lr} $(touch x); * \\"""
     secret = "Zq81Lm0xTt73Kd"
-    script = [sys.executable, SCRIPT, "own", "lr=666", "text={text}", f"password={secret}"]
+    script = [sys.executable, SCRIPT, "own", "lr=666", "text={text}", "out=o/{trial}", f"password={secret}"]
     done = cli("sweep", "s", "--set", f"text={text}", *GOAL, "--root", "else where", "--", *script)
     assert done.code == 1 and "no trial has a finite 'val/loss'" in done.err
-    assert milepost.open("else where")["s-0"].config["text"] == text
+    assert milepost.open("else where")["s-0"].config == {"lr": 666, "text": text, "out": "o/s-0", "password": "***"}
     assert "password=***" in done.err and secret not in done.out + done.err
     assert not [path for path in Path().rglob("*") if path.is_file() and secret.encode() in path.read_bytes()]
     assert sorted(path.name for path in Path().iterdir()) == ["else where", "work"]
@@ -124,6 +124,22 @@ def test_a_setting_without_effect_is_named_and_a_break_is_no_pause(sweep):
     assert [one[1:3] for one in standings()] == [("completed", 10)] * 2
 
 
+@pytest.mark.soak
+@pytest.mark.parametrize("way", ["wandb", "track"])
+def test_a_script_without_a_state_is_swept_and_begins_again_after_a_kill(cli, monkeypatch, way):
+    monkeypatch.setattr(pools, "LocalPool", ForkingPool)
+    monkeypatch.setenv("WAY", way)
+    monkeypatch.setenv("AT", "5 SIGTERM")
+    words = ["sweep", "s", "--set", "seed=1", "--minimize", "loss/total_loss", "--", sys.executable]
+    words += [SCRIPT.with_name("ways_in.py"), "seed={seed}"]
+    assert "s-0 is stopped" in cli(*words).err and len(milepost.open()["s-0"].attempts) == 3
+    monkeypatch.delenv("AT")
+    assert cli(*words).code == 0
+    [(name, run)] = milepost.open().items()
+    curve = run.curve("loss/total_loss")
+    assert (name, curve.steps.tolist(), standings()[0][3].value) == ("s-0", [*range(1, 9)], curve.values[-1])
+
+
 def test_a_range_is_searched_and_halved(sweep):
     sweep("s", "--set", "lr=1e-3..1e-1:log", "--trials", "2", "--halving", *GOAL, "--jobs", "2")
     best, other = standings()
@@ -143,13 +159,17 @@ def test_every_way_in_forks_with_its_own_rate_and_pauses_without_a_trace(sweep, 
         "--set",
         "lr=0.003,0.03",
         "--minimize",
-        "eval/loss" if way == "transformers" else "val/loss",
+        "eval_loss" if way == "transformers" else "val/loss",
     )
     sweep("s", *words, "--halving", "--jobs", "2", script=script)
     best, other = standings()
     assert (best[:3], other[1:3]) == (({"lr": "0.03"}, "completed", 20), ("paused", 12))
     sweep("whole", *words[:3], "lr=0.03", *words[4:], script=script)
-    assert_same_run(trial_with(lr="0.03"), milepost.open()["whole-0"])
+    halved, whole = trial_with(lr="0.03"), milepost.open()["whole-0"]
+    assert curves(halved) == curves(whole)
+    assert all("/ModelCheckpoint/" in path for path in differing(final_state(halved), final_state(whole)))  # Paths.
+    if way in ("transformers", "lightning"):  # Their own checkpoints are apart too.
+        assert all(len(list(Path("out", name).iterdir())) == 1 for name in ("s-0", "s-1", "whole-0"))
     assert set(work().values()) == {1} and not math.isclose(best[3].value, other[3].value)
 
 
