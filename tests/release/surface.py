@@ -67,7 +67,7 @@ MEMBERS = {
     "<Run>": (
         Run,
         "curve tails to_x metrics frame status config tags step result name experiment parent inputs attempts "
-        "checkpoints artifacts alerts notes group project media media_names",
+        "checkpoints artifacts alerts incidents notes group project media media_names",
     ),
     "<MediaItem>": (MediaItem, "step time caption kind load read digest"),
     "<Curve>": (Curve, "steps values times x attempt smooth thin"),
