@@ -61,7 +61,10 @@ class RunUpload:
     @property
     def damage(self) -> list[str]:
         """What has been found damaged, and has replaced nothing in the bucket."""
-        return [*dict.fromkeys(self._damaged), *(message for found in self._small_files.damage.values() for message in found)]
+        return [
+            *dict.fromkeys(self._damaged),
+            *(message for found in self._small_files.damage.values() for message in found),
+        ]
 
     def update(self, give_way: Callable[[], bool] = lambda: False) -> None:
         """Once `give_way` says so, the older of the unsent checkpoints are left to the next call."""
