@@ -14,8 +14,7 @@ from milepost.analysis.pages.advice import resume_advice
 from milepost.analysis.sweeping import pools
 from milepost.core.store.sweeps import SweepFolder
 from tests.support import swept
-from tests.support.compare import curves, differing, final_state
-from tests.support.sweeping import SCRIPT, ForkingPool, standings, trial_with, work
+from tests.support.sweeping import SCRIPT, ForkingPool, assert_same_trial, standings, trial_with, work
 
 GOAL = ("--minimize", "val/loss")
 
@@ -165,9 +164,7 @@ def test_every_way_in_forks_with_its_own_rate_and_pauses_without_a_trace(sweep, 
     best, other = standings()
     assert (best[:3], other[1:3]) == (({"lr": "0.03"}, "completed", 20), ("paused", 12))
     sweep("whole", *words[:3], "lr=0.03", *words[4:], script=script)
-    halved, whole = trial_with(lr="0.03"), milepost.open()["whole-0"]
-    assert curves(halved) == curves(whole)
-    assert all("/ModelCheckpoint/" in path for path in differing(final_state(halved), final_state(whole)))  # Paths.
+    assert_same_trial(trial_with(lr="0.03"), milepost.open()["whole-0"])
     if way in ("transformers", "lightning"):  # Their own checkpoints are apart too.
         assert all(len(list(Path("out", name).iterdir())) == 1 for name in ("s-0", "s-1", "whole-0"))
     assert set(work().values()) == {1} and not math.isclose(best[3].value, other[3].value)

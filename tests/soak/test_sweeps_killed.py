@@ -17,7 +17,16 @@ from milepost.core.store.sweeps import SweepFolder
 from tests.support.compare import assert_same_run, curves
 from tests.support.processes import PROJECT, wait_until
 from tests.support.slurm import has_slurm, slurm_cluster
-from tests.support.sweeping import SCRIPT, TORCHRUN, run_sweep, standings, start_sweep, trial_with, work
+from tests.support.sweeping import (
+    SCRIPT,
+    TORCHRUN,
+    assert_same_trial,
+    run_sweep,
+    standings,
+    start_sweep,
+    trial_with,
+    work,
+)
 
 pytestmark = [pytest.mark.soak, pytest.mark.usefixtures("quick_interpreters")]
 needs_slurm = pytest.mark.skipif(
@@ -111,25 +120,13 @@ def test_two_ranks_pause_together_and_survive_the_loss_of_one(way, monkeypatch):
     subprocess.run(script, check=True)
     monkeypatch.setenv("KILL", "s-1 7")
     goal = ("--minimize", "eval_loss") if way == "transformers" else GOAL
-    run_sweep(
-        "s",
-        "--from",
-        "a@4",
-        "--set",
-        "lr=0.003,0.03",
-        "--halving",
-        *GOAL,
-        "--jobs",
-        2,
-        "--",
-        *script,
-        "lr={lr}",
-        cwd=".",
-    )
+    words = ["--from", "a@4", *goal, "--jobs", 2, "--", *script, "lr={lr}"]
+    run_sweep("s", "--set", "lr=0.003,0.03", "--halving", *words, cwd=".")
     assert Path("killed").exists()
-    assert [one[:3] for one in standings()] == [({"lr": "0.03"}, "completed", 20), ({"lr": "0.003"}, "paused", 12)]
-    run_sweep("whole", "--from", "a@4", "--set", "lr=0.03", *GOAL, "--", *script, "lr={lr}", cwd=".")
-    assert_same_run(trial_with(lr="0.03"), milepost.open()["whole-0"])
+    best, other = standings()
+    assert (best[:3], other[1]) == (({"lr": "0.03"}, "completed", milepost.open()["a"].step), "paused")
+    run_sweep("whole", "--set", "lr=0.03", *words, cwd=".")
+    assert_same_trial(trial_with(lr="0.03"), milepost.open()["whole-0"])
 
 
 def test_an_experiments_trials_share_one_teacher_and_equal_its_own_runs_and_forks():

@@ -9,6 +9,7 @@ import milepost
 from milepost.analysis.sweeping.pools import Exit
 from milepost.core.store.orders import order_variable
 from milepost.core.store.sweeps import SweepFolder
+from tests.support.compare import curves, differing, final_state
 from tests.support.processes import PROJECT, Process
 
 SCRIPT = PROJECT / "tests/support/swept.py"
@@ -70,3 +71,9 @@ def standings(name="s", root="runs"):
 def trial_with(name="s", root="runs", **values):
     [trial] = [one for one in SweepFolder(Path(root), name).read().trials if one.values == values]
     return milepost.open(root)[trial.name]
+
+
+def assert_same_trial(run, other):
+    """Only the paths of Lightning's own checkpoints may differ."""
+    assert curves(run) and curves(run) == curves(other)
+    assert [path for path in differing(final_state(run), final_state(other)) if "/ModelCheckpoint/" not in path] == []

@@ -152,9 +152,10 @@ def lightning(lr, steps):
         "callbacks": lightning.pytorch.callbacks.ModelCheckpoint("out"),
         "enable_progress_bar": False,
     }
-    toy = lightning.Trainer(accelerator="cpu", max_epochs=steps // 4, **quiet)
+    devices = int(os.environ.get("WORLD_SIZE", 1))
+    toy = lightning.Trainer(accelerator="cpu", devices=devices, max_epochs=steps // 4, **quiet)
     run = milepost.attach(toy, "a", save_every=4)
-    toy.fit(Toy(lr), DataLoader(regression_data(), 10, shuffle=True), DataLoader(regression_data(8), 8))
+    toy.fit(Toy(lr), DataLoader(regression_data(), 10 // devices, shuffle=True), DataLoader(regression_data(8), 8))
 
 
 if __name__ == "__main__":
