@@ -108,7 +108,8 @@ class BaseTrainer:
         self._adopt(model)
         self._trained = model
         self._claim = claim
-        self.callbacks.outlives_watchers = claim.launch.replay is None  # A replay is only for its observers.
+        replay = claim.launch.replay  # Unless it is to make a checkpoint, it is only for its observers.
+        self.callbacks.outlives_watchers = replay is None or replay.checkpoint is not None
         self._metric_log.clear()
         with self._kernels(), ExitStack() as ending:
             try:

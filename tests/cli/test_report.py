@@ -123,13 +123,10 @@ def test_the_table_has_the_settings_that_differ_and_the_leading_metrics(cli):
     assert Path("report.html").read_text().count("out/0.5") == 2  # A lone run has its config in the table, and below.
 
 
-def test_an_own_loop_is_told_a_fork_that_works(cli, root):
+def test_an_own_loop_is_told_the_range_to_replay(cli, root):
     assert cli("report", "a", "--root", root).code == 0
-    assert (kinds("report.html"), commands("report.html")) == (["not finite"], [])
-    reference = re.search("fork='(.*?)'", html.unescape(Path("report.html").read_text()))[1]
-    state = {"model": torch.nn.Linear(1, 1, bias=False)}
-    with milepost.start("again", root=root, fork=reference, state=state) as run:
-        assert list(run.steps(2)) == [1, 2]
+    assert kinds("report.html") == ["not finite"]
+    assert f"milepost replay {root / 'a'}@1..4" in html.unescape(Path("report.html").read_text())
 
 
 def test_a_damaged_run_is_named_and_hides_no_other(cli, root):
