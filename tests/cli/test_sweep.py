@@ -139,6 +139,7 @@ def test_a_script_without_a_state_is_swept_and_begins_again_after_a_kill(cli, mo
     assert (name, curve.steps.tolist(), standings()[0][3].value) == ("s-0", [*range(1, 9)], curve.values[-1])
 
 
+@pytest.mark.soak
 def test_a_range_is_searched_and_halved(sweep):
     sweep("s", "--set", "lr=1e-3..1e-1:log", "--trials", "2", "--halving", *GOAL, "--jobs", "2")
     best, other = standings()
