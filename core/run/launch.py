@@ -48,6 +48,7 @@ class Launch:
     may_count: bool = False  # Whether the script may do without a loop, and go on from the run's last point.
     must_be_new: bool = False
     is_teacher: bool = False  # Whether another run opens it for its own use. No order is addressed to such a run.
+    lock_seconds: float = 1  # How long it waits for another launch to give the run back.
     guard: Guard | None = None
     volatile: tuple[str, ...] = ()  # Patterns of the curves that read the clock or the machine.
     # Gives the function that reads the machine, if that is to be sampled.

@@ -61,6 +61,24 @@ class CheckOrder(msgspec.Struct, tag="check"):
         return self.scratch / f"outcome-{self.number}.json"
 
 
+class SweepOrder(msgspec.Struct, tag="sweep"):
+    """The script's run is to be the run `trial` under `root`. With `share`, it pauses after that share of its steps."""
+
+    root: str
+    sweep: str
+    trial: str
+    values: dict[str, str]
+    metric: str
+    resume_command: str
+    fork: str | None = None
+    first: int = 0  # The step of the fork.
+    share: float | None = None
+    length: int | None = None  # Its last step, if the script's loop is not to say.
+    run: str | None = None  # What the script calls that run, if the user has said.
+    parent: str | None = None
+    runs_before: int = 0  # How many others the script is known to open before it.
+
+
 class Reached(msgspec.Struct):
     """How far a launch under `milepost replay` got, and how many of its points the record has confirmed."""
 
@@ -104,7 +122,7 @@ class ReplayOrder(msgspec.Struct, tag="replay"):
         return msgspec.json.decode(self.report_path.read_bytes(), type=Reached)
 
 
-Order = CheckOrder | ReplayOrder
+Order = CheckOrder | ReplayOrder | SweepOrder
 
 
 def order_variable(order: Order) -> dict[str, str]:

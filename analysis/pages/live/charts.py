@@ -1,10 +1,12 @@
 """The points of one chart: as few as its pixels need in the stretch that is shown, with every spike among them."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from milepost.analysis.figures.traces import (
@@ -17,11 +19,13 @@ from milepost.analysis.figures.traces import (
     dotted,
     is_logarithmic,
     reduced,
+    tails_of,
     trace,
 )
 from milepost.analysis.pages.live.catalogue import Entry
 from milepost.analysis.pages.live.screen import Screen
 from milepost.analysis.pages.live.series import Series
+from milepost.analysis.pages.rendering import encodable, shown
 from milepost.analysis.pages.review import collecting_damage
 from milepost.analysis.reading.axes import MissingAxisError
 from milepost.analysis.reading.curves import Curve
@@ -32,6 +36,7 @@ from milepost.core.store.journal.blocks import Floats
 _POINTS_IN_CHART = 24_000
 _POINTS_IN_LINE = (240, 2000)
 _MAX_MARKS = 10
+_MAX_INCIDENTS = 200
 _MARGIN = 0.05
 
 
@@ -44,6 +49,8 @@ class _Reading(NamedTuple):
 def chart_of(screen: Screen, metric: str) -> dict[str, Any]:
     """As charts.js draws it. A value that is off the scale is NaN."""
     view = screen.view
+    if view.tab == "sweeps" and not view.is_zoomed and screen.tree and 0 < screen.tree.fork < screen.tree.reach:
+        view = msgspec.structs.replace(view, start=screen.tree.fork, zoomed="step")  # Before, the trials are alike.
     axis = screen.axis_of(metric)
     having = [one for one in screen.series if any(metric in entry.summary.metrics for entry in one.entries)]
     # A power of two, so that one run more or less leaves the lines that have been read as they are.
@@ -53,16 +60,18 @@ def chart_of(screen: Screen, metric: str) -> dict[str, Any]:
     traces = [reading.trace for reading in readings]
     lines = [line for one in traces for line in _lines_of(one)]
     values = np.concatenate([np.empty(0), *(line.y for line in lines)])
-    log = is_logarithmic(metric, [line.y for line in lines], {"log": True, "linear": False, "auto": None}[view.scale])
+    log = is_logarithmic(metric, [line.y for line in lines], view.log)
     lowest = 1 / LARGEST if log else -math.inf
+    incidents = _incidents(having, axis)
     return {
         "axis": axis,
         "log": log,
         "is_blank": bool(np.isnan(values).all()),
-        "x_range": _x_range(lines, window),
-        "y_range": _y_range(values[values >= lowest], log),
+        "x_range": _x_range([*(line.x for line in lines), *(np.array([one["x"]]) for one in incidents)], window),
+        "y_range": padded_range(values[values >= lowest], log),
         "series": [_drawn(one, found, lowest) for one, found in zip(having, traces, strict=True)],
         "marks": _resumes(having, axis),
+        "incidents": incidents,
         "problems": _problems(readings, lines, window),
     }
 
@@ -78,7 +87,7 @@ def _read(
         for summary in (entry.summary for entry in entries if metric in entry.summary.metrics):
             try:
                 curves.append(summary.run.curve(metric, axis).placed())
-                tails += [tail.placed() for tail in summary.run.tails(metric, axis)] if with_tails else []
+                tails += tails_of(summary.run, curves[-1]) if with_tails else []
             except MissingAxisError:
                 unplaced.append(summary.name)
             except UnreachableError:
@@ -108,7 +117,7 @@ def _drawn(series: Series, one: Trace, lowest: float) -> dict[str, Any]:
         return {"x": line.x.tolist(), "y": on_scale(line.y).tolist()}
 
     drawn = {
-        "label": series.label.encode(errors="backslashreplace").decode(),
+        "label": encodable(series.label),
         "colour": series.colour,
         **listed_line(one.points),
         "dots": np.flatnonzero(dotted(on_scale(one.points.y))).tolist(),
@@ -125,24 +134,24 @@ def _drawn(series: Series, one: Trace, lowest: float) -> dict[str, Any]:
     return drawn
 
 
-def _x_range(lines: list[Line], window: Window) -> tuple[float, float]:
-    start = float(min((line.x.min() for line in lines), default=0))
-    stop = float(max((line.x.max() for line in lines), default=1))
+def _x_range(places: list[np.ndarray], window: Window) -> tuple[float, float]:
+    start = float(min((x.min() for x in places), default=0))
+    stop = float(max((x.max() for x in places), default=1))
     margin = (stop - start) * 0.01 or max(abs(start) * 0.01, 1)
     start = window.start if math.isfinite(window.start) else start - margin
     stop = window.stop if math.isfinite(window.stop) else stop + margin
     return start, max(stop, math.nextafter(start, math.inf))
 
 
-def _y_range(values: Floats, log: bool) -> tuple[float, float]:
+def padded_range(values: Floats, log: bool, margin: float = _MARGIN) -> tuple[float, float]:
     if not len(values):
         return 0, 1
     low, high = float(values.min()), float(values.max())
     if log:
-        factor = (high / low) ** _MARGIN if high > low else 2
+        factor = (high / low) ** margin if high > low else 2
         return low / factor, high * factor
-    margin = max((high - low) * _MARGIN, abs(high) * 1e-9) if high > low else abs(high) * 0.1 or 1
-    return low - margin, high + margin
+    room = max((high - low) * margin, abs(high) * 1e-9) if high > low else abs(high) * 0.1 or 1
+    return low - room, high + room
 
 
 def _resumes(having: list[Series], axis: str) -> list[dict[str, Any]]:
@@ -152,6 +161,24 @@ def _resumes(having: list[Series], axis: str) -> list[dict[str, Any]]:
         return []
     spans = [(one, span) for one, entry in resumed if entry.history for span in entry.history.own_spans]
     return [{"x": span.first, "colour": one.colour} for one, span in spans if span.attempt.base]
+
+
+def _incidents(having: list[Series], axis: str) -> list[dict[str, Any]]:
+    """They are marked in every chart, since the other curves are where to look for their cause."""
+    entries = (entry for one in having for entry in one.entries if entry.summary.incidents)
+    return [mark for entry in entries for mark in _incidents_of(entry, axis)][-_MAX_INCIDENTS:]
+
+
+@lru_cache(maxsize=200)
+def _incidents_of(entry: Entry, axis: str) -> list[dict[str, Any]]:
+    incidents = entry.history.own_incidents if entry.history else []
+    marks = []
+    with suppress(*DAMAGE):  # The reading of the curve tells of it.
+        places = entry.summary.run.to_x([one.step for one in incidents], axis)
+        for incident, x in zip(incidents, places.tolist(), strict=True):
+            text = f"{entry.summary.name}, step {incident.step:,}, {incident.kind}: {shown(str(incident))}"
+            marks.append({"x": x, "kind": incident.kind, "text": encodable(text)})
+    return [mark for mark in marks if math.isfinite(mark["x"])]
 
 
 def _problems(readings: list[_Reading], lines: list[Line], window: Window) -> list[str]:
@@ -164,4 +191,4 @@ def _problems(readings: list[_Reading], lines: list[Line], window: Window) -> li
         problems.append("No points here. Double-click to zoom out." if is_zoomed else "No points on the branch yet.")
     if lines and all(np.isnan(line.y).all() for line in lines):
         problems.append(f"Every value here is NaN, infinite, or beyond ±{LARGEST:g}.")
-    return [text.encode(errors="backslashreplace").decode() for text in problems]
+    return [encodable(text) for text in problems]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from milepost.core.run.launch import Launch, Replay
 from milepost.core.run.mirroring import Mirrors, NoMirrors
 from milepost.core.run.opening.naming import asked_name, count_own_runs, is_scripts_own
+from milepost.core.run.opening.swept import under_sweep
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.orders import CheckOrder, Order, ReplayOrder, current_order
 from milepost.core.store.records import Retention
@@ -30,7 +31,8 @@ def follow_order(launch: Launch, mirrors: Mirrors) -> Ordered:
         return _under_check(launch, order)
     if isinstance(order, ReplayOrder):
         return _under_replay(launch, order)
-    return Ordered(launch, mirrors)
+    launch, trial = under_sweep(launch)
+    return Ordered(launch, mirrors, trial)
 
 
 def _takes_order(launch: Launch) -> bool:
