@@ -74,7 +74,12 @@ class Attempt:
         self._holdings = holdings
         # Held from reading the step to appending the row, so that steps never go back. A signal handler may log too.
         self._logging = threading.RLock()
+        # One for all attempts, since torch compiles an optimizer's step anew for each new hook, and only a few times.
+        self._updates = Updates(parts.checkpoints.state.objects)
         self._take_up(parts, restored, holdings.key)
+        if self.launch.has_own_loop:
+            self._updates.listen(lambda: self.loop.step if self.loop.in_step else None, lambda: self.loop.wake())
+            holdings.resources.callback(self._updates.close)
         _open.add(self)
 
     def _take_up(self, parts: Parts, restored: Restored | None, key: str) -> None:
@@ -97,7 +102,7 @@ class Attempt:
             base = 0 if restored is None else restored.position.step
             sentry = Sentry(parts.guarding, parts.incidents, place.get("watch"), state, self.ranks, parts.files, base)
         self.watched = None if sentry is None else sentry.metric
-        updates = Updates(state.objects)
+        updates = self._updates
         loop = self.loop = StepLoop(
             self.name,
             restored,
@@ -120,9 +125,6 @@ class Attempt:
         holdings.of_attempt.callback(loop.bookmark.passes.close)
         if parts.seam is not None:
             parts.seam.is_before_place = lambda: loop.bookmark.awaits_save
-        if holdings.launch.has_own_loop:
-            updates.listen(lambda: loop.step if loop.in_step else None, loop.wake)
-            holdings.of_attempt.callback(updates.close)
         self._sampler = None
         if holdings.launch.open_gauges is not None and parts.files is not None:
             self._sampler = Sampler(holdings.launch.open_gauges, self._log_readings)
@@ -364,6 +366,7 @@ class Attempt:
     def become_next(self, parts: Parts, restored: Restored | None) -> None:
         assert restored is not None
         earlier = self.loop
+        self._updates.start_over()
         key = self.ranks.gather(uuid.uuid4().hex)[0]
         with self._logging:
             self._take_up(parts, restored, key)

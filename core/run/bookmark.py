@@ -82,7 +82,7 @@ class Bookmark:
         self._awaited_save: int = place.get("saves", 0)
         # A guard cannot go back into a loop that is over, nor apply a fork's changes a second time, and must not redo
         # old steps with a changed script. So it has the head of each of these saved, and goes back no further.
-        self.floor: int = place.get("floor", 0)
+        self.floor = 0
         self._wants_floor = is_guarded and (self.is_fork or is_changed)
         self._rng_at_floor: _Randomness | None = None
         self._has_had_loop = False
@@ -271,8 +271,6 @@ class Bookmark:
             accumulated = self._accumulation.batches()
         if accumulated:
             place["accumulated"] = accumulated
-        if self.floor:
-            place["floor"] = self.floor
         if self.take_notes is not None:
             place["notes"] = self.take_notes()
         return {"rng": rng, "undrawn": self._undrawn or {}, "place": place}

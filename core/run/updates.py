@@ -51,6 +51,13 @@ class Updates:
         self._hook = register_optimizer_step_post_hook(after_update)
         _open.add(self)
 
+    def start_over(self) -> None:
+        """The guard has gone back. What is missing from the state is named again, as a cause for the next verdict."""
+        self._used.clear()
+        self._strangers.clear()
+        self._named.clear()
+        self._has_looked_for_schedulers = False
+
     def close(self) -> None:
         _open.discard(self)
         if self._hook is not None:

@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +21,8 @@ from milepost.core.checkpoint.state import objects_in
 from milepost.core.rng import branched_rng, capture_rng, derive_seed, restore_rng
 from milepost.core.run.batches.batches import Batches
 from milepost.core.store.records import Incident
+
+_under_way: "WeakSet[_Undo]" = WeakSet()
 
 
 class Decisions:
@@ -87,19 +91,17 @@ class _Undo:
         self._copies = [(one, _copy(one)) for one in tensors.values() if not nn.parameter.is_lazy(one)]
         self._gradients = {one: None if one.grad is None else one.grad.clone() for one in parameters}
         self._groups: dict[Optimizer, list[dict[str, Any]]] = {}  # As they were just before the update.
-        self._hooks = [
-            register_optimizer_step_pre_hook(self._before_update),
-            register_optimizer_step_post_hook(self._after_update),
-        ]
+        _hear_of_updates()
+        _under_way.add(self)
 
-    def _before_update(self, optimizer: Optimizer, *unused: Any) -> None:
+    def before_update(self, optimizer: Optimizer) -> None:
         """Some keep their estimates in their groups. What a scheduler sets there, though, is to stand."""
-        if not torch.compiler.is_compiling() and optimizer in self._optimizers:
+        if optimizer in self._optimizers:
             self._groups[optimizer] = [dict(group) for group in optimizer.param_groups]
 
-    def _after_update(self, optimizer: Optimizer, *unused: Any) -> None:
+    def after_update(self, optimizer: Optimizer) -> None:
         """At once, since an average or a validation may follow within the step."""
-        if torch.compiler.is_compiling() or optimizer not in self._optimizers:
+        if optimizer not in self._optimizers:
             return
         self._put_back()
         for group, before in zip(optimizer.param_groups, self._groups.get(optimizer, ()), strict=False):
@@ -109,8 +111,7 @@ class _Undo:
             self._gradients.pop(parameter, None)
 
     def finish(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
+        _under_way.discard(self)
         self._put_back()
         for parameter, gradient in self._gradients.items():  # They are being accumulated, and this step's share goes.
             if parameter.grad is not None:
@@ -124,6 +125,24 @@ class _Undo:
         for optimizer, states in zip(self._optimizers, self._states, strict=True):
             optimizer.state.clear()
             optimizer.state.update(_containers_of(states))
+
+
+@cache
+def _hear_of_updates() -> None:
+    """Once and for good, since torch compiles an optimizer's step anew for each new hook, and only a few times."""
+
+    def before(optimizer: Optimizer, *unused: Any) -> None:
+        if not torch.compiler.is_compiling():
+            for undo in _under_way:
+                undo.before_update(optimizer)
+
+    def after(optimizer: Optimizer, *unused: Any) -> None:
+        if not torch.compiler.is_compiling():
+            for undo in _under_way:
+                undo.after_update(optimizer)
+
+    register_optimizer_step_pre_hook(before)
+    register_optimizer_step_post_hook(after)
 
 
 def parameters_in(objects: Mapping[Any, Any]) -> list[Tensor]:

@@ -84,6 +84,7 @@ class Sentry:
         self._warn_at: float = base + PATIENCE_STEPS
         self._pending = self._find_pending()
         self._sound_everywhere = base
+        self._vouched_for = guarding.sound_step  # By the attempts before.
 
     @property
     def next_step(self) -> float:
@@ -176,7 +177,7 @@ class Sentry:
         where = suspect.host, suspect.device, suspect.rank
         incident = Incident(step, self.metric, suspect.cause, seen, number, *where, time.time())
         self._replace(None, incident)
-        target = min(max(self._safe_step(loop, suspect.sound_step), loop.floor), step - 1)
+        target = min(self._safe_step(loop, suspect.sound_step), step - 1)
         if suspect.sound_step > guarding.furthest:
             guarding.tries = 0
         guarding.tries += 1
@@ -262,13 +263,13 @@ class Sentry:
         return False
 
     def _safe_step(self, loop: LoopView, sound_step: int) -> int:
-        """The last step whose state is beyond doubt. Two tries that end alike vouch for the steps before."""
+        """The step to go back to, at the latest. Two tries that end alike vouch for the steps before."""
         # A fault in an optimizer's state reaches the weights with the next update, and the loss a step after that.
         latent_steps = loop.steps_per_update + 1
         repeated = [
             one.step - 1 for one in self._incidents if one.kind == "reproducible" and one.step <= sound_step + 1
         ]
-        return max(sound_step - latent_steps, *repeated, 0)
+        return max(sound_step - latent_steps, *repeated, self._vouched_for, loop.floor)
 
     # What this rank knows.
 

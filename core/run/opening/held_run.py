@@ -91,6 +91,10 @@ class HeldRun:
             return []
         return [one for one in self.attempts[-1].incidents if self._wanted is None or one.step <= base.step]
 
+    def sound_step_at(self, base: Position | None) -> int:
+        """The last step that is beyond doubt for an attempt from `base`."""
+        return 0 if base is None else min(self.attempts[-1].sound_step or 0, base.step)
+
     def move_on(self) -> None:
         """This launch has had an attempt, so the next is a plain resume."""
         self.attempts = self.folder.attempts()

@@ -90,8 +90,9 @@ class RecordedRun:
         counted_to = files.record.base if files and files.record.loopless else None
         shared: tuple[Any, ...] = ()
         if files is not None:
-            shared = files.record.number, counted_to, files.record.incidents, self._is_changed(files.record)
-        number, counted_to, incidents, is_changed = self._ranks.gather(shared)[0]
+            record = files.record
+            shared = record.number, counted_to, record.incidents, self._is_changed(record), record.sound_step
+        number, counted_to, incidents, is_changed, sound_step = self._ranks.gather(shared)[0]
         self._has_begun = True
         launch = self._launch
         if launch.guard is not None and self._guarding is None:
@@ -99,6 +100,8 @@ class RecordedRun:
             self._guarding = Guarding(
                 launch.guard, name, holdings.alerts.incident, lambda step: replay_command(launch, name, step, step)
             )
+        if self._guarding is not None:
+            self._guarding.sound_step = sound_step or 0
         parts = self._parts(holdings, set_up, files, number)
         return dataclasses.replace(
             parts, counted_to=counted_to, incidents=incidents, guarding=self._guarding, is_changed=is_changed
@@ -260,7 +263,7 @@ class RecordedRun:
             rewind=held.rewind,
             loopless=loopless,
             incidents=held.incidents_at(base),
-            sound_step=held.attempts[-1].sound_step if held.attempts and launch.guard is not None else None,
+            sound_step=None if launch.guard is None else held.sound_step_at(base),
             meta=launch.meta,
         )
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from accelerate import Accelerator
 from torch import nn
+from torch.optim.optimizer import _global_optimizer_post_hooks
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import milepost
@@ -490,6 +491,19 @@ def test_a_state_that_cannot_go_back_in_place_does_so_in_a_relaunch(cause):
     with pytest.raises(milepost.MilepostError, match=f"{cause}.*Run the same command again"):
         train("a", {4 if "form" in cause else 9: "batch"})
     assert train("a") == train("clean")
+
+
+def test_going_back_and_skipping_add_no_hook_for_torch_to_compile_anew():
+    hooks = set()
+
+    def shape(script, run):
+        for step in run.steps(20):
+            script.step(run, torch.randn(8, 3))
+            if step > 5:
+                hooks.add(tuple(_global_optimizer_post_hooks))
+
+    launch("a", shape, {"on_nan": "skip"}, once={12: "batch"}, always={2: "batch", 16: "batch"})
+    assert len(hooks) == 1
 
 
 class Estimating(torch.optim.LBFGS):
