@@ -146,7 +146,7 @@ def test_many_incidents_in_quick_succession_leave_the_one_curve_everywhere(tmp_p
     assert [step for step, _ in in_wandb(folder, "said/path")] == list(range(25, 201, 25))
 
 
-def test_a_bucket_gets_back_the_checkpoint_that_the_guard_has_gone_back_to(tmp_path, url):
+def test_a_bucket_keeps_the_checkpoint_that_the_guard_goes_back_to(tmp_path, url):
     upload = RunUpload(tmp_path / "runs/a", Bucket(url))
     held = []
 
@@ -159,4 +159,4 @@ def test_a_bucket_gets_back_the_checkpoint_that_the_guard_has_gone_back_to(tmp_p
             held.append((len(copy.attempts), [one.step for one in copy.checkpoints]))
 
     with_incidents(tmp_path / "runs", after=mirror, save_every=9, keep_last=1, keep_first=False)
-    assert held == [(1, [18]), (1, [27]), (2, [18])]
+    assert held == [(1, [9, 18]), (1, [18, 27]), (2, [18])]
