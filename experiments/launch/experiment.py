@@ -111,7 +111,6 @@ class Experiment(sacred.Experiment):
         if doubtful_monitors(plan):
             rehearse(plan, self._method, dataset, validation)
         trainer = Trainer(plan.config, root=plan.request.root)
-        trainer.callbacks.outlives_watchers = plan.request.replay is None  # A replay is only for its observers.
         seed_all(plan.config.seed)
         try:
             trainer.train_in(claimed, self._build_model(plan.config), dataset, validation)
@@ -207,15 +206,17 @@ class Experiment(sacred.Experiment):
         run.config_modifications = ConfigSummary(modified=set(flatten(stack(plan.layers))))
         return run
 
-    def _execute(self, plan: Plan, run: Run, resume_command: Callable[[str], str] | None) -> RunFolder | None:
+    def _execute(
+        self, plan: Plan, run: Run, resume_command: Callable[[str], str] | None, *, is_teacher: bool = False
+    ) -> RunFolder | None:
         """Open the run, and call the main function in it. The first rank gets the folder of a run that is complete."""
         launch = self._launch(plan, run)
         current_ranks()  # Only ranks that have met wait without limit, as for one that fetches or trains a teacher.
         inputs = self._prepare(plan, record=launch.recorded)
-        launch = dataclasses.replace(launch, inputs=inputs, resume_command=resume_command)
+        launch = dataclasses.replace(launch, inputs=inputs, resume_command=resume_command, is_teacher=is_teacher)
         with claim(launch, plan.mirrors) as claimed:
             folder = claimed.folder
-            if folder is None:  # Nothing is recorded.
+            if folder is None or claimed.launch.replay is not None:  # Nothing is recorded.
                 self._call_main(plan, claimed, run)
                 return None
             run.config["name"] = claimed.name

@@ -53,6 +53,12 @@ class FirstPasses:
             for generator, state in states:
                 set_generator_state(generator, state)
 
+    def take_back(self) -> None:
+        """For a guard that goes back: as in a relaunch, they all have their first pass to come."""
+        for loader in _all_loaders():
+            if loader.persistent_workers:
+                loader._iterator = None
+
 
 def _signs_of_loaders() -> set[object]:
     signs: set[object] = {child.pid for child in multiprocessing.active_children()}

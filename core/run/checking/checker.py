@@ -36,6 +36,7 @@ _WORTH_WAITING = 10  # Seconds for which a verdict is held back, so that one lin
 
 class LoopView(Protocol):
     step: int
+    in_step: bool
 
     @property
     def in_epochs(self) -> bool: ...
@@ -47,12 +48,15 @@ class LoopView(Protocol):
 class Checker(Protocol):
     """The step loop calls these on every rank alike."""
 
-    next_step: float  # `after_step` has nothing to do before it.
+    next_step: float  # `after_step` and `before_step` have nothing to do before it.
 
     def begin(self, loop: LoopView, last: int) -> None:
         """The attempt's first step is next."""
 
     def after_save(self, step: int) -> None: ...
+
+    def before_step(self, loop: LoopView) -> None:
+        """Another step is about to begin, so all that belongs to `loop.step` has been logged."""
 
     def after_step(self, loop: LoopView, *, is_whole: bool) -> bool:
         """Returns whether it wants a save. A step is not whole if its gradients still wait for their update."""
@@ -66,6 +70,9 @@ class Checker(Protocol):
         """The steps from here on are for their fingerprints alone. Returns what takes their points, if that helps."""
 
     def suspect(self, cause: str) -> None: ...
+
+    def compare_now(self, loop: LoopView) -> str:
+        """In words, on the first rank: how the steps so far compare with the record."""
 
     def wait(self) -> None:
         """Return once all that a resume would compare is stored."""
@@ -81,6 +88,7 @@ class NoChecker:
 
     def begin(self, loop: LoopView, last: int) -> None: ...
     def after_save(self, step: int) -> None: ...
+    def before_step(self, loop: LoopView) -> None: ...
     def after_epoch(self) -> None: ...
     def after_loop(self, loop: LoopView) -> None: ...
     def suspect(self, cause: str) -> None: ...
@@ -93,6 +101,9 @@ class NoChecker:
     def look_ahead(self) -> Recorder | None:
         return None
 
+    def compare_now(self, loop: LoopView) -> str:
+        return ""
+
 
 @dataclass
 class Standard:
@@ -103,6 +114,7 @@ class Standard:
     causes: list[str]
     ignores_idle_generators: bool = False  # Those of another launch, which differ without any effect.
     uncompared: Sequence[str] = ()  # Curves that the two attempts do not mean alike.
+    sound_until: int | None = None  # If the guard has gone back from the tail: beyond this step it may be faulty.
 
 
 class _Collector(DiscardingRecorder):
@@ -153,6 +165,7 @@ class Verifier:
         self._collector: _Collector | None = None
         self._step = base
         self._began = 0.0
+        self._is_after_loop = False
         self._last_job: Future[None] | None = None
         self._samples: list[Sample | None] = []  # Freeing their pinned memory calls CUDA, which only this thread may.
         # These belong to the background thread.
@@ -185,6 +198,13 @@ class Verifier:
             self._generators = generator_hashes(self._objects, self._placement)
         self._schedule()
 
+    def before_step(self, loop: LoopView) -> None:
+        if self._is_after_loop:
+            self._is_after_loop = False
+            self._schedule()
+            if self._files is not None:  # Or a replay would take the code between two loops for that after the last.
+                self._files.update(invocation={**self._files.record.invocation, "several_loops": True})
+
     def after_step(self, loop: LoopView, *, is_whole: bool) -> bool:
         step = self._step = loop.step
         if step < self.next_step:
@@ -210,6 +230,8 @@ class Verifier:
 
     def after_loop(self, loop: LoopView) -> None:
         self._step = max(self._step, loop.step)
+        self._is_after_loop = True
+        self._schedule()
 
     def look_ahead(self) -> Recorder | None:
         self._collector = _Collector()
@@ -218,6 +240,12 @@ class Verifier:
     def suspect(self, cause: str) -> None:
         if self._standard is not None:
             self._standard.causes.append(cause)
+
+    def compare_now(self, loop: LoopView) -> str:
+        loop.exchange_points()
+        self._submit(partial(self._judge, loop.step, is_final=loop.step >= self.tail_end))
+        self.wait()
+        return "" if self._files is None else self._files.record.evidence
 
     def wait(self) -> None:
         if self._last_job is not None:
@@ -236,6 +264,8 @@ class Verifier:
         steps += [step + 1 for step in self._judged_at]
         if self._every_step or self._saved > -math.inf:
             steps.append(self._step + 1)
+        if self._is_after_loop:
+            steps.append(self._step)
         self.next_step = min(steps, default=math.inf)
 
     def _fingerprint(self, step: int, *, is_kept: bool) -> None:
@@ -286,10 +316,20 @@ class Verifier:
             return
         findings = self._compare(standard, min(last, self.tail_end))
         verdict, evidence = judge(findings, standard.tolerance, standard.causes)
+        parting = findings.first_difference
+        if verdict == DIVERGED and parting is not None and self._is_fault_of_tail(standard, parting):
+            findings = self._compare(standard, parting - 1)
+            verdict, evidence = judge(findings, standard.tolerance, standard.causes)
+            evidence += f". At step {parting} it parts from the try that met an incident"
+            is_final = True
         self._is_settled = is_final or verdict == DIVERGED
         pace = (time.monotonic() - self._began) / max(findings.last - self._base, 1)
         is_rest_long = pace * (self.tail_end - findings.last) > _WORTH_WAITING
         self._tell(verdict, evidence, aloud=self._is_settled or (is_rest_long and verdict != UNCHECKED))
+
+    def _is_fault_of_tail(self, standard: Standard, step: int) -> bool:
+        """What a resume lacks shows in its first steps. A fault, though, may take long to show in the guarded curve."""
+        return standard.sound_until is not None and step > min(standard.sound_until, self._base + SECOND_FINGERPRINT)
 
     def _compare(self, standard: Standard, last: int) -> Findings:
         assert self._files is not None

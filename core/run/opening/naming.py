@@ -19,15 +19,37 @@ import xxhash
 from milepost.core.ranks import agent
 from milepost.core.ranks.group import Ranks, current_ranks
 from milepost.core.run.launch import Launch
-from milepost.core.store.folder import RunFolder
+from milepost.core.store.folder import RunFolder, resolve_root
 from milepost.core.store.plain_data.redaction import redact_command
 
 _NAME_VARIABLE = "MILEPOST_RUN"
 _asked: Counter[str] = Counter()  # How often this process has named a run for each request.
+_own_runs: dict[Path, int] = {}  # Those that the script has opened, each with the number of those before it.
 
 
 def settle_name(launch: Launch) -> str:
     """The launch's own name, else the environment's, else a new one. It is the same on all ranks."""
+    name = _choose_name(launch)
+    if is_scripts_own(launch):
+        _own_runs.setdefault(launch.root / name, len(_own_runs))
+    return name
+
+
+def is_scripts_own(launch: Launch) -> bool:
+    """Whether the script itself opens this run, to train it."""
+    return launch.recorded and launch.has_state and launch.replay is None and not launch.is_teacher
+
+
+def count_own_runs() -> int:
+    """A replay knows its run by the number of those before it, if the script makes up another name each time."""
+    return len(_own_runs)
+
+
+def asked_name(launch: Launch) -> str | None:
+    return launch.name or os.environ.get(_NAME_VARIABLE)
+
+
+def _choose_name(launch: Launch) -> str:
     if launch.name is not None:
         return launch.name
     if not launch.recorded:
@@ -140,15 +162,30 @@ def resume_command(launch: Launch, name: str) -> str | None:
     return command
 
 
+def replay_command(launch: Launch, name: str, first: int, last: int) -> str:
+    """What to type in a shell to re-execute these steps of the run, with this process's command."""
+    run = name
+    if os.path.abspath(launch.root) != os.path.abspath(resolve_root()):
+        run = os.path.abspath(launch.root / name)
+    python, *arguments = redact_command(sys.orig_argv)
+    if agent.has_agent() and current_ranks().size > 1:
+        if arguments[:1] == ["-u"]:  # torchrun adds that itself.
+            del arguments[0]
+        arguments = ["-m", "torch.distributed.run", f"--nproc-per-node={current_ranks().size}", *arguments]
+    return shlex.join(["milepost", "replay", f"{run}@{first}..{last}", "--", python, *arguments])
+
+
 def stored_command() -> list[str]:
     """This process's command for the attempt's record, which is also read on other machines."""
     return redact_command([Path(sys.executable).name, *sys.orig_argv[1:]])
 
 
-def stored_invocation(launch: Launch) -> dict[str, Any]:
+def stored_invocation(launch: Launch, name: str) -> dict[str, Any]:
     """What a reader needs besides that command, to say how the run is resumed."""
     invocation: dict[str, Any] = {"directory": _first_directory(), "python": sys.executable}
     invocation["names_run"] = launch.name is not None
+    if _own_runs.get(launch.root / name):
+        invocation["runs_before"] = _own_runs[launch.root / name]
     if os.environ.get("MILEPOST_ROOT"):
         invocation["root"] = str(launch.root)
     if agent.has_agent():

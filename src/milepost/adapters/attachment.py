@@ -8,17 +8,18 @@ from functools import partial
 from typing import Any
 
 from milepost._options import Options
-from milepost.adapters.attributes import take_lost
+from milepost.adapters.attributes import expect_earlier_state, take_lost
 from milepost.core.errors import UsageError
 from milepost.core.notices import logger
 from milepost.core.run.attempt import Attempt
 from milepost.core.run.driven import DrivenLoop
+from milepost.core.run.guard import cannot_go_back
 from milepost.core.run.opening.claim import Claim
 from milepost.core.run.recording.nesting import flat_metrics
-from milepost.core.run.recording.values import are_known_floats, checked_step, kept, kept_values
+from milepost.core.run.recording.values import are_known_floats, checked_step, kept, kept_values, scalar
 from milepost.core.store.names import check_run_name
+from milepost.core.store.orders import scratch_folder
 from milepost.core.store.plain_data.plain import Difference
-from milepost.core.store.trials import current_trial
 from milepost.core.store.volatile import is_volatile
 
 
@@ -89,7 +90,7 @@ class Attachment:
         assert self.claimed is not None
         if not checkpoint:
             return
-        if self.claimed.has_history or current_trial() is not None:
+        if self.claimed.has_history or scratch_folder() is not None:
             logger.info(f"{argument} is set aside: the run goes on from its own state, not from {checkpoint}")
         elif "://" in str(checkpoint) or os.path.exists(checkpoint):
             raise UsageError(
@@ -115,6 +116,31 @@ class Attachment:
         while self._early:
             self._early.pop(0)(attempt)
         return self.driven
+
+    def go_back(self, length: Any, last_step: int) -> DrivenLoop:
+        """The guard has halted the loop. Restore the state, and the loaders as a relaunch would find them."""
+        attempt = self.attempt
+        assert attempt is not None
+        expect_earlier_state()
+        attempt.go_back()
+        for name in take_lost():
+            raise cannot_go_back(f"no checkpoint holds {name} as it was when training began")
+        bookmark = attempt.loop.bookmark
+        bookmark.return_to(bookmark.stand())
+        self._best = math.inf
+        self.driven = DrivenLoop(attempt.loop, length, last_step, partial(_mark_lost, attempt))
+        return self.driven
+
+    def watch(self, value: Any) -> None:
+        """A step's own value of the guarded curve, whose points may be means of many steps, or far apart."""
+        attempt = self.attempt
+        if attempt is not None and attempt.loop.sentry is not None:
+            attempt.watched = None
+            attempt.loop.watch(scalar(attempt.loop.sentry.metric, value))
+
+    @property
+    def guarded(self) -> str | None:
+        return None if self.launch.guard is None else self.launch.guard.metric
 
     def when_begun(self, action: Callable[[Attempt], None]) -> None:
         if self.attempt is None:

@@ -29,13 +29,20 @@ _LOADED = "_to load"
 
 _first_seen: dict[tuple[int, str], Any] = {}
 _lost: set[str] = set()
+_in_use: "weakref.WeakSet[Attributes]" = weakref.WeakSet()
 
 
 def take_lost() -> list[str]:
-    """The attributes whose state a checkpoint has had, with no object there to load it."""
+    """The attributes whose state a checkpoint has had, with no object there to load it, or that cannot be put back."""
     lost = sorted(_lost)
     _lost.clear()
     return lost
+
+
+def expect_earlier_state() -> None:
+    """The guard is going back, so the next load meets objects that training has added to."""
+    for one in _in_use:
+        one.is_ahead = True
 
 
 def as_first_seen(target: Any, aspect: str, look: Callable[[], Any]) -> Any:
@@ -64,6 +71,8 @@ class Attributes:
         self._ignored = {*ignored, *(_OF_EVERY_MODULE if isinstance(target, nn.Module) else ())}
         self._starts: dict[str, Start] = as_first_seen(target, "attributes", self._look)
         self._named: set[str] = set()
+        self.is_ahead = False  # Whether the target has been trained beyond the state that it loads next.
+        _in_use.add(self)
 
     def ignore(self, names: Collection[str]) -> None:
         self._ignored.update(names)
@@ -102,6 +111,9 @@ class Attributes:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         attributes = vars(self._target)
+        if self.is_ahead:
+            self.is_ahead = False
+            state_dict = self._completed(state_dict)
         in_place = set(state_dict.get(_IN_PLACE, ()))
         undone = {}  # What set-up code has changed, and the checkpoint has as it began.
         for name, start in self._starts.items():
@@ -122,6 +134,30 @@ class Attributes:
             value = closed(value, held)
             if not (isinstance(value, list | dict | set) and refill(held, value)):  # Others may hold it too.
                 attributes[name] = value
+
+    def _completed(self, earlier: Mapping[str, Any]) -> dict[str, Any]:
+        """An earlier state leaves out what was still as it began. Add that, and take away what was not there yet.
+
+        An open file or the like stays, and so does its flag.
+        """
+        now = self.state_dict()
+        completed = dict(earlier)
+        for name, value in self._attributes().items():
+            start = self._starts.get(name)
+            if name in earlier or not (name in now or (_can_load(value) and (start is None or start.was_none))):
+                continue
+            if start is None:
+                del vars(self._target)[name]
+            elif start.was_none:
+                vars(self._target)[name] = None
+            elif start.small:
+                completed[name] = copy.deepcopy(start.small[0])
+                for how in (_IN_PLACE, _LOADED):
+                    own = [path for path in now.get(how, ()) if path.partition("[")[0] == name]
+                    completed[how] = [*completed.get(how, ()), *own]
+            elif not start.plain:
+                _lost.add(self._describe(name))
+        return completed
 
     def _look(self) -> dict[str, Start]:
         return {name: Start(value) for name, value in self._attributes().items()}

@@ -7,30 +7,26 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from milepost.cli.output import say
+from milepost.cli.options import Command
+from milepost.cli.output import quoting_failed_launch, say
 from milepost.core.store.records import CLOSE, DIVERGED, VERIFIED
 
 if TYPE_CHECKING:
-    from milepost.analysis.proving import Launched
+    from milepost.analysis.driving.proving import Launched
 
 
 def check(
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND", help="Such as: python train.py")],
+    command: Command,
     steps: Annotated[int, typer.Option(min=2, help="Run at least so many.")] = 10,
 ) -> None:
     """Run a few steps of a training command in a scratch root, kill it, resume it, and compare."""
-    from milepost.analysis.proving import LaunchError, launches
+    from milepost.analysis.driving.proving import launches
 
     done = []
-    with tempfile.TemporaryDirectory(prefix="milepost-check-") as scratch:
-        try:
-            for launched in launches(command, steps, Path(scratch)):
-                done.append(launched)
-                say(_describe(launched))
-        except LaunchError as error:
-            for line in error.lines:
-                say(f"  | {line}")
-            raise
+    with tempfile.TemporaryDirectory(prefix="milepost-check-") as scratch, quoting_failed_launch():
+        for launched in launches(command, steps, Path(scratch)):
+            done.append(launched)
+            say(_describe(launched))
     _, twin, *resumes = done
     is_exact = all(one.verdict == VERIFIED for one in (twin, *resumes))
     say(_conclusion(twin, resumes))
@@ -39,15 +35,15 @@ def check(
 
 
 def _describe(launched: "Launched") -> str:
-    trial = launched.trial
+    order = launched.order
     outcome = launched.outcome
-    if trial.number == 1:
+    if order.number == 1:
         across = ", across the end of an epoch" if outcome.epochs_ended else ""
         later = " at the end of its first loop. Any later one is not checked" if outcome.loop_ended else ""
         return f"ran steps {outcome.first + 1} to {outcome.last}{across}, and killed the script{later}"
-    if trial.is_twin:  # The causes that a resume guesses at do not hold for it.
+    if order.is_twin:  # The causes that a resume guesses at do not hold for it.
         return f"launched it again from the start: {launched.evidence.partition('. Likely cause')[0]}"
-    return f"resumed it from step {trial.resume}: {launched.evidence}"
+    return f"resumed it from step {order.resume}: {launched.evidence}"
 
 
 def _conclusion(twin: "Launched", resumes: Sequence["Launched"]) -> str:
