@@ -25,7 +25,7 @@ class Finding(NamedTuple):
 
 
 def judge(value: float, history: Sequence[float]) -> Finding | None:
-    """What is wrong with `value`, if anything. `history` has up to `WINDOW` earlier finite values, oldest first."""
+    """What is wrong with `value`, if anything. `history` is up to `WINDOW` finite values before it, oldest first."""
     if not math.isfinite(value):
         return Finding("non-finite", _level(history) if history else None)
     # Nearly every healthy value leaves here, after a comparison or two. This also spares a curve that is so smooth
