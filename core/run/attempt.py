@@ -6,7 +6,7 @@ import threading
 import time
 import traceback
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
 from operator import countOf
 from pathlib import Path
@@ -84,6 +84,7 @@ class Attempt:
         self.counted_to = parts.counted_to
         self._files = parts.files
         self.view: AttemptView | None = parts.files
+        self.on_log: Callable[[int, Container[str]], None] | None = None  # It hears each point's step and name.
         self._parts = parts
         self._recorder = parts.recorder
         self._pool = None
@@ -183,6 +184,8 @@ class Attempt:
                     self._recorder.record(current, [*values], numbers, on_host)
                 else:
                     self._recorder.record_drawn(current, checked_step(step), [*values], numbers)
+                if self.on_log is not None:
+                    self.on_log(current, values)
                 if self.watched is not None and self.watched in values:
                     loop.watch(numbers[[*values].index(self.watched)])
 
@@ -221,6 +224,8 @@ class Attempt:
         with self._logging:
             if values and not self.loop.repeats_set_up:
                 self._pool.record_shares(self.loop.point_step, values)
+                if self.on_log is not None:
+                    self.on_log(self.loop.point_step, values)
                 if self.watched is not None and self.watched in values:
                     self.loop.watch(values[self.watched].value)
 
@@ -230,6 +235,8 @@ class Attempt:
             self.loop.require_open()
             if self.loop.repeats_set_up:
                 return at
+            if self.on_log is not None:
+                self.on_log(self.loop.point_step, [name])
             return self._recorder.record_at(self.loop.point_step, name, value, at)
 
     def add_artifact(self, name: str, content: bytes | StrPath, **details: Any) -> None:
@@ -491,6 +498,8 @@ class Attempt:
         if command is None:
             return
         cause = f" by {error.signal_name}" if isinstance(error, Stopped) else ""
+        if self._holdings.signals.is_only_paused:
+            cause = " by its sweep"
         step = self._parts.checkpoints.durable_step
         saved = "not saved yet" if step is None else f"saved at step {step}"
         logger.info(f"run {self.name!r} was stopped{cause}, and is {saved}. To resume it:\n  {command}")

@@ -22,6 +22,7 @@ from milepost.cli import (
     replay,
     runs,
     scoring,
+    sweep,
     upkeep,
 )
 from milepost.cli.options import Root
@@ -58,6 +59,7 @@ app.command("import")(importing.import_)
 app.command("eval")(scoring.evaluate)
 app.command()(scoring.ema)
 app.command(context_settings={"allow_interspersed_args": False})(check.check)
+app.command()(sweep.sweep)
 app.command()(replay.replay)
 
 
