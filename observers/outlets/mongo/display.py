@@ -47,7 +47,15 @@ def describe_attempts(manifest: Manifest, attempts: Sequence[AttemptRecord]) -> 
         "milepost.parent": displayable(manifest.to_record()["parent"]),
         "milepost.attempts": [_summary(attempt, verdicts.get(attempt.number)) for attempt in attempts[-MAX_LISTED:]],
         "milepost.verdict": run_verdict(attempts),
+        "milepost.incidents": len(newest.incidents) or None,
     }
+
+
+def describe_info(newest: AttemptRecord) -> Document:
+    """The script's `info`, after the guard's incidents if there are any. Omniboard shows it as a tree."""
+    incidents = [{"text": str(one), **vars(one)} for one in newest.incidents[-MAX_LISTED:]]
+    info: Document = {"incidents": displayable(incidents)} if incidents else {}
+    return {**info, **displayable(newest.info)}
 
 
 def describe_artifacts(artifacts: Sequence[Artifact], ids: Mapping[str, ObjectId]) -> Document:
@@ -103,6 +111,7 @@ def _summary(attempt: AttemptRecord, verdict: str | None) -> Document:
         "start_time": date(attempt.started),
         "base": attempt.base._asdict() if attempt.base else None,
         "step": attempt.step,
+        "went_back": attempt.went_back,
         "verdict": verdict,
         "hostname": displayable(attempt.host.get("hostname")),
     }
