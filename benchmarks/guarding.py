@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 import milepost
-from benchmarks.measure import Row, listed, side_by_side
+from benchmarks.measure import Row, listed
 from benchmarks.scripts import PROJECT, completed, demo_words
 from milepost.analysis.reading.run import Run
 from milepost.core.run.guarding.rule import WINDOW, judge, limit
@@ -26,7 +26,7 @@ LOSS = "loss/total_loss"
 FACTORS = (3, 10, 100, 10_000)
 FIRST_JUDGED = 10
 NOISE_CURVES, NOISE_VALUES = 500, 1000
-STEPS, ROUNDS = 5000, 15
+STEPS, PAIRS = 1000, 100
 
 Curves = dict[str, list[list[float]]]  # By script, one for each seed.
 
@@ -40,6 +40,7 @@ def _example(root: Path, script: Path, seed: int) -> Run:
     text = script.read_text().replace(f'"{script.stem}"', f'"{name}"')
     for seeding in ("seed(", "seed=", "seed_everything(", "default_rng("):
         text = text.replace(f"{seeding}0)", f"{seeding}{seed})")
+    text = text.replace("logging_steps=4", "logging_steps=1")  # The guard sees each step's loss, not a mean of four.
     copy = root / f"{name}.py"
     copy.write_text(text)
     return completed(root, name, copy)
@@ -105,7 +106,7 @@ def _rule(by_script: Curves) -> Iterator[Row]:
         caught = {factor: _caught(some, factor) for factor in FACTORS}
         yield Row(
             f"a glitch at any one step after the tenth: {kind}",
-            f"caught at {caught[10]:.0%} of the steps if it is 10× the usual loss",
+            f"caught at {caught[10]:.1%} of the steps if it is 10× the usual loss",
             figures="% caught: " + ", ".join(f"{factor:,}× {100 * share:.1f}" for factor, share in caught.items()),
         )
 
@@ -161,12 +162,18 @@ def _step_seconds(guard: milepost.Guard | None) -> float:
 
 def _cost() -> Row:
     torch.set_num_threads(1)
-    contenders = {"guarded": partial(_step_seconds, milepost.Guard("loss")), "unguarded": partial(_step_seconds, None)}
-    seconds = side_by_side(contenders, ROUNDS)
+    guards = {"guarded": milepost.Guard("loss"), "unguarded": None}
+    seconds: dict[str, list[float]] = {name: [] for name in guards}
+    # The cost is far smaller than the machine's drift, so each run is compared with its neighbour.
+    for pair in range(PAIRS):
+        for name in sorted(guards, reverse=bool(pair % 2)):
+            seconds[name].append(_step_seconds(guards[name]))
+    low, middle, high = np.percentile(np.divide(seconds["guarded"], seconds["unguarded"]) - 1, [25, 50, 75])
+    medians = {name: statistics.median(values) for name, values in seconds.items()}
     return Row(
         "a step of a linear model in an own loop, with the guard on",
-        f"{seconds['guarded'] / seconds['unguarded'] - 1:+.1%} over the same without",
-        figures=listed(seconds, "µs a step", 1e6),
+        f"{middle:+.1%} over the same without",
+        figures=f"{listed(medians, 'µs a step', 1e6)}; quartiles {low:+.1%} and {high:+.1%}",
     )
 
 

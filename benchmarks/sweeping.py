@@ -72,6 +72,7 @@ def measure(root: Path) -> Iterator[Row]:
     if winner.step != full[best].step:
         raise AssertionError(f"the sweep's best trial has ended at step {winner.step}")
     gap = _score(winner) - scores[best]
+    as_good = sum(score - scores[best] <= 2 * noise for score in scores.values())
     yield Row(
         f"the best `{METRIC}` of a DMD2 sweep of {len(full)} trials with `--from` and `--halving`",
         f"{gap:+.3f} beside the best of {len(full)} independent full runs: {abs(gap) / noise:.1f}× the seed noise",
@@ -79,7 +80,8 @@ def measure(root: Path) -> Iterator[Row]:
         gap <= 2 * noise,
         f"sweep {_score(winner):.3f}, with the rates that rank {ranked.index(rates) + 1} among the full runs; "
         f"full runs: best {scores[best]:.3f}, second {scores[ranked[1]]:.3f}, "
-        f"median {statistics.median(scores.values()):.3f}, worst {scores[ranked[-1]]:.3f}; "
+        f"median {statistics.median(scores.values()):.3f}, worst {scores[ranked[-1]]:.3f}, "
+        f"and {as_good} meet the target; "
         f"the best's rates with {len(repeats)} seeds: mean {statistics.mean(repeats):.3f}, "
         f"standard deviation {noise:.3f}",
     )
