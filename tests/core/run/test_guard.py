@@ -194,6 +194,18 @@ def test_the_rest_of_an_epoch_that_is_left_has_sound_weights_and_no_effect(store
     assert sorted(stored().artifacts) == ["12.txt", "4.txt", "8.txt"]
 
 
+def test_an_error_in_the_rest_of_an_epoch_that_is_left_says_what_to_do():
+    def shape(script, run):
+        for _ in run.epochs(3):
+            for x in run.batches(script.loader):
+                script.step(run, x)
+            run.log({"mean": 1 / math.isfinite(script.sums.loss)})
+
+    with pytest.raises(ZeroDivisionError, match="Run the same command again"):
+        launch("a", shape, once={6: "batch"})
+    assert launch("a", shape).bits == launch("clean", shape).bits
+
+
 def leaves_epochs(script, run):
     for _ in run.epochs(3):
         for x in run.batches(script.loader):
