@@ -199,7 +199,7 @@ def test_an_error_in_the_rest_of_an_epoch_that_is_left_says_what_to_do():
         for _ in run.epochs(3):
             for x in run.batches(script.loader):
                 script.step(run, x)
-            run.log({"mean": 1 / math.isfinite(script.sums.loss)})
+            run.log({"mean": 1 / (not run.replaying)})
 
     with pytest.raises(ZeroDivisionError, match="Run the same command again"):
         launch("a", shape, once={6: "batch"})
