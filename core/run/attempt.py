@@ -1,10 +1,9 @@
-"""An open attempt: its parts, its status, and the order in which it closes."""
+"""An open attempt: its parts, and what a script may record in it."""
 
 import copy
 import os
 import threading
 import time
-import traceback
 import uuid
 from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
@@ -19,12 +18,11 @@ from milepost.core.media.media_writer import Logged
 from milepost.core.media.medium import Medium, split_media
 from milepost.core.notices import logger
 from milepost.core.run.attempt_files import AttemptFiles, AttemptView
-from milepost.core.run.counted_steps import CountedSteps
-from milepost.core.run.guard import GoingBack, GuardError
+from milepost.core.run.ending import Ending, GivenWay
+from milepost.core.run.guard import GoingBack
 from milepost.core.run.guarding.decisions import Decisions
 from milepost.core.run.guarding.sentry import Sentry
 from milepost.core.run.launch import Launch
-from milepost.core.run.loop_exit import LoopExit
 from milepost.core.run.mirroring import catch_up
 from milepost.core.run.parts import Holdings, Parts
 from milepost.core.run.recording.late_media import attach_media
@@ -35,25 +33,18 @@ from milepost.core.run.recording.reduction import Reduction
 from milepost.core.run.recording.values import NotScalarError, checked_step, is_only_captured, scalar, uncompiled
 from milepost.core.run.sampler import Sampler
 from milepost.core.run.saving.run_state import Restored, RunState
-from milepost.core.run.signals import Stopped, raise_stop_behind
-from milepost.core.run.step_loop import NOWHERE, StepLoop
-from milepost.core.run.updates import Updates
+from milepost.core.run.signals import Stopped
+from milepost.core.run.stepping.counted_steps import CountedSteps
+from milepost.core.run.stepping.step_loop import NOWHERE, StepLoop
+from milepost.core.run.stepping.updates import Updates
 from milepost.core.store import lineage
 from milepost.core.store.files import StrPath, refuse_url
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.names import check_metric_name
-from milepost.core.store.plain_data.plain import differences, to_plain
-from milepost.core.store.plain_data.redaction import redact_text
-from milepost.core.store.records import COMPLETED, FAILED, INTERRUPTED
 from milepost.core.store.side_journals import attach_new
 
-VERDICT_SECONDS = 5
 _HOST_NUMBERS = frozenset((float, int))
 _open: set["Attempt"] = set()
-
-
-class GivenWay(KeyboardInterrupt):
-    """It ends an attempt as interrupted, and is never raised."""
 
 
 class Attempt:
@@ -69,20 +60,19 @@ class Attempt:
         self.name = holdings.name
         self.ranks = holdings.ranks
         self.launch = holdings.launch
-        self.result = copy.deepcopy(parts.result)  # The script may change it in place.
         self.go_back = go_back
         self._holdings = holdings
         # Held from reading the step to appending the row, so that steps never go back. A signal handler may log too.
         self._logging = threading.RLock()
         # One for all attempts, since torch compiles an optimizer's step anew for each new hook, and only a few times.
         self._updates = Updates(parts.checkpoints.state.objects)
-        self._take_up(parts, restored, holdings.key)
+        self._take_up(parts, restored, holdings.key, copy.deepcopy(parts.result))  # The script may change it in place.
         if self.launch.has_own_loop:
             self._updates.listen(lambda: self.loop.step if self.loop.in_step else None, lambda: self.loop.wake())
             holdings.resources.callback(self._updates.close)
         _open.add(self)
 
-    def _take_up(self, parts: Parts, restored: Restored | None, key: str) -> None:
+    def _take_up(self, parts: Parts, restored: Restored | None, key: str, result: Any) -> None:
         holdings = self._holdings
         state = parts.checkpoints.state
         self.resumed = restored is not None or (parts.counted_to is not None and not state.objects)
@@ -125,9 +115,18 @@ class Attempt:
         holdings.of_attempt.callback(loop.bookmark.passes.close)
         if parts.seam is not None:
             parts.seam.is_before_place = lambda: loop.bookmark.awaits_save
-        self._sampler = None
+        sampler = None
         if holdings.launch.open_gauges is not None and parts.files is not None:
-            self._sampler = Sampler(holdings.launch.open_gauges, self._log_readings)
+            sampler = Sampler(holdings.launch.open_gauges, self._log_readings)
+        self._ending = Ending(holdings, parts, loop, self.counted, self._pool, sampler, result, self._shut)
+
+    @property
+    def result(self) -> Any:
+        return self._ending.result
+
+    @result.setter
+    def result(self, value: Any) -> None:
+        self._ending.result = value
 
     @property
     def files(self) -> AttemptFiles | None:
@@ -336,7 +335,7 @@ class Attempt:
     def give_way(self, after: int) -> Launch:
         """End the attempt. Returns the launch of one that goes on `after` an earlier step. Every rank calls this."""
         self.wait()
-        self._close(GivenWay())
+        self._ending.close(GivenWay())
         if self.stop_signal is not None:
             raise Stopped(self.stop_signal)
         command = self._holdings.resume_command or ""
@@ -351,16 +350,8 @@ class Attempt:
 
     def end_for_next(self) -> RunState:
         """End the attempt, but keep the lock, the mirrors and the signals. Returns its state."""
-        self._holdings.signals.defer()
-        if self._sampler is not None:
-            self._sampler.close()
-            self._sampler = None
-        self._parts.checker.close(None)
-        if self._files is not None:
-            self._files.close()
-        self._record_end(INTERRUPTED, GivenWay())
-        self._files = None  # Whatever fails from here on leaves that record as it is.
-        self._holdings.of_attempt.close()
+        self._ending.close_for_next()
+        self._files = None
         return self._parts.checkpoints.state
 
     def become_next(self, parts: Parts, restored: Restored | None) -> None:
@@ -369,7 +360,7 @@ class Attempt:
         self._updates.start_over()
         key = self.ranks.gather(uuid.uuid4().hex)[0]
         with self._logging:
-            self._take_up(parts, restored, key)
+            self._take_up(parts, restored, key, self.result)
         earlier.shut(f"the guard of run {self.name!r} has gone back, and this loop is over")
         self.loop.bookmark.take_over(earlier.bookmark, restored.position.step)
 
@@ -377,139 +368,13 @@ class Attempt:
 
     def close(self, error: BaseException | None) -> None:
         """End the attempt. `error` is what ends the script's `with` block, and the caller raises it again."""
-        if not self.is_open:  # Also in a forked child, whose exit must leave its parent's run alone.
-            return
-        if self.loop.is_adrift and isinstance(error, Exception) and not isinstance(error, GuardError):
-            error.add_note("The guard had ended this epoch early, to go back. Run the same command again, and it does")
-        try:
-            self.loop.stop_looking_ahead()  # Whatever has ended a step that ran ahead, the run was saved before it.
-            raise_stop_behind(error)
-        except Stopped as stop:
-            if not isinstance(error, Stopped):
-                self._close(stop)
-                raise
-        self._close(error)
+        if self.is_open:  # It is not in a forked child, whose exit must leave its parent's run alone.
+            self._ending.close(error)
 
-    def _close(self, error: BaseException | None) -> None:
-        signals = self._holdings.signals
-        signals.defer()
-        with self._holdings.resources:
-            self._alert_of(error)  # At once: this rank may be killed while it waits for a save, or for the others.
-            try:
-                if self._sampler is not None:
-                    self._sampler.close()
-                status = self._settle(error)
-            except BaseException as failure:
-                if isinstance(failure, Stopped):
-                    self._part_together()
-                if error is None or isinstance(error, Stopped):
-                    self._alert_of(failure)
-                    self._record_end(self._status_after(failure), failure)
-                    raise
-                if failure is not error:
-                    logger.warning(f"while closing the run: {failure}")
-                status = self._status_after(error)
-            else:
-                if status != FAILED:
-                    self._part_together()
-            self._record_end(status, error)
-        if error is None and signals.ours_to_raise:  # It came too late for the save, but must still end the script.
-            raise Stopped(signals.ours_to_raise)
-
-    def _alert_of(self, error: BaseException | None) -> None:
-        if error is not None and is_failure(error, self.launch):
-            self._holdings.alerts.failed(self.loop.step, error, self.launch.root / self.name)
-
-    def _part_together(self) -> None:
-        """The first rank may upload for long. A rank that went ahead would time out, or have torchrun end the job."""
-        if self.loop.ends_together:
-            self._holdings.parting.callback(self.ranks.leave_together)
-
-    def _settle(self, error: BaseException | None) -> str:
-        """Bring to disk what is sound, and return the status."""
-        patience: float | None = VERDICT_SECONDS  # After a failure, another rank may never send its fingerprint.
-        try:
-            if error is None or self._exits_after_break(error):
-                status = self._finish()
-                patience = None
-                return status
-            if isinstance(error, Stopped) and error.at_once:
-                patience = 0
-            else:
-                self._salvage()
-            return self._status_after(error)
-        finally:
-            self._parts.checker.close(patience)
-            self._holdings.alerts.stop_listening()
-            with self._logging:
-                self.loop.shut(f"run {self.name!r} is closed: use it inside its `with` block")
-            _open.discard(self)
-            if self._files is not None:
-                self._files.close()
-
-    def _exits_after_break(self, error: BaseException) -> bool:
-        """A `break` has its copy, and a script without a loop has no other end.
-
-        Several ranks, though, cannot count on each other once one is exiting.
-        """
-        is_whole = self.loop.left_by is LoopExit.BREAK or self.counted.has_moved
-        return _is_clean_exit(error) and is_whole and self.ranks.size == 1
-
-    def _finish(self) -> str:
-        if not self.loop.finish():
-            if self.loop.in_step:
-                logger.warning(f"an exception cut step {self.loop.step} of run {self.name!r} short, so it is not saved")
-            return INTERRUPTED
-        if self._parts.conclude is not None:
-            self.result = self._parts.conclude(self.loop)
-        return COMPLETED
-
-    def _salvage(self) -> None:
-        """The state may be half updated, so only copies that were taken before are written."""
-        try:
-            self.loop.wait_alone()
-        finally:
-            if self._pool is not None:
-                self._pool.salvage()
-
-    def _status_after(self, error: BaseException) -> str:
-        if _is_clean_exit(error):
-            return INTERRUPTED if self.loop.in_step else COMPLETED
-        return FAILED if is_failure(error, self.launch) else INTERRUPTED
-
-    def _record_end(self, status: str, error: BaseException | None) -> None:
-        files = self._files
-        if files is None:
-            return
-        result = _storable(self.result) if status == COMPLETED else files.record.result
-        if not files.exist:
-            if status != COMPLETED or not differences({"": self._parts.result}, {"": result}):
-                return
-            files.create()  # The run was finished, and all that this launch adds is another result.
-            files.journal.close()
-        trace = []
-        if status == FAILED:
-            trace = [redact_text(line) for line in traceback.format_exception(error)]
-        try:
-            files.update_with_counts(
-                status=status, stopped=time.time(), step=self.loop.step, result=result, fail_trace=trace
-            )
-        except OSError:
-            if error is None:  # Otherwise the first failure says more.
-                raise
-        if status == INTERRUPTED and not isinstance(error, GivenWay):
-            self._tell_how_to_resume(error)
-
-    def _tell_how_to_resume(self, error: BaseException | None) -> None:
-        command = self._holdings.resume_command
-        if command is None:
-            return
-        cause = f" by {error.signal_name}" if isinstance(error, Stopped) else ""
-        if self._holdings.signals.is_only_paused:
-            cause = " by its sweep"
-        step = self._parts.checkpoints.durable_step
-        saved = "not saved yet" if step is None else f"saved at step {step}"
-        logger.info(f"run {self.name!r} was stopped{cause}, and is {saved}. To resume it:\n  {command}")
+    def _shut(self) -> None:
+        with self._logging:
+            self.loop.shut(f"run {self.name!r} is closed: use it inside its `with` block")
+        _open.discard(self)
 
     def mark_inexact(self, reason: str) -> None:
         warn_inexact(reason)
@@ -542,24 +407,6 @@ def artifact_source(name: str, content: bytes | StrPath) -> bytes | Path:
     if not os.path.isfile(content):
         raise NotFoundError(f"cannot add the artifact {name!r}: there is no file {Path(content)}")
     return Path(content)
-
-
-def is_failure(error: BaseException, launch: Launch) -> bool:
-    return not _is_clean_exit(error) and not isinstance(
-        error, (Stopped, KeyboardInterrupt, GoingBack, *launch.interruptions)
-    )
-
-
-def _is_clean_exit(error: BaseException) -> bool:
-    return isinstance(error, SystemExit) and not error.code
-
-
-def _storable(result: Any) -> Any:
-    try:
-        return to_plain(result, "the result")
-    except UsageError as error:
-        logger.warning(f"{error}, so it is not stored")
-        return None
 
 
 def _disown_in_child() -> None:

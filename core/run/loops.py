@@ -8,8 +8,8 @@ from milepost.core.errors import UsageError
 from milepost.core.notices import logger
 from milepost.core.run.attempt import Attempt
 from milepost.core.run.batches.loader_pass import LoaderPass, length_of
-from milepost.core.run.loop_exit import LoopExit, call_at_next_line, how_left, loops_frame
-from milepost.core.run.step_loop import StepLoop
+from milepost.core.run.stepping.loop_exit import LoopExit, call_at_next_line, how_left, loops_frame
+from milepost.core.run.stepping.step_loop import StepLoop
 
 _Item = TypeVar("_Item")
 

@@ -17,7 +17,7 @@ from milepost.core.run.recording.recorder import Recorder
 from milepost.core.run.recording.seam import Seam
 from milepost.core.run.saving.checkpoints import Checkpoints
 from milepost.core.run.signals import StopSignals
-from milepost.core.run.step_loop import StepLoop
+from milepost.core.run.stepping.step_loop import StepLoop
 from milepost.core.store.records import Incident, Position
 
 

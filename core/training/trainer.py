@@ -19,10 +19,10 @@ from milepost.core.run.batches.batches import Batches
 from milepost.core.run.determinism import deterministic_where_possible
 from milepost.core.run.guard import GoingBack
 from milepost.core.run.launch import Launch
-from milepost.core.run.loop_exit import LoopExit
 from milepost.core.run.opening.claim import Claim
 from milepost.core.run.recording.reduction import Reduction
 from milepost.core.run.recording.values import Scalar
+from milepost.core.run.stepping.loop_exit import LoopExit
 from milepost.core.store.files import StrPath
 from milepost.core.store.folder import resolve_root
 from milepost.core.training.config import Config

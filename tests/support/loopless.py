@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 import milepost
-from milepost.core.run import counted_steps
+from milepost.core.run.stepping import counted_steps
 
 LAST = 11
 

@@ -13,8 +13,9 @@ from typing import Any, Self
 from milepost.core.errors import StateError, UsageError
 from milepost.core.ranks.group import Ranks, current_ranks
 from milepost.core.run.alerting.alerts import Alerts
-from milepost.core.run.attempt import Attempt, artifact_source, is_failure
+from milepost.core.run.attempt import Attempt, artifact_source
 from milepost.core.run.capture import OutputCapture
+from milepost.core.run.ending import is_failure
 from milepost.core.run.guard import cannot_go_back
 from milepost.core.run.launch import Launch
 from milepost.core.run.mirroring import Mirrors, NoNotifier
@@ -24,12 +25,12 @@ from milepost.core.run.opening.purpose import Purpose, SetUp
 from milepost.core.run.opening.recorded import RecordedRun
 from milepost.core.run.opening.replayed import ReplayedRun
 from milepost.core.run.parts import Holdings, Parts
-from milepost.core.run.pausing import Pauser
 from milepost.core.run.recording.recorder import DiscardingRecorder
 from milepost.core.run.saving.checkpoints import UnsavedCheckpoints
 from milepost.core.run.saving.run_state import Adapter, RunState
 from milepost.core.run.saving.saved_checkpoints import SaveListener
 from milepost.core.run.signals import StopSignals, raise_stop_behind
+from milepost.core.run.stepping.pausing import Pauser
 from milepost.core.store.checkpoints.holding import holding_run
 from milepost.core.store.files import StrPath
 from milepost.core.store.orders import CheckOrder, SweepOrder

@@ -23,7 +23,7 @@ from milepost.core.run.recording.side_recorder import SideRecorder
 from milepost.core.run.saving.checkpoints import UnsavedCheckpoints
 from milepost.core.run.saving.origin import Start
 from milepost.core.run.saving.run_state import Restored, RunState
-from milepost.core.run.step_loop import StepLoop
+from milepost.core.run.stepping.step_loop import StepLoop
 from milepost.core.store import lineage
 from milepost.core.store.additions import AdditionWriter, attach_additions
 from milepost.core.store.code.provenance import gather_code

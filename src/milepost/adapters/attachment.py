@@ -12,11 +12,11 @@ from milepost.adapters.attributes import expect_earlier_state, take_lost
 from milepost.core.errors import UsageError
 from milepost.core.notices import logger
 from milepost.core.run.attempt import Attempt
-from milepost.core.run.driven import DrivenLoop
 from milepost.core.run.guard import cannot_go_back
 from milepost.core.run.opening.claim import Claim
 from milepost.core.run.recording.nesting import flat_metrics
 from milepost.core.run.recording.values import are_known_floats, checked_step, kept, kept_values, scalar
+from milepost.core.run.stepping.driven import DrivenLoop
 from milepost.core.store.names import check_run_name
 from milepost.core.store.orders import scratch_folder
 from milepost.core.store.plain_data.plain import Difference

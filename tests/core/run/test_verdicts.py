@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import milepost
-from milepost.core.run import step_loop
+from milepost.core.run.stepping import step_loop
 from tests.support.compare import curves
 
 

@@ -17,10 +17,10 @@ from milepost.adapters.lightning.logged import Logged
 from milepost.adapters.lightning.packages import callbacks_of_kind, part_of
 from milepost.adapters.lightning.pickling import Wraps, reduced_to
 from milepost.adapters.lightning.progress import Progress, as_in_epoch, dials_of
-from milepost.core.run.driven import DrivenLoop
 from milepost.core.run.guard import GoingBack, cannot_go_back
 from milepost.core.run.opening.swept import trials_folder
 from milepost.core.run.signals import STOP_SIGNALS
+from milepost.core.run.stepping.driven import DrivenLoop
 from milepost.core.store.orders import scratch_folder
 
 

@@ -27,9 +27,9 @@ from milepost.core.checkpoint.pretrained.processor import store_processor
 from milepost.core.errors import UsageError
 from milepost.core.media.medium import split_media
 from milepost.core.run.batches.loader_pass import LoaderPass, length_of
-from milepost.core.run.driven import DrivenLoop
 from milepost.core.run.guard import GoingBack
 from milepost.core.run.opening.swept import trials_folder
+from milepost.core.run.stepping.driven import DrivenLoop
 from milepost.core.store.orders import scratch_folder
 from milepost.core.store.volatile import is_clock_reading
 

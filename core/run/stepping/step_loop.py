@@ -3,25 +3,25 @@
 import sys
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from milepost.core.errors import UsageError
 from milepost.core.notices import logger
 from milepost.core.ranks.group import Ranks
-from milepost.core.run.bookmark import OUTSIDE, Bookmark, Stand
 from milepost.core.run.checking.checker import Checker
 from milepost.core.run.guard import GoingBack, cannot_go_back
 from milepost.core.run.guarding.decisions import Decisions
 from milepost.core.run.guarding.sentry import Moment, Sentry
-from milepost.core.run.loop_exit import LoopExit
 from milepost.core.run.recording.pooling import PooledRecorder
 from milepost.core.run.recording.recorder import Recorder
 from milepost.core.run.recording.values import Scalar
-from milepost.core.run.saver import Agreed, Saver
 from milepost.core.run.saving.checkpoints import Checkpoints
 from milepost.core.run.saving.run_state import Restored
 from milepost.core.run.signals import Stopped, StopSignals, is_calling_handlers
-from milepost.core.run.updates import Updates
+from milepost.core.run.stepping.bookmark import OUTSIDE, Bookmark
+from milepost.core.run.stepping.loop_exit import LoopExit
+from milepost.core.run.stepping.saver import Agreed, Saver
+from milepost.core.run.stepping.updates import Updates
 from milepost.core.store.lineage import OPEN_END
 
 # A save waits for the update of accumulated gradients, but not for ever. It can hold them too, at a cost in size.
@@ -31,13 +31,6 @@ MAX_SECONDS_TO_UPDATE = 10  # After a stop signal.
 SHORT_STEP_SECONDS = 2
 LOOK_AHEAD_SECONDS = 5
 NOWHERE = -1  # As the step that points belong to: before any attempt's first, so that they are left out.
-
-
-class Entry(NamedTuple):
-    """What it takes to enter one of the script's loops again."""
-
-    stand: Stand
-    epoch_count: int
 
 
 class StepLoop:
@@ -71,6 +64,7 @@ class StepLoop:
         # The step that points belong to. Set-up code runs again in every attempt, and always logs at step 0.
         self.point_step = 0
         self.expected_last = 0  # Where training is to end, as far as the newest loop can tell.
+        self.epoch_count = 0  # The length of the loop over epochs.
         self.in_step = False
         self.left_by: LoopExit | None = None  # How the script left its loop, if it did so within a step.
         self.refusal: str | None = None  # Why nothing more may be done.
@@ -106,7 +100,6 @@ class StepLoop:
         self._has_doubted = False
         self._held_back: Agreed | None = None  # With a copy that is written only if a stream goes on.
         self._is_save_put_off = False  # Whether `save` has been called between two epochs.
-        self._epoch_count = 0
 
     @property
     def repeats_set_up(self) -> bool:
@@ -285,16 +278,16 @@ class StepLoop:
 
     @property
     def epochs_left(self) -> int:
-        return self._epoch_count - self.bookmark.address.epoch
+        return self.epoch_count - self.bookmark.address.epoch
 
     def begin_only_epoch(self) -> None:
         """For batches outside any epochs, whose lead-in has run by now."""
-        self._epoch_count = 1
+        self.epoch_count = 1
         self.bookmark.begin_epoch(0)
 
     def begin_epoch(self, index: int, count: int) -> None:
         self.require_open()
-        self._epoch_count = count
+        self.epoch_count = count
         self.bookmark.begin_epoch(index)
         if self.bookmark.is_before_place and not self.bookmark.is_passed_over:
             self._arrive(goes_on=True)
@@ -335,7 +328,7 @@ class StepLoop:
         bookmark = self.bookmark
         self._is_save_put_off = False
         bookmark.passes.end()
-        bookmark.end_outer(bookmark.address.epoch + (bookmark.address.inner != OUTSIDE), left_of=self._epoch_count)
+        bookmark.end_outer(bookmark.address.epoch + (bookmark.address.inner != OUTSIDE), left_of=self.epoch_count)
         if bookmark.is_before_place:
             return
         bookmark.lead_in(self.step)
@@ -405,24 +398,9 @@ class StepLoop:
             self.point_step = NOWHERE
         raise error
 
-    def drift(self) -> None:
-        self.is_adrift = True
-        self.point_step = NOWHERE
-
     def refuse_drift(self) -> None:
         if self.is_adrift:
             raise cannot_go_back("the script has left its loop over epochs")
-
-    def entry(self) -> Entry:
-        return Entry(self.bookmark.stand(), self._epoch_count)
-
-    def reenter(self, entry: Entry) -> None:
-        if self.step < self.floor:
-            raise cannot_go_back(f"step {self.step} lies in a loop that is over")
-        self.is_adrift = False
-        self.point_step = 0
-        self._epoch_count = entry.epoch_count
-        self.bookmark.return_to(entry.stand)
 
     def _of_guard(self) -> dict[str, Any]:
         parts = {"passed over": self.decisions.to_store(), "watch": self.sentry and self.sentry.to_store()}

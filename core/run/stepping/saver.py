@@ -7,11 +7,11 @@ from typing import Any, Literal, NamedTuple
 from milepost.core.errors import UsageError
 from milepost.core.notices import logger
 from milepost.core.ranks.group import Ranks, reminding
-from milepost.core.run.bookmark import Bookmark
 from milepost.core.run.checking.checker import Checker
 from milepost.core.run.recording.pooling import PooledRecorder
 from milepost.core.run.saving.checkpoints import Checkpoints
-from milepost.core.run.updates import Updates
+from milepost.core.run.stepping.bookmark import Bookmark
+from milepost.core.run.stepping.updates import Updates
 
 Errand = Literal["step", "write", "leave"]
 

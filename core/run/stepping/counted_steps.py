@@ -7,11 +7,11 @@ from milepost.core.ranks.group import Ranks
 from milepost.core.rng import capture_rng, restore_rng
 from milepost.core.run.attempt_files import AttemptFiles
 from milepost.core.run.checking.checker import Checker
-from milepost.core.run.saver import Errand
 from milepost.core.run.saving.checkpoints import Checkpoints
 from milepost.core.run.signals import Stopped, StopSignals
-from milepost.core.run.step_loop import StepLoop
-from milepost.core.run.updates import Updates
+from milepost.core.run.stepping.saver import Errand
+from milepost.core.run.stepping.step_loop import StepLoop
+from milepost.core.run.stepping.updates import Updates
 from milepost.core.store.lineage import OPEN_END
 
 SECONDS_TO_NEXT_LOG = 5  # How long a stop signal waits for a call of `log` at which to save.

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from milepost.core.run.batches.loader_pass import LoaderPass
-from milepost.core.run.step_loop import StepLoop
+from milepost.core.run.stepping.step_loop import StepLoop
 
 
 class DrivenLoop:

@@ -6,7 +6,7 @@ from pathlib import Path
 from milepost.core.errors import UsageError
 from milepost.core.run.saving.run_state import RunState
 from milepost.core.run.signals import StopSignals
-from milepost.core.run.step_loop import StepLoop
+from milepost.core.run.stepping.step_loop import StepLoop
 from milepost.core.store.orders import SweepOrder
 from milepost.core.store.sweeps import SweepFolder, TrialNote, rung_step
 

@@ -8,7 +8,7 @@ from milepost.core.checkpoint.encode import describe
 from milepost.core.checkpoint.generators import generator_state, is_generator, set_generator_state
 from milepost.core.checkpoint.state import objects_in
 from milepost.core.rng import capture_rng, restore_rng
-from milepost.core.run.accumulation import Accumulation
+from milepost.core.run.stepping.accumulation import Accumulation
 from milepost.core.run.batches.first_passes import FirstPasses
 from milepost.core.run.batches.passes import Passes
 from milepost.core.run.saving.run_state import Restored, RunState
