@@ -1,7 +1,6 @@
 """Replaying a run through the user's own command, and attaching what that logs anew."""
 
 import os
-import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -20,6 +19,7 @@ from milepost.core.store.orders import Reached, ReplayOrder
 from milepost.core.store.records import AttemptRecord, Checkpoint
 from milepost.core.store.references import LATEST, no_checkpoint_before, split_range, steps_of_range
 from milepost.core.store.retention import is_finite
+from milepost.core.store.scratch import Scratch
 from milepost.core.store.upkeep.known_mirrors import known_mirrors, original_of
 from milepost.observers.outlets.bucket.client import Bucket, BucketError
 from milepost.observers.outlets.bucket.download import RECORDS, download
@@ -48,7 +48,7 @@ def replay(
     folder, remote = _find(root, name)
     with ExitStack() as held:
         held.enter_context(holding_run(folder.path))
-        scratch = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="milepost-replay-")))
+        scratch = held.enter_context(Scratch())
         starts = _Starts(folder, remote, scratch, held)
         first, last = steps_of_range(folder, span)
         if not first:

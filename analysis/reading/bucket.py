@@ -1,17 +1,12 @@
 """Reading runs where they lie in a bucket, through a scratch copy of the files that are read."""
 
 import math
-import os
 import secrets
-import shutil
-import tempfile
 import threading
 import time
 import warnings
-import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
@@ -21,7 +16,6 @@ from milepost.core.store.files import remove_path
 from milepost.core.store.journal.blocks import Points
 from milepost.core.store.journal.journal_reader import OPEN_NAME, JournalReader
 from milepost.core.store.labels import LabelLog
-from milepost.core.store.lock import RunLock
 from milepost.core.store.names import check_run_name
 from milepost.core.store.records import (
     DEAD,
@@ -34,6 +28,7 @@ from milepost.core.store.records import (
     Parent,
     Position,
 )
+from milepost.core.store.scratch import Scratch
 from milepost.core.store.source import RunSource
 from milepost.observers.outlets.bucket.client import Bucket, BucketError
 from milepost.observers.outlets.bucket.index import Index, index_key, read_index, relative
@@ -44,7 +39,6 @@ from milepost.observers.outlets.bucket.removal import pinned_in
 FRESH_SECONDS = 0.5
 _NEVER = (-math.inf, 0)  # A look: when it was, and how often this process had written an index by then.
 _AT_ONCE = 8
-_SCRATCH_PREFIX = "milepost-reading-"
 
 _Result = TypeVar("_Result")
 
@@ -54,7 +48,7 @@ class BucketRuns:
 
     def __init__(self, bucket: Bucket) -> None:
         self._bucket = bucket
-        self._scratch = _Scratch()
+        self._scratch = Scratch()
         self._directory = _Directory(bucket)
         self._known: dict[str, BucketRun] = {}
 
@@ -83,7 +77,7 @@ class BucketRuns:
 class BucketRun(RunSource):
     """It never fetches a checkpoint, and fetches of a growing file only what is new."""
 
-    def __init__(self, bucket: Bucket, name: str, scratch: "_Scratch", directory: "_Directory") -> None:
+    def __init__(self, bucket: Bucket, name: str, scratch: Scratch, directory: "_Directory") -> None:
         self._bucket = bucket
         self._name = name
         self._scratch = scratch
@@ -228,7 +222,7 @@ class BucketRun(RunSource):
         if index is not None and self._copy is not None:
             self._copy.follow(index)
         elif index is not None:
-            self._copy = BucketCopy(self._bucket, index, self._scratch.new_folder())
+            self._copy = BucketCopy(self._bucket, index, self._scratch.path / secrets.token_hex(8))
 
 
 def _warn(copy: BucketCopy, damage: Iterable[str], lost: str) -> None:
@@ -258,27 +252,3 @@ class _Directory:
         except (DamageError, NewerFormatError, UsageError):
             return None
         return None if index is None else index.uid
-
-
-class _Scratch:
-    """A private folder that lasts as long as this object. What a killed reader left, the next one removes."""
-
-    def __init__(self) -> None:
-        for left in Path(tempfile.gettempdir()).glob(f"{_SCRATCH_PREFIX}*"):
-            # Its lock is taken just after it is made. Another user's cannot be looked into.
-            with suppress(OSError):
-                if time.time() - left.stat().st_mtime > 60 and not RunLock(left / "lock").is_held():
-                    shutil.rmtree(left)
-        self._path = Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX))
-        lock = RunLock(self._path / "lock")
-        lock.acquire()
-        weakref.finalize(self, _remove_scratch, self._path, lock, os.getpid())
-
-    def new_folder(self) -> Path:
-        return self._path / secrets.token_hex(8)
-
-
-def _remove_scratch(path: Path, lock: RunLock, owner: int) -> None:
-    if os.getpid() == owner:  # A forked data worker has a copy of the object.
-        lock.release()
-        shutil.rmtree(path, ignore_errors=True)

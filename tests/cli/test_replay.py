@@ -201,18 +201,22 @@ def test_two_ranks_under_torchrun_are_replayed_side_by_side(launch_ranks, replay
 
 
 @pytest.mark.soak
-def test_a_killed_replay_leaves_no_process_and_no_trace(train, replay, read, tmp_path):
+def test_a_killed_replay_leaves_no_process_and_no_trace(train, replay, read, tmp_path, monkeypatch):
     train("foresight", "probe")
     train("a")
     before = files(tmp_path / "runs")
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     line = [sys.executable, "-m", "milepost", "replay", "a", "--", sys.executable, SCRIPT, "a", "probe", "pause"]
-    with subprocess.Popen(line, cwd=tmp_path, env={**os.environ, "TMPDIR": str(tmp_path)}) as driver:
+    with subprocess.Popen(line, cwd=tmp_path) as driver:
         wait_until((tmp_path / "paused").exists)
         started = psutil.Process(driver.pid).children(recursive=True)
         driver.send_signal(signal.SIGKILL)
     wait_until(lambda: not any(one.is_running() and one.status() != psutil.STATUS_ZOMBIE for one in started), 20)
     assert files(tmp_path / "runs") == before
+    [left] = tmp_path.glob("milepost-*")
+    os.utime(left, (0, 0))
     replay("a", "a", "probe")
+    assert not list(tmp_path.glob("milepost-*"))
     assert_has_foresight(read("a"), read("foresight"), 1, 20)
 
 

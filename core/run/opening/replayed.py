@@ -1,6 +1,5 @@
 """The parts of an attempt that re-executes recorded steps. It takes no lock, and leaves no attempt in the run."""
 
-import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,6 +30,7 @@ from milepost.core.store.orders import ReplayOrder
 from milepost.core.store.plain_data.redaction import redact_data
 from milepost.core.store.records import Checkpoint
 from milepost.core.store.references import no_checkpoint_before
+from milepost.core.store.scratch import Scratch
 from milepost.core.store.volatile import volatile_patterns
 
 
@@ -79,7 +79,7 @@ class ReplayedRun:
         comparison = self._compare_after(restored.position.step, set_up)
         if replay.order is not None:
             return self._parts_under_order(replay.order, set_up, comparison)
-        path = Path(holdings.resources.enter_context(tempfile.TemporaryDirectory(prefix="milepost-replay-")), "new")
+        path = holdings.resources.enter_context(Scratch()) / "new"
         additions, recorder = self._keeping_what_is_new(path, replay.end.step, comparison)
         if additions is not None:
             holdings.resources.callback(additions.close)

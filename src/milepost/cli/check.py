@@ -1,8 +1,6 @@
 """`milepost check`: whether a script resumes exactly, in seconds."""
 
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -10,6 +8,7 @@ import typer
 from milepost.cli.options import Command
 from milepost.cli.output import quoting_failed_launch, say
 from milepost.core.store.records import CLOSE, DIVERGED, VERIFIED
+from milepost.core.store.scratch import Scratch
 
 if TYPE_CHECKING:
     from milepost.analysis.driving.proving import Launched
@@ -23,8 +22,8 @@ def check(
     from milepost.analysis.driving.proving import launches
 
     done = []
-    with tempfile.TemporaryDirectory(prefix="milepost-check-") as scratch, quoting_failed_launch():
-        for launched in launches(command, steps, Path(scratch)):
+    with Scratch() as scratch, quoting_failed_launch():
+        for launched in launches(command, steps, scratch):
             done.append(launched)
             say(_describe(launched))
     _, twin, *resumes = done

@@ -169,8 +169,8 @@ def test_damage_and_removal_are_told_in_the_buckets_terms_and_no_scratch_is_left
     monkeypatch.setattr(reading, "FRESH_SECONDS", 0)
     train(last=2, bucket=url)
     for name in ("killed", "busy"):
-        (scratch / f"milepost-reading-{name}").mkdir()
-    busy = RunLock(scratch / "milepost-reading-busy" / "lock")
+        (scratch / f"milepost-scratch-{name}").mkdir()
+    busy = RunLock(scratch / "milepost-scratch-busy" / "lock")
     busy.acquire()
     for folder in scratch.iterdir():
         os.utime(folder, (0, 0))
@@ -189,5 +189,5 @@ def test_damage_and_removal_are_told_in_the_buckets_terms_and_no_scratch_is_left
 
     del run, runs
     gc.collect()
-    assert [path.name for path in scratch.iterdir()] == ["milepost-reading-busy"]
+    assert [path.name for path in scratch.iterdir()] == ["milepost-scratch-busy"]
     busy.release()
