@@ -10,9 +10,9 @@ from pathlib import Path
 from milepost.core.errors import DamageError, UsageError
 from milepost.core.notices import logger
 from milepost.core.store import lineage
-from milepost.core.store.artifacts import INDEX_NAME
+from milepost.core.store.artifacts import INDEX_NAME, encode_index, joined
 from milepost.core.store.checkpoints.checkpoint_file import read_meta
-from milepost.core.store.files import remove_path, sweep, sync_folder, writing
+from milepost.core.store.files import remove_path, sweep, sync_folder, write_file, writing
 from milepost.core.store.folder import ATTEMPT_NAME, CREATING_NAME, LABELS_NAME, MANIFEST_NAME, RunFolder
 from milepost.core.store.journal.journal_reader import OPEN_NAME, SEALED_NAME, JournalReader
 from milepost.core.store.journal.journal_writer import write_journal
@@ -140,6 +140,7 @@ class _Fetch:
         for journal in dict.fromkeys(filter(None, map(journal_at, wanted))):
             if self._takes_journal(copy, journal):
                 taken += [relative(copy, copy.journal_path(journal) / name) for name in (SEALED_NAME, OPEN_NAME)]
+        self._keep_unsent_artifacts(copy, taken)
         order = {name: number for number, name in enumerate(_LAST_NAMES, 1)}
         for path in sorted(taken, key=lambda path: (order.get(Path(path).name, 0), path)):
             target = self._folder.inside(path)
@@ -147,6 +148,16 @@ class _Fetch:
             os.replace(copy.inside(path), target)
             sync_folder(target.parent)
             self.count += 1
+
+    def _keep_unsent_artifacts(self, copy: BucketCopy, taken: Sequence[str]) -> None:
+        """A replay on another machine may have added media, so the longer index need not have all of the shorter."""
+        for attempt in copy.attempts():
+            path = copy.index_path(attempt.number)
+            if relative(copy, path) in taken:
+                theirs = copy.artifact_index(attempt).artifacts
+                both = joined(theirs, self._folder.artifact_index(attempt).artifacts)
+                if len(both) > len(theirs):
+                    write_file(path, encode_index(both))
 
     def _get_labels(self) -> None:
         theirs = fetch_labels(self._bucket, self._index)

@@ -99,7 +99,7 @@ class SmallFiles:
         changes: Changes = {}
 
         def objects() -> Iterator[tuple[str, bytes]]:
-            for medium in self._folder.all_artifacts():
+            for medium in newest_versions(self._folder.all_artifacts()):
                 path = medium.file
                 if not medium.is_medium or path in files or not is_mirrored(path):
                     continue
@@ -134,7 +134,8 @@ class SmallFiles:
             data = data[: data.rfind(b"\n") + 1]  # A torn line may yet be written over.
         if _still_valid(io.BytesIO(data), stored.pieces) != stored.pieces:
             given = fetch_artifact_list(self._bucket, index, path, attempt)
-            lost = absent_from(listed, given)
+            # One whose file is not here either was added on another machine, as by a replay.
+            lost = [one for one in absent_from(listed, given) if (folder.path / one.file).exists()]
             is_only_behind = not attempt.stopped and not absent_from(given, listed)
             if lost and not damage and not is_only_behind:
                 damage.append(f"{folder.index_path(number)} is damaged: it has lost {len(lost)} of its artifacts")

@@ -9,6 +9,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 import milepost
 from milepost.cli import main
+from milepost.core.store.artifacts import ArtifactWriter, EncodedMedium
 from tests.support.own_loop import train
 
 
@@ -60,3 +61,32 @@ def test_an_imported_run_needs_no_checkpoint_to_reach_the_bucket(url, monkeypatc
     assert command("import", "logs") == 0
     assert milepost.open(url)["logs"].curve("loss").values.tolist() == [1, 1, 3, 3]
     assert command("sync", url, "--fetch", "logs", "--root", "other") == 0
+
+
+def attach_notes(root, steps):
+    """As a replay does."""
+    notes = [EncodedMedium(step, "note", "text", {"number": 0, "time": 0.0}, b"hindsight") for step in steps]
+    ArtifactWriter(Path(root, "a/attempts/0001"), 1).add_media(notes)
+
+
+def test_media_that_two_machines_add_are_joined_and_neither_is_taken_for_damaged(url):
+    def during(run, step, state):
+        run.log({"text": milepost.Text(str(step))})
+        run.wait()
+        if step == 5:
+            assert command("sync", url) == 0
+            assert command("sync", url, "--fetch", "a", "--root", "other") == 0
+            attach_notes("other", [1, 2])
+            assert command("sync", url, "--root", "other") == 0
+        if step == 6:
+            assert command("sync", url) == 0
+            attach_notes("other", [3, 4])
+            assert command("sync", url, "--root", "other") == 0
+
+    train(last=7, during=during)  # The bucket has yet to get the text of step 7.
+    assert command("sync", url, "--fetch", "a") == 0
+    assert command("sync", url) == 0
+    assert command("sync", url, "--fetch", "a", "--root", "other") == 0
+    for place in ("runs", "other", url):
+        counts = {name: len(items) for name, items in media(milepost.open(place)["a"]).items()}
+        assert counts == {"note": 4, "text": 7}
