@@ -10,7 +10,8 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from milepost.core.errors import UsageError
+from milepost.core.errors import UsageError, listed
+from milepost.core.notices import logger
 from milepost.core.store import lineage
 from milepost.core.store.artifacts import ArtifactWriter, EncodedMedium
 from milepost.core.store.files import writing
@@ -18,7 +19,7 @@ from milepost.core.store.folder import RunFolder
 from milepost.core.store.journal.blocks import Points
 from milepost.core.store.lock import appending
 from milepost.core.store.records import RUNNING, Position
-from milepost.core.store.side_journals import SideJournals
+from milepost.core.store.side_journals import REPLAY, SideJournals, is_replays
 from milepost.core.store.volatile import is_volatile, volatile_patterns
 
 _SIZE_BYTES = 8
@@ -39,7 +40,6 @@ class Attached(NamedTuple):
 
     curves: list[str]
     media: list[str]
-    replaced: list[str]  # The curves in which an earlier replay or evaluation had attached other values.
 
 
 class AdditionWriter:
@@ -61,7 +61,10 @@ class AdditionWriter:
 
 
 def attach_additions(folder: RunFolder, end: Position, paths: Sequence[Path]) -> Attached:
-    """Add what the branch up to `end` lacks of these files. To repeat this completes it, and adds nothing twice."""
+    """Add what the branch up to `end` lacks of these files. To repeat this completes it, and adds nothing twice.
+
+    Only an earlier replay's points are replaced. A score of `milepost eval` may be what keeps a checkpoint.
+    """
     segments = folder.branch(end)
     volatile = volatile_patterns(folder.attempts())
 
@@ -70,9 +73,16 @@ def attach_additions(folder: RunFolder, end: Position, paths: Sequence[Path]) ->
         points = folder.curve(name, end)
         return points.take(np.argsort(points.steps, kind="stable"))
 
+    @cache
+    def fixed_steps(name: str) -> set[int]:
+        feeding = lineage.branch_journals(segments, folder.journals())
+        parts = ((folder.points_in(journal, name), part) for journal, part in feeding if not is_replays(journal))
+        return set(lineage.join(parts).steps.tolist())
+
     curves: dict[str, None] = {}
     replaced: dict[str, None] = {}
-    journals = SideJournals(folder, "replay")
+    withheld: dict[str, None] = {}
+    journals = SideJournals(folder, REPLAY)
     try:
         all_rows = (one for one in _read(paths) if isinstance(one, NewRow))
         for step, in_step in itertools.groupby(all_rows, lambda row: row.step):
@@ -82,6 +92,9 @@ def attach_additions(folder: RunFolder, end: Position, paths: Sequence[Path]) ->
                 there = lineage.cut(curve(name), step, step).values
                 if len(there):
                     if is_volatile(name, volatile) or np.array_equal(there, values, equal_nan=True):
+                        continue
+                    if step in fixed_steps(name):
+                        withheld[name] = None
                         continue
                     replaced[name] = None
                 wanted.add(name)
@@ -94,7 +107,13 @@ def attach_additions(folder: RunFolder, end: Position, paths: Sequence[Path]) ->
         journals.commit()
     finally:
         journals.discard()
-    return Attached(list(curves), media, list(replaced))
+    if replaced:
+        logger.warning(f"this replaces the values that an earlier replay has attached to {listed(list(replaced))}")
+    if withheld:
+        logger.warning(
+            f"run {folder.name!r} keeps its scores in {listed(list(withheld))}, where this replay has others"
+        )
+    return Attached(list(curves), media)
 
 
 def _values_by_name(rows: Iterable[NewRow]) -> dict[str, list[float]]:

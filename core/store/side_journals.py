@@ -14,6 +14,8 @@ from milepost.core.store.journal.journal_writer import JournalWriter
 from milepost.core.store.records import JournalId, Position
 from milepost.core.store.volatile import is_volatile
 
+REPLAY = "replay"
+
 
 class SideJournals:
     """A journal of its own beside each attempt that gets points. They stay hidden until `commit`."""
@@ -57,6 +59,10 @@ class SideJournals:
 
     def _hidden(self, attempt: int) -> Path:
         return self._folder.journal_path(JournalId(attempt, f".{self._name}"))
+
+
+def is_replays(journal: JournalId) -> bool:
+    return f"-{REPLAY}-" in journal.side
 
 
 def attach_new(folder: RunFolder, position: Position, scores: Mapping[str, float]) -> None:

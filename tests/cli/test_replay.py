@@ -12,6 +12,10 @@ import pytest
 import milepost
 from milepost.analysis.driving.stretches import even_cuts
 from milepost.analysis.pages.advice import replay_advice
+from milepost.core.store.additions import AdditionWriter, NewRow, attach_additions
+from milepost.core.store.folder import RunFolder
+from milepost.core.store.records import Position
+from milepost.core.store.side_journals import attach_new
 from tests.observers.conftest import quick_s3_clients, seaweed, url  # noqa: F401
 from tests.support.compare import curves
 from tests.support.processes import PROJECT, wait_until
@@ -126,6 +130,22 @@ def test_what_cannot_be_replayed_is_refused_with_its_cause(cli):
     ]:
         outcome = cli("replay", steps, "--", command)
         assert outcome.code == code and words in outcome.err, outcome
+
+
+def test_a_replay_corrects_an_earlier_one_and_leaves_the_scores_of_an_evaluation(tmp_path, caplog):
+    with milepost.start("a", state={"values": milepost.Values(n=0)}) as run:
+        for step in run.steps(2):
+            run.log({"loss": step})
+    folder = RunFolder(run.path)
+    attach_new(folder, Position(1, 2), {"score": 0.5})
+    for value in (1.0, 2.0):
+        additions = AdditionWriter(tmp_path / "new")
+        for step in (1, 2):
+            additions.add(NewRow(step, step, {"score": value}))
+        additions.close()
+        attach_additions(folder, Position(1, 2), [tmp_path / "new"])
+        assert folder.curve("score").values.tolist() == [value, 0.5]
+    assert "keeps its scores in score" in caplog.text and caplog.text.count("this replaces") == 1
 
 
 def test_jobs_get_parts_of_about_one_length():

@@ -24,14 +24,12 @@ def replay(
 
     with quoting_failed_launch():
         done = replaying.replay(folder_root(context, root), steps, command, jobs, _tell_of_match)
-    curves, media, replaced = done.attached
+    curves, media = done.attached
     where = f"steps {done.first} to {done.last} of run {done.run!r}"
     if curves or media:
         say(f"attached to {where}: {listed([*curves, *media])}")
     else:
         say(f"nothing to attach: {where} have every point and medium that the script logs there")
-    if replaced:
-        say(f"that replaces the values which were attached earlier to {listed(replaced)}")
 
 
 def _tell_of_match(order: "ReplayOrder", reached: "Reached") -> None:
