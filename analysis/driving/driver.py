@@ -84,7 +84,8 @@ class Driver:
         with self._exits:
             for running in self._running:
                 self._exits.callback(_end_all_of, running.keeper)
-                running.keeper.terminate()
+                if self._patience:  # Or a `finally` block could begin to write a file, only to be killed.
+                    running.keeper.terminate()
             deadline = time.monotonic() + self._patience
             while time.monotonic() < deadline and any(one.keeper.poll() is None for one in self._running):
                 time.sleep(_POLL_SECONDS)

@@ -15,13 +15,14 @@ from pathlib import Path
 from milepost.analysis.driving.driver import Driver, Job
 command = '''
 import signal, subprocess, sys, time
-signal.signal(signal.SIGTERM, lambda *_: (worker.kill(), print("saved"), sys.exit()))
+signal.signal(signal.SIGTERM, lambda *_: (worker.kill(), time.sleep(0.2), print("saved"), sys.exit()))
 worker = subprocess.Popen(["sleep", "100"], start_new_session=True)
 print("ready", flush=True)
 time.sleep(100)
 '''
+shell = ["sh", "-c", '"$@" | cat; echo went on', "sh"] if sys.argv[2] == "shell" else []
 with Driver() as driver:
-    list(driver.run([Job([sys.executable, "-c", command], Path(sys.argv[1]))]))
+    list(driver.run([Job([*shell, sys.executable, "-c", command], Path(sys.argv[1]))]))
 """
 
 
@@ -39,15 +40,17 @@ def is_gone(process):
         return True
 
 
+@pytest.mark.parametrize("way", ["itself", "shell"])
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_a_stopped_driver_lets_its_commands_save_and_a_killed_one_leaves_none(tmp_path, number):
+def test_a_stopped_driver_lets_its_commands_save_and_a_killed_one_leaves_none(tmp_path, number, way):
     log = tmp_path / "log"
-    with subprocess.Popen([sys.executable, "-c", DRIVING, log]) as driver:
+    with subprocess.Popen([sys.executable, "-c", DRIVING, log, way]) as driver:
         until(lambda: log.exists() and "ready" in log.read_text())
         started = psutil.Process(driver.pid).children(recursive=True)
         driver.send_signal(number)
     until(lambda: all(map(is_gone, started)))
     assert ("saved" in log.read_text()) == (number == signal.SIGTERM)
+    assert "went on" not in log.read_text()
 
 
 def test_commands_get_gpus_of_their_own_and_keep_their_threads(tmp_path, monkeypatch):
