@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable
 from enum import Enum, auto
 from types import FrameType, TracebackType
+from typing import Any
 
 # A wrapper such as tqdm is a generator too, and stands at one of these while it is closed in its turn.
 _SUSPENDED = ("YIELD_VALUE", "RESUME", "CLEANUP_THROW")
@@ -38,6 +39,22 @@ def call_at_next_line(frame: FrameType | None, action: Callable[[], None]) -> No
     if frame is not None:
         sys.settrace(lambda *event: None)
         frame.f_trace = lambda *event: action()
+
+
+def call_in_handler(frame: FrameType | None, action: Callable[[BaseException], None]) -> None:
+    """An exception is leaving a loop in `frame`. Act before the first line of the `except` or `finally` it meets."""
+    earlier = sys.exception()
+
+    def trace(*event: object) -> Any:
+        error = sys.exception()
+        if error is not None and error is not earlier:
+            action(error)
+        return trace
+
+    sys.settrace(lambda *event: None)
+    while frame is not None:
+        frame.f_trace = trace
+        frame = frame.f_back
 
 
 def how_left(frame: FrameType | None) -> LoopExit:

@@ -8,7 +8,7 @@ from milepost.core.errors import UsageError
 from milepost.core.notices import logger
 from milepost.core.run.attempt import Attempt
 from milepost.core.run.batches.loader_pass import LoaderPass, length_of
-from milepost.core.run.loop_exit import LoopExit, call_at_next_line, how_left, loops_frame
+from milepost.core.run.loop_exit import LoopExit, call_at_next_line, call_in_handler, how_left, loops_frame
 from milepost.core.run.step_loop import StepLoop
 
 _Item = TypeVar("_Item")
@@ -55,7 +55,9 @@ def each_step(attempt: Attempt, last: int) -> Iterator[int]:
             loop.end_step()
     except GeneratorExit:
         if loop.is_in(step):  # Otherwise a later loop has taken over, or the run is closed.
-            loop.leave_step(_how_left(loop))
+            how = _how_left(loop)
+            loop.leave_step(how)
+            _end_failed_replay(attempt, how)
         raise
     except BaseException:
         loop.abandon_loop()
@@ -87,7 +89,9 @@ def each_epoch(attempt: Attempt, epochs: range) -> Iterator[int]:
     except GeneratorExit:
         loop = attempt.loop
         if loop.refusal is None and not loop.is_adrift and loop.bookmark.address.outer == outer:
-            loop.leave_epochs(how_left(sys._getframe().f_back))
+            how = how_left(sys._getframe().f_back)
+            loop.leave_epochs(how)
+            _end_failed_replay(attempt, how)
         raise
     except BaseException:
         loop.abandon_loop()
@@ -131,6 +135,7 @@ def each_batch(attempt: Attempt, source: Any) -> Iterator[Any]:
             loop.leave_step(how)
             if is_outer:
                 loop.leave_epochs(how)
+                _end_failed_replay(attempt, how)
         raise
     except BaseException as error:
         bookmark.passes.close()
@@ -168,3 +173,13 @@ def _how_left(loop: StepLoop) -> LoopExit:
     if loop.stopped_at is not None and how is not LoopExit.EXCEPTION:
         call_at_next_line(frame, loop.stop_looking_ahead)
     return how
+
+
+def _end_failed_replay(attempt: Attempt, how: LoopExit) -> None:
+    """A mistake in a new line must not reach the code after the loop, which may save these weights as final."""
+    replay = attempt.launch.replay
+    if how is not LoopExit.EXCEPTION or replay is None or replay.order is None or attempt.loop.in_epochs:
+        return
+    reasons = [reason for one in replay.folder.attempts() for reason in one.inexact]
+    if not any(reason.startswith("an exception cut step") for reason in reasons):  # Else the run went on after one.
+        call_in_handler(sys._getframe(), attempt.close)

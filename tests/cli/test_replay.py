@@ -200,6 +200,14 @@ def test_a_replay_that_proves_nothing_attaches_nothing(train, replay, tmp_path, 
 
 
 @pytest.mark.soak
+@pytest.mark.parametrize("loop", ["epochs", "plain", "once"])
+def test_a_mistake_in_a_new_line_reaches_no_finally_block_around_the_loop(train, replay, loop):
+    train("a", loop)
+    said = replay("a", "a", loop, "typo", code=1)
+    assert "failed at step 7 with AttributeError" in said and "model.wieght" in said
+
+
+@pytest.mark.soak
 def test_a_fork_in_a_scripts_second_stage_is_replayed_and_the_first_is_not_trained_again(train, replay, read):
     train("a", "stages")
     train("foresight", "stages", "fork", "probe")

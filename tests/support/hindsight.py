@@ -36,6 +36,8 @@ def train(run, x):
     if "probe" in words:
         run.log({"grad": model.weight.grad.norm(), "weights": milepost.Histogram(model.weight)})
         run.log({"by_sample": loss}, step=8 * step)
+    if "typo" in words and step == 7:
+        run.log({"grad": model.wieght})
     if "note" in words:
         run.log({"note": milepost.Text(f"step {step}")})
     if "pause" in words and step == 18:
@@ -61,16 +63,21 @@ if "stages" in words:
 options = {"save_every": 4, "keep_last": 100, "fork": "a@8" if "fork" in words else None}
 try:
     with milepost.start(name or None, state={"model": model, "optimizer": optimizer}, **options) as run:
-        if "plain" in words:
-            for epoch in range(4):
-                for step in run.steps(5 * epoch + 5):
-                    train(run, loader.dataset[step : step + 8])
-                validate(run)
-        else:
-            for _ in run.epochs(2 if "short" in words else 4):
-                for x in run.batches(loader):
+        try:
+            if "plain" in words:
+                for epoch in range(4):
+                    for step in run.steps(5 * epoch + 5):
+                        train(run, loader.dataset[step : step + 8])
+                    validate(run)
+            elif "once" in words:
+                for x in run.batches(list(loader) * 2):
                     train(run, x)
-                validate(run)
-        Path("after the loop").touch()
+            else:
+                for _ in run.epochs(2 if "short" in words else 4):
+                    for x in run.batches(loader):
+                        train(run, x)
+                    validate(run)
+        finally:
+            Path("after the loop").touch()
 finally:
     Path("after the loop").touch()
