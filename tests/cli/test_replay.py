@@ -208,6 +208,14 @@ def test_a_mistake_in_a_new_line_reaches_no_finally_block_around_the_loop(train,
 
 
 @pytest.mark.soak
+def test_the_first_command_of_a_run_that_was_extended_stops_at_its_last_loop(train, replay):
+    train("a", "plain", "short")
+    train("a", "plain")
+    assert "verified steps 6 to 10" in replay("a@6..10", "a", "plain", "short")
+    assert "ended before step 11" in replay("a", "a", "plain", "short", code=1)
+
+
+@pytest.mark.soak
 def test_a_fork_in_a_scripts_second_stage_is_replayed_and_the_first_is_not_trained_again(train, replay, read):
     train("a", "stages")
     train("foresight", "stages", "fork", "probe")

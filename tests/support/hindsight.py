@@ -65,7 +65,7 @@ try:
     with milepost.start(name or None, state={"model": model, "optimizer": optimizer}, **options) as run:
         try:
             if "plain" in words:
-                for epoch in range(4):
+                for epoch in range(2 if "short" in words else 4):
                     for step in run.steps(5 * epoch + 5):
                         train(run, loader.dataset[step : step + 8])
                     validate(run)

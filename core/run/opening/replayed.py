@@ -13,6 +13,7 @@ from milepost.core.run.checking.stretch import StretchChecker
 from milepost.core.run.exactness import describe_machine, inexact_reasons
 from milepost.core.run.launch import Launch
 from milepost.core.run.mirroring import catch_up
+from milepost.core.run.opening.naming import stored_command
 from milepost.core.run.opening.purpose import SetUp
 from milepost.core.run.opening.resuming import config_changes
 from milepost.core.run.parts import Holdings, Parts
@@ -28,7 +29,7 @@ from milepost.core.store.additions import AdditionWriter, attach_additions
 from milepost.core.store.code.provenance import gather_code
 from milepost.core.store.orders import ReplayOrder
 from milepost.core.store.plain_data.redaction import redact_data
-from milepost.core.store.records import Checkpoint
+from milepost.core.store.records import COMPLETED, Checkpoint
 from milepost.core.store.references import no_checkpoint_before
 from milepost.core.store.scratch import Scratch
 from milepost.core.store.volatile import volatile_patterns
@@ -122,6 +123,10 @@ class ReplayedRun:
         invocations = [attempt.invocation for attempt in self._attempts.values()]
         if all(one and not one.get("several_loops") for one in invocations):  # Format 1 has no invocation.
             return 0
+        command = stored_command()
+        alike = [one for one in self._attempts.values() if one.command == command and one.inherited_from is None]
+        if alike and alike[-1].status == COMPLETED:  # Another command may have trained the run for longer since.
+            return min(self.folder.step_of(alike[-1]), self.folder.step())
         return self.folder.step()
 
     def _keeping_what_is_new(
