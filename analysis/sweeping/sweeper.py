@@ -84,13 +84,23 @@ class Sweeper:
 
         self._drive(due)
 
-    def finish(self, names: Sequence[str]) -> None:
-        """Launch these trials, whatever their state, and let them run to their end."""
+    def finish(self, names: Sequence[str]) -> list[Trial]:
+        """Launch these trials, whatever their state, and let them run to their end. Returns how each launch ended."""
         for name in names:
             if name not in self._running:
                 self._trials[name] = replace(self._trials[name], state="stopped")
         over = ("completed", "failed")
         self._drive(lambda: Stage([one for one in self._still_tried(names) if one.state not in over], None))
+        ended = [self._trials[name] for name in names]
+        for trial in ended:
+            if (
+                trial.state == "failed"
+            ):  # A mistake in this command has not reached the run, and must not cost its rank.
+                found = self._judge.found(trial)
+                if found.state in ("completed", "paused"):
+                    self._trials[trial.name] = found
+        self._folder.write(self.sweep)
+        return ended
 
     # What is due.
 

@@ -76,7 +76,7 @@ def sweep(
             stored = folder.stored()
             words = opening.command_to_continue(stored, continued, command)
             sweeper = Sweeper(folder, stored, Launching(words, pool, _tell), held)
-            sweeper.finish(continued)
+            ended = sweeper.finish(continued)
         else:
             if (minimize is None) == (maximize is None):
                 raise UsageError("say what is best, with either --minimize METRIC or --maximize METRIC")
@@ -96,8 +96,9 @@ def sweep(
             settled = opening.settle(folder, request, parsed)
             sweeper = Sweeper(folder, settled, Launching(request.command, pool, _tell), held)
             sweeper.search(parsed, seed, retry=retry)
+            ended = []
     _report(folder, sweeper.sweep, json=json)
-    _require_success(sweeper.sweep, continued or [])
+    _require_success(sweeper.sweep, ended)
 
 
 @contextmanager
@@ -179,9 +180,9 @@ def _report(folder: "SweepFolder", sweep: "Sweep", *, json: bool) -> None:
         say(f"Put the secret back in place of {HIDDEN}.")
 
 
-def _require_success(sweep: "Sweep", continued: Sequence[str]) -> None:
-    for trial in sweep.trials:
-        if trial.name in continued and trial.state != "completed":
+def _require_success(sweep: "Sweep", continued: Sequence["Trial"]) -> None:
+    for trial in continued:
+        if trial.state != "completed":
             raise MilepostError(f"{trial.name!r} has not got to its end: {trial.reason}")
     if sweep.best() is None:
         raise MilepostError(f"no trial has a finite {sweep.metric!r}")
