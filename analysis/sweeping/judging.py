@@ -49,7 +49,8 @@ class Judge:
             state: State = "completed" if trial.state == "completed" else "stopped"
             return replace(judged, state=state, reason=self._lack_of_score(run))
         if attempt.status == FAILED and not _has_lost_rank(attempt):
-            reason = "".join(attempt.fail_trace[-1:]).strip().partition("\n")[0]
+            message = "".join(attempt.fail_trace[-1:]).strip()
+            reason = re.sub(r":\n\s*", ": ", message).partition("\n")[0]  # A line may only announce the next.
             return Trial(trial.name, trial.values, "failed", step, _last(points), [], reason, trial.output)
         saved = max((checkpoint.step for checkpoint in run.checkpoints()), default=0)
         points = points.take(points.steps <= saved)

@@ -92,7 +92,7 @@ def settle(folder: SweepFolder, request: Request, settings: Mapping[str, Setting
     if stored is None or not any(trial.job or RunFolder(folder.root / trial.name).exists() for trial in stored.trials):
         origin = None if request.origin is None else find_origin(folder.root, request.origin)
         stored = Sweep(folder.name, time.time(), command, texts, request.metric, request.mode, origin)
-    advice = f"Choose another name, or start again after `milepost rm {shlex.quote(folder.name + '-*')}`"
+    advice = f"Choose another name, or start again after `{folder.removal_command()}`"
     if command != stored.command:
         raise UsageError(
             f"sweep {folder.name!r} was started with the command `{shlex.join(stored.command)}`, and all its trials "

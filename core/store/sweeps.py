@@ -1,8 +1,10 @@
 """A sweep's record: what it tries, and how far each trial has got (docs/formats.md). The trials are ordinary runs."""
 
 import dataclasses
+import glob
 import math
 import os
+import shlex
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -157,6 +159,11 @@ class SweepFolder:
         with writing(self.record_path):
             self.lock.confirm()
             write_record(self.record_path, dataclasses.asdict(sweep))
+
+    def removal_command(self) -> str:
+        """What removes its trials. Other runs may have such names too, and even the parent may."""
+        trials = [f"{glob.escape(self.name)}-*", "--where", f"group={self.name}"]
+        return shlex.join(["milepost", "rm", *trials, "--root", str(self.root)])
 
     def note_path(self, trial: str) -> Path:
         return self.path / "notes" / f"{trial}.json"

@@ -69,11 +69,13 @@ def test_halving_trains_each_step_once_and_a_paused_trial_goes_on_as_if_it_never
         assert (trial.group, trial.parent.name, trial.attempts[-1].verdict) == ("s", "a", "verified")
 
     printed = shlex.split(done.out.splitlines()[-1])
+    mistaken = cli(*printed[printed.index("sweep") : -1], "lr=0.5")  # The run refuses another config.
+    assert mistaken.code == 1 and "The best is s-1" in mistaken.out and "The best is s-1" in cli("sweep", "s").out
     assert cli(*printed[printed.index("sweep") : -1], "steps=24").code == 0
     assert (trial_with(lr="0.1").step, milepost.open()["a"].step) == (24, 20)
 
 
-def test_bad_trials_do_not_end_a_sweep_and_more_values_extend_it(sweep):
+def test_bad_trials_do_not_end_a_sweep_and_more_values_extend_it(sweep, cli):
     done = sweep("s", "--set", "lr=666,777,888,0.01", "--maximize", "val/loss", "--jobs", "2")
     assert "s-0: ZeroDivisionError: a bad rate" in done.out and "s-2: it has not logged 'val/loss'" in done.out
     before = work()
@@ -87,7 +89,11 @@ def test_bad_trials_do_not_end_a_sweep_and_more_values_extend_it(sweep):
     assert "The best is s-4" in sweep("s", "--set", "lr=666,0.1", *GOAL, "--retry").out
     assert work() - before == {("s-0", 1): 1}
     assert "was started with the command" in sweep("s", "--set", "lr=1", *GOAL, script=["{lr}"], code=2).err
-    assert "start fresh" in sweep("s", "--from", "s-3", "--set", "lr=1", *GOAL, code=2).err
+    refusal = sweep("s", "--from", "s-3", "--set", "lr=1", *GOAL, code=2).err
+    assert "start fresh" in refusal
+    milepost.start("s-baseline").close()
+    assert cli(*shlex.split(refusal.split("`")[1])[1:], "--yes").code == 0
+    assert list(milepost.open()) == ["s-baseline"]
 
 
 def test_values_arrive_as_typed_and_secrets_are_nowhere(cli, monkeypatch, quick_interpreters):

@@ -2,7 +2,6 @@
 
 import math
 import os
-import shlex
 from dataclasses import replace
 from pathlib import Path
 
@@ -86,9 +85,10 @@ def _refuse_doubt(order: SweepOrder, first: Launch, second: Launch) -> None:
     root = Path(order.root)
     if first.has_state and RunFolder(root / order.trial).lock.is_held():  # The second lies within the trial.
         return
+    folder = SweepFolder(root, order.sweep)
     refusal = (
         f"the command opens the run {first.name!r} and then {second.name!r}. Say which is to be the trial, with --run. "
-        f"Unless that is the first, remove what has been made of it: milepost rm {shlex.quote(order.sweep + '-*')}"
+        f"Unless that is the first, remove what has been made of it: {folder.removal_command()}"
     )
-    SweepFolder(root, order.sweep).write_note(order.trial, TrialNote(refusal=refusal))
+    folder.write_note(order.trial, TrialNote(refusal=refusal))
     raise UsageError(refusal)
