@@ -43,11 +43,10 @@ def call_at_next_line(frame: FrameType | None, action: Callable[[], None]) -> No
 
 def call_in_handler(frame: FrameType | None, action: Callable[[BaseException], None]) -> None:
     """An exception is leaving a loop in `frame`. Act before the first line of the `except` or `finally` it meets."""
-    earlier = sys.exception()
 
     def trace(*event: object) -> Any:
         error = sys.exception()
-        if error is not None and error is not earlier:
+        if error is not None:
             action(error)
         return trace
 

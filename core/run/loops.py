@@ -182,4 +182,4 @@ def _end_failed_replay(attempt: Attempt, how: LoopExit) -> None:
         return
     reasons = [reason for one in replay.folder.attempts() for reason in one.inexact]
     if not any(reason.startswith("an exception cut step") for reason in reasons):  # Else the run went on after one.
-        call_in_handler(sys._getframe(), attempt.close)
+        call_in_handler(loops_frame(sys._getframe(1).f_back), attempt.close)

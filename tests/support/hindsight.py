@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import torch
+from tqdm import tqdm
 
 import milepost
 from tests.support.processes import wait_until
@@ -70,7 +71,7 @@ try:
                         train(run, loader.dataset[step : step + 8])
                     validate(run)
             elif "once" in words:
-                for x in run.batches(list(loader) * 2):
+                for x in tqdm(run.batches(list(loader) * 2), disable=False):
                     train(run, x)
             else:
                 for _ in run.epochs(2 if "short" in words else 4):
