@@ -133,7 +133,7 @@ def test_what_cannot_be_replayed_is_refused_with_its_cause(cli):
 
 
 def test_a_replay_corrects_an_earlier_one_and_leaves_the_scores_of_an_evaluation(tmp_path, caplog):
-    with milepost.start("a", state={"values": milepost.Values(n=0)}) as run:
+    with milepost.start("a", state={"values": milepost.Values(n=0)}, root=tmp_path) as run:
         for step in run.steps(2):
             run.log({"loss": step})
     folder = RunFolder(run.path)
