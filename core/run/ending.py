@@ -7,14 +7,14 @@ from typing import Any
 
 from milepost.core.errors import UsageError
 from milepost.core.notices import logger
-from milepost.core.run.stepping.counted_steps import CountedSteps
 from milepost.core.run.guard import GoingBack, GuardError
 from milepost.core.run.launch import Launch
-from milepost.core.run.stepping.loop_exit import LoopExit
 from milepost.core.run.parts import Holdings, Parts
 from milepost.core.run.recording.pooling import PooledRecorder
 from milepost.core.run.sampler import Sampler
 from milepost.core.run.signals import Stopped, raise_stop_behind
+from milepost.core.run.stepping.counted_steps import CountedSteps
+from milepost.core.run.stepping.loop_exit import LoopExit
 from milepost.core.run.stepping.step_loop import StepLoop
 from milepost.core.store.plain_data.plain import differences, to_plain
 from milepost.core.store.plain_data.redaction import redact_text

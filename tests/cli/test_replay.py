@@ -12,6 +12,10 @@ import pytest
 import milepost
 from milepost.analysis.driving.stretches import even_cuts
 from milepost.analysis.pages.advice import replay_advice
+from milepost.core.store.additions import AdditionWriter, NewRow, attach_additions
+from milepost.core.store.folder import RunFolder
+from milepost.core.store.records import Position
+from milepost.core.store.side_journals import attach_new
 from tests.observers.conftest import quick_s3_clients, seaweed, url  # noqa: F401
 from tests.support.compare import curves
 from tests.support.processes import PROJECT, wait_until
@@ -128,6 +132,22 @@ def test_what_cannot_be_replayed_is_refused_with_its_cause(cli):
         assert outcome.code == code and words in outcome.err, outcome
 
 
+def test_a_replay_corrects_an_earlier_one_and_leaves_the_scores_of_an_evaluation(tmp_path, caplog):
+    with milepost.start("a", state={"values": milepost.Values(n=0)}, root=tmp_path) as run:
+        for step in run.steps(2):
+            run.log({"loss": step})
+    folder = RunFolder(run.path)
+    attach_new(folder, Position(1, 2), {"score": 0.5})
+    for value in (1.0, 2.0):
+        additions = AdditionWriter(tmp_path / "new")
+        for step in (1, 2):
+            additions.add(NewRow(step, step, {"score": value}))
+        additions.close()
+        attach_additions(folder, Position(1, 2), [tmp_path / "new"])
+        assert folder.curve("score").values.tolist() == [value, 0.5]
+    assert "keeps its scores in score" in caplog.text and caplog.text.count("this replaces") == 1
+
+
 def test_jobs_get_parts_of_about_one_length():
     assert even_cuts(0, 100, range(10, 100, 10), 1) == []
     assert even_cuts(0, 120, range(10, 120, 10), 3) == [40, 80]
@@ -180,6 +200,22 @@ def test_a_replay_that_proves_nothing_attaches_nothing(train, replay, tmp_path, 
 
 
 @pytest.mark.soak
+@pytest.mark.parametrize("loop", ["epochs", "plain", "once"])
+def test_a_mistake_in_a_new_line_reaches_no_finally_block_around_the_loop(train, replay, loop):
+    train("a", loop)
+    said = replay("a", "a", loop, "typo", code=1)
+    assert "failed at step 7 with AttributeError" in said and "model.wieght" in said
+
+
+@pytest.mark.soak
+def test_the_first_command_of_a_run_that_was_extended_stops_at_its_last_loop(train, replay):
+    train("a", "plain", "short")
+    train("a", "plain")
+    assert "verified steps 6 to 10" in replay("a@6..10", "a", "plain", "short")
+    assert "ended before step 11" in replay("a", "a", "plain", "short", code=1)
+
+
+@pytest.mark.soak
 def test_a_fork_in_a_scripts_second_stage_is_replayed_and_the_first_is_not_trained_again(train, replay, read):
     train("a", "stages")
     train("foresight", "stages", "fork", "probe")
@@ -201,18 +237,22 @@ def test_two_ranks_under_torchrun_are_replayed_side_by_side(launch_ranks, replay
 
 
 @pytest.mark.soak
-def test_a_killed_replay_leaves_no_process_and_no_trace(train, replay, read, tmp_path):
+def test_a_killed_replay_leaves_no_process_and_no_trace(train, replay, read, tmp_path, monkeypatch):
     train("foresight", "probe")
     train("a")
     before = files(tmp_path / "runs")
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     line = [sys.executable, "-m", "milepost", "replay", "a", "--", sys.executable, SCRIPT, "a", "probe", "pause"]
-    with subprocess.Popen(line, cwd=tmp_path, env={**os.environ, "TMPDIR": str(tmp_path)}) as driver:
+    with subprocess.Popen(line, cwd=tmp_path) as driver:
         wait_until((tmp_path / "paused").exists)
         started = psutil.Process(driver.pid).children(recursive=True)
         driver.send_signal(signal.SIGKILL)
     wait_until(lambda: not any(one.is_running() and one.status() != psutil.STATUS_ZOMBIE for one in started), 20)
     assert files(tmp_path / "runs") == before
+    [left] = tmp_path.glob("milepost-*")
+    os.utime(left, (0, 0))
     replay("a", "a", "probe")
+    assert not list(tmp_path.glob("milepost-*"))
     assert_has_foresight(read("a"), read("foresight"), 1, 20)
 
 
