@@ -9,7 +9,7 @@ from milepost.core.notices import logger
 from milepost.core.run.attempt import Attempt
 from milepost.core.run.batches.loader_pass import LoaderPass, length_of
 from milepost.core.run.stepping.loop_exit import LoopExit, call_at_next_line, call_in_handler, how_left, loops_frame
-from milepost.core.run.stepping.step_loop import StepLoop
+from milepost.core.run.stepping.step_loop import CUT_SHORT, StepLoop
 
 _Item = TypeVar("_Item")
 
@@ -181,5 +181,5 @@ def _end_failed_replay(attempt: Attempt, how: LoopExit) -> None:
     if how is not LoopExit.EXCEPTION or replay is None or replay.order is None or attempt.loop.in_epochs:
         return
     reasons = [reason for one in replay.folder.attempts() for reason in one.inexact]
-    if not any(reason.startswith("an exception cut step") for reason in reasons):  # Else the run went on after one.
+    if not any(reason.startswith(CUT_SHORT) for reason in reasons):  # Else the run went on after one.
         call_in_handler(loops_frame(sys._getframe(1).f_back), attempt.close)

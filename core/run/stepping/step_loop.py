@@ -30,6 +30,7 @@ MAX_SECONDS_TO_UPDATE = 10  # After a stop signal.
 # After a stop signal's save, a step that takes no longer than this on average is run ahead, for at most so long.
 SHORT_STEP_SECONDS = 2
 LOOK_AHEAD_SECONDS = 5
+CUT_SHORT = "an exception cut step"  # So begins the reason of an attempt that has trained on after one.
 NOWHERE = -1  # As the step that points belong to: before any attempt's first, so that they are left out.
 
 
@@ -592,7 +593,7 @@ class StepLoop:
         """A new loop ends the step in which the last one was left."""
         self.saver.raise_failure_at_break()
         if self.left_by is LoopExit.EXCEPTION:
-            self._mark_inexact(f"an exception cut step {self.step} short, and training went on")
+            self._mark_inexact(f"{CUT_SHORT} {self.step} short, and training went on")
         elif self._is_in_doubt():
             self._mark_doubt()
         self.saver.drop_copy_at_break()

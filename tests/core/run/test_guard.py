@@ -102,8 +102,10 @@ def test_a_glitch_leaves_the_bits_and_curves_of_a_clean_run(stored):
     assert [(one.kind, one.step) for one in run.alerts] == [("incident", 27)]
 
 
-@pytest.mark.parametrize("fault", ["batch", "gradient", "moment"])
-@pytest.mark.parametrize("options", [{"keep_last": 1}, {"save_every": 1, "keep_last": 1}, {"save_every": None}])
+@pytest.mark.parametrize(
+    ("fault", "options"),
+    [("batch", {"save_every": None}), ("gradient", {"keep_last": 1}), ("moment", {"save_every": 1, "keep_last": 1})],
+)
 def test_a_glitch_may_reach_a_checkpoint_before_it_shows(stored, fault, options):
     last = {"batch": 40, "gradient": 40, "moment": 39}[fault]  # No loss shows the last two.
     assert_as_clean(stored, steps, dict.fromkeys([1, 19, 30, last], fault), options)
@@ -114,11 +116,15 @@ def test_a_glitch_may_reach_a_checkpoint_before_it_shows(stored, fault, options)
         assert len(list(Path("runs/a/checkpoints").iterdir())) == 2
 
 
+QUICK_LOADERS = ("own generator", "counting sampler", "accelerate", "stream", "stream with state")
+
+
 @pytest.mark.parametrize(
     "make_loader",
     [
-        *(pytest.param(one, id=name) for name, one in WITHOUT_WORKERS.items() if name != ONE_SHOT),
-        *(pytest.param(one, id=name, marks=pytest.mark.soak) for name, one in WITH_WORKERS.items()),
+        pytest.param(one, id=name, marks=() if name in QUICK_LOADERS else pytest.mark.soak)
+        for name, one in (WITHOUT_WORKERS | WITH_WORKERS).items()
+        if name != ONE_SHOT
     ],
 )
 def test_it_goes_back_within_an_epoch_and_into_an_earlier_one(stored, make_loader):

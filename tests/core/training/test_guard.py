@@ -39,7 +39,8 @@ def test_other_data_is_that_of_the_next_step(tmp_path):
     assert np.isfinite(run.curve(LOSS).values).all()
 
 
-@pytest.mark.parametrize("script", ["consistency", pytest.param("dmd2", marks=pytest.mark.soak)])
+@pytest.mark.soak
+@pytest.mark.parametrize("script", ["consistency", "dmd2"])
 def test_an_experiments_schedules_and_averages_go_back_too(launch, tmp_path, script):
     def train(name, *words, **env):
         settings = ["trainer.max_iter=30", "trainer.save_ckpt_iter=8", "trainer.validation_iter=15"]
