@@ -80,7 +80,9 @@ function arrangedColumns({ columnOrder, data, metricColumns }) {
   const isPlain = (key) => data.every((run) => typeof run[key] !== "object" || run[key] === null);
   const differs = (key) => new Set(data.map((run) => run[key]).filter((value) => value !== undefined)).size > 1;
   const settings = columnOrder.filter((key) => key.startsWith("c_") && key !== "c_name" && isPlain(key) && differs(key));
-  const metrics = metricColumns.map((column) => column.name);
+  // A run is scored late, so a board that has seen it begin has added the columns of its scores last.
+  const isLeading = (column) => /^(loss\/total_loss$|eval\/)/.test(column.metric_name);
+  const metrics = [...metricColumns.filter(isLeading), ...metricColumns].map((column) => column.name);
   const first = ["_id", "run_name", "status", "step", "verdict", "incidents", ...metrics, ...settings, "experiment_name"];
   first.push("tags", "notes", "duration", "start_time");
   return [...new Set([...first.filter((key) => columnOrder.includes(key)), ...columnOrder])];

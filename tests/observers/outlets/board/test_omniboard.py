@@ -87,6 +87,7 @@ def test_a_run_that_is_killed_and_resumed_beside_the_board_shows_in_a_browser(bo
     expect(page.locator("body")).to_contain_text("Open the address that `milepost board` printed")
     page.goto(shown.url)
     assert shown.token not in page.url and page.evaluate("document.cookie") == ""
+    page.wait_for_function(f"{COLUMNS}.includes('fd_last')")  # They come with a request of their own.
     cells = first_row(page)
     assert (cells["Run Name"], cells["Step"], cells["Status"]) == ("phoenix", "20", "COMPLETED")
     assert cells["Verdict"] == run.attempts[1].verdict
