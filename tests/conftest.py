@@ -17,6 +17,8 @@ _IN_MEMORY = "/dev/shm"
 
 # Test processes share the cores, and torch's threads spin while they wait for one that has no core.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Each of the thousands of runs would ask git about this clone. Tests of that record make a repository of their own.
+os.environ["GIT_CEILING_DIRECTORIES"] = str(Path(__file__).parents[1])
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 for _name in [name for name in os.environ if name.startswith(("MILEPOST_", "SLURM_", "TORCHELASTIC_", "WORLD_SIZE"))]:
     del os.environ[_name]

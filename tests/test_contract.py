@@ -131,7 +131,10 @@ def test_a_resume_that_trains_otherwise_has_diverged(train, runs, event):
 
 
 @every_way
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"])
+@pytest.mark.parametrize(
+    "name",
+    ["SIGTERM", "SIGINT", "SIGUSR1", *(pytest.param(one, marks=pytest.mark.soak) for one in ("SIGHUP", "SIGUSR2"))],
+)
 def test_a_stop_signal_saves_its_step(way, train, runs, name):
     code = train("name=a", AT=f"6 {name}").wait().code
     assert runs()["a"].status == "INTERRUPTED"

@@ -30,7 +30,7 @@ def train(launch):
         f"lora scaler {EPOCHS} {PLATEAU}",
         f"subclass bf16=True {BEST} greater_is_better=True",
         PERSISTENT,
-        "stream max_steps=14",
+        soak("stream max_steps=14"),
         soak(""),
         soak("seq2seq predict_with_generate=True include_num_input_tokens_seen='all'"),
         soak("masking model_init neftune_noise_alpha=5"),

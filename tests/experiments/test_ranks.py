@@ -47,7 +47,7 @@ def test_dmd2_resumes_exactly_with_accumulation_and_strategies(launch_ranks, run
     assert len(runs["a"].attempts) == 2
 
 
-@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+@pytest.mark.parametrize("kind", ["ddp", pytest.param("fsdp", marks=pytest.mark.soak)])
 def test_gradients_cross_once_a_step_and_the_average_needs_no_collective(launch_ranks, tmp_path, kind):
     line = (DMD2, *SHORT, f"trainer.{kind}=True", "dataloader_train.batch_size=4", "trainer.validation_iter=None")
     line += ONE_LEVEL

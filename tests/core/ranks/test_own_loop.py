@@ -11,7 +11,7 @@ EPOCHS = "tests/support/ranked_epochs.py"
 SAVES = "tests/support/ranked_saves.py"
 
 
-@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+@pytest.mark.parametrize("kind", [pytest.param("ddp", marks=pytest.mark.soak), "fsdp"])
 def test_a_loop_with_torchs_own_wrappers_resumes_exactly(launch_ranks, tmp_path, kind):
     launch_ranks(2, SCRIPT, "whole", kind).expect()
     launch_ranks(2, SCRIPT, "a", kind, 5).expect(1, -signal.SIGKILL)

@@ -256,7 +256,16 @@ def assert_resumes(shape, make_loader=WITHOUT_WORKERS["shuffled"], cuts=(), **op
 CUTS = (1, 3, "after 0", 5, 8, "after 1", 11, "after 2")
 
 
-@pytest.mark.parametrize("make_loader", WITHOUT_WORKERS.values(), ids=WITHOUT_WORKERS)
+VARIANTS = ("shuffled", "weighted", "unbatched", "torchdata", "accelerate's stream", "torchdata's stream", "list")
+
+
+@pytest.mark.parametrize(
+    "make_loader",
+    [
+        pytest.param(one, id=name, marks=[pytest.mark.soak] * (name in VARIANTS))
+        for name, one in WITHOUT_WORKERS.items()
+    ],
+)
 def test_a_loader_gives_the_bits_of_the_plain_loop_however_it_is_cut(make_loader):
     whole = assert_resumes(usual, make_loader, CUTS)
     plain = Script(make_loader)
