@@ -94,7 +94,7 @@ def words(request):
 
 @pytest.mark.soak
 def test_glitches_in_and_between_epochs_leave_the_bits_of_a_clean_run(train, runs, words):
-    whole = train("whole", words)
+    whole = train("whole", words).expect()  # Side by side, two CSV loggers may take the same folder.
     struck = train("struck", f"{words} on_nan='stop'", GLITCHES="1 8 13 18")
     while words.startswith(("iterator", "swa")) and struck.wait().code:
         assert "Run the same command again" in refusal(struck)
