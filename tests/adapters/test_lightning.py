@@ -388,3 +388,15 @@ def test_the_manuals_table_is_what_both_resumes_do(launch):
 
     measured = rows(launch("tests/support/lightning_own_resume.py").expect().output)
     assert measured == rows((PROJECT / "docs" / "lightning.md").read_text()) != []
+
+
+@pytest.mark.soak
+def test_two_ranks_go_back_for_glitches_on_one(launch_ranks, runs, monkeypatch):
+    def train(name, *words):
+        return printed(launch_ranks(2, SCRIPT, name, "strategy='ddp'", "devices=2", *words).expect().ranks[0])
+
+    plain = train("plain")
+    monkeypatch.setenv("GLITCHES", "1 5 12")
+    assert train("a", "on_nan='stop'") == plain
+    found = [(one.step, one.kind, one.rank) for one in runs()["a"].incidents]
+    assert found == [(step, "transient", 1) for step in (1, 5, 12)]

@@ -221,3 +221,15 @@ def test_the_manuals_table_is_what_each_resume_gives(train, row):
     train("a", f"{words} save_every={saved}", f"{killed} SIGKILL").expect(-9)
     ours = outcome(printed(train("a", words)))
     assert f"| {row} | {theirs} | {ours} |" in (PROJECT / "docs/transformers.md").read_text().splitlines()
+
+
+@pytest.mark.soak
+def test_two_ranks_go_back_for_glitches_on_one(launch_ranks, runs, monkeypatch):
+    def train(name, *words):
+        return printed(launch_ranks(2, SCRIPT, name, "per_device_train_batch_size=2", *words).expect().ranks[0])
+
+    plain = train("plain")
+    monkeypatch.setenv("GLITCHES", "1 6 15")
+    assert train("a", "on_nan='stop'") == plain
+    found = [(one.step, one.kind, one.rank) for one in runs()["a"].incidents]
+    assert found == [(step, "transient", 1) for step in (1, 6, 15)]
