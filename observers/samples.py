@@ -37,8 +37,8 @@ def draw_samples(
     require_whole("the number of samples", n, least=1)
     require_whole("the batch size", batch_size, least=1)
     require_whole("the seed", seed, least=0)
-    noise = torch.randn(n, *method.net.image_shape, generator=torch.Generator().manual_seed(derive_seed(seed, 0)))
-    labels = torch.arange(n) % max(method.net.num_classes, 1)
+    noise = torch.randn(n, *method.image_shape, generator=torch.Generator().manual_seed(derive_seed(seed, 0)))
+    labels = torch.arange(n) % max(method.num_classes, 1)
     device = next(net.parameters()).device
     with eval_mode(net), private_rng(derive_seed(seed, 1)):
         images = [
@@ -145,7 +145,7 @@ class SampleQualityCallback(Callback):
             n = min(n, _COLUMNS * _MAX_ROWS)
         images, labels = draw_samples(model, net, n, self.seed, self.steps, self.batch_size)
         if self._scorer is not None:
-            self.scores = self._scorer(images, labels if model.net.num_classes else None)
+            self.scores = self._scorer(images, labels if model.num_classes else None)
             self.log_dict(self.scores, prog_bar=True)
         if self.trainer is not None:
             self.trainer.add_artifact(f"samples_{iteration:08d}.png", grid_png(images, labels))

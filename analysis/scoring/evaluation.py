@@ -86,10 +86,10 @@ class Evaluator:
         seed = own.seed if asked.seed is None else asked.seed
         n, steps = asked.n or own.num_samples, asked.steps or own.steps
         images, labels = draw_samples(method, method.net, n, seed, steps, own.batch_size)
-        return self._scorers[key](images, labels if method.net.num_classes else None)
+        return self._scorers[key](images, labels if method.num_classes else None)
 
     def _dataset(self, method: GenerativeMethod, config: Mapping[str, Any], trained_on: str | None) -> Any:
-        key = config.get("dataloader_train", {}).get("path"), method.net.image_shape, trained_on
+        key = config.get("dataloader_train", {}).get("path"), method.image_shape, trained_on
         if key[0] is None and method.config.net.type == "diffusers":
             raise UsageError("this run has no dataloader_train.path, so there are no real images to score against")
         if key not in self._datasets:

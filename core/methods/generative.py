@@ -57,6 +57,16 @@ class GenerativeMethod(Method):
         super().__init__(config)
         self.net = build_denoiser(self.config.net)
 
+    @property
+    def image_shape(self) -> tuple[int, int, int]:
+        """Channels, height and width. Like the classes it comes from the config, so `net` may be any module."""
+        net = self.config.net
+        return net.img_channels, net.img_resolution, net.img_resolution
+
+    @property
+    def num_classes(self) -> int:
+        return int(self.config.net.num_classes)
+
     def sample(self, net: nn.Module, noise: Tensor, labels: Tensor | None, steps: int | None = None) -> Tensor:
         """Images in −1…1 from unit-normal noise, by this method's sampler with `net` (its own, or an EMA)."""
         with torch.no_grad():

@@ -40,8 +40,9 @@ def one_hot(labels: Tensor | None, num_classes: int) -> Tensor | None:
 class Denoiser(nn.Module):
     """D(x, σ) = c_skip·x + c_out·F(c_in·x, ln σ / 4), in float32 whatever the precision of F.
 
-    F, the `backbone`, maps `(x, c_noise, one-hot labels or None, decode)` to `(output or None, inner features)`,
-    and has `feature_channels`. σ is a number, or a tensor with one value per image.
+    F, the `backbone`, maps `(x, c_noise, one-hot labels or None, decode, span or None)` to `(output or None, inner
+    features)`, and has `feature_channels`. It is given a span only after its `add_span_input()`, which makes a module
+    named `embed_span`. σ and the span are each a number, or a tensor with one value per image.
     """
 
     def __init__(self, backbone: Any, config: NetConfig) -> None:
@@ -59,6 +60,7 @@ class Denoiser(nn.Module):
         sigma: Tensor | float,
         labels: Tensor | None = None,
         *,
+        span: Tensor | float | None = None,
         return_features: bool = False,
         features_only: bool = False,
     ) -> Any:
@@ -72,7 +74,10 @@ class Denoiser(nn.Module):
         x = x.float()
         sigma = per_sample(sigma, x)
         c_skip, c_out, c_in, c_noise = self.preconditioning(sigma)
-        output, features = self.backbone(c_in * x, c_noise, one_hot(labels, self.num_classes), not features_only)
+        if span is not None:
+            span = per_sample(span, x).flatten()
+        labels = one_hot(labels, self.num_classes)
+        output, features = self.backbone(c_in * x, c_noise, labels, not features_only, span)
         if features_only:
             return features
         denoised = c_skip * x + c_out * output.float()

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from milepost.core.errors import UsageError, require_extra
 from milepost.core.networks.diffusers_config import DiffusersConfig, NoiseSchedule
+from milepost.core.networks.span import SpanEmbedding
 
 _LEAST_SIGNAL = 2.0**-24  # What diffusers' own σ-based samplers put in place of ᾱ = 0.
 
@@ -46,14 +47,19 @@ class DiffusersUNet(nn.Module):
         self.null_class = config.null_class
         self.feature_channels = config.unet.block_out_channels[-1]
 
+    def add_span_input(self) -> None:
+        self.embed_span = SpanEmbedding(self.unet.time_embedding.linear_2.out_features)
+
     def forward(
-        self, x: Tensor, timesteps: Tensor, labels: Tensor | None, decode: bool = True
+        self, x: Tensor, timesteps: Tensor, labels: Tensor | None, decode: bool = True, span: Tensor | None = None
     ) -> tuple[Tensor | None, Tensor]:
         """The output without any learned variance, or None without `decode`, and the inner features."""
         unet, dtype = self.unet, self.unet.conv_in.bias.dtype
         embedding = unet.time_embedding(unet.time_proj(timesteps).to(dtype))
         if unet.class_embedding is not None:
             embedding = embedding + self._class_rows(labels, x).to(dtype) @ unet.class_embedding.weight
+        if span is not None:
+            embedding = embedding + self.embed_span(span)
         x = unet.conv_in((2 * x - 1 if self.architecture.center_input_sample else x).to(dtype).contiguous())
         skips = (x,)
         for block in unet.down_blocks:

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from milepost.core.checkpoint.shards import local
 from milepost.core.networks.config import NetConfig
+from milepost.core.networks.span import SpanEmbedding
 from milepost.core.networks.unet import attend
 
 _EPSILON = 1e-4
@@ -131,11 +132,14 @@ class EDM2UNet(nn.Module):
         self.head = MPLayer(widths[0], config.img_channels, 3)
         self.output_gain = _gain()
 
+    def add_span_input(self) -> None:
+        self.embed_span = SpanEmbedding(len(self.embed_noise.weight))
+
     def forward(
-        self, x: Tensor, c_noise: Tensor, labels: Tensor | None, decode: bool = True
+        self, x: Tensor, c_noise: Tensor, labels: Tensor | None, decode: bool = True, span: Tensor | None = None
     ) -> tuple[Tensor | None, Tensor]:
         """The output, or None without `decode`, and the inner features."""
-        embedding = self._embedding(c_noise, labels)
+        embedding = self._embedding(c_noise, labels, span)
         x = self.stem(torch.cat([x, torch.ones_like(x[:, :1])], dim=1).contiguous())  # The ones stand in for biases.
         skips: list[Tensor] = []
         for index, blocks in enumerate(self.encoder):
@@ -162,7 +166,7 @@ class EDM2UNet(nn.Module):
                 rows = local(layer.weight)
                 rows.copy_(_unit_rows(rows))
 
-    def _embedding(self, c_noise: Tensor, labels: Tensor | None) -> Tensor:
+    def _embedding(self, c_noise: Tensor, labels: Tensor | None, span: Tensor | None) -> Tensor:
         # Not a buffer, which `.to(bfloat16)` would round.
         frequencies = torch.logspace(-1, 4, _FREQUENCIES, base=2, device=c_noise.device) * (math.pi / 2)
         angles = c_noise[:, None] * frequencies
@@ -171,4 +175,6 @@ class EDM2UNet(nn.Module):
             # Guidance asks without labels, and must get what training's dropped labels got.
             labels = c_noise.new_zeros(len(c_noise), self.num_classes) if labels is None else labels
             embedding = mp_sum(embedding, self.embed_label(labels * math.sqrt(self.num_classes)), 0.5)
+        if span is not None:
+            embedding = embedding + self.embed_span(span)
         return mp_silu(embedding)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from milepost.core.networks.config import NetConfig
+from milepost.core.networks.span import SpanEmbedding
 
 _FREQUENCIES = 16
 _HEAD_CHANNELS = 64
@@ -107,12 +108,15 @@ class UNet(nn.Module):
         self.decoder = nn.ModuleList(level(index) for index in levels)
         self.head = _zeroed(nn.Conv2d(widths[0], config.img_channels, 3, padding=1))
 
+    def add_span_input(self) -> None:
+        self.embed_span = SpanEmbedding(self.embed_noise.out_features)
+
     def forward(
-        self, x: Tensor, c_noise: Tensor, labels: Tensor | None, decode: bool = True
+        self, x: Tensor, c_noise: Tensor, labels: Tensor | None, decode: bool = True, span: Tensor | None = None
     ) -> tuple[Tensor | None, Tensor]:
         """The output, or None without `decode`, and the inner features."""
         dtype = self.stem.weight.dtype
-        embedding = self._embedding(c_noise, labels, dtype)
+        embedding = self._embedding(c_noise, labels, span, dtype)
         # A CPU convolves channels-last maps without reordering them before and after.
         x = self.stem(x.to(dtype)).contiguous(
             memory_format=torch.channels_last if x.is_cpu else torch.contiguous_format
@@ -134,11 +138,13 @@ class UNet(nn.Module):
                 x = block(x, embedding)
         return self.head(x), features
 
-    def _embedding(self, c_noise: Tensor, labels: Tensor | None, dtype: torch.dtype) -> Tensor:
+    def _embedding(self, c_noise: Tensor, labels: Tensor | None, span: Tensor | None, dtype: torch.dtype) -> Tensor:
         # Not a buffer, which `.to(bfloat16)` would round.
         frequencies = torch.logspace(-1, 4, _FREQUENCIES, base=2, device=c_noise.device) * (math.pi / 2)
         angles = c_noise[:, None] * frequencies
         embedding = self.embed_noise(torch.cat([angles.cos(), angles.sin()], dim=1).to(dtype))
         if self.embed_label is not None and labels is not None:
             embedding = embedding + self.embed_label(labels.to(dtype))
+        if span is not None:
+            embedding = embedding + self.embed_span(span)
         return self.embed(embedding)

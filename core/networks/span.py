@@ -1,0 +1,26 @@
+"""The second time input that MeanFlow gives a network: the span t − r that one call is to cover."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+_FREQUENCIES = 8
+
+
+class SpanEmbedding(nn.Module):
+    """What a span in 0…1 adds to the embedding of the noise level.
+
+    That is nothing at first, so a network starts as its teacher, and nothing ever at a span of 0.
+    """
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(channels, 2 * _FREQUENCIES))
+
+    def forward(self, span: Tensor) -> Tensor:
+        # Slow waves: the target holds the derivative by the span, which fast ones would make large.
+        frequencies = torch.logspace(-2, 1, _FREQUENCIES, base=2, device=span.device) * math.pi
+        angles = span[:, None] * frequencies
+        waves = torch.cat([1 - angles.cos(), angles.sin()], dim=1)
+        return nn.functional.linear(waves.to(self.weight.dtype), self.weight)
