@@ -22,6 +22,7 @@ class NetConfig(Section):
     num_blocks: Annotated[PositiveInt, Field(le=1000)] = 1  # Per resolution, on the way down and again on the way up.
     attn_resolutions: tuple[PositiveInt, ...] = ()
     dropout: Fraction = 0.0
+    noise_embedding_scale: PositiveFloat = 1.0  # Of the frequencies. Less makes the network smoother in ln σ.
     diffusers: DiffusersConfig | None = None  # With that type, in place of the keys from `sigma_data` to the attention.
 
     @property

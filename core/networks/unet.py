@@ -4,7 +4,9 @@ import math
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.forward_ad import unpack_dual
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from milepost.core.networks.config import NetConfig
 from milepost.core.networks.span import SpanEmbedding
@@ -14,13 +16,20 @@ _HEAD_CHANNELS = 64
 
 
 class GroupNorm(nn.GroupNorm):
-    """On a CPU, torch 2.13 crashes in the backward pass of its own if a channels-last input needs no gradient."""
+    """Two things fail in torch 2.13's own, given a channels-last input on a CPU.
+
+    The backward pass crashes if the input needs no gradient, and the forward derivative raises under `no_grad`.
+    """
 
     def forward(self, x: Tensor) -> Tensor:
         learns = torch.is_grad_enabled() and (self.weight.requires_grad or self.bias.requires_grad)
-        if learns and not x.requires_grad and not x.is_contiguous():
+        if not x.is_contiguous() and ((learns and not x.requires_grad) or _has_tangent(x)):
             return super().forward(x.contiguous()).contiguous(memory_format=torch.channels_last)
         return super().forward(x)
+
+
+def _has_tangent(x: Tensor) -> bool:
+    return unpack_dual(x).tangent is not None
 
 
 def group_norm(channels: int) -> nn.GroupNorm:
@@ -37,6 +46,9 @@ def _zeroed(layer: nn.Conv2d) -> nn.Conv2d:
 
 def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """CUDA's fused kernels need a last stride of 1. Without it torch keeps a pixels-by-pixels matrix for each head."""
+    if _has_tangent(q):
+        with sdpa_kernel(SDPBackend.MATH):  # No other kernel has a forward derivative.
+            return F.scaled_dot_product_attention(q, k, v)
     if not q.is_cpu:
         q, k, v = (one.contiguous() for one in (q, k, v))
     return F.scaled_dot_product_attention(q, k, v)
@@ -86,6 +98,7 @@ class UNet(nn.Module):
         widths = [config.model_channels * mult for mult in config.channel_mult]
         embedding = 4 * config.model_channels
         self.feature_channels = widths[-1]
+        self.noise_embedding_scale = config.noise_embedding_scale
 
         def level(index: int) -> nn.ModuleList:
             attention = config.resolutions[index] in config.attn_resolutions
@@ -141,7 +154,7 @@ class UNet(nn.Module):
     def _embedding(self, c_noise: Tensor, labels: Tensor | None, span: Tensor | None, dtype: torch.dtype) -> Tensor:
         # Not a buffer, which `.to(bfloat16)` would round.
         frequencies = torch.logspace(-1, 4, _FREQUENCIES, base=2, device=c_noise.device) * (math.pi / 2)
-        angles = c_noise[:, None] * frequencies
+        angles = c_noise[:, None] * frequencies * self.noise_embedding_scale
         embedding = self.embed_noise(torch.cat([angles.cos(), angles.sin()], dim=1).to(dtype))
         if self.embed_label is not None and labels is not None:
             embedding = embedding + self.embed_label(labels.to(dtype))
