@@ -90,7 +90,7 @@ class Evaluator:
 
     def _dataset(self, method: GenerativeMethod, config: Mapping[str, Any], trained_on: str | None) -> Any:
         key = config.get("dataloader_train", {}).get("path"), method.image_shape, trained_on
-        if key[0] is None and method.config.net.type == "diffusers":
+        if key[0] is None and method.config.net.diffusers is not None:
             raise UsageError("this run has no dataloader_train.path, so there are no real images to score against")
         if key not in self._datasets:
             self._datasets[key] = load_dataset(*key)

@@ -58,10 +58,14 @@ def sample_checkpoint(
     """Sample by the method's own sampler. Without `weights`, from the EMA if there is one, else from `net`."""
     meta = sampled_meta(path)
     if weights is None:
-        averages = sorted((module for module in module_paths(path) if "ema" in module), key=lambda one: one != "ema")
-        weights = averages[0] if averages else "net"
+        weights = default_weights(path)
     method = generator_with(meta, weights, read_weights(path, weights))
     return Samples(*draw_samples(method, method.net, n, seed, steps), weights, meta["step"])
+
+
+def default_weights(path: Path) -> str:
+    averages = sorted((module for module in module_paths(path) if "ema" in module), key=lambda one: one != "ema")
+    return averages[0] if averages else "net"
 
 
 def sampled_meta(path: Path) -> dict[str, Any]:

@@ -31,9 +31,9 @@ class NetConfig(Section):
 
     @model_validator(mode="after")
     def _levels_fit(self) -> Self:
-        if (self.type == "diffusers") != (self.diffusers is not None):
+        if self.diffusers is not None and self.type != "diffusers":
             raise UsageError(
-                "type='diffusers' and the group `diffusers` go together, and come from model.teacher",
+                "the group `diffusers` needs type='diffusers', and comes from model.teacher",
                 keys=["type", "diffusers"],
             )
         if self.diffusers is not None:

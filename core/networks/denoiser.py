@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from milepost.core.errors import UsageError
 from milepost.core.networks.config import NetConfig
-from milepost.core.networks.diffusers_unet import DiffusersUNet, timestep_sigmas
+from milepost.core.networks.diffusers_unet import DiffusersUNet, described_by, timestep_sigmas
 from milepost.core.networks.edm2 import EDM2UNet
 from milepost.core.networks.sampling import SIGMA_RANGE
 from milepost.core.networks.unet import UNet
@@ -102,11 +102,13 @@ class DiffusersDenoiser(Denoiser):
     """D under a diffusers network's own preconditioning. Between two timesteps, the timestep is linear in ln σ."""
 
     def __init__(self, config: NetConfig) -> None:
-        assert config.diffusers is not None
-        super().__init__(DiffusersUNet(config.diffusers, config.dropout), config)
-        self.prediction_type = config.diffusers.scheduler.prediction_type
-        sigmas = timestep_sigmas(config.diffusers.scheduler)
-        self.sigma_range = (float(sigmas[0]), float(sigmas[-1]))
+        described = described_by(config)
+        super().__init__(DiffusersUNet(described, config.dropout), config)
+        self.schedule = described.scheduler
+        self.prediction_type = self.schedule.prediction_type
+        sigmas = timestep_sigmas(self.schedule)
+        if config.diffusers is not None:  # A new network's timesteps span the usual range, but for rounding.
+            self.sigma_range = (float(sigmas[0]), float(sigmas[-1]))
         self._log_sigmas = sigmas.log()  # Not a buffer, which `.to(bfloat16)` would round.
 
     def preconditioning(self, sigma: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:

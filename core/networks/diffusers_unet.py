@@ -3,16 +3,23 @@
 Diffusers trains on √ᾱ·x + √(1 − ᾱ)·ε at whole timesteps. Divided by √ᾱ that is x + σ·ε, with σ² = (1 − ᾱ) / ᾱ.
 """
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from milepost.core.errors import UsageError, require_extra
-from milepost.core.networks.diffusers_config import DiffusersConfig, NoiseSchedule
+from milepost.core.networks.config import NetConfig
+from milepost.core.networks.diffusers_config import Architecture, DiffusersConfig, NoiseSchedule
+from milepost.core.networks.sampling import SIGMA_RANGE
 from milepost.core.networks.span import SpanEmbedding
 
 _LEAST_SIGNAL = 2.0**-24  # What diffusers' own σ-based samplers put in place of ᾱ = 0.
+# Of a network that is trained here. With diffusers' usual 1,000, the embedding's waves would be so fast in σ that the
+# derivatives which sCM and MeanFlow take of it were mostly noise.
+_OWN_TIMESTEPS = 32
+_HEAD_CHANNELS = 64
 
 
 def _diffusers() -> Any:
@@ -30,6 +37,44 @@ def timestep_sigmas(schedule: NoiseSchedule) -> Tensor:
     if not (sigmas.log().isfinite().all() and (sigmas.log().diff() > 0).all()):
         raise UsageError("the scheduler's betas do not give noise levels that are finite and rise at every timestep")
     return sigmas
+
+
+def betas_for(sigmas: Tensor) -> list[float]:
+    """The `trained_betas` of a schedule whose timesteps have these rising noise levels."""
+    signal = 1 / (1 + sigmas.double().square())
+    return (1 - signal / torch.cat([signal.new_ones(1), signal[:-1]])).tolist()
+
+
+def described_by(config: NetConfig) -> DiffusersConfig:
+    """A published teacher's own description, or else that of a new network with the sizes in `config`.
+
+    A new one predicts v at levels that are even in ln σ, which is EDM's preconditioning at a `sigma_data` of 1.
+    """
+    if config.diffusers is not None:
+        return config.diffusers
+    widths = [config.model_channels * mult for mult in config.channel_mult]
+    attends = [resolution in config.attn_resolutions for resolution in config.resolutions]
+    most_groups = min(32, max(1, config.model_channels // 8))
+    unet = Architecture(
+        sample_size=config.img_resolution,
+        in_channels=config.img_channels,
+        out_channels=config.img_channels,
+        block_out_channels=tuple(widths),
+        down_block_types=tuple("AttnDownBlock2D" if one else "DownBlock2D" for one in attends),
+        up_block_types=tuple("AttnUpBlock2D" if one else "UpBlock2D" for one in reversed(attends)),
+        add_attention=attends[-1],
+        attention_head_dim=None if config.model_channels % _HEAD_CHANNELS else _HEAD_CHANNELS,
+        layers_per_block=config.num_blocks,
+        norm_num_groups=max(count for count in range(1, most_groups + 1) if config.model_channels % count == 0),
+        resnet_time_scale_shift="scale_shift",
+        num_class_embeds=config.num_classes + 1 if config.num_classes else None,
+    )
+    low, high = SIGMA_RANGE
+    sigmas = torch.linspace(math.log(low), math.log(high), _OWN_TIMESTEPS, dtype=torch.float64, device="cpu").exp()
+    schedule = NoiseSchedule(
+        num_train_timesteps=_OWN_TIMESTEPS, trained_betas=tuple(betas_for(sigmas)), prediction_type="v_prediction"
+    )
+    return DiffusersConfig(unet=unet, scheduler=schedule, null_class=config.num_classes or None)
 
 
 class DiffusersUNet(nn.Module):

@@ -32,6 +32,10 @@ def apply_qat(module: nn.Module) -> list[str]:
     return [name for name, layer in module.named_modules() if hasattr(layer, _MARK)]
 
 
+def is_quantised(module: nn.Module) -> bool:
+    return any(hasattr(layer, _MARK) for layer in module.modules())
+
+
 def unquantised(module: nn.Module) -> list[str]:
     """The layers with weight matrices that stay in floating point. Biases and norms always do, and are not listed."""
     return [

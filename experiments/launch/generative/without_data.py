@@ -13,7 +13,7 @@ _GAN_WEIGHT = "model.gan_loss_weight_gen"
 
 
 def lacks_data(config: Config) -> bool:
-    is_published = isinstance(config.model, GenerativeConfig) and config.model.net.type == "diffusers"
+    is_published = isinstance(config.model, GenerativeConfig) and config.model.net.diffusers is not None
     return is_published and config.dataloader_train.path is None
 
 

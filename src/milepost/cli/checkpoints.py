@@ -15,8 +15,9 @@ from milepost.core.store.checkpoints.holding import holding
 
 
 class Library(StrEnum):
-    """Each has a writer in core/checkpoint/pretrained/folders.py."""
+    """The first is written by analysis/scoring/pipelines.py, the others by core/checkpoint/pretrained/folders.py."""
 
+    DIFFUSERS = "diffusers"
     TRANSFORMERS = "transformers"
     PEFT = "peft"
 
@@ -59,18 +60,40 @@ def export(
     ],
     module: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="Only this module. A .safetensors always holds one: by default the EMA."),
+        typer.Option(
+            "--module",
+            "--weights",
+            metavar="NAME",
+            help="Only this module. A .safetensors and a diffusers pipeline always hold one: by default the EMA.",
+        ),
     ] = None,
     library: Annotated[
         Library | None,
         typer.Option("--as", case_sensitive=False, help="Write a folder that this library's from_pretrained loads."),
+    ] = None,
+    steps: Annotated[
+        int | None, typer.Option(min=1, help="With --as diffusers, the sampler's steps. Default: as configured.")
     ] = None,
     root: Root = None,
 ) -> None:
     """Convert a checkpoint for other tools, or pack it with its config and curves into one .h5 file."""
     from milepost.analysis.reading.lookup import checkpoint_named
 
+    if steps is not None and library is not Library.DIFFUSERS:
+        raise UsageError("--steps is only for --as diffusers: no other export has a sampler")
     with holding(partial(checkpoint_named, root_of(context, root), reference)) as path:
+        if library is Library.DIFFUSERS:
+            target = destination_folder(out)
+
+            from milepost.analysis.scoring.pipelines import export_pipeline
+
+            exported = export_pipeline(path, target, module, steps)
+            say(
+                f"Wrote {out} with the {exported.weights} weights of step {exported.step}. "
+                f"Called with num_inference_steps={exported.steps}, it gave this method's samples "
+                f"to within {255 * exported.difference:.2g} of 255 levels"
+            )
+            return
         if library is None:
             target = destination(out, is_export=True)
 
