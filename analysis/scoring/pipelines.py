@@ -88,7 +88,7 @@ def _write(method: GenerativeMethod, folder: Path, steps: int | None) -> tuple[i
     if not isinstance(net, DiffusersDenoiser):
         raise _Inexpressible(
             "diffusers has no class for this network. Train with model.net.type=diffusers, "
-            f"or distil a teacher of that type or one that diffusers saved"
+            "or distil a teacher of that type or one that diffusers saved"
         )
     if is_quantised(net):
         raise _Inexpressible("strategy.qat rounds the inputs of its layers, which diffusers would not do")
@@ -124,11 +124,11 @@ def _watch_sampler(method: GenerativeMethod, labels: Tensor | None, steps: int |
     if not images.isfinite().all():
         raise UsageError("the samples are not finite; the run may have diverged. Export an earlier checkpoint")
     if not calls:
-        raise _Inexpressible(f"its sampler does not call net(x, sigma, labels), as diffusers would")
+        raise _Inexpressible("its sampler does not call net(x, sigma, labels), as diffusers would")
     if any(call.sigma <= following.sigma for call, following in pairwise(calls)):
         raise _Inexpressible(
             "its sampler calls the network more than once for a noise level, as Heun's method and guidance do, "
-            f"and no stock pipeline does that. Distil it and export the student"
+            "and no stock pipeline does that. Distil it and export the student"
         )
     return images, calls
 

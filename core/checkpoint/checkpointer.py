@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from milepost.core.checkpoint.decode import StoredState
@@ -16,12 +17,15 @@ from milepost.core.checkpoint.placement import Placement
 from milepost.core.checkpoint.snapshot import Snapshotter
 from milepost.core.checkpoint.state import capture, restore
 from milepost.core.checkpoint.weights import TORCH_SUFFIXES, read_pth
+from milepost.core.checkpoint.wrappers import without_wrapper_names
 from milepost.core.checkpoint.write import write_checkpoint
-from milepost.core.errors import UsageError
+from milepost.core.errors import StateError, UsageError, listed
+from milepost.core.notices import logger
 from milepost.core.store.checkpoints.checkpoint_file import read_meta
 from milepost.core.store.files import StrPath, local_path
 
 _NUMBERED = re.compile(r"([0-9]+)\.(h5|pth|pt)", re.IGNORECASE)
+_AUTORESUME = "latest_ar.pth"  # What FastGen saves when it is preempted, between two numbered files.
 
 Named = Mapping[str, Any] | nn.ModuleDict
 
@@ -69,10 +73,14 @@ class Checkpointer:
         grad_scaler: Any = None,
         callbacks: Any = None,
         path: StrPath | None = None,
+        device: torch.device | str | int | None = None,
+        strict: bool = True,
     ) -> int:
-        """Strictly load the groups given, from `path` or the newest checkpoint, and return its iteration.
+        """Load the groups given, from `path` or the newest checkpoint, and return its iteration.
 
-        Returns 0 without loading only when there is no `path` and `save_dir` holds no checkpoint.
+        Returns 0 without loading only when there is no `path` and `save_dir` holds no checkpoint. Without `strict`,
+        it loads the modules and weights that both sides have. `device` is where FastGen holds the file meanwhile.
+        Here that is always the host, and as there, every object stays on its own device.
         """
         objects = _groups(model_dict, optimizer_dict, scheduler_dict, grad_scaler, callbacks)
         source = local_path(path, "path") if path is not None else self._newest()
@@ -81,7 +89,10 @@ class Checkpointer:
         devices: dict[KeyPath, str] = {}
         if source.suffix.lower() in TORCH_SUFFIXES:
             content = read_pth(source)
-            saved = {name: content[name] for name in objects if name in content}
+            # FastGen stores None for a group that it was not given.
+            saved = {name: {} if content[name] is None else content[name] for name in objects if name in content}
+            if isinstance(saved.get("model"), dict):
+                saved["model"] = {name: _plain_weights(one) for name, one in saved["model"].items()}
             iteration = content.get("iteration", 0)
         else:
             with ExitStack() as closing:
@@ -89,6 +100,12 @@ class Checkpointer:
                 saved = {name: stored.load((name,)) for name in stored.keys() if name in objects}  # noqa: SIM118
                 devices = stored.devices()
             iteration = read_meta(source).get("step", 0)
+        for group, named in zip(GROUPS, (model_dict, optimizer_dict, scheduler_dict), strict=False):
+            if isinstance(named, Mapping | nn.ModuleDict) and isinstance(saved.get(group), Mapping):
+                unheld = [name for name, one in named.items() if one is None]
+                saved[group] = {name: one for name, one in saved[group].items() if name not in unheld}
+        if not strict:
+            _narrow_to_shared(objects, saved, source)
         Placement(objects, capture(objects)).place(saved, devices, None)
         restore(objects, saved, f"checkpoint {source}")
         return int(iteration)
@@ -101,6 +118,9 @@ class Checkpointer:
             for path in self._save_dir.iterdir()
             if (match := _NUMBERED.fullmatch(path.name))
         ]
+        if numbered and (interrupted := self._save_dir / _AUTORESUME).is_file():
+            iteration = read_pth(interrupted, mapped=True).get("iteration", 0)
+            numbered.append((iteration, interrupted.stat().st_mtime_ns, interrupted))
         if numbered:
             return max(numbered)[-1]
         # Checkpoints saved under names of the user's own must not look like a fresh start.
@@ -115,4 +135,37 @@ def _groups(model_dict: Named, *others: Any) -> dict[str, Any]:
             f"model_dict must map names to modules, as in {{'net': net}}, not be a {type(model_dict).__name__}"
         )
     given = zip(GROUPS, (dict(model_dict.items()), *others), strict=True)
-    return {name: group for name, group in given if group is not None}
+    groups = {name: group for name, group in given if group is not None}
+    for name in GROUPS[:3]:  # FastGen names what it does not hold, such as a missing discriminator, with None.
+        if isinstance(groups.get(name), dict):
+            groups[name] = {key: one for key, one in groups[name].items() if one is not None}
+    if model_dict and not groups["model"]:
+        raise UsageError("every module in model_dict is None")
+    return groups
+
+
+def _plain_weights(weights: Any) -> Any:
+    return without_wrapper_names(weights) if isinstance(weights, Mapping) else weights
+
+
+def _narrow_to_shared(objects: dict[str, Any], saved: dict[str, Any], source: Path) -> None:
+    """Drop from both sides what the other lacks, and say so. A module's other weights keep their values."""
+    left_out = []
+    for group in GROUPS[:3]:
+        if isinstance(objects.get(group), dict):
+            ours = objects[group]
+            theirs = saved.get(group, {})
+            left_out += [f"{group}.{name}" for name in ours if name not in theirs]
+            objects[group] = {name: one for name, one in ours.items() if name in theirs}
+            saved[group] = {name: theirs[name] for name in objects[group]}
+    if not objects["model"] and left_out:
+        raise StateError(f"{source} has none of the modules, so nothing was loaded: {listed(left_out)}")
+    for name, own in capture(objects["model"]).items():
+        weights = saved["model"][name]
+        if own and not own.keys() & weights.keys():
+            raise StateError(f"{source} has none of the weights of {name!r}, so nothing was loaded")
+        left_out += [f"model.{name}.{key}" for key in own if key not in weights]
+        own.update({key: value for key, value in weights.items() if key in own})
+        saved["model"][name] = own
+    if left_out:
+        logger.warning(f"{source} has nothing for {listed(left_out)}, so that was left as it is")

@@ -1,5 +1,6 @@
 """Reads one module's weights from our checkpoints, FastGen's, bare state dicts and safetensors files."""
 
+import glob
 import hashlib
 import pickle
 import zipfile
@@ -14,8 +15,9 @@ import xxhash
 
 from milepost.core.checkpoint.decode import StoredState, checkpoint_keys, load_checkpoint
 from milepost.core.checkpoint.deferred import Deferred
+from milepost.core.checkpoint.stand_ins import load_as_data
 from milepost.core.checkpoint.state import RESERVED
-from milepost.core.checkpoint.wrappers import without_wrappers
+from milepost.core.checkpoint.wrappers import without_wrapper_names
 from milepost.core.errors import DamageError, NotFoundError, StateError, UsageError, suggest
 from milepost.core.store.checkpoints.checkpoint_file import is_checkpoint_path, open_checkpoint
 from milepost.core.store.files import StrPath
@@ -50,7 +52,7 @@ def read_weights(path: StrPath, module: str | None = "net", keep: Keep | None = 
             holder = nested if isinstance(nested, Mapping) and not _is_weights(nested) else content
             modules = {name: value for name, value in holder.items() if _is_weights(value)}
             content = modules[_choose(list(modules), module, path)]
-        return kept(_without_compile_prefix(content), keep)
+        return kept(without_wrapper_names(content), keep)
     if not is_ours(path):
         _require(path)
         raise UsageError(f"cannot read weights from {path}: the name must end in .h5, .pth, .pt or .safetensors")
@@ -82,7 +84,7 @@ def read_pth(path: Path, *, mapped: bool = False) -> dict[Any, Any]:
     with open(path, "rb") as file:
         mapped = mapped and zipfile.is_zipfile(path)
         try:
-            content = torch.load(path if mapped else file, map_location="cpu", weights_only=True, mmap=mapped)
+            content = load_as_data(path if mapped else file, mapped=mapped)
         except pickle.UnpicklingError as error:
             raise DamageError(
                 f"{path} is damaged, or holds objects that only unrestricted unpickling could load"
@@ -91,7 +93,17 @@ def read_pth(path: Path, *, mapped: bool = False) -> dict[Any, Any]:
             raise DamageError(f"{path} is damaged or is not a PyTorch file: {error!r:.200}") from error
     if not isinstance(content, dict):
         raise StateError(f"{path} holds a {type(content).__name__}, not a dict")
+    if "model" not in content and {"scheduler", "iteration"} <= content.keys() and _has_shards(path, content):
+        raise UsageError(
+            f"{path} only marks a sharded checkpoint of FastGen's, whose folders take unrestricted unpickling. "
+            "If you trust it, make a file of one module's weights: python -m torch.distributed.checkpoint.format_utils "
+            f"dcp_to_torch {path.with_suffix('.net_model')} net.pth"
+        )
     return content
+
+
+def _has_shards(path: Path, content: Mapping[Any, Any]) -> bool:
+    return "dcp_manifest" in content or any(path.parent.glob(f"{glob.escape(path.stem)}.*_model"))
 
 
 def file_digest(path: Path) -> str:
@@ -127,12 +139,6 @@ def _is_weights(value: Any) -> bool:
     if not isinstance(value, Mapping) or not value:
         return False
     return hasattr(value, "_metadata") or all(isinstance(item, torch.Tensor) for item in value.values())
-
-
-def _without_compile_prefix(weights: Any) -> dict[str, torch.Tensor]:
-    if not any("_orig_mod." in str(key) for key in weights):
-        return weights
-    return {without_wrappers(key): value for key, value in weights.items()}
 
 
 def _choose(names: Sequence[Any], module: str | None, path: Path) -> Any:

@@ -33,6 +33,16 @@ def without_wrappers(key: str) -> str:
     return ".".join(part for part in key.split(".") if part not in _WRAPPER_NAMES)
 
 
+def without_wrapper_names(weights: Any) -> Any:
+    """A state dict that someone else saved, with each key as `without_wrappers` gives it."""
+    if not any(f"{name}." in str(key) for key in weights for name in _WRAPPER_NAMES):
+        return weights
+    plain: Any = OrderedDict((without_wrappers(key), value) for key, value in weights.items())
+    if hasattr(weights, "_metadata"):
+        plain._metadata = OrderedDict((without_wrappers(key), value) for key, value in weights._metadata.items())
+    return plain
+
+
 def resolve(module: nn.Module, key: str) -> tuple[str, nn.Module]:
     """`key` without the wrappers' names, and the innermost module that it leads to."""
     parts, kept = key.split("."), []
