@@ -14,7 +14,7 @@ from milepost.core.store.folder import RunFolder
 from milepost.core.store.history.packed_run import PackedRun
 from milepost.core.store.records import DEAD, FAILED, INTERRUPTED, AttemptRecord, Checkpoint
 
-_BUILT_IN = ("classify", "consistency", "dmd2", "edm")
+_BUILT_IN = ("classify", "consistency", "dmd2", "edm", "fdistill")
 _PROBE = "trainer.callbacks.layer_norms._target_=milepost.LayerNormsProbe"
 _CONTEXT = 5  # Steps on either side, to show what is usual.
 _WANDB_NOTE = (

@@ -1,23 +1,40 @@
 """Consistency tuning (ECT, Geng et al. 2024), and its distillation mode."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
+from pydantic import model_validator
 from torch import Tensor
 
-from milepost.core.methods.generative import StudentConfig, StudentMethod
+from milepost.core.errors import UsageError
+from milepost.core.methods.generative import GuidedStudentConfig, StudentMethod
 from milepost.core.training.config import NonNegativeFloat
 from milepost.core.training.method import StepResult
 
+_LOWEST_SIGMA = 1e-6
+_FALLBACK_RATIO = 0.999
 
-class ConsistencyConfig(StudentConfig):
+
+class ConsistencyConfig(GuidedStudentConfig):
     mode: Literal["tuning", "distillation"] = "tuning"
     huber_constant: NonNegativeFloat = 0.0  # c in √(‖·‖² + c²) − c. 0: the plain norm.
+    loss_weighting: Literal["gap", "sqrt_gap", "c_out", "c_out_sq", "sigma_sq", "one"] = "gap"  # What divides it.
+
+    @model_validator(mode="after")
+    def _guides_a_teacher(self) -> Self:
+        if self.guidance_scale != 1 and self.mode != "distillation":
+            raise UsageError(
+                f"guidance_scale={self.guidance_scale} guides the teacher, which only mode='distillation' asks",
+                keys=["guidance_scale", "mode"],
+            )
+        return self
 
 
 def lower_sigma(t: Tensor, ratio: float) -> Tensor:
     """The noise level r < t whose output is the target at t. It closes in on t as `ratio` goes to 1."""
-    return (t * (1 - (1 - ratio) * (1 + 8 * torch.sigmoid(-t)))).clamp_min(1e-6)
+    r = (t * (1 - (1 - ratio) * (1 + 8 * torch.sigmoid(-t)))).clamp_min(_LOWEST_SIGMA)
+    # Rounding or the floor may leave no gap to divide by. The next float below t would teach only rounding errors.
+    return r.where(r < t, _FALLBACK_RATIO * t)
 
 
 class Consistency(StudentMethod):
@@ -42,11 +59,28 @@ class Consistency(StudentMethod):
             denoised = self.net(x_t, t, labels)
         with torch.no_grad():
             # Towards the image itself this keeps ε; towards the teacher's estimate it is an Euler step of its ODE.
-            origin = self.teacher(x_t, t, labels) if self.config.mode == "distillation" else real
+            origin = real
+            if self.config.mode == "distillation":
+                origin = self.guided(self.teacher(x_t, t, labels), x_t, t, data_batch)
             target = self.net(origin + (r / t) * (x_t - origin), r, labels)
         distance = self._distance(denoised - target)
-        loss = (distance / (t - r).flatten()).mean()
+        loss = (distance / self._divisor(t, r).flatten()).mean()
         return {"total_loss": loss, "unweighted_loss": distance.mean().detach()}, {"denoised": denoised.detach()}
+
+    def _divisor(self, t: Tensor, r: Tensor) -> Tensor:
+        match self.config.loss_weighting:
+            case "gap":
+                return t - r
+            case "sqrt_gap":
+                return (t - r).sqrt()
+            case "c_out":
+                return self.net.loss_weight(t).rsqrt()
+            case "c_out_sq":
+                return 1 / self.net.loss_weight(t)
+            case "sigma_sq":
+                return t.square()
+            case "one":
+                return torch.ones_like(t)
 
     def _distance(self, difference: Tensor) -> Tensor:
         c = self.config.huber_constant

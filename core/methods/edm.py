@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from milepost.core.methods.generative import GenerativeConfig, GenerativeMethod
 from milepost.core.networks.denoiser import one_hot
-from milepost.core.networks.sampling import guide, heun_sample
+from milepost.core.networks.sampling import ChosenSigmas, check_in_range, guide, heun_sample, sigma_ladder
 from milepost.core.training.config import Fraction, NonNegativeFloat, SamplerSteps
 from milepost.core.training.method import StepResult
 
@@ -17,6 +17,7 @@ class EDMConfig(GenerativeConfig):
     label_dropout: Fraction = 0.0  # Guidance needs a network that has also learned to do without the label.
     guidance_scale: NonNegativeFloat = 1.0  # For sampling. 1: no guidance.
     sample_steps: SamplerSteps = 10
+    sample_sigmas: ChosenSigmas = ()  # In place of the ladder of `sample_steps`.
 
     @model_validator(mode="after")
     def _can_be_guided(self) -> Self:
@@ -29,6 +30,10 @@ class EDM(GenerativeMethod):
 
     Config = EDMConfig
     config: EDMConfig
+
+    def __init__(self, config: Any = None) -> None:
+        super().__init__(config)
+        check_in_range("model.sample_sigmas", self.config.sample_sigmas, self.net.sigma_range)
 
     def training_step(self, data_batch: Any, iteration: int) -> StepResult:
         real = data_batch["real"].float()
@@ -45,5 +50,11 @@ class EDM(GenerativeMethod):
         def guided(x: Tensor, sigma: float, labels: Tensor | None) -> Tensor:
             return guide(net(x, sigma, labels), net(x, sigma, None), scale)
 
-        steps = self.config.sample_steps if steps is None else steps
-        return heun_sample(net if scale == 1 else guided, noise, labels, steps, self.net.sigma_range)
+        return heun_sample(net if scale == 1 else guided, noise, labels, self.sample_sigmas(steps))
+
+    def sample_sigmas(self, steps: int | None = None) -> list[float]:
+        """The sampler's noise levels: the chosen ones, unless `steps` asks for another number."""
+        chosen = self.config.sample_sigmas
+        if chosen and steps in (None, len(chosen)):
+            return list(chosen)
+        return sigma_ladder(self.config.sample_steps if steps is None else steps, self.net.sigma_range)

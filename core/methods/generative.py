@@ -5,20 +5,23 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import torch
+from pydantic import model_validator
 from torch import Tensor, nn
 
 from milepost.core.errors import StateError, UsageError
 from milepost.core.networks.config import NetConfig
 from milepost.core.networks.denoiser import Denoiser, build_denoiser
-from milepost.core.networks.sampling import student_sample
+from milepost.core.networks.noise_draws import SigmaDistribution, draw_sigmas
+from milepost.core.networks.sampling import ChosenSigmas, check_in_range, guide, student_sample, student_sigmas
 from milepost.core.training.config import Count, Float, MethodConfig, NonNegativeFloat, SamplerSteps
 from milepost.core.training.method import Method
 
 
 class GenerativeConfig(MethodConfig):
-    """Training draws its noise levels as ln σ ~ N(`log_sigma_mean`, `log_sigma_std`²)."""
+    """By default, training draws its noise levels as ln σ ~ N(`log_sigma_mean`, `log_sigma_std`²)."""
 
     net: NetConfig = NetConfig()
+    sigma_distribution: SigmaDistribution = "lognormal"
     log_sigma_mean: Float = -1.2
     log_sigma_std: NonNegativeFloat = 1.2
 
@@ -43,6 +46,30 @@ class StudentConfig(GenerativeConfig):
     teacher: str | None = None  # A checkpoint, or a diffusers model. None: a teacher is trained first.
     teacher_null_class: Count | None = None  # The class embedding of a diffusers teacher that means "no label".
     student_sample_steps: SamplerSteps = 1
+    student_sample_sigmas: ChosenSigmas = ()  # The levels of the first steps. There is a step for each.
+
+    @property
+    def student_steps(self) -> int:
+        return max(self.student_sample_steps, len(self.student_sample_sigmas))
+
+    @model_validator(mode="after")
+    def _has_a_step_for_each_level(self) -> Self:
+        if 1 < self.student_sample_steps < self.student_steps:
+            raise UsageError(
+                f"student_sample_sigmas has {self.student_steps} levels, which is more than "
+                f"student_sample_steps={self.student_sample_steps}. Leave out the steps, or some levels",
+                keys=["student_sample_sigmas", "student_sample_steps"],
+            )
+        return self
+
+
+class GuidedStudentConfig(StudentConfig):
+    guidance_scale: NonNegativeFloat = 1.0  # Of the teacher. 1: no guidance.
+
+    @model_validator(mode="after")
+    def _can_be_guided(self) -> Self:
+        self.check_guidance(self.guidance_scale)
+        return self
 
 
 class GenerativeMethod(Method):
@@ -78,8 +105,10 @@ class GenerativeMethod(Method):
 
     def draw_sigma(self, x: Tensor) -> Tensor:
         """A training noise level for each image of `x`."""
-        normal = torch.randn(len(x), 1, 1, 1, device=x.device)
-        return (self.config.log_sigma_mean + self.config.log_sigma_std * normal).exp().clamp(*self.net.sigma_range)
+        config = self.config
+        return draw_sigmas(
+            x, config.sigma_distribution, self.net.sigma_range, config.log_sigma_mean, config.log_sigma_std
+        )
 
     def denoising_loss(self, denoised: Tensor, clean: Tensor, sigma: Tensor) -> Tensor:
         """The mean of (D − x)² / c_out², which weighs every noise level alike at the start of training."""
@@ -92,6 +121,10 @@ class StudentMethod(GenerativeMethod):
     Config: ClassVar[type[StudentConfig]] = StudentConfig
     teacher: Denoiser
     _pretrained = ("teacher",)
+
+    def __init__(self, config: Any = None) -> None:
+        super().__init__(config)
+        check_in_range("model.student_sample_sigmas", self.config.student_sample_sigmas, self.net.sigma_range)
 
     def keep_teacher(self) -> None:
         """Add the frozen `teacher`. As a child module it is saved in checkpoints, so a resume needs no other file."""
@@ -110,8 +143,20 @@ class StudentMethod(GenerativeMethod):
         return self
 
     def run_sampler(self, net: nn.Module, noise: Tensor, labels: Tensor | None, steps: int | None) -> Tensor:
-        steps = self.config.student_sample_steps if steps is None else steps
-        return student_sample(net, noise, labels, steps, self.net.sigma_range)
+        return student_sample(net, noise, labels, self.sample_sigmas(steps))
+
+    def sample_sigmas(self, steps: int | None = None) -> list[float]:
+        """The falling noise levels that the student is called at. Without `steps`, as many as the config says."""
+        if steps is None:
+            steps = self.config.student_steps
+        return student_sigmas(steps, self.net.sigma_range, self.config.student_sample_sigmas)
+
+    def guided(self, by_teacher: Tensor, x: Tensor, sigma: Tensor, data_batch: Any) -> Tensor:
+        """The teacher's estimate at `x`, moved away from the one for `neg_condition`. It needs `guidance_scale`."""
+        if self.config.guidance_scale == 1:
+            return by_teacher
+        negative = self.teacher(x, sigma, data_batch.get("neg_condition"))
+        return guide(by_teacher, negative, self.config.guidance_scale)
 
 
 def load_weights(net: nn.Module, weights: Mapping[str, Tensor], what: str) -> None:

@@ -9,10 +9,16 @@ from milepost.core.errors import StateError, UsageError, suggest
 from milepost.core.methods.consistency import Consistency
 from milepost.core.methods.dmd2 import DMD2
 from milepost.core.methods.edm import EDM
+from milepost.core.methods.fdistill import FDistill
 from milepost.core.methods.generative import GenerativeMethod, load_weights
 from milepost.core.rng import private_rng
 
-METHODS: dict[str, type[GenerativeMethod]] = {"edm": EDM, "dmd2": DMD2, "consistency": Consistency}
+METHODS: dict[str, type[GenerativeMethod]] = {
+    "edm": EDM,
+    "dmd2": DMD2,
+    "consistency": Consistency,
+    "fdistill": FDistill,
+}
 DIFFUSION_MODULES = ("teacher", "fake_score")
 _HEUN_STEPS = 18
 

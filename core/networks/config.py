@@ -9,10 +9,28 @@ from milepost.core.networks.diffusers_config import DiffusersConfig
 from milepost.core.training.config import Count, Fraction, PositiveFloat, PositiveInt, Section
 
 
+class DiTConfig(Section):
+    patch_size: PositiveInt = 2
+    width: PositiveInt = 64
+    depth: Annotated[PositiveInt, Field(le=1000)] = 4
+    heads: PositiveInt = 4
+
+    def check_fit(self, resolution: int) -> None:
+        if resolution % self.patch_size:
+            raise UsageError(
+                f"img_resolution={resolution} must be a multiple of dit.patch_size={self.patch_size}",
+                keys=["dit.patch_size", "img_resolution"],
+            )
+        if self.width % self.heads:
+            raise UsageError(
+                f"dit.width={self.width} must be a multiple of dit.heads={self.heads}", keys=["dit.width", "dit.heads"]
+            )
+
+
 class NetConfig(Section):
     """The network inside a denoiser, and the images it works on."""
 
-    type: Literal["unet", "edm2", "diffusers"] = "unet"
+    type: Literal["unet", "edm2", "dit", "diffusers"] = "unet"
     img_resolution: PositiveInt = 8
     img_channels: PositiveInt = 1
     num_classes: Count = 10  # 0: unconditional.
@@ -22,6 +40,7 @@ class NetConfig(Section):
     num_blocks: Annotated[PositiveInt, Field(le=1000)] = 1  # Per resolution, on the way down and again on the way up.
     attn_resolutions: tuple[PositiveInt, ...] = ()
     dropout: Fraction = 0.0
+    dit: DiTConfig = DiTConfig()  # With that type, in place of the keys from `model_channels` to the attention.
     diffusers: DiffusersConfig | None = None  # With that type, in place of the keys from `sigma_data` to the attention.
 
     @property
@@ -37,6 +56,9 @@ class NetConfig(Section):
                 keys=["type", "diffusers"],
             )
         if self.diffusers is not None:
+            return self
+        if self.type == "dit":
+            self.dit.check_fit(self.img_resolution)
             return self
         halvings = len(self.channel_mult) - 1
         if self.img_resolution % 2**halvings:

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from milepost.core.errors import UsageError
 from milepost.core.networks.config import NetConfig
 from milepost.core.networks.diffusers_unet import DiffusersUNet, timestep_sigmas
+from milepost.core.networks.dit import DiT
 from milepost.core.networks.edm2 import EDM2UNet
 from milepost.core.networks.sampling import SIGMA_RANGE
 from milepost.core.networks.unet import UNet
@@ -139,6 +140,8 @@ def build_denoiser(config: NetConfig) -> Denoiser:
     """A denoiser with new weights, drawn from the global generator."""
     if config.type == "diffusers":
         return DiffusersDenoiser(config)
+    if config.type == "dit":
+        return Denoiser(DiT(config), config)
     if config.type == "edm2":
         return Denoiser(EDM2UNet(config), config)
     return Denoiser(UNet(config), config)

@@ -1,18 +1,41 @@
-"""Samplers that turn unit-normal noise into images, given a denoiser."""
+"""Noise levels, and the samplers that go down them from unit-normal noise to images."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import Annotated
 
 import torch
+from pydantic import AfterValidator, Field
 from torch import Tensor
 
 from milepost.core.errors import UsageError
+from milepost.core.training.config import PositiveFloat
 
 SigmaRange = tuple[float, float]
 SIGMA_RANGE = (0.002, 80.0)
 RHO = 7
 
 Denoise = Callable[[Tensor, float, Tensor | None], Tensor]
+
+
+def _falling(sigmas: tuple[float, ...]) -> tuple[float, ...]:
+    if any(lower >= sigma for sigma, lower in pairwise(sigmas)):
+        raise ValueError("each noise level must be below the one before")
+    return sigmas
+
+
+# A config key for the levels that a sampler calls the network at. They do not end in 0, where it is never called.
+ChosenSigmas = Annotated[tuple[PositiveFloat, ...], Field(max_length=100_000), AfterValidator(_falling)]
+
+
+def check_in_range(key: str, sigmas: Sequence[float], sigma_range: SigmaRange) -> None:
+    bottom, top = sigma_range
+    for sigma in sigmas:
+        if not bottom <= sigma <= top:
+            raise UsageError(
+                f"{key} has the noise level {sigma}, but the network knows only those from {bottom} to {top}",
+                keys=[key],
+            )
 
 
 def sigma_ladder(steps: int, sigma_range: SigmaRange = SIGMA_RANGE) -> list[float]:
@@ -22,10 +45,13 @@ def sigma_ladder(steps: int, sigma_range: SigmaRange = SIGMA_RANGE) -> list[floa
     return [sigma_range[1], *((top + (bottom - top) * index / (steps - 1)) ** RHO for index in range(1, steps))]
 
 
-def student_sigmas(steps: int, sigma_range: SigmaRange) -> list[float]:
-    """The noise levels at which a few-step student is called. At the lowest it would have nothing left to do."""
+def student_sigmas(steps: int, sigma_range: SigmaRange, chosen: Sequence[float] = ()) -> list[float]:
+    """The noise levels at which a few-step student is called: the chosen ones, then a ladder from the last of them."""
     _check_steps(steps)
-    return sigma_ladder(steps + 1, sigma_range)[:-1]
+    bottom, top = sigma_range
+    *first, last = chosen[:steps] or [top]
+    # At the ladder's lowest level the student would have nothing left to do.
+    return first + sigma_ladder(steps - len(first) + 1, (bottom, last))[:-1]
 
 
 def guide(conditional: Tensor, unconditional: Tensor, scale: float) -> Tensor:
@@ -33,11 +59,8 @@ def guide(conditional: Tensor, unconditional: Tensor, scale: float) -> Tensor:
     return unconditional + scale * (conditional - unconditional)
 
 
-def heun_sample(
-    denoise: Denoise, noise: Tensor, labels: Tensor | None, steps: int, sigma_range: SigmaRange = SIGMA_RANGE
-) -> Tensor:
-    """Solve dx/dσ = (x − D(x, σ)) / σ down the ladder and on to 0, in 2·steps − 1 evaluations."""
-    sigmas = sigma_ladder(steps, sigma_range)
+def heun_sample(denoise: Denoise, noise: Tensor, labels: Tensor | None, sigmas: Sequence[float]) -> Tensor:
+    """Solve dx/dσ = (x − D(x, σ)) / σ down n noise levels and on to 0, in 2n − 1 evaluations."""
     x = noise * sigmas[0]
     for sigma, lower in pairwise(sigmas):
         slope = (x - denoise(x, sigma, labels)) / sigma
@@ -46,11 +69,9 @@ def heun_sample(
     return denoise(x, sigmas[-1], labels)  # An Euler step to σ = 0 lands on D itself.
 
 
-def student_sample(
-    denoise: Denoise, noise: Tensor, labels: Tensor | None, steps: int, sigma_range: SigmaRange = SIGMA_RANGE
-) -> Tensor:
+def student_sample(denoise: Denoise, noise: Tensor, labels: Tensor | None, sigmas: Sequence[float]) -> Tensor:
     """Jump to an image; for each further step, noise it again to a lower level and jump again."""
-    first, *rest = student_sigmas(steps, sigma_range)
+    first, *rest = sigmas
     x = denoise(noise * first, first, labels)
     for sigma in rest:
         x = denoise(x + sigma * torch.randn_like(x), sigma, labels)

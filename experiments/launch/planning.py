@@ -11,7 +11,7 @@ from sacred import Experiment
 from sacred.config.utils import undogmatize
 
 from milepost.core.errors import UsageError, concerning, suggest
-from milepost.core.store.plain_data.plain import differences, flatten, to_plain
+from milepost.core.store.plain_data.plain import ABSENT, differences, flatten, to_plain
 from milepost.core.store.plain_data.redaction import redact
 from milepost.core.training.config import LABEL_KEYS, Config, MethodConfig
 from milepost.core.training.config_checks import dotted_keys
@@ -50,7 +50,7 @@ class Plan:
         if stored is None or source is None:
             return
         for change in differences(stored, to_plain(self.config, "the config")):
-            if change.key in keys:
+            if change.key in keys and change.old is not ABSENT:  # A run may be older than a key.
                 raise UsageError(
                     f"run {source.name!r} was started with {change.key}={change.old!r}, not {change.new!r}. "
                     "That acts before step 1, so not even a fork can change it. Start a new run under another name.",

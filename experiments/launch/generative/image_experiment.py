@@ -31,6 +31,7 @@ _VALIDATION_IMAGES = 256
 _SHAPE_KEYS = (
     *("type", "img_resolution", "img_channels", "num_classes"),
     *("model_channels", "channel_mult", "num_blocks", "attn_resolutions"),
+    *("dit.patch_size", "dit.width", "dit.depth", "dit.heads"),
 )
 
 

@@ -3,6 +3,7 @@
 from milepost.core.data.blanks import Blanks
 from milepost.core.errors import UsageError
 from milepost.core.methods.dmd2 import DMD2Config
+from milepost.core.methods.fdistill import FDistillConfig
 from milepost.core.methods.generative import GenerativeConfig
 from milepost.core.notices import logger
 from milepost.core.store.plain_data.plain import flatten
@@ -30,10 +31,12 @@ def fitted_to_no_data(plan: Plan) -> Plan:
     model = plan.config.model
     if not lacks_data(plan.config):
         return plan
-    if not isinstance(model, DMD2Config):
+    if not isinstance(model, DMD2Config) or isinstance(model, FDistillConfig):
         raise _needs_data("this method")
     if model.student_sample_steps > 1:
         raise _needs_data(f"model.student_sample_steps={model.student_sample_steps}", "model.student_sample_steps")
+    if model.student_steps > 1:
+        raise _needs_data("more than one level in model.student_sample_sigmas", "model.student_sample_sigmas")
     asked = any(_GAN_WEIGHT in flatten(layer.values) for layer in plan.layers if not layer.is_preset)
     if asked and model.gan_loss_weight_gen:
         raise _needs_data(f"{_GAN_WEIGHT}={model.gan_loss_weight_gen}", _GAN_WEIGHT)

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from milepost.core.errors import UsageError
 from milepost.core.methods.dmd2 import DMD2
 from tests.support.denoisers import image_batch, record_calls, small_method
 
@@ -74,11 +75,60 @@ def test_validation_gives_the_same_losses_in_either_phase():
     assert student_phase == critic_phase
 
 
-def test_few_step_student_trains_at_the_noise_levels_it_samples_at():
-    method = small_method(DMD2, student_sample_steps=3)
+@pytest.mark.parametrize("config", [{"student_sample_steps": 3}, {"student_sample_sigmas": [40, 2, 0.5]}])
+def test_few_step_student_trains_at_the_noise_levels_it_samples_at(config):
+    method = small_method(DMD2, **config)
     calls = record_calls(method.net)
     method.training_step(image_batch(40), 5)
     method.sample(method.net, torch.randn(2, 1, 8, 8), torch.arange(2))
     trained, *sampled = (arguments[1] for arguments, _ in calls)
-    assert len(sampled) == 3
+    assert len(sampled) == 3 and sampled == config.get("student_sample_sigmas", sampled)
     assert trained.unique().tolist() == pytest.approx(sorted(sampled))
+
+
+def test_one_chosen_level_is_where_the_student_starts():
+    method = small_method(DMD2, student_sample_sigmas=[20])
+    calls = record_calls(method.net)
+    noise = torch.randn(2, 1, 8, 8)
+    method.training_step(image_batch(), 5)
+    method.sample(method.net, noise, torch.arange(2))
+    assert [arguments[1] for arguments, _ in calls] == [20, 20]
+    assert torch.equal(calls[1][0][0], 20 * noise)
+
+
+def test_r1_is_the_squared_gradient_of_the_verdict_on_noised_real_images():
+    method = small_method(DMD2, gan_r1_reg_weight=100, gan_r1_reg_alpha=0.01)
+    calls = record_calls(method.teacher)
+    losses, _ = method.training_step(image_batch(), 1)
+    ((both, *_), _), ((nudged, sigma, labels), _) = calls
+    real = both[6:].requires_grad_()
+    verdicts = method.discriminator(method.teacher(real, sigma, labels, features_only=True))
+    (slope,) = torch.autograd.grad(verdicts.sum(), real)
+    nudge = nudged - real.detach()
+    assert float(nudge.std()) == pytest.approx(0.01, rel=0.15)
+    penalty = (slope * nudge).sum(dim=(1, 2, 3)).square().mean()
+    torch.testing.assert_close(losses["gan_loss_ar1"], penalty, atol=0, rtol=0.1)
+    added = losses["total_loss"] - losses["fake_score_loss"] - losses["gan_loss_disc"]
+    torch.testing.assert_close(added, 100 * losses["gan_loss_ar1"], atol=1e-5, rtol=0)
+    losses["gan_loss_ar1"].backward()
+    assert modules_with_gradients(method) == {"discriminator"}
+
+
+def test_r1_without_a_discriminator_is_refused():
+    with pytest.raises(UsageError, match="gan_r1_reg_weight"):
+        DMD2({"gan_r1_reg_weight": 1, "gan_loss_weight_gen": 0})
+
+
+def test_fake_score_judges_in_eval_mode_and_learns_in_training_mode():
+    method = small_method(DMD2, net={"dropout": 0.5})
+    method.load_teacher(method.net.state_dict())
+    for net in (method.teacher, method.fake_score):
+        net.backbone.encoder[0][0].norm = torch.nn.BatchNorm2d(8)
+    block = method.train().fake_score.backbone.encoder[0][0]
+    assert method.training_step(image_batch(), 5)[0]["vsd_loss"] < 1e-9
+    assert block.norm.num_batches_tracked == 0
+    calls = record_calls(block.dropout)
+    method.training_step(image_batch(), 6)
+    assert block.norm.num_batches_tracked == 1 and (calls[0][1] == 0).any()
+    method.eval().validation_step(image_batch(), 6)
+    assert block.norm.num_batches_tracked == 1 and not method.fake_score.training
