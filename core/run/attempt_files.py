@@ -143,11 +143,15 @@ class AttemptFiles:
                 file.write(lines)
 
     def _store_sources(self) -> None:
-        try:
-            self.folder.sources_archive(self.record)
-        except DamageError:  # No earlier attempt ran this code, or its copy is spoilt.
-            self.folder.write_sources(self.record, zip_code(self._sources))
+        archive = zip_code(self._sources)
         self._sources = {}
+        with suppress(FileNotFoundError):
+            if self.folder.sources_path(self.record.code["digest"]).read_bytes() == archive:
+                return
+        try:
+            self.folder.sources_archive(self.record)  # Another zlib may have packed the same files.
+        except DamageError:  # No earlier attempt ran this code, or its copy is spoilt.
+            self.folder.write_sources(self.record, archive)
 
 
 def _as_reason(evidence: str) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from xxhash import xxh3_64_hexdigest
 
 from milepost.core.errors import DamageError, NewerFormatError
@@ -16,7 +17,14 @@ MAX_RECORD_BYTES = 64 * 2**20
 
 
 def encode_record(record: Mapping[str, Any], indent: int | None = None) -> str:
-    return json.dumps({"format": FORMAT, "checksum": _checksum(record), **record}, indent=indent)
+    stamped = {"format": FORMAT, "checksum": _checksum(record), **record}
+    text = json.dumps(stamped)
+    if indent is None:
+        return text
+    try:  # Python indents without its C encoder, and an attempt's record has over a thousand lines.
+        return msgspec.json.format(text, indent=indent)
+    except msgspec.DecodeError:  # NaN or half a surrogate pair, which only Python's JSON has.
+        return json.dumps(stamped, indent=indent)
 
 
 def decode_record(text: bytes | str, where: object) -> dict[str, Any]:

@@ -3,7 +3,8 @@
 import dataclasses
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -80,6 +81,17 @@ def _config_target(filename: Any) -> str:
     return str(path)
 
 
+@contextmanager
+def _discovering_nothing() -> Iterator[None]:
+    """Sacred takes its caller for the script. To trace this file's imports would only delay every launch."""
+    before = {key: sacred.SETTINGS[key] for key in ("DISCOVER_SOURCES", "DISCOVER_DEPENDENCIES")}
+    sacred.SETTINGS.update(dict.fromkeys(before, "none"))
+    try:
+        yield
+    finally:
+        sacred.SETTINGS.update(before)
+
+
 class Experiment(sacred.Experiment):
     """A Sacred experiment that trains `method`. Its main function calls `train`.
 
@@ -97,7 +109,8 @@ class Experiment(sacred.Experiment):
         script = frame.f_globals
         base_dir = os.path.dirname(os.path.abspath(script.get("__file__", "notebook")))
         # Sacred's own look at git fails without a git binary or a commit, and stores a remote's token.
-        super().__init__(name, base_dir=base_dir, save_git_info=False, additional_cli_options=[_bucket_option])
+        with _discovering_nothing():
+            super().__init__(name, base_dir=base_dir, save_git_info=False, additional_cli_options=[_bucket_option])
         self.doc = script.get("__doc__") or ""
         self.mainfile, self.sources, self.dependencies = gather_sources_and_dependencies(script, False, base_dir)
         self.add_config({"trainer": {"callbacks": {**DEFAULT_CALLBACKS, **(callbacks or {}), **_PROGRESS}}})

@@ -2,7 +2,7 @@
 
 import io
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
 from milepost.core.errors import DamageError
@@ -10,18 +10,25 @@ from milepost.core.store.files import md5_of
 from milepost.core.store.records import AttemptRecord
 
 MAX_SOURCE_BYTES = 2**20  # Before credentials are replaced, which can make a file longer.
+OWN = "milepost/"  # What the names of Milepost's own files start with.
 
 
 def zip_code(contents: Mapping[str, bytes]) -> bytes:
-    return _zip(tuple(contents.items()))
+    """The same files give the same bytes."""
+    own = tuple(item for item in contents.items() if item[0].startswith(OWN))
+    return _with_files(_own_archive(own), [item for item in contents.items() if not item[0].startswith(OWN)])
 
 
-@lru_cache(maxsize=1)  # The runs that one process opens mostly have the same code.
-def _zip(files: tuple[tuple[str, bytes], ...]) -> bytes:
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+@lru_cache(maxsize=1)  # They are most of the work, and the same for all the runs that one process opens.
+def _own_archive(files: tuple[tuple[str, bytes], ...]) -> bytes:
+    return _with_files(b"", files)
+
+
+def _with_files(archive: bytes, files: Iterable[tuple[str, bytes]]) -> bytes:
+    buffer = io.BytesIO(archive)
+    with zipfile.ZipFile(buffer, "a") as opened:
         for name, content in files:
-            archive.writestr(name, content)
+            opened.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED, compresslevel=1)  # Without a date.
     return buffer.getvalue()
 
 

@@ -8,16 +8,15 @@ import subprocess
 import sys
 import sysconfig
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from milepost.core.store.code.code_archive import MAX_SOURCE_BYTES
+from milepost.core.store.code.code_archive import MAX_SOURCE_BYTES, OWN
 from milepost.core.store.files import md5_of
 from milepost.core.store.plain_data.redaction import redact, redact_source
 
 _PACKAGE = Path(__file__).parents[3]  # The installed package, or src/milepost with its links.
-_OWN = "milepost/"  # What the names of Milepost's own files start with.
 # The parts of the package that only read runs. All others count as code that ran, so a new folder needs no entry.
 _ONLY_READING = ("analysis", "cli", "__main__.py")
 _MAX_OWN_NAMED = 3
@@ -56,9 +55,9 @@ def gather_code() -> tuple[dict[str, Any], dict[str, bytes]]:
 
     installed = tuple({*map(sysconfig.get_path, ("stdlib", "platstdlib", "purelib", "platlib")), str(_PACKAGE)})
     dependencies = []
-    modules = sys.modules.copy()  # Another thread may be importing.
-    for name in sorted(modules.keys() - _library_submodules):
-        attributes = getattr(modules[name], "__dict__", {})  # Asking a lazy module for an attribute would load it.
+    for name in sorted(set(sys.modules) - _library_submodules):  # A copy, as another thread may be importing.
+        # Asking a lazy module for an attribute would load it.
+        attributes = getattr(sys.modules.get(name), "__dict__", {})
         file = attributes.get("__file__")
         if not isinstance(file, str):
             continue
@@ -71,18 +70,18 @@ def gather_code() -> tuple[dict[str, Any], dict[str, bytes]]:
         elif file.endswith(".py") and not file.startswith(installed) and os.path.isfile(file):
             path = _resolved(os.path.abspath(file))
             if path not in names:
-                names[path] = _project_name(path, name, home)
+                names[path] = _project_name(Path(path), name, home)
                 files[names[path]] = path
 
-    contents = {
-        name: redact_source(path.read_bytes())
-        for name, path in files.items()
-        if path.stat().st_size <= MAX_SOURCE_BYTES
-    }
-    mainfile = names.get(script) if script else None
+    contents = {}
+    for name, path in files.items():
+        with open(path, "rb", buffering=0) as source:
+            if os.fstat(source.fileno()).st_size <= MAX_SOURCE_BYTES:
+                contents[name] = redact_source(source.read())
+    mainfile = names.get(str(script)) if script else None
     # Omniboard shows the first twenty, so the script and the user's files come first.
-    order = sorted(contents, key=lambda name: (name != mainfile, name.startswith(_OWN), name))
-    sources = {name: md5_of(contents[name]) for name in order}
+    order = sorted(contents, key=lambda name: (name != mainfile, name.startswith(OWN), name))
+    sources = {name: _digest(contents[name]) for name in order}
     code = {
         "digest": md5_of(repr(sources).encode()),
         "mainfile": mainfile,
@@ -94,9 +93,14 @@ def gather_code() -> tuple[dict[str, Any], dict[str, bytes]]:
 
 
 @cache
-def _resolved(file: str | Path) -> Path:
+def _resolved(file: str) -> str:
     """Following the links of hundreds of files would be a fifth of the time that it takes to open a run."""
-    return Path(file).resolve()
+    return os.path.realpath(file)
+
+
+@lru_cache(maxsize=2048)  # As many as `redact_source` keeps.
+def _digest(content: bytes) -> str:
+    return md5_of(content)
 
 
 def _script() -> Path | None:
@@ -107,17 +111,15 @@ def _script() -> Path | None:
     return Path(file).resolve()
 
 
-def _own_files() -> dict[str, Path]:
+def _own_files() -> dict[str, str]:
     """Whether imported or not: much of Milepost is imported only on first use, after the record has been made."""
-    paths: list[Path] = []
-    for entry in _PACKAGE.iterdir():
-        if entry.name in _ONLY_READING:
-            continue
-        if entry.is_dir():
-            paths.extend(entry.rglob("*.py"))  # Each by itself, since `rglob` does not go through a link on its way.
-        elif entry.suffix == ".py":
-            paths.append(entry)
-    return {_OWN + path.relative_to(_PACKAGE).as_posix(): path for path in paths}
+    package = os.path.join(_PACKAGE, "")
+    paths = []  # As text, since making hundreds of `Path`s takes longer than reading the files.
+    for folder, folders, names in os.walk(package, followlinks=True):
+        unwanted = ("__pycache__", *_ONLY_READING) if folder == package else ("__pycache__",)
+        folders[:] = [name for name in folders if name not in unwanted]
+        paths += [os.path.join(folder, name) for name in names if name.endswith(".py") and name not in unwanted]
+    return {OWN + path.removeprefix(package).replace(os.sep, "/"): path for path in paths}
 
 
 def _project_name(path: Path, module: str, home: Path) -> str:
@@ -150,8 +152,8 @@ def changed_sources(before_code: Mapping[str, Any], code: Mapping[str, Any]) -> 
         if replaces_script or _module_in_any_folder(name) in lost_modules:
             changed.add(name)
 
-    own = [name for name in now if name in changed and name.startswith(_OWN)]
-    theirs = [name for name in now if name in changed and not name.startswith(_OWN)]
+    own = [name for name in now if name in changed and name.startswith(OWN)]
+    theirs = [name for name in now if name in changed and not name.startswith(OWN)]
     if len(own) > _MAX_OWN_NAMED:
         return ["Milepost itself", *theirs]
     return [*theirs, *own]
@@ -162,7 +164,7 @@ def _module_in_any_folder(name: str) -> tuple[bool, str]:
     path = PurePosixPath(name)
     if path.name == "__init__.py":
         path = path.parent
-    return name.startswith(_OWN), path.stem
+    return name.startswith(OWN), path.stem
 
 
 def describe_repository(folder: Path) -> list[dict[str, Any]]:
