@@ -13,7 +13,8 @@ from milepost.core.store.callback_names import stored_name
 from milepost.core.store.plain_data.plain import flatten
 from milepost.core.training.config import LABEL_KEYS, Config, MethodConfig, OptimizerConfig
 from milepost.core.training.config_checks import validated
-from milepost.core.training.hooks.callback_specs import TARGET, parse_spec
+from milepost.core.training.hooks.callback_specs import parse_spec
+from milepost.core.training.targets import TARGET
 from milepost.experiments.launch.config_files import REQUESTS, is_config_file, nested, parse_value
 
 

@@ -15,8 +15,8 @@ from milepost.core.training.callbacks.early_stopping import EarlyStopping
 from milepost.core.training.config import Config
 from milepost.core.training.devices import choose_device
 from milepost.core.training.hooks.callback_dict import CallbackDict
-from milepost.core.training.hooks.callback_specs import TARGET
 from milepost.core.training.method import Method
+from milepost.core.training.targets import TARGET
 from milepost.core.training.trainer import BaseTrainer
 from milepost.experiments.launch.planning import Plan
 from milepost.observers.outlets.mirrors import NO_MIRRORS

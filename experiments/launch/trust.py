@@ -12,7 +12,7 @@ from milepost.core.store.callback_names import BUILT_IN_CALLBACKS, stored_name
 from milepost.core.store.files import url_scheme
 from milepost.core.store.history.inheritance import Forkable
 from milepost.core.store.history.packed_run import PackedRun
-from milepost.core.training.hooks.callback_specs import TARGET
+from milepost.core.training.targets import TARGET
 
 EXPORTED_ATTEMPTS = "exported_attempts"  # A key of an attempt's `meta`.
 

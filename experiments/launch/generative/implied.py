@@ -3,7 +3,8 @@
 from milepost.core.errors import UsageError
 from milepost.core.store.plain_data.plain import flatten
 from milepost.core.training.callbacks.forced_weight_norm import ForcedWeightNormCallback
-from milepost.core.training.hooks.callback_specs import TARGET, parse_spec
+from milepost.core.training.hooks.callback_specs import parse_spec
+from milepost.core.training.targets import TARGET
 from milepost.experiments.launch.config_layers import stack
 from milepost.experiments.launch.planning import Plan
 from milepost.observers.quality import fd_name
