@@ -35,6 +35,14 @@ class NotFoundError(UsageError, KeyError):
         return str(self.args[0])  # KeyError would print the message in quotes.
 
 
+class UnnamedClassError(UsageError):
+    """A checkpoint needs code that the user has not named. `options` are the words to add to the command."""
+
+    def __init__(self, *args: object, options: Iterable[str] = ()) -> None:
+        super().__init__(*args)
+        self.options = tuple(options)
+
+
 class UnreachableError(MilepostError):
     """A database or a bucket does not answer, or refuses. It says nothing about the runs in it."""
 

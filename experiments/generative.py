@@ -4,6 +4,7 @@ import shlex
 import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.utils.data import Subset
 from milepost.core.checkpoint.scattered import scatter
 from milepost.core.errors import UsageError
 from milepost.core.methods.generative import GenerativeMethod, StudentMethod
+from milepost.core.networks.own import network_class
 from milepost.core.notices import logger
 from milepost.core.ranks.group import alone, current_ranks
 from milepost.core.store.folder import RunFolder
@@ -21,10 +23,12 @@ from milepost.core.store.plain_data.plain import differences, flatten, to_plain
 from milepost.core.training.config import Config
 from milepost.core.training.hooks.callback_dict import CallbackDict
 from milepost.core.training.method import Method
+from milepost.core.training.targets import TARGET
 from milepost.experiments.launch.config_layers import merge, parse_arguments, stack
 from milepost.experiments.launch.generative import teachers
 from milepost.experiments.launch.generative.image_data import fingerprint_at, fitted_dataset
 from milepost.experiments.launch.generative.image_experiment import ImageExperiment
+from milepost.experiments.launch.generative.own_network import as_named, code_digest
 from milepost.experiments.launch.generative.without_data import lacks_data
 from milepost.experiments.launch.planning import Plan
 from milepost.experiments.launch.rehearsal import rehearse
@@ -45,6 +49,8 @@ class GenerativeExperiment(ImageExperiment):
 
     def _with_network(self, plan: Plan) -> Plan:
         """A student is like its teacher."""
+        if not self._is_student:
+            return plan
         plan = _with_teacher_as_stored(plan)
         plan.require_unchanged(*_TEACHER_KEYS)
         model = plan.config.model_dump()["model"]
@@ -62,7 +68,12 @@ class GenerativeExperiment(ImageExperiment):
             net = plan.request.stored["model"]["net"]
         if net is None:
             return plan
-        net = {**net, "dropout": model["net"]["dropout"]}
+        if plan.request.stored is None:
+            net = as_named(net, model["net"], model["teacher"], partial(teachers.network_record, plan.request.root))
+        elif TARGET in net:
+            return plan  # It has the stored values already, and a fork may say that the class has moved.
+        if "dropout" in model["net"]:
+            net = {**net, "dropout": model["net"]["dropout"]}
         asked = flatten(stack([layer for layer in plan.layers if not layer.is_preset]))
         theirs = to_plain({"model": {"net": net}}, "the config")
         ours = to_plain({"model": {"net": model["net"]}}, "the config")
@@ -159,8 +170,10 @@ def _own_teacher(student: Plan, method: type[Method] | None, scratch: ExitStack,
             f"teacher_config={values['teacher_config']!r:.200}: {error}", keys=["teacher_config"]
         ) from None
     watchers = CallbackDict(config).watchers
-    by_content = {"dataloader_train": {"path": fingerprint_at(config.dataloader_train.path)}}
-    name = teachers.teacher_name(merge(to_plain(config, "the config"), by_content), watchers)
+    by_content: dict[str, Any] = {"dataloader_train": {"path": fingerprint_at(config.dataloader_train.path)}}
+    if TARGET in net:
+        by_content["model"] = {"net": {TARGET: code_digest(network_class(net[TARGET]))}}
+    name = teachers.teacher_name({**flatten(to_plain(config, "the config")), **flatten(by_content)}, watchers)
     steps = config.trainer.max_iter
     aside = scratch_folder()
     if aside is not None and teachers.finished_checkpoint(RunFolder(root / name), steps) is None:

@@ -9,8 +9,9 @@ from matplotlib.figure import Figure
 from milepost.analysis.scoring.ema_profiles import sigma_rel_of
 from milepost.analysis.scoring.evaluation import Evaluator, Settings
 from milepost.analysis.scoring.posthoc_ema import PosthocEMA
-from milepost.analysis.scoring.sampling import generator_with, method_name
+from milepost.analysis.scoring.sampling import generator_with, sampled_meta
 from milepost.core.errors import MilepostError
+from milepost.core.methods.stored import NONE_NAMED, OwnClasses
 from milepost.observers.quality import fd_name
 from milepost.observers.samples import configured_features
 
@@ -22,12 +23,14 @@ class SweepPoint(NamedTuple):
     fd: float  # In the features that the run chose, if any.
 
 
-def sweep(ema: PosthocEMA, sigma_rels: Iterable[float], asked: Settings) -> list[SweepPoint]:
+def sweep(
+    ema: PosthocEMA, sigma_rels: Iterable[float], asked: Settings, own: OwnClasses = NONE_NAMED
+) -> list[SweepPoint]:
     """Every length is scored from the same noise, by the run's own settings unless others are asked for."""
-    method_name(ema.meta, f"run {ema.run!r}")
+    sampled_meta(ema.source, own)
     evaluator, config, points = Evaluator(), ema.meta["config"], []
     for sigma_rel in sorted(set(sigma_rels)):
-        method = generator_with(ema.meta, "ema", ema.weights(sigma_rel))
+        method = generator_with(ema.source, "ema", own, ema.weights(sigma_rel))
         scores = evaluator.score(method, config, asked)
         points.append(SweepPoint(sigma_rel, ema.error(sigma_rel), scores, scores[fd_name(configured_features(config))]))
         del method  # Or it would still be there while the next is mixed.

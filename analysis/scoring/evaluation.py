@@ -8,10 +8,11 @@ from typing import Any
 
 from milepost.analysis.scoring.sampling import generator_with, sampled_meta
 from milepost.core.checkpoint.decode import checkpoint_keys, load_checkpoint
-from milepost.core.checkpoint.weights import module_paths, read_weights
+from milepost.core.checkpoint.weights import module_paths
 from milepost.core.data.sources import load_dataset
 from milepost.core.errors import UsageError
 from milepost.core.methods.generative import GenerativeMethod
+from milepost.core.methods.stored import NONE_NAMED, OwnClasses
 from milepost.core.run.batches.batches import Batches
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.records import JournalId
@@ -45,21 +46,22 @@ class Evaluation:
 class Evaluator:
     """Keeps each data set's scorer, since making one may cost more than a score."""
 
-    def __init__(self, features: str | None = None) -> None:
+    def __init__(self, features: str | None = None, classes: OwnClasses = NONE_NAMED) -> None:
+        self._classes = classes
         self._features = features  # None keeps each run's own.
         self._datasets: dict[tuple[Any, ...], Any] = {}
         self._scorers: dict[tuple[Any, ...], QualityScorer] = {}
 
     def evaluate(self, path: Path, asked: Settings) -> Evaluation:
         """Score a checkpoint. If it is one of a run's, the scores are attached at its step and branch."""
-        meta = sampled_meta(path)
+        meta = sampled_meta(path, self._classes)
         config, home = meta["config"], home_of(path)
         if home is not None and "dataloader_train" in config:  # The data may have moved since this checkpoint.
             config = {**config, "dataloader_train": home[0].attempts()[-1].config["dataloader_train"]}
         own, modules = _own_scorer(config), module_paths(path)
         usual = next((name for name in (own.ema_name, "net") if name in modules), "ema")
         weights = asked.weights or usual
-        method = generator_with(meta, weights, read_weights(path, weights))
+        method = generator_with(path, weights, self._classes)
         trained = load_checkpoint(path, only=("data",)) if "data" in checkpoint_keys(path) else {}
         trained_on = trained.get("fingerprint")
         self._check_data(path, trained, self._dataset(method, config, trained_on))

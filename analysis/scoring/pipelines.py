@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from milepost.analysis.scoring.sampling import default_weights, generator_with, sampled_meta
-from milepost.core.checkpoint.weights import read_weights
 from milepost.core.errors import UsageError
 from milepost.core.methods.generative import GenerativeMethod
+from milepost.core.methods.stored import NONE_NAMED, OwnClasses
 from milepost.core.networks.denoiser import DiffusersDenoiser
 from milepost.core.networks.diffusers_unet import betas_for
 from milepost.core.rng import private_rng
@@ -70,11 +70,13 @@ class _Inexpressible(Exception):
     """Why diffusers cannot draw a method's samples, and what to do."""
 
 
-def export_pipeline(path: Path, folder: Path, weights: str | None = None, steps: int | None = None) -> Exported:
+def export_pipeline(
+    path: Path, folder: Path, weights: str | None = None, steps: int | None = None, own: OwnClasses = NONE_NAMED
+) -> Exported:
     """Make `folder` from a checkpoint, or refuse and leave nothing. `weights` and `steps` are as for sampling."""
-    meta = sampled_meta(path)
+    meta = sampled_meta(path, own)
     weights = weights or default_weights(path)
-    method = generator_with(meta, weights, read_weights(path, weights))
+    method = generator_with(path, weights, own)
     try:
         return Exported(weights, meta["step"], *_write(method, folder, steps))
     except _Inexpressible as error:

@@ -9,10 +9,12 @@ import numpy as np
 import torch
 
 from milepost.analysis.scoring.ema_profiles import Profile, gamma_of, mixing_weights, profile_error
-from milepost.core.checkpoint.decode import load_checkpoint
+from milepost.core.checkpoint.decode import checkpoint_keys, load_checkpoint
 from milepost.core.checkpoint.snapshot import Snapshotter
+from milepost.core.checkpoint.weights import module_paths
 from milepost.core.checkpoint.write import write_checkpoint
 from milepost.core.errors import DamageError, MilepostError, NotFoundError, UsageError
+from milepost.core.methods.stored import DIFFUSION_MODULES, built_in_method
 from milepost.core.notices import logger
 from milepost.core.store import lineage
 from milepost.core.store.checkpoints.ema_snapshots import snapshot_meta
@@ -39,6 +41,8 @@ class PosthocEMA:
         snapshots = _snapshots_until(folder, step)
         self.run, self.step = folder.name, snapshots[-1].step
         self.meta = snapshot_meta(snapshots[-1])
+        # The file that has the most of the model at this step.
+        self.source = next((one for one in folder.checkpoints() if one.step == self.step), snapshots[-1]).path
         self._stored = _comparable_averages(folder, snapshots)
         self._profiles = [one.profile for one in self._stored]
         self.snapshot_count = len({one.snapshot for one in self._stored})
@@ -73,18 +77,32 @@ class PosthocEMA:
         return state
 
     def write(self, sigma_rel: float, path: Path) -> None:
-        """A checkpoint whose only module is `ema`. It names no attempt, since it is no state that the run was in."""
+        """A checkpoint with the module `ema`. It names no attempt, since it is no state that the run was in."""
         if (error := self.error(sigma_rel)) > _POOR_FIT:
             logger.warning(
                 f"the snapshots fit sigma_rel={sigma_rel:g} poorly: the profile is off by {error:.0%}. "
                 "More snapshots, or a tracked EMA of nearer length, would fit better"
             )
-        meta = {key: self.meta[key] for key in ("step", "method", "config")}
+        meta = {key: self.meta[key] for key in ("step", "method", "classes", "config") if key in self.meta}
         meta["posthoc_ema"] = {"run": self.run, "sigma_rel": sigma_rel, "profile_error": error}
-        snapshot = Snapshotter().take({"model": {"ema": self.weights(sigma_rel)}})
+        state = self._rest_of_model()
+        state["model"]["ema"] = self.weights(sigma_rel)
+        snapshot = Snapshotter().take(state)
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
         write_checkpoint(path, snapshot, meta)
+
+    def _rest_of_model(self) -> dict[str, Any]:
+        """What the sampler of a user's method may need besides the EMA. A student's critics are not among that."""
+        state: dict[str, Any] = {"model": {}}
+        if not self.meta.get("classes", {}).get("method", {}).get("generative") or built_in_method(self.meta):
+            return state
+        for name, place in module_paths(self.source).items():
+            if name not in ("net", "ema", *self.meta["averages"], *DIFFUSION_MODULES):
+                state["model"][name] = load_checkpoint(self.source, only=place)
+        if "method" in checkpoint_keys(self.source):
+            state["method"] = load_checkpoint(self.source, only=("method",))
+        return state
 
     def _wanted(self, sigma_rel: float) -> Profile:
         return Profile(self._profiles[-1].n, gamma_of(sigma_rel))

@@ -1,6 +1,7 @@
 """What the image-generating methods share: a denoiser, noise levels, a sampler, and for students a teacher."""
 
 import copy
+import inspect
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
@@ -8,19 +9,23 @@ import torch
 from pydantic import model_validator
 from torch import Tensor, nn
 
-from milepost.core.errors import StateError, UsageError
+from milepost.core.errors import MilepostError, StateError, UsageError
 from milepost.core.networks.config import NetConfig
 from milepost.core.networks.denoiser import Denoiser, build_denoiser
 from milepost.core.networks.noise_draws import SigmaDistribution, draw_sigmas
+from milepost.core.networks.own import AnyNetConfig, OwnNetConfig, described, network_class
 from milepost.core.networks.sampling import ChosenSigmas, check_in_range, guide, student_sample, student_sigmas
+from milepost.core.rng import private_rng
 from milepost.core.training.config import Count, Float, MethodConfig, NonNegativeFloat, SamplerSteps
+from milepost.core.training.evaluation import eval_mode
 from milepost.core.training.method import Method
+from milepost.core.training.targets import class_record, failure
 
 
 class GenerativeConfig(MethodConfig):
     """By default, training draws its noise levels as ln σ ~ N(`log_sigma_mean`, `log_sigma_std`²)."""
 
-    net: NetConfig = NetConfig()
+    net: AnyNetConfig = NetConfig()
     sigma_distribution: SigmaDistribution = "lognormal"
     log_sigma_mean: Float = -1.2
     log_sigma_std: NonNegativeFloat = 1.2
@@ -73,7 +78,11 @@ class GuidedStudentConfig(StudentConfig):
 
 
 class GenerativeMethod(Method):
-    """A method whose `net` is a denoiser. Its batches are dicts of `real`, `condition` and `neg_condition`."""
+    """A method that draws images. A subclass defines `training_step` and `run_sampler`, and may extend `Config`.
+
+    Its batches are dicts of `real`, `condition` and `neg_condition`. `net` is the denoiser that `model.net` describes,
+    unless the subclass overrides `build_net` or assigns another module.
+    """
 
     Config: ClassVar[type[GenerativeConfig]] = GenerativeConfig
     config: Any
@@ -81,8 +90,13 @@ class GenerativeMethod(Method):
     casts_inputs = True
 
     def __init__(self, config: Any = None) -> None:
+        self._check_config_class()
         super().__init__(config)
-        self.net = build_denoiser(self.config.net)
+        self.net = self.build_net()
+
+    def build_net(self) -> Any:
+        """The module that is trained, averaged and sampled from."""
+        return build_denoiser(self.config.net)
 
     @property
     def image_shape(self) -> tuple[int, int, int]:
@@ -97,7 +111,13 @@ class GenerativeMethod(Method):
     def sample(self, net: nn.Module, noise: Tensor, labels: Tensor | None, steps: int | None = None) -> Tensor:
         """Images in −1…1 from unit-normal noise, by this method's sampler with `net` (its own, or an EMA)."""
         with torch.no_grad():
-            return self.run_sampler(net, noise.float(), labels, steps).clamp(-1, 1)
+            images = self.run_sampler(net, noise.float(), labels, steps)
+        if not isinstance(images, Tensor) or images.shape != noise.shape:
+            raise UsageError(
+                f"{type(self).__name__}.run_sampler must return a tensor shaped like the noise, {tuple(noise.shape)}, "
+                f"but it returned {described(images)}"
+            )
+        return images.float().clamp(-1, 1)
 
     def run_sampler(self, net: nn.Module, noise: Tensor, labels: Tensor | None, steps: int | None) -> Tensor:
         """The sampler behind `sample`. Without `steps` it takes as many as the config says."""
@@ -114,6 +134,63 @@ class GenerativeMethod(Method):
         """The mean of (D − x)² / c_out², which weighs every noise level alike at the start of training."""
         return (self.net.loss_weight(sigma) * (denoised - clean).square()).mean()
 
+    @classmethod
+    def _class_records(cls, config: Any) -> dict[str, dict[str, Any]]:
+        records = {"method": {**class_record(cls), "generative": True}}
+        if isinstance(config.net, OwnNetConfig):
+            records["net"] = class_record(network_class(config.net.target))
+        return records
+
+    @classmethod
+    def _check_config_class(cls) -> None:
+        base = StudentConfig if issubclass(cls, StudentMethod) else GenerativeConfig
+        if not (isinstance(cls.Config, type) and issubclass(cls.Config, base)):
+            raise UsageError(f"{cls.__name__}.Config must be a subclass of milepost.{base.__name__}")
+
+    @classmethod
+    def _check_class(cls) -> None:
+        """The part of the contract that needs no model."""
+        cls._check_config_class()
+        for name in ("training_step", "run_sampler"):
+            undefined = getattr(GenerativeMethod, name)
+            parameters = list(inspect.signature(undefined).parameters)
+            wanted = f"{name}({', '.join(parameters)})"
+            if getattr(cls, name) is undefined:
+                raise UsageError(f"{cls.__name__} must define {wanted}")
+            if isinstance(inspect.getattr_static(cls, name), staticmethod | classmethod):
+                parameters = parameters[1:]
+            try:
+                inspect.signature(getattr(cls, name)).bind(*parameters)
+            except TypeError as error:
+                raise UsageError(f"{cls.__name__}.{name} must have the form {wanted}: {error}") from None
+
+    @classmethod
+    def _runs_own_code(cls, config: Any) -> bool:
+        return cls.__module__.rpartition(".")[0] != __package__ or isinstance(config.net, OwnNetConfig)
+
+    def _check_contract(self) -> None:
+        """Draw two images. A sampler that first failed at a validation would leave the run without scores."""
+        self._check_class()
+        name = type(self).__name__
+        net = getattr(self, "net", None)
+        if not isinstance(net, nn.Module) or next(net.parameters(), None) is None:
+            raise UsageError(f"{name}.net must be a torch.nn.Module with parameters")
+        if isinstance(net, Denoiser) and not self._runs_own_code(self.config):
+            return
+        labels = torch.tensor([0, max(self.num_classes - 1, 0)], device=self.device)
+        try:
+            with private_rng(), eval_mode(self):
+                self.sample(net, torch.randn(2, *self.image_shape, device=self.device), labels)
+        except MilepostError:
+            raise
+        except Exception as error:
+            hint = ""
+            if isinstance(error, AttributeError) and "sigma_range" in str(error):
+                hint = ". To have a network wrapped in a denoiser, name it in model.net._target_"
+            raise UsageError(
+                f"{name} cannot sample 2 images of shape {self.image_shape}: {failure(error)}{hint}"
+            ) from error
+
 
 class StudentMethod(GenerativeMethod):
     """A method that starts from a teacher's weights and samples in one step or a few."""
@@ -124,6 +201,10 @@ class StudentMethod(GenerativeMethod):
 
     def __init__(self, config: Any = None) -> None:
         super().__init__(config)
+        if not isinstance(self.net, Denoiser):
+            raise UsageError(
+                f"{type(self).__name__} is a student, so its build_net must return a denoiser like its teacher"
+            )
         check_in_range("model.student_sample_sigmas", self.config.student_sample_sigmas, self.net.sigma_range)
 
     def keep_teacher(self) -> None:
@@ -135,6 +216,14 @@ class StudentMethod(GenerativeMethod):
         for module in self.model_dict.values():
             if isinstance(module, Denoiser):
                 load_weights(module, state_dict, "the teacher's weights")
+
+    def _check_contract(self) -> None:
+        if not any(isinstance(module, Denoiser) for module in self.model_dict.values()):
+            raise UsageError(
+                f"{type(self).__name__} has no denoiser to take the teacher's weights. Name its network in "
+                "model.net._target_, or call self.keep_teacher() before you assign self.net"
+            )
+        super()._check_contract()
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

@@ -27,14 +27,19 @@ class DiTConfig(Section):
             )
 
 
-class NetConfig(Section):
-    """The network inside a denoiser, and the images it works on."""
+class ImageConfig(Section):
+    """The images that a network works on."""
 
-    type: Literal["unet", "edm2", "dit", "diffusers"] = "unet"
     img_resolution: PositiveInt = 8
     img_channels: PositiveInt = 1
     num_classes: Count = 10  # 0: unconditional.
     sigma_data: PositiveFloat = 0.5
+
+
+class NetConfig(ImageConfig):
+    """A built-in network. For any other, see `OwnNetConfig`."""
+
+    type: Literal["unet", "edm2", "dit", "diffusers"] = "unet"
     model_channels: PositiveInt = 16
     channel_mult: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = (1, 2, 4)
     num_blocks: Annotated[PositiveInt, Field(le=1000)] = 1  # Per resolution, on the way down and again on the way up.

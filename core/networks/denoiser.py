@@ -7,10 +7,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from milepost.core.errors import UsageError
-from milepost.core.networks.config import NetConfig
+from milepost.core.networks.config import ImageConfig, NetConfig
 from milepost.core.networks.diffusers_unet import DiffusersUNet, described_by, timestep_sigmas
 from milepost.core.networks.dit import DiT
 from milepost.core.networks.edm2 import EDM2UNet
+from milepost.core.networks.own import OwnBackbone, OwnNetConfig
 from milepost.core.networks.sampling import SIGMA_RANGE
 from milepost.core.networks.unet import UNet
 
@@ -46,7 +47,7 @@ class Denoiser(nn.Module):
     named `embed_span`. σ and the span are each a number, or a tensor with one value per image.
     """
 
-    def __init__(self, backbone: Any, config: NetConfig) -> None:
+    def __init__(self, backbone: Any, config: ImageConfig) -> None:
         super().__init__()
         self.backbone = backbone
         self.sigma_data = config.sigma_data
@@ -138,8 +139,10 @@ class DiffusersDenoiser(Denoiser):
         return above - ((table[above] - log_sigma) / (table[above] - table[above - 1])).clamp(0, 1)
 
 
-def build_denoiser(config: NetConfig) -> Denoiser:
+def build_denoiser(config: NetConfig | OwnNetConfig) -> Denoiser:
     """A denoiser with new weights, drawn from the global generator."""
+    if isinstance(config, OwnNetConfig):
+        return Denoiser(OwnBackbone(config), config)
     if config.type == "diffusers":
         return DiffusersDenoiser(config)
     if config.type == "dit":

@@ -39,6 +39,7 @@ class Launch:
     config: dict[str, Any]
     experiment: str
     method: str | None = None
+    classes: dict[str, dict[str, Any]] = field(default_factory=dict)  # Those that sampling needs, for the checkpoints.
     inputs: dict[str, dict[str, str]] = field(default_factory=dict)
     meta: dict[str, Any] = field(default_factory=dict)
     labels: Wanted = field(default_factory=dict)  # Besides the config's `tags` and the comment in `meta`.

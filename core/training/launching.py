@@ -10,6 +10,8 @@ from milepost.core.store.plain_data.plain import Difference, flatten, to_plain
 from milepost.core.store.records import Retention
 from milepost.core.training.config import LABEL_KEYS, Config
 from milepost.core.training.hooks.callback_specs import arguments_at_default
+from milepost.core.training.method import Method
+from milepost.core.training.targets import refuse_training_on_import
 
 _RETENTION_KEYS = {"keep_last", "keep_every", "keep_best", "keep_first", "best_metric", "best_mode"}
 _CADENCE_KEYS = (
@@ -28,16 +30,18 @@ FREE_KEYS = (
 )
 
 
-def trainer_launch(config: Config, root: Path, method: str, watchers: Iterable[str]) -> Launch:
-    """`watchers` are the names of the callbacks that do not steer."""
+def trainer_launch(config: Config, root: Path, name: str, method: type[Method], watchers: Iterable[str]) -> Launch:
+    """`name` is the experiment's. `watchers` are the names of the callbacks that do not steer."""
+    refuse_training_on_import()
     fields = type(config).model_fields
     labels = {key: getattr(config, key) for key in LABEL_KEYS if fields[key].annotation == str | None}
     return Launch(
         name=config.name,
         root=root,
         config=to_plain(config, "the config"),
-        experiment=method,
-        method=method,
+        experiment=name,
+        method=name,
+        classes=method._class_records(config.model),
         warm_start=config.trainer.warm_start,
         labels=wanted_labels(**labels),
         given_config=config,

@@ -10,6 +10,7 @@ from milepost.core.errors import UsageError
 from milepost.core.training.config import MethodConfig, OptimizerConfig
 from milepost.core.training.config_checks import validated
 from milepost.core.training.metrics.logs import Logs
+from milepost.core.training.targets import class_record
 
 if TYPE_CHECKING:
     from milepost.core.training.optimization.schedule import Schedule
@@ -39,6 +40,14 @@ class Method(Logs, nn.Module):
         self.master_weights: dict[str, dict[str, torch.Tensor]] = {}
         self.optimizer_dict: dict[str, torch.optim.Optimizer] = {}
         self.scheduler_dict: dict[str, Schedule] = {}
+
+    @classmethod
+    def _class_records(cls, config: Any) -> dict[str, dict[str, Any]]:
+        """The `classes` of its checkpoints."""
+        return {"method": class_record(cls)}
+
+    def _check_contract(self) -> None:
+        """Refuse at set-up what would fail later. The model is on its device, and the run is not recorded yet."""
 
     @property
     def model_dict(self) -> dict[str, nn.Module]:

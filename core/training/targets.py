@@ -152,6 +152,12 @@ def own_file(item: Any) -> Path | None:
     return file
 
 
+def class_record(cls: type) -> dict[str, Any]:
+    """What a checkpoint says of a class, so that a command can tell the user how to name it."""
+    file = own_file(cls)
+    return {"name": spelling(cls), "file": None if file is None else str(file)}
+
+
 def _is_installed(file: Path) -> bool:
     return "-packages" in str(file) or file.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve())
 

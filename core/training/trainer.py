@@ -101,7 +101,8 @@ class BaseTrainer:
         self._unchecked_metric: str | None = None
 
     def launch_for(self, model: Method) -> Launch:
-        launch = trainer_launch(self._config_with(model), self._root, type(model).__name__, self.callbacks.watchers)
+        method = type(model)
+        launch = trainer_launch(self._config_with(model), self._root, method.__name__, method, self.callbacks.watchers)
         return dataclasses.replace(launch, fork=self._fork)
 
     def train_in(self, claim: Claim, model: Method, dataset: Any, validation: Any) -> None:
@@ -356,6 +357,7 @@ class BaseTrainer:
         self.strategies = apply_strategies(self.model, self.config.strategy, self._precision, averages)
         self._call("on_model_init_end", self.model)
         self.strategies += self._parallel.spread(self.model)
+        self.model._check_contract()
         self._metric_log.objects = find_metric_objects(self.model, self.callbacks)
         self._prepared = self.model
 

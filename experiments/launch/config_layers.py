@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 from pydantic import create_model
 
 from milepost.core.errors import UsageError, suggest
+from milepost.core.networks.config import ImageConfig
 from milepost.core.notices import logger
-from milepost.core.store.callback_names import stored_name
 from milepost.core.store.plain_data.plain import flatten
 from milepost.core.training.config import LABEL_KEYS, Config, MethodConfig, OptimizerConfig
 from milepost.core.training.config_checks import validated
 from milepost.core.training.hooks.callback_specs import parse_spec
-from milepost.core.training.targets import TARGET
+from milepost.core.training.targets import TARGET, class_name, spelling
 from milepost.experiments.launch.config_files import REQUESTS, is_config_file, nested, parse_value
 
 
@@ -43,18 +43,22 @@ def merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
     merged = copy.deepcopy(dict(base))
     for key, value in over.items():
         old = merged.get(key)
-        if isinstance(old, dict) and isinstance(value, dict) and not _changes_class(old, value):
-            merged[key] = merge(old, value)
+        if isinstance(old, dict) and isinstance(value, dict):
+            merged[key] = merge(_still_meant(key, old, value), value)
         else:
             merged[key] = copy.deepcopy(value)
     return merged
 
 
-def _changes_class(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
-    """Arguments of one callback class mean nothing to another. Another spelling of a built-in is the same class."""
-    if old.get(TARGET) is None or TARGET not in new:
-        return False
-    return stored_name(str(old[TARGET])) != stored_name(str(new[TARGET]))
+def _still_meant(key: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> Mapping[str, Any]:
+    """What stays of a group under a later layer. The arguments of one class mean nothing to another."""
+    if old.get(TARGET) is None or TARGET not in new or spelling(old[TARGET]) == spelling(new[TARGET]):
+        return old
+    if key != "net":
+        return {}
+    if class_name(old[TARGET]) == class_name(new[TARGET]):  # The network has moved to another file.
+        return old
+    return {name: value for name, value in old.items() if name in ImageConfig.model_fields}
 
 
 def stack(layers: Sequence[Layer]) -> dict[str, Any]:

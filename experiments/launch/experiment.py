@@ -39,7 +39,7 @@ from milepost.core.training.method import Method
 from milepost.core.training.strategies.parallel import parallelism
 from milepost.experiments.launch import messages
 from milepost.experiments.launch.command_line import run_command_line
-from milepost.experiments.launch.config_layers import stack
+from milepost.experiments.launch.config_layers import Layer, stack
 from milepost.experiments.launch.planning import Plan, make_plan
 from milepost.experiments.launch.rehearsal import doubtful_monitors, rehearse
 from milepost.experiments.launch.relaunch import Relaunch, judge_relaunch
@@ -88,7 +88,6 @@ class Experiment(sacred.Experiment):
 
     path: str  # Sacred's word for the experiment's name.
     base_dir: str
-    _samples = False
 
     def __init__(self, name: str, method: type[Method], callbacks: Mapping[str, Any] | None = None) -> None:
         frame = sys._getframe(1)
@@ -163,7 +162,8 @@ class Experiment(sacred.Experiment):
             return run
         completed = self._execute(plan, run, partial(messages.resume_command, plan.request.root, mirrors, mongo))
         if completed is not None:
-            print(messages.closing_words(completed, mirrored=mirrors.database is not None, samples=self._samples))
+            sampling = self._sampling_options(plan)
+            print(messages.closing_words(completed, mirrored=mirrors.database is not None, sampling=sampling))
         return run
 
     def get_experiment_info(self) -> dict[str, Any]:
@@ -178,13 +178,17 @@ class Experiment(sacred.Experiment):
                 find_checkpoint(root, plan.config.trainer.warm_start)
         return plan
 
-    def _complete(self, values: dict[str, Any], request: Request) -> dict[str, Any]:
+    def _complete(self, values: dict[str, Any], request: Request, layers: Sequence[Layer]) -> dict[str, Any]:
         """The config's values, with what follows from them, before they are checked."""
         return values
 
     def _prepare(self, plan: Plan, *, record: bool) -> dict[str, dict[str, str]]:
         """Get what a new run starts from, and describe it for the run's record."""
         return {}
+
+    def _sampling_options(self, plan: Plan) -> list[str] | None:
+        """The words that `milepost sample` needs for this run, or None if it draws no images."""
+        return None
 
     def _build_model(self, config: Config) -> Method:
         return self._method(config.model)
@@ -240,7 +244,7 @@ class Experiment(sacred.Experiment):
 
     def _launch(self, plan: Plan, run: Run) -> Launch:
         request = plan.request
-        launch = trainer_launch(plan.config, request.root, self.path, CallbackDict(plan.config).watchers)
+        launch = trainer_launch(plan.config, request.root, self.path, self._method, CallbackDict(plan.config).watchers)
         meta = dict(run.meta_info)
         exported = exported_attempts(request.source)
         if exported:

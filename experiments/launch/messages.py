@@ -78,7 +78,7 @@ def replayed(replay: Replayed) -> str:
     )
 
 
-def closing_words(folder: RunFolder, *, mirrored: bool, samples: bool) -> str:
+def closing_words(folder: RunFolder, *, mirrored: bool, sampling: Sequence[str] | None) -> str:
     attempt = folder.attempts()[-1]
     name = shlex.quote(_reference(folder.path.parent, folder.name))
     result = attempt.result
@@ -95,8 +95,8 @@ def closing_words(folder: RunFolder, *, mirrored: bool, samples: bool) -> str:
         f"  milepost show {name}",
         f"  milepost plot {name}",
     ]
-    if samples:
-        lines.append(f"  milepost sample {name} --out samples.png")
+    if sampling is not None:
+        lines.append(f"  milepost sample {name} {shlex.join([*sampling, '--out', 'samples.png'])}")
     if not mirrored:
         lines.append("  milepost sync mongodb://localhost/sacred    # or launch with -m; for Omniboard")
     return "\n".join(lines)

@@ -64,7 +64,7 @@ def make_plan(
     root: Path,
     names: Sequence[str],
     updates: Mapping[str, Any],
-    complete: Callable[[dict[str, Any], Request], dict[str, Any]],
+    complete: Callable[[dict[str, Any], Request, Sequence[Layer]], dict[str, Any]],
     mirrors: ChosenMirrors,
 ) -> Plan:
     """The stored config or else the script's defaults; then named configs, files and `updates`, in that order."""
@@ -109,7 +109,7 @@ def make_plan(
     for layer in (*files, last):
         check_own_groups(layer.values, declared, layer.source)
     check_removals(layers, defaults, request.stored)
-    return Plan(request, typed_config(schema, complete(values, request), layers), layers, mirrors)
+    return Plan(request, typed_config(schema, complete(values, request, layers), layers), layers, mirrors)
 
 
 def _defaults(experiment: Experiment, fixed: dict[str, Any]) -> dict[str, Any]:

@@ -1,9 +1,10 @@
 """Trying a config on a model that is thrown away, to refuse early what only a model can show to be wrong."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
+from milepost.core.methods.generative import GenerativeMethod
 from milepost.core.notices import silenced
 from milepost.core.ranks.group import alone, place
 from milepost.core.rng import private_rng
@@ -39,10 +40,10 @@ def doubtful_monitors(plan: Plan) -> list[str]:
     ]
 
 
-def rehearse(plan: Plan, build: Callable[[Any], Method], dataset: Any, validation: Any) -> None:
+def rehearse(plan: Plan, build: type[Method], dataset: Any, validation: Any) -> None:
     """Set a run up, and take it through one step and one validation if a monitor is in doubt. Nothing is recorded."""
     choose_device(plan.config.trainer.device)
-    config = _rehearsed_config(plan.config, doubtful_monitors(plan))
+    config = _rehearsed_config(plan.config, doubtful_monitors(plan), build)
     if isinstance(dataset, Batches):
         dataset = dataset.dataset  # Its position belongs to the run.
     with alone(), private_rng(), silenced():  # The run itself will say it all again.
@@ -52,7 +53,7 @@ def rehearse(plan: Plan, build: Callable[[Any], Method], dataset: Any, validatio
             trainer.train_in(claimed, model, dataset, validation)
 
 
-def _rehearsed_config(config: Config, monitors: list[str]) -> Config:
+def _rehearsed_config(config: Config, monitors: list[str], method: type[Method]) -> Config:
     entries = config.trainer.callbacks
     callbacks = CallbackDict(config)
     needs_scores = any(str(entries[name]["monitor"]).lower().startswith("eval") for name in monitors)
@@ -73,7 +74,9 @@ def _rehearsed_config(config: Config, monitors: list[str]) -> Config:
     }
     if not monitors:
         changes["max_iter"] = 0
-        changes["device"] = "cpu"  # The whole model may not fit on one GPU.
+        # The whole model may not fit on one GPU. But set-up calls a user's network, whose kernels may need one.
+        if not (issubclass(method, GenerativeMethod) and method._runs_own_code(config.model)):
+            changes["device"] = "cpu"
     if not all(map(_is_built_in, entries.values())):
         changes["ema_snapshot_iter"] = None  # One that is left out may be the power EMA.
     trainer = config.trainer.model_copy(update=changes)

@@ -8,11 +8,11 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from milepost.core.errors import UsageError
-from milepost.core.store.callback_names import BUILT_IN_CALLBACKS, stored_name
+from milepost.core.store.callback_names import BUILT_IN_CALLBACKS
 from milepost.core.store.files import url_scheme
 from milepost.core.store.history.inheritance import Forkable
 from milepost.core.store.history.packed_run import PackedRun
-from milepost.core.training.targets import TARGET
+from milepost.core.training.targets import TARGET, spelling
 
 EXPORTED_ATTEMPTS = "exported_attempts"  # A key of an attempt's `meta`.
 
@@ -36,13 +36,13 @@ def check_targets(config: Mapping[str, Any], source: Forkable, named: Collection
     if not last:
         return
     own = [attempt.config for attempt in source.attempts() if attempt.number > last]
-    allowed = {_dotted(target) for values in (*named, *own) for _, target in _targets(values)}
+    allowed = {spelling(target) for values in (*named, *own) for _, target in _targets(values)}
     # Told by comparing names. Following one would reach whatever a module of ours has imported.
     allowed.update(BUILT_IN_CALLBACKS)
     refused = [
         f"{key:.200}={target!r:.200}"
         for key, target in _targets(config)
-        if target is not None and _dotted(target) not in allowed
+        if target is not None and spelling(target) not in allowed
     ]
     if refused:
         raise UsageError(
@@ -64,7 +64,3 @@ def _targets(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     elif isinstance(value, Mapping | list | tuple):
         for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _targets(item, f"{key}.{name}" if key else str(name))
-
-
-def _dotted(target: Any) -> str:
-    return stored_name(str(target).replace(":", "."))

@@ -14,6 +14,10 @@ from .core.errors import UsageError as UsageError
 from .core.media.histogram import Histogram as Histogram
 from .core.media.image import Image as Image
 from .core.media.medium import Text as Text
+from .core.methods.generative import GenerativeConfig as GenerativeConfig
+from .core.methods.generative import GenerativeMethod as GenerativeMethod
+from .core.methods.generative import StudentConfig as StudentConfig
+from .core.methods.generative import StudentMethod as StudentMethod
 from .core.run.batches.batches import Batches as Batches
 from .core.run.guard import Guard as Guard
 from .core.training.callbacks.ct_schedule import CTScheduleCallback as CTScheduleCallback
@@ -25,6 +29,7 @@ from .core.training.config import MethodConfig as MethodConfig
 from .core.training.hooks.callback import Callback as Callback
 from .core.training.hooks.callback_dict import CallbackDict as CallbackDict
 from .core.training.method import Method as Method
+from .experiments.generative import GenerativeExperiment as GenerativeExperiment
 from .experiments.launch.experiment import Experiment as Experiment
 from .observers.gpu_stats import GPUStatsCallback as GPUStatsCallback
 from .observers.layer_probe import LayerNormsProbe as LayerNormsProbe

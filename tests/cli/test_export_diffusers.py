@@ -6,8 +6,7 @@ import torch
 from diffusers import DiffusionPipeline
 
 from milepost.analysis.scoring import pipelines
-from milepost.analysis.scoring.sampling import generator_with, sampled_meta
-from milepost.core.checkpoint.weights import read_weights
+from milepost.analysis.scoring.sampling import generator_with
 from milepost.core.methods.consistency import Consistency
 from milepost.core.methods.edm import EDM
 from milepost.core.store.references import find_checkpoint
@@ -79,7 +78,7 @@ def test_network_trained_here_is_exported_from_checkpoints_and_a_posthoc_ema(cli
         assert result.code == 0, result.err
         assert f"the {weights} weights of step 4. Called with num_inference_steps={steps}," in result.out
         path = find_checkpoint(tmp_path / "runs", reference)
-        method = generator_with(sampled_meta(path), weights, read_weights(path, weights))
+        method = generator_with(path, weights)
         method.net.cpu()
         pipeline = assert_same_images(tmp_path / f"out{steps}", method, steps, 1e-4 if steps == 1 else 1e-3)
     assert pipeline.unet.config.num_class_embeds == 10

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 import milepost
 from milepost.cli import app
-from milepost.core.methods.registry import METHODS
+from milepost.core.methods.stored import built_in_methods
 from milepost.core.training.config import Config
 from milepost.experiments.classify import ClassifierConfig
 from tests.support.manual import PAGES, commands
@@ -36,7 +36,7 @@ def keys(group):
 
 
 def test_every_config_key_is_described():
-    groups = [Config, ClassifierConfig, *(method.Config for method in METHODS.values())]
+    groups = [Config, ClassifierConfig, *(method.Config for method in built_in_methods())]
     assert (
         unmentioned({key for group in groups for key in keys(group)}, "docs/experiments.md", "docs/strategies.md") == []
     )

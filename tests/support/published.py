@@ -3,7 +3,8 @@
 import torch
 from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 
-from milepost.core.methods.registry import generator_from_checkpoint
+from milepost.core.methods.edm import EDM
+from milepost.core.rng import private_rng
 from milepost.experiments.launch.generative.published import Published
 
 TINY_UNET = {
@@ -34,4 +35,7 @@ def publish(folder, unet=None, *, flat=False, pickled=False, **schedule):
 def sampler_of(folder, null_class=None, **config):
     """EDM, with the model in this folder as its `net`."""
     published = Published(str(folder), folder)
-    return generator_from_checkpoint("edm", {"net": published.network(null_class), **config}, published.weights()[0])
+    with private_rng():
+        method = EDM({"net": published.network(null_class), **config})
+    method.net.load_state_dict(published.weights()[0])
+    return method.eval()

@@ -166,6 +166,7 @@ class ReplayedRun:
         snapshot = Snapshotter().take(loop.capture(), self._ranks)
         meta = {
             "method": restored.meta["method"],
+            "classes": restored.meta.get("classes", {}),
             **end._asdict(),
             "run": self.folder.name,
             "parent": restored.position._asdict(),

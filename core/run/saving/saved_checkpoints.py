@@ -153,6 +153,7 @@ class SavedCheckpoints:
             **position._asdict(),
             "run": self._folder.name,
             "method": self._launch.method,
+            "classes": self._launch.classes,
             "config": self._launch.config,
             "parent": None if self._durable is None else self._durable._asdict(),
             "journal_rows": 0 if self._bookkeeper is None else self._bookkeeper.journal_rows,

@@ -1,6 +1,6 @@
 """A run's EMA snapshots as files, and what they say about themselves."""
 
-from typing import Annotated, Any, TypedDict
+from typing import Annotated, Any, NotRequired, TypedDict
 
 import msgspec
 
@@ -15,10 +15,18 @@ class _Average(TypedDict):
     n: Count
 
 
+class StoredClass(TypedDict):
+    """An entry of the `classes` in the meta of a snapshot or a checkpoint."""
+
+    name: str
+    file: str | None
+
+
 class _Meta(TypedDict):
     attempt: Count
     step: Count
     method: str | None
+    classes: NotRequired[dict[str, StoredClass]]
     config: dict[str, Any]
     averages: dict[str, _Average]
     parameters: list[str]

@@ -14,6 +14,7 @@ from milepost.core.training.hooks.callback import HOOK_LEVELS, Callback, Trainer
 from milepost.core.training.hooks.callback_specs import check_hooks, parse_spec
 from milepost.core.training.metrics.levels import SETUP
 from milepost.core.training.metrics.metric_log import MetricLog
+from milepost.core.training.targets import failure
 
 
 class CallbackDict(Mapping[str, Callback]):
@@ -26,7 +27,7 @@ class CallbackDict(Mapping[str, Callback]):
         self._metric_log: MetricLog | None = None
         self._callbacks: dict[str, Callback] = {}
         self._hooks: dict[str, list[Callable[..., None]]] = {hook: [] for hook in HOOK_LEVELS}
-        self._failed: set[str] = set()
+        self._failed: dict[str, str] = {}
         for name, entry in _entries(config).items():
             if isinstance(entry, Callback):
                 self.add(name, entry)
@@ -46,6 +47,11 @@ class CallbackDict(Mapping[str, Callback]):
     def watchers(self) -> list[str]:
         """The names of those that do not steer, and so may come and go on resume."""
         return [name for name, callback in self.items() if not callback.steers]
+
+    @property
+    def failures(self) -> Mapping[str, str]:
+        """The watchers that training has gone on without, and why."""
+        return self._failed
 
     def log_to(self, metric_log: MetricLog) -> None:
         """For our own trainer. Under any other, `self.log` does nothing, and every exception is raised."""
@@ -127,7 +133,7 @@ class CallbackDict(Mapping[str, Callback]):
             except Exception as error:
                 if not self.outlives_watchers or _ends_the_run(error, hook):
                     raise
-                self._failed.add(name)
+                self._failed[name] = failure(error)
                 logger.warning(
                     f"the callback {name!r} failed. It only watches, so training goes on without it.\n"
                     + traceback.format_exc().rstrip(),

@@ -14,6 +14,7 @@ from milepost.core.networks.config import NetConfig
 from milepost.core.store.files import refuse_url
 from milepost.core.store.folder import RunFolder
 from milepost.core.training.config import Config
+from milepost.core.training.targets import TARGET
 from milepost.experiments.launch.config_layers import merge
 from milepost.experiments.launch.planning import Plan
 from milepost.experiments.launch.request import Request
@@ -35,6 +36,8 @@ def with_data(values: dict[str, Any], request: Request) -> dict[str, Any]:
     channels, side, _ = dataset.image_shape
     levels = net.get("channel_mult")
     unit = 2 ** max(len(levels if isinstance(levels, list | tuple) else NetConfig().channel_mult) - 1, 0)
+    if net.get(TARGET) is not None:
+        unit = 1
     found = {"img_resolution": max(side - side % unit, unit), "img_channels": channels}
     return merge({"model": {"net": {**found, "num_classes": dataset.num_classes}}}, values)
 

@@ -11,14 +11,19 @@ from torch.utils.data import Subset
 
 from milepost.core.checkpoint.scattered import sharded_init
 from milepost.core.data.images import Images, spread
+from milepost.core.errors import UsageError
 from milepost.core.methods.generative import GenerativeMethod
+from milepost.core.methods.stored import NONE_NAMED, missing_options
 from milepost.core.notices import logger
 from milepost.core.run.launch import Launch
 from milepost.core.training.config import Config
 from milepost.core.training.method import Method
+from milepost.experiments.launch.config_layers import Layer
 from milepost.experiments.launch.experiment import Experiment
 from milepost.experiments.launch.generative.image_data import fitted_dataset, has_moved, stored_fingerprint, with_data
 from milepost.experiments.launch.generative.implied import WEIGHT_NORM, with_best_metric, with_weight_norm
+from milepost.experiments.launch.generative.own_network import without_unused_presets
+from milepost.experiments.launch.generative.result import final_score
 from milepost.experiments.launch.generative.without_data import blanks_for, fitted_to_no_data
 from milepost.experiments.launch.planning import Plan
 from milepost.experiments.launch.request import Request
@@ -38,9 +43,13 @@ _SHAPE_KEYS = (
 class ImageExperiment(Experiment):
     """Trains on `dataloader_train.path`, and scores samples at each validation."""
 
-    _samples = True
+    _method: type[GenerativeMethod]
 
     def __init__(self, name: str, method: type[GenerativeMethod], callbacks: Mapping[str, Any] | None = None) -> None:
+        if not (isinstance(method, type) and issubclass(method, GenerativeMethod)):
+            raise UsageError(
+                f"{type(self).__name__} takes a subclass of milepost.GenerativeMethod, not {method!r:.100}"
+            )
         super().__init__(
             name, method, {**(callbacks or {}), "sample_quality": {"_target_": "milepost.SampleQualityCallback"}}
         )
@@ -64,10 +73,11 @@ class ImageExperiment(Experiment):
         trainer = self.train(dataset, Subset(dataset, validated))
         if config.trainer.validation_iter is None:
             return None  # A restored score would be that of other weights.
-        score = trainer.callback_metrics.get(fd_name(configured_features(trainer.config.model_dump())))
-        return None if score is None else float(score)
+        lead = fd_name(configured_features(trainer.config.model_dump()))
+        return final_score(trainer, self._current[1], Subset(dataset, validated), lead)
 
     def _plan(self, root: Path, names: Sequence[str], updates: Mapping[str, Any], mirrors: ChosenMirrors) -> Plan:
+        self._method._check_class()
         plan = self._with_network(super()._plan(root, names, updates, mirrors))
         plan.require_unchanged(*(f"model.net.{key}" for key in _SHAPE_KEYS))
         return fitted_to_no_data(with_weight_norm(with_best_metric(plan)))
@@ -76,8 +86,12 @@ class ImageExperiment(Experiment):
         """The plan with the `model.net` that is really trained."""
         return plan
 
-    def _complete(self, values: dict[str, Any], request: Request) -> dict[str, Any]:
-        return with_data(values, request)
+    def _complete(self, values: dict[str, Any], request: Request, layers: Sequence[Layer]) -> dict[str, Any]:
+        return with_data(without_unused_presets(values, layers), request)
+
+    def _sampling_options(self, plan: Plan) -> list[str]:
+        meta = {"classes": self._method._class_records(plan.config.model), "config": plan.config.model_dump()}
+        return missing_options(meta, NONE_NAMED)
 
     def _build_model(self, config: Config) -> Method:
         with sharded_init() if config.trainer.fsdp else nullcontext():

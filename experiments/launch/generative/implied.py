@@ -1,6 +1,7 @@
 """What follows from other keys in the config of an experiment that generates images, unless the user says otherwise."""
 
 from milepost.core.errors import UsageError
+from milepost.core.methods.generative import GenerativeConfig
 from milepost.core.store.plain_data.plain import flatten
 from milepost.core.training.callbacks.forced_weight_norm import ForcedWeightNormCallback
 from milepost.core.training.hooks.callback_specs import parse_spec
@@ -23,7 +24,8 @@ def with_best_metric(plan: Plan) -> Plan:
 
 def with_weight_norm(plan: Plan) -> Plan:
     """A new run of the EDM2 network gets its callback."""
-    if plan.config.model_dump()["model"]["net"]["type"] != "edm2":
+    model = plan.config.model
+    if not isinstance(model, GenerativeConfig) or model.net.type != "edm2":
         return plan
     if plan.config.strategy.qat:
         raise UsageError(

@@ -54,6 +54,12 @@ def teacher_network(root: Path, text: str, null_class: int | None) -> dict[str, 
     return read_meta(path).get("config", {}).get("model", {}).get("net") if is_ours(path) else None
 
 
+def network_record(root: Path, text: str) -> Any:
+    """What a teacher's checkpoint says of the class of its network, unchecked."""
+    classes = read_meta(find_checkpoint(root, text)).get("classes")
+    return classes.get("net") if isinstance(classes, dict) else None
+
+
 @concerning("model.teacher")
 def load_teacher(place: Path | Published, keep: Keep | None = None) -> Teacher:
     """A published model's weights; a checkpoint's EMA weights if it has them, and else its net's."""

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shlex
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -27,7 +28,7 @@ from milepost.cli import (
 )
 from milepost.cli.options import Root
 from milepost.cli.output import printable, warn
-from milepost.core.errors import MilepostError, UsageError
+from milepost.core.errors import MilepostError, UnnamedClassError, UsageError
 from milepost.core.notices import logger
 
 __all__ = ["main"]
@@ -80,6 +81,11 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits.
         code = 141  # As a shell reports SIGPIPE, which Windows has no name for.
+    except UnnamedClassError as error:
+        words = ["milepost", *(sys.argv[1:] if arguments is None else arguments), *error.options]
+        warn(f"error: {error}. If you trust that code, name it:")
+        print(f"  {printable(shlex.join(words))}", file=sys.stderr)
+        code = error.exit_code
     except MilepostError as error:
         warn(f"error: {error}")
         code = error.exit_code

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from milepost.cli.destination import destination, destination_folder
-from milepost.cli.options import Reference, Root, root_of
+from milepost.cli.options import OwnMethod, OwnNet, Reference, Root, root_of
 from milepost.cli.output import say, warn
 from milepost.core.errors import UsageError
 from milepost.core.store.checkpoints.holding import holding
@@ -34,9 +34,11 @@ def sample(
     weights: Annotated[
         str | None, typer.Option(metavar="NAME", help="net, teacher or an EMA's name. Default: the EMA, else net.")
     ] = None,
+    method: OwnMethod = None,
+    net: OwnNet = None,
     root: Root = None,
 ) -> None:
-    """Draw images from a checkpoint of a built-in method."""
+    """Draw images from a checkpoint of a generative method."""
     from milepost.analysis.reading.lookup import checkpoint_named
 
     if out.suffix.lower() not in (".npz", ".png"):
@@ -44,8 +46,9 @@ def sample(
     target = destination(out)
     with holding(partial(checkpoint_named, root_of(context, root), reference)) as path:
         from milepost.analysis.scoring.sampling import sample_checkpoint, save_samples
+        from milepost.core.methods.stored import OwnClasses
 
-        samples = sample_checkpoint(path, n, seed, steps, weights)
+        samples = sample_checkpoint(path, n, seed, steps, weights, OwnClasses(method, net))
     save_samples(samples, target)
     if not samples.images.isfinite().all():
         warn("warning: the samples have values that are not finite; the run may have diverged")
@@ -74,6 +77,8 @@ def export(
     steps: Annotated[
         int | None, typer.Option(min=1, help="With --as diffusers, the sampler's steps. Default: as configured.")
     ] = None,
+    method: OwnMethod = None,
+    net: OwnNet = None,
     root: Root = None,
 ) -> None:
     """Convert a checkpoint for other tools, or pack it with its config and curves into one .h5 file."""
@@ -86,8 +91,9 @@ def export(
             target = destination_folder(out)
 
             from milepost.analysis.scoring.pipelines import export_pipeline
+            from milepost.core.methods.stored import OwnClasses
 
-            exported = export_pipeline(path, target, module, steps)
+            exported = export_pipeline(path, target, module, steps, OwnClasses(method, net))
             say(
                 f"Wrote {out} with the {exported.weights} weights of step {exported.step}. "
                 f"Called with num_inference_steps={exported.steps}, it gave this method's samples "

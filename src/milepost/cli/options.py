@@ -30,6 +30,14 @@ Command = Annotated[list[str], typer.Argument(metavar="-- COMMAND", help="Such a
 Reference = Annotated[
     str, typer.Argument(metavar="REF", help="RUN (its latest checkpoint), RUN@STEP, RUN@best or a path.")
 ]
+OwnMethod = Annotated[
+    str | None,
+    typer.Option("--method", metavar="MODULE:CLASS", help="The run's method, if it is your own. Also FILE.py:CLASS."),
+]
+OwnNet = Annotated[
+    str | None,
+    typer.Option("--net", metavar="MODULE:CLASS", help="The run's network, if it is your own. Also FILE.py:CLASS."),
+]
 
 
 def root_of(context: typer.Context, root: str | None) -> str | None:

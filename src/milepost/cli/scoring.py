@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from milepost.cli.destination import destination
-from milepost.cli.options import Json, Root, folder_root, root_of
+from milepost.cli.options import Json, OwnMethod, OwnNet, Root, folder_root, root_of
 from milepost.cli.output import brief, print_json, print_table, say, warn
 from milepost.core.errors import DamageError, NotFoundError, UsageError
 from milepost.core.store.checkpoints.checkpoint_file import is_checkpoint_path
@@ -39,6 +39,8 @@ def evaluate(
         str | None,
         typer.Option(metavar="MODEL", help="Add the FD in a model's features: dinov2, a hub name or a folder."),
     ] = None,
+    method: OwnMethod = None,
+    net: OwnNet = None,
     mongo: Annotated[
         str | None, typer.Option(metavar="URL", help="Send the scores there too. Default: MILEPOST_MONGO_URL.")
     ] = None,
@@ -57,11 +59,12 @@ def evaluate(
         mongo = root
 
     from milepost.analysis.scoring.evaluation import Evaluator, Settings
+    from milepost.core.methods.stored import OwnClasses
     from milepost.core.run.mirroring import catch_up
     from milepost.observers.outlets.mirrors import choose_mirrors
 
     mirrors = choose_mirrors(mongo, bucket="")  # A mistyped address must not wait for the scores.
-    evaluator, asked = Evaluator(features), Settings(weights, steps, n, seed)
+    evaluator, asked = Evaluator(features, OwnClasses(method, net)), Settings(weights, steps, n, seed)
     done: list[Evaluation] = []
     damaged = False
     try:
@@ -101,6 +104,8 @@ def ema(
     n: Count = None,
     steps: Steps = None,
     seed: Seed = None,
+    method: OwnMethod = None,
+    net: OwnNet = None,
     root: Root = None,
     json: Json = False,
 ) -> None:
@@ -132,10 +137,13 @@ def ema(
     from milepost.analysis.scoring.ema_sweep import best_of, plot_sweep, sweep
     from milepost.analysis.scoring.evaluation import Settings
     from milepost.analysis.scoring.posthoc_ema import PosthocEMA
+    from milepost.core.methods.stored import OwnClasses
 
     averages = PosthocEMA(folder, step)
     stem = f"{folder.name}-step-{averages.step}-ema"
-    points = sweep(averages, lengths, Settings(None, steps, n, seed)) if len(lengths) > 1 else []
+    points = (
+        sweep(averages, lengths, Settings(None, steps, n, seed), OwnClasses(method, net)) if len(lengths) > 1 else []
+    )
     if points and not json:
         rows = [(point.sigma_rel, *point.scores.values(), f"{point.profile_error:.2%}") for point in points]
         print_table(["sigma_rel", *points[0].scores, "profile error"], rows)

@@ -6,8 +6,11 @@ import torch
 from milepost.core.errors import StateError, UsageError
 from milepost.core.methods.dmd2 import DMD2
 from milepost.core.methods.edm import EDM
-from milepost.core.methods.registry import METHODS, generator_from_checkpoint
+from milepost.core.methods.stored import NONE_NAMED, built_in_methods, stored_method
 from tests.support.denoisers import image_batch, small_method
+from tests.support.processes import PROJECT
+
+METHODS = {method.__module__.rpartition(".")[2]: method for method in built_in_methods()}
 
 
 def test_teachers_weights_fill_every_denoiser_and_the_teacher_stays_frozen():
@@ -58,16 +61,20 @@ def test_stored_config_and_weights_give_the_same_samples(name):
     method = small_method(METHODS[name])
     noise, labels = torch.randn(3, 1, 8, 8), torch.arange(3)
     state = torch.get_rng_state()
-    loaded = generator_from_checkpoint(name, method.config.model_dump(mode="json"), method.net.state_dict())
+    loaded = stored_method({"method": name, "config": {"model": method.config.model_dump(mode="json")}}, NONE_NAMED)
+    loaded.net.load_state_dict(method.net.state_dict())
     assert torch.equal(torch.get_rng_state(), state)
     assert not loaded.net.training
     assert torch.equal(loaded.sample(loaded.net, noise, labels), method.sample(method.net, noise, labels))
 
 
 def test_checkpoint_that_describes_no_generator_is_refused():
-    with pytest.raises(UsageError, match="Did you mean 'dmd2'"):
-        generator_from_checkpoint("dmd", {}, {})
+    with pytest.raises(UsageError, match="by the method 'dmd'"):
+        stored_method({"method": "dmd", "config": {}}, NONE_NAMED)
     with pytest.raises(StateError, match=r"model\.net\.type"):
-        generator_from_checkpoint("edm", {"net": {"type": "my.Network"}}, {})
-    with pytest.raises(StateError, match="is missing"):
-        generator_from_checkpoint("edm", {}, {})
+        stored_method({"method": "edm", "config": {"model": {"net": {"type": "my.Network"}}}}, NONE_NAMED)
+
+
+def test_each_script_has_its_method_among_the_built_in_ones():
+    scripts = {path.stem for path in (PROJECT / "experiments").glob("*.py")}
+    assert METHODS.keys() == scripts - {"__init__", "generative", "classify"}
