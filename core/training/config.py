@@ -1,6 +1,7 @@
 """The typed config of a training run."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -8,9 +9,13 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    ModelWrapValidatorHandler,
+    PrivateAttr,
     SerializeAsAny,
+    SerializerFunctionWrapHandler,
     ValidationInfo,
     field_validator,
+    model_serializer,
     model_validator,
 )
 
@@ -60,9 +65,14 @@ class Section(BaseModel):
         return checked_number(value, cls.model_fields[str(info.field_name)].annotation)
 
 
-class OptimizerConfig(Section):
-    """An optimizer and the schedule of its learning rate."""
+# The keys of an optimizer's group that the built-in types take. The others are its class's name and its schedule.
+OPTIMIZER_SETTINGS = ("lr", "betas", "eps", "momentum", "weight_decay", "trust_coefficient", "exclude")
 
+
+class OptimizerConfig(Section):
+    """An optimizer and the schedule of its learning rate. `_target_` names any optimizer class, in place of `type`."""
+
+    target: Any = Field(None, alias="_target_")
     type: Literal["adam", "adamw", "sgd", "lars", "lamb"] = "adam"
     lr: NonNegativeFloat = 1e-3
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
@@ -77,7 +87,35 @@ class OptimizerConfig(Section):
     decay_iter: PositiveInt | None = None  # The step where the decay ends. A new run fills in its `max_iter`.
     final_lr_ratio: Annotated[Float, Field(ge=0, le=1)] = 0.0
 
+    _arguments: dict[str, Any] = PrivateAttr(default_factory=dict)
+
     _any_case = field_validator("type", "decay", mode="before")(_lowered)
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """What was given for the constructor of `_target_`, unchecked. None of our defaults is among it."""
+        return dict(self._arguments)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _set_arguments_aside(cls, values: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
+        if not isinstance(values, Mapping) or values.get("_target_") is None:
+            return handler(values)
+        ours = {field.alias or name for name, field in cls.model_fields.items()} - set(OPTIMIZER_SETTINGS)
+        config = handler({key: value for key, value in values.items() if key in ours - {"type"} or key == "lr"})
+        config._arguments = {key: value for key, value in values.items() if key not in ours}
+        if "lr" in values:
+            config._arguments["lr"] = config.lr
+        return config
+
+    @model_serializer(mode="wrap")
+    def _as_given(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Beside `_target_`, a default that was written down would read as a value that was set."""
+        values = {key: value for key, value in handler(self).items() if key not in ("target", "_target_")}
+        if self.target is None:
+            return values
+        schedule = {key: value for key, value in values.items() if key not in ("type", *OPTIMIZER_SETTINGS)}
+        return {"_target_": self.target, **self._arguments, **schedule}
 
     @field_validator("exclude", mode="before")
     @classmethod

@@ -19,9 +19,11 @@ from milepost.core.training.config import Config
 from milepost.core.training.hooks.callback_dict import CallbackDict
 from milepost.core.training.method import Method
 from milepost.core.training.metrics.metric_log import MetricLog
+from milepost.core.training.optimization.schedule import Schedule
 from milepost.core.training.stream import DataPosition
 
 _FORK_STREAM = 3
+_ADD_BUFFERS = ("momentum", "centered", "amsgrad")  # torch makes their buffers only at a parameter's first update.
 
 
 @dataclass
@@ -57,6 +59,18 @@ class MethodState:
 
 def average_names(callbacks: CallbackDict) -> set[str]:
     return {one.ema_name for one in callbacks.values() if isinstance(one, EMACallback)}
+
+
+def _carries_over(saved: Mapping[str, Any], name: str, schedule: Schedule) -> bool:
+    """Whether a fork's optimizer can go on from the state of its parent's."""
+    was = saved["scheduler"][name].get("optimizer")
+    if was not in (None, schedule.kind) and {was, schedule.kind} != {"Adam", "AdamW"}:
+        return False
+    if isinstance(schedule.optimizer, torch.optim.SGD):  # It makes a missing buffer at any step.
+        return True
+    before = saved["optimizer"][name]["param_groups"][0]
+    now = schedule.optimizer.param_groups[0]
+    return schedule.config.target is None or not any(now.get(key) and not before.get(key) for key in _ADD_BUFFERS)
 
 
 class TrainerState:
@@ -111,9 +125,8 @@ class TrainerState:
         for name in sorted(averages - saved["model"].keys()):
             saved["model"][name] = saved["model"]["net"]
             logger.info(f"model.{name} starts as a copy of the net")
-        for name, optimizer in self._model.optimizer_dict.items():
-            was = saved["scheduler"].get(name, {}).get("optimizer")
-            if was not in (None, type(optimizer).__name__) and {was, type(optimizer).__name__} != {"Adam", "AdamW"}:
+        for name, schedule in self._model.scheduler_dict.items():
+            if name in saved["scheduler"] and not _carries_over(saved, name, schedule):
                 del saved["optimizer"][name], saved["scheduler"][name]
                 saved[RESERVED]["constructed"]["objects"].pop(describe(("optimizer", name)))
         for group in ("model", "optimizer", "scheduler", "callbacks", "master_weights"):

@@ -12,6 +12,7 @@ from torch.nn.utils import get_total_norm
 from milepost.core.checkpoint.shards import local, whole
 from milepost.core.errors import UsageError, listed, suggest
 from milepost.core.notices import logger
+from milepost.core.training.config import OptimizerConfig
 from milepost.core.training.method import Method
 from milepost.core.training.metrics.metric_log import MetricLog
 from milepost.core.training.optimization.optimizers import build_optimizer
@@ -41,7 +42,7 @@ class Updater:
                 raise UsageError(f"{type(model).__name__} has no module {name!r} to train.{hint}")
             parameters = model.model_dict[name].named_parameters()
             named = model.master_weights.get(name) or {key: one for key, one in parameters if one.requires_grad}
-            model.optimizer_dict[name] = build_optimizer(config, named)
+            model.optimizer_dict[name] = build_optimizer(config, named, _key_of(config, model, name))
             model.scheduler_dict[name] = Schedule(model.optimizer_dict[name], config, max_iter)
 
     def begin(self, step: int) -> None:
@@ -152,6 +153,11 @@ class Updater:
         return [tensor.grad for tensor in self._tensors(name) if tensor.grad is not None]
 
 
+def _key_of(config: OptimizerConfig, model: Method, module: str) -> str:
+    keys = [f"model.{key}" for key, value in model.config if value is config]
+    return keys[0] if keys else f"the optimizer of {module}"
+
+
 @torch.no_grad()
 def _total_norm(grads: list[Tensor]) -> Tensor:
     """The bits of `get_total_norm`, which spends over a third of its time on grouping and moving tensors."""
@@ -160,8 +166,13 @@ def _total_norm(grads: list[Tensor]) -> Tensor:
     return whole(get_total_norm(grads))
 
 
+def _is_fused(optimizer: torch.optim.Optimizer) -> bool:
+    """Only torch's own are known to heed `found_inf`."""
+    return bool(optimizer.defaults.get("fused")) and type(optimizer).__module__.startswith("torch.optim")
+
+
 def _step_unless(optimizer: torch.optim.Optimizer, skip: Tensor | None) -> None:
-    if skip is not None and skip.is_cuda and optimizer.defaults.get("fused"):
+    if skip is not None and skip.is_cuda and _is_fused(optimizer):
         # The attribute through which GradScaler, too, tells a fused optimizer to do nothing.
         optimizer.found_inf = skip.float()  # type: ignore[attr-defined]
         try:

@@ -14,6 +14,7 @@ from milepost.core.store.plain_data.plain import flatten
 from milepost.core.training.config import LABEL_KEYS, Config, MethodConfig, OptimizerConfig
 from milepost.core.training.config_checks import validated
 from milepost.core.training.hooks.callback_specs import TARGET, parse_spec
+from milepost.core.training.optimization.optimizers import parse_optimizer
 from milepost.experiments.launch.config_files import REQUESTS, is_config_file, nested, parse_value
 
 
@@ -132,6 +133,9 @@ def typed_config(schema: type[Config], values: Mapping[str, Any], layers: Sequen
                 raise UsageError(f"unknown key '{key}.{misspelt[0]}'{origin(key)}. Did you mean {TARGET!r}?")
             raise UsageError(f"{key}{origin(key)} is no callback yet, and has no {TARGET}.{suggest(name, complete)}")
         callbacks[name] = {TARGET: entry[TARGET], **parse_spec(name, entry, origin).arguments}
+    for name, value in config.model:
+        if isinstance(value, OptimizerConfig) and value.target is not None:
+            parse_optimizer(value, f"model.{name}", origin)
     schedules = {
         name: value.model_copy(update={"decay_iter": max(config.trainer.max_iter, 1)})
         for name, value in config.model

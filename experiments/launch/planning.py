@@ -15,6 +15,7 @@ from milepost.core.store.plain_data.plain import differences, flatten, to_plain
 from milepost.core.store.plain_data.redaction import redact
 from milepost.core.training.config import LABEL_KEYS, Config, MethodConfig
 from milepost.core.training.config_checks import dotted_keys
+from milepost.experiments.launch.choices import with_choices
 from milepost.experiments.launch.config_files import REQUESTS, is_config_file, nested, parse_value, read_config_file
 from milepost.experiments.launch.config_layers import (
     Layer,
@@ -98,9 +99,11 @@ def make_plan(
     if request.stored is None:
         # As in Sacred, the script derives its other defaults from the values that its own keys were given.
         own = {key: value for key, value in given.items() if is_own_key(key, defaults)}
-        values = merge(_defaults(experiment, own), given)
+        base = _defaults(experiment, own)
     else:
-        values = merge(with_secrets(request.stored, defaults), given)
+        base = with_secrets(request.stored, defaults)
+    values = with_choices(merge(base, given), model, base, layers, is_stored=request.stored is not None)
+    if request.stored is not None:
         require_secrets(values, given, defaults)
     if request.source is not None:
         check_targets(values, request.source, [defaults, *(layer.values for layer in layers)])

@@ -196,7 +196,8 @@ def test_no_command_imports_what_a_config_names(cli, copy, diffusion, monkeypatc
     (copy / "named_by_config.py").write_text("import milepost\nclass Callback(milepost.Callback): ...\n")
     monkeypatch.syspath_prepend(copy)
     callbacks = {"own": {"_target_": "named_by_config.Callback"}}
-    diffusion({"trainer": {"callbacks": callbacks}})
+    model = {"net": SMALL_NET, "sample_steps": 2, "net_optimizer": {"_target_": "named_by_config.Adam"}}
+    diffusion({"trainer": {"callbacks": callbacks}, "model": model})
     commands = [
         *("ls", "show a", "curves a", "plot a -m loss", "report a -m loss", "diff a b", "diff a@4 b@2", "verify"),
         *("export a y.h5", "show y.h5", "export a y.pth", "sample a -n 1", "eval a -n 12", "ema a --sigma-rel 0.1"),

@@ -29,24 +29,34 @@ class Schedule:
         self.config = config
         self.last_epoch = 0
         self._first_max_iter = max_iter
-        self._applied = config.lr
+        # As constructed: a class may have a default of its own, and may make groups with different rates.
+        self._rates = [float(group["lr"]) for group in optimizer.param_groups]
+        self._applied = self._rates[0]
 
     @property
     def end(self) -> int:
         return self.config.decay_iter or self._first_max_iter
 
+    @property
+    def kind(self) -> str:
+        """The optimizer's class. Other packages have classes with the names of torch's, and with another state."""
+        cls = type(self.optimizer)
+        if self.config.target is None or cls.__module__.startswith("torch.optim"):
+            return cls.__name__
+        return f"{cls.__module__}.{cls.__qualname__}"
+
     def advance_to(self, step: int) -> None:
         self.last_epoch = step
-        lr = self.config.lr * lr_factor(self.config, step, self.end)
+        factor = lr_factor(self.config, step, self.end)
+        lr = self._rates[0] * factor
         if lr != self._applied:  # A rate that a callback has set stands for as long as the schedule is flat.
             self._applied = lr
-            for group in self.optimizer.param_groups:
-                group["lr"] = lr
+            for index, group in enumerate(self.optimizer.param_groups):
+                group["lr"] = self._rates[index] * factor if index < len(self._rates) else lr
 
     def state_dict(self) -> dict[str, Any]:
         end = None if self.config.decay == "constant" else self.end
-        kind = type(self.optimizer).__name__
-        return {"last_epoch": self.last_epoch, "lr": self._applied, "decay_iter": end, "optimizer": kind}
+        return {"last_epoch": self.last_epoch, "lr": self._applied, "decay_iter": end, "optimizer": self.kind}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self.last_epoch, self._applied = state_dict["last_epoch"], state_dict["lr"]

@@ -32,10 +32,12 @@ def test_an_exported_file_forks_as_its_run_does_with_no_teacher_at_hand(runs, la
 
 
 PROBE = """
-import milepost
+import milepost, torch
 
 class Probe(milepost.Callback):
     steers = False
+
+class Adam(torch.optim.Adam): ...
 """
 PROBE_KEY = "trainer.callbacks.probe._target_"
 
@@ -82,6 +84,7 @@ def assert_refused(naming, *words):
         (f"{PROBE_KEY}=milepost.observers.gpu_stats.PeriodicCallback", "gpu_stats.PeriodicCallback"),
         (f"{PROBE_KEY}=milepost.observers.param_count.Callback", "param_count.Callback"),
         ("hydra.steps=[{a: {_target_: os.getcwd}}]", "hydra.steps.0.a._target_='os.getcwd'"),
+        ("model.net_optimizer._target_=theirs.Adam", "model.net_optimizer._target_='theirs.Adam'"),
         ("hydra._target_=milepost.start", "'milepost.start'"),
         ("hydra.log_dir=S3://theirs/curves", "hydra.log_dir='S3://theirs/curves'"),
     ],
