@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 from milepost.core.store.plain_data.plain import to_plain
 from milepost.core.training.config import OPTIMIZER_SETTINGS, MethodConfig, OptimizerConfig
-from milepost.core.training.hooks.callback_specs import TARGET
+from milepost.core.training.targets import TARGET, spelling
 from milepost.experiments.launch.config_layers import Layer, merge
 
 
@@ -37,7 +37,7 @@ def _optimizer(
     """Another optimizer keeps the schedule and those of our settings that were set, but no other class's arguments."""
     was = old.get(TARGET)
     target = new.get(TARGET, None if "type" in new else was)
-    if target == was:
+    if spelling(target) == spelling(was):
         return merge(old, new)
     kept = {key: value for key, value in old.items() if key in kind.model_fields and key != "type"}
     if is_stored and was is None:  # A built-in type is stored with all its defaults, which nobody has set.

@@ -7,10 +7,7 @@ from typing import Any, NamedTuple
 from milepost.core.errors import UsageError, suggest
 from milepost.core.training.config_checks import Origins
 from milepost.core.training.hooks.callback import HOOK_LEVELS, Callback
-from milepost.core.training.targets import checked_arguments, import_target, is_plain
-
-TARGET = "_target_"
-_EXAMPLE = "milepost.EMACallback"
+from milepost.core.training.targets import TARGET, checked_arguments, import_class, is_plain
 
 
 class CallbackSpec(NamedTuple):
@@ -26,7 +23,7 @@ def parse_spec(name: str, entry: Any, origin: Origins = lambda key: "") -> Callb
     target = given.pop(TARGET, None)
     if target is None:
         raise UsageError(f"{key}{origin(key)} has no {TARGET}, the dotted name of its class")
-    cls = import_target(target, f"{key}.{TARGET}", _EXAMPLE)
+    cls = import_class(target, f"{key}.{TARGET}") if isinstance(target, str) else target
     if not (isinstance(cls, type) and issubclass(cls, Callback)):
         raise UsageError(f"{key}.{TARGET}={target!r} is not a subclass of milepost.Callback", keys=[f"{key}.{TARGET}"])
     check_hooks(cls)
@@ -35,7 +32,8 @@ def parse_spec(name: str, entry: Any, origin: Origins = lambda key: "") -> Callb
 
 def arguments_at_default(name: str, entry: Mapping[str, Any]) -> list[str]:
     """The arguments of a checked entry that say what the class would take anyway."""
-    cls = import_target(entry[TARGET], f"trainer.callbacks.{name}.{TARGET}", _EXAMPLE)
+    target = entry[TARGET]
+    cls = import_class(target, f"trainer.callbacks.{name}.{TARGET}") if isinstance(target, str) else target
     defaults = {key: one.default for key, one in inspect.signature(cls).parameters.items() if is_plain(one.default)}
     return [key for key, value in entry.items() if key in defaults and is_plain(value) and value == defaults[key]]
 

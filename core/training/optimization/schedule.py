@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from milepost.core.notices import logger
 from milepost.core.training.config import OptimizerConfig
+from milepost.core.training.targets import spelling
 
 
 def lr_factor(config: OptimizerConfig, step: int, end: int) -> float:
@@ -43,7 +44,7 @@ class Schedule:
         cls = type(self.optimizer)
         if self.config.target is None or cls.__module__.startswith("torch.optim"):
             return cls.__name__
-        return f"{cls.__module__}.{cls.__qualname__}"
+        return spelling(cls)
 
     def advance_to(self, step: int) -> None:
         self.last_epoch = step
