@@ -184,10 +184,13 @@ def failure(error: Exception) -> str:
 
 
 def checked_arguments(
-    cls: type, given: Mapping[str, Any], prefix: str, origin: Origins = lambda key: ""
+    cls: type, given: Mapping[str, Any], prefix: str, origin: Origins = lambda key: "", supplied: int = 0
 ) -> dict[str, Any]:
-    """Check and convert the arguments by the constructor's signature. Defaults that are plain values are filled in."""
-    model = _signature_model(cls)
+    """Check and convert the arguments by the constructor's signature. Defaults that are plain values are filled in.
+
+    The first so many arguments are `supplied` by the caller, and are no keys.
+    """
+    model = _signature_model(cls, supplied)
     checked = validated(model, given, prefix, origin)
     values = {str(field.alias): getattr(checked, name) for name, field in model.model_fields.items()}
     plain = {name: value for name, value in values.items() if name in given or is_plain(value)}
@@ -195,12 +198,12 @@ def checked_arguments(
 
 
 @cache
-def _signature_model(cls: type) -> type[BaseModel]:
+def _signature_model(cls: type, supplied: int) -> type[BaseModel]:
     parameters = inspect.signature(cls).parameters.values()
     hints: dict[str, Any] = {}
     with suppress(NameError, TypeError):
         hints = typing.get_type_hints(cls.__init__, include_extras=True)  # type: ignore[misc]
-    named = [one for one in parameters if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)]
+    named = [one for one in parameters if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)][supplied:]
     # Aliases, because an argument may be called anything that pydantic reserves.
     fields: dict[str, Any] = {
         f"argument_{index}": (
