@@ -29,19 +29,24 @@ demo: setup
 		-m loss/total_loss -m ema/ema_beta -m ct_schedule/stage -m grad_norm/net -m 'eval/*'
 	$(BIN)/milepost report demo-dmd2 demo-consistency --out demo/report.html
 
+# Apart from .venv, and without torchvision: where that does not fit torch, it would break transformers and lightning.
+.tools/fidelity/.ready: | $(READY)
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .tools/fidelity 'torch-fidelity>=0.4,<0.5'
+	touch $@
+
 # The tests that need a program which could not be installed are skipped, and pytest says why.
 services:
 	@sh tests/install-services.sh
 
 # One process more than two cores need, since many tests wait for a server. They start Python hundreds of times, which
 # must not compile the package anew each time, as it would in the many containers that forbid caching bytecode.
-test: setup services
+test: setup services .tools/fidelity/.ready
 	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 3 --dist worksteal
 
 check-wheel: setup
 	$(BIN)/python -m pytest -m wheel tests/installation
 
-soak: setup services
+soak: setup services .tools/fidelity/.ready
 	$(BIN)/python -m pytest -m soak --capture no
 
 # It installs nothing, and so takes .venv only if that is there. `make gpu-check PYTHON=…` names another Python.

@@ -12,6 +12,7 @@ from torch import Tensor
 from milepost.core.errors import UsageError, require_extra
 from milepost.core.rng import private_rng
 from milepost.core.store.files import refuse_url
+from milepost.observers.inception import Inception, is_inception
 
 _DINOV2 = "facebook/dinov2-small"
 _BATCH_SIZE = 16
@@ -45,8 +46,8 @@ class FeatureModel:
         except Exception as error:  # Neither transformers nor the hub's client keeps to a few kinds.
             cause = str(error).strip().partition("\n")[0]
             raise UsageError(
-                f"cannot use {name!r} for features: {cause}\nGive dinov2, or the hub name or the folder of a "
-                "transformers image model with safetensors weights, an image processor and no code of its own",
+                f"cannot use {name!r} for features: {cause}\nGive inception, dinov2, or the hub name or the folder "
+                "of a transformers image model with safetensors weights, an image processor and no code of its own",
                 keys=["trainer.callbacks.*.features"],
             ) from error
 
@@ -68,8 +69,10 @@ class FeatureModel:
 
 
 @functools.lru_cache(maxsize=1)
-def feature_model(name: str) -> FeatureModel:
+def feature_model(name: str) -> FeatureModel | Inception:
     """A launch loads it to check its name, and the scorer then gets the same one."""
+    if is_inception(name):
+        return Inception(name)
     return FeatureModel(name)
 
 

@@ -1,7 +1,7 @@
-"""How close samples are to the real images: Fréchet distance (FD) in pixels or features, and class accuracy."""
+"""How close samples are to the real images: Fréchet distance (FD) in pixels or features, class accuracy, FID, KID."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, partial
 from typing import Any
 
@@ -18,6 +18,9 @@ from milepost.core.errors import UsageError
 from milepost.core.networks.denoiser import NO_LABEL
 from milepost.core.rng import private_rng
 from milepost.observers.features import feature_model, features_label
+from milepost.observers.fid import FidScorer
+from milepost.observers.inception import Inception
+from milepost.observers.team import Team
 
 _PIXEL_VALUES = 1024
 _READ_AT_ONCE = 64
@@ -46,48 +49,95 @@ def fd_name(features: str | None) -> str:
     return "eval/fd" if features is None else f"eval/fd_{features_label(features)}"
 
 
+def rebatched(batches: Iterable[Tensor], size: int) -> Iterator[Tensor]:
+    """The same rows in batches of `size`, and then what is left."""
+    held: list[Tensor] = []
+    for batch in batches:
+        held.append(batch)
+        if sum(map(len, held)) >= size:
+            held = list(torch.cat(held).split(size))
+            while held and len(held[0]) == size:
+                yield held.pop(0)
+    if held:
+        yield torch.cat(held)
+
+
 class QualityScorer:
-    """Scores samples against up to `num_real` images from all over a data set, which it reads at the first score."""
+    """Scores samples against up to `num_real` images from all over a data set, which it reads at the first score.
+
+    With Inception's features, `fid` scores against all of them.
+    """
 
     def __init__(
         self, dataset: Any, num_real: int = 5000, features: str | None = None, device: torch.device | str = "cpu"
     ) -> None:
-        self._dataset, self._num_real = dataset, num_real
+        self._dataset = dataset
+        self._num_real = num_real
         self._spaces: dict[str, Callable[[Tensor], Tensor]] = {fd_name(None): _pixels}
+        self._real: dict[str, Tensor] = {}
+        self._real_labels = torch.empty(0)
+        self.fid: FidScorer | None = None
         if features is not None:
-            self._spaces[fd_name(features)] = partial(feature_model(features), device=device)
+            model = feature_model(features)
+            if isinstance(model, Inception):
+                self.fid = FidScorer(dataset, model, device)
+            else:
+                self._spaces[fd_name(features)] = partial(model, device=device)
 
     def __call__(self, images: Any, labels: Any = None) -> dict[str, float]:
         """The distances and, given labels, `eval/class_accuracy`: how often an SVM sees the class asked for."""
-        points = {name: _rows(embed(torch.as_tensor(images))) for name, embed in self._spaces.items()}
-        scores = {name: frechet_distance(points[name], real) for name, real in self._real[0].items()}
+        images = torch.as_tensor(images).detach()
+        if len(images) < 2:
+            raise UsageError(f"FD needs at least 2 samples, not {len(images)}")
+        with Team() as team:
+            scores = self.score_batches([images], labels, team)
+            if self.fid is not None:
+                scores |= self.fid(lambda part: images[part.start : part.stop], len(images), _READ_AT_ONCE, team)
+        return scores
+
+    def score_batches(self, batches: Iterable[Tensor], labels: Any, team: Team) -> dict[str, float]:
+        """All scores but FID and KID, which every rank computes in full."""
+        # A model's bits may depend on how it is given the images, so that must not follow the batches.
+        points = self._embedded(rebatched(batches, _READ_AT_ONCE), team)
+        if not self._real:
+            self._read_real(team)
+        scores = {name: frechet_distance(points[name], real) for name, real in self._real.items()}
         if labels is not None and self._classifier is not None:
-            samples = points[fd_name(None)]
+            samples = _rows(points[fd_name(None)])
             finite = np.isfinite(samples).all(axis=1)  # The other samples count as wrong.
             wanted = torch.as_tensor(labels).cpu().numpy()[finite]
             right = (self._classifier.predict(samples[finite]) == wanted).sum() if finite.any() else 0
             scores["eval/class_accuracy"] = float(right / len(samples))
         return scores
 
-    @cached_property
-    def _real(self) -> tuple[dict[str, Tensor], Tensor]:
-        """The real images in each space, and their labels. Only a few are ever held at their full size."""
-        chosen = list(spread(len(self._dataset), self._num_real))
+    def _embedded(self, batches: Iterable[Tensor], team: Team) -> dict[str, Tensor]:
+        """The images in each space. Only a few are ever held at their full size."""
         points: dict[str, list[Tensor]] = {name: [] for name in self._spaces}
+        for images in batches:
+            team.check()
+            for name, embed in self._spaces.items():
+                points[name].append(embed(images))
+        return {name: torch.cat(parts) for name, parts in points.items()}
+
+    def _read_real(self, team: Team) -> None:
+        chosen = spread(len(self._dataset), self._num_real)
         classes = []
-        with private_rng(0):  # A data set may augment.
+
+        def batches() -> Iterator[Tensor]:
             for start in range(0, len(chosen), _READ_AT_ONCE):
                 part = Subset(self._dataset, chosen[start : start + _READ_AT_ONCE])
                 images, labels = reference_images(part, len(part))
                 labels = torch.full((len(images),), NO_LABEL) if labels is None else labels
                 classes.append(labels if labels.ndim == 1 else labels.argmax(dim=1))
-                for name, embed in self._spaces.items():
-                    points[name].append(embed(images))
-        return {name: torch.cat(parts) for name, parts in points.items()}, torch.cat(classes)
+                yield images
+
+        with private_rng(0):  # A data set may augment.
+            self._real = self._embedded(batches(), team)
+        self._real_labels = torch.cat(classes)
 
     @cached_property
     def _classifier(self) -> Any:
-        points, labels = self._real
+        labels = self._real_labels
         labelled = (labels != NO_LABEL).nonzero().flatten()
         # At random, since an even stride could fall in step with labels that cycle.
         chosen = labelled[np.sort(np.random.default_rng(0).permutation(len(labelled))[:_SVM_IMAGES])]
@@ -96,7 +146,7 @@ class QualityScorer:
         from sklearn.svm import SVC  # Slow to import.
 
         # Without a seed of its own, fitting would draw one from NumPy's global generator.
-        return SVC(random_state=0).fit(_rows(points[fd_name(None)][chosen]), labels[chosen].numpy())
+        return SVC(random_state=0).fit(_rows(self._real[fd_name(None)][chosen]), labels[chosen].numpy())
 
 
 def _pixels(images: Tensor) -> Tensor:

@@ -3,8 +3,10 @@
 import inspect
 import io
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
@@ -13,18 +15,23 @@ from torch import Tensor, nn
 from milepost.core.data.blanks import Blanks
 from milepost.core.errors import UsageError, concerning, require_whole, suggest
 from milepost.core.methods.generative import GenerativeMethod
+from milepost.core.ranks.group import ALONE, current_ranks
 from milepost.core.rng import derive_seed, private_rng
 from milepost.core.training.callbacks.models import modules_of
 from milepost.core.training.evaluation import eval_mode
 from milepost.core.training.hooks.callback import Callback
 from milepost.observers.features import to_picture
-from milepost.observers.quality import QualityScorer
+from milepost.observers.fid import PAPERS_SAMPLES, fid_name, is_fid_name
+from milepost.observers.inception import inception_label, is_inception
+from milepost.observers.quality import QualityScorer, fd_name, rebatched
+from milepost.observers.team import Team
 
 _COLUMNS = 16
 _MAX_ROWS = 16
 _TILE_PIXELS = 40
 _GAP_PIXELS = 2
 _GAP_GREY = 64
+_NORMALS_AT_ONCE = 16  # torch turns uniform numbers into normal ones in groups of so many.
 
 
 def draw_samples(
@@ -37,15 +44,79 @@ def draw_samples(
     require_whole("the number of samples", n, least=1)
     require_whole("the batch size", batch_size, least=1)
     require_whole("the seed", seed, least=0)
-    noise = torch.randn(n, *method.image_shape, generator=torch.Generator().manual_seed(derive_seed(seed, 0)))
-    labels = torch.arange(n) % max(method.num_classes, 1)
-    device = next(net.parameters()).device
-    with eval_mode(net), private_rng(derive_seed(seed, 1)):
-        images = [
-            method.sample(net, part.to(device), classes.to(device), steps).cpu()
-            for part, classes in zip(noise.split(batch_size), labels.split(batch_size), strict=True)
-        ]
-    return torch.cat(images), labels
+    sampler = Sampler(method, net, seed, steps, batch_size)
+    with sampler.stream(n) as batches:
+        return torch.cat(list(batches)), sampler.labels(range(n))
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Draws from `net` by the method's sampler, a batch at a time and always from the same noise."""
+
+    method: GenerativeMethod
+    net: nn.Module
+    seed: int
+    steps: int | None
+    batch_size: int
+
+    def labels(self, indices: range) -> Tensor:
+        return torch.arange(indices.start, indices.stop) % max(self.method.num_classes, 1)
+
+    @contextmanager
+    def stream(self, n: int) -> Iterator[Iterator[Tensor]]:
+        """The batches of `n` images. Each goes on with the random numbers where the last one has left off."""
+        noise = rebatched(self._noise(n), self.batch_size)
+        labels = self.labels(range(n)).split(self.batch_size)
+        with eval_mode(self.net), private_rng(derive_seed(self.seed, 1)):
+            yield map(self._sample, noise, labels)
+
+    def batch(self, indices: range) -> Tensor:
+        """Images with random numbers of their own, so that any rank can draw any batch."""
+        # Under FSDP each forward pass needs every rank, also one for which no image is left.
+        drawn = indices or range(1)
+        with eval_mode(self.net), private_rng(derive_seed(self.seed, 2, drawn.start)):
+            noise = torch.randn(len(drawn), *self.method.image_shape)
+            return self._sample(noise, self.labels(drawn))[: len(indices)]
+
+    def _noise(self, n: int) -> Iterator[Tensor]:
+        """The bits that one call of `randn` gives for all `n`, in whole groups. The last piece takes the remainder."""
+        generator = torch.Generator().manual_seed(derive_seed(self.seed, 0))
+        while n:
+            count = n if n < 2 * _NORMALS_AT_ONCE else _NORMALS_AT_ONCE
+            yield torch.randn(count, *self.method.image_shape, generator=generator)
+            n -= count
+
+    def _sample(self, noise: Tensor, labels: Tensor) -> Tensor:
+        device = next(self.net.parameters()).device
+        return self.method.sample(self.net, noise.to(device), labels.to(device), self.steps).cpu()
+
+
+class Scored(NamedTuple):
+    """`images` and `labels` are the samples that a grid shows. FID and KID stand apart, with their own count."""
+
+    scores: dict[str, float]
+    fid_scores: dict[str, float]
+    images: Tensor
+    labels: Tensor
+
+
+def score_samples(sampler: Sampler, scorer: QualityScorer, n: int, fid_samples: int, team: Team) -> Scored:
+    labels = sampler.labels(range(n))
+    is_shown = (labels < _MAX_ROWS) & (torch.arange(n) < _COLUMNS * max(sampler.method.num_classes, _MAX_ROWS))
+    shown = []
+
+    def noting(batches: Iterator[Tensor]) -> Iterator[Tensor]:
+        for images, wanted in zip(batches, is_shown.split(sampler.batch_size), strict=True):
+            shown.append(images[wanted])
+            yield images
+
+    with team:
+        with sampler.stream(n) as batches:
+            scores = scorer.score_batches(noting(batches), labels if sampler.method.num_classes else None, team)
+        fid_scores = {}
+        if scorer.fid is not None:
+            fid_scores = scorer.fid(sampler.batch, fid_samples, sampler.batch_size, team)
+    return Scored(scores, fid_scores, torch.cat(shown), labels[is_shown])
 
 
 def grid_png(images: Tensor, labels: Tensor) -> bytes:
@@ -77,6 +148,7 @@ class SampleQualityCallback(Callback):
 
     It samples from `model.<ema_name>`, or from `net` if it has no `ema`, and always from the same noise.
     `features` is `dinov2`, or a model's hub name or folder, and adds the FD in its features.
+    `inception` or `inception:FILE` adds the FID and KID of `fid_samples` further samples.
     `scores` holds the latest result.
     """
 
@@ -92,7 +164,9 @@ class SampleQualityCallback(Callback):
         batch_size: int = 250,
         features: str | None = None,
         num_real: int = 5000,
+        fid_samples: int = PAPERS_SAMPLES,
     ) -> None:
+        _require_argument("fid_samples", fid_samples, least=2)
         _require_argument("num_real", num_real, least=2)
         _require_argument("num_samples", num_samples, least=2)
         _require_argument("seed", seed, least=0)
@@ -106,6 +180,7 @@ class SampleQualityCallback(Callback):
         self.batch_size = batch_size
         self.features = features
         self.num_real = num_real
+        self.fid_samples = fid_samples
         self.scores: dict[str, float] = {}
         self._scorer: QualityScorer | None = None
         self._only_grid = False  # There are no real images to score against.
@@ -140,15 +215,29 @@ class SampleQualityCallback(Callback):
             raise UsageError("SampleQualityCallback has no real images yet: call on_dataloader_init_end first")
         ema = getattr(model, self.ema_name, None)
         net = model.net if ema is None else ema
-        n = self.num_samples
-        if self._only_grid:
-            n = min(n, _COLUMNS * _MAX_ROWS)
-        images, labels = draw_samples(model, net, n, self.seed, self.steps, self.batch_size)
-        if self._scorer is not None:
-            self.scores = self._scorer(images, labels if model.num_classes else None)
+        if self._scorer is None:
+            n = min(self.num_samples, _COLUMNS * _MAX_ROWS)
+            images, labels = draw_samples(model, net, n, self.seed, self.steps, self.batch_size)
+        else:
+            sampler = Sampler(model, net, self.seed, self.steps, self.batch_size)
+            scores, fid_scores, images, labels = score_samples(
+                sampler, self._scorer, self.num_samples, self.fid_samples, self._team()
+            )
+            self.scores = scores | fid_scores
             self.log_dict(self.scores, prog_bar=True)
         if self.trainer is not None:
             self.trainer.add_artifact(f"samples_{iteration:08d}.png", grid_png(images, labels))
+
+    def _team(self) -> Team:
+        """Only FID is shared. Without it the ranks exchange nothing here, and so cannot agree on stopping."""
+        if self.trainer is None:
+            return Team()
+        is_shared = is_inception(self.features)
+        ranks = current_ranks() if is_shared else ALONE
+        attempt = self.trainer.attempt
+        if attempt is None or not attempt.is_open:  # `Trainer.validate`, which has nothing to save.
+            return Team(ranks)
+        return Team(ranks, lambda: attempt.loop.has_signal if is_shared else attempt.loop.stop_requested)
 
 
 def _require_argument(name: str, value: int, least: int) -> None:
@@ -169,3 +258,24 @@ def configured_scorer(config: Mapping[str, Any]) -> SampleQualityCallback | None
 def configured_features(config: Mapping[str, Any]) -> str | None:
     scorer = configured_scorer(config)
     return scorer.features if scorer else None
+
+
+def leading_name(features: str | None, fid_samples: int) -> str:
+    """The metric that a run's result, its best checkpoint and a sweep follow."""
+    if features is not None and is_inception(features):
+        return fid_name(inception_label(features), fid_samples)
+    return fd_name(features)
+
+
+def configured_lead(config: Mapping[str, Any]) -> str:
+    scorer = configured_scorer(config) or SampleQualityCallback()
+    with concerning("trainer.callbacks.*.features"):
+        return leading_name(scorer.features, scorer.fid_samples)
+
+
+def was_lead(name: str | None, stored: Mapping[str, Any]) -> bool:
+    """Whether `name` led under a stored config, whose file of weights may have moved since."""
+    scorer = configured_scorer(stored) or SampleQualityCallback()
+    if is_inception(scorer.features):
+        return is_fid_name(name, scorer.fid_samples)
+    return name == fd_name(scorer.features)

@@ -11,25 +11,30 @@ from milepost.analysis.scoring.evaluation import Evaluator, Settings
 from milepost.analysis.scoring.posthoc_ema import PosthocEMA
 from milepost.analysis.scoring.sampling import generator_with, method_name
 from milepost.core.errors import MilepostError
-from milepost.observers.quality import fd_name
-from milepost.observers.samples import configured_features
 
 
 class SweepPoint(NamedTuple):
     sigma_rel: float
     profile_error: float
     scores: dict[str, float]
-    fd: float  # In the features that the run chose, if any.
+    fd: float  # In the features that were chosen, if any.
+    metric: str  # Which of the scores that is.
 
 
-def sweep(ema: PosthocEMA, sigma_rels: Iterable[float], asked: Settings) -> list[SweepPoint]:
+def sweep(
+    ema: PosthocEMA, sigma_rels: Iterable[float], asked: Settings, features: str | None = None
+) -> list[SweepPoint]:
     """Every length is scored from the same noise, by the run's own settings unless others are asked for."""
     method_name(ema.meta, f"run {ema.run!r}")
-    evaluator, config, points = Evaluator(), ema.meta["config"], []
+    evaluator = Evaluator(features)
+    config = ema.meta["config"]
+    lead = evaluator.lead(config, asked)
+    points = []
     for sigma_rel in sorted(set(sigma_rels)):
         method = generator_with(ema.meta, "ema", ema.weights(sigma_rel))
-        scores = evaluator.score(method, config, asked)
-        points.append(SweepPoint(sigma_rel, ema.error(sigma_rel), scores, scores[fd_name(configured_features(config))]))
+        scored = evaluator.score(method, config, asked)
+        scores = scored.scores | scored.fid_scores
+        points.append(SweepPoint(sigma_rel, ema.error(sigma_rel), scores, scores[lead], lead))
         del method  # Or it would still be there while the next is mixed.
     return points
 
@@ -52,7 +57,7 @@ def plot_sweep(ema: PosthocEMA, points: list[SweepPoint]) -> Figure:
     for index, gamma in enumerate(ema.tracked_gammas):
         axes.axvline(sigma_rel_of(gamma), color="0.55", linestyle=":", label=None if index else "tracked in training")
     axes.set_title(f"Post-hoc EMA of {ema.run} at step {ema.step}", loc="left", fontsize=10.5, parse_math=False)
-    axes.set(xlabel=r"EMA length $\sigma_\mathrm{rel}$", ylabel="FD")
+    axes.set(xlabel=r"EMA length $\sigma_\mathrm{rel}$", ylabel=best.metric)
     axes.ticklabel_format(useOffset=False)
     axes.grid(color="0.92", linewidth=0.7)
     axes.spines[["top", "right"]].set_visible(False)

@@ -17,13 +17,22 @@ from milepost.core.store.folder import RunFolder
 from milepost.core.store.records import JournalId
 from milepost.core.store.references import home_of
 from milepost.core.store.side_journals import attach_new
+from milepost.observers.inception import is_inception
 from milepost.observers.quality import QualityScorer, fd_name
-from milepost.observers.samples import SampleQualityCallback, configured_scorer, draw_samples
+from milepost.observers.samples import (
+    SampleQualityCallback,
+    Sampler,
+    Scored,
+    configured_scorer,
+    leading_name,
+    score_samples,
+)
+from milepost.observers.team import Team
 
 
 @dataclass(frozen=True)
 class Settings:
-    """What to do otherwise than the run's validation. None keeps the run's own."""
+    """What to do otherwise than the run's validation. None keeps the run's own. With FID, `n` is only its count."""
 
     weights: str | None = None
     steps: int | None = None
@@ -64,29 +73,51 @@ class Evaluator:
         trained_on = trained.get("fingerprint")
         self._check_data(path, trained, self._dataset(method, config, trained_on))
         default = Settings(usual, own.steps, own.num_samples, own.seed)
-        undescribed = configured_scorer(config) is None
-        if home is not None and undescribed and fd_name(None) in home[0].names_in(JournalId(home[1].attempt)):
-            # A callback that the config does not describe made the run's points, with settings that nobody knows.
-            default, asked = dataclasses.replace(default, n=None), dataclasses.replace(asked, n=asked.n or default.n)
-        suffix = _suffix(asked, default)
-        scores = {name + suffix: value for name, value in self.score(method, config, asked, trained_on).items()}
+        scored = self.score(method, config, asked, trained_on)
+        uncounted = dataclasses.replace(asked, n=None)  # An FID's name has its count already.
+        suffix = _suffix(uncounted if scored.fid_scores else asked, default)
+        fid_suffix = suffix
+        if home is not None and configured_scorer(config) is None:
+            # A callback that the config does not describe may have made the run's points, with unknown settings.
+            logged = home[0].names_in(JournalId(home[1].attempt))
+            if fd_name(None) in logged:
+                counted = dataclasses.replace(asked, n=self._counts(config, asked)[0])
+                suffix = _suffix(counted, dataclasses.replace(default, n=None))
+            if any(name in logged for name in scored.fid_scores):
+                seeded = dataclasses.replace(uncounted, seed=asked.seed or own.seed)
+                fid_suffix = _suffix(seeded, dataclasses.replace(default, seed=None))
+        scores = {name + suffix: value for name, value in scored.scores.items()}
+        scores |= {name + fid_suffix: value for name, value in scored.fid_scores.items()}
         if home is not None:
             attach_new(*home, scores)
         return Evaluation(path, home[0] if home else None, meta["step"], weights, scores)
 
     def score(
         self, method: GenerativeMethod, config: Mapping[str, Any], asked: Settings, trained_on: str | None = None
-    ) -> dict[str, float]:
+    ) -> Scored:
         """The scores of `method.net`, against the data of the run that has this config."""
         own, dataset = _own_scorer(config), self._dataset(method, config, trained_on)
-        features = own.features if self._features is None else self._features
+        features = self._features_for(config)
         key = id(dataset), own.num_real, features
         if key not in self._scorers:
             self._scorers[key] = QualityScorer(dataset, own.num_real, features, method.device)
         seed = own.seed if asked.seed is None else asked.seed
-        n, steps = asked.n or own.num_samples, asked.steps or own.steps
-        images, labels = draw_samples(method, method.net, n, seed, steps, own.batch_size)
-        return self._scorers[key](images, labels if method.num_classes else None)
+        sampler = Sampler(method, method.net, seed, asked.steps or own.steps, own.batch_size)
+        return score_samples(sampler, self._scorers[key], *self._counts(config, asked), Team())
+
+    def lead(self, config: Mapping[str, Any], asked: Settings) -> str:
+        """The name of the score that decides, among those that `score` gives."""
+        return leading_name(self._features_for(config), self._counts(config, asked)[1])
+
+    def _features_for(self, config: Mapping[str, Any]) -> str | None:
+        return _own_scorer(config).features if self._features is None else self._features
+
+    def _counts(self, config: Mapping[str, Any], asked: Settings) -> tuple[int, int]:
+        """Of the samples for FD, and of those for FID."""
+        own = _own_scorer(config)
+        if is_inception(self._features_for(config)):
+            return own.num_samples, asked.n or own.fid_samples
+        return asked.n or own.num_samples, own.fid_samples
 
     def _dataset(self, method: GenerativeMethod, config: Mapping[str, Any], trained_on: str | None) -> Any:
         key = config.get("dataloader_train", {}).get("path"), method.image_shape, trained_on

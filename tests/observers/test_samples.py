@@ -10,9 +10,10 @@ from torch.utils.data import DataLoader
 from milepost.core.data.digits import Digits
 from milepost.core.errors import UsageError
 from milepost.core.methods.consistency import Consistency
-from milepost.core.rng import capture_rng
-from milepost.observers.quality import frechet_distance
-from milepost.observers.samples import SampleQualityCallback, draw_samples, grid_png
+from milepost.core.rng import capture_rng, derive_seed, private_rng
+from milepost.observers.quality import QualityScorer, frechet_distance
+from milepost.observers.samples import SampleQualityCallback, Sampler, draw_samples, grid_png, score_samples
+from milepost.observers.team import Team
 from tests.support.denoisers import scramble, small_method
 
 
@@ -30,6 +31,37 @@ def test_samples_are_drawn_without_dropout_and_the_network_goes_on_training():
     images, _ = draw_samples(method, method.net, 20, seed=0, batch_size=7)
     assert all(module.training for module in method.net.modules())
     torch.testing.assert_close(images, draw_samples(method, method.net.eval(), 20, seed=0)[0])
+
+
+class Noisy(Consistency):
+    """Its samples are its noise, of a size that fits no group of torch's, and some more from the global generator."""
+
+    image_shape = (1, 3, 3)
+
+    def run_sampler(self, net, noise, labels, steps):
+        return (noise + torch.rand(len(noise), 1, 1, 1)) / 10
+
+
+@pytest.mark.parametrize(("n", "batch_size", "classes"), [(1, 5, 10), (33, 7, 0), (300, 50, 0), (401, 250, 20)])
+def test_streamed_samples_have_the_bits_and_the_grid_of_noise_drawn_at_once(n, batch_size, classes):
+    method = small_method(Noisy, net={"num_classes": classes})
+    noise = torch.randn(n, 1, 3, 3, generator=torch.Generator().manual_seed(derive_seed(4, 0)))
+    with private_rng(derive_seed(4, 1)):
+        expected = torch.cat([method.sample(method.net, part, None) for part in noise.split(batch_size)])
+    images, labels = draw_samples(method, method.net, n, 4, batch_size=batch_size)
+    assert torch.equal(images, expected)
+    if n > 1:
+        scorer = QualityScorer([{"real": image} for image in noise[:5]])
+        scored = score_samples(Sampler(method, method.net, 4, None, batch_size), scorer, n, 2, Team())
+        assert scored.scores == {"eval/fd": frechet_distance(expected, noise[:5])}
+        assert len(scored.images) <= 256 and grid_png(scored.images, scored.labels) == grid_png(images, labels)
+
+
+def test_batches_for_fid_differ_from_each_other_and_need_no_order():
+    method = small_method(Noisy)
+    sampler = Sampler(method, method.net, 0, None, 4)
+    second = sampler.batch(range(4, 8))
+    assert not torch.equal(sampler.batch(range(4)), second) and torch.equal(sampler.batch(range(4, 8)), second)
 
 
 @pytest.mark.parametrize("channels", [1, 3])

@@ -113,9 +113,14 @@ class StepLoop:
         return self.stopped_at is not None or self.is_adrift
 
     @property
+    def has_signal(self) -> bool:
+        """Whether this process has received a stop signal. The other ranks may not have."""
+        return self._signals.received is not None
+
+    @property
     def stop_requested(self) -> bool:
         """Never true among several ranks, which agree on stopping only between steps."""
-        return self._signals.received is not None and self._ranks.size == 1
+        return self.has_signal and self._ranks.size == 1
 
     @property
     def in_epochs(self) -> bool:

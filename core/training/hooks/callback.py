@@ -26,6 +26,10 @@ def _logs(level: Level) -> Callable[[_Hook], _Hook]:
     return declare
 
 
+class CutShort(BaseException):
+    """A long hook of a validation raises it after a stop signal, on all ranks. The next attempt validates again."""
+
+
 class TrainerView(Protocol):
     """What a callback may ask of its trainer, and tell it."""
 

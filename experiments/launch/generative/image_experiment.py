@@ -25,7 +25,7 @@ from milepost.experiments.launch.request import Request
 from milepost.observers.features import feature_model
 from milepost.observers.outlets.mirrors import ChosenMirrors
 from milepost.observers.quality import fd_name
-from milepost.observers.samples import configured_features
+from milepost.observers.samples import configured_features, configured_lead
 
 _VALIDATION_IMAGES = 256
 _SHAPE_KEYS = (
@@ -60,10 +60,11 @@ class ImageExperiment(Experiment):
             for doubt in dataset.doubts():
                 logger.warning(doubt)
             validated = spread(len(dataset), _VALIDATION_IMAGES)  # Files are sorted by class.
+        lead = configured_lead(config.model_dump())
         trainer = self.train(dataset, Subset(dataset, validated))
         if config.trainer.validation_iter is None:
             return None  # A restored score would be that of other weights.
-        score = trainer.callback_metrics.get(fd_name(configured_features(trainer.config.model_dump())))
+        score = trainer.callback_metrics.get(lead)
         return None if score is None else float(score)
 
     def _plan(self, root: Path, names: Sequence[str], updates: Mapping[str, Any], mirrors: ChosenMirrors) -> Plan:

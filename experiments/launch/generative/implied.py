@@ -6,18 +6,17 @@ from milepost.core.training.callbacks.forced_weight_norm import ForcedWeightNorm
 from milepost.core.training.hooks.callback_specs import TARGET, parse_spec
 from milepost.experiments.launch.config_layers import stack
 from milepost.experiments.launch.planning import Plan
-from milepost.observers.quality import fd_name
-from milepost.observers.samples import configured_features
+from milepost.observers.samples import configured_lead, was_lead
 
 WEIGHT_NORM = "forced_weight_norm"
 
 
 def with_best_metric(plan: Plan) -> Plan:
-    """The best checkpoint is judged in the features that validation scores in, also after a resume has changed them."""
-    followed = plan.config.trainer.best_metric == fd_name(configured_features(plan.request.stored or {}))
+    """The best checkpoint is judged by the score that leads in validation, also after a resume has changed that."""
+    followed = was_lead(plan.config.trainer.best_metric, plan.request.stored or {})
     if not followed or "trainer.best_metric" in flatten(stack(plan.layers)):
         return plan
-    return plan.with_values({"trainer": {"best_metric": fd_name(configured_features(plan.config.model_dump()))}})
+    return plan.with_values({"trainer": {"best_metric": configured_lead(plan.config.model_dump())}})
 
 
 def with_weight_norm(plan: Plan) -> Plan:

@@ -21,6 +21,13 @@ if TYPE_CHECKING:
 Count = Annotated[int | None, typer.Option("--n", "-n", min=2, help="How many samples. Default: as in validation.")]
 Steps = Annotated[int | None, typer.Option(min=1, help="The sampler's steps. Default: as in validation.")]
 Seed = Annotated[int | None, typer.Option(min=0, help="Chooses the noise. Default: as in validation.")]
+Features = Annotated[
+    str | None,
+    typer.Option(
+        metavar="MODEL",
+        help="inception or inception:FILE adds FID and KID. dinov2, a hub name or a folder adds the FD in that model.",
+    ),
+]
 
 
 def evaluate(
@@ -35,10 +42,7 @@ def evaluate(
     n: Count = None,
     steps: Steps = None,
     seed: Seed = None,
-    features: Annotated[
-        str | None,
-        typer.Option(metavar="MODEL", help="Add the FD in a model's features: dinov2, a hub name or a folder."),
-    ] = None,
+    features: Features = None,
     mongo: Annotated[
         str | None, typer.Option(metavar="URL", help="Send the scores there too. Default: MILEPOST_MONGO_URL.")
     ] = None,
@@ -101,6 +105,7 @@ def ema(
     n: Count = None,
     steps: Steps = None,
     seed: Seed = None,
+    features: Features = None,
     root: Root = None,
     json: Json = False,
 ) -> None:
@@ -116,8 +121,10 @@ def ema(
         raise UsageError(f"cannot write the EMA to {out}: the name must end in .h5. `milepost export` converts that")
     if plot is not None:
         figure_format(plot)
-    if len(lengths) == 1 and (plot, n, steps, seed) != (None,) * 4:
-        raise UsageError("--plot, --n, --steps and --seed are for a sweep, which needs several values of --sigma-rel")
+    if len(lengths) == 1 and (plot, n, steps, seed, features) != (None,) * 5:
+        raise UsageError(
+            "--plot, --n, --steps, --seed and --features are for a sweep, which needs several values of --sigma-rel"
+        )
     place = folder_root(context, root)
     name, selector = parse_reference(expand_to_one(run, FolderRuns(place), place))
     folder = find_run(place.parent if RunFolder(place).exists() else place, name)
@@ -135,7 +142,7 @@ def ema(
 
     averages = PosthocEMA(folder, step)
     stem = f"{folder.name}-step-{averages.step}-ema"
-    points = sweep(averages, lengths, Settings(None, steps, n, seed)) if len(lengths) > 1 else []
+    points = sweep(averages, lengths, Settings(None, steps, n, seed), features) if len(lengths) > 1 else []
     if points and not json:
         rows = [(point.sigma_rel, *point.scores.values(), f"{point.profile_error:.2%}") for point in points]
         print_table(["sigma_rel", *points[0].scores, "profile error"], rows)
