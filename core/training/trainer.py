@@ -30,7 +30,7 @@ from milepost.core.training.config_checks import validated
 from milepost.core.training.devices import choose_device
 from milepost.core.training.ema_snapshots import EMASnapshots
 from milepost.core.training.evaluation import Evaluator, Stage, as_loaders
-from milepost.core.training.hooks.callback import Callback
+from milepost.core.training.hooks.callback import Callback, CutShort
 from milepost.core.training.hooks.callback_dict import CallbackDict
 from milepost.core.training.launching import trainer_launch
 from milepost.core.training.method import Method
@@ -101,7 +101,8 @@ class BaseTrainer:
         self._unchecked_metric: str | None = None
 
     def launch_for(self, model: Method) -> Launch:
-        launch = trainer_launch(self._config_with(model), self._root, type(model).__name__, self.callbacks.watchers)
+        method = type(model)
+        launch = trainer_launch(self._config_with(model), self._root, method.__name__, method, self.callbacks.watchers)
         return dataclasses.replace(launch, fork=self._fork)
 
     def train_in(self, claim: Claim, model: Method, dataset: Any, validation: Any) -> None:
@@ -235,9 +236,12 @@ class BaseTrainer:
         callbacks_before = copy.deepcopy(self.callbacks.state_dict())
         metrics_before = copy.deepcopy(self._metric_log.state_dict())
         should_stop_before = self.should_stop
-        results = self._evaluator.run(
-            "validation", self.model, self._validation, self.step, lambda: attempt.loop.stop_requested
-        )
+        try:
+            results = self._evaluator.run(
+                "validation", self.model, self._validation, self.step, lambda: attempt.loop.stop_requested
+            )
+        except CutShort:
+            results = None
         self._progress.validation_due = results is None
         if results is None:
             self.callbacks.load_state_dict(callbacks_before)
@@ -356,6 +360,7 @@ class BaseTrainer:
         self.strategies = apply_strategies(self.model, self.config.strategy, self._precision, averages)
         self._call("on_model_init_end", self.model)
         self.strategies += self._parallel.spread(self.model)
+        self.model._check_contract()
         self._metric_log.objects = find_metric_objects(self.model, self.callbacks)
         self._prepared = self.model
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from milepost.cli.destination import destination
-from milepost.cli.options import Json, Root, folder_root, root_of
+from milepost.cli.options import Json, OwnMethod, OwnNet, Root, folder_root, root_of
 from milepost.cli.output import brief, print_json, print_table, say, warn
 from milepost.core.errors import DamageError, NotFoundError, UsageError
 from milepost.core.store.checkpoints.checkpoint_file import is_checkpoint_path
@@ -21,6 +21,13 @@ if TYPE_CHECKING:
 Count = Annotated[int | None, typer.Option("--n", "-n", min=2, help="How many samples. Default: as in validation.")]
 Steps = Annotated[int | None, typer.Option(min=1, help="The sampler's steps. Default: as in validation.")]
 Seed = Annotated[int | None, typer.Option(min=0, help="Chooses the noise. Default: as in validation.")]
+Features = Annotated[
+    str | None,
+    typer.Option(
+        metavar="MODEL",
+        help="inception or inception:FILE adds FID and KID. dinov2, a hub name or a folder adds the FD in that model.",
+    ),
+]
 
 
 def evaluate(
@@ -35,10 +42,9 @@ def evaluate(
     n: Count = None,
     steps: Steps = None,
     seed: Seed = None,
-    features: Annotated[
-        str | None,
-        typer.Option(metavar="MODEL", help="Add the FD in a model's features: dinov2, a hub name or a folder."),
-    ] = None,
+    features: Features = None,
+    method: OwnMethod = None,
+    net: OwnNet = None,
     mongo: Annotated[
         str | None, typer.Option(metavar="URL", help="Send the scores there too. Default: MILEPOST_MONGO_URL.")
     ] = None,
@@ -57,11 +63,12 @@ def evaluate(
         mongo = root
 
     from milepost.analysis.scoring.evaluation import Evaluator, Settings
+    from milepost.core.methods.stored import OwnClasses
     from milepost.core.run.mirroring import catch_up
     from milepost.observers.outlets.mirrors import choose_mirrors
 
     mirrors = choose_mirrors(mongo, bucket="")  # A mistyped address must not wait for the scores.
-    evaluator, asked = Evaluator(features), Settings(weights, steps, n, seed)
+    evaluator, asked = Evaluator(features, OwnClasses(method, net)), Settings(weights, steps, n, seed)
     done: list[Evaluation] = []
     damaged = False
     try:
@@ -101,6 +108,9 @@ def ema(
     n: Count = None,
     steps: Steps = None,
     seed: Seed = None,
+    features: Features = None,
+    method: OwnMethod = None,
+    net: OwnNet = None,
     root: Root = None,
     json: Json = False,
 ) -> None:
@@ -116,8 +126,10 @@ def ema(
         raise UsageError(f"cannot write the EMA to {out}: the name must end in .h5. `milepost export` converts that")
     if plot is not None:
         figure_format(plot)
-    if len(lengths) == 1 and (plot, n, steps, seed) != (None,) * 4:
-        raise UsageError("--plot, --n, --steps and --seed are for a sweep, which needs several values of --sigma-rel")
+    if len(lengths) == 1 and (plot, n, steps, seed, features) != (None,) * 5:
+        raise UsageError(
+            "--plot, --n, --steps, --seed and --features are for a sweep, which needs several values of --sigma-rel"
+        )
     place = folder_root(context, root)
     name, selector = parse_reference(expand_to_one(run, FolderRuns(place), place))
     folder = find_run(place.parent if RunFolder(place).exists() else place, name)
@@ -132,10 +144,13 @@ def ema(
     from milepost.analysis.scoring.ema_sweep import best_of, plot_sweep, sweep
     from milepost.analysis.scoring.evaluation import Settings
     from milepost.analysis.scoring.posthoc_ema import PosthocEMA
+    from milepost.core.methods.stored import OwnClasses
 
     averages = PosthocEMA(folder, step)
     stem = f"{folder.name}-step-{averages.step}-ema"
-    points = sweep(averages, lengths, Settings(None, steps, n, seed)) if len(lengths) > 1 else []
+    points = []
+    if len(lengths) > 1:
+        points = sweep(averages, lengths, Settings(None, steps, n, seed), features, OwnClasses(method, net))
     if points and not json:
         rows = [(point.sigma_rel, *point.scores.values(), f"{point.profile_error:.2%}") for point in points]
         print_table(["sigma_rel", *points[0].scores, "profile error"], rows)
