@@ -26,7 +26,8 @@ demo: setup
 	$(BIN)/milepost sample demo-dmd2 --out demo/dmd2-samples.png
 	$(BIN)/milepost sample demo-consistency --out demo/consistency-samples.png
 	$(BIN)/milepost plot demo-dmd2 demo-consistency --out demo/curves.png \
-		-m loss/total_loss -m ema/ema_beta -m ct_schedule/stage -m grad_norm/net -m 'eval/*'
+		-m loss/vsd_loss -m loss/fake_score_loss -m loss/gan_loss_disc -m loss/unweighted_loss -m 'eval/*' \
+		-m ema/ema_beta -m ct_schedule/stage -m grad_norm/net
 	$(BIN)/milepost report demo-dmd2 demo-consistency --out demo/report.html
 
 # The tests that need a program which could not be installed are skipped, and pytest says why.

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from milepost.analysis.reading.metrics import interesting
 from milepost.analysis.reading.seeds import differences_among
 from milepost.analysis.reading.summary import Summary, split_statistic
+from milepost.core.store.names import OWN_LOSSES
 
 MAX_SETTINGS = 30
 _FEW_SETTINGS = 12
@@ -24,7 +25,9 @@ class Table:
 def table_of(rows: Sequence[Summary], metrics: Sequence[str] | None, settings: Sequence[str]) -> Table:
     """Without `metrics`, it takes the most interesting few. A field that no row has gets no column."""
     if metrics is None:
-        metrics = interesting(metric_names(rows))[:_DEFAULT_METRICS]
+        metrics = interesting(metric_names(rows))
+        own = sum(name in OWN_LOSSES for name in metrics)  # They must leave room for the loss of the other runs.
+        metrics = metrics[: max(_DEFAULT_METRICS, own + 1)]
     columns = dict.fromkeys(":".join(split_statistic(metric)) for metric in metrics)
     fields = [name for name in _OPTIONAL_FIELDS if any(getattr(row, name) not in (None, ()) for row in rows)]
     if any(row.incidents for row in rows):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from milepost.core.errors import NotFoundError, listed, suggest
-from milepost.core.store.names import natural_order, spaced
+from milepost.core.store.names import natural_order, own_losses_first, spaced
 from milepost.core.store.volatile import is_volatile
 
 # The patterns are for a name as `spaced` gives it.
@@ -75,7 +75,7 @@ def by_interest(names: Iterable[str]) -> list[str]:
     A large family, such as an accuracy for each of 40 classes, takes turns with the others. So however few are
     taken from the front, they show some of everything.
     """
-    ordered = sorted(names, key=_rank)
+    ordered = sorted(names, key=lambda name: (own_losses_first(name), _rank(name)))
     ordered = _taking_turns(ordered, 3, lambda words: [word for word in words if not word.isdigit()])
     ordered = _taking_turns(ordered, 4, lambda words: words[:-1] or words)
     ordered = _taking_turns(ordered, 5, lambda words: words[-1:])

@@ -15,6 +15,7 @@ from milepost.analysis.reading.media import kind_shown
 from milepost.analysis.reading.run import Run
 from milepost.core.errors import DamageWarning, MilepostError, UsageError
 from milepost.core.store.folder import RunFolder
+from milepost.core.store.names import own_losses_first
 from milepost.core.store.plain_data.plain import flatten
 from milepost.core.store.plain_data.redaction import redact_data
 from milepost.core.store.record_files import MAX_RECORD_BYTES
@@ -237,7 +238,7 @@ def describe(run: Run) -> dict[str, Any]:
         },
         "metrics": {
             curve.name: {"last": float(curve.values[-1]), "step": int(curve.steps[-1]), "points": len(curve)}
-            for curve in map(run.curve, run.metrics)
+            for curve in map(run.curve, sorted(run.metrics, key=own_losses_first))
             if len(curve)
         },
         "config": redact_data(newest.config),

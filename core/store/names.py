@@ -11,6 +11,9 @@ MAX_RUN_NAME_BYTES = 200
 MAX_METRIC_NAME = 500
 # Readings that depend on the clock or the machine. Every other metric is the same in every attempt.
 MACHINE_METRICS = ("profiler/", "system/")
+# DMD2 and its kin train a student and its critics by turns, so their total alternates between unrelated losses.
+# These lead instead. They are known by name, so that this holds for runs of any age and without their code.
+OWN_LOSSES = ("loss/vsd_loss", "loss/fake_score_loss", "loss/gan_loss_disc")
 _STORED_NAME = re.compile(r"(\w[\w.-]{0,199})?", re.ASCII)
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+|\d+")
 
@@ -42,6 +45,13 @@ def natural_order(name: str) -> list[str | int]:
 def spaced(name: str) -> str:
     """The words and numbers of a name, in lower case: `Val/topAcc_5` becomes `val top acc 5`."""
     return " ".join(_WORD.findall(name)).lower()
+
+
+def own_losses_first(name: str) -> int:
+    """A key that sorts the student's and the critics' losses before all other metrics."""
+    if name in OWN_LOSSES:
+        return OWN_LOSSES.index(name)
+    return len(OWN_LOSSES)
 
 
 def check_metric_name(name: str) -> str:

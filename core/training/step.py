@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from milepost.core.run.batches.batches import Batches
+from milepost.core.store.names import OWN_LOSSES
 from milepost.core.training.devices import to_device
 from milepost.core.training.hooks.callback_dict import CallbackDict
 from milepost.core.training.method import Method, step_result
@@ -40,8 +41,7 @@ class TrainingStep:
             for index, split in enumerate(splits, 1):
                 with self.precision.forward_pass():
                     losses, output = step_result(model.training_step(split, step), training=True)
-                for key, loss in losses.items():
-                    self.log.log_plain(f"loss/{key}", loss, prog_bar=key == "total_loss")
+                self._log_losses(losses)
                 call("on_backward_begin", model, split, output, losses, iteration=step, accum_iter=accum_iter)
                 last = accum_iter == self.rounds - 1 and index == len(splits)
                 self.updater.backward(losses["total_loss"], parts=self.rounds * len(splits), last=last)
@@ -54,3 +54,9 @@ class TrainingStep:
         call("on_optimizer_step_begin", model, iteration=step)
         self.updater.step()
         call("on_training_step_end", model, batch, output, losses, iteration=step)
+
+    def _log_losses(self, losses: dict[str, torch.Tensor]) -> None:
+        curves = {f"loss/{key}": loss for key, loss in losses.items()}
+        leading = curves.keys() & OWN_LOSSES or {"loss/total_loss"}
+        for name, loss in curves.items():
+            self.log.log_plain(name, loss, prog_bar=name in leading)

@@ -11,12 +11,13 @@ from sklearn.datasets import load_digits
 import milepost
 from milepost.cli import main
 from tests.support.compare import assert_same_run, curves
-from tests.support.meddlers import Collectives, Signal, WatchingWeightSum, callback
+from tests.support.meddlers import Collectives, RatioMeans, Signal, WatchingWeightSum, callback
 from tests.support.mongod import free_port
 from tests.support.processes import PROJECT
 from tests.support.ranks import LOOPBACK
 
 DMD2 = "experiments/dmd2.py"
+FDISTILL = "experiments/fdistill.py"
 SHORT = ("with", "tiny", "trainer.max_iter=7", "trainer.save_ckpt_iter=3", "model.student_update_freq=2")
 ACCUMULATED = ("dataloader_train.batch_size=4", "trainer.batch_size_global=16")
 # Half the blocks, for FSDP and the profiler cost by the tensor. A teacher of that shape needs no more than a step.
@@ -59,6 +60,29 @@ def test_gradients_cross_once_a_step_and_the_average_needs_no_collective(launch_
     assert once.min() > 0
     assert thrice.tolist() == once.tolist()
     assert runs["3x"].curve("update_gathers").values.tolist() == [0] * 7
+
+
+@pytest.mark.parametrize("kind", ["ddp", pytest.param("fsdp", marks=pytest.mark.soak)])
+def test_fdistill_on_a_dit_shares_its_bin_means_and_forks_exactly(launch_ranks, tmp_path, kind):
+    line = (
+        FDISTILL,
+        *SHORT,
+        f"trainer.{kind}=True",
+        "model.ratio_ema_rate=0.5",
+        "strategy.recompute=True",
+        ONE_LEVEL[1],
+    )
+    line += ("model.net.type=dit", "model.net.dit.width=8", "model.net.dit.depth=2", "trainer.validation_iter=4")
+    launch_ranks(2, *line, "name=a", *callback("means", RatioMeans)).expect()
+    launch_ranks(2, FDISTILL, "with", "fork=a@3", "name=b", *callback("means", RatioMeans)).expect()
+    runs = milepost.open(tmp_path / "runs")
+    assert_same_run(runs["b"], runs["a"])
+    least, most = (runs["a"].curve(f"ratio_means/{end}").values for end in ("min", "max"))
+    assert least.tolist() == most.tolist()
+    assert (np.diff(least) != 0).tolist() == [
+        True,
+        False,
+    ] * 3  # At the student's steps, and not by step 4's validation.
 
 
 def test_a_sharded_run_is_forked_replayed_and_read_by_one_process(launch_ranks, runs, tmp_path, capsys):

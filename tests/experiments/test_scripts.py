@@ -34,6 +34,13 @@ def test_dmd2_logs_each_phase_on_its_own_steps(unbroken):
     assert {"profiler/forward", "system/process_memory_gib"} <= set(run.metrics)
 
 
+def test_show_leads_with_dmd2s_own_losses(unbroken, capsys):
+    with pytest.raises(SystemExit):
+        main(["show", "dmd2", "--root", str(unbroken.path)])
+    rows = capsys.readouterr().out.partition("\nmetric ")[2].splitlines()[1:3]
+    assert [row.split()[0] for row in rows] == ["loss/vsd_loss", "loss/fake_score_loss"]
+
+
 def test_consistency_follows_the_ct_schedule(unbroken):
     assert unbroken["consistency"].curve("ct_schedule/stage").values.tolist() == [step // 5 for step in range(20)]
 

@@ -146,3 +146,11 @@ class Collectives(milepost.Callback):
         self._profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
         self._profile.start()
         return sum(name.startswith("c10d::") and word in name for name in names)
+
+
+class RatioMeans(milepost.Callback):
+    """The least and the greatest, over the ranks, of the sum of f-distill's bin means."""
+
+    def on_training_step_end(self, model, data_batch=None, output_batch=None, loss_dict=None, iteration=0):
+        for end in ("min", "max"):
+            self.log(f"ratio_means/{end}", model.ratio_means.double().sum(), reduce_fx=end)

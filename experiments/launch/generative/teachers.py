@@ -75,7 +75,7 @@ def _from_checkpoint(path: Path, keep: Keep | None) -> Teacher:
     meta = read_meta(path)
     source = f"{meta['run']}@{meta['step']}" if "run" in meta else path.name
     config = meta.get("config", {})
-    always_labelled = config.get("model", {}).get("label_dropout") == 0
+    always_labelled = "net" in config.get("model", {}) and not config["model"].get("label_dropout")
     data = config.get("dataloader_train", {}).get("path")
     return Teacher(weights, {"source": source, "digest": checkpoint_digest(path)}, always_labelled, data)
 

@@ -45,6 +45,11 @@ def test_a_large_family_crowds_out_no_other_curve(family):
     assert set(others) < set(ordered[:16])
 
 
+def test_a_students_and_its_critics_own_losses_come_before_their_alternating_total():
+    ordered = ["loss/vsd_loss", "loss/fake_score_loss", "loss/total_loss", "val/vsd_loss", "eval/fd"]
+    assert interesting(sorted(ordered)) == ordered
+
+
 def test_many_names_are_told_by_their_groups():
     names = ["lr", "system/a", "system/b", "val/one", *(f"layer{number}/norm" for number in range(40))]
     assert in_brief(names) == "layer*/* (40), lr, system/* (2), val/one"

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import milepost
 from milepost.core.errors import UsageError
 from milepost.core.methods.dmd2 import DMD2
 from tests.support.denoisers import image_batch, record_calls, small_method
@@ -132,3 +133,12 @@ def test_fake_score_judges_in_eval_mode_and_learns_in_training_mode():
     assert block.norm.num_batches_tracked == 1 and (calls[0][1] == 0).any()
     method.eval().validation_step(image_batch(), 6)
     assert block.norm.num_batches_tracked == 1 and not method.fake_score.training
+
+
+def test_the_console_shows_each_phases_own_loss(tmp_path, capsys):
+    images = [{"real": torch.zeros(1, 8, 8), "condition": 0}] * 2
+    config = {"trainer": {"max_iter": 2}, "dataloader_train": {"batch_size": 2}}
+    trainer = milepost.Trainer(config, root=tmp_path, callbacks=[milepost.ProgressCallback(2)])
+    trainer.run(small_method(DMD2, student_update_freq=2), images)
+    line = capsys.readouterr().out
+    assert "loss/vsd_loss=" in line and "loss/fake_score_loss=" in line and "total_loss" not in line
