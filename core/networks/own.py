@@ -31,6 +31,12 @@ def network_class(target: Any, key: str = TARGET_KEY) -> type[nn.Module]:
     cls = import_class(target, key) if isinstance(target, str) else target
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
         raise UsageError(f"{key}={target!r:.200} is not a subclass of torch.nn.Module", keys=[key])
+    if cls.__module__.startswith("diffusers."):
+        raise UsageError(
+            f"{key}={target!r:.200} takes other arguments than a network gets here. "
+            "For a UNet2DModel, which `export --as diffusers` can write, set model.net.type=diffusers instead",
+            keys=[key],
+        )
     return cls
 
 

@@ -1,6 +1,7 @@
 """Which code an attempt records, and which differences between two records count as a change."""
 
 import shutil
+import zipfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -99,3 +100,21 @@ def test_a_resume_stays_exact_when_a_file_moves_but_not_when_it_is_edited_on_the
         launch(tmp_path / "train.py", folder, last).expect()
     attempts = milepost.open(tmp_path / "runs")["a"].attempts
     assert [attempt.inexact for attempt in attempts] == [[], [], ["the code changed in third/rates.py"]]
+
+
+def test_a_resume_mends_a_spoilt_archive_and_keeps_one_that_is_only_packed_differently(tmp_path):
+    def train(last):
+        with milepost.start("a", root=tmp_path, state={"kept": milepost.Values(n=0)}) as run:
+            for _ in run.steps(last):
+                pass
+
+    train(1)
+    [path] = tmp_path.glob("a/sources/*.zip")
+    whole = path.read_bytes()
+    path.write_bytes(whole[:100] + bytes(50) + whole[150:])
+    train(2)
+    assert path.read_bytes() == whole
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.comment = b"packed elsewhere"
+    train(3)
+    assert path.read_bytes().endswith(b"packed elsewhere")
