@@ -33,7 +33,7 @@ class EDM(GenerativeMethod):
 
     def __init__(self, config: Any = None) -> None:
         super().__init__(config)
-        check_in_range("model.sample_sigmas", self.config.sample_sigmas, self.net.sigma_range)
+        check_in_range("model.sample_sigmas", self.config.sample_sigmas, self.sigma_range)
 
     def training_step(self, data_batch: Any, iteration: int) -> StepResult:
         real = data_batch["real"].float()
@@ -57,4 +57,4 @@ class EDM(GenerativeMethod):
         chosen = self.config.sample_sigmas
         if chosen and steps in (None, len(chosen)):
             return list(chosen)
-        return sigma_ladder(self.config.sample_steps if steps is None else steps, self.net.sigma_range)
+        return sigma_ladder(self.config.sample_steps if steps is None else steps, self.sigma_range)

@@ -14,7 +14,15 @@ from milepost.core.networks.config import NetConfig
 from milepost.core.networks.denoiser import Denoiser, build_denoiser
 from milepost.core.networks.noise_draws import SigmaDistribution, draw_sigmas
 from milepost.core.networks.own import AnyNetConfig, OwnNetConfig, described, network_class
-from milepost.core.networks.sampling import ChosenSigmas, check_in_range, guide, student_sample, student_sigmas
+from milepost.core.networks.sampling import (
+    SIGMA_RANGE,
+    ChosenSigmas,
+    SigmaRange,
+    check_in_range,
+    guide,
+    student_sample,
+    student_sigmas,
+)
 from milepost.core.rng import private_rng
 from milepost.core.training.config import Count, Float, MethodConfig, NonNegativeFloat, SamplerSteps
 from milepost.core.training.evaluation import eval_mode
@@ -108,6 +116,11 @@ class GenerativeMethod(Method):
     def num_classes(self) -> int:
         return int(self.config.net.num_classes)
 
+    @property
+    def sigma_range(self) -> SigmaRange:
+        """The least and the most noise that `net` is asked to remove."""
+        return getattr(self.net, "sigma_range", SIGMA_RANGE)
+
     def sample(self, net: nn.Module, noise: Tensor, labels: Tensor | None, steps: int | None = None) -> Tensor:
         """Images in −1…1 from unit-normal noise, by this method's sampler with `net` (its own, or an EMA)."""
         with torch.no_grad():
@@ -126,13 +139,14 @@ class GenerativeMethod(Method):
     def draw_sigma(self, x: Tensor) -> Tensor:
         """A training noise level for each image of `x`."""
         config = self.config
-        return draw_sigmas(
-            x, config.sigma_distribution, self.net.sigma_range, config.log_sigma_mean, config.log_sigma_std
-        )
+        return draw_sigmas(x, config.sigma_distribution, self.sigma_range, config.log_sigma_mean, config.log_sigma_std)
 
     def denoising_loss(self, denoised: Tensor, clean: Tensor, sigma: Tensor) -> Tensor:
         """The mean of (D − x)² / c_out², which weighs every noise level alike at the start of training."""
-        return (self.net.loss_weight(sigma) * (denoised - clean).square()).mean()
+        weight = sigma**-2 + self.config.net.sigma_data**-2
+        if isinstance(self.net, Denoiser):  # It may have another preconditioning.
+            weight = self.net.loss_weight(sigma)
+        return (weight * (denoised - clean).square()).mean()
 
     @classmethod
     def _class_records(cls, config: Any) -> dict[str, dict[str, Any]]:
@@ -185,8 +199,10 @@ class GenerativeMethod(Method):
             raise
         except Exception as error:
             hint = ""
-            if isinstance(error, AttributeError) and "sigma_range" in str(error):
-                hint = ". To have a network wrapped in a denoiser, name it in model.net._target_"
+            if not isinstance(net, Denoiser) and self.run_sampler.__module__.startswith("milepost."):
+                hint = (
+                    ". This sampler needs a denoiser. To have a network wrapped in one, name it in model.net._target_"
+                )
             raise UsageError(
                 f"{name} cannot sample 2 images of shape {self.image_shape}: {failure(error)}{hint}"
             ) from error
@@ -205,7 +221,7 @@ class StudentMethod(GenerativeMethod):
             raise UsageError(
                 f"{type(self).__name__} is a student, so its build_net must return a denoiser like its teacher"
             )
-        check_in_range("model.student_sample_sigmas", self.config.student_sample_sigmas, self.net.sigma_range)
+        check_in_range("model.student_sample_sigmas", self.config.student_sample_sigmas, self.sigma_range)
 
     def keep_teacher(self) -> None:
         """Add the frozen `teacher`. As a child module it is saved in checkpoints, so a resume needs no other file."""
@@ -238,7 +254,7 @@ class StudentMethod(GenerativeMethod):
         """The falling noise levels that the student is called at. Without `steps`, as many as the config says."""
         if steps is None:
             steps = self.config.student_steps
-        return student_sigmas(steps, self.net.sigma_range, self.config.student_sample_sigmas)
+        return student_sigmas(steps, self.sigma_range, self.config.student_sample_sigmas)
 
     def guided(self, by_teacher: Tensor, x: Tensor, sigma: Tensor, data_batch: Any) -> Tensor:
         """The teacher's estimate at `x`, moved away from the one for `neg_condition`. It needs `guidance_scale`."""

@@ -11,6 +11,7 @@ from pydantic import (
     ConfigDict,
     PlainValidator,
     SerializationInfo,
+    SerializeAsAny,
     SerializerFunctionWrapHandler,
     model_serializer,
     model_validator,
@@ -131,7 +132,7 @@ def _net_config(value: Any) -> NetConfig | OwnNetConfig:
 
 
 # A union that pydantic chose from itself would report each mistake once for each member.
-AnyNetConfig = Annotated[NetConfig | OwnNetConfig, PlainValidator(_net_config)]
+AnyNetConfig = SerializeAsAny[Annotated[NetConfig | OwnNetConfig, PlainValidator(_net_config)]]
 
 
 class OwnBackbone(nn.Module):
