@@ -1,24 +1,41 @@
 """What the image-generating methods share: a denoiser, noise levels, a sampler, and for students a teacher."""
 
 import copy
+import inspect
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import torch
+from pydantic import model_validator
 from torch import Tensor, nn
 
-from milepost.core.errors import StateError, UsageError
+from milepost.core.errors import MilepostError, StateError, UsageError
 from milepost.core.networks.config import NetConfig
 from milepost.core.networks.denoiser import Denoiser, build_denoiser
-from milepost.core.networks.sampling import student_sample
+from milepost.core.networks.noise_draws import SigmaDistribution, draw_sigmas
+from milepost.core.networks.own import AnyNetConfig, OwnNetConfig, described, network_class
+from milepost.core.networks.sampling import (
+    SIGMA_RANGE,
+    ChosenSigmas,
+    SigmaRange,
+    check_in_range,
+    guide,
+    student_sample,
+    student_sigmas,
+)
+from milepost.core.networks.span import with_own_span
+from milepost.core.rng import private_rng
 from milepost.core.training.config import Count, Float, MethodConfig, NonNegativeFloat, SamplerSteps
+from milepost.core.training.evaluation import eval_mode
 from milepost.core.training.method import Method
+from milepost.core.training.targets import class_record, failure
 
 
 class GenerativeConfig(MethodConfig):
-    """Training draws its noise levels as ln σ ~ N(`log_sigma_mean`, `log_sigma_std`²)."""
+    """By default, training draws its noise levels as ln σ ~ N(`log_sigma_mean`, `log_sigma_std`²)."""
 
-    net: NetConfig = NetConfig()
+    net: AnyNetConfig = NetConfig()
+    sigma_distribution: SigmaDistribution = "lognormal"
     log_sigma_mean: Float = -1.2
     log_sigma_std: NonNegativeFloat = 1.2
 
@@ -43,10 +60,38 @@ class StudentConfig(GenerativeConfig):
     teacher: str | None = None  # A checkpoint, or a diffusers model. None: a teacher is trained first.
     teacher_null_class: Count | None = None  # The class embedding of a diffusers teacher that means "no label".
     student_sample_steps: SamplerSteps = 1
+    student_sample_sigmas: ChosenSigmas = ()  # The levels of the first steps. There is a step for each.
+
+    @property
+    def student_steps(self) -> int:
+        return max(self.student_sample_steps, len(self.student_sample_sigmas))
+
+    @model_validator(mode="after")
+    def _has_a_step_for_each_level(self) -> Self:
+        if 1 < self.student_sample_steps < self.student_steps:
+            raise UsageError(
+                f"student_sample_sigmas has {self.student_steps} levels, which is more than "
+                f"student_sample_steps={self.student_sample_steps}. Leave out the steps, or some levels",
+                keys=["student_sample_sigmas", "student_sample_steps"],
+            )
+        return self
+
+
+class GuidedStudentConfig(StudentConfig):
+    guidance_scale: NonNegativeFloat = 1.0  # Of the teacher. 1: no guidance.
+
+    @model_validator(mode="after")
+    def _can_be_guided(self) -> Self:
+        self.check_guidance(self.guidance_scale)
+        return self
 
 
 class GenerativeMethod(Method):
-    """A method whose `net` is a denoiser. Its batches are dicts of `real`, `condition` and `neg_condition`."""
+    """A method that draws images. A subclass defines `training_step` and `run_sampler`, and may extend `Config`.
+
+    Its batches are dicts of `real`, `condition` and `neg_condition`. `net` is the denoiser that `model.net` describes,
+    unless the subclass overrides `build_net` or assigns another module.
+    """
 
     Config: ClassVar[type[GenerativeConfig]] = GenerativeConfig
     config: Any
@@ -54,8 +99,13 @@ class GenerativeMethod(Method):
     casts_inputs = True
 
     def __init__(self, config: Any = None) -> None:
+        self._check_config_class()
         super().__init__(config)
-        self.net = build_denoiser(self.config.net)
+        self.net = self.build_net()
+
+    def build_net(self) -> Any:
+        """The module that is trained, averaged and sampled from."""
+        return build_denoiser(self.config.net)
 
     @property
     def image_shape(self) -> tuple[int, int, int]:
@@ -67,10 +117,21 @@ class GenerativeMethod(Method):
     def num_classes(self) -> int:
         return int(self.config.net.num_classes)
 
+    @property
+    def sigma_range(self) -> SigmaRange:
+        """The least and the most noise that `net` is asked to remove."""
+        return getattr(self.net, "sigma_range", SIGMA_RANGE)
+
     def sample(self, net: nn.Module, noise: Tensor, labels: Tensor | None, steps: int | None = None) -> Tensor:
         """Images in −1…1 from unit-normal noise, by this method's sampler with `net` (its own, or an EMA)."""
         with torch.no_grad():
-            return self.run_sampler(net, noise.float(), labels, steps).clamp(-1, 1)
+            images = self.run_sampler(net, noise.float(), labels, steps)
+        if not isinstance(images, Tensor) or images.shape != noise.shape:
+            raise UsageError(
+                f"{type(self).__name__}.run_sampler must return a tensor shaped like the noise, {tuple(noise.shape)}, "
+                f"but it returned {described(images)}"
+            )
+        return images.float().clamp(-1, 1)
 
     def run_sampler(self, net: nn.Module, noise: Tensor, labels: Tensor | None, steps: int | None) -> Tensor:
         """The sampler behind `sample`. Without `steps` it takes as many as the config says."""
@@ -78,12 +139,74 @@ class GenerativeMethod(Method):
 
     def draw_sigma(self, x: Tensor) -> Tensor:
         """A training noise level for each image of `x`."""
-        normal = torch.randn(len(x), 1, 1, 1, device=x.device)
-        return (self.config.log_sigma_mean + self.config.log_sigma_std * normal).exp().clamp(*self.net.sigma_range)
+        config = self.config
+        return draw_sigmas(x, config.sigma_distribution, self.sigma_range, config.log_sigma_mean, config.log_sigma_std)
 
     def denoising_loss(self, denoised: Tensor, clean: Tensor, sigma: Tensor) -> Tensor:
         """The mean of (D − x)² / c_out², which weighs every noise level alike at the start of training."""
-        return (self.net.loss_weight(sigma) * (denoised - clean).square()).mean()
+        weight = sigma**-2 + self.config.net.sigma_data**-2
+        if isinstance(self.net, Denoiser):  # It may have another preconditioning.
+            weight = self.net.loss_weight(sigma)
+        return (weight * (denoised - clean).square()).mean()
+
+    @classmethod
+    def _class_records(cls, config: Any) -> dict[str, dict[str, Any]]:
+        records = {"method": {**class_record(cls), "generative": True}}
+        if isinstance(config.net, OwnNetConfig):
+            records["net"] = class_record(network_class(config.net.target))
+        return records
+
+    @classmethod
+    def _check_config_class(cls) -> None:
+        base = StudentConfig if issubclass(cls, StudentMethod) else GenerativeConfig
+        if not (isinstance(cls.Config, type) and issubclass(cls.Config, base)):
+            raise UsageError(f"{cls.__name__}.Config must be a subclass of milepost.{base.__name__}")
+
+    @classmethod
+    def _check_class(cls) -> None:
+        """The part of the contract that needs no model."""
+        cls._check_config_class()
+        for name in ("training_step", "run_sampler"):
+            undefined = getattr(GenerativeMethod, name)
+            parameters = list(inspect.signature(undefined).parameters)
+            wanted = f"{name}({', '.join(parameters)})"
+            if getattr(cls, name) is undefined:
+                raise UsageError(f"{cls.__name__} must define {wanted}")
+            if isinstance(inspect.getattr_static(cls, name), staticmethod | classmethod):
+                parameters = parameters[1:]
+            try:
+                inspect.signature(getattr(cls, name)).bind(*parameters)
+            except TypeError as error:
+                raise UsageError(f"{cls.__name__}.{name} must have the form {wanted}: {error}") from None
+
+    @classmethod
+    def _runs_own_code(cls, config: Any) -> bool:
+        return cls.__module__.rpartition(".")[0] != __package__ or isinstance(config.net, OwnNetConfig)
+
+    def _check_contract(self) -> None:
+        """Draw two images. A sampler that first failed at a validation would leave the run without scores."""
+        self._check_class()
+        name = type(self).__name__
+        net = getattr(self, "net", None)
+        if not isinstance(net, nn.Module) or next(net.parameters(), None) is None:
+            raise UsageError(f"{name}.net must be a torch.nn.Module with parameters")
+        if isinstance(net, Denoiser) and not self._runs_own_code(self.config):
+            return
+        labels = torch.tensor([0, max(self.num_classes - 1, 0)], device=self.device)
+        try:
+            with private_rng(), eval_mode(self):
+                self.sample(net, torch.randn(2, *self.image_shape, device=self.device), labels)
+        except MilepostError:
+            raise
+        except Exception as error:
+            hint = ""
+            if not isinstance(net, Denoiser) and self.run_sampler.__module__.startswith("milepost."):
+                hint = (
+                    ". This sampler needs a denoiser. To have a network wrapped in one, name it in model.net._target_"
+                )
+            raise UsageError(
+                f"{name} cannot sample 2 images of shape {self.image_shape}: {failure(error)}{hint}"
+            ) from error
 
 
 class StudentMethod(GenerativeMethod):
@@ -93,6 +216,14 @@ class StudentMethod(GenerativeMethod):
     teacher: Denoiser
     _pretrained = ("teacher",)
 
+    def __init__(self, config: Any = None) -> None:
+        super().__init__(config)
+        if not isinstance(self.net, Denoiser):
+            raise UsageError(
+                f"{type(self).__name__} is a student, so its build_net must return a denoiser like its teacher"
+            )
+        check_in_range("model.student_sample_sigmas", self.config.student_sample_sigmas, self.sigma_range)
+
     def keep_teacher(self) -> None:
         """Add the frozen `teacher`. As a child module it is saved in checkpoints, so a resume needs no other file."""
         self.teacher = copy.deepcopy(self.net).requires_grad_(False).eval()
@@ -101,7 +232,15 @@ class StudentMethod(GenerativeMethod):
         """Start every denoiser of this method from the teacher's weights."""
         for module in self.model_dict.values():
             if isinstance(module, Denoiser):
-                load_weights(module, state_dict, "the teacher's weights")
+                load_weights(module, with_own_span(module, state_dict), "the teacher's weights")
+
+    def _check_contract(self) -> None:
+        if not any(isinstance(module, Denoiser) for module in self.model_dict.values()):
+            raise UsageError(
+                f"{type(self).__name__} has no denoiser to take the teacher's weights. Name its network in "
+                "model.net._target_, or call self.keep_teacher() before you assign self.net"
+            )
+        super()._check_contract()
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -110,8 +249,20 @@ class StudentMethod(GenerativeMethod):
         return self
 
     def run_sampler(self, net: nn.Module, noise: Tensor, labels: Tensor | None, steps: int | None) -> Tensor:
-        steps = self.config.student_sample_steps if steps is None else steps
-        return student_sample(net, noise, labels, steps, self.net.sigma_range)
+        return student_sample(net, noise, labels, self.sample_sigmas(steps))
+
+    def sample_sigmas(self, steps: int | None = None) -> list[float]:
+        """The falling noise levels that the student is called at. Without `steps`, as many as the config says."""
+        if steps is None:
+            steps = self.config.student_steps
+        return student_sigmas(steps, self.sigma_range, self.config.student_sample_sigmas)
+
+    def guided(self, by_teacher: Tensor, x: Tensor, sigma: Tensor, data_batch: Any) -> Tensor:
+        """The teacher's estimate at `x`, moved away from the one for `neg_condition`. It needs `guidance_scale`."""
+        if self.config.guidance_scale == 1:
+            return by_teacher
+        negative = self.teacher(x, sigma, data_batch.get("neg_condition"))
+        return guide(by_teacher, negative, self.config.guidance_scale)
 
 
 def load_weights(net: nn.Module, weights: Mapping[str, Tensor], what: str) -> None:

@@ -98,7 +98,6 @@ class UNet(nn.Module):
         widths = [config.model_channels * mult for mult in config.channel_mult]
         embedding = 4 * config.model_channels
         self.feature_channels = widths[-1]
-        self.noise_embedding_scale = config.noise_embedding_scale
 
         def level(index: int) -> nn.ModuleList:
             attention = config.resolutions[index] in config.attn_resolutions
@@ -154,7 +153,7 @@ class UNet(nn.Module):
     def _embedding(self, c_noise: Tensor, labels: Tensor | None, span: Tensor | None, dtype: torch.dtype) -> Tensor:
         # Not a buffer, which `.to(bfloat16)` would round.
         frequencies = torch.logspace(-1, 4, _FREQUENCIES, base=2, device=c_noise.device) * (math.pi / 2)
-        angles = c_noise[:, None] * frequencies * self.noise_embedding_scale
+        angles = c_noise[:, None] * frequencies
         embedding = self.embed_noise(torch.cat([angles.cos(), angles.sin()], dim=1).to(dtype))
         if self.embed_label is not None and labels is not None:
             embedding = embedding + self.embed_label(labels.to(dtype))
