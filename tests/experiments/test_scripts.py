@@ -58,6 +58,7 @@ def test_students_share_one_teacher_and_start_from_its_ema(unbroken):
     (teacher,) = (unbroken[name] for name in teachers(unbroken))
     path = teacher.checkpoints[-1].path
     assert len(teacher.attempts) == 1
+    assert teacher.name == "teacher-fde9310d5c", "0.1.0 named it so. A new config key belongs in teachers._LATER_KEYS"
     for student in (unbroken["dmd2"], unbroken["consistency"]):
         assert student.inputs["teacher"] == {"source": f"{teacher.name}@20", "digest": checkpoint_digest(path)}
         start = milepost.load_checkpoint(student.checkpoints[0].path)["model"]
@@ -70,6 +71,12 @@ def test_only_the_teachers_own_settings_retrain_it(launch, runs):
     assert len(teachers(runs)) == 1
     launch(DMD2, *quick, "teacher_config=tiny trainer.max_iter=2").expect()
     assert len(teachers(runs)) == 2
+
+
+def test_a_guided_consistency_student_is_warned_of_a_teacher_that_always_had_labels(launch, runs):
+    words = ("with", "tiny", "trainer.max_iter=1", "trainer.validation_iter=None", "model.mode=distillation")
+    output = launch("experiments/consistency.py", *words, "model.guidance_scale=2").expect().output
+    assert "trained without model.label_dropout" in output
 
 
 def test_concurrent_launches_wait_for_one_teacher(launch, tmp_path):

@@ -27,7 +27,7 @@ from tests.support.manual import PAGES
 from tests.support.processes import PROJECT
 
 LISTED = Path(__file__).with_name("surface.txt")
-SCRIPTS = ("edm", "dmd2", "consistency", "classify")
+SCRIPTS = ("edm", "dmd2", "fdistill", "consistency", "classify")
 
 # Users import these by their paths. Every other module may move.
 MODULES = (

@@ -26,6 +26,17 @@ from milepost.core.training.launching import FREE_KEYS
 from milepost.experiments.launch.generative.published import Published, find_published
 
 _DECISIVE_KEYS = ("trainer.max_iter", "dataloader_train.batch_size", "trainer.grad_accum_rounds")
+# Keys that 0.1.0 lacked, with the values that train as it did. These stay out of a name, or its teachers would be lost.
+_LATER_KEYS = {
+    "model.sigma_distribution": "lognormal",
+    "model.sample_sigmas": [],
+    "model.net.dit.patch_size": 2,
+    "model.net.dit.width": 64,
+    "model.net.dit.depth": 4,
+    "model.net.dit.heads": 4,
+    "trainer.limit_train_batches": None,
+    "trainer.limit_val_batches": None,
+}
 
 
 class Teacher(NamedTuple):
@@ -95,6 +106,7 @@ def teacher_name(config: Mapping[str, Any], watchers: list[str]) -> str:
     decisive = {
         key: value for key, value in flatten(config).items() if key in _DECISIVE_KEYS or not is_under(key, free)
     }
+    decisive = {key: value for key, value in decisive.items() if (key, value) not in _LATER_KEYS.items()}
     return f"teacher-{xxhash.xxh3_64_hexdigest(json.dumps(decisive, sort_keys=True).encode())[:10]}"
 
 

@@ -14,7 +14,7 @@ from milepost.analysis.scoring.sampling import sample_checkpoint
 from milepost.core.checkpoint.weights import read_weights
 from milepost.core.errors import DamageError, NotFoundError, UsageError
 from milepost.core.methods.edm import EDM
-from milepost.experiments import consistency, dmd2
+from milepost.experiments import consistency, dmd2, fdistill
 from milepost.experiments.launch.generative import teachers
 from milepost.experiments.launch.generative.published import Published, find_published
 from milepost.observers.outlets.mirrors import NO_MIRRORS
@@ -120,7 +120,14 @@ def test_guidance_needs_a_teacher_that_can_do_without_a_label(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("script", "model"), [(dmd2, {"student_sample_steps": 2}), (dmd2, {"gan_loss_weight_gen": 0.1}), (consistency, {})]
+    ("script", "model"),
+    [
+        (dmd2, {"student_sample_steps": 2}),
+        (dmd2, {"gan_loss_weight_gen": 0.1}),
+        (consistency, {}),
+        (fdistill, {}),
+        (dmd2, {"student_sample_sigmas": [9, 1]}),
+    ],
 )
 def test_what_needs_real_images_is_refused_without_them(tmp_path, script, model):
     publish(tmp_path / "model")
