@@ -57,6 +57,7 @@ class DiT(nn.Module):
         super().__init__()
         width = config.dit.width
         self.feature_channels = width
+        self.noise_embedding_scale = config.noise_embedding_scale
         self.patch_size = config.dit.patch_size
         self.patches_per_side = config.img_resolution // self.patch_size
         patch_values = config.img_channels * self.patch_size**2
@@ -102,7 +103,8 @@ class DiT(nn.Module):
         """One vector for each image, shaped to broadcast over its tokens."""
         dtype = self.positions.dtype
         # Slow waves, since MeanFlow and sCM differentiate by the noise level.
-        angles = c_noise[:, None] * torch.logspace(-1, 3, _FREQUENCIES, base=2, device=c_noise.device)
+        frequencies = self.noise_embedding_scale * torch.logspace(-1, 3, _FREQUENCIES, base=2, device=c_noise.device)
+        angles = c_noise[:, None] * frequencies
         parts = [self.embed_noise(torch.cat([angles.cos(), angles.sin()], dim=1).to(dtype))]
         if self.embed_label is not None and labels is not None:
             parts.append(self.embed_label(labels.to(dtype)))

@@ -30,6 +30,7 @@ _DECISIVE_KEYS = ("trainer.max_iter", "dataloader_train.batch_size", "trainer.gr
 _LATER_KEYS = {
     "model.sigma_distribution": "lognormal",
     "model.sample_sigmas": [],
+    "model.net.noise_embedding_scale": 1.0,
     "model.net.dit.patch_size": 2,
     "model.net.dit.width": 64,
     "model.net.dit.depth": 4,

@@ -1,6 +1,5 @@
 import pytest
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import milepost
 from milepost.core.errors import UsageError
@@ -8,6 +7,7 @@ from milepost.core.methods.dmd2 import DMD2
 from milepost.core.methods.edm import EDM
 from milepost.core.networks.config import NetConfig
 from milepost.core.networks.denoiser import build_denoiser
+from milepost.core.networks.tangents import tangent_of
 from tests.support.denoisers import record_calls, scramble
 
 SMALL_DIT = {"type": "dit", "dit": {"width": 8, "depth": 2, "heads": 2}}
@@ -60,10 +60,12 @@ def test_jvp_without_gradients_matches_central_differences():
     def denoise(x, sigma, span):
         return net(x, sigma, torch.arange(2), span=span)
 
-    with torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
-        _, slope = torch.func.jvp(denoise, point, direction)
+    slope = tangent_of(denoise, point, direction)
+    with torch.no_grad():
         above, below = (denoise(*(p + h * d for p, d in zip(point, direction, strict=True))) for h in (1e-3, -1e-3))
     torch.testing.assert_close(slope, (above - below) / 2e-3, atol=1e-3, rtol=0)
+    net.to(torch.bfloat16)
+    torch.testing.assert_close(tangent_of(denoise, point, direction), slope, atol=0.05, rtol=0)
 
 
 @pytest.mark.parametrize(
