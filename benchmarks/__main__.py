@@ -16,7 +16,7 @@ from benchmarks.measure import rows_of
 
 NAMES = (
     *("tracking", "reading", "viewing", "saving", "training", "adapters"),
-    *("ddp", "ema", "demo", "resuming", "scale", "guarding", "sweeping", "gpu"),
+    *("ddp", "ema", "demo", "resuming", "scale", "guarding", "sweeping", "scoring", "gpu"),
 )
 _LIBRARIES = (
     *("torch", "numpy", "h5py", "safetensors", "pymongo", "sacred", "trackio", "wandb"),
