@@ -9,8 +9,9 @@ from matplotlib.figure import Figure
 from milepost.analysis.scoring.ema_profiles import sigma_rel_of
 from milepost.analysis.scoring.evaluation import Evaluator, Settings
 from milepost.analysis.scoring.posthoc_ema import PosthocEMA
-from milepost.analysis.scoring.sampling import generator_with, method_name
+from milepost.analysis.scoring.sampling import generator_with, sampled_meta
 from milepost.core.errors import MilepostError
+from milepost.core.methods.stored import NONE_NAMED, OwnClasses
 
 
 class SweepPoint(NamedTuple):
@@ -22,16 +23,20 @@ class SweepPoint(NamedTuple):
 
 
 def sweep(
-    ema: PosthocEMA, sigma_rels: Iterable[float], asked: Settings, features: str | None = None
+    ema: PosthocEMA,
+    sigma_rels: Iterable[float],
+    asked: Settings,
+    features: str | None = None,
+    own: OwnClasses = NONE_NAMED,
 ) -> list[SweepPoint]:
     """Every length is scored from the same noise, by the run's own settings unless others are asked for."""
-    method_name(ema.meta, f"run {ema.run!r}")
+    sampled_meta(ema.source, own)
     evaluator = Evaluator(features)
     config = ema.meta["config"]
     lead = evaluator.lead(config, asked)
     points = []
     for sigma_rel in sorted(set(sigma_rels)):
-        method = generator_with(ema.meta, "ema", ema.weights(sigma_rel))
+        method = generator_with(ema.source, "ema", own, ema.weights(sigma_rel))
         scored = evaluator.score(method, config, asked)
         scores = scored.scores | scored.fid_scores
         points.append(SweepPoint(sigma_rel, ema.error(sigma_rel), scores, scores[lead], lead))

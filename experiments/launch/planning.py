@@ -11,10 +11,11 @@ from sacred import Experiment
 from sacred.config.utils import undogmatize
 
 from milepost.core.errors import UsageError, concerning, suggest
-from milepost.core.store.plain_data.plain import differences, flatten, to_plain
+from milepost.core.store.plain_data.plain import ABSENT, differences, flatten, to_plain
 from milepost.core.store.plain_data.redaction import redact
 from milepost.core.training.config import LABEL_KEYS, Config, MethodConfig
 from milepost.core.training.config_checks import dotted_keys
+from milepost.experiments.launch.choices import with_choices
 from milepost.experiments.launch.config_files import REQUESTS, is_config_file, nested, parse_value, read_config_file
 from milepost.experiments.launch.config_layers import (
     Layer,
@@ -50,7 +51,7 @@ class Plan:
         if stored is None or source is None:
             return
         for change in differences(stored, to_plain(self.config, "the config")):
-            if change.key in keys:
+            if change.key in keys and change.old is not ABSENT:  # A run may be older than a key.
                 raise UsageError(
                     f"run {source.name!r} was started with {change.key}={change.old!r}, not {change.new!r}. "
                     "That acts before step 1, so not even a fork can change it. Start a new run under another name.",
@@ -64,7 +65,7 @@ def make_plan(
     root: Path,
     names: Sequence[str],
     updates: Mapping[str, Any],
-    complete: Callable[[dict[str, Any], Request], dict[str, Any]],
+    complete: Callable[[dict[str, Any], Request, Sequence[Layer]], dict[str, Any]],
     mirrors: ChosenMirrors,
 ) -> Plan:
     """The stored config or else the script's defaults; then named configs, files and `updates`, in that order."""
@@ -98,9 +99,11 @@ def make_plan(
     if request.stored is None:
         # As in Sacred, the script derives its other defaults from the values that its own keys were given.
         own = {key: value for key, value in given.items() if is_own_key(key, defaults)}
-        values = merge(_defaults(experiment, own), given)
+        base = _defaults(experiment, own)
     else:
-        values = merge(with_secrets(request.stored, defaults), given)
+        base = with_secrets(request.stored, defaults)
+    values = with_choices(merge(base, given), model, base, layers, is_stored=request.stored is not None)
+    if request.stored is not None:
         require_secrets(values, given, defaults)
     if request.source is not None:
         check_targets(values, request.source, [defaults, *(layer.values for layer in layers)])
@@ -109,7 +112,7 @@ def make_plan(
     for layer in (*files, last):
         check_own_groups(layer.values, declared, layer.source)
     check_removals(layers, defaults, request.stored)
-    return Plan(request, typed_config(schema, complete(values, request), layers), layers, mirrors)
+    return Plan(request, typed_config(schema, complete(values, request, layers), layers), layers, mirrors)
 
 
 def _defaults(experiment: Experiment, fixed: dict[str, Any]) -> dict[str, Any]:
