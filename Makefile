@@ -63,7 +63,7 @@ gpu-check:
 	.tools/bench/bin/python -m pip install --quiet --constraint constraints.txt --editable . --requirement benchmarks/peers.txt
 	touch $@
 
-bench: .tools/bench/.ready services
+bench: .tools/bench/.ready .tools/fidelity/.ready services
 	@.tools/bench/bin/python -m benchmarks $(ONLY)
 
 lint: setup

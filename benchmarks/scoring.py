@@ -1,14 +1,16 @@
-"""The peak memory of an FID at two counts, beside holding its samples. It needs Linux, and torch-fidelity.
+"""The peak memory of an FID at two counts, beside holding its samples. It needs Linux.
 
 A random projection stands in for Inception and noise for a network, since those cost the same at every count.
 """
 
 import multiprocessing
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -43,6 +45,7 @@ class Projection:
 
 
 def scoring(count: int) -> int:
+    sys.path.append(str(Path(__file__).parents[1] / ".tools" / "fidelity"))  # The Makefile says why it lies apart.
     torch_fidelity()
     method = Noise({"net": NET})
     scorer = FidScorer([{"real": image} for image in torch.rand(2000, 3, 32, 32)], Projection())
@@ -66,6 +69,8 @@ def in_new_process(measure: Callable[[int], int], count: int) -> int:
 
 
 def rows() -> Iterator[Row]:
+    # Or glibc keeps freed blocks of up to 32 MiB, which adds to the peak by chance.
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = str(2**17)
     few = in_new_process(scoring, FEW)
     many = in_new_process(scoring, MANY)
     held = in_new_process(holding, MANY)

@@ -15,6 +15,7 @@ from milepost.core.rng import derive_seed, private_rng
 from milepost.core.run.batches.batches import Batches
 from milepost.core.run.recording.values import Scalar
 from milepost.core.training.devices import size_of, to_device
+from milepost.core.training.hooks.callback import CutShort
 from milepost.core.training.hooks.callback_dict import CallbackDict
 from milepost.core.training.method import Method, step_result
 from milepost.core.training.metrics.levels import EVALUATION
@@ -107,7 +108,7 @@ class Evaluator:
     def run(
         self, stage: Stage, model: Method, loaders: Sequence[Iterable[Any]], step: int, give_up: Callable[[], bool]
     ) -> list[dict[str, Scalar]] | None:
-        """Each loader's metrics, or None if `give_up` said so between batches. With no loader, hooks fire once."""
+        """Each loader's metrics, or None if `give_up` or the last hook said so. With no loader, hooks fire once."""
         results = []
         for idx, loader in enumerate(loaders or [()]):
             # The same random numbers every time, so that two steps' scores differ by their weights alone.
@@ -120,7 +121,10 @@ class Evaluator:
                         return None
                     self._batch(stage, model, batch, {"step": index, "iteration": step, "idx": idx})
                 self._log.show_evaluation()
-                self._call(f"on_{stage}_end", model, iteration=step, idx=idx)
+                try:
+                    self._call(f"on_{stage}_end", model, iteration=step, idx=idx)
+                except CutShort:
+                    return None
                 results.append(self._log.close_evaluation())
         return results
 

@@ -30,7 +30,7 @@ from milepost.core.training.config_checks import validated
 from milepost.core.training.devices import choose_device
 from milepost.core.training.ema_snapshots import EMASnapshots
 from milepost.core.training.evaluation import Evaluator, Stage, as_loaders
-from milepost.core.training.hooks.callback import Callback, CutShort
+from milepost.core.training.hooks.callback import Callback
 from milepost.core.training.hooks.callback_dict import CallbackDict
 from milepost.core.training.launching import trainer_launch
 from milepost.core.training.method import Method
@@ -236,12 +236,9 @@ class BaseTrainer:
         callbacks_before = copy.deepcopy(self.callbacks.state_dict())
         metrics_before = copy.deepcopy(self._metric_log.state_dict())
         should_stop_before = self.should_stop
-        try:
-            results = self._evaluator.run(
-                "validation", self.model, self._validation, self.step, lambda: attempt.loop.stop_requested
-            )
-        except CutShort:
-            results = None
+        results = self._evaluator.run(
+            "validation", self.model, self._validation, self.step, lambda: attempt.loop.stop_requested
+        )
         self._progress.validation_due = results is None
         if results is None:
             self.callbacks.load_state_dict(callbacks_before)

@@ -27,7 +27,7 @@ def _logs(level: Level) -> Callable[[_Hook], _Hook]:
 
 
 class CutShort(BaseException):
-    """A long hook of a validation raises it after a stop signal, on all ranks. The next attempt validates again."""
+    """A long `on_validation_end` raises it after a stop signal, on all ranks. The next attempt validates again."""
 
 
 class TrainerView(Protocol):
