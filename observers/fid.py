@@ -97,7 +97,7 @@ class FidScorer:
             return
         logger.info(f"FID needs the features of all {count:,} real images once. They are kept in {cache_path(key)}")
         real = self._features(self._read, count, _AT_ONCE, team)
-        team.lead(lambda: real and real.keep(key, team.check))
+        team.lead(lambda: None if real is None else real.keep(key, team.check))
         self._real = real
 
     def _key(self, team: Team) -> str:
@@ -139,5 +139,5 @@ class FidScorer:
                     for start, rows in team.share((part.start + offset, own)):
                         if file is not None and rows is not None:
                             file.write(start, rows)
-        team.lead(lambda: file and file.write_moments(team.check))
+        team.lead(lambda: None if file is None else file.write_moments(team.check))
         return file
