@@ -94,7 +94,8 @@ def _write(method: GenerativeMethod, folder: Path, steps: int | None) -> tuple[i
         )
     if is_quantised(net):
         raise _Inexpressible("strategy.qat rounds the inputs of its layers, which diffusers would not do")
-    net.cpu().float()
+    method.cpu()
+    net.float()
     labels = None
     if method.num_classes:
         labels = torch.linspace(0, method.num_classes - 1, _CHECKED_IMAGES).long()
@@ -157,6 +158,7 @@ def _pipeline(net: DiffusersDenoiser, calls: Sequence[_Call]) -> Any:
         "prediction_type": net.schedule.prediction_type,
     }
 
+    scheduler: Any
     if len(calls) == 1 and first.sigma < _HIGHEST_FOR_EULER:
         # Only this one starts from σ·noise, as we do. The others take √(σ² + 1)·noise, which needs a high σ to match.
         if math.isclose(first.sigma, net.sigma_range[1], rel_tol=1e-6):
@@ -174,7 +176,7 @@ def _pipeline(net: DiffusersDenoiser, calls: Sequence[_Call]) -> Any:
             scheduler = diffusers.LCMScheduler(**schedule, original_inference_steps=len(calls), timestep_scaling=1e9)
 
     with torch.device("meta"):
-        unet = diffusers.UNet2DModel(**config)
+        unet: Any = diffusers.UNet2DModel(**config)
     unet.load_state_dict({key: value.contiguous() for key, value in weights.items()}, assign=True)
     return diffusers.ConsistencyModelPipeline(unet, scheduler)
 

@@ -87,6 +87,7 @@ class Checkpointer:
         if source is None:
             return 0
         devices: dict[KeyPath, str] = {}
+        saved: dict[str, Any]
         if source.suffix.lower() in TORCH_SUFFIXES:
             content = read_pth(source)
             # FastGen stores None for a group that it was not given.
