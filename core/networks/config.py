@@ -46,6 +46,7 @@ class NetConfig(ImageConfig):
     attn_resolutions: tuple[PositiveInt, ...] = ()
     dropout: Fraction = 0.0
     dit: DiTConfig = DiTConfig()  # With that type, in place of the keys from `model_channels` to the attention.
+    noise_embedding_scale: PositiveFloat = 1.0  # Of the frequencies. Less makes the network smoother in ln σ.
     diffusers: DiffusersConfig | None = None  # With that type, in place of the keys from `sigma_data` to the attention.
 
     @property
