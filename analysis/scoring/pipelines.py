@@ -170,6 +170,8 @@ def _pipeline(net: DiffusersDenoiser, calls: Sequence[_Call]) -> Any:
     else:
         config.update(time_embedding_type="learned", num_train_timesteps=len(sigmas))
         weights["time_proj.weight"] = waves
+        if any(call.span != first.span for call in calls):
+            _tabulate_spans(net, weights, calls)
         if len(calls) > 1 and _is_euler_step(first, calls[1]):
             scheduler = diffusers.DDIMScheduler(**schedule, timestep_spacing="trailing", clip_sample=False)
         else:  # It mixes a share of its input into the image, which this scaling takes to nothing.
@@ -210,9 +212,30 @@ def _stock_unet(net: DiffusersDenoiser, span: float) -> tuple[dict[str, Any], di
         else:
             _add(weights, "time_embedding.linear_2.bias", rows[0])
 
-    if span:  # MeanFlow's even steps all have the same.
+    if span:  # MeanFlow's second input, which is a constant for a given step.
         _add(weights, "time_embedding.linear_2.bias", backbone.embed_span(torch.tensor([span]))[0])
     return config, weights
+
+
+def _tabulate_spans(net: DiffusersDenoiser, weights: dict[str, Tensor], calls: Sequence[_Call]) -> None:
+    """Turn the time embedding into a table: a level switches on one hidden unit, whose column is its whole embedding.
+
+    Otherwise each step could not have a span of its own, since that is added after the layers which a timestep reaches.
+    """
+    waves = weights["time_proj.weight"]
+    layers = net.backbone.unet.time_embedding
+    room = min(layers.linear_1.weight.shape)
+    if len(calls) > room:
+        raise _Inexpressible(f"this network has room for {room} steps of unequal length. Give fewer --steps")
+    spans = net.backbone.embed_span(torch.tensor([call.span for call in reversed(calls)]))
+    at_levels = layers(waves[_TIMESTEPS_PER_LEVEL - 1 :: _TIMESTEPS_PER_LEVEL]) - layers.linear_2.bias
+    columns = torch.zeros_like(layers.linear_2.weight)
+    # The bias has the first call's span already.
+    columns[:, : len(calls)] = (at_levels + spans - spans[-1]).T / layers.act(torch.ones(()))
+    weights["time_proj.weight"] = torch.eye(len(calls), waves.shape[1]).repeat_interleave(_TIMESTEPS_PER_LEVEL, dim=0)
+    weights["time_embedding.linear_1.weight"] = torch.eye(*layers.linear_1.weight.shape)
+    weights["time_embedding.linear_1.bias"] = torch.zeros_like(layers.linear_1.bias)
+    weights["time_embedding.linear_2.weight"] = columns
 
 
 def _add(weights: dict[str, Tensor], key: str, term: Tensor) -> None:

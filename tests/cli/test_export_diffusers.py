@@ -21,7 +21,7 @@ OWN = {"type": "diffusers", "model_channels": 8, "channel_mult": [1, 2], "attn_r
 
 
 class Flowing(Consistency):
-    """Euler steps in t, where z = (1 − t)·x + t·ε, told how far each goes."""
+    """Euler steps in t, where z = (1 − t)·x + t·ε, of unequal length and told how far each goes."""
 
     def __init__(self, config):
         super().__init__(config)
@@ -29,7 +29,7 @@ class Flowing(Consistency):
         torch.nn.init.normal_(self.net.backbone.embed_span.weight)
 
     def run_sampler(self, net, noise, labels, steps):
-        times = torch.linspace(self.top, 0, steps + 1).tolist()
+        times = (self.top * torch.linspace(1, 0, steps + 1) ** 1.5).tolist()
         z = times[0] * noise
         for t, r in pairwise(times):
             z = z - (t - r) * (z - net(z / (1 - t), t / (1 - t), labels, span=t - r)) / t
@@ -144,6 +144,7 @@ def test_what_diffusers_cannot_draw_is_refused_and_leaves_nothing(tmp_path):
         (quantised, 1, "strategy.qat"),
         (Clipping({"net": OWN}), 1, "off by up to"),
         (StartingLow({"net": OWN}), 2, "Try --steps 1"),
+        (Flowing({"net": OWN}), 9, "room for 8 steps"),
     ]:
         with pytest.raises(pipelines._Inexpressible, match=cause):
             pipelines._write(method.eval(), tmp_path / "out", steps)
