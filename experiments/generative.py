@@ -161,7 +161,9 @@ def _own_teacher(student: Plan, method: type[Method] | None, scratch: ExitStack,
     watchers = CallbackDict(config).watchers
     by_content = {"dataloader_train": {"path": fingerprint_at(config.dataloader_train.path)}}
     name = teachers.teacher_name(merge(to_plain(config, "the config"), by_content), watchers)
-    steps = config.trainer.max_iter
+    if config.trainer.max_epochs is not None:
+        raise UsageError("teacher_config takes a teacher's length as trainer.max_iter", keys=["teacher_config"])
+    steps = config.trainer.last_step
     aside = scratch_folder()
     if aside is not None and teachers.finished_checkpoint(RunFolder(root / name), steps) is None:
         root = aside / "teachers"

@@ -11,6 +11,7 @@ from torch.nn.utils import get_total_norm
 from milepost.core.checkpoint.shards import whole
 from milepost.core.training.callbacks.models import as_method
 from milepost.core.training.hooks.callback import Callback
+from milepost.core.training.optimization.sparse import total_norm
 
 
 class LayerNormsProbe(Callback):
@@ -57,4 +58,4 @@ class LayerNormsProbe(Callback):
 
 
 def _grad_norm(tensors: Iterable[Tensor]) -> Tensor:
-    return whole(get_total_norm([tensor.grad for tensor in tensors if tensor.grad is not None]))
+    return total_norm([tensor.grad for tensor in tensors if tensor.grad is not None])

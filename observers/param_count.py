@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch.nn.parameter import is_lazy
+
 from milepost.core.checkpoint.shards import local
 from milepost.core.notices import logger
 from milepost.core.ranks.group import place
@@ -18,7 +20,7 @@ class ParamCountCallback(Callback):
     def on_train_begin(self, model: Any, iteration: int = 0) -> None:
         parts = []
         for name, module in modules_of(model).items():
-            parameters = list(module.parameters())
+            parameters = [p for p in module.parameters() if not is_lazy(p)]  # Set-up has made all that it could.
             total = sum(p.numel() for p in parameters)
             trainable = sum(p.numel() for p in parameters if p.requires_grad)
             own = sum(local(p).numel() for p in parameters)

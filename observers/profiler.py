@@ -38,8 +38,6 @@ class TrainProfilerCallback(PeriodicCallback):
             return
         self._restart(torch.device(self.trainer.device))
         self._stall = self.trainer.checkpoint_stall
-        if self._after_backward not in self.trainer.after_backward:
-            self.trainer.after_backward.append(self._after_backward)
 
     def on_training_step_begin(self, model: Any, iteration: int = 0) -> None:
         stall = 0.0 if self.trainer is None else self.trainer.checkpoint_stall
@@ -64,9 +62,12 @@ class TrainProfilerCallback(PeriodicCallback):
         self._mark("forward")
         self._in_backward = True
 
+    def on_after_backward(self, model: Any, iteration: int = 0, accum_iter: int = 0) -> None:
+        self._mark("backward")
+
     def on_optimizer_step_begin(self, model: Any, iteration: int = 0) -> None:
         if self._in_backward:
-            self._after_backward()
+            self._mark("backward")
 
     def on_training_step_end(
         self, model: Any, data_batch: Any = None, output_batch: Any = None, loss_dict: Any = None, iteration: int = 0
@@ -93,9 +94,6 @@ class TrainProfilerCallback(PeriodicCallback):
         self._steps = 0
         self._stall = 0.0
         self._in_backward = self._between_steps = False
-
-    def _after_backward(self) -> None:
-        self._mark("backward")
 
     def _mark(self, phase: str | None, less: float = 0.0) -> None:
         """Give the time since the last mark, but for `less` seconds, to `phase`."""

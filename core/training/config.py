@@ -33,6 +33,16 @@ def _number(value: Any) -> Any:
     return value
 
 
+def _limit(value: Any) -> Any:
+    """A count of batches, or a fraction of them. All of them is None, so that 1.0 is never taken for 1."""
+    value = _number(value)
+    if not isinstance(value, int | float) or not (0 <= value <= 1 or (value > 0 and value % 1 == 0)):
+        raise ValueError("Input should be a whole number of batches, or a fraction from 0.0 to 1.0")
+    if isinstance(value, float) and value == 1:
+        return None
+    return value if 0 < value < 1 else int(value)
+
+
 def _lowered(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
 
@@ -170,7 +180,12 @@ class GuardConfig(Section):
 class TrainerConfig(Section):
     """The `trainer` group."""
 
-    max_iter: Count = 1000
+    max_iter: Count | None = 1000  # None by default if there is a `max_epochs`. With both, the earlier end counts.
+    max_epochs: Count | None = None
+    limit_train_batches: int | float | None = None
+    limit_val_batches: int | float | None = None
+    limit_test_batches: int | float | None = None
+    num_sanity_val_steps: Annotated[Int, Field(ge=-1)] = 0
     save_ckpt_iter: PositiveInt | None = 500
     save_ckpt_minutes: PositiveFloat | None = None
     ema_snapshot_iter: PositiveInt | None = None  # How often the power EMAs are stored for `milepost ema`.
@@ -194,6 +209,26 @@ class TrainerConfig(Section):
     guard: GuardConfig = GuardConfig()
     callbacks: dict[str, dict[str, Any]] = {}
 
+    @model_validator(mode="before")
+    @classmethod
+    def _epochs_alone(cls, values: Any) -> Any:
+        if isinstance(values, Mapping) and values.get("max_epochs") is not None:
+            return {"max_iter": None, **values}
+        return values
+
+    @model_validator(mode="after")
+    def _has_steps(self) -> Self:
+        if self.max_iter is None and self.max_epochs is None:
+            raise UsageError("max_iter=None needs a max_epochs, or the run has no end", keys=["max_iter", "max_epochs"])
+        if self.limit_train_batches == 0:
+            raise UsageError("limit_train_batches=0 leaves an epoch no batch", keys=["limit_train_batches"])
+        return self
+
+    @field_validator("limit_train_batches", "limit_val_batches", "limit_test_batches", mode="before")
+    @classmethod
+    def _count_or_fraction(cls, value: Any) -> Any:
+        return None if value is None else _limit(value)
+
     @field_validator("guard", mode="before")
     @classmethod
     def _as_group(cls, value: Any) -> Any:
@@ -211,6 +246,12 @@ class TrainerConfig(Section):
         return {} if value is None else value
 
     _any_case = field_validator("best_mode", mode="before")(_lowered)
+
+    @property
+    def last_step(self) -> int:
+        """Only the trainer's own config has one for certain, since it has counted the steps of `max_epochs`."""
+        assert self.max_iter is not None
+        return self.max_iter
 
     def validates_at(self, step: int) -> bool:
         return self.validation_iter is not None and (step % self.validation_iter == 0 or step == self.max_iter)

@@ -1,9 +1,10 @@
 """Validation and test passes, which leave no trace in what is trained."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
-from typing import Any, Literal
+from itertools import islice
+from typing import Any, Literal, cast
 
 import torch
 from torch import nn
@@ -15,6 +16,7 @@ from milepost.core.rng import derive_seed, private_rng
 from milepost.core.run.batches.batches import Batches
 from milepost.core.run.recording.values import Scalar
 from milepost.core.training.devices import size_of, to_device
+from milepost.core.training.epochs import share_of
 from milepost.core.training.hooks.callback_dict import CallbackDict
 from milepost.core.training.method import Method, step_result
 from milepost.core.training.metrics.levels import EVALUATION
@@ -57,6 +59,30 @@ def as_loaders(data: Any, batch_size: int, *, split: bool = False) -> list[Itera
     return loaders
 
 
+class _FirstBatches:
+    def __init__(self, loader: Iterable[Any], count: int) -> None:
+        self.loader = loader
+        self._count = count
+
+    def __iter__(self) -> Iterator[Any]:
+        return islice(self.loader, self._count)
+
+
+def limited(loader: Iterable[Any], limit: int | float | None, key: str) -> Iterable[Any]:
+    """The loader's first batches: a count, a fraction, or all. `key` is where the limit is from."""
+    if limit is None:
+        return loader
+    if isinstance(limit, int):
+        return _FirstBatches(loader, limit)
+    try:
+        length = len(cast(Sized, loader))
+    except TypeError:  # Also from a DataLoader, if its data set has none.
+        raise UsageError(
+            f"{key}={limit} is a fraction, but the loader has no length. Give a number of batches", keys=[key]
+        ) from None
+    return _FirstBatches(loader, share_of(length, limit))
+
+
 def _is_dataset(data: Any) -> bool:
     indexed = hasattr(data, "__getitem__") and hasattr(data, "__len__")
     # Hugging Face's data sets can be iterated too, but by samples. Their `__getitems__` is there for a DataLoader.
@@ -65,6 +91,8 @@ def _is_dataset(data: Any) -> bool:
 
 
 def _is_split(loader: Any) -> bool:
+    if isinstance(loader, _FirstBatches):
+        return _is_split(loader.loader)
     return isinstance(getattr(loader, "dataset", None), _Share) or isinstance(
         getattr(loader, "sampler", None), DistributedSampler
     )

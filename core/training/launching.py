@@ -14,6 +14,9 @@ from milepost.core.training.hooks.callback_specs import arguments_at_default
 _RETENTION_KEYS = {"keep_last", "keep_every", "keep_best", "keep_first", "best_metric", "best_mode"}
 _CADENCE_KEYS = (
     "max_iter",
+    "max_epochs",
+    "limit_test_batches",
+    "num_sanity_val_steps",
     "save_ckpt_iter",
     "save_ckpt_minutes",
     "ema_snapshot_iter",
@@ -62,7 +65,10 @@ def _fork_with_trainer(reference: str, changes: Sequence[Difference]) -> str:
 def _invariants(config: Mapping[str, Any]) -> dict[str, Any]:
     trainer = config["trainer"]
     of_one_rank = config["dataloader_train"]["batch_size"] * trainer["grad_accum_rounds"]
-    return {"trainer.batch_size_global": trainer["batch_size_global"] or of_one_rank}
+    invariants = {"trainer.batch_size_global": trainer["batch_size_global"] or of_one_rank}
+    if isinstance(trainer.get("limit_train_batches"), int):  # It counts micro-batches, so epochs would move.
+        invariants["trainer.grad_accum_rounds"] = trainer["grad_accum_rounds"]
+    return invariants
 
 
 def _default_keys(config: Config) -> frozenset[str]:

@@ -48,7 +48,8 @@ def _weights_for(net: nn.Module, path: Path) -> dict[str, Tensor]:
 @contextmanager
 def weights_kept(model: Method) -> Iterator[None]:
     """Afterwards the tensors that the model had have their values again, whatever it has gained."""
-    before = {key: one.clone() for key, one in model.state_dict().items() if isinstance(one, Tensor)}
+    tensors = {key: one for key, one in model.state_dict().items() if isinstance(one, Tensor)}
+    before = {key: one.clone() for key, one in tensors.items() if not nn.parameter.is_lazy(one)}
     yield
     for key, one in model.state_dict().items():
         if key in before:

@@ -23,6 +23,14 @@ def training_batches(dataset: Any, config: Config, device: torch.device) -> Batc
     return dataset
 
 
+def peek(batches: Batches) -> Any:
+    """The next batch, which stays the next."""
+    state = batches.state_dict()
+    batch = next(batches)
+    batches.load_state_dict(state)
+    return batch
+
+
 class DataPosition:
     """Stands in for the training loader, which the order of the hooks builds only after the checkpoint is loaded."""
 

@@ -6,7 +6,9 @@ from typing import Any, get_args
 from milepost.core.store.plain_data.plain import to_plain
 from milepost.core.training.config import OPTIMIZER_SETTINGS, MethodConfig, OptimizerConfig
 from milepost.core.training.targets import TARGET, spelling
-from milepost.experiments.launch.config_layers import Layer, merge
+from milepost.experiments.launch.config_layers import Layer, merge, stack
+
+_LENGTHS = ("max_iter", "max_epochs")
 
 
 def with_choices(
@@ -18,6 +20,7 @@ def with_choices(
     is_stored: bool,
 ) -> dict[str, Any]:
     """`values` are the `layers` merged over `base`, which is a stored config or else the script's defaults."""
+    values = _with_length(values, layers)
     for name, field in model.model_fields.items():
         kinds = (field.annotation, *get_args(field.annotation))
         kind = next((one for one in kinds if isinstance(one, type) and issubclass(one, OptimizerConfig)), None)
@@ -28,6 +31,15 @@ def with_choices(
             given = _optimizer(kind, given, _group(layer.values, "model", name), is_stored=False)
         group = _optimizer(kind, _group(base, "model", name), given, is_stored=is_stored)
         values = {**values, "model": {**values["model"], name: group}}
+    return values
+
+
+def _with_length(values: dict[str, Any], layers: Sequence[Layer]) -> dict[str, Any]:
+    """Who sets `max_iter` or `max_epochs` is not held to the other one of a named config, a script or a stored run."""
+    for is_preset in (False, True):
+        given = _group(stack([layer for layer in layers if layer.is_preset == is_preset]), "trainer")
+        if isinstance(values.get("trainer"), dict) and any(given.get(key) is not None for key in _LENGTHS):
+            return merge(values, {"trainer": {key: None for key in _LENGTHS if key not in given}})
     return values
 
 

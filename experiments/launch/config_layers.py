@@ -108,7 +108,16 @@ def config_class(model: type[MethodConfig], defaults: Mapping[str, Any]) -> type
     return create_model("Config", __base__=Config, model=(model, ...), **fields)
 
 
-def typed_config(schema: type[Config], values: Mapping[str, Any], layers: Sequence[Layer]) -> Config:
+def _needs_end(config: Config, optimizer: OptimizerConfig, stored: Mapping[str, Any] | None) -> bool:
+    """Only the trainer can tell where `max_epochs` end. A decay that began so has its end in the checkpoints."""
+    if optimizer.decay == "constant" or optimizer.decay_iter is not None or config.trainer.max_epochs is not None:
+        return False
+    return stored is None or stored.get("decay", "constant") == "constant" or stored.get("decay_iter") is not None
+
+
+def typed_config(
+    schema: type[Config], values: Mapping[str, Any], layers: Sequence[Layer], stored: Mapping[str, Any] | None = None
+) -> Config:
     """The checked config, with everything that it leaves open filled in. `layers` are what the user gave."""
 
     def origin(key: str) -> str:
@@ -138,9 +147,9 @@ def typed_config(schema: type[Config], values: Mapping[str, Any], layers: Sequen
         if isinstance(value, OptimizerConfig) and value.target is not None:
             parse_optimizer(value, f"model.{name}", origin)
     schedules = {
-        name: value.model_copy(update={"decay_iter": max(config.trainer.max_iter, 1)})
+        name: value.model_copy(update={"decay_iter": max(config.trainer.last_step, 1)})
         for name, value in config.model
-        if isinstance(value, OptimizerConfig) and value.decay != "constant" and value.decay_iter is None
+        if isinstance(value, OptimizerConfig) and _needs_end(config, value, (stored or {}).get("model", {}).get(name))
     }
     trainer = config.trainer.model_copy(update={"callbacks": callbacks})
     model = config.model.model_copy(update=schedules)

@@ -63,9 +63,10 @@ def repeated_rewind(name: str, rewind: str) -> str:
     )
 
 
-def outgrown(name: str, max_iter: int, command: str | None) -> str:
+def outgrown(name: str, length: dict[str, int], command: str | None) -> str:
+    end = " or ".join(f"trainer.{key}={count}" for key, count in length.items())
     return (
-        f"run {name!r} has reached trainer.max_iter={max_iter} and was extended "
+        f"run {name!r} has reached {end} and was extended "
         f"since, so this line changes nothing. To continue or change the run:\n  {command}"
     )
 

@@ -41,7 +41,9 @@ class Plan:
     mirrors: ChosenMirrors = NO_MIRRORS
 
     def with_values(self, values: Mapping[str, Any]) -> "Plan":
-        config = typed_config(type(self.config), merge(self.config.model_dump(), values), self.layers)
+        config = typed_config(
+            type(self.config), merge(self.config.model_dump(), values), self.layers, self.request.stored
+        )
         return replace(self, config=config)
 
     def require_unchanged(self, *keys: str) -> None:
@@ -112,7 +114,7 @@ def make_plan(
     for layer in (*files, last):
         check_own_groups(layer.values, declared, layer.source)
     check_removals(layers, defaults, request.stored)
-    return Plan(request, typed_config(schema, complete(values, request), layers), layers, mirrors)
+    return Plan(request, typed_config(schema, complete(values, request), layers, request.stored), layers, mirrors)
 
 
 def _defaults(experiment: Experiment, fixed: dict[str, Any]) -> dict[str, Any]:

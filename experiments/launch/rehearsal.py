@@ -69,6 +69,7 @@ def _rehearsed_config(config: Config, monitors: list[str]) -> Config:
     changes: dict[str, Any] = {
         "callbacks": {name: entry for name, entry in entries.items() if takes_part(name)},
         "max_iter": 1,
+        "max_epochs": None,
         "validation_iter": 1,
     }
     if not monitors:

@@ -1,6 +1,9 @@
 """Whether a command line that names a stored run has anything left to do, before its main function is called."""
 
+import math
+from collections.abc import Mapping
 from enum import Enum, auto
+from typing import Any
 
 from milepost.core.errors import DamageError
 from milepost.core.notices import logger
@@ -9,6 +12,7 @@ from milepost.core.run.opening.claim import Claim
 from milepost.core.run.opening.resuming import finished_at, is_new_rewind
 from milepost.core.store.checkpoints.checkpoint_file import verify_checkpoint
 from milepost.core.store.folder import RunFolder
+from milepost.core.store.records import COMPLETED
 from milepost.experiments.launch import messages
 
 
@@ -27,9 +31,9 @@ def judge_relaunch(claimed: Claim, folder: RunFolder) -> Relaunch:
         logger.info(messages.repeated_rewind(claimed.name, launch.rewind))
     if _is_finished(folder, launch):
         return Relaunch.FINISHED
-    max_iter = launch.config["trainer"]["max_iter"]
-    if _is_outgrown(folder, max_iter):
-        logger.info(messages.outgrown(claimed.name, max_iter, claimed.resume_command))
+    length = _length(launch.config)
+    if _is_outgrown(folder, length):
+        logger.info(messages.outgrown(claimed.name, length, claimed.resume_command))
         return Relaunch.OUTGROWN
     return Relaunch.HAS_WORK
 
@@ -45,10 +49,22 @@ def _is_finished(folder: RunFolder, launch: Launch) -> bool:
     return True
 
 
-def _is_outgrown(folder: RunFolder, max_iter: int) -> bool:
+def _length(config: Mapping[str, Any]) -> dict[str, int]:
+    trainer = config["trainer"]
+    return {key: trainer[key] for key in ("max_iter", "max_epochs") if trainer.get(key) is not None}
+
+
+def _is_outgrown(folder: RunFolder, length: dict[str, int]) -> bool:
     """Whether this repeats an earlier line of a run that has reached that line's last step and been extended since."""
     checkpoints = folder.checkpoints()
-    if not checkpoints or checkpoints[-1].step < max_iter:
+    attempts = [one for one in folder.attempts() if one.inherited_from is None]
+    alike = [one for one in attempts if _length(one.config) == length]
+    if not checkpoints or not alike:
         return False
-    lengths = [one.config["trainer"]["max_iter"] for one in folder.attempts() if one.inherited_from is None]
-    return max_iter in lengths and max_iter < lengths[-1]
+    if "max_epochs" in length:  # Only an attempt that got there tells in which step they end.
+        ends = [one.step for one in alike if one.status == COMPLETED and one.step is not None]
+    else:
+        ends = [length["max_iter"]]
+    latest = _length(attempts[-1].config)
+    is_extended = any(latest.get(key, math.inf) > count for key, count in length.items())
+    return is_extended and any(end <= checkpoints[-1].step for end in ends)

@@ -15,6 +15,6 @@ class Trainer(BaseTrainer):
     """
 
     def run(self, model: Method, dataset: Any, validation: Any = None) -> None:
-        """Train up to `max_iter` on a map-style data set or on `Batches`."""
+        """Train up to `max_iter` or `max_epochs`, on a map-style data set or on `Batches`."""
         with claim(self.launch_for(model), choose_mirrors()) as claimed:
             self.train_in(claimed, model, dataset, validation)

@@ -20,8 +20,8 @@ def profile(trainer):
             now += 2
             callback.on_backward_begin(model, None, None, None, step)
             now += 4
-            for call in trainer.after_backward if trainer else ():
-                call()
+            if trainer:
+                callback.on_after_backward(model, step)
         callback.on_optimizer_step_begin(model, step)
         now += 3
         end_step(callback, model, step)
@@ -36,7 +36,7 @@ def profile(trainer):
 
 
 def test_a_step_is_split_into_its_phases_without_validation():
-    assert profile(SimpleNamespace(device="cpu", checkpoint_stall=0.0, after_backward=[])) == {
+    assert profile(SimpleNamespace(device="cpu", checkpoint_stall=0.0)) == {
         "profiler/data": [2, 2],
         "profiler/forward": [4, 4],
         "profiler/backward": [8, 8],

@@ -21,7 +21,7 @@ from pymongo import MongoClient
 import milepost
 from milepost.cli import app
 from milepost.core.store.code import provenance
-from milepost.core.training.updater import Updater
+from milepost.core.training.looping.updater import Updater
 from tests.support.compare import final_state
 from tests.support.mongod import Mongod
 from tests.support.processes import Process

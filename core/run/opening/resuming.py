@@ -154,6 +154,6 @@ def finished_at(folder: RunFolder, launch: Launch) -> Checkpoint | None:
         if change.key == launch.name_key or _follows_renaming(change, folder):
             continue
         # A shorter length is the line that began a run which has been extended since.
-        if change.key != launch.length_key or change.new > checkpoints[-1].step:
+        if change.key != launch.length_key or change.new is None or change.new > checkpoints[-1].step:
             return None
     return checkpoints[-1]

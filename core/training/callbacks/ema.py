@@ -1,6 +1,5 @@
 """An exponential moving average of the network's weights."""
 
-import copy
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -10,7 +9,7 @@ from milepost.core.checkpoint.wrappers import unwrap
 from milepost.core.errors import StateError, UsageError
 from milepost.core.training.callbacks.models import as_method
 from milepost.core.training.callbacks.roles import claim, release
-from milepost.core.training.callbacks.weight_pairs import WeightPairs
+from milepost.core.training.callbacks.weight_pairs import WeightPairs, copy_of
 from milepost.core.training.config import Count, Float, NonNegativeFloat, PositiveFloat, PositiveInt
 from milepost.core.training.hooks.settings import ConfiguredCallback, checked
 
@@ -100,7 +99,7 @@ class EMACallback(ConfiguredCallback):
                 keys=["trainer.callbacks.*.ema_name"],
             )
         if self.trainer is not None and not hasattr(model, self.ema_name):
-            setattr(model, self.ema_name, copy.deepcopy(unwrap(model.net)))
+            setattr(model, self.ema_name, copy_of(unwrap(model.net)))
         self.reset(model)
 
     def on_train_begin(self, model: Any, iteration: int = 0) -> None:
@@ -157,6 +156,7 @@ class EMACallback(ConfiguredCallback):
                     keys=["trainer.callbacks.*.ema_name"],
                 )
             # In half precision, (1 − β)·(net − ema) is rounded away and the average never moves.
-            ema.float().eval().requires_grad_(False)
+            for parameter in ema.float().eval().parameters():
+                parameter.requires_grad = False  # A lazy one refuses `requires_grad_`.
             self._pairs = WeightPairs(self.ema_name, ema, model.net, masters)
         return self._pairs

@@ -13,6 +13,7 @@ from milepost.core.training.callbacks.roles import claim, release
 from milepost.core.training.config import PositiveFloat, PositiveInt
 from milepost.core.training.hooks.callback import Callback
 from milepost.core.training.hooks.settings import checked
+from milepost.core.training.optimization.sparse import total_norm
 from milepost.core.transfer import Transfer
 
 
@@ -80,7 +81,7 @@ class GradClipCallback(Callback):
         grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
         if not grads:
             return
-        norm = nn.utils.get_total_norm(grads)
+        norm = total_norm(grads)
         if not math.isfinite(norm):
             for parameter in parameters:
                 parameter.grad = None

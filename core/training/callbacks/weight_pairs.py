@@ -1,16 +1,37 @@
 """The tensors of an average, each paired with the one of the network that it follows."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from milepost.core.checkpoint.shards import is_sharded, local, spread_like, whole
 from milepost.core.checkpoint.wrappers import unwrap, without_wrappers
 from milepost.core.errors import UsageError
 
 _Value = TypeVar("_Value")
+
+
+def copy_of(net: nn.Module) -> nn.Module:
+    """A deep copy, also of layers that keep a computed weight as an attribute, as under the old `weight_norm`."""
+    attributes = [value for layer in net.modules() for value in vars(layer).values()]
+    computed = [one for one in attributes if isinstance(one, Tensor) and not one.is_leaf]
+    memo: dict[int, Any] = {id(one): one.detach().clone() for one in computed}
+    for one in net.buffers():
+        if is_lazy(one):  # Unlike a lazy parameter, it cannot copy itself.
+            memo[id(one)] = nn.UninitializedBuffer(device=one.device, dtype=one.dtype)
+    return copy.deepcopy(net, memo)
+
+
+@torch.no_grad()
+def _make_like(target: Any, source: Tensor) -> None:
+    """A lazy tensor of the average starts as a copy, once the net has made its own."""
+    if target is not None and source is not None and is_lazy(target) and not is_lazy(source):
+        target.materialize(source.shape)
+        target.copy_(source)
 
 
 def _by_plain_name(named: Iterable[tuple[str, _Value]]) -> dict[str, _Value]:
@@ -36,6 +57,11 @@ class WeightPairs:
         sources: dict[str, Tensor] = _by_plain_name(net.named_parameters())
         target_slots, source_slots = _buffer_slots(ema), _buffer_slots(net)
         odd = (targets.keys() ^ sources.keys()) | (target_slots.keys() ^ source_slots.keys())
+        self._unmade = [one for one in sources.values() if is_lazy(one)]
+        for key in targets.keys() - odd:
+            _make_like(targets[key], sources[key])
+            if is_lazy(sources[key]):
+                del targets[key]
         odd = odd or {key for key in targets if targets[key].shape != sources[key].shape}
         if odd:
             raise UsageError(f"model.{name} cannot average model.net: they differ in {', '.join(sorted(odd)[:8])}")
@@ -53,6 +79,8 @@ class WeightPairs:
         self._buffers = [(*target_slots[key], source_slots[key][0]) for key in target_slots]
 
     def made_from(self, *origin: object) -> bool:
+        if self._unmade and not all(map(is_lazy, self._unmade)):
+            return False
         return all(now is then for now, then in zip(origin, self._origin, strict=True))
 
     @torch.no_grad()
@@ -69,6 +97,8 @@ class WeightPairs:
             old, new = follower._buffers[name], leader._buffers[name]
             if new is None:
                 follower._buffers[name] = None
+            elif type(old) is nn.UninitializedBuffer:
+                _make_like(old, new)
             elif old is not None and old.shape == new.shape:
                 old.copy_(new)
             else:

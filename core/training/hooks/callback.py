@@ -33,7 +33,6 @@ class TrainerView(Protocol):
     config: Config
     device: torch.device
     should_stop: bool  # Set it to complete the run after the current step.
-    after_backward: list[Callable[[], None]]  # Called after each backward pass, for which FastGen has no hook.
 
     @property
     def callbacks(self) -> Mapping[str, "Callback"]: ...
@@ -80,7 +79,7 @@ class TrainerView(Protocol):
 
 
 class Callback(Logs):
-    """Override the hooks you need. Their names and keywords are those of NVIDIA FastGen.
+    """Override the hooks you need. They are NVIDIA FastGen's, with a few of Lightning's added.
 
     A callback that only watches sets `steers = False`, and may then be added or removed on resume.
     `config` and `trainer` are None when it is called by hand.
@@ -157,8 +156,16 @@ class Callback(Logs):
         """Before each backward pass."""
 
     @_logs(TRAINING)
+    def on_after_backward(self, model: Any, iteration: int = 0, accum_iter: int = 0) -> None:
+        """After each backward pass. Gradients are this rank's sum so far, and still carry the loss scale."""
+
+    @_logs(TRAINING)
     def on_optimizer_step_begin(self, model: Any, iteration: int = 0) -> None:
         """Gradients are complete and unscaled; no weight has moved yet."""
+
+    @_logs(TRAINING)
+    def on_before_zero_grad(self, model: Any, iteration: int = 0) -> None:
+        """The optimizers have stepped, and the gradients that they used are still there."""
 
     @_logs(TRAINING)
     def on_training_step_end(
@@ -237,6 +244,10 @@ class Callback(Logs):
     @_logs(NOTHING)
     def on_train_end(self, model: Any, iteration: int = 0) -> None:
         """The last step is done and saved."""
+
+    @_logs(NOTHING)
+    def on_exception(self, model: Any, exception: BaseException, iteration: int = 0) -> None:
+        """In place of `on_train_end`, after an error or a stop signal. For a signal `exception` is a SystemExit."""
 
     @_logs(NOTHING)
     def on_app_end(self, model: Any, iteration: int = 0) -> None:

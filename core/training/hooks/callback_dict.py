@@ -1,7 +1,7 @@
 """The callbacks of a run, called in order."""
 
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partialmethod
 from typing import Any
 
@@ -71,9 +71,18 @@ class CallbackDict(Mapping[str, Callback]):
             if author is Callback:  # The base class's hooks are empty, and not worth a call.
                 continue
             method = getattr(callback, hook)
+            if hook == "on_exception":
+                method = _reporting(name, method)
             if not callback.steers:
                 method = self._harmless(name, hook, method, vars(author).get("_keeps_generators", False))
             methods.append(method)
+
+    def listeners(self, hook: str) -> Sequence[Callable[..., None]]:
+        """The methods that `call` would call. Callbacks that are added later show in the same list."""
+        return self._hooks[hook]
+
+    def steer_in(self, hook: str) -> bool:
+        return any(one.steers and _author_of(one, hook) is not Callback for one in self.values())
 
     def call(self, hook: str, /, *arguments: Any, **keywords: Any) -> None:
         methods = self._hooks[hook]
@@ -144,6 +153,19 @@ for _hook in HOOK_LEVELS:
 def _author_of(callback: Callback, hook: str) -> Any:
     """The class that defines this hook, or the callback itself if the hook was assigned to it."""
     return next(one for one in (callback, *type(callback).__mro__) if hook in vars(one))
+
+
+def _reporting(name: str, method: Callable[..., None]) -> Callable[..., None]:
+    """An error in `on_exception` must hide neither why the run ends, nor the hook from the other callbacks."""
+
+    def call(*arguments: Any, **keywords: Any) -> None:
+        try:
+            method(*arguments, **keywords)
+        except Exception:
+            trace = traceback.format_exc(chain=False).rstrip()
+            logger.warning(f"the callback {name!r} failed in on_exception.\n{trace}", extra=EVERY_RANK)
+
+    return call
 
 
 def _ends_the_run(error: Exception, hook: str) -> bool:

@@ -102,6 +102,9 @@ class Parallel:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+        for layer in module.modules():
+            if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+                layer.sparse = False  # FSDP cannot scatter a sparse gradient.
         options: dict[str, Any] = {
             "mesh": init_device_mesh(self._device.type, (self._ranks.size,)),
             "mp_policy": MixedPrecisionPolicy(reduce_dtype=torch.float32),

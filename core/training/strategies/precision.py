@@ -64,7 +64,7 @@ class Unscaling:
     found_inf: Tensor
 
     def __init__(self, grads: list[Tensor]) -> None:
-        checked = [local(grad) for grad in grads]
+        checked = [grad._values() if grad.is_sparse else local(grad) for grad in grads]
         if sharded := [grad for grad in grads if is_sharded(grad)]:
             checked.append(whole(get_total_norm(sharded)))  # Not finite on every rank, if any rank's shard is not.
         holders = [grad.detach() for grad in checked]
@@ -78,9 +78,15 @@ class Unscaling:
 
 
 def take_gradient(half: Tensor, master: Tensor) -> None:
-    if half.grad is not None:
-        master.grad = half.grad.float() if master.grad is None else master.grad.add_(half.grad)
-        half.grad = None
+    if half.grad is None:
+        return
+    if master.grad is None:
+        master.grad = half.grad.float()
+    elif master.grad.is_sparse:  # Nothing dense or of another dtype can be added to it.
+        master.grad = half.grad.float() + master.grad
+    else:
+        master.grad.add_(half.grad)
+    half.grad = None
 
 
 class MasterWeights:

@@ -95,6 +95,9 @@ def teacher_name(config: Mapping[str, Any], watchers: list[str]) -> str:
     decisive = {
         key: value for key, value in flatten(config).items() if key in _DECISIVE_KEYS or not is_under(key, free)
     }
+    for key in ("trainer.limit_train_batches", "trainer.limit_val_batches"):
+        if decisive.get(key) is None:  # So that a teacher from before these keys is still found.
+            decisive.pop(key, None)
     return f"teacher-{xxhash.xxh3_64_hexdigest(json.dumps(decisive, sort_keys=True).encode())[:10]}"
 
 

@@ -7,9 +7,8 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.nn.utils import get_total_norm
 
-from milepost.core.checkpoint.shards import local, whole
+from milepost.core.checkpoint.shards import local
 from milepost.core.errors import UsageError, listed, suggest
 from milepost.core.notices import logger
 from milepost.core.training.config import OptimizerConfig
@@ -17,6 +16,13 @@ from milepost.core.training.method import Method
 from milepost.core.training.metrics.metric_log import MetricLog
 from milepost.core.training.optimization.optimizers import build_optimizer
 from milepost.core.training.optimization.schedule import Schedule
+from milepost.core.training.optimization.sparse import (
+    densify_gradients,
+    densify_momentum,
+    keep_rows,
+    rows_of_all_ranks,
+    total_norm,
+)
 from milepost.core.training.strategies.averaging import Averaging
 from milepost.core.training.strategies.parallel import Parallel
 from milepost.core.training.strategies.precision import MasterWeights, Unscaling, take_gradient
@@ -44,6 +50,9 @@ class Updater:
             named = model.master_weights.get(name) or {key: one for key, one in parameters if one.requires_grad}
             model.optimizer_dict[name] = build_optimizer(config, named, _key_of(config, model, name))
             model.scheduler_dict[name] = Schedule(model.optimizer_dict[name], config, max_iter)
+        self._only_sparse = [
+            name for name, one in model.optimizer_dict.items() if isinstance(one, torch.optim.SparseAdam)
+        ]
 
     def begin(self, step: int) -> None:
         self.modules = self._model.updated_modules(step)
@@ -55,7 +64,7 @@ class Updater:
             for tensor in self._tensors(name):
                 tensor.grad = None
 
-    def backward(self, loss: Tensor, parts: int, last: bool) -> None:
+    def backward(self, loss: Tensor, parts: int, last: bool, may_send_early: bool) -> None:
         """Add the gradients of one of the step's `parts`."""
         self._parallel.before_backward(self.modules, last=last)
         loss = loss if parts == 1 else loss / parts
@@ -64,7 +73,7 @@ class Updater:
         if last and self._parallel.kind:
             tensors = [tensor for name in self.modules for tensor in self._tensors(name)]
             self._averaging = self._parallel.begin_averaging(self.modules, tensors)
-        if self._averaging is not None and self._parallel.kind == "ddp":
+        if self._averaging is not None and self._parallel.kind == "ddp" and may_send_early:
             self._backward_while_averaging(loss, self._averaging)
         else:
             loss.backward()
@@ -74,11 +83,19 @@ class Updater:
     def finish_gradients(self) -> None:
         """Average, unscale and check them. The scale then moves, once for all of the step's optimizers."""
         self._accumulating = False
+        only_sparse = self._require_sparse() if self._only_sparse else ()
         if self._averaging is not None:
+            rows = rows_of_all_ranks(only_sparse)
             self._parallel.finish_averaging(self.modules, self._averaging)
             self._averaging = None  # It holds this rank's own gradients.
+            for tensor, used in rows:
+                keep_rows(tensor, used)
+        for name in self.modules:
+            densify_gradients(self._model.optimizer_dict[name])
         if self._scaler is not None and (grads := [grad for name in self.modules for grad in self._grads(name)]):
-            self._log.log("amp/loss_scale", self._scaler.scale(local(grads[0]).new_ones(())))
+            self._log.log(
+                "amp/loss_scale", self._scaler.scale(torch.ones((), dtype=grads[0].dtype, device=grads[0].device))
+            )
             gradients = Unscaling(grads)
             self._scaler.unscale_(cast(Any, gradients))
             self._scaler.step(cast(Any, gradients))
@@ -96,7 +113,7 @@ class Updater:
             self._norms = {}
             for name in self.modules:
                 grads = self._grads(name)
-                norm = _total_norm(grads) if grads else local(self._tensors(name)[0]).new_zeros(())
+                norm = total_norm(grads) if grads else local(self._tensors(name)[0]).new_zeros(())
                 self._norms[name] = norm
                 self._log.log_plain(f"grad_norm/{name}", norm)
         return self._norms
@@ -130,6 +147,29 @@ class Updater:
                 "Otherwise freeze them with requires_grad_(False)."
             )
 
+    def fit_restored_state(self) -> None:
+        """Within an attempt's first step, since a change before it would be undone."""
+        for optimizer in self._model.optimizer_dict.values():
+            densify_momentum(optimizer, is_averaged=self._parallel.kind is not None)
+
+    def _require_sparse(self) -> list[Tensor]:
+        """This step's tensors whose optimizer takes no dense gradient."""
+        tensors = []
+        for name in self._only_sparse:
+            if name not in self.modules:
+                continue
+            tensors += self._tensors(name)
+            dense = {id(one) for one in self._tensors(name) if one.grad is not None and not one.grad.is_sparse}
+            if dense:
+                named = self._model.master_weights.get(name) or dict(self._model.model_dict[name].named_parameters())
+                keys = [f"{name}.{key}" for key, one in named.items() if id(one) in dense]
+                raise UsageError(
+                    f"SparseAdam takes only sparse gradients, and those of {listed(keys, 4)} are dense. Give it a "
+                    "module of its own in optimizer_configs(), with only embeddings that have sparse=True, and do "
+                    "not shard that module. Or choose another optimizer: all others take both kinds"
+                )
+        return tensors
+
     def _backward_while_averaging(self, loss: Tensor, averaging: Averaging) -> None:
         def arrive(tensor: Tensor, parameter: Tensor) -> None:
             if parameter is not tensor:
@@ -156,14 +196,6 @@ class Updater:
 def _key_of(config: OptimizerConfig, model: Method, module: str) -> str:
     keys = [f"model.{key}" for key, value in model.config if value is config]
     return keys[0] if keys else f"the optimizer of {module}"
-
-
-@torch.no_grad()
-def _total_norm(grads: list[Tensor]) -> Tensor:
-    """The bits of `get_total_norm`, which spends over a third of its time on grouping and moving tensors."""
-    if {(type(grad), grad.dtype, grad.device) for grad in grads} == {(Tensor, grads[0].dtype, grads[0].device)}:
-        return cast(Tensor, torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads))))
-    return whole(get_total_norm(grads))
 
 
 def _is_fused(optimizer: torch.optim.Optimizer) -> bool:

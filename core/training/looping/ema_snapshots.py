@@ -14,7 +14,6 @@ class EMASnapshots:
 
     def __init__(self, config: TrainerConfig, callbacks: CallbackDict) -> None:
         self._every = config.ema_snapshot_iter
-        self._last = config.max_iter
         self._averages = [one for one in callbacks.values() if isinstance(one, EMACallback) and one.type == "power"]
         if self._every and not self._averages:
             raise UsageError(
@@ -23,8 +22,8 @@ class EMASnapshots:
                 keys=["trainer.ema_snapshot_iter"],
             )
 
-    def after_step(self, attempt: Attempt, model: Method, step: int) -> None:
-        if not self._every or (step % self._every and step != self._last):
+    def after_step(self, attempt: Attempt, model: Method, step: int, last: int) -> None:
+        if not self._every or (step % self._every and step != last):
             return
         averages = [one for one in self._averages if one.ema_name in model.model_dict]
         modules = {one.ema_name: model.model_dict[one.ema_name] for one in averages}

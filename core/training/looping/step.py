@@ -1,6 +1,5 @@
 """One training step: from its micro-batches to new weights, with the hooks in between."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,10 +7,10 @@ import torch
 from milepost.core.run.batches.batches import Batches
 from milepost.core.training.devices import to_device
 from milepost.core.training.hooks.callback_dict import CallbackDict
+from milepost.core.training.looping.updater import Updater
 from milepost.core.training.method import Method, step_result
 from milepost.core.training.metrics.metric_log import MetricLog
 from milepost.core.training.strategies.precision import Precision
-from milepost.core.training.updater import Updater
 
 
 @dataclass
@@ -24,8 +23,14 @@ class TrainingStep:
     updater: Updater
     callbacks: CallbackDict
     log: MetricLog
-    after_backward: Sequence[Callable[[], None]]
     has_run_backward: bool = False
+
+    def __post_init__(self) -> None:
+        # Few callbacks have these two hooks, and asking a list costs less than an empty call.
+        self._after_backward = self.callbacks.listeners("on_after_backward")
+        self._before_zero_grad = self.callbacks.listeners("on_before_zero_grad")
+        # Gradients that a hook may still change must not be on their way to other ranks.
+        self._may_send_early = not self.callbacks.steer_in("on_after_backward")
 
     def run(self, step: int) -> None:
         model = self.model
@@ -44,13 +49,16 @@ class TrainingStep:
                     self.log.log_plain(f"loss/{key}", loss, prog_bar=key == "total_loss")
                 call("on_backward_begin", model, split, output, losses, iteration=step, accum_iter=accum_iter)
                 last = accum_iter == self.rounds - 1 and index == len(splits)
-                self.updater.backward(losses["total_loss"], parts=self.rounds * len(splits), last=last)
-                for listener in self.after_backward:
-                    listener()
+                self.updater.backward(losses["total_loss"], self.rounds * len(splits), last, self._may_send_early)
+                if self._after_backward:
+                    call("on_after_backward", model, iteration=step, accum_iter=accum_iter)
                 if not self.has_run_backward:  # Only now is it known which parameters get gradients.
                     self.has_run_backward = True
                     self.updater.warn_of_untrained()
+                    self.updater.fit_restored_state()
         self.updater.finish_gradients()
         call("on_optimizer_step_begin", model, iteration=step)
         self.updater.step()
+        if self._before_zero_grad:  # They are zeroed as the next step begins, but a resume has none there to show.
+            call("on_before_zero_grad", model, iteration=step)
         call("on_training_step_end", model, batch, output, losses, iteration=step)

@@ -1,0 +1,105 @@
+"""Passes before training that leave no trace: one that makes the lazy layers, and the sanity validation."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from milepost.core.checkpoint.extras import accumulated, restore_accumulated
+from milepost.core.errors import UsageError, listed
+from milepost.core.rng import derive_seed, private_rng
+from milepost.core.training.devices import to_device
+from milepost.core.training.evaluation import Evaluator, limited
+from milepost.core.training.hooks.callback_dict import CallbackDict
+from milepost.core.training.method import Method
+from milepost.core.training.metrics.metric_log import MetricLog
+from milepost.core.training.metrics.metric_objects import find_metric_objects
+from milepost.core.training.strategies.precision import Precision
+
+_LAZY_STREAM = 4
+
+
+class _AllAreMade(BaseException):
+    """Leaves the pass, since the less of a step is run, the less it can change."""
+
+
+def lazy_layers(model: nn.Module) -> dict[str, nn.Module]:
+    """Those that have yet to make a tensor, by name."""
+    return {
+        name: layer
+        for name, layer in model.named_modules()
+        if any(map(is_lazy, chain(layer.parameters(recurse=False), layer.buffers(recurse=False))))
+    }
+
+
+def make_lazy_layers(model: Method, forward: Callable[[Any], object], batch: Any, seed: int) -> None:
+    """Give the lazy layers their first input, so that optimizers, EMAs, ranks and checkpoints find them whole."""
+    with ExitStack() as stack:
+        stack.enter_context(private_rng(derive_seed(seed, 0, _LAZY_STREAM)))
+        keep_buffers = stack.enter_context(_traceless(model, None))
+
+        def after_making(layer: nn.Module, inputs: Any) -> None:
+            keep_buffers(layer)
+            if not lazy_layers(model):
+                raise _AllAreMade
+
+        for layer in lazy_layers(model).values():
+            stack.enter_context(layer.register_forward_pre_hook(after_making))  # It follows the layer's own hook.
+        # The step may need what set-up has yet to add, such as an EMA. A fault of its own comes again in step 1.
+        with suppress(_AllAreMade, Exception):
+            forward(to_device(batch, model.device))
+
+
+def require_made(model: Method, needed_by: str) -> None:
+    names = list(lazy_layers(model))
+    if names:
+        raise UsageError(
+            f"the lazy layers {listed(names, 4)} are not reached by a first step, and {needed_by} needs their "
+            "shapes at set-up. Call them once in the method's __init__"
+        )
+
+
+def sanity_validation(
+    model: Method, loaders: Sequence[Iterable[Any]], batches: int, device: torch.device, precision: Precision, seed: int
+) -> None:
+    """The first `batches` of each loader, or all for -1. No hook fires, and what is logged is checked and dropped."""
+    log = MetricLog(lambda points: None)
+    if batches > 0:
+        loaders = [limited(loader, batches, "trainer.num_sanity_val_steps") for loader in loaders]
+    with _traceless(model, log):
+        Evaluator(CallbackDict(None), log, device, precision, seed).run("validation", model, loaders, 0, lambda: False)
+
+
+@contextmanager
+def _traceless(model: Method, log: MetricLog | None) -> Iterator[Callable[[nn.Module], None]]:
+    """The method logs to `log`, and gets its buffers and metric objects back. Yields what keeps new buffers too."""
+    kept: dict[tuple[nn.Module, str], tuple[Tensor | None, Tensor | None]] = {}
+
+    def keep_buffers(layer: nn.Module) -> None:
+        for name, buffer in layer._buffers.items():
+            if (layer, name) not in kept and (buffer is None or not is_lazy(buffer)):
+                kept[layer, name] = buffer, None if buffer is None else buffer.detach().clone()
+
+    for layer in model.modules():
+        keep_buffers(layer)
+    metrics = [(metric, accumulated(metric)) for metric in find_metric_objects(model, {}).values()]
+    outer = model._metric_log
+    model._metric_log = log
+    try:
+        yield keep_buffers
+    finally:
+        model._metric_log = outer
+        for metric, saved in metrics:
+            restore_accumulated(metric, saved)
+        for (layer, name), (buffer, values) in kept.items():
+            layer._buffers[name] = buffer
+            if buffer is None or values is None:
+                continue
+            if buffer.shape != values.shape:  # A quantiser resizes its ranges at their first use.
+                buffer.data = values
+            elif buffer.layout is torch.strided and not torch.equal(buffer, values):  # A constant may be read-only.
+                buffer.data.copy_(values)
