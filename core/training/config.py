@@ -104,6 +104,8 @@ class OptimizerConfig(Section):
     @property
     def arguments(self) -> dict[str, Any]:
         """What was given for the constructor of `_target_`, unchecked. None of our defaults is among it."""
+        if "lr" in self.model_fields_set:
+            return {"lr": self.lr, **self._arguments}
         return dict(self._arguments)
 
     @model_validator(mode="wrap")
@@ -111,11 +113,10 @@ class OptimizerConfig(Section):
     def _set_arguments_aside(cls, values: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
         if not isinstance(values, Mapping) or values.get("_target_") is None:
             return handler(values)
-        ours = {field.alias or name for name, field in cls.model_fields.items()} - set(OPTIMIZER_SETTINGS)
-        config = handler({key: value for key, value in values.items() if key in ours - {"type"} or key == "lr"})
+        fields = {field.alias or name for name, field in cls.model_fields.items()}
+        ours = (fields - set(OPTIMIZER_SETTINGS)) | {"lr"}  # Another class may mean something else by `eps`.
+        config = handler({key: value for key, value in values.items() if key in ours and key != "type"})
         config._arguments = {key: value for key, value in values.items() if key not in ours}
-        if "lr" in values:
-            config._arguments["lr"] = config.lr
         return config
 
     @model_serializer(mode="wrap")
@@ -125,7 +126,7 @@ class OptimizerConfig(Section):
         if self.target is None:
             return values
         schedule = {key: value for key, value in values.items() if key not in ("type", *OPTIMIZER_SETTINGS)}
-        return {"_target_": self.target, **self._arguments, **schedule}
+        return {"_target_": self.target, **self.arguments, **schedule}
 
     @field_validator("exclude", mode="before")
     @classmethod

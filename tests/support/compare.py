@@ -16,8 +16,6 @@ def leaves(value, path=""):
     if isinstance(value, dict | list | tuple):
         items = value.items() if isinstance(value, dict) else enumerate(value)
         return {key: leaf for name, item in items for key, leaf in leaves(item, f"{path}/{name}").items()}
-    if isinstance(value, torch.Tensor) and value.is_sparse:
-        return leaves([value._indices(), value._values()], path)
     if isinstance(value, torch.Tensor):
         return {path: (value.dtype, value.shape, value.detach().reshape(-1).view(torch.uint8).numpy().tobytes())}
     return {path: value.tobytes() if isinstance(value, np.ndarray) else repr(value)}

@@ -1,11 +1,13 @@
 """Two ranks with sparse and lazy layers, other optimizers and epochs. They compare with what one process would get."""
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
 import milepost
 from milepost.core.checkpoint.shards import whole
+from milepost.core.ranks.group import alone
 from tests.support.lookups import Lookup, plain_weights, tokens
 from tests.support.toys import Regression, regression_data
 
@@ -27,12 +29,32 @@ for name, kind, group, plain in (
     ("sparse", "ddp", {"_target_": "torch.optim.SparseAdam"}, torch.optim.SparseAdam),
     ("rmsprop", "fsdp", {"_target_": "torch.optim.RMSprop"}, torch.optim.RMSprop),
     ("adafactor", "ddp", {"_target_": "torch.optim.Adafactor"}, torch.optim.Adafactor),
-    ("adafactor", "fsdp", {"_target_": "torch.optim.Adafactor"}, torch.optim.Adafactor),
 ):
     for last in (2, 4):
         model = Lookup({"net_optimizer": {"lr": 0.05, **group}}, only_table=name == "sparse")
         _, weights = train(name, kind, model, tokens(), [milepost.GradClipCallback(0.05)], max_iter=last)
-    torch.testing.assert_close(weights, plain_weights(plain, 0.05, name == "sparse")[0], msg=f"{name}, {kind}")
+    with alone():
+        expected, _ = plain_weights(plain, 0.05, name == "sparse")
+    torch.testing.assert_close(weights, expected, msg=f"{name}, {kind}")
+
+with pytest.raises(milepost.UsageError, match="cannot update sharded weights"):
+    train("adafactor", "fsdp", Lookup({"net_optimizer": {"_target_": "torch.optim.Adafactor"}}), tokens(), [])
+
+
+class Matrix(Regression):
+    """Its gradients have full rank. Muon would blow up the rounding errors in a direction that they lack."""
+
+    def __init__(self):
+        super().__init__({"net_optimizer": {"_target_": "torch.optim.Muon", "lr": 0.05}})
+        self.net = nn.Linear(3, 8, bias=False)
+        self.register_buffer("wanted", torch.randn(3, 8))
+
+    def training_step(self, data_batch, iteration):
+        return (self.net(torch.eye(3)) - self.wanted).square().mean()
+
+
+found = [train("muon", kind, Matrix(), tokens(), [])[1] for kind in ("ddp", "fsdp")]
+torch.testing.assert_close(*found, rtol=0, atol=0.01)  # It orthogonalises in bfloat16.
 
 for kind in ("ddp", "fsdp"):
     found = []

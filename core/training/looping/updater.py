@@ -150,7 +150,7 @@ class Updater:
     def fit_restored_state(self) -> None:
         """Within an attempt's first step, since a change before it would be undone."""
         for optimizer in self._model.optimizer_dict.values():
-            densify_momentum(optimizer, is_averaged=self._parallel.kind is not None)
+            densify_momentum(optimizer)
 
     def _require_sparse(self) -> list[Tensor]:
         """This step's tensors whose optimizer takes no dense gradient."""

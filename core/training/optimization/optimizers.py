@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from milepost.core.checkpoint.shards import is_sharded
 from milepost.core.errors import UsageError, suggest
 from milepost.core.notices import logger
 from milepost.core.training.config import OPTIMIZER_SETTINGS, OptimizerConfig
@@ -62,6 +63,11 @@ def _build_target(config: OptimizerConfig, tensors: list[torch.Tensor], key: str
     cls, arguments, left_out = parse_optimizer(config, key)
     if left_out:
         logger.info(f"{key}: {cls.__name__} takes no {' and no '.join(left_out)}, and is built without")
+    if issubclass(cls, torch.optim.Adafactor) and any(map(is_sharded, tensors)):
+        raise UsageError(
+            f"{key}: torch's Adafactor cannot update sharded weights. Use trainer.ddp, or another optimizer",
+            keys=[key, "trainer.fsdp"],
+        )
     try:
         optimizer = cls(tensors, **arguments)
     except (TypeError, ValueError) as error:

@@ -24,7 +24,8 @@ def total_norm(grads: list[Tensor]) -> Tensor:
 
 def _takes_sparse(optimizer: Optimizer, group: Mapping[str, Any]) -> bool:
     if isinstance(optimizer, SGD | Adagrad):
-        return not group["weight_decay"] and not group.get("fused")
+        # A sparse momentum would work, but it never merges its rows, and so grows with every step.
+        return not any(group.get(setting) for setting in ("weight_decay", "momentum", "fused"))
     return isinstance(optimizer, SparseAdam)
 
 
@@ -37,14 +38,13 @@ def densify_gradients(optimizer: Optimizer) -> None:
                 tensor.grad = grad.coalesce().to_dense()
 
 
-def densify_momentum(optimizer: Optimizer, *, is_averaged: bool) -> None:
-    """SGD's is as sparse as its first gradient. After a fork, or on more ranks, the gradients may be dense."""
-    for group in optimizer.param_groups:
-        if isinstance(optimizer, SGD) and (is_averaged or not _takes_sparse(optimizer, group)):
-            for state in (optimizer.state.get(tensor, {}) for tensor in group["params"]):
-                buffer = state.get("momentum_buffer")
-                if buffer is not None and buffer.is_sparse:
-                    state["momentum_buffer"] = buffer.coalesce().to_dense()
+def densify_momentum(optimizer: Optimizer) -> None:
+    """An older run's SGD may have saved a sparse one, to which no dense gradient can be added."""
+    if isinstance(optimizer, SGD):
+        for state in optimizer.state.values():
+            buffer = state.get("momentum_buffer")
+            if buffer is not None and buffer.is_sparse:
+                state["momentum_buffer"] = buffer.coalesce().to_dense()
 
 
 def rows_of_all_ranks(tensors: Iterable[Tensor]) -> list[tuple[Tensor, Tensor]]:

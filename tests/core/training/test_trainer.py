@@ -44,8 +44,10 @@ def test_hooks_fire_in_the_documented_order(tmp_path):
     )
 
     def step(n):
-        micro = [(hook, n, i) for i in (0, 1) for hook in ("on_training_accum_step_begin", "on_backward_begin")]
-        return [("on_training_step_begin", n), *micro, ("on_optimizer_step_begin", n), ("on_training_step_end", n)]
+        each_pass = ("on_training_accum_step_begin", "on_backward_begin", "on_after_backward")
+        micro = [(hook, n, i) for i in (0, 1) for hook in each_pass]
+        update = [(hook, n) for hook in ("on_optimizer_step_begin", "on_before_zero_grad", "on_training_step_end")]
+        return [("on_training_step_begin", n), *micro, *update]
 
     outline = recorder.outline()
     announced = [call for call in outline if call[0] == "on_save_checkpoint_success"]

@@ -35,7 +35,7 @@ def train(root, name, model, data, callbacks, precision="fp32", fork=None, **set
         ({}, torch.optim.Adam, None, "amp_fp16"),
         ({"type": "sgd", "momentum": 0.0}, torch.optim.SGD, 0.05, "amp_fp16"),
         ({"type": "sgd"}, lambda p, lr: torch.optim.SGD(p, lr, 0.9), 0.05, "fp32"),
-        ({"type": "sgd", "weight_decay": 0.1}, lambda p, lr: torch.optim.SGD(p, lr, 0.9, 0, 0.1), 0.05, "fp32"),
+        ({"_target_": "torch.optim.Adagrad"}, torch.optim.Adagrad, 0.05, "fp32"),
         ({"_target_": "torch.optim.SparseAdam"}, torch.optim.SparseAdam, 0.05, "fp32"),
         ({"_target_": "torch.optim.SparseAdam"}, torch.optim.SparseAdam, 0.05, "pure_bf16"),
     ],
@@ -57,13 +57,22 @@ def test_sparse_gradients_are_measured_clipped_and_resumed(tmp_path, group, plai
     assert run.curve("grad_norm/net").values == pytest.approx(norms, rel=tolerance * 2) and min(norms) > 0.05
 
 
-def test_a_fork_goes_on_from_sparse_momentum_with_dense_gradients(tmp_path):
-    train(tmp_path, "a", Lookup({"net_optimizer": {"type": "sgd"}}), tokens(), [], max_iter=2)
-    decayed = Lookup({"net_optimizer": {"type": "sgd", "weight_decay": 1e-12}})
-    train(tmp_path, "b", decayed, tokens(), [], fork="a@2")
-    resumed = Lookup({"net_optimizer": {"type": "sgd"}})
-    train(tmp_path, "a", resumed, tokens(), [])
-    torch.testing.assert_close(decayed.net.state_dict(), resumed.net.state_dict())
+class SparseMomentum(milepost.Callback):
+    """Leaves at step 2 what a run of 0.1.0 has saved."""
+
+    def on_training_step_end(self, model, data_batch, output_batch, loss_dict, iteration=0):
+        state = model.optimizer_dict["net"].state[model.net[0].weight]
+        assert not state["momentum_buffer"].is_sparse
+        if iteration == 2:
+            state["momentum_buffer"] = state["momentum_buffer"].to_sparse(1)
+
+
+def test_momentum_stays_dense_and_an_older_sparse_one_resumes(tmp_path):
+    def launch(name, callbacks, steps=4):
+        return train(tmp_path, name, Lookup({"net_optimizer": {"type": "sgd"}}), tokens(), callbacks, max_iter=steps)
+
+    launch("a", [SparseMomentum()], 2)
+    assert_same_run(launch("a", [SparseMomentum()]), launch("unbroken", [milepost.Callback()]))
 
 
 def test_sparse_adam_names_the_dense_parameters(tmp_path):
