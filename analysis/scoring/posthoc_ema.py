@@ -14,7 +14,7 @@ from milepost.core.checkpoint.snapshot import Snapshotter
 from milepost.core.checkpoint.weights import module_paths
 from milepost.core.checkpoint.write import write_checkpoint
 from milepost.core.errors import DamageError, MilepostError, NotFoundError, UsageError
-from milepost.core.methods.stored import DIFFUSION_MODULES, built_in_method
+from milepost.core.methods.stored import DIFFUSION_MODULES, built_in_method, is_generative
 from milepost.core.notices import logger
 from milepost.core.store import lineage
 from milepost.core.store.checkpoints.ema_snapshots import snapshot_meta
@@ -41,8 +41,10 @@ class PosthocEMA:
         snapshots = _snapshots_until(folder, step)
         self.run, self.step = folder.name, snapshots[-1].step
         self.meta = snapshot_meta(snapshots[-1])
-        # The file that has the most of the model at this step.
-        self.source = next((one for one in folder.checkpoints() if one.step == self.step), snapshots[-1]).path
+        self._snapshot = snapshots[-1].path
+        self.source = self._snapshot  # The file to build the method from.
+        if is_generative(self.meta) and built_in_method(self.meta) is None:  # Its sampler may need other modules.
+            self.source = next((one.path for one in folder.checkpoints() if one.step == self.step), self._snapshot)
         self._stored = _comparable_averages(folder, snapshots)
         self._profiles = [one.profile for one in self._stored]
         self.snapshot_count = len({one.snapshot for one in self._stored})
@@ -95,7 +97,7 @@ class PosthocEMA:
     def _rest_of_model(self) -> dict[str, Any]:
         """What the sampler of a user's method may need besides the EMA. A student's critics are not among that."""
         state: dict[str, Any] = {"model": {}}
-        if not self.meta.get("classes", {}).get("method", {}).get("generative") or built_in_method(self.meta):
+        if self.source == self._snapshot:
             return state
         for name, place in module_paths(self.source).items():
             if name not in ("net", "ema", *self.meta["averages"], *DIFFUSION_MODULES):

@@ -62,6 +62,11 @@ def built_in_method(meta: Mapping[str, Any]) -> type[GenerativeMethod] | None:
     return None
 
 
+def is_generative(meta: Mapping[str, Any]) -> bool:
+    """Whether a checkpoint says so, which one of Milepost 0.1.0 does not."""
+    return bool(meta.get("classes", {}).get("method", {}).get("generative"))
+
+
 def typed_name(stored: Mapping[str, Any]) -> str:
     """How to name a stored class from the current folder. `stored` is an entry of a checkpoint's `classes`."""
     name = class_name(stored["name"])
@@ -94,7 +99,7 @@ def missing_options(meta: Mapping[str, Any], own: OwnClasses) -> list[str]:
 def require_named(meta: Mapping[str, Any], own: OwnClasses, source: object) -> None:
     """Refuse a checkpoint that has no sampler, or whose classes the user has not named."""
     stored = meta.get("classes", {}).get("method")
-    if meta.get("method") is None or (stored is not None and not stored.get("generative")):
+    if meta.get("method") is None or ("classes" in meta and not is_generative(meta)):
         origin = "in a loop of your own" if meta.get("method") is None else f"by the method {meta['method']!r:.200}"
         raise UsageError(
             f"cannot sample from {source}: it was trained {origin}, which is no milepost.GenerativeMethod. "

@@ -216,8 +216,8 @@ def test_a_script_that_trains_when_it_is_imported_is_stopped(cli, tmp_path):  # 
 
 
 def test_a_teacher_is_another_when_the_networks_code_is(tmp_path):
-    code = "from torch import nn\nGAIN = 1\nLR = 1\ndef act(x): return GAIN * x\nclass Net(nn.Module):\n  f = act\n"
-    edits = [("", ""), ("LR = 1", "LR = 2"), ("f = act", "f = act  # Why."), ("GAIN = 1", "GAIN = 2"), ("* x", "+ x")]
+    code = "from torch import nn\nGAIN = 1\nx = 1\ndef act(x): return GAIN * x\nclass Net(nn.Module):\n  f = act\n"
+    edits = [("", ""), ("x = 1", "x = 2"), ("f = act", "f = act  # Why."), ("GAIN = 1", "GAIN = 2"), ("* x", "+ x")]
     digests = []
     for index, edit in enumerate(edits):
         (tmp_path / f"edited_{index}.py").write_text(code.replace(*edit))

@@ -1,10 +1,12 @@
 """What a launch does for a user's network: the keys that it takes, and whether a teacher has the same one."""
 
 import ast
+import dis
 import inspect
 import shlex
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
+from types import CodeType
 from typing import Any
 
 import xxhash
@@ -78,13 +80,14 @@ def code_digest(network: type) -> str:
         seen.add(id(item))
         try:
             tree = ast.parse(textwrap.dedent(inspect.getsource(item)))
+            names = _global_names(compile(tree, "", "exec"))
         except (OSError, TypeError, SyntaxError):  # As in a notebook, where only its functions can be read.
             texts.append(item.__name__)
             pending += filter(inspect.isfunction, vars(item).values())
             continue
         texts.append(ast.unparse(tree))
         scope = getattr(item, "__globals__", None) or vars(inspect.getmodule(item))
-        for name in sorted({node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} & scope.keys()):
+        for name in sorted(names & scope.keys()):
             value = scope[name]
             if is_plain(value) or (isinstance(value, list | tuple) and all(map(is_plain, value))):
                 texts.append(f"{name}={value!r}")
@@ -92,3 +95,10 @@ def code_digest(network: type) -> str:
                 if (inspect.isclass(one) or inspect.isfunction(one) or inspect.ismodule(one)) and own_file(one):
                     pending.append(one)
     return xxhash.xxh3_64_hexdigest("\n".join(texts).encode())
+
+
+def _global_names(code: CodeType) -> set[str]:
+    """Without `__name__`, which every class reads, and which depends on how the file was loaded."""
+    loads = (one for one in dis.get_instructions(code) if one.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+    names = {one.argval for one in loads if not one.argval.startswith("__")}
+    return names.union(*(_global_names(one) for one in code.co_consts if isinstance(one, CodeType)))
