@@ -99,7 +99,7 @@ def missing_options(meta: Mapping[str, Any], own: OwnClasses) -> list[str]:
 def require_named(meta: Mapping[str, Any], own: OwnClasses, source: object) -> None:
     """Refuse a checkpoint that has no sampler, or whose classes the user has not named."""
     stored = meta.get("classes", {}).get("method")
-    if meta.get("method") is None or ("classes" in meta and not is_generative(meta)):
+    if meta.get("method") is None or (stored is not None and not is_generative(meta)):
         origin = "in a loop of your own" if meta.get("method") is None else f"by the method {meta['method']!r:.200}"
         raise UsageError(
             f"cannot sample from {source}: it was trained {origin}, which is no milepost.GenerativeMethod. "

@@ -149,15 +149,17 @@ class SavedCheckpoints:
 
     def _describe(self, position: Position) -> dict[str, Any]:
         """What a stored state says about itself. The first rank's words count."""
-        return {
+        meta = {
             **position._asdict(),
             "run": self._folder.name,
             "method": self._launch.method,
-            "classes": self._launch.classes,
             "config": self._launch.config,
             "parent": None if self._durable is None else self._durable._asdict(),
             "journal_rows": 0 if self._bookkeeper is None else self._bookkeeper.journal_rows,
         }
+        if self._launch.classes:
+            meta["classes"] = self._launch.classes
+        return meta
 
     def _collect(self) -> None:
         """Wait for the save in flight and announce it, or raise its failure."""
