@@ -82,7 +82,7 @@ OPTIMIZER_SETTINGS = ("lr", "betas", "eps", "momentum", "weight_decay", "trust_c
 class OptimizerConfig(Section):
     """An optimizer and the schedule of its learning rate. `_target_` names any optimizer class, in place of `type`."""
 
-    target: Any = Field(None, alias="_target_")
+    target: Any = Field(default=None, alias="_target_")
     type: Literal["adam", "adamw", "sgd", "lars", "lamb"] = "adam"
     lr: NonNegativeFloat = 1e-3
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)

@@ -30,7 +30,7 @@ def unmentioned(names, *pages):
 
 def keys(group):
     for name, field in group.model_fields.items():
-        yield name
+        yield field.alias or name
         if isinstance(field.default, BaseModel):
             yield from keys(type(field.default))
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 
 import milepost
 from milepost.core.checkpoint.shards import whole
@@ -42,8 +43,6 @@ with pytest.raises(milepost.UsageError, match="cannot update sharded weights"):
 
 
 class Matrix(Regression):
-    """Its gradients have full rank. Muon would blow up the rounding errors in a direction that they lack."""
-
     def __init__(self):
         super().__init__({"net_optimizer": {"_target_": "torch.optim.Muon", "lr": 0.05}})
         self.net = nn.Linear(3, 8, bias=False)
@@ -53,8 +52,16 @@ class Matrix(Regression):
         return (self.net(torch.eye(3)) - self.wanted).square().mean()
 
 
-found = [train("muon", kind, Matrix(), tokens(), [])[1] for kind in ("ddp", "fsdp")]
-torch.testing.assert_close(*found, rtol=0, atol=0.01)  # It orthogonalises in bfloat16.
+# Muon orthogonalises in bfloat16, where shards round otherwise than a whole matrix. So torch's own FSDP is the standard.
+plain = Matrix()
+fully_shard(plain.net)
+optimizer = torch.optim.Muon(plain.parameters(), lr=0.05)
+for step in range(4):
+    optimizer.zero_grad()
+    plain.training_step(None, step).backward()
+    optimizer.step()
+_, weights = train("muon", "fsdp", Matrix(), tokens(), [])
+torch.testing.assert_close(weights["weight"], whole(plain.net.weight), rtol=0, atol=0)
 
 for kind in ("ddp", "fsdp"):
     found = []

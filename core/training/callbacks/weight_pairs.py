@@ -22,7 +22,7 @@ def copy_of(net: nn.Module) -> nn.Module:
     memo: dict[int, Any] = {id(one): one.detach().clone() for one in computed}
     for one in net.buffers():
         if is_lazy(one):  # Unlike a lazy parameter, it cannot copy itself.
-            memo[id(one)] = nn.UninitializedBuffer(device=one.device, dtype=one.dtype)
+            memo[id(one)] = nn.UninitializedBuffer(device=one.device, dtype=one.dtype)  # type: ignore[call-arg]
     return copy.deepcopy(net, memo)
 
 
