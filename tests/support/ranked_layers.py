@@ -52,7 +52,7 @@ class Matrix(Regression):
         return (self.net(torch.eye(3)) - self.wanted).square().mean()
 
 
-# Muon orthogonalises in bfloat16, where shards round otherwise than a whole matrix. So torch's own FSDP is the standard.
+# Muon orthogonalises in bfloat16, where shards round otherwise than a whole matrix. So torch's FSDP is the standard.
 plain = Matrix()
 fully_shard(plain.net)
 optimizer = torch.optim.Muon(plain.parameters(), lr=0.05)
