@@ -8,22 +8,32 @@ from typing import Any
 
 from milepost.analysis.scoring.sampling import generator_with, sampled_meta
 from milepost.core.checkpoint.decode import checkpoint_keys, load_checkpoint
-from milepost.core.checkpoint.weights import module_paths, read_weights
+from milepost.core.checkpoint.weights import module_paths
 from milepost.core.data.sources import load_dataset
 from milepost.core.errors import UsageError
 from milepost.core.methods.generative import GenerativeMethod
+from milepost.core.methods.stored import NONE_NAMED, OwnClasses
 from milepost.core.run.batches.batches import Batches
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.records import JournalId
 from milepost.core.store.references import home_of
 from milepost.core.store.side_journals import attach_new
+from milepost.observers.inception import is_inception
 from milepost.observers.quality import QualityScorer, fd_name
-from milepost.observers.samples import SampleQualityCallback, configured_scorer, draw_samples
+from milepost.observers.samples import (
+    SampleQualityCallback,
+    Sampler,
+    Scored,
+    configured_scorer,
+    leading_name,
+    score_samples,
+)
+from milepost.observers.team import Team
 
 
 @dataclass(frozen=True)
 class Settings:
-    """What to do otherwise than the run's validation. None keeps the run's own."""
+    """What to do otherwise than the run's validation. None keeps the run's own. With FID, `n` is only its count."""
 
     weights: str | None = None
     steps: int | None = None
@@ -45,52 +55,75 @@ class Evaluation:
 class Evaluator:
     """Keeps each data set's scorer, since making one may cost more than a score."""
 
-    def __init__(self, features: str | None = None) -> None:
+    def __init__(self, features: str | None = None, classes: OwnClasses = NONE_NAMED) -> None:
+        self._classes = classes
         self._features = features  # None keeps each run's own.
         self._datasets: dict[tuple[Any, ...], Any] = {}
         self._scorers: dict[tuple[Any, ...], QualityScorer] = {}
 
     def evaluate(self, path: Path, asked: Settings) -> Evaluation:
         """Score a checkpoint. If it is one of a run's, the scores are attached at its step and branch."""
-        meta = sampled_meta(path)
+        meta = sampled_meta(path, self._classes)
         config, home = meta["config"], home_of(path)
         if home is not None and "dataloader_train" in config:  # The data may have moved since this checkpoint.
             config = {**config, "dataloader_train": home[0].attempts()[-1].config["dataloader_train"]}
         own, modules = _own_scorer(config), module_paths(path)
         usual = next((name for name in (own.ema_name, "net") if name in modules), "ema")
         weights = asked.weights or usual
-        method = generator_with(meta, weights, read_weights(path, weights))
+        method = generator_with(path, weights, self._classes)
         trained = load_checkpoint(path, only=("data",)) if "data" in checkpoint_keys(path) else {}
         trained_on = trained.get("fingerprint")
         self._check_data(path, trained, self._dataset(method, config, trained_on))
         default = Settings(usual, own.steps, own.num_samples, own.seed)
-        undescribed = configured_scorer(config) is None
-        if home is not None and undescribed and fd_name(None) in home[0].names_in(JournalId(home[1].attempt)):
-            # A callback that the config does not describe made the run's points, with settings that nobody knows.
-            default, asked = dataclasses.replace(default, n=None), dataclasses.replace(asked, n=asked.n or default.n)
-        suffix = _suffix(asked, default)
-        scores = {name + suffix: value for name, value in self.score(method, config, asked, trained_on).items()}
+        scored = self.score(method, config, asked, trained_on)
+        uncounted = dataclasses.replace(asked, n=None)  # An FID's name has its count already.
+        suffix = _suffix(uncounted if scored.fid_scores else asked, default)
+        fid_suffix = suffix
+        if home is not None and configured_scorer(config) is None:
+            # A callback that the config does not describe may have made the run's points, with unknown settings.
+            logged = home[0].names_in(JournalId(home[1].attempt))
+            if fd_name(None) in logged:
+                counted = dataclasses.replace(asked, n=self._counts(config, asked)[0])
+                suffix = _suffix(counted, dataclasses.replace(default, n=None))
+            if any(name in logged for name in scored.fid_scores):
+                seeded = dataclasses.replace(uncounted, seed=asked.seed or own.seed)
+                fid_suffix = _suffix(seeded, dataclasses.replace(default, seed=None))
+        scores = {name + suffix: value for name, value in scored.scores.items()}
+        scores |= {name + fid_suffix: value for name, value in scored.fid_scores.items()}
         if home is not None:
             attach_new(*home, scores)
         return Evaluation(path, home[0] if home else None, meta["step"], weights, scores)
 
     def score(
         self, method: GenerativeMethod, config: Mapping[str, Any], asked: Settings, trained_on: str | None = None
-    ) -> dict[str, float]:
+    ) -> Scored:
         """The scores of `method.net`, against the data of the run that has this config."""
         own, dataset = _own_scorer(config), self._dataset(method, config, trained_on)
-        features = own.features if self._features is None else self._features
+        features = self._features_for(config)
         key = id(dataset), own.num_real, features
         if key not in self._scorers:
             self._scorers[key] = QualityScorer(dataset, own.num_real, features, method.device)
         seed = own.seed if asked.seed is None else asked.seed
-        n, steps = asked.n or own.num_samples, asked.steps or own.steps
-        images, labels = draw_samples(method, method.net, n, seed, steps, own.batch_size)
-        return self._scorers[key](images, labels if method.num_classes else None)
+        sampler = Sampler(method, method.net, seed, asked.steps or own.steps, own.batch_size)
+        return score_samples(sampler, self._scorers[key], *self._counts(config, asked), Team())
+
+    def lead(self, config: Mapping[str, Any], asked: Settings) -> str:
+        """The name of the score that decides, among those that `score` gives."""
+        return leading_name(self._features_for(config), self._counts(config, asked)[1])
+
+    def _features_for(self, config: Mapping[str, Any]) -> str | None:
+        return _own_scorer(config).features if self._features is None else self._features
+
+    def _counts(self, config: Mapping[str, Any], asked: Settings) -> tuple[int, int]:
+        """Of the samples for FD, and of those for FID."""
+        own = _own_scorer(config)
+        if is_inception(self._features_for(config)):
+            return own.num_samples, asked.n or own.fid_samples
+        return asked.n or own.num_samples, own.fid_samples
 
     def _dataset(self, method: GenerativeMethod, config: Mapping[str, Any], trained_on: str | None) -> Any:
         key = config.get("dataloader_train", {}).get("path"), method.image_shape, trained_on
-        if key[0] is None and method.config.net.type == "diffusers":
+        if key[0] is None and method.config.net.diffusers is not None:
             raise UsageError("this run has no dataloader_train.path, so there are no real images to score against")
         if key not in self._datasets:
             self._datasets[key] = load_dataset(*key)

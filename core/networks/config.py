@@ -9,20 +9,44 @@ from milepost.core.networks.diffusers_config import DiffusersConfig
 from milepost.core.training.config import Count, Fraction, PositiveFloat, PositiveInt, Section
 
 
-class NetConfig(Section):
-    """The network inside a denoiser, and the images it works on."""
+class DiTConfig(Section):
+    patch_size: PositiveInt = 2
+    width: PositiveInt = 64
+    depth: Annotated[PositiveInt, Field(le=1000)] = 4
+    heads: PositiveInt = 4
 
-    type: Literal["unet", "edm2", "diffusers"] = "unet"
+    def check_fit(self, resolution: int) -> None:
+        if resolution % self.patch_size:
+            raise UsageError(
+                f"img_resolution={resolution} must be a multiple of dit.patch_size={self.patch_size}",
+                keys=["dit.patch_size", "img_resolution"],
+            )
+        if self.width % self.heads:
+            raise UsageError(
+                f"dit.width={self.width} must be a multiple of dit.heads={self.heads}", keys=["dit.width", "dit.heads"]
+            )
+
+
+class ImageConfig(Section):
+    """The images that a network works on."""
+
     img_resolution: PositiveInt = 8
     img_channels: PositiveInt = 1
     num_classes: Count = 10  # 0: unconditional.
     sigma_data: PositiveFloat = 0.5
+
+
+class NetConfig(ImageConfig):
+    """A built-in network. For any other, see `OwnNetConfig`."""
+
+    type: Literal["unet", "edm2", "dit", "diffusers"] = "unet"
     model_channels: PositiveInt = 16
     channel_mult: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = (1, 2, 4)
     num_blocks: Annotated[PositiveInt, Field(le=1000)] = 1  # Per resolution, on the way down and again on the way up.
     attn_resolutions: tuple[PositiveInt, ...] = ()
     dropout: Fraction = 0.0
     noise_embedding_scale: PositiveFloat = 1.0  # Of the frequencies. Less makes the network smoother in ln σ.
+    dit: DiTConfig = DiTConfig()  # With that type, in place of the keys from `model_channels` to the attention.
     diffusers: DiffusersConfig | None = None  # With that type, in place of the keys from `sigma_data` to the attention.
 
     @property
@@ -32,12 +56,15 @@ class NetConfig(Section):
 
     @model_validator(mode="after")
     def _levels_fit(self) -> Self:
-        if (self.type == "diffusers") != (self.diffusers is not None):
+        if self.diffusers is not None and self.type != "diffusers":
             raise UsageError(
-                "type='diffusers' and the group `diffusers` go together, and come from model.teacher",
+                "the group `diffusers` needs type='diffusers', and comes from model.teacher",
                 keys=["type", "diffusers"],
             )
         if self.diffusers is not None:
+            return self
+        if self.type == "dit":
+            self.dit.check_fit(self.img_resolution)
             return self
         halvings = len(self.channel_mult) - 1
         if self.img_resolution % 2**halvings:

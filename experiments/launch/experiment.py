@@ -3,7 +3,8 @@
 import dataclasses
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -39,7 +40,7 @@ from milepost.core.training.method import Method
 from milepost.core.training.strategies.parallel import parallelism
 from milepost.experiments.launch import messages
 from milepost.experiments.launch.command_line import run_command_line
-from milepost.experiments.launch.config_layers import stack
+from milepost.experiments.launch.config_layers import Layer, stack
 from milepost.experiments.launch.planning import Plan, make_plan
 from milepost.experiments.launch.rehearsal import doubtful_monitors, rehearse
 from milepost.experiments.launch.relaunch import Relaunch, judge_relaunch
@@ -80,6 +81,17 @@ def _config_target(filename: Any) -> str:
     return str(path)
 
 
+@contextmanager
+def _discovering_nothing() -> Iterator[None]:
+    """Sacred takes its caller for the script. To trace this file's imports would only delay every launch."""
+    before = {key: sacred.SETTINGS[key] for key in ("DISCOVER_SOURCES", "DISCOVER_DEPENDENCIES")}
+    sacred.SETTINGS.update(dict.fromkeys(before, "none"))
+    try:
+        yield
+    finally:
+        sacred.SETTINGS.update(before)
+
+
 class Experiment(sacred.Experiment):
     """A Sacred experiment that trains `method`. Its main function calls `train`.
 
@@ -88,7 +100,6 @@ class Experiment(sacred.Experiment):
 
     path: str  # Sacred's word for the experiment's name.
     base_dir: str
-    _samples = False
 
     def __init__(self, name: str, method: type[Method], callbacks: Mapping[str, Any] | None = None) -> None:
         frame = sys._getframe(1)
@@ -97,7 +108,8 @@ class Experiment(sacred.Experiment):
         script = frame.f_globals
         base_dir = os.path.dirname(os.path.abspath(script.get("__file__", "notebook")))
         # Sacred's own look at git fails without a git binary or a commit, and stores a remote's token.
-        super().__init__(name, base_dir=base_dir, save_git_info=False, additional_cli_options=[_bucket_option])
+        with _discovering_nothing():
+            super().__init__(name, base_dir=base_dir, save_git_info=False, additional_cli_options=[_bucket_option])
         self.doc = script.get("__doc__") or ""
         self.mainfile, self.sources, self.dependencies = gather_sources_and_dependencies(script, False, base_dir)
         self.add_config({"trainer": {"callbacks": {**DEFAULT_CALLBACKS, **(callbacks or {}), **_PROGRESS}}})
@@ -163,7 +175,8 @@ class Experiment(sacred.Experiment):
             return run
         completed = self._execute(plan, run, partial(messages.resume_command, plan.request.root, mirrors, mongo))
         if completed is not None:
-            print(messages.closing_words(completed, mirrored=mirrors.database is not None, samples=self._samples))
+            sampling = self._sampling_options(plan)
+            print(messages.closing_words(completed, mirrored=mirrors.database is not None, sampling=sampling))
         return run
 
     def get_experiment_info(self) -> dict[str, Any]:
@@ -178,13 +191,17 @@ class Experiment(sacred.Experiment):
                 find_checkpoint(root, plan.config.trainer.warm_start)
         return plan
 
-    def _complete(self, values: dict[str, Any], request: Request) -> dict[str, Any]:
+    def _complete(self, values: dict[str, Any], request: Request, layers: Sequence[Layer]) -> dict[str, Any]:
         """The config's values, with what follows from them, before they are checked."""
         return values
 
     def _prepare(self, plan: Plan, *, record: bool) -> dict[str, dict[str, str]]:
         """Get what a new run starts from, and describe it for the run's record."""
         return {}
+
+    def _sampling_options(self, plan: Plan) -> list[str] | None:
+        """The words that `milepost sample` needs for this run, or None if it draws no images."""
+        return None
 
     def _build_model(self, config: Config) -> Method:
         return self._method(config.model)
@@ -240,7 +257,7 @@ class Experiment(sacred.Experiment):
 
     def _launch(self, plan: Plan, run: Run) -> Launch:
         request = plan.request
-        launch = trainer_launch(plan.config, request.root, self.path, CallbackDict(plan.config).watchers)
+        launch = trainer_launch(plan.config, request.root, self.path, self._method, CallbackDict(plan.config).watchers)
         meta = dict(run.meta_info)
         exported = exported_attempts(request.source)
         if exported:

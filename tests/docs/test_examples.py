@@ -10,7 +10,9 @@ import pytest
 import torch
 
 import milepost
+from milepost.analysis.scoring.sampling import generator_with
 from milepost.cli import main
+from milepost.core.methods.stored import OwnClasses
 from tests.support.compare import assert_same_run
 from tests.support.manual import PAGES, blocks, commands
 from tests.support.processes import Process
@@ -84,6 +86,29 @@ def test_the_sweep_prints_the_pages_ranking(tmp_path, capsys):
     ]
     run_commands(lines[1:3], tmp_path)
     assert [milepost.open(tmp_path / "runs")[name].step for name in ("s-7", "s-5")] == [900, 1200]
+
+
+def test_the_own_generator_is_trained_scored_and_exported(tmp_path, monkeypatch):
+    page = "docs/own-generator.md"
+    for code in blocks(page, "python"):
+        (tmp_path / code.split()[1]).write_text(code.replace("in enumerate(", "in zip(range(40), "))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    runpy.run_path("make_images.py")
+    scorer = "trainer.callbacks.sample_quality.num_samples=12"
+    quick = ["trainer.max_iter=2", "trainer.ema_snapshot_iter=1", "dataloader_train.batch_size=20", scorer]
+    for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
+        words = line.replace("-m milepost.experiments.dmd2", "experiments/dmd2.py").split()
+        if words[1] == "experiments/dmd2.py":
+            words += [*quick, f"teacher_config=cfg {' '.join(quick)}"]
+        elif words[0] == "python":
+            words = ["python", tmp_path / words[1], *words[2:], *quick]
+        run_commands([words], tmp_path)
+    assert milepost.open("runs")["flow"].curve("eval/fd_steps16").steps.tolist() == [2]
+    found = runpy.run_path("generate.py")
+    method = generator_with(tmp_path / "best.h5", "ema", OwnClasses(net="mynet:MyNet")).cpu()
+    torch.testing.assert_close(found["images"], method.sample(method.net, found["noise"], torch.arange(10)))
+    del sys.modules["mynet"], sys.modules["straight"]
 
 
 def test_the_own_loop_forks_and_rewinds(tmp_path):

@@ -165,7 +165,7 @@ class ReplayedRun:
         end = self._replay.end
         snapshot = Snapshotter().take(loop.capture(), self._ranks)
         meta = {
-            "method": restored.meta["method"],
+            **{key: restored.meta[key] for key in ("method", "classes") if key in restored.meta},
             **end._asdict(),
             "run": self.folder.name,
             "parent": restored.position._asdict(),
