@@ -1,6 +1,5 @@
 """DMD2 (Yin et al. 2024): distillation by matching the teacher's distribution, with a GAN term."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Self
 
@@ -10,6 +9,7 @@ from torch import Tensor
 from torch.func import functional_call
 from torch.nn import functional as F
 
+from milepost.core.checkpoint.module_copy import copy_of
 from milepost.core.errors import UsageError
 from milepost.core.methods.generative import GuidedStudentConfig, StudentMethod
 from milepost.core.networks.discriminator import Discriminator
@@ -49,7 +49,7 @@ class DMD2(StudentMethod):
 
     def __init__(self, config: Any = None) -> None:
         super().__init__(config)
-        self.fake_score = copy.deepcopy(self.net)
+        self.fake_score = copy_of(self.net)
         self.discriminator = Discriminator(self.net.feature_channels) if self.config.gan_loss_weight_gen else None
         self.keep_teacher()
 

@@ -1,6 +1,5 @@
 """What the image-generating methods share: a denoiser, noise levels, a sampler, and for students a teacher."""
 
-import copy
 import inspect
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
@@ -9,6 +8,7 @@ import torch
 from pydantic import model_validator
 from torch import Tensor, nn
 
+from milepost.core.checkpoint.module_copy import copy_of
 from milepost.core.errors import MilepostError, StateError, UsageError
 from milepost.core.networks.config import NetConfig
 from milepost.core.networks.denoiser import Denoiser, build_denoiser
@@ -225,7 +225,7 @@ class StudentMethod(GenerativeMethod):
 
     def keep_teacher(self) -> None:
         """Add the frozen `teacher`. As a child module it is saved in checkpoints, so a resume needs no other file."""
-        self.teacher = copy.deepcopy(self.net).requires_grad_(False).eval()
+        self.teacher = copy_of(self.net).requires_grad_(False).eval()
 
     def load_teacher(self, state_dict: Mapping[str, Tensor]) -> None:
         """Start every denoiser of this method from the teacher's weights."""

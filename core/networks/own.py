@@ -21,6 +21,7 @@ from torch.nn import functional as F
 
 from milepost.core.errors import UsageError
 from milepost.core.networks.config import ImageConfig, NetConfig
+from milepost.core.training.dry_passes import lazy_layers, make_lazy_layers
 from milepost.core.training.targets import TARGET, checked_arguments, failure, import_class, is_plain, spelling
 
 TARGET_KEY = f"model.net.{TARGET}"
@@ -163,6 +164,9 @@ class OwnBackbone(nn.Module):
         self.feature_channels = 2 * config.img_channels * _PATCH**2
         if self._has_features:
             self.feature_channels = self.network.feature_channels
+        if lazy_layers(self):  # Now, since a teacher's or a checkpoint's weights may be loaded next.
+            x = torch.zeros(2, config.img_channels, config.img_resolution, config.img_resolution)
+            make_lazy_layers(self, lambda: self(x, torch.zeros(2), None))
 
     def _check_network(self) -> None:
         if type(self.network).forward is nn.Module.forward:

@@ -1,6 +1,6 @@
 """Passes before training that leave no trace: one that makes the lazy layers, and the sanity validation."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
 from typing import Any
@@ -36,11 +36,10 @@ def lazy_layers(model: nn.Module) -> dict[str, nn.Module]:
     }
 
 
-def make_lazy_layers(model: Method, forward: Callable[[Any], object], batch: Any, seed: int) -> None:
-    """Give the lazy layers their first input, so that optimizers, EMAs, ranks and checkpoints find them whole."""
+def make_lazy_layers(model: nn.Module, forward: Callable[[], object]) -> None:
+    """Run `forward` up to the last lazy layer, so that optimizers, EMAs, ranks and checkpoints find them whole."""
     with ExitStack() as stack:
-        stack.enter_context(private_rng(derive_seed(seed, 0, _LAZY_STREAM)))
-        keep_buffers = stack.enter_context(_traceless(model, None))
+        keep_buffers = stack.enter_context(_traceless(model))
 
         def after_making(layer: nn.Module, inputs: Any) -> None:
             keep_buffers(layer)
@@ -51,11 +50,17 @@ def make_lazy_layers(model: Method, forward: Callable[[Any], object], batch: Any
             stack.enter_context(layer.register_forward_pre_hook(after_making))  # It follows the layer's own hook.
         # The step may need what set-up has yet to add, such as an EMA. A fault of its own comes again in step 1.
         with suppress(_AllAreMade, Exception):
-            forward(to_device(batch, model.device))
+            forward()
 
 
-def require_made(model: Method, needed_by: str) -> None:
-    names = list(lazy_layers(model))
+def make_lazy_layers_of_method(model: Method, step: Callable[[Any], object], batch: Any, seed: int) -> None:
+    with private_rng(derive_seed(seed, 0, _LAZY_STREAM)), _logging_to(model, None):
+        make_lazy_layers(model, lambda: step(to_device(batch, model.device)))
+
+
+def require_made(model: Method, averages: Collection[str], needed_by: str) -> None:
+    """The `averages` are left out, since they are made as copies of the net."""
+    names = [name for name in lazy_layers(model) if name.partition(".")[0] not in averages]
     if names:
         raise UsageError(
             f"the lazy layers {listed(names, 4)} are not reached by a first step, and {needed_by} needs their "
@@ -70,13 +75,23 @@ def sanity_validation(
     log = MetricLog(lambda points: None)
     if batches > 0:
         loaders = [limited(loader, batches, "trainer.num_sanity_val_steps") for loader in loaders]
-    with _traceless(model, log):
+    with _traceless(model), _logging_to(model, log):
         Evaluator(CallbackDict(None), log, device, precision, seed).run("validation", model, loaders, 0, lambda: False)
 
 
 @contextmanager
-def _traceless(model: Method, log: MetricLog | None) -> Iterator[Callable[[nn.Module], None]]:
-    """The method logs to `log`, and gets its buffers and metric objects back. Yields what keeps new buffers too."""
+def _logging_to(model: Method, log: MetricLog | None) -> Iterator[None]:
+    outer = model._metric_log
+    model._metric_log = log
+    try:
+        yield
+    finally:
+        model._metric_log = outer
+
+
+@contextmanager
+def _traceless(model: nn.Module) -> Iterator[Callable[[nn.Module], None]]:
+    """Afterwards the model has its buffers and metric objects back. Yields what keeps a layer's new buffers too."""
     kept: dict[tuple[nn.Module, str], tuple[Tensor | None, Tensor | None]] = {}
 
     def keep_buffers(layer: nn.Module) -> None:
@@ -87,12 +102,9 @@ def _traceless(model: Method, log: MetricLog | None) -> Iterator[Callable[[nn.Mo
     for layer in model.modules():
         keep_buffers(layer)
     metrics = [(metric, accumulated(metric)) for metric in find_metric_objects(model, {}).values()]
-    outer = model._metric_log
-    model._metric_log = log
     try:
         yield keep_buffers
     finally:
-        model._metric_log = outer
         for metric, saved in metrics:
             restore_accumulated(metric, saved)
         for (layer, name), (buffer, values) in kept.items():

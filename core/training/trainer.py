@@ -23,7 +23,7 @@ from milepost.core.store.folder import resolve_root
 from milepost.core.training.config import Config
 from milepost.core.training.config_checks import validated
 from milepost.core.training.devices import choose_device
-from milepost.core.training.dry_passes import lazy_layers, make_lazy_layers, require_made, sanity_validation
+from milepost.core.training.dry_passes import lazy_layers, make_lazy_layers_of_method, require_made, sanity_validation
 from milepost.core.training.epochs import epochs_of, with_last_step
 from milepost.core.training.evaluation import Evaluator, Stage, as_loaders, limited
 from milepost.core.training.hooks.callback import Callback
@@ -290,18 +290,18 @@ class BaseTrainer(ViewedTrainer):
         """The two arguments are for a model with lazy layers."""
         self._call("on_model_init_start", self.model)
         self._parallel.place(self.model)
+        averages = average_names(self.callbacks)
         if lazy_layers(self.model):
             with private_rng(), self._precision.forward_pass():
-                make_lazy_layers(self.model, forward, first_batch(), self.config.seed)
+                make_lazy_layers_of_method(self.model, forward, first_batch(), self.config.seed)
             if self._parallel.kind is not None:
-                require_made(self.model, "training on several ranks")
+                require_made(self.model, averages, "training on several ranks")
             if self._precision.pure:
-                require_made(self.model, f"strategy.precision={self.config.strategy.precision}")
+                require_made(self.model, averages, f"strategy.precision={self.config.strategy.precision}")
         has_history = self._claim is not None and self._claim.has_history
         if self.config.trainer.warm_start is not None and not has_history:
             warm_start(self.model, self._root, self.config.trainer.warm_start)
         self.model.grad_scaler = self._precision.scaler
-        averages = average_names(self.callbacks)
         self.strategies = apply_strategies(self.model, self.config.strategy, self._precision, averages)
         self._call("on_model_init_end", self.model)
         self.strategies += self._parallel.spread(self.model)

@@ -5,11 +5,12 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 from torch import nn
 
+from milepost.core.checkpoint.module_copy import copy_of
 from milepost.core.checkpoint.wrappers import unwrap
 from milepost.core.errors import StateError, UsageError
 from milepost.core.training.callbacks.models import as_method
 from milepost.core.training.callbacks.roles import claim, release
-from milepost.core.training.callbacks.weight_pairs import WeightPairs, copy_of
+from milepost.core.training.callbacks.weight_pairs import WeightPairs
 from milepost.core.training.config import Count, Float, NonNegativeFloat, PositiveFloat, PositiveInt
 from milepost.core.training.hooks.settings import ConfiguredCallback, checked
 

@@ -1,6 +1,5 @@
 """The tensors of an average, each paired with the one of the network that it follows."""
 
-import copy
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -13,17 +12,6 @@ from milepost.core.checkpoint.wrappers import unwrap, without_wrappers
 from milepost.core.errors import UsageError
 
 _Value = TypeVar("_Value")
-
-
-def copy_of(net: nn.Module) -> nn.Module:
-    """A deep copy, also of layers that keep a computed weight as an attribute, as under the old `weight_norm`."""
-    attributes = [value for layer in net.modules() for value in vars(layer).values()]
-    computed = [one for one in attributes if isinstance(one, Tensor) and not one.is_leaf]
-    memo: dict[int, Any] = {id(one): one.detach().clone() for one in computed}
-    for one in net.buffers():
-        if is_lazy(one):  # Unlike a lazy parameter, it cannot copy itself.
-            memo[id(one)] = nn.UninitializedBuffer(device=one.device, dtype=one.dtype)  # type: ignore[call-arg]
-    return copy.deepcopy(net, memo)
 
 
 @torch.no_grad()

@@ -9,6 +9,8 @@ from torch.nn.utils import parametrizations
 
 import milepost
 from milepost.core.errors import UsageError
+from milepost.core.methods.dmd2 import DMD2
+from milepost.core.methods.edm import EDM
 from tests.support.by_hand import end_step
 from tests.support.compare import assert_same_run
 from tests.support.lookups import Lookup, plain_weights, tokens
@@ -172,6 +174,24 @@ def test_lazy_layers_are_evaluated_before_any_run_and_averaged_by_hand(tmp_path)
     holder.net(torch.ones(3))
     end_step(callback, holder, 1)
     assert torch.equal(holder.ema.weight, holder.net.weight)
+
+
+class OddNetwork(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.LazyConv2d(4, 1), nn.LazyBatchNorm2d(), nn.utils.weight_norm(nn.Conv2d(4, 1, 1)))
+
+    def forward(self, x, noise_level, labels):
+        return self.layers(x)
+
+
+def test_a_student_takes_the_weights_of_a_teacher_with_such_layers():
+    config = {"net": {"_target_": OddNetwork, "img_resolution": 4}}
+    weights = EDM(config).net.state_dict()
+    student = DMD2(config)
+    student.load_teacher(weights)
+    for module in (student.net, student.teacher, student.fake_score):
+        torch.testing.assert_close(module.state_dict(), weights, rtol=0, atol=0)
 
 
 @pytest.mark.soak
