@@ -85,7 +85,9 @@ class PosthocEMA:
                 f"the snapshots fit sigma_rel={sigma_rel:g} poorly: the profile is off by {error:.0%}. "
                 "More snapshots, or a tracked EMA of nearer length, would fit better"
             )
-        meta = {key: self.meta[key] for key in ("step", "method", "classes", "config") if key in self.meta}
+        meta: dict[str, Any] = {
+            key: self.meta[key] for key in ("step", "method", "classes", "config") if key in self.meta
+        }
         meta["posthoc_ema"] = {"run": self.run, "sigma_rel": sigma_rel, "profile_error": error}
         state = self._rest_of_model()
         state["model"]["ema"] = self.weights(sigma_rel)

@@ -43,8 +43,9 @@ def built_in_methods() -> tuple[type[GenerativeMethod], ...]:
     for entry in pkgutil.iter_modules([os.path.dirname(__file__)]):
         module = importlib.import_module(f"{__package__}.{entry.name}")
         for _, cls in inspect.getmembers(module, inspect.isclass):
-            is_method = cls.__module__ == module.__name__ and issubclass(cls, GenerativeMethod)
-            if is_method and cls.training_step is not Method.training_step:
+            if cls.__module__ != module.__name__:
+                continue
+            if issubclass(cls, GenerativeMethod) and cls.training_step is not Method.training_step:
                 found.append(cls)
     return tuple(found)
 

@@ -161,7 +161,7 @@ class OwnBackbone(nn.Module):
         keywords = inspect.signature(self.network.forward).parameters
         self._takes_span = "span" in keywords
         self._has_features = "return_features" in keywords and hasattr(self.network, "feature_channels")
-        self.feature_channels = 2 * config.img_channels * _PATCH**2
+        self.feature_channels: Any = 2 * config.img_channels * _PATCH**2
         if self._has_features:
             self.feature_channels = self.network.feature_channels
         if lazy_layers(self):  # Now, since a teacher's or a checkpoint's weights may be loaded next.

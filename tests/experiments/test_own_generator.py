@@ -15,8 +15,10 @@ from milepost.core.data.digits import Digits
 from milepost.core.methods.dmd2 import DMD2
 from milepost.core.methods.edm import EDM
 from milepost.core.networks.own import network_class
+from milepost.experiments import edm as edm_script
 from milepost.experiments.launch.config_layers import parse_arguments
 from milepost.experiments.launch.generative.own_network import code_digest
+from milepost.observers.outlets.mirrors import NO_MIRRORS
 from tests.cli.conftest import cli  # noqa: F401
 from tests.support.compare import assert_same_run
 from tests.support.meddlers import Signal, callback
@@ -206,6 +208,34 @@ def test_a_strangers_network_is_imported_only_where_it_is_named(cli, capsys):  #
     runs = milepost.open("runs")
     assert runs["fork"].config["model"]["net"]["width"] == runs["student"].config["model"]["net"]["width"] == 6
     assert cli("sample", "student", "--net", "theirs:Net", "--weights", "teacher", "-n", 1).code == 0
+
+
+def test_a_named_configs_sizes_give_way_but_the_users_own_are_refused(tmp_path):
+    (tmp_path / "my.yaml").write_text("model.net: {_target_: 'theirs:Net', width: 6}")
+
+    def net(*words):
+        updates, names = parse_arguments(["tiny", *words])
+        return edm_script.ex._plan(tmp_path, names, updates, NO_MIRRORS).config.model_dump()["model"]["net"]
+
+    assert net("my.yaml")["width"] == 6 and "model_channels" not in net("my.yaml")
+    assert net("my.yaml", "model.net._target_=theirs.py:Net")["width"] == 6
+    assert net("my.yaml", "model.net._target_=tests.support.own_code:Spanless")["width"] == 4
+    assert "width" not in net("my.yaml", "model.net._target_=None")
+    with pytest.raises(milepost.UsageError, match=r"unknown key 'model\.net\.model_channels'"):
+        net("my.yaml", "model.net.model_channels=8")
+    with pytest.raises(milepost.UsageError, match="Did you mean '_target_'"):
+        net("model.net.target=theirs:Net")
+
+
+def test_a_run_resumes_after_its_network_has_gained_an_argument(tmp_path):
+    words = ["name=a", "model.net._target_=theirs:Net", "model.sample_steps=1", "trainer.validation_iter=None"]
+    code = "from tests.support import own_code\nclass Net(own_code.Net):\n  def __init__(self, ARGUMENTS):\n"
+    for steps, arguments in ((1, "width=5"), (2, "width=7, gain=1.0")):
+        (tmp_path / "theirs.py").write_text(code.replace("ARGUMENTS", arguments) + "    super().__init__(1, 10, width)")
+        sys.modules.pop("theirs", None)
+        train(EDM, *words, f"trainer.max_iter={steps}")
+    run = milepost.open("runs")["a"]
+    assert (run.step, run.config["model"]["net"]["width"], run.config["model"]["net"]["gain"]) == (2, 5, 1.0)
 
 
 def test_a_script_that_trains_when_it_is_imported_is_stopped(cli, tmp_path):  # noqa: F811

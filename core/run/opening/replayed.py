@@ -165,7 +165,7 @@ class ReplayedRun:
         end = self._replay.end
         snapshot = Snapshotter().take(loop.capture(), self._ranks)
         meta = {
-            **{key: restored.meta[key] for key in ("method", "classes") if key in restored.meta},
+            **{key: value for key, value in restored.meta.items() if key in ("method", "classes")},
             **end._asdict(),
             "run": self.folder.name,
             "parent": restored.position._asdict(),
