@@ -174,7 +174,9 @@ def _own_teacher(student: Plan, method: type[Method] | None, scratch: ExitStack,
     if TARGET in net:
         by_content["model"] = {"net": {TARGET: code_digest(network_class(net[TARGET]))}}
     name = teachers.teacher_name({**flatten(to_plain(config, "the config")), **flatten(by_content)}, watchers)
-    steps = config.trainer.max_iter
+    if config.trainer.max_epochs is not None:
+        raise UsageError("teacher_config takes a teacher's length as trainer.max_iter", keys=["teacher_config"])
+    steps = config.trainer.last_step
     aside = scratch_folder()
     if aside is not None and teachers.finished_checkpoint(RunFolder(root / name), steps) is None:
         root = aside / "teachers"

@@ -43,8 +43,9 @@ def built_in_methods() -> tuple[type[GenerativeMethod], ...]:
     for entry in pkgutil.iter_modules([os.path.dirname(__file__)]):
         module = importlib.import_module(f"{__package__}.{entry.name}")
         for _, cls in inspect.getmembers(module, inspect.isclass):
-            is_method = cls.__module__ == module.__name__ and issubclass(cls, GenerativeMethod)
-            if is_method and cls.training_step is not Method.training_step:
+            if cls.__module__ != module.__name__:
+                continue
+            if issubclass(cls, GenerativeMethod) and cls.training_step is not Method.training_step:
                 found.append(cls)
     return tuple(found)
 
@@ -60,6 +61,11 @@ def built_in_method(meta: Mapping[str, Any]) -> type[GenerativeMethod] | None:
         elif meta.get("method") in (cls.__module__.rpartition(".")[2], cls.__name__):
             return cls
     return None
+
+
+def is_generative(meta: Mapping[str, Any]) -> bool:
+    """Whether a checkpoint says so, which one of Milepost 0.1.0 does not."""
+    return bool(meta.get("classes", {}).get("method", {}).get("generative"))
 
 
 def typed_name(stored: Mapping[str, Any]) -> str:
@@ -94,7 +100,7 @@ def missing_options(meta: Mapping[str, Any], own: OwnClasses) -> list[str]:
 def require_named(meta: Mapping[str, Any], own: OwnClasses, source: object) -> None:
     """Refuse a checkpoint that has no sampler, or whose classes the user has not named."""
     stored = meta.get("classes", {}).get("method")
-    if meta.get("method") is None or (stored is not None and not stored.get("generative")):
+    if meta.get("method") is None or (stored is not None and not is_generative(meta)):
         origin = "in a loop of your own" if meta.get("method") is None else f"by the method {meta['method']!r:.200}"
         raise UsageError(
             f"cannot sample from {source}: it was trained {origin}, which is no milepost.GenerativeMethod. "

@@ -165,8 +165,7 @@ class ReplayedRun:
         end = self._replay.end
         snapshot = Snapshotter().take(loop.capture(), self._ranks)
         meta = {
-            "method": restored.meta["method"],
-            "classes": restored.meta.get("classes", {}),
+            **{key: value for key, value in restored.meta.items() if key in ("method", "classes")},
             **end._asdict(),
             "run": self.folder.name,
             "parent": restored.position._asdict(),

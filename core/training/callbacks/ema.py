@@ -1,11 +1,11 @@
 """An exponential moving average of the network's weights."""
 
-import copy
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 from torch import nn
 
+from milepost.core.checkpoint.module_copy import copy_of
 from milepost.core.checkpoint.wrappers import unwrap
 from milepost.core.errors import StateError, UsageError
 from milepost.core.training.callbacks.models import as_method
@@ -100,7 +100,7 @@ class EMACallback(ConfiguredCallback):
                 keys=["trainer.callbacks.*.ema_name"],
             )
         if self.trainer is not None and not hasattr(model, self.ema_name):
-            setattr(model, self.ema_name, copy.deepcopy(unwrap(model.net)))
+            setattr(model, self.ema_name, copy_of(unwrap(model.net)))
         self.reset(model)
 
     def on_train_begin(self, model: Any, iteration: int = 0) -> None:
@@ -157,6 +157,7 @@ class EMACallback(ConfiguredCallback):
                     keys=["trainer.callbacks.*.ema_name"],
                 )
             # In half precision, (1 − β)·(net − ema) is rounded away and the average never moves.
-            ema.float().eval().requires_grad_(False)
+            for parameter in ema.float().eval().parameters():
+                parameter.requires_grad = False  # A lazy one refuses `requires_grad_`.
             self._pairs = WeightPairs(self.ema_name, ema, model.net, masters)
         return self._pairs
