@@ -57,7 +57,12 @@ def fashion() -> None:
         "callbacks": {"ema": {"type": "power", "gamma": 6.94}, "sample_quality": {"num_samples": 1000}},
     }
     dataloader_train = {"path": "/usr/share/datasets/fashion-mnist", "batch_size": 32}
-    model = {**_TUNED, "net": {**_SMOOTH, "channel_mult": [1, 2, 2]}, "log_sigma_mean": 0.7, "student_sample_sigmas": [80.0]}
+    model = {
+        **_TUNED,
+        "net": {**_SMOOTH, "channel_mult": [1, 2, 2]},
+        "log_sigma_mean": 0.7,
+        "student_sample_sigmas": [80.0],
+    }
 
 
 @ex.automain

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.forward_ad import unpack_dual
 
 from milepost.core.errors import UsageError, require_extra
 from milepost.core.networks.config import NetConfig
@@ -78,13 +77,6 @@ def described_by(config: NetConfig) -> DiffusersConfig:
     return DiffusersConfig(unet=unet, scheduler=schedule, null_class=config.num_classes or None)
 
 
-def _contiguous_if_dual(_: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor] | None:
-    """Attention leaves its maps channels-last, on which the forward derivative of torch 2.13's group norm raises."""
-    if inputs[0].is_contiguous() or unpack_dual(inputs[0]).tangent is None:
-        return None
-    return (inputs[0].contiguous(),)
-
-
 class DiffusersUNet(nn.Module):
     """F(x, timestep, one-hot labels). Its inner features are the output of the middle block.
 
@@ -96,9 +88,6 @@ class DiffusersUNet(nn.Module):
     def __init__(self, config: DiffusersConfig, dropout: float) -> None:
         super().__init__()
         self.unet = _diffusers().UNet2DModel(**config.unet.model_dump(), dropout=dropout)
-        for layer in self.unet.modules():
-            if isinstance(layer, nn.GroupNorm):
-                layer.register_forward_pre_hook(_contiguous_if_dual)
         self.architecture = config.unet
         self.null_class = config.null_class
         self.feature_channels = config.unet.block_out_channels[-1]

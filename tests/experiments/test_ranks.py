@@ -85,6 +85,28 @@ def test_fdistill_on_a_dit_shares_its_bin_means_and_forks_exactly(launch_ranks, 
     ] * 3  # At the student's steps, and not by step 4's validation.
 
 
+@pytest.mark.parametrize(
+    ("script", "kind", "precision"),
+    [
+        ("scm", "fsdp", "fp32"),
+        pytest.param("scm", "ddp", "amp_bf16", marks=pytest.mark.soak),
+        pytest.param("meanflow", "fsdp", "pure_bf16", marks=pytest.mark.soak),
+        pytest.param("meanflow", "ddp", "fp32", marks=pytest.mark.soak),
+        pytest.param("flow", "ddp", "fp32", marks=pytest.mark.soak),
+    ],
+)
+def test_flows_and_continuous_students_fork_exactly_on_two_ranks(launch_ranks, tmp_path, script, kind, precision):
+    line = (f"experiments/{script}.py", "with", "tiny", "trainer.max_iter=4", "trainer.save_ckpt_iter=2", *ONE_LEVEL)
+    if script == "flow":
+        line = tuple(word for word in line if not word.startswith("teacher_config"))
+    settings = (f"trainer.{kind}=True", f"strategy.precision={precision}", "strategy.recompute=True")
+    launch_ranks(2, *line, *settings, "model.net.dropout=0.1", "name=a").expect()
+    launch_ranks(2, line[0], "with", "fork=a@2", "name=b").expect()
+    runs = milepost.open(tmp_path / "runs")
+    assert_same_run(runs["b"], runs["a"])
+    assert np.isfinite(runs["a"].curve("grad_norm/net").values).all()
+
+
 def test_a_sharded_run_is_forked_replayed_and_read_by_one_process(launch_ranks, runs, tmp_path, capsys):
     launch_ranks(2, DMD2, *SHORT, "trainer.fsdp=True", "trainer.ema_snapshot_iter=2", "name=a").expect()
     launch_ranks(2, DMD2, "with", "fork=a@4", "name=b").expect()

@@ -38,6 +38,21 @@ def test_kills_in_each_phase_and_around_a_stage_boundary_leave_no_trace(launch, 
     assert_same_run(runs["a"], runs[name])
 
 
+@pytest.mark.parametrize("name", ["flow", "meanflow", "scm"])
+def test_flows_and_continuous_students_survive_a_kill_and_log_their_schedules(launch, runs, name):
+    words = (f"experiments/{name}.py", "with", "tiny", *QUICK, "trainer.max_iter=5", "trainer.save_ckpt_iter=2")
+    words += ("model.net.dropout=0.1", "model.net.channel_mult=[1]")
+    if name != "flow":
+        words += ("teacher_config=tiny trainer.max_iter=1 trainer.validation_iter=None",)
+    launch(*words, "name=whole").expect()
+    for code in (KILLED, 0):
+        launch(*words, "name=a", *callback("kill", Signal, steps=[4])).expect(code)
+    assert bases(runs["a"]) == [2]
+    assert_same_run(runs["a"], runs["whole"])
+    schedules = ["ema/ema_beta", "lr/net", *(["scm/tangent_warmup", "lr/log_weight"] if name == "scm" else [])]
+    assert [runs["a"].curve(one).steps.tolist() for one in schedules] == [[1, 2, 3, 4, 5]] * len(schedules)
+
+
 def test_kills_around_an_emas_start_with_accumulation_and_a_decay(launch, runs):
     words = (
         *("with", "tiny", *QUICK, "trainer.max_iter=8", "trainer.save_ckpt_iter=3", "trainer.batch_size_global=32"),

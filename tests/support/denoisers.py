@@ -28,3 +28,19 @@ def record_calls(module):
     calls = []
     module.register_forward_hook(lambda _, arguments, output: calls.append((arguments, output)))
     return calls
+
+
+MEAN, DEVIATION = 0.3, 0.8
+
+
+class ExactDenoiser(torch.nn.Module):
+    """D* for pixels from N(`MEAN`, `DEVIATION`²)."""
+
+    sigma_range = (0.002, 80.0)
+
+    def forward(self, x, sigma, labels=None):
+        return MEAN + DEVIATION**2 * (x - MEAN) / (DEVIATION**2 + sigma**2)
+
+
+def gaussian_batch(size):
+    return {"real": MEAN + DEVIATION * torch.randn(size, 1, 8, 8)}

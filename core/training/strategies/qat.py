@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.forward_ad import make_dual, unpack_dual
 
 _MARK = "_milepost_quantised"
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -75,6 +76,9 @@ def _round_rows(x: Tensor, row_dims: int, symmetric: bool) -> Tensor:
     """Round to int8 and back, where the last `row_dims` dimensions share a scale. Gradients pass straight through."""
     if x.numel() == 0:
         return x
+    primal, tangent = unpack_dual(x)
+    if tangent is not None:  # So do the forward derivatives of MeanFlow and sCM, which torch's rounding lacks.
+        return make_dual(_round_rows(primal, row_dims, symmetric), tangent)
     rows = x.float().reshape(-1, x.shape[-row_dims:].numel())
     low, high = rows.detach().amin(1).clamp(max=0), rows.detach().amax(1).clamp(min=0)
     if symmetric:

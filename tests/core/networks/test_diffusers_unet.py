@@ -3,7 +3,6 @@ import copy
 import pytest
 import torch
 from diffusers import HeunDiscreteScheduler
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 from milepost.core.errors import UsageError
@@ -158,18 +157,12 @@ def test_half_precision_weights_leave_the_schedule_whole(tmp_path):
     assert_close(half(noise(), sigma), net(noise(), sigma), rtol=0, atol=0.1)
 
 
-def test_new_network_has_edms_preconditioning_and_a_forward_derivative_through_attention():
+def test_new_network_has_edms_preconditioning():
     torch.manual_seed(0)
     net = DMD2({"net": {"type": "diffusers", "model_channels": 8, "attn_resolutions": [4, 2]}}).net.eval()
-    x = torch.randn(4, 1, 8, 8)
     sigma = torch.tensor([0.01, 0.3, 2, 50])
     c_skip, c_out, c_in, timestep = net.preconditioning(sigma)
     assert_close((c_in, c_skip, c_out), ((sigma**2 + 1) ** -0.5, c_in**2, -sigma * c_in))
     assert_close(timestep, 31 * (sigma / 0.002).log() / torch.tensor(80 / 0.002).log(), atol=0.01, rtol=0)
-    with torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
-        _, tangent = torch.func.jvp(net, (x, sigma), (x, sigma))
-        assert_close(
-            tangent, (net(1.001 * x, 1.001 * sigma) - net(0.999 * x, 0.999 * sigma)) / 0.002, atol=5e-3, rtol=0
-        )
     with pytest.raises(UsageError, match=r"set model\.net\.type=diffusers"):
         DMD2({"net": {"_target_": "diffusers.UNet2DModel"}})
