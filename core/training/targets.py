@@ -116,8 +116,9 @@ def _import_file(file: Path) -> ModuleType:
     folder = file.parent
     while (folder / "__init__.py").exists() and folder != folder.parent:
         folder = folder.parent
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
+    for place in (str(folder), str(file.parent)):
+        if place not in sys.path:
+            sys.path.append(place)
     name = ".".join(file.relative_to(folder).with_suffix("").parts).removesuffix(".__init__")
     found = None
     with suppress(ModuleNotFoundError, ValueError):

@@ -139,7 +139,7 @@ def test_a_net_with_nothing_to_quantise_is_refused(tmp_path):
 
 @pytest.mark.parametrize("weights", ["net", "ema"])
 def test_sampling_a_checkpoint_quantises_as_the_run_did(tmp_path, weights):
-    method, batch = small_method(type("edm", (EDM,), {})), image_batch()  # Under the name that experiments record.
+    method, batch = small_method(EDM), image_batch()
     data = [{key: value[index] for key, value in batch.items()} for index in range(len(batch["real"]))]
     run, _ = train(tmp_path, "a", method, data, qat=True)
     samples = sample_checkpoint(run.checkpoints[-1].path, 4, steps=2, weights=weights)
