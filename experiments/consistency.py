@@ -43,6 +43,23 @@ def tiny() -> None:
     model = {**_DIGITS, "net": {"model_channels": 8, "channel_mult": [1, 2]}}
 
 
+@ex.named_config
+def fashion() -> None:
+    """Fashion-MNIST, where Debian's dataset-fashion-mnist puts it, in minutes on a CPU."""
+    teacher_config = "fashion"
+    trainer = {
+        "max_iter": 1500,
+        "validation_iter": 500,
+        "callbacks": {
+            "ema": {"type": "power", "gamma": 6.94},
+            "ct_schedule": {"kimg_per_stage": 8.0},
+            "sample_quality": {"num_samples": 1000},
+        },
+    }
+    dataloader_train = {"path": "/usr/share/datasets/fashion-mnist", "batch_size": 32}
+    model = {**_DIGITS, "net": {"channel_mult": [1, 2, 2]}, "log_sigma_mean": 0.7}
+
+
 @ex.automain
 def main() -> float | None:
     return ex.train_generator()

@@ -94,7 +94,8 @@ def _write(method: GenerativeMethod, folder: Path, steps: int | None) -> tuple[i
         )
     if is_quantised(net):
         raise _Inexpressible("strategy.qat rounds the inputs of its layers, which diffusers would not do")
-    net.cpu().float()
+    method.cpu()
+    net.float()
     labels = None
     if method.num_classes:
         labels = torch.linspace(0, method.num_classes - 1, _CHECKED_IMAGES).long()
@@ -157,6 +158,7 @@ def _pipeline(net: DiffusersDenoiser, calls: Sequence[_Call]) -> Any:
         "prediction_type": net.schedule.prediction_type,
     }
 
+    scheduler: Any
     if len(calls) == 1 and first.sigma < _HIGHEST_FOR_EULER:
         # Only this one starts from σ·noise, as we do. The others take √(σ² + 1)·noise, which needs a high σ to match.
         if math.isclose(first.sigma, net.sigma_range[1], rel_tol=1e-6):
@@ -168,13 +170,15 @@ def _pipeline(net: DiffusersDenoiser, calls: Sequence[_Call]) -> Any:
     else:
         config.update(time_embedding_type="learned", num_train_timesteps=len(sigmas))
         weights["time_proj.weight"] = waves
+        if any(call.span != first.span for call in calls):
+            _tabulate_spans(net, weights, calls)
         if len(calls) > 1 and _is_euler_step(first, calls[1]):
             scheduler = diffusers.DDIMScheduler(**schedule, timestep_spacing="trailing", clip_sample=False)
         else:  # It mixes a share of its input into the image, which this scaling takes to nothing.
             scheduler = diffusers.LCMScheduler(**schedule, original_inference_steps=len(calls), timestep_scaling=1e9)
 
     with torch.device("meta"):
-        unet = diffusers.UNet2DModel(**config)
+        unet: Any = diffusers.UNet2DModel(**config)
     unet.load_state_dict({key: value.contiguous() for key, value in weights.items()}, assign=True)
     return diffusers.ConsistencyModelPipeline(unet, scheduler)
 
@@ -208,9 +212,30 @@ def _stock_unet(net: DiffusersDenoiser, span: float) -> tuple[dict[str, Any], di
         else:
             _add(weights, "time_embedding.linear_2.bias", rows[0])
 
-    if span:  # MeanFlow's even steps all have the same.
+    if span:  # MeanFlow's second input, which is a constant for a given step.
         _add(weights, "time_embedding.linear_2.bias", backbone.embed_span(torch.tensor([span]))[0])
     return config, weights
+
+
+def _tabulate_spans(net: DiffusersDenoiser, weights: dict[str, Tensor], calls: Sequence[_Call]) -> None:
+    """Turn the time embedding into a table: a level switches on one hidden unit, whose column is its whole embedding.
+
+    Otherwise each step could not have a span of its own, since that is added after the layers which a timestep reaches.
+    """
+    waves = weights["time_proj.weight"]
+    layers = net.backbone.unet.time_embedding
+    room = min(layers.linear_1.weight.shape)
+    if len(calls) > room:
+        raise _Inexpressible(f"this network has room for {room} steps of unequal length. Give fewer --steps")
+    spans = net.backbone.embed_span(torch.tensor([call.span for call in reversed(calls)]))
+    at_levels = layers(waves[_TIMESTEPS_PER_LEVEL - 1 :: _TIMESTEPS_PER_LEVEL]) - layers.linear_2.bias
+    columns = torch.zeros_like(layers.linear_2.weight)
+    # The bias has the first call's span already.
+    columns[:, : len(calls)] = (at_levels + spans - spans[-1]).T / layers.act(torch.ones(()))
+    weights["time_proj.weight"] = torch.eye(len(calls), waves.shape[1]).repeat_interleave(_TIMESTEPS_PER_LEVEL, dim=0)
+    weights["time_embedding.linear_1.weight"] = torch.eye(*layers.linear_1.weight.shape)
+    weights["time_embedding.linear_1.bias"] = torch.zeros_like(layers.linear_1.bias)
+    weights["time_embedding.linear_2.weight"] = columns
 
 
 def _add(weights: dict[str, Tensor], key: str, term: Tensor) -> None:

@@ -1,13 +1,11 @@
 """Consistency tuning (ECT, Geng et al. 2024), and its distillation mode."""
 
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import torch
-from pydantic import model_validator
 from torch import Tensor
 
-from milepost.core.errors import UsageError
-from milepost.core.methods.generative import GuidedStudentConfig, StudentMethod
+from milepost.core.methods.trajectories import TrajectoryConfig, TrajectoryMethod
 from milepost.core.training.config import NonNegativeFloat
 from milepost.core.training.method import StepResult
 
@@ -15,19 +13,10 @@ _LOWEST_SIGMA = 1e-6
 _FALLBACK_RATIO = 0.999
 
 
-class ConsistencyConfig(GuidedStudentConfig):
+class ConsistencyConfig(TrajectoryConfig):
     mode: Literal["tuning", "distillation"] = "tuning"
     huber_constant: NonNegativeFloat = 0.0  # c in √(‖·‖² + c²) − c. 0: the plain norm.
     loss_weighting: Literal["gap", "sqrt_gap", "c_out", "c_out_sq", "sigma_sq", "one"] = "gap"  # What divides it.
-
-    @model_validator(mode="after")
-    def _guides_a_teacher(self) -> Self:
-        if self.guidance_scale != 1 and self.mode != "distillation":
-            raise UsageError(
-                f"guidance_scale={self.guidance_scale} guides the teacher, which only mode='distillation' asks",
-                keys=["guidance_scale", "mode"],
-            )
-        return self
 
 
 def lower_sigma(t: Tensor, ratio: float) -> Tensor:
@@ -37,7 +26,7 @@ def lower_sigma(t: Tensor, ratio: float) -> Tensor:
     return r.where(r < t, _FALLBACK_RATIO * t)
 
 
-class Consistency(StudentMethod):
+class Consistency(TrajectoryMethod):
     """Trains `net` to give the same image at two noise levels of one trajectory. `CTScheduleCallback` sets `ratio`."""
 
     Config = ConsistencyConfig
@@ -46,8 +35,6 @@ class Consistency(StudentMethod):
     def __init__(self, config: Any = None) -> None:
         super().__init__(config)
         self.ratio = 0.5
-        if self.config.mode == "distillation":
-            self.keep_teacher()
 
     def training_step(self, data_batch: Any, iteration: int) -> StepResult:
         real, labels = data_batch["real"].float(), data_batch.get("condition")
@@ -59,9 +46,7 @@ class Consistency(StudentMethod):
             denoised = self.net(x_t, t, labels)
         with torch.no_grad():
             # Towards the image itself this keeps ε; towards the teacher's estimate it is an Euler step of its ODE.
-            origin = real
-            if self.config.mode == "distillation":
-                origin = self.guided(self.teacher(x_t, t, labels), x_t, t, data_batch)
+            origin = self.origin(x_t, t, data_batch)
             target = self.net(origin + (r / t) * (x_t - origin), r, labels)
         distance = self._distance(denoised - target)
         loss = (distance / self._divisor(t, r).flatten()).mean()

@@ -30,6 +30,7 @@ class EDM(GenerativeMethod):
 
     Config = EDMConfig
     config: EDMConfig
+    solver = staticmethod(heun_sample)
 
     def __init__(self, config: Any = None) -> None:
         super().__init__(config)
@@ -50,11 +51,14 @@ class EDM(GenerativeMethod):
         def guided(x: Tensor, sigma: float, labels: Tensor | None) -> Tensor:
             return guide(net(x, sigma, labels), net(x, sigma, None), scale)
 
-        return heun_sample(net if scale == 1 else guided, noise, labels, self.sample_sigmas(steps))
+        return self.solver(net if scale == 1 else guided, noise, labels, self.sample_sigmas(steps))
 
     def sample_sigmas(self, steps: int | None = None) -> list[float]:
         """The sampler's noise levels: the chosen ones, unless `steps` asks for another number."""
         chosen = self.config.sample_sigmas
         if chosen and steps in (None, len(chosen)):
             return list(chosen)
-        return sigma_ladder(self.config.sample_steps if steps is None else steps, self.sigma_range)
+        return self.ladder(self.config.sample_steps if steps is None else steps)
+
+    def ladder(self, steps: int) -> list[float]:
+        return sigma_ladder(steps, self.sigma_range)

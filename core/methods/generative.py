@@ -23,6 +23,7 @@ from milepost.core.networks.sampling import (
     student_sample,
     student_sigmas,
 )
+from milepost.core.networks.span import with_own_span
 from milepost.core.rng import private_rng
 from milepost.core.training.config import Count, Float, MethodConfig, NonNegativeFloat, SamplerSteps
 from milepost.core.training.evaluation import eval_mode
@@ -231,7 +232,7 @@ class StudentMethod(GenerativeMethod):
         """Start every denoiser of this method from the teacher's weights."""
         for module in self.model_dict.values():
             if isinstance(module, Denoiser):
-                load_weights(module, state_dict, "the teacher's weights")
+                load_weights(module, with_own_span(module, state_dict), "the teacher's weights")
 
     def _check_contract(self) -> None:
         if not any(isinstance(module, Denoiser) for module in self.model_dict.values()):

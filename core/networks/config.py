@@ -28,12 +28,13 @@ class DiTConfig(Section):
 
 
 class ImageConfig(Section):
-    """The images that a network works on."""
+    """The images that a network works on, and its preconditioning."""
 
     img_resolution: PositiveInt = 8
     img_channels: PositiveInt = 1
     num_classes: Count = 10  # 0: unconditional.
     sigma_data: PositiveFloat = 0.5
+    noise_level_scale: PositiveFloat = 1.0  # Of the input ln σ / 4. Less makes a network smoother in σ.
 
 
 class NetConfig(ImageConfig):
@@ -45,7 +46,6 @@ class NetConfig(ImageConfig):
     num_blocks: Annotated[PositiveInt, Field(le=1000)] = 1  # Per resolution, on the way down and again on the way up.
     attn_resolutions: tuple[PositiveInt, ...] = ()
     dropout: Fraction = 0.0
-    noise_embedding_scale: PositiveFloat = 1.0  # Of the frequencies. Less makes the network smoother in ln σ.
     dit: DiTConfig = DiTConfig()  # With that type, in place of the keys from `model_channels` to the attention.
     diffusers: DiffusersConfig | None = None  # With that type, in place of the keys from `sigma_data` to the attention.
 

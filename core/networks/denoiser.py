@@ -51,6 +51,7 @@ class Denoiser(nn.Module):
         super().__init__()
         self.backbone = backbone
         self.sigma_data = config.sigma_data
+        self.noise_level_scale = config.noise_level_scale
         self.sigma_range = SIGMA_RANGE  # The least and the most noise that it is asked to remove.
         self.num_classes = config.num_classes
         self.image_shape = (config.img_channels, config.img_resolution, config.img_resolution)
@@ -92,7 +93,7 @@ class Denoiser(nn.Module):
         c_in = (sigma.square() + self.sigma_data**2).rsqrt()
         c_skip = (self.sigma_data * c_in).square()
         c_out = sigma * self.sigma_data * c_in
-        c_noise = sigma.log().flatten() / 4
+        c_noise = sigma.log().flatten() * (self.noise_level_scale / 4)
         return c_skip, c_out, c_in, c_noise
 
     def loss_weight(self, sigma: Tensor) -> Tensor:

@@ -102,7 +102,8 @@ class DiT(nn.Module):
         """One vector for each image, shaped to broadcast over its tokens."""
         dtype = self.positions.dtype
         # Slow waves, since MeanFlow and sCM differentiate by the noise level.
-        angles = c_noise[:, None] * torch.logspace(-1, 3, _FREQUENCIES, base=2, device=c_noise.device)
+        frequencies = torch.logspace(-1, 3, _FREQUENCIES, base=2, device=c_noise.device)
+        angles = c_noise[:, None] * frequencies
         parts = [self.embed_noise(torch.cat([angles.cos(), angles.sin()], dim=1).to(dtype))]
         if self.embed_label is not None and labels is not None:
             parts.append(self.embed_label(labels.to(dtype)))

@@ -5,9 +5,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from milepost.core.networks.sampling import RHO, SigmaRange
+from milepost.core.networks.sampling import RHO, SigmaRange, flow_sigma, flow_time
 
-SigmaDistribution = Literal["lognormal", "polynomial", "loguniform", "uniform"]
+SigmaDistribution = Literal["lognormal", "polynomial", "loguniform", "uniform", "uniform_time"]
 _RUNGS = 1000
 
 
@@ -25,6 +25,9 @@ def draw_sigmas(
         sigma = ((1 - height) * bottom ** (1 / RHO) + height * top ** (1 / RHO)) ** RHO
     elif distribution == "loguniform":
         sigma = bottom * (top / bottom) ** torch.rand(shape, device=x.device)
+    elif distribution == "uniform_time":
+        first, last = flow_time(bottom), flow_time(top)
+        sigma = flow_sigma(first + (last - first) * torch.rand(shape, device=x.device))
     else:
         sigma = bottom + (top - bottom) * torch.rand(shape, device=x.device)
     return sigma.clamp(bottom, top)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import torch
 from pydantic import AfterValidator, Field
@@ -16,6 +16,7 @@ SIGMA_RANGE = (0.002, 80.0)
 RHO = 7
 
 Denoise = Callable[[Tensor, float, Tensor | None], Tensor]
+Level = TypeVar("Level", float, Tensor)
 
 
 def _falling(sigmas: tuple[float, ...]) -> tuple[float, ...]:
@@ -45,6 +46,15 @@ def sigma_ladder(steps: int, sigma_range: SigmaRange = SIGMA_RANGE) -> list[floa
     return [sigma_range[1], *((top + (bottom - top) * index / (steps - 1)) ** RHO for index in range(1, steps))]
 
 
+def flow_time(sigma: Level) -> Level:
+    """The t at which a flow's z = (1 − t)·x + t·ε is a multiple of x + σ·ε."""
+    return sigma / (1 + sigma)
+
+
+def flow_sigma(time: Level) -> Level:
+    return time / (1 - time)
+
+
 def student_sigmas(steps: int, sigma_range: SigmaRange, chosen: Sequence[float] = ()) -> list[float]:
     """The noise levels at which a few-step student is called: the chosen ones, then a ladder from the last of them."""
     _check_steps(steps)
@@ -67,6 +77,15 @@ def heun_sample(denoise: Denoise, noise: Tensor, labels: Tensor | None, sigmas: 
         euler = x + (lower - sigma) * slope
         x = x + (lower - sigma) * (slope + (euler - denoise(euler, lower, labels)) / lower) / 2
     return denoise(x, sigmas[-1], labels)  # An Euler step to σ = 0 lands on D itself.
+
+
+def euler_sample(denoise: Denoise, noise: Tensor, labels: Tensor | None, sigmas: Sequence[float]) -> Tensor:
+    """The same equation in n evaluations. These are also Euler's steps in a flow's time, with z = (1 − t)·x."""
+    x = noise * sigmas[0]
+    for sigma, lower in pairwise([*sigmas, 0]):
+        denoised = denoise(x, sigma, labels)
+        x = denoised + lower / sigma * (x - denoised)
+    return x
 
 
 def student_sample(denoise: Denoise, noise: Tensor, labels: Tensor | None, sigmas: Sequence[float]) -> Tensor:

@@ -1,11 +1,13 @@
 """The second time input that MeanFlow gives a network: the span t − r that one call is to cover."""
 
 import math
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 
 _FREQUENCIES = 8
+_KEY = "backbone.embed_span.weight"
 
 
 class SpanEmbedding(nn.Module):
@@ -24,3 +26,11 @@ class SpanEmbedding(nn.Module):
         angles = span[:, None] * frequencies
         waves = torch.cat([1 - angles.cos(), angles.sin()], dim=1)
         return nn.functional.linear(waves.to(self.weight.dtype), self.weight)
+
+
+def with_own_span(denoiser: nn.Module, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A teacher's weights for a denoiser, where only one of the two may have the span input."""
+    own = denoiser.state_dict()
+    if _KEY in own:
+        return {_KEY: own[_KEY], **weights}
+    return {key: value for key, value in weights.items() if key != _KEY}
