@@ -10,6 +10,7 @@ _SMOOTH = {"noise_level_scale": 0.125}
 _TUNED = {
     "mode": "distillation",
     "net_optimizer": {"lr": 1e-3, "betas": [0.9, 0.99], "warmup_iter": 30, "decay": "linear"},
+    "log_weight_optimizer": {"lr": 1e-5},  # Faster, it cancels the weight 1/σ before the low levels are learned.
     "log_sigma_mean": 0.0,
     "log_sigma_std": 1.8,
     "tangent_warmup_iter": 50,

@@ -16,7 +16,7 @@ _FREQUENCIES = 16
 
 
 class SCMConfig(TrajectoryConfig):
-    """The defaults are the paper's for CIFAR-10."""
+    """The noise levels, the warm-up and the constant are the paper's for CIFAR-10."""
 
     mode: Literal["training", "distillation"] = "training"
     log_sigma_mean: Float = -1.0

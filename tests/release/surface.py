@@ -179,7 +179,8 @@ def commands():
 
 
 def keys(schema, prefix):
-    for name, field in schema.model_fields.items():
+    for key, field in schema.model_fields.items():
+        name = field.alias or key
         if not is_shown(name):
             continue
         kinds = (field.annotation, *typing.get_args(field.annotation))
