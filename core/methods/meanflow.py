@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from milepost.core.methods.trajectories import TrajectoryConfig, TrajectoryMethod
 from milepost.core.networks.sampling import euler_sample, flow_sigma, flow_time
-from milepost.core.networks.tangents import tangent_of
+from milepost.core.networks.tangents import draw_dropout_in_float32, tangent_of
 from milepost.core.training.config import Float, NonNegativeFloat
 from milepost.core.training.method import StepResult
 
@@ -42,6 +42,7 @@ class MeanFlow(TrajectoryMethod):
     def __init__(self, config: Any = None) -> None:
         super().__init__(config)
         self.net.backbone.add_span_input()
+        draw_dropout_in_float32(self.net)
 
     def training_step(self, data_batch: Any, iteration: int) -> StepResult:
         real = data_batch["real"].float()

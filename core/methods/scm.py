@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from milepost.core.methods.trajectories import TrajectoryConfig, TrajectoryMethod
-from milepost.core.networks.tangents import tangent_of
+from milepost.core.networks.tangents import draw_dropout_in_float32, tangent_of
 from milepost.core.training.config import Count, Float, NonNegativeFloat, OptimizerConfig, PositiveFloat
 from milepost.core.training.method import StepResult
 
@@ -52,6 +52,7 @@ class SCM(TrajectoryMethod):
     def __init__(self, config: Any = None) -> None:
         super().__init__(config)
         self.log_weight = LogWeight()
+        draw_dropout_in_float32(self.net)
 
     def optimizer_configs(self) -> Mapping[str, OptimizerConfig]:
         return {"net": self.config.net_optimizer, "log_weight": self.config.log_weight_optimizer}

@@ -46,6 +46,19 @@ def tangent_of(
     return tangent
 
 
+def draw_dropout_in_float32(net: nn.Module) -> None:
+    """Let a pass in half precision have the masks of the tangent's. CUDA deals out its random numbers by dtype."""
+    for parent in list(net.modules()):
+        for name, child in parent.named_children():
+            if type(child) is nn.Dropout and child.p and not child.inplace:
+                setattr(parent, name, _Float32Dropout(child.p).train(child.training))
+
+
+class _Float32Dropout(nn.Dropout):
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.float()).to(x.dtype)
+
+
 def _in_float32(net: nn.Module) -> Callable[..., Tensor]:
     """The network with float32 copies of its half weights. FSDP swaps in its own, so sharded ones stay as they are."""
     weights = dict(net.named_parameters())
