@@ -149,6 +149,9 @@ class GenerativeMethod(Method):
             weight = self.net.loss_weight(sigma)
         return (weight * (denoised - clean).square()).mean()
 
+    def _fitted_to_net(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        return with_own_span(self.net, weights)
+
     @classmethod
     def _class_records(cls, config: Any) -> dict[str, dict[str, Any]]:
         records = {"method": {**class_record(cls), "generative": True}}

@@ -29,7 +29,7 @@ class SpanEmbedding(nn.Module):
 
 
 def with_own_span(denoiser: nn.Module, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """A teacher's weights for a denoiser, where only one of the two may have the span input."""
+    """Another denoiser's weights for this one, where only one of the two may have the span input."""
     own = denoiser.state_dict()
     if _KEY in own:
         return {_KEY: own[_KEY], **weights}

@@ -49,6 +49,10 @@ class Method(Logs, nn.Module):
     def _check_contract(self) -> None:
         """Refuse at set-up what would fail later. The model is on its device, and the run is not recorded yet."""
 
+    def _fitted_to_net(self, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """The weights of a warm start, which another method may have trained, as this one's `net` takes them."""
+        return weights
+
     @property
     def model_dict(self) -> dict[str, nn.Module]:
         """The modules, by name."""

@@ -27,7 +27,7 @@ from milepost.core.training.state import MethodState
 
 def warm_start(model: Method, root: Path, reference: str) -> None:
     path = find_checkpoint(root, reference)
-    restore({"net": model.net}, {"net": _weights_for(model.net, path)}, str(path))
+    restore({"net": model.net}, {"net": model._fitted_to_net(_weights_for(model.net, path))}, str(path))
 
 
 def _weights_for(net: nn.Module, path: Path) -> dict[str, Tensor]:

@@ -159,6 +159,22 @@ def test_a_warm_start_takes_weights_only_and_only_once(launch, runs, tmp_path, s
     launch(*line, "trainer.max_iter=2").expect()
 
 
+@pytest.mark.soak
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_a_warm_start_goes_into_meanflow_and_out_of_it_with_its_own_noise_scale(launch, launch_ranks, runs, strategy):
+    def backbone(name, index, module):
+        weights = milepost.load_checkpoint(runs[name].checkpoints[index].path)["model"][module]
+        return {key: value for key, value in weights.items() if "embed_span" not in key}
+
+    line = ("experiments/meanflow.py", "with", "tiny", "name=a", "trainer.warm_start=dmd2", f"trainer.{strategy}=True")
+    for steps in (1, 2):
+        launch_ranks(2, *line, *QUICK, f"trainer.max_iter={steps}").expect()
+    assert runs["a"].config["model"]["net"]["noise_level_scale"] == 1
+    assert leaves(backbone("a", 0, "net")) == leaves(backbone("dmd2", -1, "net"))
+    launch(EDM, "with", "tiny", "name=b", "trainer.warm_start=a", "trainer.max_iter=1", *QUICK).expect()
+    assert leaves(backbone("b", 0, "net")) == leaves(backbone("a", -1, "net"))
+
+
 def test_a_mistyped_warm_start_fails_before_a_teacher_is_trained(launch, tmp_path):
     assert "no file wieghts.pth" in launch(DMD2, "with", "tiny", "trainer.warm_start=wieghts.pth").expect(2).output
     assert not (tmp_path / "runs").exists()

@@ -21,7 +21,12 @@ from milepost.core.training.method import Method
 from milepost.experiments.launch.config_layers import Layer
 from milepost.experiments.launch.experiment import Experiment
 from milepost.experiments.launch.generative.image_data import fitted_dataset, has_moved, stored_fingerprint, with_data
-from milepost.experiments.launch.generative.implied import WEIGHT_NORM, with_best_metric, with_weight_norm
+from milepost.experiments.launch.generative.implied import (
+    WEIGHT_NORM,
+    with_best_metric,
+    with_warm_start_scale,
+    with_weight_norm,
+)
 from milepost.experiments.launch.generative.own_network import without_unused_presets
 from milepost.experiments.launch.generative.result import final_score
 from milepost.experiments.launch.generative.without_data import blanks_for, fitted_to_no_data
@@ -78,7 +83,7 @@ class ImageExperiment(Experiment):
 
     def _plan(self, root: Path, names: Sequence[str], updates: Mapping[str, Any], mirrors: ChosenMirrors) -> Plan:
         self._method._check_class()
-        plan = self._with_network(super()._plan(root, names, updates, mirrors))
+        plan = self._with_network(with_warm_start_scale(super()._plan(root, names, updates, mirrors)))
         plan.require_unchanged(*(f"model.net.{key}" for key in _SHAPE_KEYS))
         return fitted_to_no_data(with_weight_norm(with_best_metric(plan)))
 

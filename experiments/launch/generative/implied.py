@@ -1,8 +1,11 @@
 """What follows from other keys in the config of an experiment that generates images, unless the user says otherwise."""
 
+from milepost.core.checkpoint.weights import is_ours
 from milepost.core.errors import UsageError
 from milepost.core.methods.generative import GenerativeConfig
+from milepost.core.store.checkpoints.checkpoint_file import read_meta
 from milepost.core.store.plain_data.plain import flatten
+from milepost.core.store.references import find_checkpoint
 from milepost.core.training.callbacks.forced_weight_norm import ForcedWeightNormCallback
 from milepost.core.training.hooks.callback_specs import parse_spec
 from milepost.core.training.targets import TARGET
@@ -19,6 +22,22 @@ def with_best_metric(plan: Plan) -> Plan:
     if not followed or "trainer.best_metric" in flatten(stack(plan.layers)):
         return plan
     return plan.with_values({"trainer": {"best_metric": configured_lead(plan.config.model_dump())}})
+
+
+def with_warm_start_scale(plan: Plan) -> Plan:
+    """Under a named config's `noise_level_scale`, the weights of a warm start would misread every noise level."""
+    reference = plan.config.trainer.warm_start
+    asked = flatten(stack([layer for layer in plan.layers if not layer.is_preset]))
+    if reference is None or "model.net.noise_level_scale" in asked:
+        return plan
+    config = plan.request.stored
+    if config is None:
+        path = find_checkpoint(plan.request.root, reference)
+        config = read_meta(path).get("config", {}) if is_ours(path) else {}
+    trained = flatten(config)
+    if "model.net.sigma_data" not in trained:  # The file does not describe a denoiser.
+        return plan
+    return plan.with_values({"model": {"net": {"noise_level_scale": trained.get("model.net.noise_level_scale", 1.0)}}})
 
 
 def with_weight_norm(plan: Plan) -> Plan:

@@ -4,6 +4,7 @@ import torch
 from milepost import SCM, MeanFlow
 from milepost.core.methods.edm import EDM
 from milepost.core.methods.meanflow import mean_velocity
+from milepost.core.training.stored_weights import warm_start
 from tests.support.denoisers import (
     DEVIATION,
     MEAN,
@@ -86,3 +87,13 @@ def test_it_starts_as_its_teacher_at_any_span_and_can_be_a_teacher_itself():
     student.load_teacher(trained.state_dict())
     assert torch.equal(student.net(x, 1.0), trained(x, 1.0, span=0.0))
     assert not torch.equal(student.net(x, 1.0), trained(x, 1.0, span=0.4))
+
+
+@pytest.mark.parametrize(("source", "target"), [(EDM, MeanFlow), (MeanFlow, EDM)])
+def test_a_warm_start_needs_the_span_on_one_side_only(tmp_path, source, target):
+    trained = small_method(source).net
+    torch.save(trained.state_dict(), tmp_path / "net.pth")
+    method = target({"net": small_method(EDM).config.net})
+    warm_start(method, tmp_path, str(tmp_path / "net.pth"))
+    x = torch.randn(2, 1, 8, 8)
+    assert torch.equal(method.net(x, 1.0), trained(x, 1.0))
