@@ -35,6 +35,7 @@ from milepost.experiments.launch.rehearsal import rehearse
 from milepost.observers.outlets.mirrors import NO_MIRRORS
 
 _TEACHER_KEYS = ("model.teacher", "model.teacher_null_class", "teacher_config")
+_UNRELIABLE_GUIDANCE = "the teacher was trained without model.label_dropout, so its guidance is unreliable"
 
 
 class GenerativeExperiment(ImageExperiment):
@@ -87,9 +88,16 @@ class GenerativeExperiment(ImageExperiment):
         self._teacher = None
         source = plan.request.source
         model = plan.config.model_dump()["model"]
+        if not self._is_student:
+            return {}
+        is_guided = model.get("guidance_scale", 1) != 1
         # A checkpoint holds all that the student needs of its teacher. A fork never starts without one, and its
         # `teacher_config`, which can name code, may be a stranger's.
-        if not self._is_student or (source is not None and (source.all_checkpoints() or source.manifest().parent)):
+        if source is not None and (source.all_checkpoints() or source.manifest().parent):
+            if is_guided and teachers.was_always_labelled(
+                plan.request.root, source.manifest().inputs.get("teacher", {})
+            ):
+                logger.warning(_UNRELIABLE_GUIDANCE)
             return {}
         is_sharded = plan.config.trainer.fsdp and current_ranks().size > 1
         with ExitStack() as scratch:
@@ -107,8 +115,8 @@ class GenerativeExperiment(ImageExperiment):
                 "Set dataloader_train.path."
             )
         logger.info(f"the teacher is {self._teacher.record['source']}")
-        if self._teacher.always_labelled and model.get("guidance_scale", 1) != 1:
-            logger.warning("the teacher was trained without model.label_dropout, so its guidance is unreliable")
+        if self._teacher.always_labelled and is_guided:
+            logger.warning(_UNRELIABLE_GUIDANCE)
         return {"teacher": self._teacher.record}
 
     def _build_model(self, config: Config) -> Method:

@@ -79,6 +79,13 @@ def test_a_guided_consistency_student_is_warned_of_a_teacher_that_always_had_lab
     assert "trained without model.label_dropout" in output
 
 
+@pytest.mark.soak
+def test_so_is_a_fork_that_turns_guidance_on(launch, runs):
+    words = ("with", "fork=dmd2@0", "trainer.max_iter=1", "trainer.validation_iter=None")
+    assert "label_dropout" not in launch(DMD2, *words).expect().output
+    assert "trained without model.label_dropout" in launch(DMD2, *words, "model.guidance_scale=2").expect().output
+
+
 def test_concurrent_launches_wait_for_one_teacher(launch, tmp_path):
     launches = [launch(DMD2, "with", "tiny", "trainer.max_iter=1", f"name={name}") for name in "ab"]
     for process in launches:

@@ -93,9 +93,20 @@ def _from_checkpoint(path: Path, keep: Keep | None) -> Teacher:
     meta = read_meta(path)
     source = f"{meta['run']}@{meta['step']}" if "run" in meta else path.name
     config = meta.get("config", {})
-    always_labelled = "net" in config.get("model", {}) and not config["model"].get("label_dropout")
     data = config.get("dataloader_train", {}).get("path")
-    return Teacher(weights, {"source": source, "digest": checkpoint_digest(path)}, always_labelled, data)
+    return Teacher(weights, {"source": source, "digest": checkpoint_digest(path)}, _always_labelled(config), data)
+
+
+def _always_labelled(config: Mapping[str, Any]) -> bool:
+    return "net" in config.get("model", {}) and not config["model"].get("label_dropout")
+
+
+def was_always_labelled(root: Path, record: Mapping[str, str]) -> bool:
+    """`Teacher.always_labelled` of the teacher that a student's `record` describes, if the root still has it."""
+    source = record.get("source")
+    if source is None or not is_same_teacher(root, source, record):
+        return False
+    return _always_labelled(read_meta(find_checkpoint(root, source)).get("config", {}))
 
 
 def is_same_teacher(root: Path, text: str, record: Mapping[str, str]) -> bool:
