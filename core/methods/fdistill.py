@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import torch
 import torch.distributed as dist
-from pydantic import model_validator
+from pydantic import Field, model_validator
 from torch import Tensor
 
 from milepost.core.errors import UsageError
 from milepost.core.methods.dmd2 import DMD2, DMD2Config
 from milepost.core.ranks.group import current_ranks
-from milepost.core.training.config import Fraction, PositiveFloat
+from milepost.core.training.config import Float, Fraction
 
 Divergence = Literal[
     "reverse_kl", "forward_kl", "jensen_shannon", "squared_hellinger", "jeffreys", "softened_reverse_kl", "neyman"
@@ -29,12 +29,13 @@ WEIGHTS: dict[Divergence, Callable[[Tensor], Tensor]] = {
     "neyman": lambda ratio: 2 / ratio,
 }
 _BINS = 10
+_Ratio = Annotated[Float, Field(ge=1e-12, le=1e12)]  # So that every weight is finite in float32.
 
 
 class FDistillConfig(DMD2Config):
     divergence: Divergence = "jensen_shannon"
-    ratio_lower: PositiveFloat = 0.1
-    ratio_upper: PositiveFloat = 20.0
+    ratio_lower: _Ratio = 0.1
+    ratio_upper: _Ratio = 20.0
     ratio_ema_rate: Fraction = 0.0  # How much of a bin's mean ratio outlasts a batch.
 
     @model_validator(mode="after")

@@ -64,7 +64,9 @@ def test_only_a_finite_step_of_the_student_moves_the_means():
     assert method.ratio_means.tolist() != [1] * 10
 
 
-@pytest.mark.parametrize("config", [{"gan_loss_weight_gen": 0}, {"ratio_lower": 30}, {"divergence": "js"}])
+@pytest.mark.parametrize(
+    "config", [{"gan_loss_weight_gen": 0}, {"ratio_lower": 30}, {"ratio_upper": 1e99}, {"divergence": "js"}]
+)
 def test_settings_without_a_ratio_are_refused(config):
     with pytest.raises(UsageError, match=next(iter(config))):
         FDistill(config)
