@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from milepost.core.store.names import spaced
+from milepost.core.store.names import OWN_LOSSES, spaced
 from milepost.observers.outlets.mongo import schema
 from milepost.observers.outlets.mongo.connection import Store
 from milepost.observers.outlets.mongo.overview import NON_FINITE
@@ -19,6 +19,7 @@ _COLUMNS = {
     "fd_last": ("eval/fd", "last"),
     "class_accuracy": ("eval/class_accuracy", "last"),
 }
+_HAS_ONE_LOSS = {"info.metrics.name": {"$eq": "loss/total_loss", "$nin": list(OWN_LOSSES)}}
 
 
 def seed_metrics(database: Store, ranking: Ranking) -> None:
@@ -28,7 +29,11 @@ def seed_metrics(database: Store, ranking: Ranking) -> None:
     database["omniboard.settings"].update_one(
         {"_id": schema.derived_id(_ORDER_SETTING)}, {"$set": setting}, upsert=True
     )
-    _seed_columns(database, _wanted_columns(ranked))
+    wanted = _wanted_columns(ranked)
+    # A total that alternates between a student's loss and its critics' is worth no column.
+    if "loss" in wanted and not database.runs.find_one(_HAS_ONE_LOSS, {"_id": True}):
+        del wanted["loss"]
+    _seed_columns(database, wanted)
 
 
 def _wanted_columns(ranked: Sequence[str]) -> dict[str, tuple[str, str]]:

@@ -81,7 +81,7 @@ function arrangedColumns({ columnOrder, data, metricColumns }) {
   const differs = (key) => new Set(data.map((run) => run[key]).filter((value) => value !== undefined)).size > 1;
   const settings = columnOrder.filter((key) => key.startsWith("c_") && key !== "c_name" && isPlain(key) && differs(key));
   // A run is scored late, so a board that has seen it begin has added the columns of its scores last.
-  const isLeading = (column) => /^(loss\/total_loss$|eval\/)/.test(column.metric_name);
+  const isLeading = (column) => /^(loss|eval)\//.test(column.metric_name);
   const metrics = [...metricColumns.filter(isLeading), ...metricColumns].map((column) => column.name);
   const first = ["_id", "run_name", "status", "step", "verdict", "incidents", ...metrics, ...settings, "experiment_name"];
   first.push("tags", "notes", "duration", "start_time");

@@ -160,6 +160,20 @@ def test_columns_that_users_made_or_deleted_stay_so(mongo_url):
         assert {one["name"]: one["metric_name"] for one in columns.find()} == {"loss": "mine", "fd_best": "eval/fd"}
 
 
+def test_the_total_loss_gets_a_column_only_for_a_run_that_has_no_critics(mongo_url):
+    with MongoClient(mongo_url) as client:
+        db = client.get_default_database()
+
+        def shown_after(*names):
+            db.runs.insert_one({"info": {"metrics": [{"name": name} for name in names]}})
+            seed_metrics(db, interesting)
+            return set(db["omniboard.metric.columns"].distinct("metric_name"))
+
+        own = {"loss/vsd_loss", "loss/fake_score_loss"}
+        assert shown_after("loss/total_loss", *own) == own
+        assert shown_after("loss/total_loss") == {"loss/total_loss", *own}
+
+
 def test_a_loop_of_ones_own_gets_columns_for_its_leading_metrics(mongo_url):
     with MongoClient(mongo_url) as client:
         db = client.get_default_database()
