@@ -10,7 +10,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from milepost.core.data.images import spread
+from milepost.core.data.images import Images, spread
 from milepost.core.errors import UsageError
 from milepost.core.notices import logger
 from milepost.core.rng import derive_seed, private_rng
@@ -69,6 +69,8 @@ class FidScorer:
         self._extractor = extractor
         self._device = device
         self._real: FeatureFile | None = None  # On the first rank, from the first score on.
+        # Taken now, since an archive that is held in memory may be replaced before the first score.
+        self._stamp = dataset.stamp() if isinstance(dataset, Images) and len(dataset) > _MOST_HASHED_WHOLE else None
         quantised(self._read([0]))  # Images that it cannot take are refused before any training.
 
     def __call__(self, source: Source, count: int, batch_size: int, team: Team) -> dict[str, float]:
@@ -103,13 +105,12 @@ class FidScorer:
     def _key(self, team: Team) -> str:
         """A hash of the extractor, and of the images as it gets them.
 
-        Decoding a million images would cost as much as the cache saves, so there the fingerprint stands for most.
+        Decoding a million images would cost as much as the cache saves, so there the files' stamp stands for most.
         """
         count = len(self._dataset)
         digest = xxhash.xxh3_128(f"{self._extractor.identity} {count}".encode())
-        fingerprint = getattr(self._dataset, "fingerprint", None) if count > _MOST_HASHED_WHOLE else None
-        if isinstance(fingerprint, str):
-            digest.update(fingerprint.encode())
+        if self._stamp is not None:
+            digest.update(self._stamp.encode())
             count = _HASHED_OTHERWISE
         indices = spread(len(self._dataset), count)
         for part in team.parts(len(indices), _AT_ONCE):

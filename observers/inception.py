@@ -94,7 +94,7 @@ def torch_fidelity() -> Any:
     require_extra("torch_fidelity", extra="fid", purpose="FID")
     try:
         importlib.import_module("torchvision")
-    except (ImportError, RuntimeError):
+    except (ImportError, RuntimeError, OSError, AttributeError):  # The last, if it has failed to load before.
         with _empty_torchvision():
             return importlib.import_module("torch_fidelity")
     return importlib.import_module("torch_fidelity")

@@ -228,6 +228,13 @@ class SampleQualityCallback(Callback):
         if self.trainer is not None:
             self.trainer.add_artifact(f"samples_{iteration:08d}.png", grid_png(images, labels))
 
+    def _fid_names(self) -> list[str]:
+        """The names of its FID and KID, if it computes them."""
+        if self.features is None or not is_inception(self.features):
+            return []
+        label = inception_label(self.features)
+        return [fid_name(label, self.fid_samples, kind) for kind in ("fid", "kid")]
+
     def _team(self) -> Team:
         """Only FID is shared. Without it the ranks exchange nothing here, and so cannot agree on stopping."""
         if self.trainer is None:

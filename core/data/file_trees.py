@@ -4,7 +4,7 @@ import os
 import unicodedata
 import zipfile
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -43,6 +43,10 @@ class FileTree(ABC):
     def hash_into(self, digest: xxhash.xxh3_64, names: list[str]) -> None:
         """Add what is quick to learn about the contents of these files."""
 
+    def files(self, names: list[str]) -> Iterable[Path]:
+        """What holds these on the disk."""
+        return [self.path]
+
 
 class FolderTree(FileTree):
     def __init__(self, path: Path) -> None:
@@ -56,6 +60,9 @@ class FolderTree(FileTree):
         if (size := path.stat().st_size) > _MAX_MEMBER_BYTES:
             raise ValueError(f"it has {size:,} bytes, and the limit is {_MAX_MEMBER_BYTES:,}")
         return path.open("rb")
+
+    def files(self, names: list[str]) -> Iterable[Path]:
+        return (self.path / self._files[name] for name in names)
 
     def hash_into(self, digest: xxhash.xxh3_64, names: list[str]) -> None:
         with reading(self.path):

@@ -2,8 +2,9 @@
 
 import posixpath
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -63,6 +64,9 @@ class ImageFiles(ImageStore):
 
     def hash_into(self, digest: xxhash.xxh3_64) -> None:
         self._tree.hash_into(digest, self._names)
+
+    def files(self) -> Iterable[Path]:
+        return self._tree.files(self._names)
 
     @contextmanager
     def _opened(self, index: int) -> Iterator[Image.Image]:

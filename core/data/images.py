@@ -2,7 +2,7 @@
 
 import statistics
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -47,6 +47,10 @@ class ImageStore(ABC):
     def hash_into(self, digest: xxhash.xxh3_64) -> None:
         """Add what tells these images from others, and nothing that a copy would change."""
 
+    def files(self) -> Iterable[Path]:
+        """Those that hold the pixels."""
+        return [self.path]
+
     def fingerprint(self) -> str:
         digest = xxhash.xxh3_64(b"" if self.labels is None else self.labels.astype("<i8").tobytes())
         self.hash_into(digest)
@@ -65,6 +69,17 @@ class Images(Dataset[dict[str, Tensor]]):
     def fingerprint(self) -> str:
         """Changes with the images and labels, but not with their place, their dates or `image_shape`."""
         return self._store.fingerprint()
+
+    def stamp(self) -> str:
+        """Changes with any write to the files, where the fingerprint reads only a part of them. A copy has another."""
+        digest = xxhash.xxh3_128()
+        for file in self._store.files():
+            try:
+                status = file.stat()
+            except OSError as error:
+                raise UsageError(f"cannot read {file}: {error.strerror}") from error
+            digest.update(b"%d %d %d," % (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+        return digest.hexdigest()
 
     def doubts(self) -> list[str]:
         """Signs that these images are not read as their owner means them."""

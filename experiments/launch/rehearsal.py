@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from milepost.core.errors import UsageError
 from milepost.core.methods.generative import GenerativeMethod
 from milepost.core.notices import silenced
 from milepost.core.ranks.group import alone, place
@@ -20,6 +21,7 @@ from milepost.core.training.method import Method
 from milepost.core.training.targets import TARGET
 from milepost.core.training.trainer import BaseTrainer
 from milepost.experiments.launch.planning import Plan
+from milepost.observers.inception import is_inception
 from milepost.observers.outlets.mirrors import NO_MIRRORS
 from milepost.observers.samples import SampleQualityCallback
 
@@ -33,11 +35,26 @@ def doubtful_monitors(plan: Plan) -> list[str]:
         return []
     if not all(map(_is_built_in, plan.config.trainer.callbacks.values())):
         return []  # Any other callback might log the metric.
+    callbacks = CallbackDict(plan.config)
+    scorers = [one for one in callbacks.values() if isinstance(one, SampleQualityCallback)]
+    fid_names = [name for scorer in scorers for name in scorer._fid_names()]
     return [
         name
-        for name, one in CallbackDict(plan.config).items()
-        if isinstance(one, EarlyStopping) and one.monitor.lower().startswith(("val", "eval"))
+        for name, one in callbacks.items()
+        if isinstance(one, EarlyStopping) and _is_doubtful(one.monitor, fid_names)
     ]
+
+
+def _is_doubtful(monitor: str, fid_names: list[str]) -> bool:
+    """FID and KID take too long to be rehearsed, so their names are checked here."""
+    if not (fid_names and monitor.lower().startswith(("eval/fid", "eval/kid"))):
+        return monitor.lower().startswith(("val", "eval"))
+    if monitor not in fid_names:
+        raise UsageError(
+            f"EarlyStopping: this run logs no {monitor!r}, but {' and '.join(fid_names)}",
+            keys=["trainer.callbacks.*.monitor"],
+        )
+    return False
 
 
 def rehearse(plan: Plan, build: type[Method], dataset: Any, validation: Any) -> None:
@@ -68,7 +85,7 @@ def _rehearsed_config(config: Config, monitors: list[str], method: type[Method])
         return callback.steers and _is_built_in(entries[name])
 
     changes: dict[str, Any] = {
-        "callbacks": {name: entry for name, entry in entries.items() if takes_part(name)},
+        "callbacks": {name: _without_fid(entry) for name, entry in entries.items() if takes_part(name)},
         "max_iter": 1,
         "max_epochs": None,
         "validation_iter": 1,
@@ -83,6 +100,10 @@ def _rehearsed_config(config: Config, monitors: list[str], method: type[Method])
     trainer = config.trainer.model_copy(update=changes)
     data = config.dataloader_train.model_copy(update={"num_workers": 0})
     return config.model_copy(update={"trainer": trainer, "dataloader_train": data})
+
+
+def _without_fid(entry: dict[str, Any]) -> dict[str, Any]:
+    return {**entry, "features": None} if is_inception(entry.get("features")) else entry
 
 
 def _is_built_in(entry: Mapping[str, Any]) -> bool:

@@ -7,16 +7,21 @@ import re
 import signal
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from PIL import Image
 from torch.utils.data import Dataset
 
 import milepost
 from milepost.cli import main
+from milepost.core.data import arrays, file_trees
+from milepost.core.data.sources import load_dataset
 from milepost.core.errors import UsageError
 from milepost.observers import fid, inception
 from milepost.observers.feature_file import FeatureFile
@@ -183,20 +188,37 @@ def test_real_features_are_cached_by_content_shape_and_extractor(weights, stem, 
     assert score(real) == (first, 40)
 
 
-def test_a_large_data_set_is_known_by_its_fingerprint_and_some_images(weights, stem, monkeypatch):
-    class Marked(list):
-        fingerprint = "a"
-
+@pytest.mark.parametrize("name", ["folder", "images.npz"])
+def test_a_large_data_set_is_read_in_part_and_yet_no_edit_is_missed(weights, stem, monkeypatch, tmp_path, name):
     monkeypatch.setattr(fid, "_MOST_HASHED_WHOLE", 8)
     monkeypatch.setattr(fid, "_HASHED_OTHERWISE", 2)
-    dataset = Marked(items(pictures(10, seed=0)))
-    scorer = FidScorer(dataset, Inception(f"inception:{weights}"))
-    keys = [scorer._key(Team())]
-    dataset[1] = None  # It is not read.
-    dataset.fingerprint = "b"
-    keys.append(scorer._key(Team()))
-    dataset[5] = dataset[0]
-    assert len({*keys, scorer._key(Team())}) == 3
+    monkeypatch.setattr(arrays, "_HASHED_BYTES", 1)
+    monkeypatch.setattr(file_trees, "_HASHED_FILES", 1)
+    extractor = feature_model(f"inception:{weights}")
+    images = np.zeros((10, 8, 8), np.uint8)
+    (tmp_path / "folder").mkdir()
+
+    def write(indices):
+        np.savez(tmp_path / "images.npz", images=images)
+        for index in indices:
+            Image.fromarray(images[index]).save(tmp_path / "folder" / f"{index}.bmp")
+
+    def marks():
+        dataset = load_dataset(str(tmp_path / name))
+        scorer = FidScorer(dataset, extractor)
+        with mock.patch.object(scorer, "_read", wraps=scorer._read) as reading:
+            key = scorer._key(Team())
+        reading.assert_called_once_with([0, 5])
+        return dataset.fingerprint, key
+
+    write(range(10))
+    fingerprint, key = marks()
+    assert marks() == (fingerprint, key)
+    time.sleep(0.02)  # A tick of the file system's clock.
+    images[3, 4, 4] = 255
+    write([3])
+    same_fingerprint, other_key = marks()
+    assert (same_fingerprint, other_key != key) == (fingerprint, True)
 
 
 class Announcing:
@@ -311,6 +333,18 @@ def test_fid_leads_changes_no_other_score_and_is_what_the_commands_give(alone, w
     by_length = {point["sigma_rel"]: point["scores"][f"eval/fid{label}_n6"] for point in swept["sweep"]}
     assert [point["fd"] for point in swept["sweep"]] == list(by_length.values())
     assert swept["sigma_rel"] == min(by_length, key=by_length.get)
+
+
+@pytest.mark.soak
+def test_a_monitor_is_checked_without_an_extra_fid(launch, words, label):
+    def monitoring(metric):
+        stop = "trainer.callbacks.stop"
+        return launch(SCRIPT, *words, f"{stop}._target_=milepost.EarlyStopping", f"{stop}.monitor={metric}")
+
+    for metric, advice in {"eval/fid": f"eval/fid{label}_n20", "eval/class_acuracy": "eval/class_accuracy"}.items():
+        refused = monitoring(metric).expect(2)
+        assert (advice in refused.output, extracted(refused)) == (True, 0)
+    assert extracted(monitoring(f"eval/kid{label}_n20").expect()) == 70 + 20
 
 
 @pytest.mark.soak
