@@ -9,8 +9,8 @@ ex = GenerativeExperiment("scm", SCM)
 _SMOOTH = {"noise_level_scale": 0.125}
 _TUNED = {
     "mode": "distillation",
-    "net_optimizer": {"lr": 1e-3, "betas": [0.9, 0.99], "warmup_iter": 30, "decay": "linear"},
-    "log_weight_optimizer": {"lr": 1e-5},  # Faster, it cancels the weight 1/σ before the low levels are learned.
+    "net_optimizer": {"lr": 2e-3, "betas": [0.9, 0.99], "warmup_iter": 30, "decay": "linear"},
+    "log_weight_optimizer": {"lr": 5e-5},  # Faster, it cancels the weight 1/σ before the low levels are learned.
     "log_sigma_mean": 0.0,
     "log_sigma_std": 1.8,
     "tangent_warmup_iter": 50,
@@ -22,9 +22,9 @@ _TUNED = {
 def cfg() -> None:
     """The digits."""
     trainer = {
-        "max_iter": 1500,
-        "validation_iter": 250,
-        "save_ckpt_iter": 500,
+        "max_iter": 1200,
+        "validation_iter": 200,
+        "save_ckpt_iter": 400,
         "ema_snapshot_iter": 50,
         "callbacks": {
             "ema": {"type": "power", "gamma": 6.94},
