@@ -274,6 +274,16 @@ def test_the_missing_extra_is_named(monkeypatch):
         Inception("inception")
 
 
+@pytest.mark.parametrize("error", ["RuntimeError", "AttributeError", "OSError"])
+def test_a_torchvision_that_does_not_load_is_done_without(fidelity, tmp_path, monkeypatch, error):
+    (tmp_path / "torchvision.py").write_text(f"raise {error}")
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in [name for name in sys.modules if name.startswith(("torch_fidelity", "torchvision"))]:
+        monkeypatch.delitem(sys.modules, name)
+    assert load_fidelity().KEY_METRIC_FID == fidelity.KEY_METRIC_FID
+    assert "torchvision" not in sys.modules
+
+
 def test_images_that_are_neither_grey_nor_rgb_are_refused_at_once(weights):
     with pytest.raises(UsageError, match=r"grey or RGB .* 4×8×8"):
         QualityScorer(items(pictures(2, seed=0, channels=4)), features=f"inception:{weights}")
