@@ -13,7 +13,8 @@ from torch.utils.data import Subset
 
 from milepost.core.checkpoint.scattered import scatter
 from milepost.core.errors import UsageError
-from milepost.core.methods.generative import GenerativeMethod, StudentMethod
+from milepost.core.methods.generative import GenerativeMethod
+from milepost.core.methods.student import StudentMethod
 from milepost.core.networks.own import network_class
 from milepost.core.notices import logger
 from milepost.core.ranks.group import alone, current_ranks

@@ -121,8 +121,9 @@ def generator_with(
 
 def _load(module: torch.nn.Module, weights: Mapping[str, torch.Tensor], what: str) -> None:
     load_weights(module, weights, what)
-    for name, parameter in module.named_parameters():
-        parameter.data = parameter.data.to(weights[name].dtype)
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        if name in weights:  # A buffer need not be stored.
+            tensor.data = tensor.data.to(weights[name].dtype)
 
 
 def _load_the_rest(method: GenerativeMethod, path: Path) -> None:

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from milepost.core.checkpoint.module_copy import copy_of
 from milepost.core.errors import UsageError
-from milepost.core.methods.generative import GuidedStudentConfig, StudentMethod
+from milepost.core.methods.student import GuidedStudentConfig, StudentMethod
 from milepost.core.networks.discriminator import Discriminator
 from milepost.core.training.config import Int, NonNegativeFloat, OptimizerConfig, PositiveFloat
 from milepost.core.training.evaluation import eval_mode

@@ -1,14 +1,12 @@
-"""What the image-generating methods share: a denoiser, noise levels, a sampler, and for students a teacher."""
+"""The contract of a method that draws images, what such methods share, and the check of that contract."""
 
 import inspect
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import torch
-from pydantic import model_validator
 from torch import Tensor, nn
 
-from milepost.core.checkpoint.module_copy import copy_of
 from milepost.core.errors import MilepostError, StateError, UsageError
 from milepost.core.networks.config import NetConfig
 from milepost.core.networks.denoiser import Denoiser, build_denoiser
@@ -16,16 +14,10 @@ from milepost.core.networks.noise_draws import SigmaDistribution, draw_sigmas
 from milepost.core.networks.own import AnyNetConfig, OwnNetConfig, described, network_class
 from milepost.core.networks.sampling import (
     SIGMA_RANGE,
-    ChosenSigmas,
     SigmaRange,
-    check_in_range,
-    guide,
-    student_sample,
-    student_sigmas,
 )
-from milepost.core.networks.span import with_own_span
 from milepost.core.rng import private_rng
-from milepost.core.training.config import Count, Float, MethodConfig, NonNegativeFloat, SamplerSteps
+from milepost.core.training.config import Float, MethodConfig, NonNegativeFloat
 from milepost.core.training.evaluation import eval_mode
 from milepost.core.training.method import Method
 from milepost.core.training.targets import class_record, failure
@@ -56,34 +48,8 @@ class GenerativeConfig(MethodConfig):
             )
 
 
-class StudentConfig(GenerativeConfig):
-    teacher: str | None = None  # A checkpoint, or a diffusers model. None: a teacher is trained first.
-    teacher_null_class: Count | None = None  # The class embedding of a diffusers teacher that means "no label".
-    student_sample_steps: SamplerSteps = 1
-    student_sample_sigmas: ChosenSigmas = ()  # The levels of the first steps. There is a step for each.
-
-    @property
-    def student_steps(self) -> int:
-        return max(self.student_sample_steps, len(self.student_sample_sigmas))
-
-    @model_validator(mode="after")
-    def _has_a_step_for_each_level(self) -> Self:
-        if 1 < self.student_sample_steps < self.student_steps:
-            raise UsageError(
-                f"student_sample_sigmas has {self.student_steps} levels, which is more than "
-                f"student_sample_steps={self.student_sample_steps}. Leave out the steps, or some levels",
-                keys=["student_sample_sigmas", "student_sample_steps"],
-            )
-        return self
-
-
-class GuidedStudentConfig(StudentConfig):
-    guidance_scale: NonNegativeFloat = 1.0  # Of the teacher. 1: no guidance.
-
-    @model_validator(mode="after")
-    def _can_be_guided(self) -> Self:
-        self.check_guidance(self.guidance_scale)
-        return self
+class _NoNet(nn.Module):
+    """Under `model.net.type=method`, this is `net` until the method assigns its own."""
 
 
 class GenerativeMethod(Method):
@@ -94,6 +60,7 @@ class GenerativeMethod(Method):
     """
 
     Config: ClassVar[type[GenerativeConfig]] = GenerativeConfig
+    _base_config: ClassVar[type[GenerativeConfig]] = GenerativeConfig  # What a subclass's `Config` must extend.
     config: Any
     net: Denoiser
     casts_inputs = True
@@ -105,7 +72,12 @@ class GenerativeMethod(Method):
 
     def build_net(self) -> Any:
         """The module that is trained, averaged and sampled from."""
+        if self.config.net.type == "method":
+            return _NoNet()
         return build_denoiser(self.config.net)
+
+    def _lacks_net(self) -> bool:
+        return any(isinstance(module, _NoNet) for module in self.modules())
 
     @property
     def image_shape(self) -> tuple[int, int, int]:
@@ -158,7 +130,7 @@ class GenerativeMethod(Method):
 
     @classmethod
     def _check_config_class(cls) -> None:
-        base = StudentConfig if issubclass(cls, StudentMethod) else GenerativeConfig
+        base = cls._base_config
         if not (isinstance(cls.Config, type) and issubclass(cls.Config, base)):
             raise UsageError(f"{cls.__name__}.Config must be a subclass of milepost.{base.__name__}")
 
@@ -187,6 +159,11 @@ class GenerativeMethod(Method):
         """Draw two images. A sampler that first failed at a validation would leave the run without scores."""
         self._check_class()
         name = type(self).__name__
+        if self._lacks_net():
+            raise UsageError(
+                f"model.net.type=method is for a method that builds a net of its own, which {name} does not",
+                keys=["model.net.type"],
+            )
         net = getattr(self, "net", None)
         if not isinstance(net, nn.Module) or next(net.parameters(), None) is None:
             raise UsageError(f"{name}.net must be a torch.nn.Module with parameters")
@@ -207,62 +184,6 @@ class GenerativeMethod(Method):
             raise UsageError(
                 f"{name} cannot sample 2 images of shape {self.image_shape}: {failure(error)}{hint}"
             ) from error
-
-
-class StudentMethod(GenerativeMethod):
-    """A method that starts from a teacher's weights and samples in one step or a few."""
-
-    Config: ClassVar[type[StudentConfig]] = StudentConfig
-    teacher: Denoiser
-    _pretrained = ("teacher",)
-
-    def __init__(self, config: Any = None) -> None:
-        super().__init__(config)
-        if not isinstance(self.net, Denoiser):
-            raise UsageError(
-                f"{type(self).__name__} is a student, so its build_net must return a denoiser like its teacher"
-            )
-        check_in_range("model.student_sample_sigmas", self.config.student_sample_sigmas, self.sigma_range)
-
-    def keep_teacher(self) -> None:
-        """Add the frozen `teacher`. As a child module it is saved in checkpoints, so a resume needs no other file."""
-        self.teacher = copy_of(self.net).requires_grad_(False).eval()
-
-    def load_teacher(self, state_dict: Mapping[str, Tensor]) -> None:
-        """Start every denoiser of this method from the teacher's weights."""
-        for module in self.model_dict.values():
-            if isinstance(module, Denoiser):
-                load_weights(module, with_own_span(module, state_dict), "the teacher's weights")
-
-    def _check_contract(self) -> None:
-        if not any(isinstance(module, Denoiser) for module in self.model_dict.values()):
-            raise UsageError(
-                f"{type(self).__name__} has no denoiser to take the teacher's weights. Name its network in "
-                "model.net._target_, or call self.keep_teacher() before you assign self.net"
-            )
-        super()._check_contract()
-
-    def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        if "teacher" in self.model_dict:
-            self.teacher.eval()
-        return self
-
-    def run_sampler(self, net: nn.Module, noise: Tensor, labels: Tensor | None, steps: int | None) -> Tensor:
-        return student_sample(net, noise, labels, self.sample_sigmas(steps))
-
-    def sample_sigmas(self, steps: int | None = None) -> list[float]:
-        """The falling noise levels that the student is called at. Without `steps`, as many as the config says."""
-        if steps is None:
-            steps = self.config.student_steps
-        return student_sigmas(steps, self.sigma_range, self.config.student_sample_sigmas)
-
-    def guided(self, by_teacher: Tensor, x: Tensor, sigma: Tensor, data_batch: Any) -> Tensor:
-        """The teacher's estimate at `x`, moved away from the one for `neg_condition`. It needs `guidance_scale`."""
-        if self.config.guidance_scale == 1:
-            return by_teacher
-        negative = self.teacher(x, sigma, data_batch.get("neg_condition"))
-        return guide(by_teacher, negative, self.config.guidance_scale)
 
 
 def load_weights(net: nn.Module, weights: Mapping[str, Tensor], what: str) -> None:

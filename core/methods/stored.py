@@ -15,9 +15,11 @@ from typing import Any
 
 from milepost.core.errors import StateError, UnnamedClassError, UsageError
 from milepost.core.methods.edm import EDM
-from milepost.core.methods.generative import GenerativeMethod, StudentMethod
+from milepost.core.methods.generative import GenerativeMethod
+from milepost.core.methods.student import StudentMethod
 from milepost.core.networks.own import network_class
 from milepost.core.rng import private_rng
+from milepost.core.training.config_checks import validated
 from milepost.core.training.method import Method
 from milepost.core.training.targets import TARGET, class_name, failure, import_class, spelling
 
@@ -100,7 +102,7 @@ def missing_options(meta: Mapping[str, Any], own: OwnClasses) -> list[str]:
 def require_named(meta: Mapping[str, Any], own: OwnClasses, source: object) -> None:
     """Refuse a checkpoint that has no sampler, or whose classes the user has not named."""
     stored = meta.get("classes", {}).get("method")
-    if meta.get("method") is None or (stored is not None and not is_generative(meta)):
+    if meta.get("method") is None or not _may_draw(meta):
         origin = "in a loop of your own" if meta.get("method") is None else f"by the method {meta['method']!r:.200}"
         raise UsageError(
             f"cannot sample from {source}: it was trained {origin}, which is no milepost.GenerativeMethod. "
@@ -136,12 +138,19 @@ def stored_method(meta: Mapping[str, Any], own: OwnClasses, module: str = "net")
             config = {**{key: config[key] for key in shared if key in config}, "sample_steps": _HEUN_STEPS}
             cls = EDM
         try:
-            method = cls(config)
+            method = cls(validated(cls.Config, config, prefix="model."))  # As a launch gives it, not as a dict.
         except UsageError as error:
             raise StateError(f"the stored config does not fit {cls.__name__}: {error}") from error
         except TypeError as error:
             raise UsageError(f"{cls.__name__} cannot be built from its config alone: {failure(error)}") from error
     return method.eval()
+
+
+def _may_draw(meta: Mapping[str, Any]) -> bool:
+    """Of a checkpoint of Milepost 0.1.0, only the config tells whether its method might."""
+    if "method" in meta.get("classes", {}):
+        return is_generative(meta)
+    return built_in_method(meta) is not None or "sigma_data" in _net_group(meta)
 
 
 def _net_group(meta: Mapping[str, Any]) -> Mapping[str, Any]:

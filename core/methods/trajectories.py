@@ -7,7 +7,7 @@ from pydantic import model_validator
 from torch import Tensor
 
 from milepost.core.errors import UsageError
-from milepost.core.methods.generative import GuidedStudentConfig, StudentMethod
+from milepost.core.methods.student import GuidedStudentConfig, StudentMethod
 
 
 class TrajectoryConfig(GuidedStudentConfig):

@@ -40,7 +40,7 @@ class ImageConfig(Section):
 class NetConfig(ImageConfig):
     """A built-in network. For any other, see `OwnNetConfig`."""
 
-    type: Literal["unet", "edm2", "dit", "diffusers"] = "unet"
+    type: Literal["unet", "edm2", "dit", "diffusers", "method"] = "unet"  # "method": none, since it builds its own.
     model_channels: PositiveInt = 16
     channel_mult: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = (1, 2, 4)
     num_blocks: Annotated[PositiveInt, Field(le=1000)] = 1  # Per resolution, on the way down and again on the way up.
@@ -61,7 +61,7 @@ class NetConfig(ImageConfig):
                 "the group `diffusers` needs type='diffusers', and comes from model.teacher",
                 keys=["type", "diffusers"],
             )
-        if self.diffusers is not None:
+        if self.diffusers is not None or self.type == "method":
             return self
         if self.type == "dit":
             self.dit.check_fit(self.img_resolution)

@@ -144,6 +144,8 @@ def build_denoiser(config: NetConfig | OwnNetConfig) -> Denoiser:
     """A denoiser with new weights, drawn from the global generator."""
     if isinstance(config, OwnNetConfig):
         return Denoiser(OwnBackbone(config), config)
+    if config.type == "method":
+        raise UsageError("model.net.type=method describes no denoiser", keys=["model.net.type"])
     if config.type == "diffusers":
         return DiffusersDenoiser(config)
     if config.type == "dit":

@@ -153,6 +153,19 @@ def own_file(item: Any) -> Path | None:
     return file
 
 
+def leads_to(target: str, cls: type) -> bool:
+    """Whether `target` names `cls`, or did before its file was moved to another folder. Nothing is imported."""
+    place, name, is_file = _split(target)
+    if not is_file:
+        return spelling(target) == spelling(cls)
+    file = own_file(cls)
+    if file is None or name != cls.__name__:
+        return False
+    if os.path.exists(place):
+        return file.samefile(place)
+    return file.name == os.path.basename(place)
+
+
 def class_record(cls: type) -> dict[str, Any]:
     """What a checkpoint says of a class, so that a command can tell the user how to name it."""
     file = own_file(cls)

@@ -17,10 +17,10 @@ from .core.media.medium import Text as Text
 from .core.methods.flow import FlowMatching as FlowMatching
 from .core.methods.generative import GenerativeConfig as GenerativeConfig
 from .core.methods.generative import GenerativeMethod as GenerativeMethod
-from .core.methods.generative import StudentConfig as StudentConfig
-from .core.methods.generative import StudentMethod as StudentMethod
 from .core.methods.meanflow import MeanFlow as MeanFlow
 from .core.methods.scm import SCM as SCM
+from .core.methods.student import StudentConfig as StudentConfig
+from .core.methods.student import StudentMethod as StudentMethod
 from .core.run.batches.batches import Batches as Batches
 from .core.run.guard import Guard as Guard
 from .core.training.callbacks.ct_schedule import CTScheduleCallback as CTScheduleCallback

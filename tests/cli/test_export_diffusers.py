@@ -5,14 +5,17 @@ import pytest
 import torch
 from diffusers import DiffusionPipeline
 
+import milepost
 from milepost.analysis.scoring import pipelines
 from milepost.analysis.scoring.sampling import generator_with
+from milepost.core.data.digits import Digits
 from milepost.core.methods.consistency import Consistency
 from milepost.core.methods.edm import EDM
 from milepost.core.store.references import find_checkpoint
 from milepost.core.training.strategies.qat import apply_qat
-from milepost.experiments import consistency, edm
+from milepost.experiments import consistency, edm, meanflow, scm
 from milepost.experiments.launch.generative.published import Published
+from milepost.observers.outlets.mirrors import NO_MIRRORS
 from tests.support.published import publish
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation", "ignore:__array_wrap__")  # In diffusers.
@@ -29,7 +32,7 @@ class Flowing(Consistency):
         torch.nn.init.normal_(self.net.backbone.embed_span.weight)
 
     def run_sampler(self, net, noise, labels, steps):
-        times = (self.top * torch.linspace(1, 0, steps + 1) ** 1.5).tolist()
+        times = (self.top * torch.linspace(1, 0, (steps or 1) + 1) ** 1.5).tolist()
         z = times[0] * noise
         for t, r in pairwise(times):
             z = z - (t - r) * (z - net(z / (1 - t), t / (1 - t), labels, span=t - r)) / t
@@ -94,6 +97,25 @@ def test_network_trained_here_is_exported_from_checkpoints_and_a_posthoc_ema(cli
         result = cli("export", *arguments)
         assert result.code == 2 and cause in result.err
     assert sorted(tmp_path.iterdir()) == before
+
+
+@pytest.mark.parametrize("script", [meanflow, scm])
+def test_named_config_that_starts_low_is_exported_in_one_step(tmp_path, script):
+    model = script.ex._plan(tmp_path, ["tiny"], {"model": {"net": OWN}}, NO_MIRRORS).config.model
+    assert model.student_sample_sigmas[0] < 80
+    torch.manual_seed(0)
+    method = script.ex._method(model).eval()
+    pipelines._write(method, tmp_path / "out", None)
+    assert_same_images(tmp_path / "out", method, 1, 1e-4)
+
+
+def test_method_of_ones_own_is_exported_once_it_is_named(cli, tmp_path):
+    method = Flowing({"net": {**OWN, "num_classes": 0}})
+    milepost.Trainer({"name": "a", "trainer": {"max_iter": 1}}).run(method, Digits())
+    words = ["export", "a", "out", "--as", "diffusers", "--steps", 2]
+    assert "--method" in cli(*words).err
+    assert cli(*words, "--method", f"{__name__}:Flowing").code == 0
+    assert_same_images(tmp_path / "out", method.cpu().eval(), 2, 1e-3)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import re
 import shlex
 import signal
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ import milepost
 from milepost.core.data.digits import Digits
 from milepost.core.methods.dmd2 import DMD2
 from milepost.core.methods.edm import EDM
+from milepost.core.methods.stored import OwnClasses, stored_method
 from milepost.core.networks.own import network_class
 from milepost.experiments import edm as edm_script
 from milepost.experiments.launch.config_layers import parse_arguments
@@ -132,6 +134,82 @@ def test_a_subclass_of_edm_may_assign_a_module_that_denoises_by_itself():
             self.net = Blur(1, 1, 3, padding=1)
 
     assert train(Blurring, "trainer.max_iter=1") > 0
+
+
+class WideConfig(milepost.GenerativeConfig):
+    width: int = 2
+
+
+class Wide(Direct):
+    Config = WideConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.net = torch.nn.Sequential(torch.nn.Conv2d(1, config.width, 1), torch.nn.Conv2d(config.width, 1, 1))
+
+
+class Wrapping(EDM):
+    def __init__(self, config):
+        super().__init__(config)
+        self.net = torch.nn.ModuleList([self.net, torch.nn.Linear(1, 1)])
+
+
+def test_a_method_with_a_net_of_its_own_keeps_an_odd_size_and_gets_a_typed_config_from_commands(cli):  # noqa: F811
+    np.savez("odd.npz", images=np.random.default_rng(0).integers(256, size=(128, 15, 15), dtype="uint8"))
+    train(Wide, "name=a", "dataloader_train.path=odd.npz", "model.width=3", "trainer.validation_iter=None")
+    assert cli("sample", "a", "--method", f"{__name__}:Wide", "-n", 2, "--out", "a.npz").code == 0
+    assert np.load("a.npz")["images"].shape == (2, 1, 15, 15)
+    with pytest.raises(milepost.UsageError, match="a cannot be a teacher"):
+        train(DMD2, "model.teacher=a")
+    with pytest.raises(milepost.UsageError, match="builds a net of its own, which EDM does not"):
+        train(EDM, "model.net.type=method")
+
+    def side(method, *words):
+        updates = parse_arguments(["dataloader_train.path=odd.npz", *words])[0]
+        plan = milepost.GenerativeExperiment("own", method)._plan(Path("runs"), [], updates, NO_MIRRORS)
+        return plan.config.model.net.img_resolution
+
+    assert side(Wide, "model.net.img_resolution=7") == 7
+    assert (side(Wrapping), side(DMD2), side(EDM, "model.net.type=dit")) == (12, 12, 14)
+
+
+def test_a_run_resumes_under_another_name_for_its_network_but_not_with_a_namesake(tmp_path):
+    def resume(target, steps):
+        words = ["name=a", "model.sample_steps=1", "trainer.validation_iter=None", f"trainer.max_iter={steps}"]
+        train(EDM, *words, f"model.net._target_={target}")
+
+    resume("theirs:Net", 1)
+    resume("theirs.py:Net", 2)
+    (tmp_path / "moved").mkdir()
+    (tmp_path / "moved/theirs.py").write_text(THEIRS)
+    with pytest.raises(milepost.UsageError, match=r"was started with model\.net\._target_"):
+        resume("moved/theirs.py:Net", 3)
+    (tmp_path / "theirs.py").unlink()
+    resume("moved/theirs.py:Net", 3)
+    assert milepost.open("runs")["a"].config["model"]["net"]["_target_"] == f"{tmp_path}/moved/theirs.py:Net"
+
+
+class Normed(Net):
+    def __init__(self):
+        super().__init__(1, 10)
+        self.blocks[0] = torch.nn.BatchNorm2d(4)
+
+
+def test_a_network_with_a_batch_norm_trains_and_is_sampled_in_pure_half_precision(cli):  # noqa: F811
+    target = f"{__name__}:Normed"
+    words = ["strategy.precision=pure_bf16", "model.sample_steps=1", "trainer.validation_iter=None"]
+    train(EDM, "name=a", f"model.net._target_={target}", "trainer.max_iter=1", *words)
+    for weights in ("net", "ema"):
+        assert cli("sample", "a", "--net", target, "--weights", weights, "-n", 2, "--out", "a.npz").code == 0
+
+
+def test_a_checkpoint_of_the_release_asks_for_a_method_only_if_it_may_draw_images():
+    meta = {"method": "mine", "config": {"model": Direct().config.model_dump()}}
+    with pytest.raises(milepost.UsageError, match="by the method 'mine', and a command imports no code"):
+        stored_method(meta, OwnClasses())
+    assert type(stored_method(meta, OwnClasses(method="tests.support.own_code:Direct"))) is Direct
+    with pytest.raises(milepost.UsageError, match=r"which is no milepost\.GenerativeMethod"):
+        stored_method({"method": "classify", "config": {"model": {"width": 64}}}, OwnClasses())
 
 
 def test_the_check_leaves_the_generators_and_the_modes_as_they_were():

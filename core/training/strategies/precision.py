@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils import get_total_norm
 
 from milepost.core.checkpoint.shards import is_sharded, local, spread_like, whole
@@ -39,6 +40,9 @@ class Precision:
             if model.casts_inputs:  # Then it also decides in which precision its buffers are used.
                 for parameter in module.parameters():
                     parameter.data = parameter.data.to(self.dtype)
+                for layer in module.modules():
+                    if isinstance(layer, _BatchNorm):  # Its kernel takes weights and statistics of one type only.
+                        layer.to(self.dtype)
             else:
                 # Unlike `to`, these leave the sums of torchmetrics objects in float32.
                 module.half() if self.dtype is torch.float16 else module.bfloat16()

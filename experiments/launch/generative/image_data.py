@@ -10,10 +10,13 @@ from milepost.core.data.digits import Digits
 from milepost.core.data.images import Images
 from milepost.core.data.sources import load_dataset
 from milepost.core.errors import DamageError, UsageError, concerning
-from milepost.core.networks.config import NetConfig
+from milepost.core.methods.generative import GenerativeMethod
+from milepost.core.networks.config import DiTConfig, NetConfig
+from milepost.core.rng import private_rng
 from milepost.core.store.files import refuse_url
 from milepost.core.store.folder import RunFolder
 from milepost.core.training.config import Config
+from milepost.core.training.config_checks import validated
 from milepost.core.training.targets import TARGET
 from milepost.experiments.launch.config_layers import merge
 from milepost.experiments.launch.planning import Plan
@@ -34,12 +37,47 @@ def with_data(values: dict[str, Any], request: Request) -> dict[str, Any]:
         return values
     dataset = load_dataset(path)
     channels, side, _ = dataset.image_shape
+    found = {"img_resolution": side, "img_channels": channels, "num_classes": dataset.num_classes}
+    return merge({"model": {"net": found}}, values)
+
+
+def with_fitting_side(
+    values: dict[str, Any], given: Mapping[str, Any], method: type[GenerativeMethod]
+) -> dict[str, Any]:
+    """Round the images' side down to one that the built-in network takes, unless it was `given` or none is used."""
+    net = _group(_group(values, "model"), "net")
+    side = net.get("img_resolution")
+    unit = _side_unit(net)
+    if not isinstance(side, int) or side % unit == 0:
+        return values
+    without_network = merge(values, {"model": {"net": {"type": "method"}}})
+    if "type" not in net and _builds_its_own_net(method, without_network["model"]):
+        return without_network
+    if "img_resolution" in _group(_group(given, "model"), "net"):
+        return values  # To be refused, with the reason.
+    return merge(values, {"model": {"net": {"img_resolution": max(side - side % unit, unit)}}})
+
+
+def _side_unit(net: Mapping[str, Any]) -> int:
+    """What the side must be a multiple of. A value that makes no sense is refused later."""
+    if net.get(TARGET) is not None or net.get("type") == "method":
+        return 1
+    if net.get("type") == "dit":
+        patch = _group(net, "dit").get("patch_size", DiTConfig().patch_size)
+        return patch if isinstance(patch, int) and patch > 0 else 1
     levels = net.get("channel_mult")
-    unit = 2 ** max(len(levels if isinstance(levels, list | tuple) else NetConfig().channel_mult) - 1, 0)
-    if net.get(TARGET) is not None:
-        unit = 1
-    found = {"img_resolution": max(side - side % unit, unit), "img_channels": channels}
-    return merge({"model": {"net": {**found, "num_classes": dataset.num_classes}}}, values)
+    if not isinstance(levels, list | tuple):
+        levels = NetConfig().channel_mult
+    return int(2 ** max(len(levels) - 1, 0))
+
+
+def _builds_its_own_net(method: type[GenerativeMethod], model: Mapping[str, Any]) -> bool:
+    """Only building it can tell, since a method may assign `net` in its constructor."""
+    try:
+        with private_rng():
+            return not method(validated(method.Config, model))._lacks_net()
+    except Exception:  # It needs the built-in network, or has a fault that the launch will meet again.
+        return False
 
 
 def fitted_dataset(config: Config, trained_on: str | None = None) -> Digits | Images:

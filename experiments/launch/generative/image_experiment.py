@@ -14,15 +14,22 @@ from milepost.core.data.images import Images, spread
 from milepost.core.errors import UsageError
 from milepost.core.methods.generative import GenerativeMethod
 from milepost.core.methods.stored import NONE_NAMED, missing_options
+from milepost.core.networks.own import TARGET_KEY
 from milepost.core.notices import logger
 from milepost.core.run.launch import Launch
 from milepost.core.training.config import Config
 from milepost.core.training.method import Method
 from milepost.experiments.launch.config_layers import Layer
 from milepost.experiments.launch.experiment import Experiment
-from milepost.experiments.launch.generative.image_data import fitted_dataset, has_moved, stored_fingerprint, with_data
+from milepost.experiments.launch.generative.image_data import (
+    fitted_dataset,
+    has_moved,
+    stored_fingerprint,
+    with_data,
+    with_fitting_side,
+)
 from milepost.experiments.launch.generative.implied import WEIGHT_NORM, with_best_metric, with_weight_norm
-from milepost.experiments.launch.generative.own_network import without_unused_presets
+from milepost.experiments.launch.generative.own_network import names_same_network, without_unused_presets
 from milepost.experiments.launch.generative.result import final_score
 from milepost.experiments.launch.generative.without_data import blanks_for, fitted_to_no_data
 from milepost.experiments.launch.planning import Plan
@@ -87,7 +94,10 @@ class ImageExperiment(Experiment):
         return plan
 
     def _complete(self, values: dict[str, Any], request: Request, layers: Sequence[Layer]) -> dict[str, Any]:
-        return with_data(without_unused_presets(values, layers), request)
+        filled = with_data(without_unused_presets(values, layers), request)
+        if request.stored is not None:
+            return filled
+        return with_fitting_side(filled, values, self._method)
 
     def _sampling_options(self, plan: Plan) -> list[str]:
         meta = {"classes": self._method._class_records(plan.config.model), "config": plan.config.model_dump()}
@@ -99,9 +109,12 @@ class ImageExperiment(Experiment):
 
     def _launch(self, plan: Plan, run: Run) -> Launch:
         launch = super()._launch(plan, run)
+        free_keys = list(launch.free_keys)
         if has_moved(plan):
-            return dataclasses.replace(launch, free_keys=(*launch.free_keys, "dataloader_train.path"))
-        return launch
+            free_keys.append("dataloader_train.path")
+        if plan.request.stored is not None and names_same_network(plan.request.stored, plan.config.model_dump()):
+            free_keys.append(TARGET_KEY)
+        return dataclasses.replace(launch, free_keys=tuple(free_keys))
 
     def _prepare(self, plan: Plan, *, record: bool) -> dict[str, dict[str, str]]:
         """What does not fit is refused before there is a run, and before a teacher is trained."""

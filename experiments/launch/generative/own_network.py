@@ -17,7 +17,7 @@ from milepost.core.networks.config import ImageConfig, NetConfig
 from milepost.core.networks.own import TARGET_KEY, network_class
 from milepost.core.store.checkpoints.ema_snapshots import StoredClass
 from milepost.core.store.validation import parse_record
-from milepost.core.training.targets import TARGET, class_name, is_plain, own_file
+from milepost.core.training.targets import TARGET, class_name, is_plain, leads_to, own_file
 from milepost.experiments.launch.config_layers import Layer, stack
 
 
@@ -37,6 +37,15 @@ def without_unused_presets(values: dict[str, Any], layers: Sequence[Layer]) -> d
     unused = NetConfig.model_fields.keys() - taken - written.keys()
     kept = {key: value for key, value in net.items() if key not in unused}
     return {**values, "model": {**values["model"], "net": kept}}
+
+
+def names_same_network(stored: Mapping[str, Any], asked: Mapping[str, Any]) -> bool:
+    """Whether two configs name one class in two ways, as after a move of the project. Only `asked` is imported."""
+    old = _net(stored).get(TARGET)
+    new = _net(asked).get(TARGET)
+    if not isinstance(old, str) or new is None or old == new:
+        return False
+    return leads_to(old, network_class(new))
 
 
 def as_named(

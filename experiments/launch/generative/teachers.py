@@ -63,7 +63,12 @@ def teacher_network(root: Path, text: str, null_class: int | None) -> dict[str, 
             f"model.teacher_null_class is for a diffusers teacher, which {text} is not",
             keys=["model.teacher_null_class", "model.teacher"],
         )
-    return read_meta(path).get("config", {}).get("model", {}).get("net") if is_ours(path) else None
+    if not is_ours(path):
+        return None
+    net: dict[str, Any] | None = read_meta(path).get("config", {}).get("model", {}).get("net")
+    if isinstance(net, dict) and net.get("type") == "method":
+        raise UsageError(f"{text} cannot be a teacher: its method built a net of its own, which is no denoiser")
+    return net
 
 
 def network_record(root: Path, text: str) -> Any:
