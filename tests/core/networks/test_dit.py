@@ -57,15 +57,17 @@ def test_jvp_without_gradients_matches_central_differences():
     point = (torch.randn(2, 1, 8, 8), torch.tensor([0.7, 2.0]), torch.tensor([0.2, 0.6]))
     direction = tuple(map(torch.randn_like, point))
 
-    def denoise(x, sigma, span):
+    def denoise(net, x, sigma, span):
         return net(x, sigma, torch.arange(2), span=span)
 
-    slope = tangent_of(denoise, point, direction)
+    slope = tangent_of(denoise, net, point, direction)
     with torch.no_grad():
-        above, below = (denoise(*(p + h * d for p, d in zip(point, direction, strict=True))) for h in (1e-3, -1e-3))
+        above, below = (
+            denoise(net, *(p + h * d for p, d in zip(point, direction, strict=True))) for h in (1e-3, -1e-3)
+        )
     torch.testing.assert_close(slope, (above - below) / 2e-3, atol=1e-3, rtol=0)
     net.to(torch.bfloat16)
-    torch.testing.assert_close(tangent_of(denoise, point, direction), slope, atol=0.05, rtol=0)
+    torch.testing.assert_close(tangent_of(denoise, net, point, direction), slope, atol=0.05, rtol=0)
 
 
 @pytest.mark.parametrize(
