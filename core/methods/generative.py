@@ -16,6 +16,7 @@ from milepost.core.networks.sampling import (
     SIGMA_RANGE,
     SigmaRange,
 )
+from milepost.core.networks.span import with_own_span
 from milepost.core.rng import private_rng
 from milepost.core.training.config import Float, MethodConfig, NonNegativeFloat
 from milepost.core.training.evaluation import eval_mode
@@ -120,6 +121,9 @@ class GenerativeMethod(Method):
         if isinstance(self.net, Denoiser):  # It may have another preconditioning.
             weight = self.net.loss_weight(sigma)
         return (weight * (denoised - clean).square()).mean()
+
+    def _fitted_to_net(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        return with_own_span(self.net, weights)
 
     @classmethod
     def _class_records(cls, config: Any) -> dict[str, dict[str, Any]]:

@@ -28,7 +28,12 @@ from milepost.experiments.launch.generative.image_data import (
     with_data,
     with_fitting_side,
 )
-from milepost.experiments.launch.generative.implied import WEIGHT_NORM, with_best_metric, with_weight_norm
+from milepost.experiments.launch.generative.implied import (
+    WEIGHT_NORM,
+    with_best_metric,
+    with_warm_start_scale,
+    with_weight_norm,
+)
 from milepost.experiments.launch.generative.own_network import names_same_network, without_unused_presets
 from milepost.experiments.launch.generative.result import final_score
 from milepost.experiments.launch.generative.without_data import blanks_for, fitted_to_no_data
@@ -85,7 +90,7 @@ class ImageExperiment(Experiment):
 
     def _plan(self, root: Path, names: Sequence[str], updates: Mapping[str, Any], mirrors: ChosenMirrors) -> Plan:
         self._method._check_class()
-        plan = self._with_network(super()._plan(root, names, updates, mirrors))
+        plan = self._with_network(with_warm_start_scale(super()._plan(root, names, updates, mirrors)))
         plan.require_unchanged(*(f"model.net.{key}" for key in _SHAPE_KEYS))
         return fitted_to_no_data(with_weight_norm(with_best_metric(plan)))
 
