@@ -21,6 +21,7 @@ from milepost.core.store.folder import RunFolder
 from milepost.core.store.orders import scratch_folder
 from milepost.core.store.plain_data.plain import differences, flatten, to_plain
 from milepost.core.training.config import Config
+from milepost.core.training.epochs import epochs_of, with_last_step
 from milepost.core.training.hooks.callback_dict import CallbackDict
 from milepost.core.training.method import Method
 from milepost.core.training.targets import TARGET
@@ -175,7 +176,7 @@ def _own_teacher(student: Plan, method: type[Method] | None, scratch: ExitStack,
         by_content["model"] = {"net": {TARGET: code_digest(network_class(net[TARGET]))}}
     name = teachers.teacher_name({**flatten(to_plain(config, "the config")), **flatten(by_content)}, watchers)
     if config.trainer.max_epochs is not None:
-        raise UsageError("teacher_config takes a teacher's length as trainer.max_iter", keys=["teacher_config"])
+        config = with_last_step(config, epochs_of(config, len(fitted_dataset(config))))
     steps = config.trainer.last_step
     aside = scratch_folder()
     if aside is not None and teachers.finished_checkpoint(RunFolder(root / name), steps) is None:

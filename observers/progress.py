@@ -38,6 +38,7 @@ class ProgressCallback(PeriodicCallback):
     _clock = staticmethod(time.monotonic)
     _first_rank_only = True
     _keeps_generators = True
+    _joins_sanity = False
 
     @checked
     def __init__(self, every_n: PositiveInt | None = None) -> None:

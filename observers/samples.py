@@ -154,6 +154,7 @@ class SampleQualityCallback(Callback):
 
     steers = False
     _keeps_generators = True
+    _joins_sanity = False
 
     def __init__(
         self,

@@ -1,6 +1,6 @@
-"""Passes before training that leave no trace: one that makes the lazy layers, and the sanity validation."""
+"""Passes before training that leave no trace in the model, such as the one that makes its lazy layers."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
 from typing import Any
@@ -13,12 +13,8 @@ from milepost.core.checkpoint.extras import accumulated, restore_accumulated
 from milepost.core.errors import UsageError, listed
 from milepost.core.rng import derive_seed, private_rng
 from milepost.core.training.devices import to_device
-from milepost.core.training.evaluation import Evaluator, limited
-from milepost.core.training.hooks.callback_dict import CallbackDict
 from milepost.core.training.method import Method
-from milepost.core.training.metrics.metric_log import MetricLog
 from milepost.core.training.metrics.metric_objects import find_metric_objects
-from milepost.core.training.strategies.precision import Precision
 
 _LAZY_STREAM = 4
 
@@ -39,7 +35,7 @@ def lazy_layers(model: nn.Module) -> dict[str, nn.Module]:
 def make_lazy_layers(model: nn.Module, forward: Callable[[], object]) -> None:
     """Run `forward` up to the last lazy layer, so that optimizers, EMAs, ranks and checkpoints find them whole."""
     with ExitStack() as stack:
-        keep_buffers = stack.enter_context(_traceless(model))
+        keep_buffers = stack.enter_context(traceless(model, {}))
 
         def after_making(layer: nn.Module, inputs: Any) -> None:
             keep_buffers(layer)
@@ -54,8 +50,13 @@ def make_lazy_layers(model: nn.Module, forward: Callable[[], object]) -> None:
 
 
 def make_lazy_layers_of_method(model: Method, step: Callable[[Any], object], batch: Any, seed: int) -> None:
-    with private_rng(derive_seed(seed, 0, _LAZY_STREAM)), _logging_to(model, None):
-        make_lazy_layers(model, lambda: step(to_device(batch, model.device)))
+    log = model._metric_log
+    model._metric_log = None
+    try:
+        with private_rng(derive_seed(seed, 0, _LAZY_STREAM)):
+            make_lazy_layers(model, lambda: step(to_device(batch, model.device)))
+    finally:
+        model._metric_log = log
 
 
 def require_made(model: Method, averages: Collection[str], needed_by: str) -> None:
@@ -68,30 +69,9 @@ def require_made(model: Method, averages: Collection[str], needed_by: str) -> No
         )
 
 
-def sanity_validation(
-    model: Method, loaders: Sequence[Iterable[Any]], batches: int, device: torch.device, precision: Precision, seed: int
-) -> None:
-    """The first `batches` of each loader, or all for -1. No hook fires, and what is logged is checked and dropped."""
-    log = MetricLog(lambda points: None)
-    if batches > 0:
-        loaders = [limited(loader, batches, "trainer.num_sanity_val_steps") for loader in loaders]
-    with _traceless(model), _logging_to(model, log):
-        Evaluator(CallbackDict(None), log, device, precision, seed).run("validation", model, loaders, 0, lambda: False)
-
-
 @contextmanager
-def _logging_to(model: Method, log: MetricLog | None) -> Iterator[None]:
-    outer = model._metric_log
-    model._metric_log = log
-    try:
-        yield
-    finally:
-        model._metric_log = outer
-
-
-@contextmanager
-def _traceless(model: nn.Module) -> Iterator[Callable[[nn.Module], None]]:
-    """Afterwards the model has its buffers and metric objects back. Yields what keeps a layer's new buffers too."""
+def traceless(model: nn.Module, callbacks: Mapping[str, Any]) -> Iterator[Callable[[nn.Module], None]]:
+    """Afterwards the buffers and all metric objects are as before. Yields what keeps a layer's new buffers too."""
     kept: dict[tuple[nn.Module, str], tuple[Tensor | None, Tensor | None]] = {}
 
     def keep_buffers(layer: nn.Module) -> None:
@@ -101,7 +81,7 @@ def _traceless(model: nn.Module) -> Iterator[Callable[[nn.Module], None]]:
 
     for layer in model.modules():
         keep_buffers(layer)
-    metrics = [(metric, accumulated(metric)) for metric in find_metric_objects(model, {}).values()]
+    metrics = [(metric, accumulated(metric)) for metric in find_metric_objects(model, callbacks).values()]
     try:
         yield keep_buffers
     finally:

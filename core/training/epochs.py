@@ -1,7 +1,9 @@
 """Epochs in steps, and the last step that follows from them."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from milepost.core.training.config import Config
 
@@ -12,29 +14,46 @@ class Epochs:
 
     samples: int  # Of one epoch.
     global_batch: int
+    offset: int = 0  # Samples that the steps before a fork count for, beyond what as many of its own would.
+
+    def samples_by(self, step: int) -> int:
+        return step * self.global_batch + self.offset
 
     def ends_with(self, step: int) -> bool:
-        return step * self.global_batch % self.samples < self.global_batch
+        return self.samples_by(step) % self.samples < self.global_batch
 
     def epoch_of(self, step: int) -> int:
         """The one in which this step began, from 0."""
-        return max(step - 1, 0) * self.global_batch // self.samples
+        return max(self.samples_by(max(step - 1, 0)), 0) // self.samples
 
     def steps_for(self, count: int) -> int:
-        return -(-count * self.samples // self.global_batch)
+        return max(-((self.offset - count * self.samples) // self.global_batch), 0)
 
 
-def epochs_of(config: Config, length: int) -> Epochs:
+def epochs_of(config: Config, length: int, offset: int = 0) -> Epochs:
     """For a data set of so many samples. `limit_train_batches` shortens an epoch, and leaves the stream as it is."""
-    limit = config.trainer.limit_train_batches
-    batch = config.global_batch
+    trainer = config.trainer
+    return _limited(length, config.global_batch, trainer.grad_accum_rounds, trainer.limit_train_batches, offset)
+
+
+def offset_of_fork(config: Config, parent: Mapping[str, Any], length: int, step: int, offset: int) -> int:
+    """With it a fork at `step` has done as many epochs as its parent, whatever its batch size and its limit."""
+    trainer = parent["trainer"]
+    rounds = trainer["grad_accum_rounds"]
+    batch = trainer["batch_size_global"] or parent["dataloader_train"]["batch_size"] * rounds
+    before = _limited(length, batch, rounds, trainer.get("limit_train_batches"), offset)
+    now = epochs_of(config, length)
+    return before.samples_by(step) * now.samples // before.samples - now.samples_by(step)
+
+
+def _limited(length: int, batch: int, rounds: int, limit: int | float | None, offset: int) -> Epochs:
     if limit is None:
-        return Epochs(length, batch)
-    if isinstance(limit, int):  # It counts the micro-batches of one rank.
-        samples = limit * batch // config.trainer.grad_accum_rounds
+        samples = length
+    elif isinstance(limit, int):  # It counts the micro-batches of one rank.
+        samples = limit * batch // rounds
     else:
         samples = share_of(math.ceil(length / batch), limit) * batch
-    return Epochs(min(samples, length), batch)
+    return Epochs(min(samples, length), batch, offset)
 
 
 def share_of(count: int, fraction: float) -> int:

@@ -18,7 +18,6 @@ from milepost.core.run.recording.values import Scalar
 from milepost.core.training.devices import size_of, to_device
 from milepost.core.training.epochs import share_of
 from milepost.core.training.hooks.callback import CutShort
-from milepost.core.training.hooks.callback_dict import CallbackDict
 from milepost.core.training.method import Method, step_result
 from milepost.core.training.metrics.levels import EVALUATION
 from milepost.core.training.metrics.metric_log import MetricLog
@@ -129,9 +128,13 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
 
 class Evaluator:
     def __init__(
-        self, callbacks: CallbackDict, log: MetricLog, device: torch.device, precision: Precision, seed: int
+        self, call: Callable[..., None], log: MetricLog, device: torch.device, precision: Precision, seed: int
     ) -> None:
-        self._call, self._log, self._device, self._precision, self._seed = callbacks.call, log, device, precision, seed
+        self._call = call  # Of the callbacks' hooks.
+        self._log = log
+        self._device = device
+        self._precision = precision
+        self._seed = seed
 
     def run(
         self, stage: Stage, model: Method, loaders: Sequence[Iterable[Any]], step: int, give_up: Callable[[], bool]

@@ -16,6 +16,7 @@ from milepost.core.run.saving.origin import Origin
 from milepost.core.store.plain_data.plain import to_plain
 from milepost.core.training.callbacks.ema import EMACallback
 from milepost.core.training.config import Config
+from milepost.core.training.epochs import offset_of_fork
 from milepost.core.training.hooks.callback_dict import CallbackDict
 from milepost.core.training.method import Method
 from milepost.core.training.metrics.metric_log import MetricLog
@@ -32,9 +33,13 @@ class LoopState:
     should_stop: bool = False
     validation_due: bool = False  # A stop signal cut this step's validation short.
     steering: list[str] = field(default_factory=list)  # The callbacks that must not come or go on resume.
+    epoch_offset: int = 0  # See `Epochs.offset`.
 
     def state_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        state = asdict(self)
+        if not self.epoch_offset:  # So that a run of 0.1.0 goes on to the checkpoints that it would have had.
+            del state["epoch_offset"]
+        return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         vars(self).update(state_dict)
@@ -142,6 +147,9 @@ class TrainerState:
         saved["trainer"].update(steering=self.loop.steering, should_stop=False)
         if config.trainer.resume_iter != before["trainer"]["resume_iter"]:
             saved["trainer"]["resume_iter"] = config.trainer.resume_iter
+        offset = saved["trainer"].get("epoch_offset", 0)
+        if config.trainer.max_epochs is not None or offset:
+            saved["trainer"]["epoch_offset"] = offset_of_fork(config, before, saved["data"]["length"], step, offset)
         if config.seed != before["seed"] or config.dataloader_train.path != before["dataloader_train"]["path"]:
             saved["data"] = {"position": saved["data"]["position"]}
         if config.seed != before["seed"]:

@@ -3,8 +3,8 @@
 import copy
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from itertools import chain
 from typing import Any
 
@@ -23,8 +23,8 @@ from milepost.core.store.folder import resolve_root
 from milepost.core.training.config import Config
 from milepost.core.training.config_checks import validated
 from milepost.core.training.devices import choose_device
-from milepost.core.training.dry_passes import lazy_layers, make_lazy_layers_of_method, require_made, sanity_validation
-from milepost.core.training.epochs import epochs_of, with_last_step
+from milepost.core.training.dry_passes import lazy_layers, make_lazy_layers_of_method, require_made, traceless
+from milepost.core.training.epochs import Epochs, epochs_of, with_last_step
 from milepost.core.training.evaluation import Evaluator, Stage, as_loaders, limited
 from milepost.core.training.hooks.callback import Callback
 from milepost.core.training.hooks.callback_dict import CallbackDict
@@ -87,10 +87,11 @@ class BaseTrainer(ViewedTrainer):
             self.callbacks.add(name, callback)
         self._call = self.callbacks.call
         self._ema_snapshots = EMASnapshots(self.config.trainer, self.callbacks)
-        self._evaluator = Evaluator(self.callbacks, self._metric_log, self.device, self._precision, self.config.seed)
+        self._evaluator = Evaluator(self._call, self._metric_log, self.device, self._precision, self.config.seed)
 
         self._progress = LoopState()
         self._claim = None
+        self.sanity_checking = False
         self._prepared: Method | None = None
         self._trained: Method | None = None
 
@@ -100,7 +101,10 @@ class BaseTrainer(ViewedTrainer):
         return dataclasses.replace(launch, fork=self._fork)
 
     def train_in(self, claim: Claim, model: Method, dataset: Any, validation: Any) -> None:
-        self._adopt(model, self._training_config(model, dataset))
+        epochs = None
+        if self._given_settings.max_epochs is not None:
+            epochs = epochs_of(self.config, len(training_batches(dataset, self.config, self.device).dataset))
+        self._adopt(model, self._training_config(model, epochs))
         self._trained = model
         self._claim = claim
         replay = claim.launch.replay  # Unless it is to make a checkpoint, it is only for its observers.
@@ -179,9 +183,29 @@ class BaseTrainer(ViewedTrainer):
     # Validation and test.
 
     def _check_sanity(self) -> None:
-        batches = self.config.trainer.num_sanity_val_steps
-        if batches and self.step == 0:
-            sanity_validation(self.model, self._validation, batches, self.device, self._precision, self.config.seed)
+        """The first batches of each loader. What is logged is checked and dropped, and all state is put back."""
+        settings = self.config.trainer
+        if self.step or not settings.num_sanity_val_steps or settings.limit_val_batches == 0:
+            return
+        count = None if settings.num_sanity_val_steps == -1 else settings.num_sanity_val_steps
+        loaders = [limited(loader, count, "trainer.num_sanity_val_steps") for loader in self._validation]
+        log = self._metric_log
+        evaluator = Evaluator(self.callbacks.call_for_sanity, log, self.device, self._precision, self.config.seed)
+        self.sanity_checking = True
+        try:
+            with traceless(self.model, self.callbacks), self._not_counting(), log.forgetting():
+                evaluator.run("validation", self.model, loaders, 0, lambda: False)
+        finally:
+            self.sanity_checking = False
+
+    @contextmanager
+    def _not_counting(self) -> Iterator[None]:
+        """For a pass that is no part of training: afterwards the callbacks have their state back."""
+        callbacks_before = copy.deepcopy(self.callbacks.state_dict())
+        should_stop_before = self.should_stop
+        yield
+        self.callbacks.load_state_dict(callbacks_before)
+        self.should_stop = should_stop_before
 
     def _evaluate(self, stage: Stage, model: Method, data: Any, checkpoint: StrPath | None) -> list[dict[str, float]]:
         loaders = self._limited(stage, self._loaders(data))
@@ -193,13 +217,9 @@ class BaseTrainer(ViewedTrainer):
                 batches = chain.from_iterable(loaders)
                 self._init_model(lambda: next(batches, None), lambda batch: getattr(model, f"{stage}_step")(batch, 0))
             self._metric_log.drop_step()
-        callbacks_before = copy.deepcopy(self.callbacks.state_dict())
-        should_stop_before = self.should_stop
         path = self._ranks.once(lambda: find_weights(checkpoint, self._root, self.config.name, self.attempt))
-        with self._kernels(), weights_from(path, model), self._metric_log.diverted() as points:
+        with self._not_counting(), self._kernels(), weights_from(path, model), self._metric_log.diverted() as points:
             results = self._evaluator.run(stage, model, loaders, self.step, lambda: False) or []
-        self.callbacks.load_state_dict(callbacks_before)  # This pass is no part of training, and must not count for it.
-        self.should_stop = should_stop_before
         if model is self._trained and self.attempt is not None:
             self.attempt.attach_scores(points, path)
         return [{name: float(value) for name, value in result.items()} for result in results]
@@ -219,14 +239,12 @@ class BaseTrainer(ViewedTrainer):
             raise UsageError(f"the Trainer takes a subclass of milepost.Method, not a {type(model).__name__}")
         return self.config.model_copy(update={"model": model.config, "trainer": self._given_settings})
 
-    def _training_config(self, model: Method, dataset: Any) -> Config:
+    def _training_config(self, model: Method, epochs: Epochs | None) -> Config:
         """As the loop and the callbacks see it. The run stores it as it was given."""
         config = self._config_with(model)
         if config.trainer.limit_val_batches == 0:
             config = config.model_copy(update={"trainer": config.trainer.model_copy(update={"validation_iter": None})})
-        if config.trainer.max_epochs is None:
-            return config
-        return with_last_step(config, epochs_of(config, len(training_batches(dataset, config, self.device).dataset)))
+        return config if epochs is None else with_last_step(config, epochs)
 
     def _kernels(self) -> AbstractContextManager[None]:
         return deterministic_where_possible() if self.config.trainer.deterministic else nullcontext()
@@ -263,7 +281,7 @@ class BaseTrainer(ViewedTrainer):
 
         call("on_dataloader_init_start", model, iteration=self.step)
         self._batches = ending.enter_context(closing(training_batches(dataset, config, self.device)))
-        self._epochs = epochs_of(config, len(self._batches.dataset))
+        self._count_epochs()
         state.data.attach(self._batches)
         loaders = self._loaders(validation)
         self._validation = self._limited("validation", loaders)
@@ -272,9 +290,16 @@ class BaseTrainer(ViewedTrainer):
 
         for name in model.optimizer_dict:
             model.model_dict[name].train()
-        warn_if_spent(model.scheduler_dict, config.trainer.last_step)
+        warn_if_spent(model.scheduler_dict, self.config.trainer.last_step)
         self._begin_training()
         return attempt
+
+    def _count_epochs(self) -> None:
+        self._epochs = epochs_of(self.config, len(self._batches.dataset), self._progress.epoch_offset)
+        if self._epochs.offset:  # Only the restored state tells of it, and it moves the last step.
+            self._adopt(self.model, self._training_config(self.model, self._epochs))
+            for schedule in self.model.scheduler_dict.values():
+                schedule.max_iter = self.config.trainer.last_step
 
     def _begin_training(self) -> None:
         self._call("on_train_begin", self.model, iteration=self.step)

@@ -19,6 +19,7 @@ from milepost.core.training.state import LoopState
 class ViewedTrainer:
     """The trainer's base class. It only reads these attributes, which the trainer sets."""
 
+    sanity_checking: bool
     _claim: Claim | None  # The newest run, which later passes add their scores to.
     _progress: LoopState
     _metric_log: MetricLog
@@ -68,7 +69,7 @@ class ViewedTrainer:
 
     def add_artifact(self, name: str, content: bytes | StrPath) -> None:
         claim = self._claim
-        if claim is None:
+        if claim is None or self.sanity_checking:
             return
         is_over = claim.attempt is not None and not claim.attempt.is_open
         if claim.is_inherited or not is_over:  # A forked child is refused, where a pass after `run` is let off.

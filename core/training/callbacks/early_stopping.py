@@ -17,6 +17,8 @@ class EarlyStopping(ConfiguredCallback):
     It counts validations, so changing `trainer.validation_iter` on resume changes when it stops.
     """
 
+    _joins_sanity = False
+
     @checked
     def __init__(
         self,

@@ -37,6 +37,7 @@ class TrainerView(Protocol):
     config: Config
     device: torch.device
     should_stop: bool  # Set it to complete the run after the current step.
+    sanity_checking: bool  # Whether this is the validation before step 1.
 
     @property
     def callbacks(self) -> Mapping[str, "Callback"]: ...
@@ -94,6 +95,7 @@ class Callback(Logs):
     # Guarding the random generators from a watcher costs 0.1 ms a hook. A class that sets this vouches that its own
     # hooks leave them as they are; those that a subclass defines are still guarded.
     _keeps_generators = False
+    _joins_sanity = True  # False for the built-ins that would score, print or stop the run in the sanity validation.
     config: Any = None
     trainer: TrainerView | None = None
 

@@ -111,6 +111,14 @@ class CallbackDict(Mapping[str, Callback]):
             log.place = outer_place
             log.level = outer_level
 
+    def call_for_sanity(self, hook: str, /, *arguments: Any, **keywords: Any) -> None:
+        """As `call`, but a watcher's mistake is raised too, since the sanity validation is there to show it."""
+        assert self._metric_log is not None
+        with self._metric_log.within(hook, HOOK_LEVELS[hook]):
+            for name, callback in self.items():
+                if callback._joins_sanity and name not in self._failed:
+                    getattr(callback, hook)(*arguments, **keywords)
+
     def state_dict(self) -> dict[str, Any]:
         return {name: callback.state_dict() for name, callback in self.items()}
 

@@ -9,6 +9,8 @@ from milepost.core.training.config_checks import Origins
 from milepost.core.training.hooks.callback import HOOK_LEVELS, Callback
 from milepost.core.training.targets import TARGET, checked_arguments, import_class, is_plain
 
+_LIGHTNINGS_NAMES = ("on_after_backward", "on_before_zero_grad", "on_exception")
+
 
 class CallbackSpec(NamedTuple):
     cls: type[Callback]
@@ -44,3 +46,20 @@ def check_hooks(cls: type[Callback]) -> None:
             raise UsageError(
                 f"{cls.__name__}.{name} matches no hook, so it would never run.{suggest(name, HOOK_LEVELS)}"
             )
+    for name in _LIGHTNINGS_NAMES:
+        _check_arguments(cls, name)
+
+
+def _check_arguments(cls: type[Callback], hook: str) -> None:
+    """A hook with Lightning's arguments would fail only when it is called, which may be as the run is lost."""
+    method = inspect.getattr_static(cls, hook)
+    if not inspect.isfunction(method) or method is getattr(Callback, hook):
+        return
+    ours = inspect.signature(getattr(Callback, hook)).parameters.values()
+    positional = [one.name for one in ours if one.default is one.empty]
+    keywords = {one.name: one.default for one in ours if one.default is not one.empty}
+    try:
+        inspect.signature(method, follow_wrapped=False).bind(*positional, **keywords)
+    except TypeError:
+        wanted = ", ".join([*positional, *(f"{name}={default}" for name, default in keywords.items())])
+        raise UsageError(f"{cls.__name__}.{hook} must take the arguments ({wanted})") from None

@@ -55,7 +55,6 @@ class TrainingStep:
                 if not self.has_run_backward:  # Only now is it known which parameters get gradients.
                     self.has_run_backward = True
                     self.updater.warn_of_untrained()
-                    self.updater.fit_restored_state()
         self.updater.finish_gradients()
         call("on_optimizer_step_begin", model, iteration=step)
         self.updater.step()

@@ -16,13 +16,7 @@ from milepost.core.training.method import Method
 from milepost.core.training.metrics.metric_log import MetricLog
 from milepost.core.training.optimization.optimizers import build_optimizer
 from milepost.core.training.optimization.schedule import Schedule
-from milepost.core.training.optimization.sparse import (
-    densify_gradients,
-    densify_momentum,
-    keep_rows,
-    rows_of_all_ranks,
-    total_norm,
-)
+from milepost.core.training.optimization.sparse import densify_gradients, keep_rows, rows_of_all_ranks, total_norm
 from milepost.core.training.strategies.averaging import Averaging
 from milepost.core.training.strategies.parallel import Parallel
 from milepost.core.training.strategies.precision import MasterWeights, Unscaling, take_gradient
@@ -146,11 +140,6 @@ class Updater:
                 "them, have them unfrozen at set-up, in `net` or in another module that optimizer_configs() names. "
                 "Otherwise freeze them with requires_grad_(False)."
             )
-
-    def fit_restored_state(self) -> None:
-        """Within an attempt's first step, since a change before it would be undone."""
-        for optimizer in self._model.optimizer_dict.values():
-            densify_momentum(optimizer)
 
     def _require_sparse(self) -> list[Tensor]:
         """This step's tensors whose optimizer takes no dense gradient."""

@@ -101,6 +101,16 @@ class MetricLog:
         finally:
             self._record = record
 
+    @contextmanager
+    def forgetting(self) -> Iterator[None]:
+        """What is logged meanwhile is not recorded, and afterwards it is no longer the latest or on the bar."""
+        before = self._latest.copy(), self._kinds.copy(), self._on_bar.copy()
+        try:
+            with self.diverted():
+                yield
+        finally:
+            self._latest, self._kinds, self._on_bar = before
+
     def log_plain(self, name: str, value: Any, prog_bar: bool = False) -> None:
         """`log` with the defaults. A float that a training step logs once, as earlier steps did, takes a short cut."""
         step = self._step

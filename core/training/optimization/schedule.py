@@ -29,14 +29,15 @@ class Schedule:
         self.optimizer = optimizer
         self.config = config
         self.last_epoch = 0
-        self._first_max_iter = max_iter
+        self.max_iter = max_iter
+        self._saved_end: int | None = None
         # As constructed: a class may have a default of its own, and may make groups with different rates.
         self._rates = [float(group["lr"]) for group in optimizer.param_groups]
-        self._applied = self._rates[0]
+        self._applied = max(self._rates)
 
     @property
     def end(self) -> int:
-        return self.config.decay_iter or self._first_max_iter
+        return self.config.decay_iter or self._saved_end or self.max_iter
 
     @property
     def kind(self) -> str:
@@ -49,7 +50,7 @@ class Schedule:
     def advance_to(self, step: int) -> None:
         self.last_epoch = step
         factor = lr_factor(self.config, step, self.end)
-        lr = self._rates[0] * factor
+        lr = max(self._rates) * factor  # The first group's may be 0.
         if lr != self._applied:  # A rate that a callback has set stands for as long as the schedule is flat.
             self._applied = lr
             for index, group in enumerate(self.optimizer.param_groups):
@@ -61,7 +62,7 @@ class Schedule:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self.last_epoch, self._applied = state_dict["last_epoch"], state_dict["lr"]
-        self._first_max_iter = state_dict["decay_iter"] or self._first_max_iter
+        self._saved_end = state_dict["decay_iter"]
 
 
 def warn_if_spent(schedules: Mapping[str, Schedule], max_iter: int) -> None:

@@ -22,29 +22,31 @@ def total_norm(grads: list[Tensor]) -> Tensor:
     return whole(get_total_norm([grad.coalesce().values() if grad.is_sparse else grad for grad in grads]))
 
 
-def _takes_sparse(optimizer: Optimizer, group: Mapping[str, Any]) -> bool:
-    if isinstance(optimizer, SGD | Adagrad):
-        # A sparse momentum would work, but it never merges its rows, and so grows with every step.
-        return not any(group.get(setting) for setting in ("weight_decay", "momentum", "fused"))
-    return isinstance(optimizer, SparseAdam)
+def _takes_sparse(optimizer: Optimizer, group: Mapping[str, Any], has_sparse_momentum: bool) -> bool:
+    if not isinstance(optimizer, SGD | Adagrad):
+        return isinstance(optimizer, SparseAdam)
+    if group.get("weight_decay") or group.get("fused"):
+        return False
+    # A sparse momentum never merges its rows, and so grows with every step. Only a run of 0.1.0 goes on with one.
+    return has_sparse_momentum or not group.get("momentum")
 
 
 def densify_gradients(optimizer: Optimizer) -> None:
     """Those that it cannot take as they are. It then does what it would without `sparse=True`."""
+    is_sgd = isinstance(optimizer, SGD)
     for group in optimizer.param_groups:
         for tensor in group["params"]:
             grad = tensor.grad
-            if grad is not None and grad.is_sparse and not _takes_sparse(optimizer, group):
+            if grad is None or not (grad.is_sparse or is_sgd):
+                continue
+            momentum = optimizer.state.get(tensor, {}).get("momentum_buffer") if is_sgd else None
+            has_sparse_momentum = momentum is not None and momentum.is_sparse
+            if grad.is_sparse:
+                if _takes_sparse(optimizer, group, has_sparse_momentum):
+                    continue
                 tensor.grad = grad.coalesce().to_dense()
-
-
-def densify_momentum(optimizer: Optimizer) -> None:
-    """An older run's SGD may have saved a sparse one, to which no dense gradient can be added."""
-    if isinstance(optimizer, SGD):
-        for state in optimizer.state.values():
-            buffer = state.get("momentum_buffer")
-            if buffer is not None and buffer.is_sparse:
-                state["momentum_buffer"] = buffer.coalesce().to_dense()
+            if momentum is not None and has_sparse_momentum:  # No dense gradient can be added to it.
+                optimizer.state[tensor]["momentum_buffer"] = momentum.coalesce().to_dense()
 
 
 def rows_of_all_ranks(tensors: Iterable[Tensor]) -> list[tuple[Tensor, Tensor]]:

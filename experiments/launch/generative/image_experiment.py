@@ -72,7 +72,7 @@ class ImageExperiment(Experiment):
             validated = spread(len(dataset), _VALIDATION_IMAGES)  # Files are sorted by class.
         lead = configured_lead(config.model_dump())
         trainer = self.train(dataset, Subset(dataset, validated))
-        if config.trainer.validation_iter is None:
+        if trainer.config.trainer.validation_iter is None:  # Also under `limit_val_batches=0`.
             return None  # A restored score would be that of other weights.
         return final_score(trainer, self._current[1], Subset(dataset, validated), lead)
 

@@ -25,7 +25,7 @@ from milepost.core.training.config import LABEL_KEYS
 from milepost.core.training.launching import FREE_KEYS
 from milepost.experiments.launch.generative.published import Published, find_published
 
-_DECISIVE_KEYS = ("trainer.max_iter", "dataloader_train.batch_size", "trainer.grad_accum_rounds")
+_DECISIVE_KEYS = ("trainer.max_iter", "trainer.max_epochs", "dataloader_train.batch_size", "trainer.grad_accum_rounds")
 # Keys that 0.1.0 lacked, with the values that train as it did. These stay out of a name, or its teachers would be lost.
 _LATER_KEYS = {
     "model.sigma_distribution": "lognormal",
@@ -35,6 +35,7 @@ _LATER_KEYS = {
     "model.net.dit.width": 64,
     "model.net.dit.depth": 4,
     "model.net.dit.heads": 4,
+    "trainer.max_epochs": None,
     "trainer.limit_train_batches": None,
     "trainer.limit_val_batches": None,
 }

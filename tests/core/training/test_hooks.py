@@ -125,3 +125,11 @@ def test_on_exception_hears_why_training_ends_and_changes_nothing(tmp_path, capl
     last = Endings()
     train(tmp_path, model=model, data=numbers(8), callbacks=[last, Endings()])
     assert model.weight == 6 and last.heard == ["end"]
+
+
+def test_a_hook_with_lightnings_arguments_is_refused_at_once(tmp_path):
+    class Ported(milepost.Callback):
+        def on_exception(self, trainer, pl_module, exception): ...
+
+    with pytest.raises(UsageError, match=r"on_exception must take .*self, model, exception, iteration=0"):
+        milepost.Trainer(root=tmp_path, callbacks=[Ported()])

@@ -63,6 +63,25 @@ def test_short_epochs_resume_exactly_and_keep_their_length(tmp_path):
     assert run.curve("lr/net").values == pytest.approx([1e-3 * (1 - step / 9) for step in range(1, 10)])
 
 
+@pytest.mark.parametrize(
+    ("change", "ends"),
+    [({"batch_size": 16}, [5, 10, 13, 15]), ({"limit_train_batches": 2}, [5, 10, 12, 14])],
+)
+def test_a_fork_with_other_epochs_has_done_as_many_as_its_parent(tmp_path, change, ends):
+    def launch(name, *stop, fork=None, batch_size=8, decay="constant", **more):
+        config = {"name": name, "trainer": {"max_epochs": 4, **more}, "dataloader_train": {"batch_size": batch_size}}
+        trainer = milepost.Trainer(config, root=tmp_path, fork=fork, callbacks=[EpochEnds(), StopAt(*stop)])
+        trainer.run(Regression({"net_optimizer": {"decay": decay}}), regression_data(40))
+        return milepost.open(tmp_path)[name]
+
+    launch("a", max_epochs=2)
+    with pytest.raises(SystemExit):
+        launch("b", 11, fork="a@10", decay="linear", **change)
+    run = launch("b", fork="a@10", decay="linear", **change)
+    assert points(run, "epoch") == [(step, epoch) for epoch, step in enumerate(ends)]
+    assert run.step == ends[-1] and run.curve("lr/net").values[-2:] == pytest.approx([1e-3 / ends[-1], 0])
+
+
 def test_a_script_goes_by_the_length_that_was_given_last(tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
 
@@ -145,8 +164,46 @@ def test_a_sanity_validation_leaves_no_trace(tmp_path):
     assert model.iterations == [0, 0, 2, 2, 2, 4, 4, 4]
 
 
+class Collector(milepost.Callback):
+    """As under Lightning: the step collects, and a hook reduces and clears."""
+
+    def __init__(self):
+        self.passes = 0
+        self.heard = []
+
+    def on_validation_end(self, model, iteration=0, idx=0):
+        self.passes += 1
+        self.heard.append((self.trainer.sanity_checking, self.trainer.callback_metrics["val/total_loss"]))
+        self.log_dict({"collected": len(model.iterations), "passes": self.passes})
+        self.trainer.add_artifact(f"{iteration}.txt", b"")
+        self.trainer.should_stop = True
+        model.iterations.clear()
+
+    def state_dict(self):
+        return {"passes": self.passes}
+
+    def load_state_dict(self, state_dict):
+        self.passes = state_dict["passes"]
+
+
+def test_a_sanity_validation_fires_the_hooks_and_drops_what_they_do(tmp_path):
+    collector = Collector()
+    settings = {"validation_iter": 2, "num_sanity_val_steps": 2}
+    run = train(tmp_path, model=Touchy(), validation=regression_data(24), callbacks=[collector], **settings)
+    assert collector.heard == [(True, 0), (False, 2)]
+    assert points(run, "collected") == [(2, 3)] and points(run, "passes") == [(2, 1)]
+    assert list(run.artifacts) == ["2.txt"]
+
+
 def test_a_sanity_validation_fails_before_the_first_step(tmp_path):
     model = Scripted(validation=lambda model, x, step: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         train(tmp_path, model=model, data=numbers(8), validation=numbers(8), num_sanity_val_steps=-1)
+    assert not model.seen
+
+    watcher = Collector()  # This method has no `iterations` for it.
+    watcher.steers = False
+    model = Scripted(validation=lambda model, x, step: None)
+    with pytest.raises((AttributeError, KeyError)):
+        train(tmp_path, "b", model=model, data=numbers(8), callbacks=[watcher], num_sanity_val_steps=1)
     assert not model.seen

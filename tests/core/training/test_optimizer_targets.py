@@ -85,6 +85,16 @@ def test_what_cannot_work_is_refused_before_there_is_a_run(tmp_path, group, says
     assert not (tmp_path / "a").exists()
 
 
+def test_the_schedule_moves_the_other_groups_if_the_first_stands_still(tmp_path):
+    class FirstStill(torch.optim.SGD):
+        def __init__(self, params):
+            super().__init__([{"params": params[:1], "lr": 0}, {"params": params[1:]}], lr=0.1)
+
+    model = Regression({"net_optimizer": {"_target_": FirstStill, "warmup_iter": 4}})
+    train(tmp_path, model=model, max_iter=2)
+    assert [group["lr"] for group in model.optimizer_dict["net"].param_groups] == [0, 0.05]
+
+
 def launch(*words):
     """The optimizer that a script with these words trains with."""
     ex = milepost.Experiment("own", Regression, dict.fromkeys(["train_profiler", "gpu_stats", "ema"]))

@@ -59,22 +59,21 @@ def test_sparse_gradients_are_measured_clipped_and_resumed(tmp_path, group, plai
     assert run.curve("grad_norm/net").values == pytest.approx(norms, rel=tolerance * 2) and min(norms) > 0.05
 
 
-class SparseMomentum(milepost.Callback):
-    """Leaves at step 2 what a run of 0.1.0 has saved."""
+def test_momentum_is_dense_unless_an_older_run_has_saved_a_sparse_one(tmp_path, monkeypatch):
+    def launch(name, steps, fork=None, **group):
+        model = Lookup({"net_optimizer": {"type": "sgd", **group}})
+        train(tmp_path, name, model, tokens(), [], fork=fork, max_iter=steps)
+        return model.state_dict(), model.optimizer_dict["net"].state[model.net[0].weight]["momentum_buffer"].is_sparse
 
-    def on_training_step_end(self, model, data_batch, output_batch, loss_dict, iteration=0):
-        state = model.optimizer_dict["net"].state[model.net[0].weight]
-        assert not state["momentum_buffer"].is_sparse
-        if iteration == 2:
-            state["momentum_buffer"] = state["momentum_buffer"].to_sparse(1)
-
-
-def test_momentum_stays_dense_and_an_older_sparse_one_resumes(tmp_path):
-    def launch(name, callbacks, steps=4):
-        return train(tmp_path, name, Lookup({"net_optimizer": {"type": "sgd"}}), tokens(), callbacks, max_iter=steps)
-
-    launch("a", [SparseMomentum()], 2)
-    assert_same_run(launch("a", [SparseMomentum()]), launch("unbroken", [milepost.Callback()]))
+    with monkeypatch.context() as as_released:
+        as_released.setattr("milepost.core.training.looping.updater.densify_gradients", lambda optimizer: None)
+        launch("a", 2)
+        unbroken, _ = launch("unbroken", 4)
+    resumed, is_sparse = launch("a", 4)
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+    assert is_sparse
+    assert not launch("decayed", 3, "a@2", weight_decay=0.1)[1]
+    assert not launch("new", 1)[1]
 
 
 def test_sparse_adam_names_the_dense_parameters(tmp_path):
