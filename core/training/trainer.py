@@ -91,7 +91,6 @@ class BaseTrainer(ViewedTrainer):
 
         self._progress = LoopState()
         self._claim = None
-        self.sanity_checking = False
         self._prepared: Method | None = None
         self._trained: Method | None = None
 

@@ -19,7 +19,7 @@ from milepost.core.training.state import LoopState
 class ViewedTrainer:
     """The trainer's base class. It only reads these attributes, which the trainer sets."""
 
-    sanity_checking: bool
+    sanity_checking = False
     _claim: Claim | None  # The newest run, which later passes add their scores to.
     _progress: LoopState
     _metric_log: MetricLog

@@ -57,7 +57,7 @@ MEMBERS = {
     "milepost.Trainer": (
         milepost.Trainer,
         "run validate test step epoch model config device callbacks should_stop add_artifact alert "
-        "updated_modules grad_norms skip_update callback_metrics",
+        "updated_modules grad_norms skip_update callback_metrics sanity_checking",
     ),
     "<ActiveRun>": (
         ActiveRun,

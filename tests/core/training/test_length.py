@@ -203,7 +203,5 @@ def test_a_sanity_validation_fails_before_the_first_step(tmp_path):
 
     watcher = Collector()  # This method has no `iterations` for it.
     watcher.steers = False
-    model = Scripted(validation=lambda model, x, step: None)
-    with pytest.raises((AttributeError, KeyError)):
-        train(tmp_path, "b", model=model, data=numbers(8), callbacks=[watcher], num_sanity_val_steps=1)
-    assert not model.seen
+    with pytest.raises(AttributeError, match="iterations"):
+        train(tmp_path, "b", validation=regression_data(8), callbacks=[watcher], num_sanity_val_steps=1)

@@ -42,10 +42,19 @@ def test_shape_and_classes_are_inferred_unless_set_or_a_teachers(train, tmp_path
     assert "has model.net.img_resolution=4, not 8" in capfd.readouterr().err
 
 
+def test_a_teacher_counts_its_epochs_in_the_students_images(train):
+    np.savez("twelve.npz", COLOUR[:, :4, :4])
+    words = "tiny trainer.max_epochs=2 dataloader_train.batch_size=8 trainer.validation_iter=None"
+    student = train(dmd2, "a", "twelve.npz", teacher_config=words, **{"trainer.max_iter": 0})
+    assert student.inputs["teacher"]["source"].endswith("@3")
+
+
 def test_unlabelled_images_train_an_unconditional_network(train):
     np.savez("bare.npz", PIXELS)
     run = train(edm, "bare", "bare.npz")
     assert (shape(run), np.isfinite(run.result)) == ([1, 8, 0], True)
+    unscored = train(edm, "fork", "bare.npz", fork="bare@2", **{"trainer.max_iter": 3, "trainer.limit_val_batches": 0})
+    assert unscored.result is None, "that is its parent's score"
 
 
 def test_more_classes_than_the_network_has_are_refused_before_there_is_a_run(train, tmp_path):
