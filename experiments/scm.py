@@ -61,8 +61,10 @@ def fashion() -> None:
     model = {
         **_TUNED,
         "net": {**_SMOOTH, "channel_mult": [1, 2, 2]},
-        "log_sigma_mean": 0.7,
-        "student_sample_sigmas": [80.0],
+        "net_optimizer": {"lr": 1e-3, "betas": [0.9, 0.99], "warmup_iter": 30, "decay": "linear"},
+        "log_weight_optimizer": {"lr": 2e-5},
+        "log_sigma_mean": 0.3,
+        "student_sample_sigmas": [40.0],
     }
 
 
