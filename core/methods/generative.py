@@ -12,10 +12,7 @@ from milepost.core.networks.config import NetConfig
 from milepost.core.networks.denoiser import Denoiser, build_denoiser
 from milepost.core.networks.noise_draws import SigmaDistribution, draw_sigmas
 from milepost.core.networks.own import AnyNetConfig, OwnNetConfig, described, network_class
-from milepost.core.networks.sampling import (
-    SIGMA_RANGE,
-    SigmaRange,
-)
+from milepost.core.networks.sampling import SIGMA_RANGE, SigmaRange
 from milepost.core.networks.span import with_own_span
 from milepost.core.rng import private_rng
 from milepost.core.training.config import Float, MethodConfig, NonNegativeFloat
