@@ -57,7 +57,11 @@ def fashion() -> None:
         },
     }
     dataloader_train = {"path": "/usr/share/datasets/fashion-mnist", "batch_size": 32}
-    model = {**_DIGITS, "net": {"channel_mult": [1, 2, 2]}, "log_sigma_mean": 0.7}
+    model = {
+        **_DIGITS,
+        "net": {"channel_mult": [1, 2, 2]},
+        "net_optimizer": {"lr": 5e-4, "betas": [0.9, 0.99], "decay": "linear"},
+    }
 
 
 @ex.automain

@@ -81,7 +81,7 @@ class GenerativeExperiment(ImageExperiment):
         theirs = to_plain({"model": {"net": net}}, "the config")
         ours = to_plain({"model": {"net": model["net"]}}, "the config")
         for change in differences(theirs, ours):
-            # A named config of MeanFlow or sCM is tuned for its scale, and does far worse with another.
+            # A named config of MeanFlow or sCM is tuned for its scale, and does worse with another.
             is_tuned_for = change.key == "model.net.noise_level_scale" and change.new != 1
             if change.key in asked or is_tuned_for:
                 logger.warning(f"the student is like its teacher and has {change.key}={change.old}, not {change.new}")
