@@ -34,6 +34,14 @@ def test_dmd2_logs_each_phase_on_its_own_steps(unbroken):
     assert {"profiler/forward", "system/process_memory_gib"} <= set(run.metrics)
 
 
+def test_teacher_with_another_noise_scale_than_the_named_configs_is_followed_with_a_warning(launch, runs):
+    untrained = ("with", "tiny", "trainer.max_iter=0", "trainer.validation_iter=None")
+    launch(EDM, *untrained, "name=plain").expect()
+    output = launch("experiments/scm.py", *untrained, "name=a", "model.teacher=plain").expect().output
+    assert "like its teacher and has model.net.noise_level_scale=1.0, not 0.125" in output
+    assert runs["a"].config["model"]["net"]["noise_level_scale"] == 1
+
+
 def test_show_leads_with_dmd2s_own_losses(unbroken, capsys):
     with pytest.raises(SystemExit):
         main(["show", "dmd2", "--root", str(unbroken.path)])
