@@ -7,7 +7,8 @@ from tests.support.processes import PROJECT
 
 @pytest.mark.usefixtures("quick_interpreters")
 @pytest.mark.parametrize(
-    "name", ["killed_and_resumed", "compare_forks", pytest.param("choose_an_ema", marks=pytest.mark.soak)]
+    "name",
+    ["killed_and_resumed", *(pytest.param(one, marks=pytest.mark.soak) for one in ("compare_forks", "choose_an_ema"))],
 )
 def test_a_notebook_runs_draws_and_leaves_nothing_behind(name, tmp_path, monkeypatch):
     notebook = nbformat.read(PROJECT / f"analysis/notebooks/{name}.ipynb", as_version=4)

@@ -189,7 +189,7 @@ def test_the_manuals_lines_export_and_load_the_best_step(cli):
             seen[step] = outputs(model)
             run.log({"loss": abs(step - 2)})
     assert [cli(*words[1:]).code for words in commands("docs/checkpoints.md") if "--as" in words] == [0, 0]
-    [snippet] = [one for one in blocks("docs/checkpoints.md", "python") if "from_pretrained" in one]
+    [snippet] = [one for one in blocks("docs/checkpoints.md", "python") if "AutoModelForCausalLM" in one]
     names = {"transformers": transformers, "peft": peft}
     exec(snippet, names)
     assert torch.equal(outputs(names["model"]), seen[2])

@@ -40,14 +40,14 @@ def report_and_set_up(*arguments, set_up=BaseTrainer._set_up):
     return set_up(*arguments)
 
 
-def report_and_train(trainer, attempt, train=BaseTrainer._train):
+def report_and_train(trainer, attempt, train=BaseTrainer._train_guarded):
     meter.__exit__(None, None, None)
     print("peak when set up:", meter.peak)
     train(trainer, attempt)
 
 
 BaseTrainer._set_up = report_and_set_up
-BaseTrainer._train = report_and_train
+BaseTrainer._train_guarded = report_and_train
 meter = Meter().__enter__()
 sys.argv = [str(PROJECT / sys.argv[1]), *sys.argv[2:]]
 runpy.run_path(sys.argv[0], run_name="__main__")

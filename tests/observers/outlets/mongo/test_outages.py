@@ -72,17 +72,19 @@ def assert_each_point_once(url, last):
     assert drawn["values"] == [step / 7 for step in drawn["steps"]]
 
 
-@pytest.mark.early
-def test_outage_of_45_seconds_loses_and_duplicates_nothing(server, tmp_path, capsys):
+@pytest.mark.parametrize(
+    ("seconds", "options"), [(5, "?serverSelectionTimeoutMS=200"), pytest.param(45, "", marks=pytest.mark.soak)]
+)
+def test_outage_loses_and_duplicates_nothing(server, tmp_path, capsys, seconds, options):
     url = server.start().url("lab")
-    with milepost.start("a", root=tmp_path / "runs", mongo=url) as run:
+    with milepost.start("a", root=tmp_path / "runs", mongo=url + options) as run:
         training = Training(run, capsys)
         training.until(lambda: mirrored_steps(url) > 0)
         server.stop()
-        before, back = training.step, time.monotonic() + 45
-        training.until(lambda: time.monotonic() > back)
+        before, back = training.step, time.monotonic() + seconds
+        training.until(lambda: time.monotonic() > back and "keeps trying" in training.said())
         reached = training.step
-        assert reached > before + 1000
+        assert reached > before + 1000 * seconds / 45
         server.start()
         training.until(lambda: mirrored_steps(url) >= reached and "caught up" in training.said())
     assert training.said().count("keeps trying") == 1
