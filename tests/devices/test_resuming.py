@@ -105,7 +105,10 @@ def test_no_step_waits_for_the_device(tmp_path, capsys, caplog, way, precision, 
     if way != "own_loop":
         lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("step ")]
         assert [line.split()[1] for line in lines] == [f"{step}/{STEPS}" for step in curve.steps]
-        assert all(f"total_loss={loss:.4g}" in line for line, loss in zip(lines, curve.values, strict=True))
+        for name in ("vsd_loss", "fake_score_loss") if way == "dmd2" else ("total_loss",):
+            shown = milepost.open(tmp_path)["a"].curve(f"loss/{name}")
+            points = zip(shown.steps, shown.values, strict=True)
+            assert all(f"{name}={loss:.4g}" in lines[step - 1] for step, loss in points)
 
 
 @pytest.mark.soak

@@ -406,6 +406,7 @@ def test_a_rank_that_fails_to_score_takes_the_others_out_of_it_and_training_goes
     launch_ranks, words, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("FAIL_AT", "2")
-    world = launch_ranks(2, SCRIPT, *words, "trainer.fsdp=True", "trainer.max_iter=4").expect()
+    world = launch_ranks(2, SCRIPT, *words, "trainer.fsdp=True", "trainer.max_iter=4").expect(1)
+    assert "there is no result" in world.ranks[0].output
     assert "rank 1 could not score: MemoryError('no room" in world.ranks[0].output
     assert milepost.open(tmp_path / "runs")["a"].checkpoints[-1].step == 4
