@@ -1,8 +1,9 @@
 """Consistency tuning (ECT, Geng et al. 2024), and its distillation mode."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from milepost.core.methods.trajectories import TrajectoryConfig, TrajectoryMethod
@@ -15,7 +16,8 @@ _FALLBACK_RATIO = 0.999
 
 class ConsistencyConfig(TrajectoryConfig):
     mode: Literal["tuning", "distillation"] = "tuning"
-    huber_constant: NonNegativeFloat = 0.0  # c in √(‖·‖² + c²) − c. 0: the plain norm.
+    # c in √(‖·‖² + c²) − c, whose square must fit float32. 0: the plain norm.
+    huber_constant: Annotated[NonNegativeFloat, Field(le=1e19)] = 0.0
     loss_weighting: Literal["gap", "sqrt_gap", "c_out", "c_out_sq", "sigma_sq", "one"] = "gap"  # What divides it.
 
 

@@ -92,3 +92,8 @@ def test_a_ratio_of_one_gives_finite_gradients_at_both_ends_of_the_range(half, l
         loss = method.training_step(image_batch(), 1)[0]["total_loss"]
     loss.backward()
     assert 0 < loss < torch.inf and all(one.grad.isfinite().all() for one in method.parameters())
+
+
+def test_huber_constant_whose_square_overflows_is_refused_by_name():
+    with pytest.raises(UsageError, match="huber_constant"):
+        small_method(Consistency, huber_constant=1e30)
