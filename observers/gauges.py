@@ -5,6 +5,7 @@ from contextlib import suppress
 import psutil
 import torch
 
+from milepost.core.children import delaying_children
 from milepost.core.notices import logger
 
 _GIB = 2**30
@@ -49,7 +50,8 @@ class Gauges:
         if not self._has_sensors:
             return readings
         try:
-            import pynvml
+            with delaying_children():
+                import pynvml
         except ImportError:
             self._has_sensors = False
             logger.info("GPU utilisation, temperature and power are not logged. To get them: pip install nvidia-ml-py")

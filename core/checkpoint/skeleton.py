@@ -18,6 +18,7 @@ import torch
 
 from milepost.core.checkpoint.encode import KeyPath, key_text
 from milepost.core.checkpoint.snapshot import Copy
+from milepost.core.children import delaying_children
 from milepost.core.store.checkpoints.checkpoint_file import Extent, format_of
 
 _PAGE = 4096
@@ -183,7 +184,8 @@ def _hdf5_type(dtype: torch.dtype | np.dtype) -> Any:
         return bfloat16
     if isinstance(dtype, torch.dtype):
         try:
-            dtype = torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
+            with delaying_children():
+                dtype = torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
         except TypeError:
             dtype = np.dtype(f"<u{dtype.itemsize}")
     try:

@@ -13,6 +13,7 @@ from milepost.core.checkpoint.copying import copy_flat, lies_flat
 from milepost.core.checkpoint.decode import as_bits
 from milepost.core.checkpoint.encode import KeyPath, Leaf, describe, encode
 from milepost.core.checkpoint.replicas import own_share
+from milepost.core.children import delaying_children
 from milepost.core.errors import StateError
 from milepost.core.ranks.group import ALONE, Ranks
 from milepost.core.transfer import Transfer, after_earlier_copies
@@ -72,7 +73,9 @@ class Snapshot:
             wanted.add(number)
         for one, buffer in self.buffers:
             ranges = [span for number, span in one.ranges.items() if number in wanted and span[0] < span[1]]
-            if ranges and isinstance(one.dtype, torch.dtype):
+            if not ranges or not isinstance(one.dtype, torch.dtype):
+                continue
+            with delaying_children():
                 all_at_once = _finite(buffer[ranges[0][0] : ranges[-1][1]].view(one.dtype))
                 # What lies between them, such as an attention mask, may well be infinite.
                 if not (all_at_once or all(_finite(buffer[start:stop].view(one.dtype)) for start, stop in ranges)):

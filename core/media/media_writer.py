@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+from milepost.core.children import delaying_children
 from milepost.core.media.medium import Medium
 from milepost.core.notices import logger
 from milepost.core.store.artifacts import ArtifactWriter, EncodedMedium
@@ -117,7 +118,8 @@ def _cost(logged: Logged) -> int:
 def _encode(logged: Logged, number: int) -> EncodedMedium | None:
     """The value was checked when it was made, so this is a lack of memory or the like. It must not end training."""
     try:
-        return logged.encode(number)
+        with delaying_children():
+            return logged.encode(number)
     except Exception as error:
         logger.warning(f"the {logged.medium.kind} {logged.name!r} of step {logged.step} is not stored: {error!r}")
         return None

@@ -1,5 +1,6 @@
 """Real processes that start quickly: each is forked from a server that has already imported torch and Sacred."""
 
+import faulthandler
 import inspect
 import multiprocessing
 import os
@@ -8,12 +9,15 @@ import signal
 import sys
 import time
 import uuid
-from contextlib import chdir
+from contextlib import chdir, suppress
 from functools import cache
 from multiprocessing import forkserver
 from pathlib import Path
 
+import psutil
+
 PROJECT = Path(__file__).parents[2]
+_SHOW_STACKS = signal.SIGURG  # Any other process ignores it.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.support.preloaded"])
 
@@ -30,6 +34,7 @@ def _become(script, arguments, environment, cwd, log):
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     sys.stdout.reconfigure(line_buffering=True)
+    faulthandler.register(_SHOW_STACKS, 2)
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(cwd)
@@ -70,9 +75,18 @@ class Process:
     def wait(self, timeout=180):
         self._process.join(timeout)
         if self.code is None:
+            self._show_stacks()
             self.kill()
             raise TimeoutError(f"the process did not end:\n{self.output}")
         return self
+
+    def _show_stacks(self):
+        """Its own and its workers', one after another, in its output."""
+        with suppress(psutil.Error):
+            leader = psutil.Process(self.pid)
+            for process in (leader, *leader.children(recursive=True)):
+                process.send_signal(_SHOW_STACKS)
+                time.sleep(0.2)
 
     def expect(self, code=0):
         assert self.wait().code == code, f"exit code {self.code}:\n{self.output}"

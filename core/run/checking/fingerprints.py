@@ -17,6 +17,7 @@ from milepost.core.checkpoint.generators import GLOBAL_GENERATORS, generator_sta
 from milepost.core.checkpoint.placement import Placement
 from milepost.core.checkpoint.shards import local
 from milepost.core.checkpoint.state import capture_object, objects_in
+from milepost.core.children import delaying_children
 from milepost.core.rng import gpu_generators
 from milepost.core.store.volatile import is_clock_reading, is_volatile
 from milepost.core.transfer import after_earlier_copies
@@ -73,7 +74,8 @@ class Sample:
     def finish(self) -> Fingerprint:
         for transfer in self._transfers:
             transfer.wait()
-        parts = {name: {kind: _print(one) for kind, one in kinds.items()} for name, kinds in self._parts.items()}
+        with delaying_children():
+            parts = {name: {kind: _print(one) for kind, one in kinds.items()} for name, kinds in self._parts.items()}
         return Fingerprint(parts, self._generators, self._undrawn)
 
     def _copy(self, state: Any, volatile: Sequence[str]) -> dict[str, list[Any]]:

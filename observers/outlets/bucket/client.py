@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
+from milepost.core.children import delaying_children
 from milepost.core.errors import MilepostError, UnreachableError, UsageError, require_extra
 
 _URL = re.compile(r"s3://([A-Za-z0-9][\w.-]*(?:/(?!\.\.?(?:/|$))[^/\\@?#\x00-\x1f]+)*)/*")
@@ -136,6 +137,7 @@ class Bucket:
                 raise
 
     @cached_property
+    @delaying_children()
     def _files(self) -> Any:
         import fsspec
 

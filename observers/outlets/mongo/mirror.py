@@ -5,6 +5,7 @@ import threading
 from contextlib import ExitStack
 from pathlib import Path
 
+from milepost.core.children import delaying_children
 from milepost.core.store.upkeep.known_mirrors import note_mirror
 from milepost.observers.outlets.background import BackgroundMirror
 from milepost.observers.outlets.mongo.address import Address
@@ -46,8 +47,9 @@ class Mirror(BackgroundMirror):
                 last = self._closing.is_set()
                 tries -= last
                 try:
-                    from milepost.observers.outlets.mongo.connection import connect, explained
-                    from milepost.observers.outlets.mongo.sync import RunSync
+                    with delaying_children():
+                        from milepost.observers.outlets.mongo.connection import connect, explained
+                        from milepost.observers.outlets.mongo.sync import RunSync
 
                     if run is None:
                         database = connect(self.address)

@@ -94,6 +94,58 @@ def test_a_forked_child_can_have_a_run_of_its_own(script, stored, saved):
     assert (stored("a").status, stored("b").status, saved("b")) == ("COMPLETED", "INTERRUPTED", [0, 3])
 
 
+def test_a_child_is_forked_only_between_the_blocks_of_a_busy_thread(script):
+    script("""
+        import threading, time
+        from milepost.core.children import delaying_children
+
+        lock, begun = threading.Lock(), threading.Event()
+
+        def work():
+            while True:
+                with delaying_children(), lock:
+                    begun.set()
+                    time.sleep(0.05)
+                    with delaying_children():  # While a fork is waiting for the outer one.
+                        pass
+
+        threading.Thread(target=work, daemon=True).start()
+        for _ in range(3):
+            begun.clear()
+            begun.wait()
+            if not (child := os.fork()):
+                with delaying_children():
+                    os._exit(lock.locked())
+            assert os.waitpid(child, 0)[1] == 0
+    """).expect()
+
+
+def test_no_thread_of_a_run_calls_torch_or_imports_while_a_child_could_be_forked(script):
+    """A worker that is forked during torch's first `double()`, for a fingerprint, would hang in libc."""
+    script("""
+        import threading
+        from milepost.core.children import _blocks
+
+        calls = {True: set(), False: set()}
+
+        def note(frame, event, function):
+            is_delaying = threading.get_ident() in _blocks
+            if event == "call" and frame.f_code.co_name == "_find_and_load":
+                calls[is_delaying].add(frame.f_locals["name"])
+            elif event == "call" and frame.f_globals.get("__name__") == "PIL.Image":  # It imports its plugins on use.
+                calls[is_delaying].add("Pillow")
+            elif event == "c_call":
+                if isinstance(function.__self__, torch.Tensor) or str(function.__module__).startswith("torch"):
+                    calls[is_delaying].add(function.__name__)
+
+        threading.setprofile(note)
+        with milepost.start("a", state={"model": torch.nn.Linear(2, 2)}, save_every=2, system=True) as run:
+            for step in run.steps(4):
+                run.log({"picture": milepost.Image(torch.rand(3, 8, 8)), "weights": milepost.Histogram(torch.rand(9))})
+        assert calls[True] >= {"double", "sum", "Pillow"} and not calls[False], calls
+    """).expect()
+
+
 def test_a_child_that_a_hook_forks_is_refused_and_ends_without_the_last_hook(script, stored):
     process = script("""
         from tests.support.toys import train
