@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import sys
 import uuid
 from pathlib import Path
@@ -22,6 +23,8 @@ os.environ["GIT_CEILING_DIRECTORIES"] = str(Path(__file__).parents[1])
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 for _name in [name for name in os.environ if name.startswith(("MILEPOST_", "SLURM_", "TORCHELASTIC_", "WORLD_SIZE"))]:
     del os.environ[_name]
+# After `make test &` the shell has us ignore it, and every process that a test interrupts would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_configure(config):
