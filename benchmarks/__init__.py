@@ -1,4 +1,4 @@
-"""Milepost beside its peers. Every figure is a ratio of two measurements from one run (docs/performance.md)."""
+"""Milepost beside its peers. Each figure is a ratio of two measurements of one run (docs/reference/performance.md)."""
 
 import os
 

@@ -17,6 +17,7 @@ from benchmarks.measure import rows_of
 NAMES = (
     *("tracking", "reading", "viewing", "saving", "training", "adapters"),
     *("ddp", "ema", "demo", "resuming", "scale", "guarding", "sweeping", "scoring", "gpu"),
+    *("growth.saves", "growth.curves", "growth.runs", "growth.mirrors", "preemption"),
 )
 _LIBRARIES = (
     *("torch", "numpy", "h5py", "safetensors", "pymongo", "sacred", "trackio", "wandb"),

@@ -1,6 +1,6 @@
 """Every generative method with its shipped config, on the digits and on Fashion-MNIST, by score, calls and time.
 
-`python -m benchmarks.methods [--keep FOLDER] [cfg] [fashion]` prints the table of docs/methods.md.
+`python -m benchmarks.methods [--keep FOLDER] [cfg] [fashion]` prints the table of docs/how-to/experiments/methods.md.
 """
 
 import argparse

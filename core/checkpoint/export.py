@@ -44,7 +44,7 @@ def export_checkpoint(src: StrPath, out: StrPath, module: str | None = None) -> 
 
 
 def _write_packed(src: Path, out: Path) -> None:
-    """A checkpoint that also carries the branch that led to it (docs/formats.md)."""
+    """A checkpoint that also carries the branch that led to it (docs/reference/formats.md)."""
     # It is one file, so its readers must not look for other ranks'.
     meta = {key: value for key, value in read_meta(src).items() if key not in ("rank", "world_size")}
     if "config" in meta:

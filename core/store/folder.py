@@ -1,4 +1,4 @@
-"""A run folder: where each of its files lies, and reading them (docs/formats.md)."""
+"""A run folder: where each of its files lies, and reading them (docs/reference/formats.md)."""
 
 import errno
 import os

@@ -1,4 +1,4 @@
-"""Media as they are stored: artifacts of three kinds, of which a branch keeps those of every step (docs/formats.md)."""
+"""Media as they are stored: artifacts of three kinds, of which a branch keeps those of every step."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""Records as JSON text that carries its format and a checksum (docs/formats.md)."""
+"""Records as JSON text that carries its format and a checksum (docs/reference/formats.md)."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""A sweep's record: what it tries, and how far each trial has got (docs/formats.md). The trials are ordinary runs."""
+"""A sweep's record: what it tries, and how far each trial has got. The trials are ordinary runs."""
 
 import dataclasses
 import glob

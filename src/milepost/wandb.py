@@ -1,4 +1,4 @@
-"""`import milepost.wandb as wandb`: a script that was written for W&B records Milepost runs (docs/wandb.md)."""
+"""`import milepost.wandb as wandb`: a script that was written for W&B records Milepost runs."""
 
 import sys
 from collections.abc import Mapping

@@ -220,7 +220,7 @@ def test_the_manuals_table_is_what_each_resume_gives(train, row):
     theirs = outcome(printed(train("plain", f"{own} resume_from_checkpoint=True")))
     train("a", f"{words} save_every={saved}", f"{killed} SIGKILL").expect(-9)
     ours = outcome(printed(train("a", words)))
-    assert f"| {row} | {theirs} | {ours} |" in (PROJECT / "docs/transformers.md").read_text().splitlines()
+    assert f"| {row} | {theirs} | {ours} |" in (PROJECT / "docs/how-to/transformers.md").read_text().splitlines()
 
 
 @pytest.mark.soak

@@ -188,8 +188,8 @@ def test_the_manuals_lines_export_and_load_the_best_step(cli):
             nn.init.normal_(model.transformer.h[0].attn.c_attn.lora_B["default"].weight)
             seen[step] = outputs(model)
             run.log({"loss": abs(step - 2)})
-    assert [cli(*words[1:]).code for words in commands("docs/checkpoints.md") if "--as" in words] == [0, 0]
-    [snippet] = [one for one in blocks("docs/checkpoints.md", "python") if "AutoModelForCausalLM" in one]
+    assert [cli(*words[1:]).code for words in commands("docs/how-to/checkpoints.md") if "--as" in words] == [0, 0]
+    [snippet] = [one for one in blocks("docs/how-to/checkpoints.md", "python") if "AutoModelForCausalLM" in one]
     names = {"transformers": transformers, "peft": peft}
     exec(snippet, names)
     assert torch.equal(outputs(names["model"]), seen[2])

@@ -43,7 +43,7 @@ def run_python(snippets, folder):
 @pytest.fixture(scope="module")
 def made_by_the_manual(tmp_path_factory):
     first = commands("README.md")
-    lines = first + [words for words in commands("docs/resume.md") if words not in first]
+    lines = first + [words for words in commands("docs/how-to/resume.md") if words not in first]
     return made_once(tmp_path_factory, "manual", lambda folder: run_commands(lines, folder))
 
 
@@ -64,7 +64,7 @@ def test_the_readmes_loop_learns_and_a_relaunch_repeats_nothing(tmp_path, capsys
 
 @pytest.mark.soak
 def test_the_replay_finds_the_wrong_label(tmp_path, capsys):
-    script, line, reading, _ = blocks("docs/replay.md", "python")
+    script, line, reading, _ = blocks("docs/how-to/replay.md", "python")
     run_python([script], tmp_path)
     (tmp_path / "train.py").write_text(script + line)
     run_commands([["milepost", "replay", "a", "--jobs", "2", "--", sys.executable, "train.py"]], tmp_path)
@@ -75,12 +75,14 @@ def test_the_replay_finds_the_wrong_label(tmp_path, capsys):
 
 @pytest.mark.soak
 def test_the_sweep_prints_the_pages_ranking(tmp_path, capsys):
-    [script] = blocks("docs/sweeps.md", "python")
+    [script] = blocks("docs/how-to/sweeps.md", "python")
     (tmp_path / "train.py").write_text(script)
     Process(tmp_path / "train.py", "--steps", 100, cwd=tmp_path).expect()
-    lines = [[sys.executable if word == "python" else word for word in words] for words in commands("docs/sweeps.md")]
+    lines = [
+        [sys.executable if word == "python" else word for word in words] for words in commands("docs/how-to/sweeps.md")
+    ]
     run_commands(lines[:1], tmp_path)
-    printed, shown = capsys.readouterr().out.splitlines()[:9], blocks("docs/sweeps.md", "")[0].splitlines()[:9]
+    printed, shown = capsys.readouterr().out.splitlines()[:9], blocks("docs/how-to/sweeps.md", "")[0].splitlines()[:9]
     assert [(row.split()[:3], row.split()[4:]) for row in printed] == [
         (row.split()[:3], row.split()[4:]) for row in shown
     ]
@@ -89,7 +91,7 @@ def test_the_sweep_prints_the_pages_ranking(tmp_path, capsys):
 
 
 def test_the_own_generator_is_trained_scored_and_exported(tmp_path, monkeypatch):
-    page = "docs/own-generator.md"
+    page = "docs/how-to/experiments/own-generator.md"
     for code in blocks(page, "python"):
         (tmp_path / code.split()[1]).write_text(code.replace("in enumerate(", "in zip(range(40), "))
     monkeypatch.chdir(tmp_path)
@@ -112,7 +114,7 @@ def test_the_own_generator_is_trained_scored_and_exported(tmp_path, monkeypatch)
 
 
 def test_the_own_loop_forks_and_rewinds(tmp_path):
-    snippets = blocks("docs/own-loop.md", "python")
+    snippets = blocks("docs/how-to/own-loop.md", "python")
     run_python(snippets, tmp_path)
     (tmp_path / "unbroken").mkdir()
     run_python(snippets[:1], tmp_path / "unbroken")
@@ -129,26 +131,30 @@ def test_the_lines_extend_fork_rewind_and_replay(folder):
     assert runs["a"].curve("loss/total_loss").steps.tolist() == list(range(1, 41))
     assert [tail.steps[0] for tail in runs["a"].tails("loss/total_loss")] == [31]
     assert (runs["b"].parent.step, runs["b"].curve("lr/net").values[-1]) == (15, 1e-4)
-    found = run_python(blocks("docs/resume.md", "python"), folder)
+    found = run_python(blocks("docs/how-to/resume.md", "python"), folder)
     assert found["layers"].loc[found["spike"]].notna().all() and found["layers"].shape[1] > 3
 
 
 def test_the_analysis_page_reads_those_runs(folder):
-    found = run_python(blocks("docs/analysis.md", "python"), folder)
+    found = run_python(blocks("docs/how-to/analysis.md", "python"), folder)
     assert found["curve"].x.tolist() == [16 * step for step in range(1, 41)]
     assert found["table"]["model.net_optimizer.lr"].to_dict() == {"a": 4e-4, "b": 1e-4}
     assert set(found["band"].count) == {2}
     assert found["figure"].axes
-    run_commands(commands("docs/analysis.md"), folder)
+    run_commands(commands("docs/how-to/analysis.md"), folder)
     assert "b,eval/fd,40," in (folder / "curves.csv").read_text()
     assert (folder / "curves.pdf").exists() and "<html" in (folder / "report.html").read_text()
 
 
 def test_the_checkpoints_page_exports_and_loads(folder):
     # `export --as` needs another run: see tests/cli/test_export_pretrained.py.
-    exports = [words for words in commands("docs/checkpoints.md") if words[1] == "export" and "--as" not in words]
+    exports = [
+        words for words in commands("docs/how-to/checkpoints.md") if words[1] == "export" and "--as" not in words
+    ]
     run_commands(exports, folder)
-    found = run_python([one for one in blocks("docs/checkpoints.md", "python") if "from_pretrained" not in one], folder)
+    found = run_python(
+        [one for one in blocks("docs/how-to/checkpoints.md", "python") if "from_pretrained" not in one], folder
+    )
     runs = milepost.open(folder / "runs")
     assert found["weights"].keys() == found["ema"].keys() == torch.load(folder / "net.pth")["model"]["net"].keys()
     assert found["iteration"] == 500
@@ -156,7 +162,11 @@ def test_the_checkpoints_page_exports_and_loads(folder):
 
 
 def test_the_eval_lines_attach_scores(folder):
-    lines = [words for words in commands("docs/evaluation.md") if words[1] == "eval" and "--features" not in words]
+    lines = [
+        words
+        for words in commands("docs/how-to/experiments/evaluation.md")
+        if words[1] == "eval" and "--features" not in words
+    ]
     run_commands(lines, folder)
     run = milepost.open(folder / "runs")["a"]
     assert run.curve("eval/fd_net_steps4").steps.tolist() == [40]
@@ -165,8 +175,8 @@ def test_the_eval_lines_attach_scores(folder):
 
 def test_pymongo_alone_reads_every_point(folder, mongo_url):
     documented = "mongodb://localhost/lab"
-    [sync] = [words for words in commands("docs/mongodb.md") if words[1:] == ["sync", documented]]
-    [snippet] = blocks("docs/mongodb.md", "python")
+    [sync] = [words for words in commands("docs/how-to/mongodb.md") if words[1:] == ["sync", documented]]
+    [snippet] = blocks("docs/how-to/mongodb.md", "python")
     assert snippet.count("mongodb://") == snippet.count(documented) == 1
     run_commands([[*sync[:-1], mongo_url]], folder)
     found = run_python([snippet.replace(documented, mongo_url)], folder)
@@ -187,7 +197,7 @@ def test_the_config_files_are_understood(launch, tmp_path):
 
 def test_a_tracked_sacred_experiment_gets_a_run_folder(launch, tmp_path):
     script = tmp_path / "mine.py"
-    script.write_text("\n\n".join(blocks("docs/migrating.md", "python")))
+    script.write_text("\n\n".join(blocks("docs/how-to/coming-from/sacred.md", "python")))
     launch(script).expect()
     [run] = milepost.open(tmp_path / "runs").values()
     assert (run.status, run.curve("loss").values.tolist()) == ("COMPLETED", [0.5])

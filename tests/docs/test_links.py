@@ -26,7 +26,7 @@ def anchors(page):
 
 def leads_somewhere(page, link):
     file, _, anchor = link.partition("#")
-    target = page.parent / file if file else page
+    target = (page.parent / file).resolve() if file else page
     return target.is_file() and (not anchor or anchor in anchors(target))
 
 
@@ -41,11 +41,11 @@ def test_links_and_source_paths_lead_somewhere(page):
 def test_the_readme_lists_every_page_and_every_picture_is_shown():
     readme, *pages = PAGES
     assert set(pages) - {PROJECT / link for link in links(readme)} == set()
-    shown = {page.parent / link for page in PAGES for link in links(page)}
+    shown = {(page.parent / link).resolve() for page in PAGES for link in links(page)}
     assert set((PROJECT / "docs/images").iterdir()) - shown == set()
 
 
 def test_the_code_cites_pages_that_exist():
     files = [file for folder in SOURCE_FOLDERS for file in (PROJECT / folder).rglob("*.py")]
-    cited = {page for file in files for page in re.findall(r"docs/[\w-]+\.md", file.read_text())}
+    cited = {page for file in files for page in re.findall(r"docs/[\w/-]+\.md", file.read_text())}
     assert cited and [page for page in cited if not (PROJECT / page).exists()] == []

@@ -38,7 +38,12 @@ def keys(group):
 def test_every_config_key_is_described():
     groups = [Config, ClassifierConfig, *(method.Config for method in built_in_methods())]
     assert (
-        unmentioned({key for group in groups for key in keys(group)}, "docs/experiments.md", "docs/strategies.md") == []
+        unmentioned(
+            {key for group in groups for key in keys(group)},
+            "docs/how-to/experiments/running.md",
+            "docs/how-to/experiments/strategies.md",
+        )
+        == []
     )
 
 
@@ -48,7 +53,7 @@ def test_every_public_name_is_mentioned():
 
 def test_every_argument_of_the_own_loop_is_described():
     arguments = [*inspect.signature(milepost.start).parameters, *inspect.signature(milepost.Batches).parameters]
-    assert unmentioned(arguments, "docs/own-loop.md") == []
+    assert unmentioned(arguments, "docs/how-to/own-loop.md") == []
 
 
 def test_every_hook_and_every_argument_of_a_built_in_callback_is_described():
@@ -56,13 +61,13 @@ def test_every_hook_and_every_argument_of_a_built_in_callback_is_described():
     callbacks = [one for one in public if isinstance(one, type) and issubclass(one, milepost.Callback)]
     arguments = [name for callback in callbacks for name in inspect.signature(callback).parameters]
     hooks = [name for name in dir(milepost.Callback) if name.startswith("on_")]
-    assert unmentioned([*hooks, *arguments], "docs/callbacks.md") == []
+    assert unmentioned([*hooks, *arguments], "docs/how-to/experiments/callbacks.md") == []
 
 
 def test_every_command_and_flag_is_mentioned():
     options = [option.opts + option.secondary_opts for command in COMMANDS.values() for option in command.params]
     flags = [[name for name in names if name.startswith("--")] for names in options]
-    assert unmentioned(list(COMMANDS), "docs/analysis.md") == []
+    assert unmentioned(list(COMMANDS), "docs/how-to/analysis.md") == []
     assert [names for names in flags if names and len(unmentioned(names)) == len(names)] == []
 
 

@@ -9,7 +9,7 @@ from tests.support.processes import PROJECT
 
 
 def test_the_manuals_script_learns_and_resumes_exactly(launch, tmp_path):
-    page, script = (PROJECT / "docs/own-model.md").read_text(), tmp_path / "sine.py"
+    page, script = (PROJECT / "docs/how-to/experiments/own-model.md").read_text(), tmp_path / "sine.py"
     script.write_text("\n\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
     for words in re.findall(r"^python sine\.py (.*)", page, re.MULTILINE):
         launch(script, *shlex.split(words)).expect()
@@ -23,7 +23,7 @@ def test_the_manuals_script_learns_and_resumes_exactly(launch, tmp_path):
 
 
 def test_keys_that_the_code_gains_later_are_no_change_at_their_defaults(launch, tmp_path):
-    page, script = (PROJECT / "docs/own-model.md").read_text(), tmp_path / "sine.py"
+    page, script = (PROJECT / "docs/how-to/experiments/own-model.md").read_text(), tmp_path / "sine.py"
     code = "\n\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)).replace("steers = False", "steers = True")
     script.write_text(code)
     launch(script, "with", "name=a", "trainer.max_iter=50").expect()

@@ -1,4 +1,4 @@
-"""Measures the table of docs/lightning.md, and prints its rows.
+"""Measures the table of docs/how-to/lightning.md, and prints its rows.
 
 Each training has 3 epochs of 8 batches. It is cut short in step 15, and resumed by Lightning or by Milepost.
 """

@@ -6,7 +6,7 @@ from markdown_it import MarkdownIt
 
 from tests.support.processes import PROJECT
 
-PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
+PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").rglob("*.md"))]
 
 
 def tokens(page):

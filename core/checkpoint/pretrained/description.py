@@ -34,7 +34,7 @@ class Configs(msgspec.Struct, frozen=True):
 
 
 class Description(msgspec.Struct, frozen=True):
-    """One model, as docs/formats.md has it. Under adapters, the classes are those of the base model."""
+    """One model, as docs/reference/formats.md has it. Under adapters, the classes are those of the base model."""
 
     place: KeyPath  # Of the module in the state that holds the model.
     prefix: str  # Of the model's keys in that module's state dict.

@@ -5,7 +5,9 @@ from collections.abc import Callable
 
 AUTOSAVE_SECONDS = 600
 AUTOSAVE_COST = 0.01  # The share of the time that training may lose to autosaves.
-_LOST_WHILE_WRITING = 0.2  # The share that it loses while a checkpoint is written behind it (docs/performance.md).
+_LOST_WHILE_WRITING = (
+    0.2  # The share that it loses while a checkpoint is written behind it (docs/reference/performance.md).
+)
 
 
 class SavePolicy:

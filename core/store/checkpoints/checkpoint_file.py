@@ -1,6 +1,6 @@
 """The frame of a checkpoint file: sealing it, and reading it back verified, without libhdf5 or torch.
 
-docs/formats.md describes the format.
+docs/reference/formats.md describes the format.
 """
 
 import json

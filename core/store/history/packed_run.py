@@ -1,4 +1,4 @@
-"""Reading the run that an exported checkpoint carries beside its state (docs/formats.md)."""
+"""Reading the run that an exported checkpoint carries beside its state (docs/reference/formats.md)."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""The journal's sealed blocks: points stored by column, each column with a checksum (docs/formats.md)."""
+"""The journal's sealed blocks: points stored by column, each column with a checksum (docs/reference/formats.md)."""
 
 import json
 import struct

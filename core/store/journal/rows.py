@@ -1,4 +1,4 @@
-"""The journal's open block: one row per call to `log`, appended in checksummed frames (docs/formats.md)."""
+"""The journal's open block: one row per call to `log`, appended in checksummed frames (docs/reference/formats.md)."""
 
 import json
 import struct

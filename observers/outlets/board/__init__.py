@@ -1,1 +1,1 @@
-"""`milepost board`: Omniboard on a mirror of the root (docs/mongodb.md). Nothing here imports torch."""
+"""`milepost board`: Omniboard on a mirror of the root (docs/how-to/mongodb.md). Nothing here imports torch."""

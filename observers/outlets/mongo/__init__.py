@@ -1,1 +1,1 @@
-"""The MongoDB mirror of run folders (docs/mongodb.md). Nothing here imports torch."""
+"""The MongoDB mirror of run folders (docs/how-to/mongodb.md). Nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""The collections, indexes and encodings that the mirror and its readers share (docs/formats.md)."""
+"""The collections, indexes and encodings that the mirror and its readers share (docs/reference/formats.md)."""
 
 import hashlib
 import json

@@ -31,7 +31,7 @@ class Board(Process):
 def board(tmp_path):
     """Starts the command on this test's root."""
     if missing := [name for name in ("mongod", "node", "omniboard") if not find_program(name)]:
-        lack(f"missing: {', '.join(missing)} (see docs/mongodb.md)")
+        lack(f"missing: {', '.join(missing)} (see docs/how-to/mongodb.md)")
     (tmp_path / "runs").mkdir(exist_ok=True)
     started = []
 
