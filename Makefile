@@ -10,7 +10,7 @@ READY :=
 endif
 endif
 
-.PHONY: setup demo test check-wheel soak gpu-check bench lint services
+.PHONY: setup demo docs test check-wheel soak gpu-check bench lint services
 
 setup: $(READY)
 
@@ -29,6 +29,10 @@ demo: setup
 		-m loss/vsd_loss -m loss/fake_score_loss -m loss/gan_loss_disc -m loss/unweighted_loss -m 'eval/*' \
 		-m ema/ema_beta -m ct_schedule/stage -m grad_norm/net
 	$(BIN)/milepost report demo-dmd2 demo-consistency --out demo/report.html
+
+# The manual as a site, in site/. A broken link or anchor fails it.
+docs: setup
+	$(BIN)/mkdocs build --strict
 
 # Apart from .venv, and without torchvision: where that does not fit torch, it would break transformers and lightning.
 .tools/fidelity/.ready: | $(READY)

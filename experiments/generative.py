@@ -41,7 +41,10 @@ _UNRELIABLE_GUIDANCE = "the teacher was trained without model.label_dropout, so 
 
 
 class GenerativeExperiment(ImageExperiment):
-    """Scores samples at each validation. A student gets the teacher that `model.teacher` names, or a trained one."""
+    """An `Experiment` for a generative method, with the same `name`, `method` and `callbacks`.
+
+    It scores samples at each validation. A student gets the teacher that `model.teacher` names, or a trained one.
+    """
 
     def __init__(self, name: str, method: type[GenerativeMethod], callbacks: Mapping[str, Any] | None = None) -> None:
         super().__init__(name, method, callbacks)

@@ -14,6 +14,9 @@ class GPUStatsCallback(PeriodicCallback):
 
     The last three need the `gpu` extra. Peaks are those since the process began. `latest` holds the last readings.
     Among several ranks each curve is their mean, and has a `_min` and a `_max` beside it.
+
+    Args:
+        every_n: Log every so many steps. The default is `trainer.logging_iter`.
     """
 
     _keeps_generators = True

@@ -17,7 +17,8 @@ from milepost.core.training.optimization.sparse import total_norm
 class LayerNormsProbe(Callback):
     """Logs `layer_grad/<module>/<layer>`, before clipping, and `layer_update/<module>/<layer>`, the norm of its move.
 
-    A layer is a submodule that owns parameters. `layers` is a pattern for `<module>/<layer>`, such as `net/*attn*`.
+    Args:
+        layers: A pattern for `<module>/<layer>`, such as `net/*attn*`. A layer is a submodule that owns parameters.
     """
 
     steers = False

@@ -19,6 +19,9 @@ class TrainProfilerCallback(PeriodicCallback):
 
     The phases are data, forward, backward, optimizer, checkpoint_stall, and other for the time between steps.
     Validation is left out. On a GPU the times are the device's, of the steps that it has finished by the report.
+
+    Args:
+        every_n: Log every so many steps. The default is `trainer.logging_iter`.
     """
 
     _keeps_generators = True

@@ -31,8 +31,11 @@ class _Line(NamedTuple):
 class ProgressCallback(PeriodicCallback):
     """Shows the step, the rate, the time left and what is logged with `prog_bar=True`.
 
-    On a terminal this is one line on stderr, with prints above it. Otherwise a line goes to stdout every
-    `every_n` steps, at the last step and after each validation.
+    On a terminal this is one line on stderr, with prints above it. Otherwise lines go to stdout, also at the last step
+    and after each validation.
+
+    Args:
+        every_n: Print a line every so many steps. The default is `trainer.logging_iter`.
     """
 
     _clock = staticmethod(time.monotonic)

@@ -63,9 +63,13 @@ def rebatched(batches: Iterable[Tensor], size: int) -> Iterator[Tensor]:
 
 
 class QualityScorer:
-    """Scores samples against up to `num_real` images from all over a data set, which it reads at the first score.
+    """Scores samples against real images, which it reads at the first score.
 
-    With Inception's features, `fid` scores against all of them.
+    Args:
+        dataset: The real images.
+        num_real: How many of them to take, from all over the data set. FID and KID take all.
+        features: A model whose features are scored too, as in `SampleQualityCallback`.
+        device: The device that runs that model.
     """
 
     def __init__(
@@ -85,7 +89,7 @@ class QualityScorer:
                 self._spaces[fd_name(features)] = partial(model, device=device)
 
     def __call__(self, images: Any, labels: Any = None) -> dict[str, float]:
-        """The distances and, given labels, `eval/class_accuracy`: how often an SVM sees the class asked for."""
+        """The distances of `images` and, given `labels`, `eval/class_accuracy`: how often an SVM sees that class."""
         images = torch.as_tensor(images).detach()
         if len(images) < 2:
             raise UsageError(f"FD needs at least 2 samples, not {len(images)}")

@@ -146,10 +146,19 @@ def grid_png(images: Tensor, labels: Tensor) -> bytes:
 class SampleQualityCallback(Callback):
     """At each validation, logs `eval/fd` and `eval/class_accuracy` and stores a grid of the samples.
 
-    It samples from `model.<ema_name>`, or from `net` if it has no `ema`, and always from the same noise.
-    `features` is `dinov2`, or a model's hub name or folder, and adds the FD in its features.
-    `inception` or `inception:FILE` adds the FID and KID of `fid_samples` further samples.
-    `scores` holds the latest result.
+    It needs the training data, so it does nothing before `Trainer.run`. `scores` holds the latest result.
+
+    Args:
+        num_samples: How many samples are scored.
+        ema_name: It samples from `model.<ema_name>`. A model without an `ema` is sampled from `net`, and any other name
+            must exist.
+        steps: The sampler's steps. The default is the method's.
+        seed: Chooses the noise, which is the same at every validation.
+        batch_size: How many samples are drawn at a time.
+        features: `dinov2`, or a model's hub name or folder, adds the FD in its features. `inception` or
+            `inception:FILE` adds FID and KID.
+        num_real: How many real images the samples are compared with. FID and KID take all.
+        fid_samples: How many further samples are drawn for FID and KID.
     """
 
     steers = False

@@ -72,12 +72,19 @@ def plot(
     log: bool | None = None,
     marks: bool = True,
 ) -> Figure:
-    """Draw the metrics that these names, groups or globs match, or else the interesting ones.
+    """Draw a matplotlib figure with a panel per metric and a colour per run.
 
-    `x` is "step", "images", "time" or a curve. `smooth` is a weight as in `Curve.smooth`; by default only noisy curves
-    get a trend. `tails` adds abandoned tails. `band` joins runs that differ only in their seed into a mean and a range.
-    `log` sets the y scale, which by default follows the values. `marks` shows resumes by their verdict, forks,
-    incidents, checkpoints and CT stage changes. The keys of a mapping label its runs.
+    Args:
+        runs: A run, a list of runs, or a mapping whose keys label them.
+        metrics: Names, groups (`loss`) or globs (`*_beta`). By default it draws losses, scores, gradient norms,
+            schedules and your own metrics.
+        x: "step", "images", "time" or a logged curve.
+        smooth: A weight as in `Curve.smooth`; 0 draws the points alone. By default a noisy curve gets a line through
+            its local means.
+        tails: Draw the abandoned tails too, dark and dashed.
+        band: Join runs that differ only in their seed into their mean, inside their range.
+        log: Whether the y scale is logarithmic. By default that follows the values.
+        marks: Mark resumes by their verdict, forks, incidents, checkpoints and changes of the CT stage.
     """
     check_weight(smooth or 0)
     named = having_axis(_labelled(runs), x)

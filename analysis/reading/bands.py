@@ -12,9 +12,15 @@ from milepost.core.store.journal.blocks import Floats, Integers
 
 @dataclass(frozen=True, eq=False)
 class Band:
-    """At each `x`, of the `count` runs with a finite value there: `low` is the least and `high` the greatest.
+    """A metric's mean and spread over several runs, as NumPy arrays.
 
-    `std` is the sample's, so it is NaN where fewer than two runs count.
+    Attributes:
+        x: The places on the axis: the points of the sparsest run. Denser runs are interpolated there.
+        mean: The mean of the runs that have a finite value there.
+        std: Their sample standard deviation, which is NaN where fewer than two runs count.
+        low: The least of their values.
+        high: The greatest of their values.
+        count: How many runs count there. A mean can improve just because the worst run has ended.
     """
 
     x: Integers | Floats

@@ -11,7 +11,15 @@ from milepost.core.store.journal.thinning import thin
 
 @dataclass(frozen=True, eq=False)
 class Curve:
-    """The points of one metric, in the order of their steps. Times are seconds since the epoch."""
+    """The points of one metric, in the order of their steps, as NumPy arrays.
+
+    Attributes:
+        steps: The step of each point.
+        values: The value of each point, as float64.
+        times: When each point was logged, in seconds since the epoch.
+        x: Where each point lies on the axis that you asked for.
+        attempt: In an abandoned tail, the number of the attempt that logged it. Otherwise None.
+    """
 
     name: str
     steps: Integers
@@ -25,9 +33,9 @@ class Curve:
         return len(self.steps)
 
     def smooth(self, weight: float) -> "Curve":
-        """Each value becomes the mean of those so far, in which one that lies k points back counts `weight ** k`.
+        """The debiased exponential average, as in TensorBoard: a value that lies k points back counts `weight ** k`.
 
-        NaN and infinity stay where they are and do not enter the mean.
+        `weight` is from 0 to just under 1. NaN and infinity stay where they are and do not enter the mean.
         """
         check_weight(weight)
         if not weight:
@@ -40,7 +48,10 @@ class Curve:
         return replace(self, values=values)
 
     def thin(self, max_points: int | None) -> "Curve":
-        """At most `max_points` of the points, among them both ends and the spikes."""
+        """At most `max_points` of the points. To smooth too, smooth first.
+
+        It keeps both ends, and the lowest, the highest and the first non-finite value of each range of steps.
+        """
         if max_points is None:
             return self
         return self._take(thin(self.steps, self.values, max_points))

@@ -13,9 +13,12 @@ if TYPE_CHECKING:
 
 
 class MediaItem:
-    """Its content is read when it is asked for. `kind` is "image", "histogram" or "text".
+    """A logged image, histogram or text. Its content is read when it is asked for.
 
-    A picture that was stored with `add_artifact` has its file's name as `caption`, and no `time`.
+    Attributes:
+        step: The step at which it was logged.
+        kind: "image", "histogram" or "text".
+        caption: Its caption. A picture that was stored with `add_artifact` has its file's name, and no `time`.
     """
 
     __slots__ = ("_artifact", "_source")
@@ -54,7 +57,7 @@ class MediaItem:
         return self._source.read_artifact(self._artifact)
 
     def load(self) -> "PIL.Image.Image | Bins | str":
-        """A PIL image, a histogram's `counts` and `edges`, or a text."""
+        """A PIL image; a histogram with `counts`, `edges` and the number of `non_finite` values; or a `str`."""
         where = f"the {self.kind} {self._artifact.name!r} at step {self.step} of run {self._source.name!r}"
         if self.kind == TEXT:
             return self.read().decode(errors="replace")

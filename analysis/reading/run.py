@@ -56,10 +56,12 @@ class Run:
 
     @property
     def name(self) -> str:
+        """The run's name."""
         return self._source.name
 
     @property
     def experiment(self) -> str:
+        """The name of the experiment or the script that made the run."""
         return self._source.manifest().experiment
 
     @property
@@ -74,37 +76,42 @@ class Run:
 
     @property
     def attempts(self) -> list[AttemptRecord]:
-        """Oldest first."""
+        """The launches of the run, oldest first."""
         return self._source.attempts()
 
     @property
     def config(self) -> dict[str, Any]:
-        """The newest attempt's."""
+        """The config of the newest attempt, without secrets."""
         return self.attempts[-1].config
 
     @property
     def tags(self) -> list[str]:
+        """The tags, with those that `milepost tag` or Omniboard has added."""
         return list(self._source.label_log().labels.tags)
 
     @property
     def notes(self) -> str | None:
+        """The run's notes, or None."""
         return self._source.label_log().labels.notes
 
     @property
     def group(self) -> str | None:
+        """The run's group, or None."""
         return self._source.label_log().labels.group
 
     @property
     def project(self) -> str | None:
+        """The run's project, or None."""
         return self._source.label_log().labels.project
 
     @property
     def status(self) -> str:
-        """RUNNING, COMPLETED, INTERRUPTED, FAILED or DEAD. A stock Sacred run can also be QUEUED."""
+        """RUNNING, COMPLETED, INTERRUPTED, FAILED or DEAD (killed). A stock Sacred run can also be QUEUED."""
         return self.attempts[-1].status
 
     @property
     def result(self) -> Any:
+        """The result that the newest attempt stored, or None."""
         return self.attempts[-1].result
 
     @property
@@ -114,16 +121,17 @@ class Run:
 
     @property
     def checkpoints(self) -> list[Checkpoint]:
-        """Oldest first."""
+        """The checkpoints of the branch, oldest first."""
         return self._source.checkpoints()
 
     @property
     def artifacts(self) -> Mapping[str, bytes]:
+        """A mapping from the artifacts' names to their bytes."""
         return Artifacts(self._source)
 
     @property
     def alerts(self) -> list[Alert]:
-        """Oldest first, with those of abandoned tails: a resume does not raise them again."""
+        """The alerts, oldest first. Those of abandoned tails are among them: a resume does not raise them again."""
         return [alert for attempt in self.attempts for alert in attempt.alerts]
 
     @property
@@ -137,7 +145,7 @@ class Run:
         return {name: kind_shown(series[-1]) for name, series in self._source.media().items()}
 
     def media(self, name: str) -> list[MediaItem]:
-        """What was logged under a name, oldest first. It is empty if all of that lies in abandoned tails."""
+        """The media that were logged under `name`, oldest first, without those of abandoned tails."""
         media = self._source.media()
         if name not in media and not any(one.is_medium and one.name == name for one in self._source.all_artifacts()):
             raise NotFoundError(f"run {self.name!r} has no media named {name!r}.{suggest(str(name), media)}")
@@ -145,13 +153,18 @@ class Run:
 
     @property
     def metrics(self) -> list[str]:
+        """The names of the curves."""
         return self._source.metric_names()
 
     def curve(self, name: str, x: str = "step", max_points: int | None = None) -> Curve:
-        """Every point of a metric, unless `max_points` thins it. It is empty if all of them lie in abandoned tails.
+        """A metric's points across attempts and forks, without abandoned tails.
 
-        `x` is "step", "images" (seen so far), "time" (seconds of training, without downtime and abandoned work), or
-        a logged curve: "tokens", or "curve:time" for one with such a name. Before its first point, `x` is NaN.
+        Args:
+            name: The metric.
+            x: The axis: "step", "images" (seen so far), "time" (seconds of training, without downtime and abandoned
+                work), or a logged curve such as "tokens". Write "curve:time" for a curve that has one of the three
+                names. Before that curve's first point, `x` is NaN.
+            max_points: Thin the curve to so many points, as `Curve.thin` does. By default it has every point.
         """
         points = self._source.curve(name)
         if not len(points.steps):
@@ -160,7 +173,10 @@ class Run:
         return curve.thin(max_points)
 
     def tails(self, name: str, x: str = "step", max_points: int | None = None) -> list[Curve]:
-        """What attempts logged beyond where the branch left them, oldest first. Each curve has its `attempt`."""
+        """The abandoned tails of the metric `name`, oldest first, as a curve each with its `attempt`.
+
+        A tail is what an attempt logged beyond where the branch left it. `x` and `max_points` are as in `curve`.
+        """
         source = self._source
         attempts, journals = source.attempts(), source.journals()
         kept = {segment.attempt: segment.last for segment in lineage.branch(attempts)}
@@ -177,7 +193,7 @@ class Run:
         return [tail.thin(max_points) for tail in tails]
 
     def to_x(self, steps: ArrayLike, x: str) -> Integers | Floats:
-        """Where steps of the branch lie on an axis. Time and curves are interpolated between the logged steps."""
+        """Where `steps` of the branch lie on the axis `x`. Time and curves are interpolated between logged steps."""
         return place_steps(self._source, steps, x)
 
     def _require_metric(self, name: str) -> None:
@@ -186,7 +202,10 @@ class Run:
             raise NotFoundError(f"run {self.name!r} has no metric {name!r}.{suggest(str(name), known)}")
 
     def frame(self, metrics: str | Iterable[str] | None = None, x: str = "step") -> "pd.DataFrame":
-        """A row per step, and a column per metric and for `x`. Of several points at one step, the last is taken."""
+        """A pandas frame with a row per step, and a column for each of the `metrics` (by default all) and for `x`.
+
+        Of several points at one step, the last is taken. A step without a point has NaN.
+        """
         import pandas as pd
 
         names = self.metrics if metrics is None else [metrics] if isinstance(metrics, str) else metrics

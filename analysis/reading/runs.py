@@ -43,6 +43,7 @@ class Runs(Mapping[str, Run]):
 
     # Mapping's own views would list the runs again for every name.
     def items(self) -> ItemsView[str, Run]:
+        """Each name with its run."""
         return self._current().items()
 
     def values(self) -> ValuesView[Run]:
@@ -60,9 +61,14 @@ class Runs(Mapping[str, Run]):
         config: Mapping[str, Any] | None = None,
         where: Words = None,
     ) -> "Runs":
-        """The runs that match one of the names or globs, have all the tags, one of the statuses and all the values.
+        """The runs that meet all that is given. The result has the same methods, and looks again at each access.
 
-        `where` takes conditions as `milepost ls --where` does, such as `["lr>1e-4", "val/loss:min<0.3"]`.
+        Args:
+            name: A name or a glob, or several. A run must match one.
+            tag: A tag, or several. A run must have them all.
+            status: A status, or several. A run must have one.
+            config: The values that a run's config must have, as `{"dotted.key": value}`.
+            where: Conditions as `milepost ls --where` takes them, such as `["lr>1e-4", "val/loss:min<0.3"]`.
         """
         equal = [Condition(CONFIG_PREFIX + key, "=", value) for key, value in flatten(config or {}).items()]
         conditions = (*equal, *parse_conditions(words(where)))
@@ -73,9 +79,12 @@ class Runs(Mapping[str, Run]):
         return _SelectedRuns(self, selection)
 
     def table(self, columns: Words = None, *, sort: Words = None) -> "pd.DataFrame":
-        """A row per run, under its name. By default: what `milepost ls` shows and the config keys that differ.
+        """A pandas frame with a row per run, under its name.
 
-        A column can be a config key, or a metric with `:last`, `:min` or `:max`. `sort="-step"` descends.
+        Args:
+            columns: Facts such as `status`, config keys, and metrics with `:last`, `:min` or `:max`. By default they
+                are what `milepost ls` shows, and the config keys that differ.
+            sort: The column to sort by, or several. `"-step"` descends. Runs without a value come last.
         """
         import pandas as pd
 
@@ -98,15 +107,23 @@ class Runs(Mapping[str, Run]):
         max_points: int | None = None,
         tails: bool = False,
     ) -> "pd.DataFrame":
-        """A row per point: run, metric, step, value, time. A metric is a name, a group (`loss`) or a glob.
+        """A pandas frame with a row per point, and the columns `run`, `metric`, `step`, `value` and `time`.
 
-        `x` adds the column `images`, `seconds` or a curve's. `tails` adds `tail`: 0 on the branch, else the attempt.
+        Args:
+            metrics: Names, groups (`loss`) or globs (`*_beta`). The default is every metric.
+            x: An axis as in `Run.curve`. It adds the column `images`, `seconds` or that of the curve.
+            smooth: A weight as in `Curve.smooth`.
+            max_points: Thin each curve to so many points, as `Curve.thin` does.
+            tails: Add the abandoned tails, and the column `tail`: 0 on the branch, else the number of the attempt.
         """
         curves = curves_of(self._current(), words(metrics), x=x, smooth=smooth, max_points=max_points, tails=tails)
         return tidy_frame(curves, x, tails=tails)
 
     def band(self, metric: str, x: str = "step", *, smooth: float = 0) -> Band:
-        """The mean and spread of a metric over the runs that have it. Each run is smoothed first."""
+        """The mean and spread of `metric` over the runs that have it, along the axis `x`.
+
+        Each run is smoothed first, with the weight `smooth`.
+        """
         curves = [curve for _, curve in curves_of(self._current(), [metric], x=x, smooth=smooth)]
         if len(names := sorted({curve.name for curve in curves})) > 1:
             raise UsageError(f"a band is of one metric, but {metric!r} matches {', '.join(names)}")
@@ -246,7 +263,12 @@ def runs_at(root: StrPath | None = None) -> Runs:
 
 
 def open(root: StrPath | None = None) -> Runs:
-    """The runs in a root folder (by default `MILEPOST_ROOT`, else ./runs), one run's folder, MongoDB or a bucket."""
+    """Open stored runs for reading, also while they train. The result maps names to runs.
+
+    Args:
+        root: A folder of runs, one run's folder, an exported `.h5`, `mongodb://HOST/DB` or `s3://BUCKET/PREFIX`. The
+            default is `MILEPOST_ROOT`, or else `./runs`.
+    """
     runs = runs_at(root)
     if isinstance(runs, FolderRuns) and not runs.path.exists():
         raise NotFoundError(f"there is no folder {runs.location}. Give the root of the runs, or set MILEPOST_ROOT")

@@ -31,7 +31,11 @@ Named = Mapping[str, Any] | nn.ModuleDict
 
 
 class Checkpointer:
-    """Saves and loads modules, optimizers, schedulers, a loss scaler and callbacks under `config.save_dir`."""
+    """Saves and loads checkpoints without a run, as FastGen's class of this name does.
+
+    Args:
+        config: Any object with a `save_dir`, the folder for the checkpoints.
+    """
 
     def __init__(self, config: Any) -> None:
         self.config = config
@@ -50,7 +54,17 @@ class Checkpointer:
         path: StrPath | None = None,
         iteration: int = 0,
     ) -> str:
-        """Write a checkpoint durably and return its path: `path`, or `<save_dir>/<iteration>.h5`."""
+        """Write a checkpoint durably, and return its path.
+
+        Args:
+            model_dict: The modules, by name.
+            optimizer_dict: The optimizers, by name.
+            scheduler_dict: The schedulers, by name.
+            grad_scaler: The loss scaler.
+            callbacks: The callbacks, as one object with a `state_dict`.
+            path: The file to write. The default is `<save_dir>/<iteration>.h5`.
+            iteration: The number that `load` returns.
+        """
         iteration = operator.index(iteration)
         if iteration < 0:
             raise UsageError(f"iteration must be 0 or more, not {iteration}")
@@ -76,11 +90,16 @@ class Checkpointer:
         device: torch.device | str | int | None = None,
         strict: bool = True,
     ) -> int:
-        """Load the groups given, from `path` or the newest checkpoint, and return its iteration.
+        """Load the groups that are given, and return the checkpoint's iteration.
 
-        Returns 0 without loading only when there is no `path` and `save_dir` holds no checkpoint. Without `strict`,
-        it loads the modules and weights that both sides have. `device` is where FastGen holds the file meanwhile.
-        Here that is always the host, and as there, every object stays on its own device.
+        `model_dict`, `optimizer_dict`, `scheduler_dict`, `grad_scaler` and `callbacks` are as in `save`.
+
+        Args:
+            path: The checkpoint. The default is the newest in `save_dir`. If there is none, it loads nothing and
+                returns 0.
+            device: Where FastGen holds the file while it loads. Here that is always the host, and every object stays on
+                its own device.
+            strict: With False, it loads the modules and weights that both sides have.
         """
         objects = _groups(model_dict, optimizer_dict, scheduler_dict, grad_scaler, callbacks)
         source = local_path(path, "path") if path is not None else self._newest()

@@ -42,9 +42,13 @@ _PARALLEL_BYTES = 32 << 20
 
 
 def load_checkpoint(path: StrPath, only: Sequence[Any] = ()) -> Any:
-    """The verified state, on the CPU; with `only`, just the part under that path of keys.
+    """Read a checkpoint's state to the CPU, and verify it.
 
     Of a checkpoint that several ranks wrote, sharded tensors come whole, and all else is the first rank's.
+
+    Args:
+        path: The checkpoint's file or folder.
+        only: A path of keys, such as `("model", "ema")`. Only that part is read and returned.
     """
     refuse_url(path, "a checkpoint")
     return load_share(path, {}, only)

@@ -24,9 +24,14 @@ _TAKEN = ("state_dict", "load_state_dict", _HOW)
 class Values:
     """Variables that checkpoints hold, as attributes: `best = Values(loss=math.inf)`, and then `best.loss = loss`.
 
-    They may be numbers, tensors, arrays, containers of those, generators, or objects with a `state_dict`.
-    With `allow_pickle` they may be anything that can be pickled, such as an environment.
-    An object that the attribute has held from the beginning is restored in place, so other names for it stay good.
+    Put it in the run's `state`. An object that an attribute has held from the beginning is restored in place, so other
+    names for it stay good.
+
+    Args:
+        allow_pickle: Accept anything that can be pickled, such as an environment. Only a script that says so ever
+            unpickles it.
+        **values: The first values: numbers, tensors, arrays, containers of those, generators, or objects with a
+            `state_dict`.
     """
 
     __slots__ = ("__allow_pickle", "__dict__", "__given")
@@ -43,6 +48,7 @@ class Values:
         return f"Values({', '.join(f'{name}={value!r:.80}' for name, value in vars(self).items())})"
 
     def state_dict(self) -> dict[str, Any]:
+        """The variables, as a checkpoint holds them."""
         self.__given = self.__given or dict(vars(self))
         state: dict[str, Any] = {}
         how: dict[str, list[str]] = {"loaded": [], "pickled": [], "in place": []}
@@ -63,6 +69,7 @@ class Values:
         return state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Take back what `state_dict` returned."""
         self.__given = self.__given or dict(vars(self))
         how = state_dict.get(_HOW, {})
         for name, value in state_dict.items():

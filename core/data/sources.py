@@ -34,7 +34,7 @@ def load_dataset(path: str | None, shape: Shape | None = None, trained_on: str |
 
 
 def reference_images(dataset: Any, n: int) -> tuple[Tensor, Tensor | None]:
-    """`n` images from all over the data set, always the same, and their labels if it has any. All if it has fewer."""
+    """`n` images from all over `dataset`, always the same, and their labels if it has any. All if it has fewer."""
     items = [dataset[index] for index in spread(len(dataset), n)]
     images = torch.stack([item["real"] for item in items])
     if "condition" not in items[0]:

@@ -23,9 +23,11 @@ _Values = torch.Tensor | np.ndarray
 
 
 class Histogram(Medium):
-    """How the values of an array, a tensor or several spread over `bins` bins of one width, as by `numpy.histogram`.
+    """A histogram to log. NaN and infinities lie in no bin, and are counted apart.
 
-    NaN and infinities lie in no bin, and are counted apart.
+    Args:
+        values: A tensor, an array, a list of numbers, or several tensors such as `model.parameters()`.
+        bins: The number of bins. They have one width, as in `numpy.histogram`.
     """
 
     kind = HISTOGRAM
@@ -53,7 +55,7 @@ class Histogram(Medium):
 
     @classmethod
     def from_counts(cls, counts: Any, edges: Any) -> Self:
-        """A histogram that is counted already. There is one more edge than counts, as `numpy.histogram` gives them."""
+        """A histogram that is counted already. There is one more of the `edges` than of the `counts`."""
         counts, edges = (HostCopy(real_numbers(one, "milepost.Histogram")) for one in (counts, edges))
         heights = counts.wait()
         borders = edges.wait()

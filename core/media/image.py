@@ -46,9 +46,13 @@ class _Batch(NamedTuple):
 
 
 class Image(Medium):
-    """A tensor or an array, a PIL image, an image file's path or a matplotlib figure. A batch or a list makes a grid.
+    """A picture to log.
 
-    `value_range` is the values of black and of white. By default the values themselves tell.
+    Args:
+        data: A tensor or an array (HW, CHW or HWC, with 1, 3 or 4 channels), a PIL image, an image file's path or a
+            matplotlib figure. A batch or a list of them becomes one grid.
+        caption: A text to show with it.
+        value_range: The values of black and of white. By default the values themselves tell.
     """
 
     kind = IMAGE

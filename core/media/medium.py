@@ -47,7 +47,12 @@ class Encoded(Medium):
 
 
 class Text(Encoded):
-    """A text to log, such as a model's answer. It is shown as it is, and never as HTML."""
+    """A text to log, such as a model's answer.
+
+    Args:
+        text: It is stored as it is, with any secret in it, and is never shown as HTML.
+        caption: A text to show with it.
+    """
 
     def __init__(self, text: str, caption: str | None = None) -> None:
         if not isinstance(text, str):

@@ -53,7 +53,8 @@ class _NoNet(nn.Module):
 class GenerativeMethod(Method):
     """A method that draws images. A subclass defines `training_step` and `run_sampler`, and may extend `Config`.
 
-    Its batches are dicts of `real`, `condition` and `neg_condition`. `net` is the denoiser that `model.net` describes,
+    A batch is a dict of `real` (images in −1…1), `condition` (integer labels, −1 for none) and `neg_condition` (all
+    −1). `net` is the denoiser that `model.net` describes, so that `net(x, sigma, labels)` estimates the clean images,
     unless the subclass overrides `build_net` or assigns another module.
     """
 
@@ -85,6 +86,7 @@ class GenerativeMethod(Method):
 
     @property
     def num_classes(self) -> int:
+        """The number of classes, which is 0 for data without labels."""
         return int(self.config.net.num_classes)
 
     @property
@@ -104,7 +106,11 @@ class GenerativeMethod(Method):
         return images.float().clamp(-1, 1)
 
     def run_sampler(self, net: nn.Module, noise: Tensor, labels: Tensor | None, steps: int | None) -> Tensor:
-        """The sampler behind `sample`. Without `steps` it takes as many as the config says."""
+        """Turn unit-normal `noise` into images of the same shape.
+
+        It must call the `net` that it is given, which may be an EMA. `labels` are integers, all 0 if there are no
+        classes. `steps` is None unless the user chose a number.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define run_sampler")
 
     def draw_sigma(self, x: Tensor) -> Tensor:
@@ -113,7 +119,10 @@ class GenerativeMethod(Method):
         return draw_sigmas(x, config.sigma_distribution, self.sigma_range, config.log_sigma_mean, config.log_sigma_std)
 
     def denoising_loss(self, denoised: Tensor, clean: Tensor, sigma: Tensor) -> Tensor:
-        """The mean of (D − x)² / c_out², which weighs every noise level alike at the start of training."""
+        """EDM's loss between `denoised` and `clean` images at the noise levels `sigma`.
+
+        It is the mean of (D − x)² / c_out², which weighs every noise level alike at the start of training.
+        """
         weight = sigma**-2 + self.config.net.sigma_data**-2
         if isinstance(self.net, Denoiser):  # It may have another preconditioning.
             weight = self.net.loss_weight(sigma)

@@ -16,6 +16,8 @@ from milepost.core.training.config import Count, NonNegativeFloat, SamplerSteps
 
 
 class StudentConfig(GenerativeConfig):
+    """The `model` group of a student, which adds the keys that choose its teacher and its sampling steps."""
+
     teacher: str | None = None  # A checkpoint, or a diffusers model. None: a teacher is trained first.
     teacher_null_class: Count | None = None  # The class embedding of a diffusers teacher that means "no label".
     student_sample_steps: SamplerSteps = 1

@@ -27,9 +27,11 @@ class _Log(Protocol):
 class ActiveRun:
     """A run that this process is training. Use it in a `with` block, and train in a loop over `steps` or `batches`.
 
-    `log(values)` records a dict of numbers, NumPy scalars or one-element tensors at the current step. A value may
-    also be a `milepost.Image`, `Histogram` or `Text`, or a list of those, or a dict of more names.
-    Without a loop the calls count the steps, or give them as `step`. In a loop, `step` is where the points are drawn.
+    Attributes:
+        log: `run.log(values, step=None)` records a dict of numbers, NumPy scalars or one-element tensors at the current
+            step, as float64. A value may also be an `Image`, a `Histogram` or a `Text`, a list of those, or a dict of
+            more names. Without a loop the calls count the steps, or give them as `step`. In a loop, `step` is where the
+            points are drawn. Any thread may call it.
     """
 
     log: _Log
@@ -73,6 +75,7 @@ class ActiveRun:
 
     @property
     def name(self) -> str:
+        """The run's name, also if Milepost has made it up."""
         return self._attempt.name
 
     @property
@@ -96,7 +99,8 @@ class ActiveRun:
     def replaying(self) -> bool:
         """Whether this step is only for comparing, so that the script may skip its side effects.
 
-        That is so under `milepost check` and `milepost replay`, and after a stop signal's save.
+        That is so under `milepost check` and `milepost replay`, after a stop signal's save, and in code that the guard
+        leaves behind.
         """
         return scratch_folder() is not None or self._attempt.loop.leaves_no_trace
 
@@ -115,13 +119,20 @@ class ActiveRun:
         self._attempt.result = value
 
     def steps(self, last: int) -> Iterator[int]:
-        """The steps that remain up to and including `last`. Saves and stop signals take effect between them."""
+        """Yield the steps that remain, from 1 up to and including `last`.
+
+        Saves and stop signals take effect between two steps. Step 0 and the last step are always saved. A larger `last`
+        extends a finished run.
+        """
         if not _is_count(last):
             raise UsageError(f"steps() takes the number of the last step, not {last!r}")
         return Loop(self._looping(each_step, int(last)))
 
     def epochs(self, epochs: int | range) -> SizedLoop[int]:
-        """The epochs that remain of `range(epochs)`, or of the range given. A resume re-enters its own."""
+        """Yield the epochs that remain of `range(epochs)`, or of the range that is given as `epochs`.
+
+        A resume re-enters the epoch of its checkpoint. The end is always saved. More epochs extend a finished run.
+        """
         if not isinstance(epochs, range):
             if not _is_count(epochs):
                 raise UsageError(f"epochs() takes a number of epochs or a range, not {epochs!r:.80}")
@@ -129,25 +140,38 @@ class ActiveRun:
         return SizedLoop(self._looping(each_epoch, epochs), epochs)
 
     def batches(self, loader: Iterable[_Batch]) -> SizedLoop[_Batch]:
-        """The batches that remain of one pass over a `DataLoader` or any iterable. Each is a step."""
+        """Yield the batches that remain of one pass over `loader`, a `DataLoader` or any iterable.
+
+        Each batch is a step. The result has the loader's `len`, so it can be given to `tqdm`.
+        """
         if not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
             raise UsageError(f"batches() takes a DataLoader or another iterable, not a {type(loader).__name__}")
         return SizedLoop(self._looping(each_batch, loader), loader)
 
     def save(self) -> None:
-        """Copy the state for a checkpoint of this step, which is then written in the background."""
+        """Copy the state for a checkpoint of this step. Call it after the step's last change of state.
+
+        The copy is written in the background when the step ends, so later points of the step belong to it. Between two
+        epochs, the copy is taken just before the next batch, or at `wait`.
+        """
         self._counter.save()
 
     def wait(self) -> None:
-        """Return once every save so far, and every point logged, is durable."""
+        """Return once every save so far, and every point logged, is durable.
+
+        After `save` and `wait` a resume does not execute the step again, so log first.
+        """
         self._counter.wait()
 
     def add_artifact(self, name: str, content: bytes | StrPath) -> None:
-        """Store bytes, or a copy of the file at a path, with the current step."""
+        """Store `content`, which is bytes or the path of a file to copy, under `name` with the current step."""
         self._attempt.add_artifact(name, content)
 
     def alert(self, text: str, title: str | None = None, level: str = "warning") -> None:
-        """Log `text`, keep it with the run, and send it to `MILEPOST_ALERT_URL`. `level` is info, warning or error."""
+        """Log `text`, keep it with the run, and send it to `MILEPOST_ALERT_URL`.
+
+        It may have a `title`. Its `level` is "info", "warning" or "error".
+        """
         self._attempt.alert(text, title, level)
 
 

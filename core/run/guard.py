@@ -14,11 +14,17 @@ _DECISIONS: dict[str, Decision] = {"stop": "stop", "go_on": "go on", "skip": "sk
 
 @dataclass(frozen=True)
 class Guard:
-    """When the curve `metric` is not finite or has a spike, go back to a checkpoint and execute the steps again.
+    """When a curve is not finite or has a spike, go back to a checkpoint and execute the steps again.
 
-    If the value is then sound, training goes on as if nothing had happened. If not, `on_nan` or `on_spike` decides:
-    "stop", "go_on", "skip" that step's update, or give the step "other_data". After `tries` incidents with no sound
-    step after them, training stops.
+    If the value is then sound, training goes on as if nothing had happened. If it is bad again, you have four choices.
+    `"stop"` fails the run. `"go_on"` trains on as if there were no guard. `"skip"` leaves out that step's update.
+    `"other_data"` gives the step the next batch.
+
+    Args:
+        metric: The curve to watch, such as `"loss"`.
+        on_nan: The choice for a NaN or an infinity that comes again.
+        on_spike: The choice for a spike that comes again.
+        tries: After so many incidents with no sound step after them, training stops.
     """
 
     metric: str

@@ -27,6 +27,13 @@ class Position(NamedTuple):
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """One saved state of a run.
+
+    Attributes:
+        step: The step after which it was saved.
+        path: Its file, or its folder if several ranks wrote it. `milepost.load_checkpoint` reads both.
+    """
+
     attempt: int
     step: int
     path: Path
@@ -83,7 +90,16 @@ class Retention:
 
 @dataclass(frozen=True)
 class Alert:
-    """Its `kind` is `script` for `run.alert`, or else `failure`, `divergence`, `non-finite` or `incident`."""
+    """An alert that a run has raised.
+
+    Attributes:
+        step: The step that raised it.
+        text: What it says.
+        title: Its title, which may be empty.
+        level: "info", "warning" or "error".
+        kind: "script" for `run.alert`, or else "failure", "divergence", "non-finite" or "incident".
+        time: When it was raised, in seconds since the epoch.
+    """
 
     step: Count
     text: str
@@ -102,7 +118,22 @@ Decision = Literal["go on", "stop", "skip", "other data"]
 
 @dataclass(frozen=True)
 class Incident:
-    """A value that made the guard go back. It is `open` until the second try has got to its step."""
+    """A value that made the guard go back.
+
+    Attributes:
+        step: The step in which it was first seen.
+        metric: The curve that had it.
+        time: When it was first seen, in seconds since the epoch.
+        kind: "transient" or "reproducible", or "open" until the second try has passed its step.
+        cause: "non-finite" or "spike".
+        seen: The value, and what was usual, in words.
+        decision: "go on", "stop", "skip" or "other data".
+        host: The machine on which it struck.
+        device: The device on which it struck. A GPU is named with its UUID.
+        rank: The rank on which it struck.
+        attempt: The number of the attempt that met it, whose abandoned tail has the bad points.
+        evidence: How the second try compared with the first.
+    """
 
     step: Count
     metric: str
@@ -155,7 +186,20 @@ class _Invocation(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class AttemptRecord:
-    """One launch of a run. Times are seconds since the epoch."""
+    """One launch of a run. Times are seconds since the epoch.
+
+    Attributes:
+        number: Its place among the run's attempts, from 1.
+        status: RUNNING, COMPLETED, INTERRUPTED, FAILED or DEAD (killed).
+        base: The `attempt` and `step` of the checkpoint that it started from, or None.
+        config: Its config, without secrets.
+        strategies: The strategies that it trained with, such as a precision.
+        verdict: How the steps that it executed again compared with the record: "verified", "close", "diverged" or
+            "unchecked". An attempt that resumed nothing is "unchecked".
+        evidence: What it compared, where it differs, or why it is unchecked.
+        inexact: The reasons why it may not match an unbroken run.
+        meta: More about its launch, such as the sweep that it belongs to.
+    """
 
     number: Count
     started: Seconds

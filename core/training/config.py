@@ -141,7 +141,11 @@ class OptimizerConfig(Section):
 
 
 class MethodConfig(Section):
-    """The `model` group. Each method extends it with keys of its own."""
+    """The `model` group of the config. Each method extends it with keys of its own.
+
+    Attributes:
+        net_optimizer: The settings of the optimizer and the schedule of `net`.
+    """
 
     net_optimizer: OptimizerConfig = OptimizerConfig()
 

@@ -21,7 +21,21 @@ StepResult = tuple[dict[str, torch.Tensor], dict[str, Any]]
 class Method(Logs, nn.Module):
     """What the trainer trains. A subclass builds `net` (and any other modules) and defines `training_step`.
 
-    Every child module is saved in checkpoints under its attribute name.
+    Every child module is saved in checkpoints under its attribute name. In the methods below, `data_batch` is a batch
+    on the device, and `iteration` is the step, from 1.
+
+    Args:
+        config: The `model` group of the config, as a dict or a `Config`.
+
+    Attributes:
+        Config: The subclass of `MethodConfig` that declares the method's keys.
+        config: The checked settings, as a `Config`.
+        net: The module that is trained, unless `optimizer_configs` names others.
+        optimizer_dict: The optimizer of each trained module, from `on_optimizer_init_end` on.
+        master_weights: Under a pure half precision, the float32 weights of each module, which hold the gradients.
+        casts_inputs: Set it if the modules cast their own inputs. Otherwise, under a pure half precision, the trainer
+            casts floating batches and buffers.
+        unsharded: The names of the modules that FSDP leaves whole on every rank.
     """
 
     Config: ClassVar[type[MethodConfig]] = MethodConfig

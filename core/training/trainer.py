@@ -123,14 +123,17 @@ class BaseTrainer(ViewedTrainer):
                     self._call("on_app_end", model, iteration=self.step)
 
     def validate(self, model: Method, data: Any, checkpoint: StrPath | None = None) -> list[dict[str, float]]:
-        """Evaluate on one or several loaders, and return each one's metrics. After `run`, the run gets them too.
+        """Evaluate, and return a dict of metrics for each loader. After `run`, the run gets them too.
 
-        `checkpoint` is a reference, a path or "best", whose weights stand in for the model's meanwhile.
+        Args:
+            model: The method.
+            data: A data set, a `DataLoader`, a list of batches, or a list of data sets and loaders.
+            checkpoint: "best", a reference or a path. Its weights stand in for the model's during the pass.
         """
         return self._evaluate("validation", model, data, checkpoint)
 
     def test(self, model: Method, data: Any, checkpoint: StrPath | None = None) -> list[dict[str, float]]:
-        """As `validate`, with `test_step` and the test hooks."""
+        """As `validate` with the same `model`, `data` and `checkpoint`, but with `test_step` and the test hooks."""
         return self._evaluate("test", model, data, checkpoint)
 
     # Training.

@@ -65,9 +65,14 @@ class ViewedTrainer:
         return self._updater.modules
 
     def grad_norms(self) -> dict[str, Tensor]:
+        """The gradient norm of each module that this step updates, from `on_optimizer_step_begin` on.
+
+        The first call of a step measures and logs them.
+        """
         return self._updater.grad_norms()
 
     def add_artifact(self, name: str, content: bytes | StrPath) -> None:
+        """Store `content`, bytes or a file's path, under `name` with the current step. After `run` it does nothing."""
         claim = self._claim
         if claim is None or self.sanity_checking:
             return
@@ -76,10 +81,12 @@ class ViewedTrainer:
             claim.add_artifact(name, content)
 
     def alert(self, text: str, title: str | None = None, level: str = "warning") -> None:
+        """Raise an alert with `text`, `title` and `level`, as the run of `start` does."""
         if self._claim is not None:
             self._claim.when_begun(lambda attempt: attempt.alert(text, title, level))
 
     def skip_update(self, flag: Tensor) -> None:
+        """If the 0-d tensor `flag` is true, no optimizer moves a weight in this step. Give each rank the same flag."""
         self._updater.skip(flag)
 
     def _record(self, values: Mapping[str, Scalar]) -> None:

@@ -93,9 +93,18 @@ def _discovering_nothing() -> Iterator[None]:
 
 
 class Experiment(sacred.Experiment):
-    """A Sacred experiment that trains `method`. Its main function calls `train`.
+    """A Sacred experiment that trains a method. Its main function calls `train`.
 
-    `callbacks` are added to the default ones; None removes one.
+    Args:
+        name: The experiment's name, as in Sacred.
+        method: The subclass of `Method` to train.
+        callbacks: Callback configs by name, which are added to the default ones. None removes one.
+
+    Attributes:
+        add_config: Sacred's method, which adds defaults from a dict or a file.
+        main: Sacred's decorator for the main function.
+        automain: The same, and it also runs the command line if the file is the script.
+        observers: Sacred's list of further observers.
     """
 
     path: str  # Sacred's word for the experiment's name.
@@ -117,7 +126,10 @@ class Experiment(sacred.Experiment):
         self._current: tuple[Plan, Claim] | None = None  # While the main function runs.
 
     def train(self, dataset: Any, validation: Any = None) -> Trainer:
-        """Build the method from the config and train it. Returns the trainer, with the method as its `model`."""
+        """Build the method from the config and train it on `dataset`, with `validation` as in `Trainer.run`.
+
+        Returns the trainer, with the method as its `model`.
+        """
         if self._current is None:
             raise UsageError("train() belongs in the experiment's main function")
         plan, claimed = self._current
@@ -145,6 +157,11 @@ class Experiment(sacred.Experiment):
         meta_info: dict[str, Any] | None = None,
         options: Mapping[str, Any] | None = None,
     ) -> Run:
+        """Launch from Python, as Sacred's `run` does.
+
+        `config_updates` and `named_configs` are what follows `with` on a command line, and `options` are its flags.
+        `command_name`, `info` and `meta_info` are Sacred's.
+        """
         options = checked_options(self, options)
         # These two are ours to handle: Sacred would attach its MongoObserver.
         mongo = options.pop("--mongo_db", None)

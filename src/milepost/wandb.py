@@ -78,7 +78,33 @@ def init(
     settings: Settings | Mapping[str, Any] | None = None,
     **others: Any,
 ) -> Run:
-    """Start a run, or resume the one that has this `id`. Only the calling process has it."""
+    """Start a run, or resume the one that has this `id`. Only the calling process has it.
+
+    Args:
+        entity: It is only recorded.
+        project: The run's project.
+        dir: Moves `run.dir`. The run itself goes to the root.
+        id: Resumes the run of this id and project, or starts it.
+        name: The run's name. If that is taken, its folder is `NAME-ID`.
+        notes: The run's notes.
+        tags: The run's tags.
+        config: The settings. They are stored without secrets.
+        config_exclude_keys: Keys of `config` to leave out.
+        config_include_keys: The only keys of `config` to keep.
+        allow_val_change: Let the config's values change.
+        group: The run's group.
+        job_type: It is only recorded.
+        mode: "disabled" stores nothing. "offline" changes nothing.
+        force: It has no effect, since there is no login.
+        reinit: What happens to a run that is open: True finishes it, and "create_new" leaves it open.
+        resume: "must" raises if no run has the `id`, and "never" if one has. Without an `id`, True or "auto" resumes
+            the newest unfinished run that was started this way with this project and name.
+        resume_from: `"ID?_step=200"` goes on after that step.
+        sync_tensorboard: Also log all that a `SummaryWriter` is given, against the curve `global_step`.
+        tensorboard: The same as `sync_tensorboard`.
+        settings: Of these, it reads the ones that stand for its own arguments.
+        **others: Any other argument gets a notice that it is not supported.
+    """
     global _current
     after = None
     if resume_from is not None:
@@ -134,6 +160,7 @@ def _make_room(request: Request) -> Run | None:
 
 
 def finish(exit_code: int | None = None, quiet: bool | None = None) -> None:
+    """End the current run. An `exit_code` other than 0 marks it as failed. `quiet` has no effect."""
     if _current is not None:
         _current.finish(exit_code)
 
@@ -142,13 +169,17 @@ join = finish
 
 
 def login(key: str | None = None, *unused: Any, **options: Any) -> bool:
-    """The key is only noted as a secret, to be hidden in the stored code and output."""
+    """No login is needed. The `key` is only noted as a secret, to be hidden in the stored code and output.
+
+    Other arguments (`unused` and `options`) have no effect.
+    """
     remember_secrets({"api_key": key})
     omissions.warn("login", "wandb.login does nothing, since runs are stored on this machine")
     return True
 
 
 def restore(name: str, run_path: str | None = None, replace: bool = False, root: Any = None) -> TextIO | None:
+    """Open a saved file, as the run's `restore` does with `name`, `run_path`, `replace` and `root`."""
     if _current is not None and not _current.is_finished:
         return _current.restore(name, run_path, replace, root)
     return restore_from(run_path, name, root or ".", replace)

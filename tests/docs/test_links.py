@@ -5,6 +5,7 @@ import pytest
 from tests.support.manual import PAGES, tokens
 from tests.support.processes import PROJECT
 
+GENERATED = (PROJECT / "docs/reference/api.md", PROJECT / "docs/reference/commands.md")
 SOURCE_FOLDERS = ("analysis", "benchmarks", "core", "experiments", "observers", "src", "tests")
 
 
@@ -27,6 +28,8 @@ def anchors(page):
 def leads_somewhere(page, link):
     file, _, anchor = link.partition("#")
     target = (page.parent / file).resolve() if file else page
+    if target in GENERATED:  # `make docs` checks their anchors.
+        return True
     return target.is_file() and (not anchor or anchor in anchors(target))
 
 
@@ -38,9 +41,12 @@ def test_links_and_source_paths_lead_somewhere(page):
     assert [path for path in paths if not (PROJECT / path).exists()] == []
 
 
-def test_the_readme_lists_every_page_and_every_picture_is_shown():
+def test_the_readme_lists_every_page():
     readme, *pages = PAGES
     assert set(pages) - {PROJECT / link for link in links(readme)} == set()
+
+
+def test_every_picture_is_shown():
     shown = {(page.parent / link).resolve() for page in PAGES for link in links(page)}
     assert set((PROJECT / "docs/images").iterdir()) - shown == set()
 

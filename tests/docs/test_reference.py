@@ -13,19 +13,19 @@ from milepost.cli import app
 from milepost.core.methods.stored import built_in_methods
 from milepost.core.training.config import Config
 from milepost.experiments.classify import ClassifierConfig
+from tests.support.api_reference import descriptions, entries
 from tests.support.manual import PAGES, commands
-from tests.support.processes import PROJECT
 
 COMMANDS = typer.main.get_command(app).commands
 LINES = [words for page in PAGES for words in commands(page)]
 
 
-def unmentioned(names, *pages):
+def unmentioned(names):
     """The names that are not set as code in any of the pages."""
-    text = "\n".join((PROJECT / page).read_text() for page in pages or PAGES)
+    text = "\n".join(page.read_text() for page in PAGES)
     code = " ".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL))
     assert names
-    return sorted(set(names) - set(re.findall(r"--[\w-]+|\w+", code)))
+    return sorted(set(names) - set(re.findall(r"\w+", code)))
 
 
 def keys(group):
@@ -37,38 +37,58 @@ def keys(group):
 
 def test_every_config_key_is_described():
     groups = [Config, ClassifierConfig, *(method.Config for method in built_in_methods())]
-    assert (
-        unmentioned(
-            {key for group in groups for key in keys(group)},
-            "docs/how-to/experiments/running.md",
-            "docs/how-to/experiments/strategies.md",
-        )
-        == []
-    )
+    assert unmentioned({key for group in groups for key in keys(group)}) == []
 
 
-def test_every_public_name_is_mentioned():
-    assert unmentioned(milepost.__all__) == []
+def test_every_public_name_and_hook_is_in_the_reference():
+    assert {f"milepost.{name}" for name in milepost.__all__} - set(entries()) == set()
+    hooks = {name for name in dir(milepost.Callback) if name.startswith("on_")}
+    assert hooks and hooks - set(entries()["milepost.Callback"].members) == set()
 
 
-def test_every_argument_of_the_own_loop_is_described():
-    arguments = [*inspect.signature(milepost.start).parameters, *inspect.signature(milepost.Batches).parameters]
-    assert unmentioned(arguments, "docs/how-to/own-loop.md") == []
+def undescribed_arguments(function, *docstrings):
+    """An argument is described under `Args`, or else named as code in a sentence."""
+    described = {"self", "cls"}
+    for docstring in docstrings:
+        described |= {name for name, text in descriptions(docstring, "parameters").items() if text}
+        described |= set(re.findall(r"`(\w+)", docstring or ""))
+    return [name for name in inspect.signature(function).parameters if name not in described]
 
 
-def test_every_hook_and_every_argument_of_a_built_in_callback_is_described():
-    public = [getattr(milepost, name) for name in milepost.__all__]
-    callbacks = [one for one in public if isinstance(one, type) and issubclass(one, milepost.Callback)]
-    arguments = [name for callback in callbacks for name in inspect.signature(callback).parameters]
-    hooks = [name for name in dir(milepost.Callback) if name.startswith("on_")]
-    assert unmentioned([*hooks, *arguments], "docs/how-to/experiments/callbacks.md") == []
+def lacking(entry):
+    """What `help` does not say about an entry of the reference."""
+    value = entry.value
+    if not value.__doc__:
+        yield entry.title
+    if inspect.isfunction(value):
+        yield from (f"{entry.title}({name})" for name in undescribed_arguments(value, value.__doc__))
+        return
+    is_constructed = not entry.title.startswith("<") and not issubclass(value, Exception | BaseModel)
+    if is_constructed and inspect.isfunction(value.__init__):
+        docstrings = [value.__doc__]
+        if issubclass(value, milepost.Method):  # Each takes its config as its base does.
+            docstrings.append(milepost.Method.__doc__)
+        yield from (f"{entry.title}({name})" for name in undescribed_arguments(value, *docstrings))
+    for name in entry.listed:
+        member = getattr(value, name)
+        docstrings = [member.__doc__]
+        if not member.__doc__:
+            yield f"{entry.title}.{name}"
+        if value in (milepost.Callback, milepost.Method):  # Their hooks share arguments, which the class describes.
+            docstrings.append(value.__doc__)
+        if callable(member):
+            yield from (f"{entry.title}.{name}({one})" for one in undescribed_arguments(member, *docstrings))
 
 
-def test_every_command_and_flag_is_mentioned():
-    options = [option.opts + option.secondary_opts for command in COMMANDS.values() for option in command.params]
-    flags = [[name for name in names if name.startswith("--")] for names in options]
-    assert unmentioned(list(COMMANDS), "docs/how-to/analysis.md") == []
-    assert [names for names in flags if names and len(unmentioned(names)) == len(names)] == []
+def test_everything_in_the_reference_is_described_with_its_arguments():
+    assert [one for entry in entries().values() for one in lacking(entry)] == []
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_command_describes_itself_and_its_arguments(name):
+    command = COMMANDS[name]
+    assert command.help
+    assert [one.name for one in command.params if not one.hidden and not one.help] == []
 
 
 @pytest.mark.parametrize("words", LINES, ids=" ".join)

@@ -13,16 +13,10 @@ from pathlib import Path
 import pydantic
 import typer.main
 
-import milepost
-from milepost.analysis.reading.bands import Band
-from milepost.analysis.reading.media import MediaItem
-from milepost.analysis.reading.run import Curve, Run
-from milepost.analysis.reading.runs import Runs
 from milepost.cli import app
-from milepost.core.run.active_run import ActiveRun
-from milepost.core.store.records import AttemptRecord, Checkpoint
 from milepost.core.training.config import Config
 from milepost.experiments.launch.config_files import REQUESTS
+from tests.support.api_reference import entries
 from tests.support.manual import PAGES
 from tests.support.processes import PROJECT
 
@@ -40,46 +34,10 @@ MODULES = (
     "milepost.observers.quality",
 )
 
-# The members that the manual shows, besides the hooks. They are named here because a word such as `path` in the manual
-# does not say whose member it is. A title in <> is of a class that users get, but never name or construct.
-MEMBERS = {
-    "milepost.Batches": (milepost.Batches, "state_dict load_state_dict"),
-    "milepost.Values": (milepost.Values, "state_dict load_state_dict"),
-    "milepost.Callback": (milepost.Callback, "config trainer steers log log_dict state_dict load_state_dict"),
-    "milepost.Checkpointer": (milepost.Checkpointer, "save load"),
-    "milepost.Experiment": (milepost.Experiment, "add_config automain main observers run train"),
-    "milepost.Method": (
-        milepost.Method,
-        "Config config net log log_dict training_step validation_step test_step optimizer_configs updated_modules "
-        "split_batch optimizer_dict master_weights casts_inputs unsharded",
-    ),
-    "milepost.MethodConfig": (milepost.MethodConfig, "net_optimizer"),
-    "milepost.Trainer": (
-        milepost.Trainer,
-        "run validate test step epoch model config device callbacks should_stop add_artifact alert "
-        "updated_modules grad_norms skip_update callback_metrics sanity_checking",
-    ),
-    "<ActiveRun>": (
-        ActiveRun,
-        "steps epochs batches batch log save wait close add_artifact alert name path step resumed replaying result",
-    ),
-    "<Runs>": (Runs, "select table frame band items"),
-    "<Run>": (
-        Run,
-        "curve tails to_x metrics frame status config tags step result name experiment parent inputs attempts "
-        "checkpoints artifacts alerts incidents notes group project media media_names",
-    ),
-    "<MediaItem>": (MediaItem, "step time caption kind load read digest"),
-    "<Curve>": (Curve, "steps values times x attempt smooth thin"),
-    "<Band>": (Band, "x mean std low high count"),
-    "<Attempt>": (AttemptRecord, "number status base config strategies verdict evidence inexact meta"),
-    "<Checkpoint>": (Checkpoint, "step path"),
-}
-
 
 @functools.cache
 def manual_code():
-    """All that the pages for users set as code, and the code of the notebooks that they link to."""
+    """All that the written pages for users set as code, and the code of the notebooks that they link to."""
     pieces = []
     for page in PAGES:
         if page.name != "architecture.md":  # It is for those who change Milepost, and names what is private.
@@ -132,21 +90,14 @@ def described(title, value):
     return title
 
 
-def top_level_names():
-    for name in filter(is_shown, milepost.__all__):
-        yield described(f"milepost.{name}", getattr(milepost, name))
-
-
-def members():
-    hooks = [name for name in vars(milepost.Callback) if name.startswith("on_")]
-    for title, (cls, words) in MEMBERS.items():
-        names = words.split()
-        if cls is milepost.Callback:
-            names += hooks
-        for name in sorted(names):
-            if not is_shown(name) or not has_member(cls, name):
+def names_and_members():
+    for title, entry in entries().items():
+        if not title.startswith("<"):
+            yield described(title, entry.value)
+        for name in sorted(entry.members):
+            if not has_member(entry.value, name):
                 continue
-            member = inspect.getattr_static(cls, name, None)
+            member = inspect.getattr_static(entry.value, name, None)
             if inspect.isfunction(member):
                 yield f"{title}.{name}{signature(member)}"
             else:
@@ -167,14 +118,13 @@ def modules():
 
 
 def commands():
+    """The reference of commands is made from all that `--help` shows."""
     for name, command in sorted(typer.main.get_command(app).commands.items()):
-        if not is_shown(name):
-            continue
         arguments = [one.name.upper() for one in command.params if one.param_type_name == "argument"]
         yield " ".join(["$ milepost", name, *arguments])
         for option in command.params:
-            if option.param_type_name == "option":
-                for flag in filter(is_shown, (*option.opts, *option.secondary_opts)):
+            if option.param_type_name == "option" and not option.hidden:
+                for flag in (*option.opts, *option.secondary_opts):
                     yield f"$ milepost {name} {flag}"
 
 
@@ -218,7 +168,8 @@ def variables():
 
 
 def surface():
-    return [*top_level_names(), *members(), *modules(), *commands(), *experiments(), *variables()]
+    lines = [*names_and_members(), *modules(), *commands(), *experiments(), *variables()]
+    return list(dict.fromkeys(lines))
 
 
 if __name__ == "__main__":

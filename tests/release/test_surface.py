@@ -2,7 +2,8 @@ import re
 
 import pytest
 
-from tests.release.surface import LISTED, MEMBERS, has_member, is_shown, manual_code, surface
+from tests.release.surface import LISTED, has_member, manual_code, surface
+from tests.support.api_reference import entries
 
 # What the manual's examples call an object, and the titles of the classes that it may be of.
 VARIABLES = {
@@ -23,16 +24,15 @@ def test_the_public_surface_is_the_listed_one():
     assert sorted(found - listed) == [], "the manual now shows these. To keep them: python -m tests.release.surface"
 
 
-@pytest.mark.parametrize("title", MEMBERS)
-def test_each_named_member_exists_and_is_in_the_manual(title):
-    cls, words = MEMBERS[title]
-    assert [name for name in words.split() if not (has_member(cls, name) and is_shown(name))] == []
+def test_each_member_in_the_reference_exists():
+    named = [(entry, name) for entry in entries().values() for name in entry.members]
+    assert named and [f"{entry.title}.{name}" for entry, name in named if not has_member(entry.value, name)] == []
 
 
 @pytest.mark.parametrize("variable", VARIABLES)
-def test_each_member_that_an_example_uses_is_named(variable):
-    classes = [MEMBERS[title][0] for title in VARIABLES[variable]]
-    named = {name for title in VARIABLES[variable] for name in MEMBERS[title][1].split()}
+def test_each_member_that_an_example_uses_is_in_the_reference(variable):
+    classes = [entries()[title] for title in VARIABLES[variable]]
+    named = {name for entry in classes for name in entry.members}
     used = set(re.findall(rf"\b{variable}\.(\w+)", manual_code()))  # Also config keys and files, such as run.json.
-    members = {name for name in used if any(has_member(cls, name) for cls in classes)}
+    members = {name for name in used if any(has_member(entry.value, name) for entry in classes)}
     assert members and members - named == set()

@@ -26,11 +26,20 @@ _SELECTABLE = {
 
 
 class Batches:
-    """Full batches from a map-style dataset, for ever, collated as `DataLoader` does.
+    """An endless stream of full batches, for a loop over `run.steps`.
 
-    The stream is one permutation of the dataset after another, so the order of samples depends on the seed alone.
-    Random augmentations depend on the seed and on the batch's position, whatever the number of workers.
-    Under torchrun the ranks take turns, so that together they read the stream of one process.
+    Put it in the run's `state`, and take each batch within its step, with `next(batches)`. The stream is one
+    permutation of the data set after another. Under torchrun the ranks take turns, so that together they read the
+    stream of one process.
+
+    Args:
+        dataset: A map-style data set.
+        batch_size: The number of samples in a batch, on each rank.
+        seed: The order of samples depends on this alone. Random augmentations depend on it and on the batch's position.
+        num_workers: How many processes load the batches. It changes no result.
+        shuffle: Without it, the samples come in the data set's order.
+        collate_fn: Joins samples into a batch, as in a `DataLoader`.
+        pin_memory: Put batches in pinned memory, as a `DataLoader` does.
     """
 
     def __init__(
@@ -96,6 +105,7 @@ class Batches:
             workers.close()
 
     def state_dict(self) -> dict[str, Any]:
+        """The position in the stream."""
         state = {"position": self._position, "seed": self.seed, "shuffle": self.shuffle, "length": self._length}
         fingerprint = getattr(self.dataset, "fingerprint", None)
         if fingerprint is not None:
@@ -103,7 +113,7 @@ class Batches:
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Continue the same stream at the saved position, with any batch size and number of workers."""
+        """Continue the same stream at the position in `state_dict`, with any batch size and number of workers."""
         position, now = state_dict.get("position"), self.state_dict()
         if not isinstance(position, int | np.integer) or position < 0:
             raise StateError(f"this is not a state of Batches: its position is {position!r}")

@@ -11,9 +11,15 @@ from milepost.core.training.hooks.settings import ConfiguredCallback, checked
 
 
 class CTScheduleCallback(ConfiguredCallback):
-    """Sets `model.ratio` to min(1 − q^−(stage+1), `ratio_limit`), with a new stage every `kimg_per_stage`·1000 images.
+    """Sets `model.ratio` for consistency tuning, to min(1 − q^−(stage+1), `ratio_limit`).
 
-    What is set after step n is used by step n+1, and is logged there. `batch_size` stands in when there is no config.
+    What is set after step n is used by step n+1, and is logged there as `ct_schedule/{stage,ratio,kimg}`.
+
+    Args:
+        q: The factor by which each stage shrinks 1 − ratio.
+        ratio_limit: The greatest ratio.
+        kimg_per_stage: How many thousands of images a stage lasts.
+        batch_size: The global batch. It is used only when the config gives none.
     """
 
     @checked

@@ -11,10 +11,16 @@ from milepost.core.training.hooks.settings import ConfiguredCallback, checked
 
 
 class EarlyStopping(ConfiguredCallback):
-    """Completes the run after `patience` validations in a row in which `monitor` beat its best by `min_delta` or less.
+    """Completes the run when a metric no longer improves.
 
-    A value that is not finite stops the run at once or, with `check_finite=False`, counts as no improvement.
     It counts validations, so changing `trainer.validation_iter` on resume changes when it stops.
+
+    Args:
+        monitor: The metric. With several validation loaders, its name ends in `/dataloader_idx_<i>`.
+        mode: "min" if less is better, or "max".
+        patience: How many validations in a row without an improvement stop the run.
+        min_delta: An improvement must beat the best by more than this.
+        check_finite: NaN or infinity stops the run at once. With False it counts as no improvement.
     """
 
     _joins_sanity = False

@@ -35,8 +35,20 @@ def halflife_beta(n: int, batch: int, halflife_kimg: float, rampup_ratio: float 
 class EMACallback(ConfiguredCallback):
     """Keeps `model.<ema_name>`, a float32 average of `model.net`, and logs each β as `ema/<ema_name>_beta`.
 
-    The schedule and `start_iter` count n = iteration + `model.resume_iter`. With `only_on_net_update`, only the
-    steps that update `net` move the average and count. `batch_size` stands in when there is no config.
+    Parameters are averaged and buffers are copied. Below, n is the step plus `trainer.resume_iter`, and B is the global
+    batch.
+
+    Args:
+        type: The schedule of β: "constant", "power" or "halflife".
+        beta: The β of "constant".
+        gamma: "power" has β = (1 − 1/n)^(`gamma` + 1).
+        ema_halflife_kimg: "halflife" has β = 0.5^(B/h), where the half-life h is at most so many thousands of images.
+        ema_rampup_ratio: Early on, h is only this share of the n·B images seen so far.
+        start_iter: The n at which the average starts, as a copy of the net.
+        ema_name: The attribute of the model that holds the average.
+        batch_size: B. It is used only when the config gives none.
+        fsdp: FastGen's argument. Sharded weights are recognised without it.
+        only_on_net_update: Only the steps that update `net` move the average and count towards n.
     """
 
     @checked

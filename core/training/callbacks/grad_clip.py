@@ -18,11 +18,15 @@ from milepost.core.transfer import Transfer
 
 
 class GradClipCallback(Callback):
-    """Clips the gradients of `model.<model_key>` to the 2-norm `grad_norm`; None only measures.
+    """Clips gradients, sparse ones too, and logs `grad_norm/<module>`.
 
-    A step with a non-finite gradient in any module updates nothing, and is counted in `grad_clip/skipped_steps`.
-    When `max_skips` updates of one module are skipped in a row, the run fails; on a GPU a little later.
-    Called by hand, it drops non-finite gradients, so that the caller's optimizer passes over the module.
+    A step with a non-finite gradient in any module updates nothing, and is counted in `grad_clip/skipped_steps`. Called
+    by hand, it drops non-finite gradients, so that the caller's optimizer passes over the module.
+
+    Args:
+        grad_norm: The greatest 2-norm. None only measures.
+        model_key: The name of the module to clip.
+        max_skips: When so many updates of one module are skipped in a row, the run fails; on a GPU a little later.
     """
 
     @checked

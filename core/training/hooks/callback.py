@@ -86,8 +86,15 @@ class TrainerView(Protocol):
 class Callback(Logs):
     """Override the hooks you need. They are NVIDIA FastGen's, with a few of Lightning's added.
 
-    A callback that only watches sets `steers = False`, and may then be added or removed on resume.
-    `config` and `trainer` are None when it is called by hand.
+    In every hook, `model` is the method and `iteration` the step. `data_batch` is the batch, and `loss_dict` and
+    `output_batch` are what the method returned for it. `accum_iter` counts the micro-batches of a step, `idx` the
+    validation or test loaders, and `step` the batches of one of them, each from 0. `dataloader_train` and
+    `dataloader_val` are the loaders, and `path` is the checkpoint's file.
+
+    Attributes:
+        steers: Set it to False in a callback that only watches. Such a callback may be added or removed on a resume.
+        config: The run's typed config, or None if the callback is called by hand.
+        trainer: The `Trainer`, or None if the callback is called by hand.
     """
 
     steers: bool = True

@@ -18,7 +18,12 @@ from milepost.core.training.targets import failure
 
 
 class CallbackDict(Mapping[str, Callback]):
-    """Builds the callbacks of `config.trainer.callbacks`, and has each hook as a method that calls them all."""
+    """A mapping from names to callbacks, which has each hook as a method that calls them all.
+
+    Args:
+        config: It builds the callbacks that `config.trainer.callbacks` names.
+        trainer: What the callbacks see as `self.trainer`.
+    """
 
     def __init__(self, config: Any, trainer: TrainerView | None = None) -> None:
         self.outlives_watchers = False  # Whether training goes on after an exception in a callback that only watches.

@@ -27,9 +27,19 @@ class Logs:
         reduce_fx: Any = "mean",
         batch_size: int | Tensor | None = None,
     ) -> None:
-        """Record a number, a one-element tensor, a torchmetrics object, or a `milepost.Image`, `Histogram` or `Text`.
+        """Record a value.
 
-        By default that is per step in training, and per epoch in validation and test. Media are stored at each call.
+        Args:
+            name: The curve. With both `on_step` and `on_epoch` there are two, `<name>_step` and `<name>_epoch`.
+            value: A number, a one-element tensor on any device, or a torchmetrics object. An `Image`, a `Histogram` or
+                a `Text` is stored at each call, and the other arguments do not apply to it.
+            on_step: Record one point per step, reduced over its micro-batches and splits. The default in training.
+            on_epoch: Record one point at the step that ends the epoch, or at the step of the validation. The default in
+                validation and test.
+            prog_bar: Also show the value on the progress bar.
+            reduce_fx: "mean", "sum", "min", "max" or "last". `torch.max` and the like also work.
+            batch_size: The value's weight in a mean. In evaluation the default is the length of the batch's first
+                tensor, or 1 if it has none.
         """
         if is_dynamo_compiling():
             return uncompiled(self.log, name, value, on_step, on_epoch, prog_bar, reduce_fx, batch_size)
@@ -58,7 +68,10 @@ class Logs:
         reduce_fx: Any = "mean",
         batch_size: int | Tensor | None = None,
     ) -> None:
-        """Call `log` for each entry of a mapping or a `MetricCollection`, with the same options."""
+        """Call `log` for each entry of `values`, a mapping or a `MetricCollection`.
+
+        `on_step`, `on_epoch`, `prog_bar`, `reduce_fx` and `batch_size` apply to every entry.
+        """
         if is_dynamo_compiling():
             return uncompiled(self.log_dict, values, on_step, on_epoch, prog_bar, reduce_fx, batch_size)
         for name, value in named_values(values):

@@ -61,7 +61,11 @@ class _Forwarding(Callback):
 
 
 class WandbCallback(_Forwarding):
-    """One W&B run for all attempts, with the step as the axis `iteration`. `mode` defaults to `WANDB_MODE`."""
+    """Forwards the run to one W&B run for all attempts, with the step as the axis `iteration`.
+
+    It needs the `wandb` extra. `project`, `entity`, `group` and `mode` go to `wandb.init`, and `mode` defaults to
+    `WANDB_MODE`.
+    """
 
     def __init__(
         self,
@@ -75,9 +79,11 @@ class WandbCallback(_Forwarding):
 
 
 class TensorBoardCallback(_Forwarding):
-    """Writes events to `<log_dir>/<run>`, or by default to `tensorboard` in the run folder.
+    """Forwards the run to TensorBoard. It needs the `tensorboard` extra.
 
-    `log_dir` is a folder, or s3://BUCKET/PREFIX.
+    Args:
+        log_dir: A folder or `s3://BUCKET/PREFIX`. Events go to `<log_dir>/<run>`, or by default to `tensorboard` in the
+            run's folder.
     """
 
     def __init__(self, log_dir: str | Path | None = None) -> None:

@@ -83,10 +83,14 @@ class _LenientLog:
 
 
 def track(experiment: Experiment, mongo: str | None = None, *, root: StrPath | None = None) -> None:
-    """Record each run of `experiment` in a run folder, in place of a `MongoObserver`.
+    """Record each run of a Sacred experiment in a run folder, in place of a `MongoObserver`.
 
-    It is mirrored to the database that `-m` names, or else `mongo`, or else `MILEPOST_MONGO_URL`; and to the
-    bucket of `MILEPOST_BUCKET_URL`.
+    The run is also mirrored to the bucket of `MILEPOST_BUCKET_URL`.
+
+    Args:
+        experiment: The `sacred.Experiment`.
+        mongo: The database that mirrors the run, unless `-m` names one. The default is `MILEPOST_MONGO_URL`.
+        root: The folder that holds the runs. The default is `MILEPOST_ROOT`, or else `./runs`.
     """
 
     def run(

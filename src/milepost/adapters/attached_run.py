@@ -41,6 +41,7 @@ class AttachedRun:
 
     @property
     def name(self) -> str:
+        """The run's name. If you gave none, it is known once training has begun."""
         return self._attachment.launch.name or self._begun("name").name
 
     @property
@@ -77,7 +78,7 @@ class AttachedRun:
         self._open("result").result = value
 
     def log(self, values: Mapping[str, Any], step: int | None = None) -> None:
-        """Record numbers and media at the current step, beside the framework's. The points are drawn at `step`."""
+        """Record a dict of `values` at the current step, beside the framework's. With `step` they are drawn there."""
         self._attachment.log(values, step)
 
     def save(self) -> None:
@@ -91,11 +92,11 @@ class AttachedRun:
             attempt.wait()
 
     def add_artifact(self, name: str, content: bytes | StrPath) -> None:
-        """Store bytes, or a copy of the file at a path, with the current step."""
+        """Store `content`, which is bytes or the path of a file to copy, under `name` with the current step."""
         self._open("add_artifact()").add_artifact(name, content)
 
     def alert(self, text: str, title: str | None = None, level: str = "warning") -> None:
-        """Log `text`, keep it with the run, and send it to `MILEPOST_ALERT_URL`. `level` is info, warning or error."""
+        """Raise an alert with `text`, `title` and `level`, as the run of `start` does."""
         self._attachment.when_begun(lambda attempt: attempt.alert(text, title, level))
 
     def _begun(self, what: str) -> Attempt:

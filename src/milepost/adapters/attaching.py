@@ -14,8 +14,14 @@ def attach(
 ) -> AttachedRun:
     """Make the next `train()` of a `transformers.Trainer`, or `fit()` of a `lightning.Trainer`, the run `name`.
 
-    The same script again resumes it. The options are those of `start`, and `store_once` is on unless it is turned off.
-    `config` and `state` are added to what is found in the trainer.
+    The same script again resumes the run.
+
+    Args:
+        trainer: The framework's trainer, before it trains.
+        name: The run's name, as in `start`.
+        config: Settings to record beside those that are found in the trainer.
+        state: Objects to save beside those that are found in the trainer.
+        **options: Any keyword of `start`. Here `store_once` is on unless you turn it off.
     """
     attachment = Attachment(name, config, checked_state(state), Options.checked({"store_once": True, **options}))
     ancestry = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(trainer).__mro__}

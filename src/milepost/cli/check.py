@@ -16,9 +16,13 @@ if TYPE_CHECKING:
 
 def check(
     command: Command,
-    steps: Annotated[int, typer.Option(min=2, help="Run at least so many.")] = 10,
+    steps: Annotated[int, typer.Option(min=2, metavar="N", help="Run at least so many steps.")] = 10,
 ) -> None:
-    """Run a few steps of a training command in a scratch root, kill it, resume it, and compare."""
+    """Prove that a training command resumes exactly.
+
+    It runs a few steps in a scratch root, kills the command, resumes it and compares. It exits with 0 if the resume is
+    exact. Otherwise it names the first step, curve and part of the state that differ, and exits with 1.
+    """
     from milepost.analysis.driving.proving import launches
 
     done = []

@@ -25,12 +25,17 @@ class Library(StrEnum):
 def sample(
     context: typer.Context,
     reference: Reference,
-    n: Annotated[int, typer.Option("--n", "-n", min=1, help="How many images.")] = 160,
+    n: Annotated[int, typer.Option("--n", "-n", min=1, metavar="N", help="How many images.")] = 160,
     out: Annotated[
-        Path, typer.Option("--out", "-o", help="An .npz of images and labels, or a .png with a grid of the first.")
+        Path,
+        typer.Option(
+            "--out", "-o", metavar="FILE", help="An .npz of images and labels, or a .png with a grid of the first."
+        ),
     ] = Path("samples.png"),
-    seed: Annotated[int, typer.Option(min=0, help="Chooses the noise.")] = 0,
-    steps: Annotated[int | None, typer.Option(min=1, help="The sampler's steps. Default: as configured.")] = None,
+    seed: Annotated[int, typer.Option(min=0, metavar="N", help="Chooses the noise.")] = 0,
+    steps: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="The sampler's steps. Default: as configured.")
+    ] = None,
     weights: Annotated[
         str | None, typer.Option(metavar="NAME", help="net, teacher or an EMA's name. Default: the EMA, else net.")
     ] = None,
@@ -75,7 +80,8 @@ def export(
         typer.Option("--as", case_sensitive=False, help="Write a folder that this library's from_pretrained loads."),
     ] = None,
     steps: Annotated[
-        int | None, typer.Option(min=1, help="With --as diffusers, the sampler's steps. Default: as configured.")
+        int | None,
+        typer.Option(min=1, metavar="N", help="With --as diffusers, the sampler's steps. Default: as configured."),
     ] = None,
     method: OwnMethod = None,
     net: OwnNet = None,

@@ -25,7 +25,7 @@ def curves(
         ),
     ] = None,
     out: Annotated[
-        Path | None, typer.Option("--out", "-o", help="A .csv, .json or .h5 file. Default: print CSV.")
+        Path | None, typer.Option("--out", "-o", metavar="FILE", help="A .csv, .json or .h5 file. Default: print CSV.")
     ] = None,
     x: Annotated[
         str, typer.Option("--x", metavar="AXIS", help="Add a column: images, time, or any curve such as tokens.")

@@ -73,7 +73,8 @@ def board(
         typer.Argument(metavar="[URL]", envvar="MILEPOST_MONGO_URL", help="A database. Default: start a local one."),
     ] = None,
     port: Annotated[
-        int | None, typer.Option(min=0, max=65535, help="Omniboard's port; 0 is any. Default: 9000 if it is free.")
+        int | None,
+        typer.Option(min=0, max=65535, metavar="N", help="Omniboard's port; 0 is any. Default: 9000 if it is free."),
     ] = None,
     root: Root = None,
 ) -> None:

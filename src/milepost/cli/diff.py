@@ -20,7 +20,9 @@ _MAX_LEFT_OUT = 6
 def diff(
     context: typer.Context,
     a: Annotated[str, typer.Argument(metavar="A", help=_SIDE)],
-    b: Annotated[str | None, typer.Argument(metavar="B", help="Likewise. Not needed if A is a glob of two.")] = None,
+    b: Annotated[
+        str | None, typer.Argument(metavar="B", help="The other one. It is not needed if A is a glob that matches two.")
+    ] = None,
     root: Root = None,
     as_json: Json = False,
 ) -> None:

@@ -26,14 +26,21 @@ def plot(
     context: typer.Context,
     runs: RunNames = None,
     metrics: Metrics = None,
-    out: Annotated[Path, typer.Option("--out", "-o", help="A .png, .pdf or .svg file.")] = Path("curves.png"),
+    out: Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help="A .png, .pdf or .svg file.")] = Path(
+        "curves.png"
+    ),
     x: Annotated[str, typer.Option("--x", metavar="AXIS", help="step, images, time, or any logged curve.")] = "step",
     smooth: Annotated[
         float | None,
-        typer.Option(metavar="WEIGHT", help="Such as 0.9; 0 draws only the points. Default: local means if noisy."),
+        typer.Option(
+            metavar="WEIGHT",
+            help="An exponential mean, such as 0.9; 0 draws only the points. Default: local means if noisy.",
+        ),
     ] = None,
-    tails: Annotated[bool, typer.Option("--tails", help="Draw abandoned tails too.")] = False,
-    band: Annotated[bool, typer.Option("--band", help="Mean and range of runs that differ only in seed.")] = False,
+    tails: Annotated[bool, typer.Option("--tails", help="Draw abandoned tails too, dark and dashed.")] = False,
+    band: Annotated[
+        bool, typer.Option("--band", help="Draw runs that differ only in their seed as a mean and a range.")
+    ] = False,
     log: Annotated[bool | None, typer.Option("--log/--linear", help="The y scale. Default: by the values.")] = None,
     marks: Annotated[bool, typer.Option(help="Mark resumes, forks, checkpoints and CT stage changes.")] = True,
     tags: Tags = None,
@@ -57,10 +64,10 @@ def plot(
 def report(
     context: typer.Context,
     runs: Annotated[
-        list[str] | None, typer.Argument(metavar="[RUN...]", help="The names or folders of the runs. Default: all.")
+        list[str] | None, typer.Argument(metavar="RUN", help="Names, globs ('lr-*') or folders. Default: every run.")
     ] = None,
     metrics: Metrics = None,
-    out: Annotated[Path, typer.Option("--out", "-o", help="An .html file.")] = Path("report.html"),
+    out: Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help="An .html file.")] = Path("report.html"),
     root: Root = None,
 ) -> None:
     """Write one HTML file with curves, samples, config differences, lineage and findings."""
@@ -84,7 +91,8 @@ def report(
 def view(
     context: typer.Context,
     port: Annotated[
-        int | None, typer.Option(min=0, max=65535, help="0 is any free one. Default: 8765 if it is free.")
+        int | None,
+        typer.Option(min=0, max=65535, metavar="N", help="The port; 0 is any free one. Default: 8765 if it is free."),
     ] = None,
     root: Root = None,
 ) -> None:

@@ -53,7 +53,7 @@ def _housekeeper(context: typer.Context, root: str | None, without: list[str] | 
 def tag(
     context: typer.Context,
     run: Run,
-    tags: Annotated[list[str], typer.Argument(metavar="TAG...")],
+    tags: Annotated[list[str], typer.Argument(metavar="TAG", help="The tags to add, or to remove.")],
     remove: Annotated[bool, typer.Option("--remove", help="Take these tags away.")] = False,
     where: Where = None,
     root: Root = None,
@@ -128,9 +128,7 @@ def mv(
 
 def rm(
     context: typer.Context,
-    runs: Annotated[
-        list[str] | None, typer.Argument(metavar="RUN...", help="Names, folders or globs ('lr-*').")
-    ] = None,
+    runs: Annotated[list[str] | None, typer.Argument(metavar="RUN", help="Names, folders or globs ('lr-*').")] = None,
     where: Where = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
     root: Root = None,

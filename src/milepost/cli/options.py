@@ -19,14 +19,16 @@ Root = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 RunNames = Annotated[
     list[str] | None,
-    typer.Argument(metavar="RUN...", help="Names, globs ('lr-*') or folders. With --tag or --where, by default all."),
+    typer.Argument(metavar="RUN", help="Names, globs ('lr-*') or folders. With --tag or --where, by default all."),
 ]
 Tags = Annotated[list[str] | None, typer.Option("--tag", metavar="TAG", help="Only runs with this tag, as in ls.")]
 Where = Annotated[
     list[str] | None,
     typer.Option("--where", metavar="KEY=VALUE", help="Only runs that meet this, as in ls: 'lr>1e-4'."),
 ]
-Command = Annotated[list[str], typer.Argument(metavar="-- COMMAND", help="Such as: python train.py")]
+Command = Annotated[
+    list[str], typer.Argument(metavar="-- COMMAND", help="The training command, such as: python train.py")
+]
 Reference = Annotated[
     str, typer.Argument(metavar="REF", help="RUN (its latest checkpoint), RUN@STEP, RUN@best or a path.")
 ]

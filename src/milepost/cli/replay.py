@@ -14,12 +14,21 @@ if TYPE_CHECKING:
 
 def replay(
     context: typer.Context,
-    steps: Annotated[str, typer.Argument(metavar="RUN@FIRST..LAST", help="Both included. Either may be left out.")],
+    steps: Annotated[
+        str,
+        typer.Argument(
+            metavar="RUN@FIRST..LAST", help="The run and its steps. Both ends are included, and either may be left out."
+        ),
+    ],
     command: Command,
-    jobs: Annotated[int, typer.Option(min=1, help="Re-execute so many stretches side by side.")] = 1,
+    jobs: Annotated[int, typer.Option(min=1, metavar="N", help="Re-execute so many stretches side by side.")] = 1,
     root: Root = None,
 ) -> None:
-    """Re-execute steps of a run, verify its points, and attach the curves and media that the script now adds."""
+    """Log more about steps that are over.
+
+    It executes the steps again from a checkpoint, verifies the recorded points, and attaches the curves and media that
+    the script now adds.
+    """
     from milepost.analysis.driving import replaying
 
     with quoting_failed_launch():

@@ -24,11 +24,14 @@ def _repeatable(*names: str, metavar: str, meaning: str) -> Any:
 def ls(
     context: typer.Context,
     patterns: Annotated[
-        list[str] | None, typer.Argument(metavar="[NAME]...", help="Names or globs ('lr-*'). Default: every run.")
+        list[str] | None, typer.Argument(metavar="NAME", help="Names or globs ('lr-*'). Default: every run.")
     ] = None,
     tags: Annotated[list[str] | None, _repeatable("--tag", metavar="TAG", meaning="Only runs with this tag.")] = None,
     statuses: Annotated[
-        list[str] | None, _repeatable("--status", metavar="STATUS", meaning="Only runs that are running, dead, ...")
+        list[str] | None,
+        _repeatable(
+            "--status", metavar="STATUS", meaning="Only runs that are running, completed, interrupted, failed or dead."
+        ),
     ] = None,
     where: Annotated[
         list[str] | None,

@@ -18,9 +18,11 @@ from milepost.core.store.checkpoints.holding import holding
 if TYPE_CHECKING:
     from milepost.analysis.scoring.evaluation import Evaluation
 
-Count = Annotated[int | None, typer.Option("--n", "-n", min=2, help="How many samples. Default: as in validation.")]
-Steps = Annotated[int | None, typer.Option(min=1, help="The sampler's steps. Default: as in validation.")]
-Seed = Annotated[int | None, typer.Option(min=0, help="Chooses the noise. Default: as in validation.")]
+Count = Annotated[
+    int | None, typer.Option("--n", "-n", min=2, metavar="N", help="How many samples. Default: as in validation.")
+]
+Steps = Annotated[int | None, typer.Option(min=1, metavar="N", help="The sampler's steps. Default: as in validation.")]
+Seed = Annotated[int | None, typer.Option(min=0, metavar="N", help="Chooses the noise. Default: as in validation.")]
 Features = Annotated[
     str | None,
     typer.Option(
@@ -33,7 +35,7 @@ Features = Annotated[
 def evaluate(
     context: typer.Context,
     references: Annotated[
-        list[str], typer.Argument(metavar="REF...", help="RUN (its latest checkpoint), RUN@STEP, RUN@best or a path.")
+        list[str], typer.Argument(metavar="REF", help="RUN (its latest checkpoint), RUN@STEP, RUN@best or a path.")
     ],
     every: Annotated[bool, typer.Option("--all", help="Score every checkpoint of each RUN.")] = False,
     weights: Annotated[
@@ -100,9 +102,12 @@ def ema(
         list[str], typer.Option(metavar="X...", help="The EMA's length, such as 0.075. Several make a sweep.")
     ],
     more: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="X")] = None,
-    step: Annotated[int | None, typer.Option(min=1, help="A step with a snapshot. Default: the last.")] = None,
+    step: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="A step with a snapshot. Default: the last.")
+    ] = None,
     out: Annotated[
-        Path | None, typer.Option("--out", "-o", help="The .h5 to write. Default: RUN-step-STEP-ema-X.h5.")
+        Path | None,
+        typer.Option("--out", "-o", metavar="FILE", help="The .h5 to write. Default: RUN-step-STEP-ema-X.h5."),
     ] = None,
     plot: Annotated[Path | None, typer.Option(help="A sweep's figure. Default: RUN-step-STEP-ema.png.")] = None,
     n: Count = None,

@@ -21,32 +21,52 @@ if TYPE_CHECKING:
 
 def sweep(
     context: typer.Context,
-    name: Annotated[str, typer.Argument(metavar="NAME", help="Its trials are the runs NAME-0, NAME-1, …")],
+    name: Annotated[
+        str, typer.Argument(metavar="NAME", help="The sweep's name. Its trials are the runs NAME-0, NAME-1, …")
+    ],
     command: Annotated[
-        list[str] | None, typer.Argument(metavar="-- COMMAND", help="Such as: python train.py --lr {lr}")
+        list[str] | None,
+        typer.Argument(metavar="-- COMMAND", help="The training command, such as: python train.py --lr {lr}"),
     ] = None,
     origin: Annotated[
         str | None, typer.Option("--from", metavar="REF", help="The checkpoint that every trial forks from.")
     ] = None,
     settings: Annotated[
         list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUES", help="A list, lr=0.01,0.003, or a range, lr=1e-5..1e-2:log."),
+        typer.Option(
+            "--set",
+            metavar="KEY=VALUES",
+            help="A setting to vary, as a list (lr=0.01,0.003) or a range (lr=1e-5..1e-2:log). May be repeated.",
+        ),
     ] = None,
-    minimize: Annotated[str | None, typer.Option(metavar="METRIC", help="Rank by its last point.")] = None,
-    maximize: Annotated[str | None, typer.Option(metavar="METRIC", help="The same, where higher is better.")] = None,
-    trials: Annotated[int | None, typer.Option(min=1, help="How many to try, out of ranges or a grid.")] = None,
-    seed: Annotated[int, typer.Option(help="Of the choice of values.")] = 0,
-    halving: Annotated[bool, typer.Option("--halving", help="Pause the poorer half, again and again.")] = False,
+    minimize: Annotated[
+        str | None, typer.Option(metavar="METRIC", help="Rank the trials by this curve's last point, lowest first.")
+    ] = None,
+    maximize: Annotated[
+        str | None, typer.Option(metavar="METRIC", help="Rank them by this curve's last point, highest first.")
+    ] = None,
+    trials: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="How many trials to run, out of the ranges or the grid.")
+    ] = None,
+    seed: Annotated[int, typer.Option(metavar="N", help="Seeds the choice of values.")] = 0,
+    halving: Annotated[
+        bool, typer.Option("--halving", help="Pause the poorer half of the trials, again and again.")
+    ] = False,
     length: Annotated[
         int | None, typer.Option(min=1, metavar="STEP", help="A trial's last step, if its loop does not tell.")
     ] = None,
     run: Annotated[
-        str | None, typer.Option("--run", metavar="RUN", help="Which of the script's runs is the trial.")
+        str | None,
+        typer.Option("--run", metavar="RUN", help="If the script opens several runs, the one that is the trial."),
     ] = None,
-    jobs: Annotated[int | None, typer.Option(min=1, help="Trials at a time. Default: 1, with --slurm all.")] = None,
-    slurm: Annotated[bool, typer.Option("--slurm", help="Submit each launch as a job.")] = False,
+    jobs: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="How many trials run at a time. Default: 1, or with --slurm all."),
+    ] = None,
+    slurm: Annotated[bool, typer.Option("--slurm", help="Submit each launch as a SLURM job.")] = False,
     sbatch: Annotated[
-        list[str] | None, typer.Option(metavar="OPTION=VALUE", help="For those jobs: partition=gpu, gpus=1.")
+        list[str] | None,
+        typer.Option(metavar="OPTION=VALUE", help="An option of those jobs, such as partition=gpu. May be repeated."),
     ] = None,
     retry: Annotated[bool, typer.Option("--retry", help="Launch the failed trials again.")] = False,
     continued: Annotated[
@@ -55,7 +75,10 @@ def sweep(
     json: Json = False,
     root: Root = None,
 ) -> None:
-    """Run a training command with many settings, and rank the trials. The same command again continues the sweep."""
+    """Run a training command with many settings, and rank the trials.
+
+    The same command again continues the sweep. With only a name, it prints the ranking.
+    """
     from milepost.analysis.sweeping import opening
     from milepost.analysis.sweeping.sweeper import Launching, Sweeper
     from milepost.core.store.sweeps import SweepFolder

@@ -16,7 +16,7 @@ from milepost.core.store.references import find_checkpoint, find_position, home_
 from milepost.core.store.upkeep.garbage import Garbage
 from milepost.core.store.upkeep.verification import find_checkpoint_damage, find_damage
 
-Runs = Annotated[list[str] | None, typer.Argument(metavar="[RUN]...", help="Names or globs. Default: every run.")]
+Runs = Annotated[list[str] | None, typer.Argument(metavar="RUN", help="Names or globs. Default: every run.")]
 
 
 def verify(
@@ -124,7 +124,9 @@ def _pin(folder: Path, path: Path, *, remove: bool) -> None:
 def gc(
     context: typer.Context,
     runs: Runs = None,
-    keep_last: Annotated[int | None, typer.Option(min=1, help="In place of each run's own keep_last.")] = None,
+    keep_last: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="In place of each run's own keep_last.")
+    ] = None,
     abandoned: Annotated[bool, typer.Option("--abandoned", help="Also the checkpoints of abandoned tails.")] = False,
     apply: Annotated[bool, typer.Option("--apply", "--yes", "-y", help="Remove them. Default: only show.")] = False,
     root: Root = None,

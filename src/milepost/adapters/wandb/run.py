@@ -49,7 +49,23 @@ def in_notebook() -> bool:
 
 
 class Run:
-    """A run without a state, whose steps the script counts. `earlier` is the folder that it resumes."""
+    """What `init` returns: a run without checkpoints, whose steps the script counts. It works in a `with` block.
+
+    The module has the current run as `wandb.run`, and also has its `config`, its `summary` and the methods below.
+
+    Attributes:
+        id: The run's id.
+        name: The run's name. If you set it, the folder is renamed when the run completes.
+        project: The run's project.
+        tags: The run's tags, which you may set.
+        notes: The run's notes, which you may set.
+        config: The settings. Changing a value takes `allow_val_change=True`.
+        summary: What you set here is the run's `result` within a second.
+        step: The step of the next row.
+        resumed: Whether `init` resumed the run.
+        dir: A folder for the script's own files.
+        url: The address of the run's folder.
+    """
 
     def __init__(
         self, request: Request, earlier: RunFolder | None, config: dict[str, Any], after: int | None, may_change: bool
@@ -227,7 +243,11 @@ class Run:
     def log(
         self, data: Mapping[str, Any], step: int | None = None, commit: bool | None = None, sync: Any = None
     ) -> None:
-        """Add to the row of `step`, by default the open one. A call without `step` also commits that row."""
+        """Add the dict `data` to the row of `step`, by default the open one.
+
+        A call without `step` also commits that row, unless `commit` is False. A string becomes a text, an array a
+        histogram and a figure an image. `sync` has no effect.
+        """
         if is_dynamo_compiling():
             return uncompiled(self.log, data, step, commit)
         if not isinstance(data, Mapping) or not all(isinstance(key, str) for key in data):
@@ -259,7 +279,16 @@ class Run:
         goal: str | None = None,
         overwrite: bool | None = None,
     ) -> SimpleNamespace:
-        """`name` may end in `*`. Its curves are drawn against `step_metric`."""
+        """Say how the curves of `name`, which may end in `*`, are drawn and summed up.
+
+        Args:
+            step_metric: The curve that is their x axis.
+            step_sync: With False, a row that lacks `step_metric` does not get its last value.
+            hidden: It has no effect.
+            summary: Aggregates such as "min", which join the summary at the run's end.
+            goal: It has no effect.
+            overwrite: Without a `step_metric`, forget the one that was defined before.
+        """
         if not isinstance(name, str) or not name or "*" in name[:-1]:
             raise UsageError(f"define_metric takes a name, which may end in *, not {name!r:.80}")
         step_metric = getattr(step_metric, "name", step_metric)
@@ -276,7 +305,10 @@ class Run:
         return SimpleNamespace(name=name, step_metric=step_metric, step_sync=step_sync, hidden=hidden, summary=summary)
 
     def alert(self, title: str, text: str, level: Any = None, wait_duration: float | timedelta | None = None) -> None:
-        """Another with the same title is dropped for `wait_duration`, by default a minute."""
+        """Raise an alert with a `title`, a `text` and a `level`.
+
+        Another with the same title is dropped for `wait_duration`, by default a minute.
+        """
         seconds = wait_duration.total_seconds() if isinstance(wait_duration, timedelta) else wait_duration or 60
         now = time.monotonic()
         if not self.disabled and now >= self._alerted_at.get(title, now - seconds) + seconds:
@@ -292,21 +324,34 @@ class Run:
         idx: int | None = None,
         log_graph: bool = False,
     ) -> None:
-        """Log histograms at every `log_freq`-th pass through the models."""
+        """Log histograms at every `log_freq`-th pass through the `models`.
+
+        `log` is "gradients", "parameters" or "all", and `idx` numbers the model in their names. `criterion` and
+        `log_graph` have no effect.
+        """
         self._watcher.watch(models, None if self.disabled else log, log_freq, idx)
 
     def unwatch(self, models: Any = None) -> None:
+        """Stop watching these `models`, or all."""
         self._watcher.unwatch(models)
 
     def save(self, glob_str: Any = None, base_path: Any = None, policy: str = "live", glob: bool = True) -> list[str]:
-        """Store the files that match as artifacts. Older scripts call it with nothing, to send a new name."""
+        """Store the files that match `glob_str` as artifacts, named by their paths from `base_path`.
+
+        By default a file is stored at the call, and at the end if it has changed. A `policy` of "now" or "end" chooses
+        one of the two. With `glob`
+        False, the path is no pattern. Older scripts call it with nothing, to send a new name.
+        """
         if glob_str is None or not self._may_record("save"):
             return []
         self._rows.write_open()  # So that the files belong to its step.
         return self._files.save(glob_str, base_path, policy, is_glob=glob)
 
     def restore(self, name: str, run_path: str | None = None, replace: bool = False, root: Any = None) -> TextIO | None:
-        """A file that was saved, by this run or by the one whose path ends in its id."""
+        """Copy the saved file `name` into the folder `root`, and open it.
+
+        It comes from this run, or from the one whose id ends `run_path`. With `replace` it overwrites a file there.
+        """
         if self._folder is None:
             return None
         return restore_from(run_path, name, root or self.dir, replace, self._folder)
@@ -337,7 +382,7 @@ class Run:
     # Finishing.
 
     def finish(self, exit_code: int | None = None, quiet: bool | None = None) -> None:
-        """A code other than 0 marks the run as failed."""
+        """End the run. An `exit_code` other than 0 marks it as failed. `quiet` has no effect."""
         self._finish(SystemExit(exit_code) if exit_code else None)
 
     def _finish_at_exit(self, ending: BaseException | None) -> None:

@@ -16,6 +16,11 @@ _BINS_OF_ARRAY = 32
 
 
 class Image(image.Image):
+    """A `milepost.Image` of `data_or_path`, with its `caption`.
+
+    `mode` and other arguments (`unused` and `options`) have no effect, so boxes and masks are left out.
+    """
+
     def __init__(
         self, data_or_path: Any, mode: str | None = None, caption: Any = None, *unused: Any, **options: Any
     ) -> None:
@@ -26,13 +31,17 @@ class Image(image.Image):
 
 
 def Histogram(sequence: Any = None, np_histogram: Any = None, num_bins: int = 64) -> histogram.Histogram:
+    """A `milepost.Histogram` of `sequence` in `num_bins` bins, or of the counts and edges in `np_histogram`."""
     if np_histogram is not None:
         return histogram.Histogram.from_counts(*np_histogram)
     return histogram.Histogram(sequence, num_bins)
 
 
 class Html(Text):
-    """It is stored and shown as text, so that no page runs a stranger's markup."""
+    """The markup or file `data`. It is stored and shown as text, so that no page runs a stranger's markup.
+
+    With `data_is_not_path`, a string is never read as a file's path. `inject` has no effect.
+    """
 
     def __init__(self, data: Any, inject: bool = True, data_is_not_path: bool = False) -> None:
         if hasattr(data, "read"):
