@@ -10,7 +10,7 @@ READY :=
 endif
 endif
 
-.PHONY: setup demo docs test check-wheel soak gpu-check bench lint services
+.PHONY: setup demo docs notebooks test check-wheel soak gpu-check bench lint services
 
 setup: $(READY)
 
@@ -34,6 +34,10 @@ demo: setup
 docs: setup
 	$(BIN)/mkdocs build --strict
 
+# The notebooks are stored with their outputs, for those who only read them.
+notebooks: setup
+	$(BIN)/python -m tests.support.notebooks
+
 # Apart from .venv, and without torchvision: where that does not fit torch, it would break transformers and lightning.
 .tools/fidelity/.ready: | $(READY)
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .tools/fidelity 'torch-fidelity>=0.4,<0.5'
@@ -48,8 +52,9 @@ services:
 test: setup services .tools/fidelity/.ready
 	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 3 --dist worksteal
 
+# The tutorial mostly waits, so its two installations and the other checks go side by side.
 check-wheel: setup
-	$(BIN)/python -m pytest -m wheel tests/installation
+	$(BIN)/python -m pytest -m wheel --numprocesses 3 tests/installation/test_wheel.py
 
 soak: setup services .tools/fidelity/.ready
 	$(BIN)/python -m pytest -m soak --capture no

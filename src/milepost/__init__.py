@@ -7,7 +7,7 @@ import warnings
 
 import lazy_loader
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Sacred's import of pkg_resources warns about something that no user can mend.
 warnings.filterwarnings("ignore", message="pkg_resources is deprecated", module="sacred")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data._utils.pin_memory import pin_memory as pinned
-from tqdm.auto import tqdm
+from tqdm import tqdm  # Importing tqdm.auto warns in every notebook that lacks ipywidgets.
 
 from milepost.core.checkpoint.generators import GLOBAL_GENERATORS, Generator, generator_state, set_generator_state
 from milepost.core.checkpoint.reach import has_state, within
