@@ -35,6 +35,7 @@ from milepost.core.run.sampler import Sampler
 from milepost.core.run.saving.run_state import Restored, RunState
 from milepost.core.run.signals import Stopped
 from milepost.core.run.stepping.counted_steps import CountedSteps
+from milepost.core.run.stepping.epoch_loop import EpochLoop
 from milepost.core.run.stepping.step_loop import NOWHERE, StepLoop
 from milepost.core.run.stepping.updates import Updates
 from milepost.core.store import lineage
@@ -51,7 +52,7 @@ class Attempt:
     """Drive it through `loop`. Points and artifacts may come from any thread of the process that opened it.
 
     When the guard goes back, this object becomes the next attempt, since a script holds on to its methods.
-    Only `loop` is then another. `go_back` brings that about with the same state, as the `Claim` does with a new one.
+    Only its loops are then others. `go_back` brings that about with the same state, as the `Claim` does with a new one.
     """
 
     def __init__(
@@ -109,6 +110,7 @@ class Attempt:
             parts.forced_last,
             is_changed=parts.is_changed,
         )
+        self.epochs = EpochLoop(loop)
         self.counted = CountedSteps(
             loop, parts.checkpoints, parts.checker, updates, holdings.signals, self.ranks, parts.files
         )
@@ -118,7 +120,7 @@ class Attempt:
         sampler = None
         if holdings.launch.open_gauges is not None and parts.files is not None:
             sampler = Sampler(holdings.launch.open_gauges, self._log_readings)
-        self._ending = Ending(holdings, parts, loop, self.counted, self._pool, sampler, result, self._shut)
+        self._ending = Ending(holdings, parts, loop, self.epochs, self.counted, self._pool, sampler, result, self._shut)
 
     @property
     def result(self) -> Any:

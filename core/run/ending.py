@@ -14,6 +14,8 @@ from milepost.core.run.recording.pooling import PooledRecorder
 from milepost.core.run.sampler import Sampler
 from milepost.core.run.signals import Stopped, raise_stop_behind
 from milepost.core.run.stepping.counted_steps import CountedSteps
+from milepost.core.run.stepping.epoch_loop import EpochLoop
+from milepost.core.run.stepping.finishing import finish
 from milepost.core.run.stepping.loop_exit import LoopExit
 from milepost.core.run.stepping.step_loop import StepLoop
 from milepost.core.store.plain_data.plain import differences, to_plain
@@ -35,6 +37,7 @@ class Ending:
         holdings: Holdings,
         parts: Parts,
         loop: StepLoop,
+        epochs: EpochLoop,
         counted: CountedSteps,
         pool: PooledRecorder | None,
         sampler: Sampler | None,
@@ -46,6 +49,7 @@ class Ending:
         self._parts = parts
         self._files = parts.files
         self._loop = loop
+        self._epochs = epochs
         self._counted = counted
         self._pool = pool
         self._sampler = sampler
@@ -140,7 +144,7 @@ class Ending:
         return _is_clean_exit(error) and is_whole and self._holdings.ranks.size == 1
 
     def _finish(self) -> str:
-        if not self._loop.finish():
+        if not finish(self._loop, self._epochs, self._holdings.ranks, self._holdings.signals):
             if self._loop.in_step:
                 name = self._holdings.name
                 logger.warning(f"an exception cut step {self._loop.step} of run {name!r} short, so it is not saved")

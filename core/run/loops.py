@@ -75,22 +75,22 @@ def each_epoch(attempt: Attempt, epochs: range) -> Iterator[int]:
     try:
         if loop.bookmark.was_left(len(epochs)):
             logger.info(f"`break` has ended the epochs at step {loop.step}. To train on, change their number")
-            return loop.end_epochs(first)
+            return attempt.epochs.end(first)
         for index in range(first, len(epochs)):
-            loop.begin_epoch(index, len(epochs))
+            attempt.epochs.begin_epoch(index, len(epochs))
             yield epochs[index]
             loop = attempt.loop  # Another, if the guard has gone back meanwhile.
             if loop.is_adrift:
                 return
             if loop.bookmark.address.outer != outer:
                 raise UsageError("one loop over run.epochs cannot lie within another. Make the outer one a plain loop")
-            loop.end_epoch()
-        loop.end_epochs(len(epochs))
+            attempt.epochs.end_epoch()
+        attempt.epochs.end(len(epochs))
     except GeneratorExit:
         loop = attempt.loop
         if loop.refusal is None and not loop.is_adrift and loop.bookmark.address.outer == outer:
             how = how_left(sys._getframe().f_back)
-            loop.leave_epochs(how)
+            attempt.epochs.leave(how)
             _end_failed_replay(attempt, how)
         raise
     except BaseException:
@@ -108,9 +108,9 @@ def each_batch(attempt: Attempt, source: Any) -> Iterator[Any]:
             if first is None:
                 return bookmark.lead_in(loop.step)
             if first > 0:
-                return loop.end_epochs(1)
-            loop.begin_only_epoch()
-        batches = _find_batch(loop, source)
+                return attempt.epochs.end(1)
+            attempt.epochs.begin_only_epoch()
+        batches = _find_batch(attempt, source)
         if batches is None:
             return
         length = length_of(source)
@@ -127,14 +127,14 @@ def each_batch(attempt: Attempt, source: Any) -> Iterator[Any]:
         loop.end_loop()
         bookmark.lead_in(loop.step)
         if is_outer:
-            loop.end_epochs(1)
+            attempt.epochs.end(1)
     except GeneratorExit:
         if loop.is_in(step):
             how = _how_left(loop)
             bookmark.passes.end()
             loop.leave_step(how)
             if is_outer:
-                loop.leave_epochs(how)
+                attempt.epochs.leave(how)
                 _end_failed_replay(attempt, how)
         raise
     except BaseException as error:
@@ -147,8 +147,9 @@ def each_batch(attempt: Attempt, source: Any) -> Iterator[Any]:
         raise
 
 
-def _find_batch(loop: StepLoop, source: Any) -> LoaderPass | None:
+def _find_batch(attempt: Attempt, source: Any) -> LoaderPass | None:
     """Begin the loop, with its pass at the batch that comes next. None if it was over at the checkpoint."""
+    loop = attempt.loop
     bookmark = loop.bookmark
     bookmark.begin_inner()
     is_resumed = bookmark.is_before_place and bookmark.address == bookmark.saved_address
@@ -162,7 +163,7 @@ def _find_batch(loop: StepLoop, source: Any) -> LoaderPass | None:
         return None
     batches = bookmark.passes.begin(source, bookmark.address.inner, is_resumed=is_resumed)
     length = length_of(source)
-    loop.begin_open_loop(1 if length is None else max(length * loop.epochs_left - batches.count, 1))
+    loop.begin_open_loop(1 if length is None else max(length * attempt.epochs.remaining - batches.count, 1))
     return batches
 
 

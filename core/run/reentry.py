@@ -25,7 +25,7 @@ def guarded(attempt: Attempt, begin: Callable[[], Iterator[_Item]], *, is_repeat
     if not is_inner:
         attempt.loop.bookmark.begin_outermost()
     stand = attempt.loop.bookmark.stand()
-    epoch_count = attempt.loop.epoch_count
+    epoch_count = attempt.epochs.count
     while True:
         try:
             yield from begin()
@@ -46,5 +46,5 @@ def guarded(attempt: Attempt, begin: Callable[[], Iterator[_Item]], *, is_repeat
             raise cannot_go_back(f"step {loop.step} lies in a loop that is over")
         loop.is_adrift = False
         loop.point_step = 0
-        loop.epoch_count = epoch_count
+        attempt.epochs.count = epoch_count
         loop.bookmark.return_to(stand)

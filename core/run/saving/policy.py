@@ -5,9 +5,8 @@ from collections.abc import Callable
 
 AUTOSAVE_SECONDS = 600
 AUTOSAVE_COST = 0.01  # The share of the time that training may lose to autosaves.
-_LOST_WHILE_WRITING = (
-    0.2  # The share that it loses while a checkpoint is written behind it (docs/reference/performance.md).
-)
+# The share that it loses while a checkpoint is written behind it (docs/reference/performance.md).
+_LOST_WHILE_WRITING = 0.2
 
 
 class SavePolicy:

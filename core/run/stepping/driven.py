@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from milepost.core.run.batches.loader_pass import LoaderPass
+from milepost.core.run.stepping.epoch_loop import EpochLoop
 from milepost.core.run.stepping.step_loop import StepLoop
 
 
@@ -24,8 +25,11 @@ class DrivenLoop:
     `at_place` is called whenever batches are about to be read, or training ends. By then a resume is complete.
     """
 
-    def __init__(self, loop: StepLoop, length: Any, last_step: int, at_place: Callable[[], None]) -> None:
+    def __init__(
+        self, loop: StepLoop, epochs: EpochLoop, length: Any, last_step: int, at_place: Callable[[], None]
+    ) -> None:
         self._loop = loop
+        self._epochs = epochs
         self._at_place = at_place
         self._length = length
         self._last_step = last_step
@@ -39,9 +43,9 @@ class DrivenLoop:
 
     def begin_epoch(self, index: int) -> None:
         if self._epoch is not None:
-            self._loop.end_epoch()
+            self._epochs.end_epoch()
         self._epoch = index
-        self._loop.begin_epoch(index, index + 1)
+        self._epochs.begin_epoch(index, index + 1)
 
     @property
     def resumes_in_epoch(self) -> bool:
@@ -104,8 +108,8 @@ class DrivenLoop:
         """Save the last step. A longer launch goes on with this epoch's batches, unless that is over."""
         self.end_batches()
         if is_epoch_over and self._epoch is not None and not self._bookmark.is_before_place:
-            self._loop.end_epoch()
+            self._epochs.end_epoch()
             self._bookmark.begin_epoch(self._epoch + 1)
-        self._loop.end_here(self._length)
+        self._epochs.end_here(self._length)
         self._at_place()
         self.is_finished = True

@@ -18,7 +18,7 @@ from milepost.core.run.recording.values import Scalar
 from milepost.core.run.saving.checkpoints import Checkpoints
 from milepost.core.run.saving.run_state import Restored
 from milepost.core.run.signals import Stopped, StopSignals, is_calling_handlers
-from milepost.core.run.stepping.bookmark import OUTSIDE, Bookmark
+from milepost.core.run.stepping.bookmark import Bookmark
 from milepost.core.run.stepping.loop_exit import LoopExit
 from milepost.core.run.stepping.saver import Agreed, Saver
 from milepost.core.run.stepping.updates import Updates
@@ -37,7 +37,8 @@ NOWHERE = -1  # As the step that points belong to: before any attempt's first, s
 class StepLoop:
     """Whoever trains calls `begin_loop`, then `begin_step` and `end_step` around each step, and then `end_loop`.
 
-    Saves and stop signals take effect in `end_step`. Several loops may follow each other, as one for each epoch.
+    Saves and stop signals take effect in `end_step`. Several loops may follow each other, as one for each epoch
+    of an `EpochLoop`. When the script is done, `finish` saves its last step.
     `pool` is the recorder of a run with several ranks. A replay's loops run to its `forced_last` step.
     `divert` sends all further points to another recorder. See `Parts` for `is_changed`.
     """
@@ -65,7 +66,6 @@ class StepLoop:
         # The step that points belong to. Set-up code runs again in every attempt, and always logs at step 0.
         self.point_step = 0
         self.expected_last = 0  # Where training is to end, as far as the newest loop can tell.
-        self.epoch_count = 0  # The length of the loop over epochs.
         self.in_step = False
         self.left_by: LoopExit | None = None  # How the script left its loop, if it did so within a step.
         self.refusal: str | None = None  # Why nothing more may be done.
@@ -77,30 +77,29 @@ class StepLoop:
         # The last batch is no place to resume from: the code after its loop may use that loop's variables.
         self.has_next: bool | None = True  # Whether another batch follows this step. None until a stream has told.
         self.saver = Saver(name, checkpoints, self.bookmark, checker, updates, ranks, pool, self._of_guard)
+        self.checker = checker
         self.decisions = decisions
         self.sentry = sentry
         self.halted: BaseException | None = None  # What the guard has raised. The state is bad, and is never saved.
         self.is_adrift = False  # Whether the guard has gone back, and the script has yet to end the epoch it was in.
+        self.is_save_put_off = False  # Whether `save` has been called between two epochs.
+        self.mark_inexact = mark_inexact
 
         self._name = name
         self._checkpoints = checkpoints
         self._policy = checkpoints.policy
         self._clock = checkpoints.policy.clock
-        self._checker = checker
         self._updates = updates
         self._signals = signals
         self._ranks = ranks
-        self._mark_inexact = mark_inexact
         self._divert = divert
         self._forced_last = forced_last
         self._last = 0
         self._began: float | None = None
         self._idle_until: float = 0  # Before this step, only a signal or the clock leaves anything to do between steps.
         self._handled_before_loop: BaseException | None = None
-        self._has_warned_of_epochs = False
         self._has_doubted = False
         self._held_back: Agreed | None = None  # With a copy that is written only if a stream goes on.
-        self._is_save_put_off = False  # Whether `save` has been called between two epochs.
 
     @property
     def repeats_set_up(self) -> bool:
@@ -161,17 +160,17 @@ class StepLoop:
         self.bookmark.begin_inner()
         if self.bookmark.is_passed_over:
             return self.step
-        self._begin(last, last)
+        self.enter(last, last)
         return last
 
     def begin_open_loop(self, expected: int) -> None:
         """As `begin_loop`, for one that ends with its batches. So many steps are `expected` of it and later epochs."""
         self.require_open()
-        self._begin(OPEN_END if expected else self.step, self.step + expected)
+        self.enter(OPEN_END if expected else self.step, self.step + expected)
 
     def begin_step(self) -> int:
-        if self.step >= self._checker.next_step:
-            self._checker.before_step(self)
+        if self.step >= self.checker.next_step:
+            self.checker.before_step(self)
         self.in_step = True
         self.step += 1
         self.point_step = self.step
@@ -203,7 +202,7 @@ class StepLoop:
             self.bookmark.end_loop()
         if not self.in_epochs:  # Or stop signals wait for the next loop, so that the code up to there counts whole.
             if not self.in_step:
-                self._checker.after_loop(self)
+                self.checker.after_loop(self)
             self._signals.stop_deferring()
 
     def learn_of_next(self, *, has_next: bool) -> None:
@@ -231,13 +230,14 @@ class StepLoop:
         elif self.in_epochs:
             self.left_by = how
         else:
-            self._leave(how, is_saved=self.saver.has(self.step))
+            self.leave(how, is_saved=self.saver.has(self.step))
 
-    def _begin(self, last: int, expected_last: int) -> None:
+    def enter(self, last: int, expected_last: int) -> None:
+        """The head of a loop. One that has no steps to do is still a place for a save and a stop."""
         goes_on = self.step < last
         self.stop_looking_ahead()
         self.has_next = True
-        self._is_save_put_off = False
+        self.is_save_put_off = False
         self._signals.defer()
         self._go_on_after_leaving()
         self._handled_before_loop = sys.exception()
@@ -245,104 +245,42 @@ class StepLoop:
         self.expected_last = expected_last
         self._checkpoints.expect(self.first_step, expected_last)
         if last >= self.step or self.bookmark.address > self.bookmark.saved_address or self.in_epochs:
-            self._arrive(goes_on=goes_on)
+            self.arrive(goes_on=goes_on)
         self.point_step = max(self.point_step, min(self.step, last))
         if goes_on and self._began is None:
             self._began = time.monotonic()
             self._updates.last_step = self.step
-            self._checker.begin(self, expected_last)
+            self.checker.begin(self, expected_last)
         self._between_steps(ends_step=False)
         if goes_on:
             self.bookmark.begin_steps()
 
-    def _arrive(self, *, goes_on: bool) -> None:
+    def arrive(self, *, goes_on: bool) -> None:
+        """The script is at or past the checkpoint's place, so its set-up is over."""
         if self.bookmark.awaits_save:
             self.exchange_points()  # What becomes of them depends on their being before the place.
         self.bookmark.arrive(goes_on=goes_on)
         self.point_step = self.step
         if goes_on:
-            self._check_for_missed_save()
+            self.check_for_missed_save()
             self.saver.is_owed |= self.bookmark.reach_head(self.step)
 
-    def _check_for_missed_save(self) -> None:
+    def check_for_missed_save(self) -> None:
         if self.bookmark.has_missed_save:
-            self._mark_inexact(
+            self.mark_inexact(
                 f"step {self.step} was saved outside a step, by a `run.save()` that has not been reached again. "
                 "So the code around that call may not have taken effect exactly once"
             )
 
-    def _leave(self, how: LoopExit, *, is_saved: bool) -> None:
+    def leave(self, how: LoopExit, *, is_saved: bool) -> None:
+        """The script has left its outermost loop before the end."""
         self.left_by = how
         if self.stopped_at is not None or self.halted is not None:
             return
         if how is not LoopExit.EXCEPTION:
-            self._checker.after_loop(self)
+            self.checker.after_loop(self)
             self.saver.copy_at_break(self.step, is_saved=is_saved)
         self._signals.stop_deferring()
-
-    # Epochs. What is saved between two of them is saved at the head of the next inner loop, where its loader is known.
-
-    @property
-    def epochs_left(self) -> int:
-        return self.epoch_count - self.bookmark.address.epoch
-
-    def begin_only_epoch(self) -> None:
-        """For batches outside any epochs, whose lead-in has run by now."""
-        self.epoch_count = 1
-        self.bookmark.begin_epoch(0)
-
-    def begin_epoch(self, index: int, count: int) -> None:
-        self.require_open()
-        self.epoch_count = count
-        self.bookmark.begin_epoch(index)
-        if self.bookmark.is_before_place and not self.bookmark.is_passed_over:
-            self._arrive(goes_on=True)
-        self.bookmark.lead_in(self.step)
-
-    def end_epoch(self) -> None:
-        if self.in_step and self.left_by is None:  # A `break`, of which an iterator in a variable has not heard.
-            self.leave_step(LoopExit.BREAK)
-        self.bookmark.passes.end()
-        if self.bookmark.address.inner == OUTSIDE:
-            if not self._has_warned_of_epochs:
-                self._has_warned_of_epochs = True
-                logger.warning("an epoch has had no step. Take its batches from `run.batches(loader)`")
-            self.begin_loop(self.step)  # An empty loop, so that a stop signal is heard.
-        self._check_for_missed_save()
-        self.bookmark.end_epoch()
-        self._checker.after_epoch()
-
-    def end_epochs(self, count: int) -> None:
-        self.bookmark.end_outer(count)
-        if self.bookmark.is_passed_over:
-            self._checker.after_loop(self)
-        else:
-            self.saver.is_owed |= self.bookmark.address != self.bookmark.saved_address
-            self._begin(self.step, self.step)
-            self.end_loop()
-        self.bookmark.lead_in(self.step)
-
-    def end_here(self, length: Any) -> None:
-        """In place of `end_epochs`, for a framework that has stopped. A launch of another `length` goes on here."""
-        self.save_soon()
-        self.bookmark.end_here(length)
-        self._begin(self.step, self.step)
-        self.end_loop()
-
-    def leave_epochs(self, how: LoopExit) -> None:
-        """As `leave_step`, for the outer loop. An epoch that has had its steps counts as done."""
-        bookmark = self.bookmark
-        self._is_save_put_off = False
-        bookmark.passes.end()
-        bookmark.end_outer(bookmark.address.epoch + (bookmark.address.inner != OUTSIDE), left_of=self.epoch_count)
-        if bookmark.is_before_place:
-            return
-        bookmark.lead_in(self.step)
-        if self.left_by is not None and how is LoopExit.BREAK:  # The inner loop was left in a worse way.
-            how = self.left_by
-        self.in_step = True
-        is_saved = self.saver.has(self.step) and bookmark.address == bookmark.saved_address
-        self._leave(how, is_saved=is_saved)
 
     # Looking ahead.
 
@@ -361,7 +299,7 @@ class StepLoop:
         can = is_quick and self.may_look_ahead and self.step < self._last and self._signals.can_set_deadline
         if self._ranks.highest(not can)[0]:
             return False
-        recorder = self._checker.look_ahead()
+        recorder = self.checker.look_ahead()
         if recorder is None:
             return False
         self.stopped_at = self.step
@@ -391,7 +329,7 @@ class StepLoop:
             self.save_soon(is_spare=True)
 
     def compare_now(self) -> str:
-        return self._checker.compare_now(self)
+        return self.checker.compare_now(self)
 
     def halt(self, error: BaseException) -> NoReturn:
         """Every rank calls this. What has been logged and saved so far is made durable, and nothing else will be."""
@@ -412,15 +350,6 @@ class StepLoop:
         parts = {"passed over": self.decisions.to_store(), "watch": self.sentry and self.sentry.to_store()}
         return {name: part for name, part in parts.items() if part}
 
-    def _look_once_more(self, sentry: Sentry) -> None:
-        """After a `break`, the last step's value has yet to be judged. It is too late to go back from here."""
-        is_suspicious, least_sound = self._ranks.highest(sentry.is_suspicious(self, "end"), -sentry.sound_step)
-        try:
-            sentry.act(self, "end", is_suspicious=bool(is_suspicious), sound_step=-least_sound)
-        except GoingBack:
-            raise cannot_go_back("the script has left its loop") from None
-        sentry.warn_if_unseen()
-
     # Saving on request.
 
     def save(self) -> None:
@@ -433,8 +362,8 @@ class StepLoop:
             logger.warning(f"step {self.step} is not saved, since an exception cut it short")
             return
         if self.in_epochs and (not self.in_step or self.left_by is not None):
-            self._is_save_put_off = not self.bookmark.is_before_place
-            self.saver.is_owed |= self._is_save_put_off
+            self.is_save_put_off = not self.bookmark.is_before_place
+            self.saver.is_owed |= self.is_save_put_off
             return
         if not self.in_step and self._is_repeated_save():
             return
@@ -472,9 +401,9 @@ class StepLoop:
         """Return once every save so far is durable. With `anew`, the current step is saved first."""
         if self.refusal is not None:
             return self.refuse("wait()")
-        is_put_off = self._is_save_put_off and self.bookmark.is_after_loop
+        is_put_off = self.is_save_put_off and self.bookmark.is_after_loop
         if is_put_off:  # It cannot wait for the next loop's head after all.
-            self._is_save_put_off = False
+            self.is_save_put_off = False
             anew |= not self._is_repeated_save()
         self.saver.write_now(self.step, anew=anew)
         self.saver.is_owed |= is_put_off
@@ -495,39 +424,6 @@ class StepLoop:
         """Among several ranks, which all call this: join and record what they have logged so far."""
         self.saver.exchange_points(self.step - but_newest)
 
-    def finish(self) -> bool:
-        """The script is done: save the step at which it stopped, if it is whole on every rank. Returns whether."""
-        saver = self.saver
-        if self.halted is not None:  # The script has caught it.
-            return False
-        self.refuse_drift()
-        if self.in_epochs:  # A variable has kept their iterator from hearing of a `break`.
-            self.leave_epochs(LoopExit.UNCLEAR)
-        if self.bookmark.is_before_place and self.bookmark.passes.was_in_pass:
-            self._mark_inexact("the script has ended without getting back to the epoch in which it was saved")
-        saver.raise_failure_at_break()
-        is_in_doubt = self._is_in_doubt()
-        saver.is_owed &= not self.in_step  # Such a save was for the step's end, which has not come.
-        saver.agree("leave", self.step)
-        is_cut_short, is_in_doubt_anywhere = self._ranks.highest(self.left_by is LoopExit.EXCEPTION, is_in_doubt)
-        if is_cut_short:
-            self.exchange_points()
-            self.wait_alone()
-            self.ends_together = True
-            return False
-        if self.sentry is not None and not self.bookmark.is_before_place:
-            self._look_once_more(self.sentry)
-        if is_in_doubt_anywhere:
-            self._mark_doubt()
-        self.in_step = False
-        saver.keep_copy_at_break()
-        self.ensure_saved()
-        [number] = self._ranks.highest(self._signals.ours_to_raise)
-        self.ends_together = True
-        if number:
-            raise Stopped(number)
-        return True
-
     # Between two steps.
 
     def _between_steps(self, *, ends_step: bool) -> None:
@@ -546,7 +442,7 @@ class StepLoop:
             sound_step=0 if sentry is None else sentry.sound_step,
         )
         if ends_step:
-            saver.is_due |= self._checker.after_step(self, is_whole=not agreed.awaits_update)
+            saver.is_due |= self.checker.after_step(self, is_whole=not agreed.awaits_update)
         if self.stopped_at is not None:
             if ends_step and (not agreed.awaits_update or self.has_next is False):
                 self.ends_together = True
@@ -571,7 +467,7 @@ class StepLoop:
         saver = self.saver
         saver.release(self.step)
         if saver.is_idle and not self._updates.needs_each_step:
-            self._idle_until = min(self._policy.next_step(self.step, self._last), self._checker.next_step)
+            self._idle_until = min(self._policy.next_step(self.step, self._last), self.checker.next_step)
             if self.sentry is not None:
                 self._idle_until = min(self._idle_until, self.sentry.next_step)
         stop = agreed.stop
@@ -598,21 +494,21 @@ class StepLoop:
         """A new loop ends the step in which the last one was left."""
         self.saver.raise_failure_at_break()
         if self.left_by is LoopExit.EXCEPTION:
-            self._mark_inexact(f"{CUT_SHORT} {self.step} short, and training went on")
-        elif self._is_in_doubt():
-            self._mark_doubt()
+            self.mark_inexact(f"{CUT_SHORT} {self.step} short, and training went on")
+        elif self.is_in_doubt():
+            self.mark_doubt()
         self.saver.drop_copy_at_break()
         self.left_by = None
         self.in_step = False
 
-    def _is_in_doubt(self) -> bool:
+    def is_in_doubt(self) -> bool:
         """Whether the loop was left within a step, and neither a plain `break` nor a `save` says that it is whole."""
         return self.in_step and self.left_by is not LoopExit.BREAK and not self.saver.vouches_for(self.step)
 
-    def _mark_doubt(self) -> None:
+    def mark_doubt(self) -> None:
         if not self._has_doubted:  # Or each epoch would add its own.
             self._has_doubted = True
-            self._mark_inexact(
+            self.mark_inexact(
                 f"step {self.step} may not be whole: its loop was left in an `except` block, or its iterator was kept "
                 "in a variable. End such a loop with a plain `break`, and write its iterator after `in`"
             )

@@ -110,7 +110,7 @@ class Attachment:
             raise UsageError(f"attach() saves the trainer's {name!r} by itself. Leave it out of `state`, or rename it")
         with self.options.ranks():
             attempt = self.claimed.begin({**state, **self.state}, unchecked=unchecked)
-        self.driven = DrivenLoop(attempt.loop, length, last_step, partial(_mark_lost, attempt))
+        self.driven = DrivenLoop(attempt.loop, attempt.epochs, length, last_step, partial(_mark_lost, attempt))
         if self.driven.is_over:
             logger.info(f"training has ended at step {attempt.loop.step}. To train on, fork or change its length")
         while self._early:
@@ -128,7 +128,7 @@ class Attachment:
         bookmark = attempt.loop.bookmark
         bookmark.return_to(bookmark.stand())
         self._best = math.inf
-        self.driven = DrivenLoop(attempt.loop, length, last_step, partial(_mark_lost, attempt))
+        self.driven = DrivenLoop(attempt.loop, attempt.epochs, length, last_step, partial(_mark_lost, attempt))
         return self.driven
 
     def watch(self, value: Any) -> None:
