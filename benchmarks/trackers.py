@@ -143,23 +143,31 @@ class Wandb(Tracker):
         wandb.teardown()
 
     def count(self) -> int:
-        """It has no reader for an offline run. Its file is a LevelDB log of protocol buffers."""
-        from wandb.proto.wandb_internal_pb2 import Record
+        return sum(METRICS[-1] in row for row in wandb_history(next(self.folder.glob("wandb/offline-run-*/*.wandb"))))
 
-        data = next(self.folder.glob("wandb/offline-run-*/*.wandb")).read_bytes()
-        block, header = 2**15, struct.Struct("<IHB")
-        position, record, found = header.size, b"", 0
-        while position < len(data):
-            _, size, kind = header.unpack_from(data, position)
-            position += header.size + size
-            record += data[position - size : position]
-            if kind in (1, 4):  # A whole record, or the last piece of one.
-                items = Record.FromString(record).history.item
-                found += any(METRICS[-1] in (item.key, *item.nested_key) for item in items)
-                record = b""
-            if (room := -position % block) < header.size:
-                position += room
-        return found
+
+def wandb_history(file: Path) -> Iterator[dict[str, str]]:
+    """The logged rows, with JSON values. W&B has no reader for this LevelDB log of protocol buffers."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data = file.read_bytes()
+    block = 2**15
+    header = struct.Struct("<IHB")
+    position = header.size
+    record = b""
+    while position + header.size <= len(data):
+        _, size, kind = header.unpack_from(data, position)
+        position += header.size + size
+        if position > len(data):  # The process was killed while it wrote this.
+            return
+        record += data[position - size : position]
+        if kind in (1, 4):  # A whole record, or the last piece of one.
+            items = Record.FromString(record).history.item
+            yield {item.key or ".".join(item.nested_key): item.value_json for item in items}
+            record = b""
+        room = -position % block
+        if room < header.size:
+            position += room
 
 
 class TensorBoard(Tracker):
