@@ -67,7 +67,10 @@ def checked_number(value: Any, annotation: Any) -> Any:
 class Section(BaseModel):
     """A group of config keys: typed, frozen, and closed to keys that it does not declare."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=(), coerce_numbers_to_str=True)
+    # A launch checks few of these classes, so each one's validator is built when it is first used.
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, protected_namespaces=(), coerce_numbers_to_str=True, defer_build=True
+    )
 
     @field_validator("*", mode="before")
     @classmethod

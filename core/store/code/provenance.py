@@ -92,10 +92,15 @@ def gather_code() -> tuple[dict[str, Any], dict[str, bytes]]:
     return code, contents
 
 
-@cache
 def _resolved(file: str) -> str:
-    """Following the links of hundreds of files would be a fifth of the time that it takes to open a run."""
-    return os.path.realpath(file)
+    """As `os.path.realpath`, which for hundreds of files would take a fifth of the time of opening a run."""
+    if os.path.islink(file):
+        return os.path.realpath(file)
+    folder, name = os.path.split(file)
+    return os.path.join(_resolved_folder(folder), name)
+
+
+_resolved_folder = cache(os.path.realpath)
 
 
 @lru_cache(maxsize=2048)  # As many as `redact_source` keeps.
