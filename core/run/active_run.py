@@ -1,6 +1,5 @@
 """What `milepost.start` returns."""
 
-import atexit
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
@@ -12,6 +11,7 @@ from typing import Any, Protocol, Self, TypeVar
 from milepost.core.errors import UsageError
 from milepost.core.run.attempt import Attempt
 from milepost.core.run.counting.step_counter import StepCounter
+from milepost.core.run.exits import ExitHook
 from milepost.core.run.loops import Loop, SizedLoop, each_batch, each_epoch, each_step
 from milepost.core.run.reentry import guarded
 from milepost.core.store.files import StrPath
@@ -39,16 +39,16 @@ class ActiveRun:
         self._path = path
         self._handled_before = sys.exception()
         self.log = counter.log  # Not a method of its own, whose call every step would pay for.
-        atexit.register(counter.close_at_exit)
+        self._at_exit = ExitHook(counter.close_at_exit)
 
     def __enter__(self) -> Self:
-        atexit.unregister(self._counter.close_at_exit)
+        self._at_exit.cancel()
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        atexit.unregister(self._counter.close_at_exit)
+        self._at_exit.cancel()
         self._counter.close(error)
 
     def close(self) -> None:

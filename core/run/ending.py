@@ -174,7 +174,7 @@ class Ending:
             files.journal.close()
         trace = []
         if status == FAILED:
-            trace = [redact_text(line) for line in traceback.format_exception(error)]
+            trace = [redact_text(line) for line in _trace_of(error)]
         try:
             files.update_with_counts(
                 status=status, stopped=time.time(), step=self._loop.step, result=result, fail_trace=trace
@@ -205,6 +205,12 @@ def is_failure(error: BaseException, launch: Launch) -> bool:
 
 def _is_clean_exit(error: BaseException) -> bool:
     return isinstance(error, SystemExit) and not error.code
+
+
+def _trace_of(error: BaseException | None) -> list[str]:
+    if isinstance(error, GuardError) and error.__cause__ is None:  # Its frames are ours, and its words say all.
+        return traceback.format_exception_only(error)
+    return traceback.format_exception(error)
 
 
 def _storable(result: Any) -> Any:

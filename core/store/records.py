@@ -194,6 +194,7 @@ class AttemptRecord:
     # All of the run's so far, by step. Each attempt takes them over from the last, and repeats their decisions.
     incidents: list[Incident] = field(default_factory=list)
     goes_back_to: Count | None = None  # If the guard has ended it: the next attempt starts no later than this step.
+    follows_decision: bool = False  # The guard began it in the same process, to skip a step or give it other data.
     sound_step: Count | None = None  # With a guard: the last step that was beyond doubt, as of the newest save.
 
     @property

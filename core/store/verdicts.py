@@ -17,6 +17,7 @@ class Link:
     base: Position | None
     verdict: Literal["verified", "close", "diverged", "unchecked"] = "unchecked"
     inherited_from: str | None = None
+    follows_decision: bool = False
 
 
 def run_verdict(attempts: Sequence[AttemptRecord | Link]) -> str | None:
@@ -36,7 +37,10 @@ def run_verdict(attempts: Sequence[AttemptRecord | Link]) -> str | None:
 
 
 def resume_verdicts(attempts: Sequence[AttemptRecord | Link]) -> dict[int, str]:
-    """By attempt number, for those that resumed. A run's first attempt did not, and nor did a fork's first own."""
+    """By attempt number, for those that resumed.
+
+    A run's first attempt did not. A fork's first own and one that follows a guard's decision are meant to differ.
+    """
     makers = {attempt.number: attempt.inherited_from for attempt in attempts}
     verdicts: dict[int, str] = {}
     for attempt in attempts:
@@ -44,7 +48,7 @@ def resume_verdicts(attempts: Sequence[AttemptRecord | Link]) -> dict[int, str]:
             continue
         leaves_parent = makers.get(attempt.base.attempt, attempt.inherited_from) != attempt.inherited_from
         # A fork that is launched again before its first save has its parent's base too, but may have compared.
-        if not leaves_parent or attempt.verdict != UNCHECKED:
+        if not (leaves_parent or attempt.follows_decision) or attempt.verdict != UNCHECKED:
             verdicts[attempt.number] = attempt.verdict
     return verdicts
 

@@ -126,6 +126,15 @@ def test_a_model_that_is_made_during_training_is_named_at_the_first_save(relaunc
     assert capfd.readouterr().err.count("will not bring back Holder.average, since it was made during training") == 1
 
 
+@pytest.mark.parametrize("weight", [0.5, torch.tensor([0.5, 2.0])])
+def test_a_change_in_the_middle_of_a_long_list_comes_back(relaunch, weight):
+    first = Holder(weights=[1.0] * (MAX_ITEMS + 1))
+    second = Holder(weights=[1.0] * (MAX_ITEMS + 1))
+    relaunch(first, lambda: first.weights.__setitem__(7, weight))
+    relaunch(second)
+    assert torch.equal(torch.as_tensor(second.weights[7]), torch.as_tensor(weight))
+
+
 @pytest.mark.parametrize("filled", [0, MAX_ITEMS // 2 + 1])
 def test_a_replay_buffer_comes_back_however_full_it_began(relaunch, filled):
     def build():

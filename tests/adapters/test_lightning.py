@@ -387,7 +387,7 @@ def test_the_manuals_table_is_what_both_resumes_do(launch):
         return re.findall(r"^\| .* \| (?:equal|differs) \|$", text, re.MULTILINE)
 
     measured = rows(launch("tests/support/lightning_own_resume.py").expect().output)
-    assert measured == rows((PROJECT / "docs" / "lightning.md").read_text()) != []
+    assert measured == rows((PROJECT / "docs/how-to/lightning.md").read_text()) != []
 
 
 @pytest.mark.soak

@@ -1,6 +1,8 @@
 """A script that starts runs without `with`, and just ends."""
 
 import atexit
+import contextlib
+import sys
 
 import milepost
 
@@ -15,3 +17,8 @@ for name in ("whole", "cut"):
 steps = milepost.start("within").steps(3)
 next(steps)
 atexit._run_exitfuncs()  # A forked process ends without this.
+
+milepost.start("exited").log({"x": 1})
+with contextlib.suppress(SystemExit):
+    sys.exit(3)
+atexit._run_exitfuncs()

@@ -265,11 +265,11 @@ class StepCounter:
             if error is None:
                 self.attempt.counted.finish()
 
-    def close_at_exit(self) -> None:
+    def close_at_exit(self, known: BaseException | None) -> None:
         """Without a `with` block, the save in flight and the last points would end with their threads."""
-        self.close(self.ending_at_exit())
+        self.close(self.ending_at_exit(known))
 
-    def ending_at_exit(self, known: BaseException | None = None) -> BaseException:
+    def ending_at_exit(self, known: BaseException | None) -> BaseException:
         """What ends the process. Python keeps no `SystemExit`, so that counts as clean unless it is `known`."""
         is_prompt = hasattr(sys, "ps1")  # A prompt outlives its errors.
         if hasattr(sys, "last_value") and not is_prompt:

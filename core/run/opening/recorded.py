@@ -39,7 +39,7 @@ from milepost.core.store.code.provenance import changed_sources, gather_code
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.names import check_run_name
 from milepost.core.store.orders import CheckOrder
-from milepost.core.store.records import COMPLETED, AttemptRecord, Position
+from milepost.core.store.records import COMPLETED, AttemptRecord, Incident, Position
 from milepost.core.store.retention import is_finite, remove_checkpoints
 from milepost.core.store.upkeep.known_mirrors import known_mirrors, note_removals
 
@@ -246,6 +246,7 @@ class RecordedRun:
             loopless = launch.may_count and (before.loopless or has_ended_in_set_up)
             held.check_journal(base)
             inexact = inexact_reasons(before, host, code)
+        incidents = held.incidents_at(base)
         record = AttemptRecord(
             number=max(self.folder.attempt_numbers(), default=0) + 1,
             started=time.time(),
@@ -262,7 +263,8 @@ class RecordedRun:
             volatile=list(launch.volatile),
             rewind=held.rewind,
             loopless=loopless,
-            incidents=held.incidents_at(base),
+            incidents=incidents,
+            follows_decision=not is_first and base is not None and _is_decided(incidents, base.step + 1),
             sound_step=None if launch.guard is None else held.sound_step_at(base),
             meta=launch.meta,
         )
@@ -286,6 +288,10 @@ class RecordedRun:
         if not files.exist:
             logger.info(f"run {holdings.name!r} is complete at step {files.saved_step}, and this launch adds nothing")
             catch_up(holdings.mirrors, self.folder)
+
+
+def _is_decided(incidents: Sequence[Incident], step: int) -> bool:
+    return any(one.step == step and one.decision in ("skip", "other data") for one in incidents)
 
 
 def _remove_doubtful(folder: RunFolder, earlier: Sequence[AttemptRecord], record: AttemptRecord) -> None:

@@ -69,7 +69,7 @@ class Start:
 
     Reading a teacher at every save would take too long. So what is large counts as unchanged while it has the same
     tensors, no operation has written to them, and a sample of them is the same, which a write through `.data` alters.
-    Data counts as unchanged while it has the same length and ends, which a replay buffer does not.
+    Data counts as unchanged while its containers hold the same items, which a replay buffer's do not.
     """
 
     def __init__(self, value: Any) -> None:
@@ -81,8 +81,9 @@ class Start:
         self._tensors: dict[str, weakref.ref[Tensor]] = {}
         self._mark: object = None  # None if no checkpoint can hold it.
         self._is_large = False
-        self._ends = _ends(value) if is_data(value) else None
-        if self._ends is not None:
+        self._data: list[Any] | None = None
+        if is_data(value):
+            self._data = [copy.copy(one) for one in _containers(value)]
             return
         try:
             plain = opened(value)
@@ -101,9 +102,11 @@ class Start:
         return self._tensors[path]() if path in self._tensors else None
 
     def still_holds(self, value: Any) -> bool:
-        if self._ends is not None:
-            ends = _ends(value)
-            return id(value) == self._identity and len(ends) == len(self._ends) and all(map(_is_same, ends, self._ends))
+        if self._data is not None:
+            try:  # Python passes over identical items at once, so a million take a millisecond or so.
+                return id(value) == self._identity and _containers(value) == self._data
+            except (RuntimeError, TypeError, ValueError):  # An array was replaced, and its comparison has no truth.
+                return False
         if self._mark is None:
             return id(value) == self._identity
         if self._is_large:
@@ -134,17 +137,10 @@ def is_data(value: Any) -> bool:
         return True
 
 
-def _ends(value: Any) -> list[Any]:
-    """Of it, or of the containers in its attributes: their lengths, and what they begin and end with."""
-    found: list[Any] = []
-    for one in _parts(value).values() if _is_simple(value) else [value]:
-        if isinstance(one, list | deque | dict) and one:
-            found += [len(one), next(iter(one)), next(reversed(one))]
-    return found
-
-
-def _is_same(one: Any, other: Any) -> bool:
-    return one is other or (type(one) is type(other) is int and one == other)
+def _containers(value: Any) -> list[Any]:
+    """The value itself, or those among its attributes."""
+    parts = _parts(value).values() if _is_simple(value) else [value]
+    return [one for one in parts if isinstance(one, list | deque | dict | set)]
 
 
 def _is_simple_class(kind: type) -> bool:

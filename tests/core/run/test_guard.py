@@ -12,6 +12,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import milepost
+from milepost.core.store.verdicts import run_verdict
 from tests.core.run.test_epochs import (  # noqa: F401
     WITH_WORKERS,
     WITHOUT_WORKERS,
@@ -250,6 +251,8 @@ def test_a_nan_that_recurs_stops_with_the_step_before_saved(stored, fault):
             launch("a", guard={"tries": 1}, always={30: fault})
         run = stored()
         assert (run.status, kinds(run), run.incidents[0].decision) == ("FAILED", [(30, "reproducible")], "stop")
+        [cause] = run.attempts[-1].fail_trace
+        assert "the guard has stopped run 'a'" in cause
         before = launch("before", lambda script, run: steps(script, run, 29))
         assert leaves(milepost.load_checkpoint(run.checkpoints[-1].path)["model"]) == leaves(before.model.state_dict())
 
@@ -283,6 +286,7 @@ def test_a_skipped_step_is_as_one_without_its_update_also_in_a_resume_without_a_
     assert launch("a", guard=skipping, always=always).bits == plain.bits
     assert [(one.step, one.decision) for one in stored().incidents] == [(step, "skip") for step in always]
     assert curves(stored()) == curves(stored("plain"))
+    assert run_verdict(stored().attempts) == "verified"
 
     launch("b", guard=skipping, always=always, cut_at=29)
     stored("b").checkpoints[-1].path.unlink()

@@ -78,6 +78,7 @@ def test_run_without_a_with_block_is_closed_at_exit(launch, stored, saved):
     assert (stored("cut").status, saved("cut")) == ("COMPLETED", [0, 2])
     assert (stored("within").status, saved("within")) == ("INTERRUPTED", [0])
     assert stored("whole").metrics == stored("cut").metrics == ["final", "x"]
+    assert (stored("exited").status, stored("exited").attempts[-1].fail_trace) == ("FAILED", ["SystemExit: 3\n"])
 
 
 def test_exception_saves_nothing(stored, saved, unbroken):

@@ -17,7 +17,6 @@ from torch.compiler import is_dynamo_compiling
 
 from milepost.adapters.wandb.board_sync import BoardSync
 from milepost.adapters.wandb.config import Config, stored_config
-from milepost.adapters.wandb.exits import finish_at_exit
 from milepost.adapters.wandb.files import SavedFiles, restore_file
 from milepost.adapters.wandb.opening import METHOD, Request, files_folder, find_by_id, open_attempt, rename
 from milepost.adapters.wandb.rows import Rows, keep_calling
@@ -29,6 +28,7 @@ from milepost.core.errors import NotFoundError, UsageError
 from milepost.core.media.medium import split_media
 from milepost.core.run.attempt import Attempt
 from milepost.core.run.counting.step_counter import StepCounter
+from milepost.core.run.exits import ExitHook
 from milepost.core.run.launch import Launch
 from milepost.core.run.recording.values import checked_step, uncompiled
 from milepost.core.store.folder import RunFolder
@@ -95,7 +95,7 @@ class Run:
         self.summary = Summary(self._summaries, self._progress)
         self._write_behind()  # A kill must not lose the summary that it has taken over.
         keep_calling(self._write_behind, _WRITE_SECONDS, self._finished)
-        finish_at_exit(self._finish_at_exit)
+        self._at_exit = ExitHook(self._finish_at_exit)
 
     def _take_up_history(self) -> int:
         """Returns the step of the first row."""
@@ -346,6 +346,7 @@ class Run:
     def _finish(self, error: BaseException | None) -> None:
         if not self.is_ours:
             return
+        self._at_exit.cancel()
         with self._rows.lock:
             self._finished.set()
             self._watcher.unwatch()
