@@ -44,6 +44,8 @@ def run_python(snippets, folder):
 def made_by_the_manual(tmp_path_factory):
     first = commands("README.md")
     lines = first + [words for words in commands("docs/how-to/resume.md") if words not in first]
+    lines += [words for words in commands("docs/how-to/replay.md") if words[0] == "python"]
+    lines += [words for words in commands("docs/how-to/checkpoints.md") if words[1] != "export"]
     return made_once(tmp_path_factory, "manual", lambda folder: run_commands(lines, folder))
 
 
@@ -64,7 +66,7 @@ def test_the_readmes_loop_learns_and_a_relaunch_repeats_nothing(tmp_path, capsys
 
 @pytest.mark.soak
 def test_the_replay_finds_the_wrong_label(tmp_path, capsys):
-    script, line, reading, _ = blocks("docs/how-to/replay.md", "python")
+    script, line, reading, *_ = blocks("docs/how-to/replay.md", "python")
     run_python([script], tmp_path)
     (tmp_path / "train.py").write_text(script + line)
     run_commands([["milepost", "replay", "a", "--jobs", "2", "--", sys.executable, "train.py"]], tmp_path)
@@ -82,7 +84,7 @@ def test_the_sweep_prints_the_pages_ranking(tmp_path, capsys):
         [sys.executable if word == "python" else word for word in words] for words in commands("docs/how-to/sweeps.md")
     ]
     run_commands(lines[:1], tmp_path)
-    printed, shown = capsys.readouterr().out.splitlines()[:9], blocks("docs/how-to/sweeps.md", "")[0].splitlines()[:9]
+    printed, shown = capsys.readouterr().out.splitlines()[:9], blocks("docs/how-to/sweeps.md", "text")[0].splitlines()[:9]
     assert [(row.split()[:3], row.split()[4:]) for row in printed] == [
         (row.split()[:3], row.split()[4:]) for row in shown
     ]
@@ -114,15 +116,38 @@ def test_the_own_generator_is_trained_scored_and_exported(tmp_path, monkeypatch)
 
 
 def test_the_own_loop_forks_and_rewinds(tmp_path):
-    snippets = blocks("docs/how-to/own-loop.md", "python")
-    run_python(snippets, tmp_path)
+    script = blocks("docs/how-to/own-loop.md", "python")[0]
+    [start] = re.findall(r"milepost\.start\(.*\)", script)
+    fork, rewind = (script.replace(start, line.strip()) for line in blocks("docs/how-to/resume.md", "python"))
+    run_python([script, fork.replace("lr = 0.01", "lr = 0.001"), rewind], tmp_path)
     (tmp_path / "unbroken").mkdir()
-    run_python(snippets[:1], tmp_path / "unbroken")
+    run_python([script], tmp_path / "unbroken")
     runs = milepost.open(tmp_path / "runs")
     assert_same_run(runs["a"], milepost.open(tmp_path / "unbroken/runs")["a"])
     assert [tail.steps[0] for tail in runs["a"].tails("loss")] == [201]
     differs = runs["a"].curve("loss").values != runs["b"].curve("loss").values
     assert not differs[:201].any() and differs[201:].all()
+
+
+def test_the_guard_meets_the_pages_incidents(tmp_path, monkeypatch, capsys):
+    script, reading = blocks("docs/how-to/guard.md", "python")
+    monkeypatch.setenv("COSMIC_RAY", "1")
+    with pytest.raises(milepost.MilepostError, match="Step 77 is saved"):
+        run_python([script], tmp_path)
+    run_python([script.replace('Guard("loss")', 'Guard("loss", on_nan="skip")'), reading], tmp_path)
+    assert capsys.readouterr().out == blocks("docs/how-to/guard.md", "text")[-1]
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(("page", "last"), [("transformers", 50), ("lightning", 150)])
+def test_a_frameworks_page_trains_and_exports(tmp_path, page, last):
+    script = tmp_path / "train.py"
+    script.write_text(blocks(f"docs/how-to/{page}.md", "python")[0])
+    Process(script, cwd=tmp_path).expect()
+    run_commands(commands(f"docs/how-to/{page}.md"), tmp_path)
+    loss = milepost.open(tmp_path / "runs")["a"].curve("loss")
+    assert loss.steps[-1] == last and loss.values[-1] < 0.8 * loss.values[0]
+    assert list(tmp_path.rglob("model.safetensors"))
 
 
 def test_the_lines_extend_fork_rewind_and_replay(folder):
@@ -131,7 +156,7 @@ def test_the_lines_extend_fork_rewind_and_replay(folder):
     assert runs["a"].curve("loss/total_loss").steps.tolist() == list(range(1, 41))
     assert [tail.steps[0] for tail in runs["a"].tails("loss/total_loss")] == [31]
     assert (runs["b"].parent.step, runs["b"].curve("lr/net").values[-1]) == (15, 1e-4)
-    found = run_python(blocks("docs/how-to/resume.md", "python"), folder)
+    found = run_python(blocks("docs/how-to/replay.md", "python")[-1:], folder)
     assert found["layers"].loc[found["spike"]].notna().all() and found["layers"].shape[1] > 3
 
 
@@ -152,9 +177,8 @@ def test_the_checkpoints_page_exports_and_loads(folder):
         words for words in commands("docs/how-to/checkpoints.md") if words[1] == "export" and "--as" not in words
     ]
     run_commands(exports, folder)
-    found = run_python(
-        [one for one in blocks("docs/how-to/checkpoints.md", "python") if "from_pretrained" not in one], folder
-    )
+    snippets = blocks("docs/how-to/checkpoints.md", "python") + blocks("docs/reference/checkpoints.md", "python")
+    found = run_python([one for one in snippets if "from_pretrained" not in one], folder)
     runs = milepost.open(folder / "runs")
     assert found["weights"].keys() == found["ema"].keys() == torch.load(folder / "net.pth")["model"]["net"].keys()
     assert found["iteration"] == 500
