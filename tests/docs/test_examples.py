@@ -84,7 +84,10 @@ def test_the_sweep_prints_the_pages_ranking(tmp_path, capsys):
         [sys.executable if word == "python" else word for word in words] for words in commands("docs/how-to/sweeps.md")
     ]
     run_commands(lines[:1], tmp_path)
-    printed, shown = capsys.readouterr().out.splitlines()[:9], blocks("docs/how-to/sweeps.md", "text")[0].splitlines()[:9]
+    printed, shown = (
+        capsys.readouterr().out.splitlines()[:9],
+        blocks("docs/how-to/sweeps.md", "text")[0].splitlines()[:9],
+    )
     assert [(row.split()[:3], row.split()[4:]) for row in printed] == [
         (row.split()[:3], row.split()[4:]) for row in shown
     ]
