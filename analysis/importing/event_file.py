@@ -18,6 +18,7 @@ import PIL.Image
 from milepost.core.notices import logger
 from milepost.core.store.files import writing
 from milepost.core.store.media import Bins, encode_bins
+from milepost.core.store.plain_data.redaction import redact
 from milepost.core.store.records import HISTOGRAM, IMAGE, TEXT
 
 SCALAR = "scalar"
@@ -120,7 +121,7 @@ class EventFile:
         elif plugin == "text":
             text = _text(make_ndarray(value.tensor))
             self._note_arguments(name, text)
-            yield Tag(name.removesuffix("/text_summary"), TEXT), text.encode()
+            yield Tag(name.removesuffix("/text_summary"), TEXT), redact(text).encode()
         elif plugin == "images":
             for content in value.tensor.string_val[2:]:  # After the width and the height.
                 if content.startswith(b"GIF"):

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from milepost.core.errors import UsageError
+from milepost.core.store.plain_data.redaction import redact
 from milepost.core.store.records import TEXT
 
 MAX_CAPTION = 10_000
@@ -47,12 +48,12 @@ class Encoded(Medium):
 
 
 class Text(Encoded):
-    """A text to log, such as a model's answer. It is shown as it is, and never as HTML."""
+    """A text to log, such as a model's answer. It is stored without unmistakable secrets, and never shown as HTML."""
 
     def __init__(self, text: str, caption: str | None = None) -> None:
         if not isinstance(text, str):
             raise UsageError(f"milepost.Text takes a str, not a {type(text).__name__}")
-        content = text.encode(errors="backslashreplace")  # A tokenizer may leave half a surrogate pair.
+        content = redact(text).encode(errors="backslashreplace")  # A tokenizer may leave half a surrogate pair.
         if len(content) > MAX_TEXT_BYTES:
             raise UsageError(
                 f"milepost.Text takes up to {MAX_TEXT_BYTES >> 20} MiB, and this has {len(content):,} bytes. "
@@ -65,7 +66,7 @@ def checked_caption(caption: object) -> str | None:
     """A label or a score will do as well as a text."""
     if caption is None:
         return None
-    text = str(caption).encode(errors="backslashreplace").decode()
+    text = redact(str(caption)).encode(errors="backslashreplace").decode()
     if len(text) > MAX_CAPTION:
         raise UsageError(f"a caption has up to {MAX_CAPTION:,} characters, not {len(text):,}. Log it as milepost.Text")
     return text

@@ -221,6 +221,10 @@ class RunFolder(RunSource):
     def pin_path(self, checkpoint: Checkpoint) -> Path:
         return self.path / "pins" / checkpoint.path.stem
 
+    def unpinned_path(self, checkpoint: Checkpoint) -> Path:
+        """Where a pin that was taken off lies, until a bucket has lost it too."""
+        return self.path / "pins" / f".{checkpoint.path.stem}.off"
+
     def inside(self, relative: str) -> Path:
         """The path of a file that a record names. A record from elsewhere must not lead out of the folder."""
         path = Path(os.path.normpath(self.path / relative))

@@ -7,6 +7,7 @@ from typing import Any, TextIO
 
 from milepost.adapters.wandb.config import Config as Config
 from milepost.adapters.wandb.config import ConfigError, settings_in
+from milepost.adapters.wandb.files import Artifact as Artifact
 from milepost.adapters.wandb.opening import Request, find_earlier, generate_id
 from milepost.adapters.wandb.run import AlertLevel as AlertLevel
 from milepost.adapters.wandb.run import Run, in_notebook, restore_from
@@ -14,6 +15,7 @@ from milepost.adapters.wandb.unsupported import Module, omissions, say_unsupport
 from milepost.adapters.wandb.values import Histogram as Histogram
 from milepost.adapters.wandb.values import Html as Html
 from milepost.adapters.wandb.values import Image as Image
+from milepost.adapters.wandb.values import Table as Table
 from milepost.core.errors import MilepostError as Error
 from milepost.core.errors import UsageError
 from milepost.core.store.plain_data.redaction import remember_secrets
@@ -36,7 +38,7 @@ def _submodule(name: str, **members: Any) -> Module:
 
 errors = _submodule("errors", Error=Error, UsageError=UsageError, CommError=CommError, AuthenticationError=CommError)
 util = _submodule("util", generate_id=generate_id)
-data_types = _submodule("data_types", Image=Image, Histogram=Histogram, Html=Html)
+data_types = _submodule("data_types", Image=Image, Histogram=Histogram, Html=Html, Table=Table)
 wandb_run = _submodule("wandb_run", Run=Run)
 sdk = _submodule(
     "sdk",
@@ -191,6 +193,8 @@ log = _forwarded("log")
 define_metric = _forwarded("define_metric")
 alert = _forwarded("alert")
 save = _forwarded("save")
+log_artifact = _forwarded("log_artifact")
+log_model = _forwarded("log_model")
 watch = _forwarded("watch")
 unwatch = _forwarded("unwatch")
 

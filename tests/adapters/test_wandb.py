@@ -233,19 +233,53 @@ def test_what_is_not_supported_is_named_once_and_breaks_nothing(capfd):
         wandb.log({"val": {"loss": 1}})
         assert isinstance(run, Run) and run.summary["val"] == {"loss": 1}
         for _ in range(2):
-            table = wandb.Table(columns=["x"])
-            table.add_data(1)
-            artifact = wandb.Artifact("model", type="model")
+            cloud = wandb.Object3D([])
+            artifact = run.use_artifact("data:latest")
             with artifact.new_file("notes") as file:
                 file.write("text")
             artifact.metadata["x"] = 1
-            assert "unsupported" in f"{run.log_artifact(artifact).wait().size / 1e6:.1f}"
-            line = wandb.plot.line(table, "x", "y")
-            wandb.log({"table": table, "line": line, "videos": [wandb.Video("x.mp4")], "odd": object(), "loss": 1})
-            assert isinstance(table, wandb.Table) and not isinstance(1, wandb.Table)
+            assert "unsupported" in f"{artifact.wait().size / 1e6:.1f}"
+            line = wandb.plot.line(wandb.Table(columns=["x", "y"]), "x", "y")
+            wandb.log({"cloud": cloud, "line": line, "videos": [wandb.Video("x.mp4")], "odd": object(), "loss": 1})
+            assert isinstance(cloud, wandb.Object3D) and not isinstance(1, wandb.Object3D)
     said = re.findall(r"warning: (?:cannot log )?(\S+)", capfd.readouterr().err)
-    assert said == ["wandb.Table", "wandb.Artifact", "wandb.run.log_artifact", "wandb.plot", "wandb.Video", "'odd':"]
+    assert said == ["wandb.Object3D", "wandb.run.use_artifact", "wandb.plot", "wandb.Video", "'odd':"]
     assert (stored().metrics, stored().status) == (["loss", "val/loss"], "COMPLETED")
+
+
+def test_an_artifact_outlasts_its_temporary_files():
+    Path("out/deep").mkdir(parents=True)
+    Path("out/deep/vocabulary").write_text("words")
+    Path("model.pt").write_text("weights")
+    with wandb.init(name="a") as run:
+        artifact = wandb.Artifact("model", type="model")
+        artifact.add_file("model.pt")
+        Path("model.pt").unlink()
+        artifact.add_dir("out", name="more")
+        with artifact.new_file("../notes") as file:
+            file.write("text")
+        wandb.log_artifact(artifact, aliases=["best"]).wait()
+        run.log_model("out", name="last")
+    assert dict(stored().artifacts) == {
+        "model/model.pt": b"weights",
+        "model/more/deep/vocabulary": b"words",
+        "model/../notes": b"text",
+        "last/deep/vocabulary": b"words",
+    }
+
+
+def test_tables_and_texts_are_kept_without_the_secrets_of_the_config():
+    secret = "7c1e5a9b3d2f4a6c8e0d"
+    with wandb.init(name="a", config={"api_key": secret}):
+        table = wandb.Table(columns=["prompt"], data=[["a, b"]])
+        table.add_data(secret)
+        table.add_column("score", [0.5, 1])
+        wandb.log({"answers": table, "arguments": f"|api_key|{secret}|", "answer": "my password: none of yours"})
+    assert {name: stored().media(name)[0].load() for name in stored().media_names} == {
+        "answers": 'prompt,score\n"a, b",0.5\n***,1\n',
+        "arguments": "|api_key|***|",
+        "answer": "my password: none of yours",
+    }
 
 
 def test_saved_files_are_followed_to_the_end_and_restored():

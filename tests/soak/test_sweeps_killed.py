@@ -16,7 +16,7 @@ import milepost
 from milepost.core.store.sweeps import SweepFolder
 from tests.support.compare import assert_same_run, curves
 from tests.support.processes import PROJECT, wait_until
-from tests.support.slurm import has_slurm, slurm_cluster
+from tests.support.slurm import needs_slurm, slurm_cluster
 from tests.support.sweeping import (
     SCRIPT,
     TORCHRUN,
@@ -29,9 +29,6 @@ from tests.support.sweeping import (
 )
 
 pytestmark = [pytest.mark.soak, pytest.mark.usefixtures("quick_interpreters")]
-needs_slurm = pytest.mark.skipif(
-    not has_slurm(), reason="there is no Slurm here (Debian has it as slurmctld, slurmd, slurm-client and munge)"
-)
 MOST_KILLS = 30
 GOAL = ("--minimize", "val/loss")
 

@@ -9,6 +9,8 @@ import tempfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import pytest
+
 from tests.support.processes import wait_until
 
 CONFIG = """
@@ -40,6 +42,11 @@ def has_slurm():
     programs = all(map(shutil.which, ("munged", "slurmctld", "slurmd", "sbatch")))
     # Slurm listens at the address of the host's name.
     return programs and socket.gethostbyname(socket.gethostname()).startswith("127.")
+
+
+needs_slurm = pytest.mark.skipif(
+    not has_slurm(), reason="there is no Slurm here (Debian has it as slurmctld, slurmd, slurm-client and munge)"
+)
 
 
 def _free_ports():

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
+from milepost.core.store.plain_data.secret_forms import hide_known_forms
 from milepost.core.store.plain_data.secret_keys import Hide, is_secret, is_unmistakable, looks_random, what_to_hide
 
 HIDDEN = "***"
@@ -23,14 +24,16 @@ _OPTION = re.compile(
     r"""(?:[=:]|%3A))[^&'"]+""",
     re.IGNORECASE,
 )
-# Hugging Face, GitHub, GitLab, Slack, OpenAI and Anthropic mark their tokens, so that these need no key.
-_PLAIN_MARKS = ("hf_", "gho_", "ghp_", "ghs_", "ghu_", "sk-")
-_DASHED_MARKS = ("github_pat_", "glpat-", "xoxa-", "xoxb-", "xoxp-", "sk-proj-", "sk-ant-")
-_ISSUED = re.compile(rf"\b(?:(?:{'|'.join(_PLAIN_MARKS)})[A-Za-z0-9]{{32,}}|(?:{'|'.join(_DASHED_MARKS)})[\w-]{{20,}})")
 # In code only a literal can be a secret: `key="…"`, `"key": "…"`, `key: str = "…"` or `environ["KEY"] = "…"`.
 _LITERAL = re.compile(r"""(?<![\w-])([\w-]++)(?:["']\]?|: str)? ?[=:] ?(["'])([^\s"'\\{}]++)(?=\2)""")
 # Every launch reads a megabyte of code, and to find the few lines that may hold a literal is much quicker.
 _FROM_A_LITERAL = re.compile(r"""([=:] ?["'].*)""")
+# Or a default: `getenv("KEY", "…")` or `add_argument("--key", type=str, default="…")`.
+_DEFAULT = re.compile(
+    r"""\(\s*+(?:["']-\w["'],\s*+)?["']([\w-]++)["'],\s*+(?:[^()]{0,200}?default=)?(["'])([^\s"'\\{}]++)(?=\2)"""
+)
+# Or a word of a command within a string: `--key …`.
+_AFTER_FLAG = re.compile(r"""--(?<![\w-]--)([\w-]++)([ =])(?!-)([^\s"'\\{}$]++)""")
 
 _NAME = re.compile(r"[\w.-]+")
 _FLAG = re.compile(r"--|--?[A-Za-z][\w.-]*")
@@ -128,8 +131,7 @@ def _secrets_of_process(arguments: Sequence[str], environment: Iterable[tuple[st
 def _redact_by_value(text: str) -> str:
     for secret in _remembered:
         text = text.replace(secret, HIDDEN)
-    if any(mark in text for mark in _PLAIN_MARKS + _DASHED_MARKS):
-        text = _ISSUED.sub(HIDDEN, text)
+    text = hide_known_forms(text, HIDDEN)
     if "://" in text:
         text = _AFTER_SCHEME.sub(_redact_urls, text)
     return text
@@ -146,7 +148,8 @@ def _redact_literals(text: str) -> str:
     for number in range(1, len(pieces), 2):
         earlier, newline, start = pieces[number - 1].rpartition("\n")
         pieces[number - 1 : number + 1] = earlier + newline, _LITERAL.sub(_redact_literal, start + pieces[number])
-    return "".join(pieces)
+    text = _DEFAULT.sub(_redact_literal, "".join(pieces))
+    return _AFTER_FLAG.sub(_redact_literal, text)
 
 
 def _redact_literal(match: re.Match[str]) -> str:

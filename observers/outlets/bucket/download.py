@@ -29,11 +29,10 @@ from milepost.observers.outlets.bucket.labels import fetch_labels
 from milepost.observers.outlets.bucket.local_files import (
     CHECKPOINTS,
     MEDIA_FOLDERS,
-    PINS,
     SNAPSHOTS,
-    decides_pins,
     is_intact,
     journal_at,
+    pins_taken_off,
     progress_of,
     save_number,
 )
@@ -123,9 +122,10 @@ class _Fetch:
 
     def _get_records(self) -> None:
         paths = [path for path in self.files if path.split("/")[0] not in (CHECKPOINTS, SNAPSHOTS, LABELS_NAME)]
-        wanted = [path for path in paths if self._is_newer(path)]
-        if not wanted or (decides_pins(self._folder) and all(path.startswith(f"{PINS}/") for path in wanted)):
-            return  # This copy is the current one, so a pin that it lacks was taken off.
+        taken_off = pins_taken_off(self._folder)
+        wanted = [path for path in paths if path not in taken_off and self._is_newer(path)]
+        if not wanted:
+            return
         self._lock()
         # All is checked in a scratch folder before any of it replaces a file here.
         scratch = self._folder.path / ".fetched"

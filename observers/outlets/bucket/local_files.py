@@ -48,9 +48,9 @@ def small_files(folder: RunFolder) -> Iterator[str]:
                 yield path
 
 
-def decides_pins(folder: RunFolder) -> bool:
-    """Whether a pin that this copy lacks was taken off. If it never had one, the pin was set on another machine."""
-    return (folder.path / PINS).is_dir()
+def pins_taken_off(folder: RunFolder) -> dict[str, Path]:
+    """The note of each, by the pin's path. Any other pin that this copy lacks was set on another machine."""
+    return {f"{PINS}/{note.stem[1:]}": note for note in (folder.path / PINS).glob(".*.off")}
 
 
 def progress_of(path: Path) -> int:

@@ -17,7 +17,7 @@ from milepost.core.store.upkeep.verification import journal_damage
 from milepost.observers.outlets.bucket.client import Bucket
 from milepost.observers.outlets.bucket.index import Changes, Entry, Index, Piece, is_mirrored, relative
 from milepost.observers.outlets.bucket.labels import fetch_labels, send_labels
-from milepost.observers.outlets.bucket.local_files import LOG_NAMES, PINS, decides_pins, progress_of, small_files
+from milepost.observers.outlets.bucket.local_files import LOG_NAMES, pins_taken_off, progress_of, small_files
 from milepost.observers.outlets.bucket.remote_copy import fetch_artifact_list
 from milepost.observers.outlets.bucket.vetting import Vetting
 
@@ -55,9 +55,8 @@ class SmallFiles:
         changes.update(self._exchange_labels(index))
         files = index.files()
         changes.update(self._send_media(index, files))
-        if decides_pins(folder):
-            pins = {path for path in files if path.startswith(f"{PINS}/")}
-            changes.update(dict.fromkeys(pins.difference(paths)))
+        for path in pins_taken_off(folder).keys() - paths:
+            changes[path] = None
         return {path: entry for path, entry in changes.items() if entry != files.get(path)}
 
     def _exchange_labels(self, index: Index) -> Changes:

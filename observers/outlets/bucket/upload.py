@@ -32,7 +32,7 @@ from milepost.observers.outlets.bucket.index import (
     relative,
     tensor_path,
 )
-from milepost.observers.outlets.bucket.local_files import SNAPSHOTS, decides_pins, save_number
+from milepost.observers.outlets.bucket.local_files import SNAPSHOTS, pins_taken_off, save_number
 from milepost.observers.outlets.bucket.remote_copy import BucketCopy, is_intact_in
 from milepost.observers.outlets.bucket.removal import dispensable, not_retained, pinned_in, remove
 from milepost.observers.outlets.bucket.small_files import SmallFiles, send_pieces
@@ -177,7 +177,9 @@ class RunUpload:
 
     def _expendable(self, attempts: Sequence[AttemptRecord], finite: Mapping[Checkpoint, bool]) -> list[Checkpoint]:
         folder = self._folder
-        pinned = folder.pinned() if decides_pins(folder) else pinned_in(folder, self._index)
+        notes = set(pins_taken_off(folder).values())
+        taken_off = {one.position for one in finite if notes and folder.unpinned_path(one) in notes}
+        pinned = folder.pinned() | (pinned_in(folder, self._index) - taken_off)
         return not_retained(folder, attempts, Retention(**attempts[-1].retention), finite, pinned)
 
     def _follow_removals(self) -> None:
@@ -223,6 +225,9 @@ class RunUpload:
             self._index = latest.commit(self._bucket, changes, history_of(attempts))
             self._bucket.remove((present | index.keys()) - self._index.keys())
             self._tidy = True
+        for path, note in pins_taken_off(folder).items():
+            if path not in files:  # From now on such a pin is a new one, from another machine.
+                note.unlink(missing_ok=True)
         return True
 
     def _send_small_files(self, attempts: Sequence[AttemptRecord]) -> tuple[Changes, list[AttemptRecord]]:

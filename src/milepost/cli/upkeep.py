@@ -110,12 +110,15 @@ def pin(
 
 def _pin(folder: Path, path: Path, *, remove: bool) -> None:
     run, position = find_position(folder, str(path))
-    marker = next((run.pin_path(one) for one in run.all_checkpoints() if one.position == position), None)
-    if marker is not None and remove:
-        marker.unlink(missing_ok=True)
-    elif marker is not None:
-        marker.parent.mkdir(exist_ok=True)
-        write_file(marker, b"")
+    checkpoint = next((one for one in run.all_checkpoints() if one.position == position), None)
+    if checkpoint is not None:
+        new = run.pin_path(checkpoint)
+        old = run.unpinned_path(checkpoint)
+        if remove:
+            new, old = old, new
+        new.parent.mkdir(exist_ok=True)
+        write_file(new, b"")
+        old.unlink(missing_ok=True)
     if not path.exists():
         raise NotFoundError(f"{path} was pruned just now")
     say(f"{'Unpinned' if remove else 'Pinned'} {run.name}@{position.step}")

@@ -39,11 +39,39 @@ def test_credentials_are_taken_out_of_urls(text, shown):
         "http://[::1]:8080/@me",
         "https://host?mail=me@example.org",
         "git@git.example:a/b.git",
+        "mkdir -p out && docker run -u me:me -p 80:80 image && curl -u me:$PASSWORD host",
+        f'add_argument("--revision", default="{RANDOM}")',
         "load(name,token=token)  # see https://host/docs",
     ],
 )
 def test_text_without_credentials_is_left_alone(text):
     assert redact(text) == text
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        'os.system("curl -s -u bob:{} https://host/a")',
+        'os.system("mysql -u root -p{} db")',
+        'os.system("sshpass -p {} scp a b:")',
+        'os.system("docker login -u bob -p {}")',
+        'os.system("wandb login --relogin {}")',
+        'os.system("huggingface-cli login --token {}")',
+        'post("https://hooks.slack.com/services/{}")',
+        'post("https://discord.com/api/webhooks/123/{}")',
+        'headers = dict(Authorization="Bearer {}")',
+        'os.environ.setdefault("WANDB_API_KEY", "{}")',
+        'parser.add_argument(\n    "-k",\n    "--api-key",\n    type=str,\n    default="{}",\n)',
+        'pem = """-----BEGIN RSA PRIVATE KEY-----{}-----END RSA PRIVATE KEY-----"""',
+    ],
+)
+def test_code_loses_a_secret_that_its_surroundings_give_away(code):
+    assert redact(code.format(2 * RANDOM)) == redact(code.format("***")) == code.format("***")
+
+
+def test_tokens_are_known_by_their_form():
+    tokens = [f"AIza{2 * RANDOM}", f"wandb_v1_{RANDOM}", f"eyJ{RANDOM}.eyJ{RANDOM}.{RANDOM}"]
+    assert [redact(f"Client({token!r})") for token in tokens] == ["Client('***')"] * 3
 
 
 def spellings(name):

@@ -1,12 +1,15 @@
-"""`wandb.save` and `wandb.restore`: a script's files as artifacts."""
+"""`wandb.save`, `wandb.restore` and `wandb.Artifact`: a script's files as artifacts."""
 
 import glob
 import os
-from collections.abc import Callable
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import IO, Any, Self, TextIO
 
-from milepost.adapters.wandb.unsupported import omissions, say_unsupported
+from milepost.adapters.wandb.unsupported import omissions, say_unsupported, stand_in
 from milepost.core.errors import NotFoundError, UsageError
 from milepost.core.store.folder import RunFolder
 
@@ -58,6 +61,55 @@ class SavedFiles:
                     self._add(name, path)
                     self._stamps[name] = status.st_mtime_ns, status.st_size
         return list(map(str, files.values()))
+
+
+class Artifact:
+    """Files that `log_artifact` stores as `NAME/FILE`. Each is copied when it is added, as in W&B.
+
+    Scripts add a temporary file and delete it before they log the artifact.
+    """
+
+    def __init__(self, name: str, type: str = "", description: Any = None, metadata: Any = None, **others: Any) -> None:
+        self.name = name
+        self.type = type
+        self.description = description
+        self.metadata = dict(metadata or {})
+        self._copies = tempfile.TemporaryDirectory(prefix="milepost-artifact-")
+        self.files_by_name: dict[str, Path] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        return stand_in("wandb.Artifact", name)
+
+    def add_file(self, local_path: Any, name: str | None = None, *unused: Any, **options: Any) -> None:
+        shutil.copyfile(local_path, self._place(name or Path(local_path).name))
+
+    def add_dir(self, local_path: Any, name: str | None = None, *unused: Any, **options: Any) -> None:
+        if not os.path.isdir(local_path):
+            raise UsageError(f"add_dir takes a folder, and {local_path} is none")
+        for inner, path in files_at(local_path).items():
+            self.add_file(path, Path(name or "", inner).as_posix())
+
+    @contextmanager
+    def new_file(self, name: str, mode: str = "x", encoding: str | None = None, **options: Any) -> Iterator[IO[Any]]:
+        with open(self._place(name), mode, encoding=encoding) as file:
+            yield file
+
+    def wait(self, timeout: Any = None) -> Self:
+        return self
+
+    def _place(self, name: str) -> Path:
+        """A name is the script's text, and never becomes a path."""
+        return self.files_by_name.setdefault(name, Path(self._copies.name, str(len(self.files_by_name))))
+
+
+def files_at(place: Any) -> dict[str, Path]:
+    """A file by its name, or the files of a folder by their paths in it."""
+    path = Path(place)
+    if path.is_file():
+        return {path.name: path}
+    if not path.is_dir():
+        raise NotFoundError(f"there is no file or folder {path}")
+    return {one.relative_to(path).as_posix(): one for one in sorted(path.rglob("*")) if one.is_file()}
 
 
 def restore_file(run: RunFolder, name: str, folder: Path, *, replace: bool) -> TextIO:

@@ -18,7 +18,7 @@ from torch.compiler import is_dynamo_compiling
 from milepost.adapters.wandb.board_sync import BoardSync
 from milepost.adapters.wandb.config import Config, stored_config
 from milepost.adapters.wandb.exits import finish_at_exit
-from milepost.adapters.wandb.files import SavedFiles, restore_file
+from milepost.adapters.wandb.files import Artifact, SavedFiles, files_at, restore_file
 from milepost.adapters.wandb.opening import METHOD, Request, files_folder, find_by_id, open_attempt, rename
 from milepost.adapters.wandb.rows import Rows, keep_calling
 from milepost.adapters.wandb.summary import Summaries, Summary
@@ -304,6 +304,23 @@ class Run:
             return []
         self._rows.write_open()  # So that the files belong to its step.
         return self._files.save(glob_str, base_path, policy, is_glob=glob)
+
+    def log_artifact(self, artifact_or_path: Any, name: str | None = None, *unused: Any, **options: Any) -> Artifact:
+        """Store the files of an `Artifact`, or a file or a folder, under `NAME/`."""
+        if isinstance(artifact_or_path, Artifact):
+            artifact = artifact_or_path
+            files = artifact.files_by_name
+        else:
+            artifact = Artifact(name or Path(artifact_or_path).name)
+            files = files_at(artifact_or_path)
+        if self._may_record("log_artifact"):
+            self._rows.write_open()  # So that the files belong to its step.
+            for inner, path in files.items():
+                self._attempt.add_artifact(f"{artifact.name}/{inner}", path)
+        return artifact
+
+    def log_model(self, path: Any, name: str | None = None, aliases: Any = None) -> None:
+        self.log_artifact(path, name)
 
     def restore(self, name: str, run_path: str | None = None, replace: bool = False, root: Any = None) -> TextIO | None:
         """A file that was saved, by this run or by the one whose path ends in its id."""

@@ -1,13 +1,15 @@
 """W&B's media, and all that its `log` takes, as the values of ours."""
 
+import csv
+import io
 import os
 from collections.abc import Mapping, Set
 from types import ModuleType
 from typing import Any
 
-from milepost.adapters.wandb.unsupported import Unsupported, omissions, say_unsupported
+from milepost.adapters.wandb.unsupported import Unsupported, omissions, say_unsupported, stand_in
 from milepost.core.media import histogram, image
-from milepost.core.media.medium import Text
+from milepost.core.media.medium import Medium, Text
 from milepost.core.run.recording.nesting import flat_metrics
 from milepost.core.run.recording.values import NotScalarError, are_known_floats, kept
 
@@ -44,6 +46,39 @@ class Html(Text):
         super().__init__(data)
 
 
+class Table:
+    """It is logged as a text in CSV. A cell that holds a medium has only that medium's kind."""
+
+    def __init__(
+        self, columns: Any = None, data: Any = None, rows: Any = None, dataframe: Any = None, **options: Any
+    ) -> None:
+        given = next((one for one in (dataframe, data, rows) if one is not None), [])
+        if hasattr(given, "itertuples"):  # A frame of pandas.
+            columns = given.columns
+            given = given.itertuples(index=False)
+        self.columns = ["Input", "Output", "Expected"] if columns is None else list(columns)
+        self.data = [list(row) for row in given]
+
+    def __getattr__(self, name: str) -> Any:
+        return stand_in("wandb.Table", name)
+
+    def add_data(self, *data: Any) -> None:
+        self.data.append(list(data))
+
+    def add_column(self, name: str, data: Any, optional: bool = False) -> None:
+        if not self.columns:
+            self.data = [[] for _ in data]
+        self.data = [[*row, cell] for row, cell in zip(self.data, data, strict=True)]
+        self.columns.append(name)
+
+    def as_text(self) -> Text:
+        if any(isinstance(cell, Medium) for row in self.data for cell in row):
+            say_unsupported("a medium in a wandb.Table")
+        text = io.StringIO()
+        csv.writer(text, lineterminator="\n").writerows([self.columns, *self.data])
+        return Text(text.getvalue())
+
+
 def row_of(data: Mapping[str, Any], checked: Set[str]) -> dict[str, Any]:
     """Numbers and lists of media, by flat names. As in W&B, no value is an error."""
     if are_known_floats(data, checked):
@@ -62,6 +97,8 @@ def row_of(data: Mapping[str, Any], checked: Set[str]) -> dict[str, Any]:
 
 
 def _converted(name: str, value: Any) -> Any:
+    if isinstance(value, Table):
+        return [value.as_text()]
     try:
         return kept(name, value)
     except NotScalarError:

@@ -371,6 +371,8 @@ def test_a_write_between_the_look_and_the_swap_is_not_overwritten(url):
 def test_a_pin_from_another_machine_holds_until_it_is_taken_off(url):
     keep = {"root": "A", "bucket": url, "keep_last": 1, "keep_first": False}
     train_until(4, **keep)
+    for words in (("pin", "a@4"), ("pin", "a@4", "--remove"), ("sync", url)):  # Its own past pins change nothing.
+        assert command(*words, "--root", "A") == 0
     for words in (("sync", url, "--fetch", "a"), ("pin", "a@4"), ("sync", url)):
         assert command(*words, "--root", "laptop") == 0
     assert command("sync", url, "--root", "A") == 0
