@@ -5,6 +5,7 @@ import re
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -33,6 +34,7 @@ with milepost.start("a", state={"seen": seen}, save_minutes=20) as run:
 
 
 def slurm(*words):
+    time.sleep(0.2)  # Some callers ask again and again.
     return subprocess.run(words, capture_output=True, text=True, check=True).stdout.strip()
 
 
@@ -44,13 +46,6 @@ def scaled_down(script):
     script = re.sub(r"--cpus-per-task=\d+", "--cpus-per-task=1", script)
     script = script.replace("--nodes=2", "--nodes=1").replace("--nproc-per-node=8", "--nproc-per-node=2")
     return script.replace("/shared/runs", "runs").replace(":29500", f":{port}")
-
-
-def start_again(job, launch):
-    """Slurm would let a requeued job wait for two minutes."""
-    wait_until(lambda: slurm("squeue", "--noheader", "--format=%T") == "PENDING")
-    slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
-    wait_until(Path(f"trains-{launch}").exists)
 
 
 @pytest.mark.parametrize("number", [0, 1], ids=["one process", "torchrun"])
@@ -67,9 +62,8 @@ def test_a_job_outlasts_its_time_limit_and_a_preemption(number, tmp_path, monkey
         try:
             wait_until(Path("trains-0").exists)
             slurm("scancel", "--batch", "--signal=USR1", job)  # As `--signal=B:USR1` does before the limit.
-            start_again(job, 1)
+            wait_until(Path("trains-1").exists)
             slurm("scontrol", "requeue", job)  # As a preemption does.
-            start_again(job, 2)
             wait_until(lambda: "JobState=COMPLETED" in slurm("scontrol", "show", "job", job))
         finally:
             subprocess.run(["scancel", job], capture_output=True, check=False)

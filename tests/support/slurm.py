@@ -21,7 +21,8 @@ SlurmdPort={ports[1]}
 CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
 SlurmUser={user}
 SlurmdUser={user}
-AuthInfo=socket={folder}/munge.socket
+# A requeued job waits until its credential has expired.
+AuthInfo=cred_expire=5,socket={folder}/munge.socket
 StateSaveLocation={folder}
 SlurmdSpoolDir={folder}/spool
 SlurmctldPidFile={folder}/controller.pid
@@ -32,7 +33,7 @@ MpiDefault=none
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
-SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
+SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1,bf_interval=1
 NodeName=node NodeHostname={host} NodeAddr=127.0.0.1 CPUs=2
 PartitionName=main Nodes=node Default=YES State=UP
 """
