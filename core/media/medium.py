@@ -48,7 +48,12 @@ class Encoded(Medium):
 
 
 class Text(Encoded):
-    """A text to log, such as a model's answer. It is stored without unmistakable secrets, and never shown as HTML."""
+    """A text to log, such as a model's answer.
+
+    Args:
+        text: It is stored without unmistakable secrets, and is never shown as HTML.
+        caption: A text to show with it.
+    """
 
     def __init__(self, text: str, caption: str | None = None) -> None:
         if not isinstance(text, str):
