@@ -3,6 +3,9 @@
 import re
 import time
 import warnings
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC
@@ -45,6 +48,7 @@ from milepost.observers.outlets.mongo.identity import of_any_copy
 from milepost.observers.outlets.mongo.records import record_in
 
 _READ_TRIES = 20
+_BLOCKS_AT_ONCE = 128  # Names times blocks, which is at most a million points.
 _FIELDS = ["milepost.format", "milepost.uid", "milepost.name", "milepost.manifest", "experiment.name"]
 
 
@@ -104,6 +108,9 @@ class _Fetched(NamedTuple):
         return _Fetched(concatenate([self.points, earlier, latest]), last, filled)
 
 
+_NOTHING = _Fetched(concatenate([]))
+
+
 class MongoRun(RunSource):
     def __init__(self, connection: MongoConnection, document: Document) -> None:
         self.id: int = document["_id"]
@@ -111,6 +118,7 @@ class MongoRun(RunSource):
         self._database = connection.database
         self._where = f"run {self.id} in {connection.address}"
         self._stored = document["milepost"] if isinstance(document["milepost"], dict) else {}
+        self._outlined: tuple[list[Document], list[AttemptRecord]] | None = None
         self._parsed: dict[str, Artifact] = {}  # By their text. A live page asks for thousands again and again.
         self._fetched: dict[tuple[JournalId, str], _Fetched] = {}  # So that a poll fetches only what is new.
 
@@ -137,7 +145,29 @@ class MongoRun(RunSource):
 
     def attempts(self) -> list[AttemptRecord]:
         with well_formed(self._where):
-            records = self._records({"kind": "attempt"})
+            return self._attempts_in(self._records({"kind": "attempt"}))
+
+    def newest_attempt(self) -> tuple[AttemptRecord, int]:
+        listed = self._list_attempts()
+        numbers = [one["attempt"] for one in listed[-1:]]
+        return self._attempts_in(self._records({"kind": "attempt", "attempt": {"$in": numbers}}))[-1], len(listed)
+
+    def outlines(self) -> list[AttemptRecord]:
+        """Fetching the records takes longer than reading most curves, so they are kept until one changes."""
+        listed = self._list_attempts()
+        if self._outlined is None or self._outlined[0] != listed:
+            self._outlined = listed, [replace(attempt, config={}, code={}) for attempt in self.attempts()]
+        return self._outlined[1]
+
+    def _list_attempts(self) -> list[Document]:
+        fields = {"_id": False, "format": True, "attempt": True, "digest": True}
+        found = self._find(schema.RECORDS, {"run": self._uid, "kind": "attempt"}, fields)
+        with well_formed(self._where):
+            return sorted(found, key=lambda one: one["attempt"])
+
+    def _attempts_in(self, records: list[Document]) -> list[AttemptRecord]:
+        """The last of `records` is the run's newest."""
+        with well_formed(self._where):
             attempts = [AttemptRecord.from_record(record_in(one, self._where), self._where) for one in records]
         if not attempts:
             raise DamageError(f"{self._where} is damaged: it has no attempt")
@@ -222,32 +252,78 @@ class MongoRun(RunSource):
 
     def names_in(self, journal: JournalId) -> list[str]:
         found = self._find(schema.JOURNALS, schema.journal_key(self._uid, journal))
-        return found[0]["names"] if found else []
+        return list(dict.fromkeys(found[0]["names"])) if found else []
+
+    def metric_names(self) -> list[str]:
+        attempts = [segment.attempt for segment in self.branch()]
+        found = self._find(schema.JOURNALS, {"run": self._uid, "attempt": {"$in": attempts}})
+        return sorted({name for journal in found for name in journal["names"]})
 
     def points_in(self, journal: JournalId, name: str) -> Points:
-        key = schema.journal_key(self._uid, journal)
-        before = self._find(schema.JOURNALS, key, {"names": False})
-        if not before:
-            return concatenate([])
+        return self.points_by_name(journal)(name)
+
+    def points_by_name(self, journal: JournalId) -> Callable[[str], Points]:
+        """Whoever asks for a second name mostly wants all, in order. So short curves are then fetched together."""
+        found = self._find(schema.JOURNALS, schema.journal_key(self._uid, journal))
+        if not found:
+            return lambda name: concatenate([])
+        state = found[0]
+        names = sorted(set(state.pop("names")))
         where = f"the journal of attempt {journal.attempt} of {self._where}"
-        if before[0]["damaged"]:
-            warnings.warn(f"{where} lacks points that its folder had lost", DamageWarning, stacklevel=2)
-        known = self._fetched.get((journal, name)) or _Fetched(concatenate([]))
-        later = [{"block": {"$gt": known.block}}, {"stop": {"$gt": known.filled}}]
+        ready: dict[str, tuple[Points, bool]] = {}
+
+        def points_of(name: str) -> Points:
+            nonlocal state
+            if state["damaged"]:
+                warnings.warn(f"{where} lacks points that its folder had lost", DamageWarning, stacklevel=2)
+            place = bisect_left(names, name)
+            if names[place : place + 1] != [name]:
+                return concatenate([])
+            if name not in ready:
+                count = max(_BLOCKS_AT_ONCE // (state["block"] + 1), 1) if ready else 1
+                wanted = [one for one in names[place : place + count] if one not in ready]
+                state, chunks = self._new_chunks(journal, wanted, state)
+                for one in wanted:
+                    ready[one] = self._take_in(journal, one, chunks[one], keep=not state["damaged"])
+            points, is_intact = ready[name]
+            if not is_intact:
+                warnings.warn(f"{where} is damaged: points of {name!r} are left out", DamageWarning, stacklevel=2)
+            return points.take(np.arange(len(points.steps)))  # A copy, which the caller may change.
+
+        return points_of
+
+    def _new_chunks(
+        self, journal: JournalId, names: list[str], state: Document
+    ) -> tuple[Document, dict[str, list[Document]]]:
+        """By name, and with the journal's document that they go with. `state` is that as it was last seen."""
+        key = schema.journal_key(self._uid, journal)
+        by_place = defaultdict(list)
+        for name in names:
+            known = self._fetched.get((journal, name), _NOTHING)
+            by_place[known.block, known.filled].append(name)
         for _ in range(_READ_TRIES):
-            blocks = {"$gte": known.block, "$lte": before[0]["block"]}
-            chunks = self._find(schema.CHUNKS, {**key, "name": name, "block": blocks, "$or": later})
+            chunks = defaultdict(list)
+            for (block, filled), own in by_place.items():
+                blocks = {"$gte": block, "$lte": state["block"]}
+                later = [{"block": {"$gt": block}}, {"stop": {"$gt": filled}}]
+                for chunk in self._find(schema.CHUNKS, {**key, "name": {"$in": own}, "block": blocks, "$or": later}):
+                    chunks[chunk["name"]].append(chunk)
             # A writer that replaces small chunks by a large one could have made the query miss both.
             after = self._find(schema.JOURNALS, key, {"names": False})
-            if after == before:
-                known = known.continued(chunks)
-                if not all(map(schema.is_intact, chunks)):
-                    warnings.warn(f"{where} is damaged: points of {name!r} are left out", DamageWarning, stacklevel=2)
-                elif not before[0]["damaged"]:  # Else a repair may yet put points among them.
-                    self._fetched[journal, name] = known
-                return known.points.take(np.arange(len(known.points.steps)))  # A copy, which the caller may change.
-            before = after
+            if not after:
+                raise NotFoundError(f"{self._where} has been deleted")
+            if after[0] == state:
+                return state, chunks
+            state = after[0]
         raise MilepostError(f"{self._where} is being synced faster than it can be read. Try again in a moment.")
+
+    def _take_in(self, journal: JournalId, name: str, chunks: list[Document], *, keep: bool) -> tuple[Points, bool]:
+        """All points so far, and whether the new chunks are intact. A repair may put points among those not kept."""
+        known = self._fetched.get((journal, name), _NOTHING).continued(chunks)
+        is_intact = all(map(schema.is_intact, chunks))
+        if keep and is_intact:
+            self._fetched[journal, name] = known
+        return known.points, is_intact
 
     def blocks(self, journal: JournalId) -> list[Block]:
         return schema.assemble_blocks(self._find(schema.CHUNKS, schema.journal_key(self._uid, journal)))

@@ -250,7 +250,7 @@ class Stamp(NamedTuple):
     inode: int
 
 
-def stamp_of(path: Path) -> Stamp | None:
+def stamp_of(path: Path | str) -> Stamp | None:
     try:
         status = os.stat(path)
     except (FileNotFoundError, NotADirectoryError):

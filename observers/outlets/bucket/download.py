@@ -213,9 +213,12 @@ class _Fetch:
     def _get_checkpoints(self, selector: str, *, newest: bool) -> None:
         folder = self._folder
         remote = checkpoints_in(folder, self.files)
-        branch = lineage.branch_checkpoints(folder.branch(), {*remote, *folder.all_checkpoints()})
-        for checkpoint, entry in remote.items():
-            if 0 < save_number(checkpoint.path) < entry.progress:  # Its step was saved again since it was fetched.
+        here = folder.all_checkpoints()
+        branch = lineage.branch_checkpoints(folder.branch(), {*remote, *here})
+        # A step may have been saved again since it was fetched, but only while it was its attempt's last.
+        last_of = {one.attempt: one for one in sorted(here, key=lambda one: one.step)}
+        for checkpoint in last_of.values():
+            if checkpoint in remote and 0 < save_number(checkpoint.path) < remote[checkpoint].progress:
                 self._get_whole(checkpoint)
         if newest and not self._get_newest_good(branch) and branch and self._new:
             raise DamageError(f"run {self._index.name!r} has no good checkpoint left in {self._bucket}")

@@ -5,10 +5,12 @@ import re
 import secrets
 import shlex
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from operator import attrgetter
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, NotRequired, Self, TypedDict
+from typing import Annotated, Any, NamedTuple, NotRequired, Self, TypedDict, cast
 
 import msgspec
 import xxhash
@@ -22,7 +24,9 @@ from milepost.observers.outlets.bucket.client import Bucket
 
 INDEX_FORMAT = 2
 _TENSORS = f"checkpoints/{TENSORS}/"
+_WITH_TENSORS = ("checkpoints/", "ema-snapshots/")
 _PAGE_ENTRIES = 32
+_needs_of = attrgetter("needs")
 _MALFORMED = (DamageError, ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 
 
@@ -87,23 +91,19 @@ class Index:
     recent: Changes = field(default_factory=dict)
     stored: bytes | None = None  # As it is in the bucket.
     heartbeat: float | None = None  # When the run was last seen to train. None once it is known to have stopped.
+    merged: dict[str, Entry] = field(default_factory=dict, compare=False, repr=False)  # The files.
 
     @property
     def is_live(self) -> bool:
         return self.heartbeat is not None and time.time() - self.heartbeat <= DEAD_AFTER_SECONDS
 
     def files(self) -> dict[str, Entry]:
-        merged: Changes = {}
-        for changes in (*(page for _, page in self.pages), self.recent):
-            merged.update(changes)
-        return {path: entry for path, entry in merged.items() if entry is not None}
+        """The caller must not change it."""
+        return self.merged
 
     def entry(self, path: str) -> Entry:
         """One without pieces if the bucket has no such file."""
-        for changes in (self.recent, *(page for _, page in reversed(self.pages))):
-            if path in changes:
-                return changes[path] or Entry(())
-        return Entry(())
+        return self.merged.get(path) or Entry(())
 
     def key(self, path: str | None, piece: Piece) -> str:
         """Where a piece of a file lies, or without a path a page."""
@@ -113,6 +113,15 @@ class Index:
         keys = {self.key(path, piece) for path, entry in self.files().items() for piece in entry.pieces}
         return keys | {self.key(None, piece) for piece, _ in self.pages}
 
+    def lacked_keys(self, earlier: "Index", files: Mapping[str, Entry]) -> set[str]:
+        """The keys of these files and of an earlier index's pages that this one does not have."""
+        ours = self.files()
+        keys = {self.key(None, piece) for piece in {piece for piece, _ in earlier.pages} - dict(self.pages).keys()}
+        for path, entry in files.items():
+            if ours.get(path) is not entry:
+                keys.update(self.key(path, piece) for piece in set(entry.pieces) - set(self.entry(path).pieces))
+        return keys
+
     def commit(self, bucket: Bucket, changes: Changes, history: dict[str, float]) -> Self:
         """Older changes move into pages, which merge when they are of a size, so the index itself stays small.
 
@@ -120,7 +129,11 @@ class Index:
         """
         pages = list(self.pages)
         recent = {**self.recent, **changes}
-        recent.update(dict.fromkeys(unneeded_in(replace(self, recent=recent).files())))
+        files = changed(self.files(), changes)
+        if any(path.startswith(_WITH_TENSORS) for path in changes):
+            for path in unneeded_in(files):
+                recent[path] = None
+                del files[path]
         if len(recent) > _PAGE_ENTRIES:
             while pages and len(pages[-1][1]) <= len(recent):
                 recent = {**pages.pop()[1], **recent}
@@ -134,11 +147,12 @@ class Index:
         body["recent"] = _rows(recent)
         body["heartbeat"] = self.heartbeat
         body["token"] = secrets.token_hex(6)  # No two commits are equal, or a swap could miss one.
-        entries = (entry for part in (recent, *(page for _, page in pages)) for entry in part.values())
-        version = 2 if any(entry and entry.needs for entry in entries) else 1  # Older readers refuse what they must.
+        parts = (recent, *(page for _, page in pages))
+        has_needs = any(any(map(_needs_of, filter(None, part.values()))) for part in parts)
+        version = 2 if has_needs else 1  # Older readers refuse what they must.
         stored = _encode({"format": version, "checksum": xxhash.xxh3_64_hexdigest(_encode(body)), **body})
         bucket.swap(index_key(self.name), self.stored, stored)
-        return replace(self, history=history, pages=tuple(pages), recent=recent, stored=stored)
+        return replace(self, history=history, pages=tuple(pages), recent=recent, stored=stored, merged=files)
 
     def is_ahead_of(self, folder: RunFolder, history: Mapping[str, float], bucket: Bucket) -> bool:
         """Whether the bucket has attempts that the folder lacks. Raises unless one history continues the other."""
@@ -160,13 +174,29 @@ def index_key(name: str) -> str:
     return f"{name}/index.json"
 
 
+def changed(files: Mapping[str, Entry], changes: Changes) -> dict[str, Entry]:
+    result = dict(files)
+    for path, entry in changes.items():
+        if entry is None:
+            result.pop(path, None)
+        else:
+            result[path] = entry
+    return result
+
+
 def history_of(attempts: Sequence[AttemptRecord]) -> dict[str, float]:
     return {str(attempt.number): attempt.started for attempt in attempts}
 
 
 def parts_of(unit: str, paths: Iterable[str]) -> list[str]:
     """The files of a checkpoint or a snapshot, which is one file or a folder of them."""
-    return [path for path in paths if path == unit or path.startswith(f"{unit}/")]
+    return parts_of_all({unit}, paths)
+
+
+def parts_of_all(units: Collection[str], paths: Iterable[str]) -> list[str]:
+    if not units:
+        return []
+    return [path for path in paths if path in units or path.rpartition("/")[0] in units]
 
 
 def tensor_path(name: str) -> str:
@@ -178,8 +208,13 @@ def needed_in(files: Mapping[str, Entry], paths: Iterable[str]) -> set[str]:
     return set(map(tensor_path, set().union(*(files[path].needs for path in paths))))
 
 
-def unneeded_in(files: Mapping[str, Entry]) -> list[str]:
-    return sorted({path for path in files if path.startswith(_TENSORS)} - needed_in(files, files))
+def unneeded_in(files: dict[str, Entry]) -> list[str]:
+    unneeded = {path.removeprefix(_TENSORS) for path in files if path.startswith(_TENSORS)}
+    for entry in reversed(files.values()):  # The newest checkpoint mostly needs them all.
+        if not unneeded:
+            break
+        unneeded.difference_update(entry.needs)
+    return sorted(map(tensor_path, unneeded))
 
 
 def relative(folder: RunFolder, path: Path) -> str:
@@ -188,8 +223,17 @@ def relative(folder: RunFolder, path: Path) -> str:
 
 def checkpoints_in(folder: RunFolder, files: Mapping[str, Entry], kind: str = "checkpoints") -> dict[Checkpoint, Entry]:
     """The checkpoints among `files`, with the paths that they have in `folder`, each with the entry of one rank."""
-    entries = {path.split("/")[1]: entry for path, entry in files.items() if path.startswith(f"{kind}/")}
-    return {one: entries[one.path.name] for one in checkpoints_named(folder.path / kind, entries)}
+    start = f"{kind}/"
+    place = str(folder.path)
+    found = {_checkpoint_at(place, path): entry for path, entry in files.items() if path.startswith(start)}
+    found.pop(None, None)
+    return cast(dict[Checkpoint, Entry], found)
+
+
+@lru_cache(maxsize=65_536)
+def _checkpoint_at(folder: str, path: str) -> Checkpoint | None:
+    kind, name, *_ = path.split("/")
+    return next(iter(checkpoints_named(Path(folder, kind), [name])), None)
 
 
 def read_index(bucket: Bucket, name: str, known: Index | None = None) -> Index | None:
@@ -239,7 +283,11 @@ def _decode(bucket: Bucket, name: str, stored: bytes, known_pages: Mapping[Piece
             raise ValueError(f"its page {piece.token} is missing or fails its checksum")
         pages[piece] = parse_record(json.loads(data), Changes, where)
         _check_paths(pages[piece])
-    return replace(index, pages=tuple((piece, pages[piece]) for piece in body["pages"]))
+    merged: Changes = {}
+    for piece in body["pages"]:
+        merged.update(pages[piece])
+    merged.update(body["recent"])
+    return replace(index, pages=tuple((piece, pages[piece]) for piece in body["pages"]), merged=changed({}, merged))
 
 
 def _check_paths(changes: Changes) -> None:

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 
 from milepost.core.errors import DamageError, NotFoundError
@@ -27,25 +28,39 @@ from milepost.observers.outlets.bucket.index import is_mirrored, relative
 
 CHECKPOINTS, SNAPSHOTS, PINS = "checkpoints", "ema-snapshots", "pins"
 MEDIA_FOLDERS = tuple(f"{kind}s" for kind in MEDIA_FILES)
+LISTED_FOLDERS = ("artifacts", "resources", *MEDIA_FOLDERS)  # An attempt's index names the files in these.
+_BULKY = re.compile(f"{CHECKPOINTS}|{SNAPSHOTS}|attempts/[^/]+/({'|'.join(MEDIA_FOLDERS)})")
+_ADDED = re.compile(f"attempts/[^/]+/(side|{'|'.join(LISTED_FOLDERS)})")
+_OWN_FOLDERS = re.compile(f"{CHECKPOINTS}|{SNAPSHOTS}|attempts|sources")
 LOG_NAMES = ("output.log", "fingerprints.jsonl")  # They only grow, and a torn or missing one is no damage.
 # A live attempt's verdict only moves to the right, as it compares more steps.
 _VERDICTS_IN_TIME = (UNCHECKED, VERIFIED, CLOSE, DIVERGED)
 _JOURNAL_FILE = re.compile(r"attempts/([0-9]+)/(?:side/([^/]+)/)?journal\.(?:open|sealed)")
 
 
-def small_files(folder: RunFolder) -> Iterator[str]:
-    """All but checkpoints, snapshots and media. Links are not followed."""
-    for place, folders, names in os.walk(folder.path):
-        here = Path(place)
-        left_out: tuple[str, ...] = ()
-        if here == folder.path:
-            left_out = CHECKPOINTS, SNAPSHOTS
-        elif here.parent == folder.path / "attempts":
-            left_out = MEDIA_FOLDERS
-        folders[:] = [name for name in folders if not name.startswith(".") and name not in left_out]
-        for name in names:
-            if is_mirrored(path := relative(folder, here / name)) and not (here / name).is_symlink():
-                yield path
+def small_files(folder: RunFolder, only: int | None = None) -> Iterator[str]:
+    """All but checkpoints, snapshots and media. With `only`, of the attempts just that one's own files."""
+    if only is None:
+        return _files_under(folder, "", _BULKY)
+    own = _files_under(folder, f"{relative(folder, folder.attempt_path(only))}/", _ADDED)
+    return chain(own, _files_under(folder, "", _OWN_FOLDERS))
+
+
+def _files_under(folder: RunFolder, start: str, left_out: re.Pattern[str]) -> Iterator[str]:
+    """Links are not followed."""
+    try:
+        with os.scandir(f"{folder.path}/{start}") as found:
+            entries = list(found)
+    except OSError:
+        return
+    for entry in entries:
+        path = start + entry.name
+        if entry.is_symlink() or not is_mirrored(path):
+            continue
+        if not entry.is_dir():
+            yield path
+        elif not left_out.fullmatch(path):
+            yield from _files_under(folder, f"{path}/", left_out)
 
 
 def decides_pins(folder: RunFolder) -> bool:

@@ -13,6 +13,7 @@ from milepost.observers.outlets.background import BackgroundMirror
 from milepost.observers.outlets.bucket.client import Bucket
 from milepost.observers.outlets.bucket.index import ConflictError
 from milepost.observers.outlets.bucket.upload import RunUpload
+from milepost.observers.outlets.followed import CheckpointList
 
 UPDATE_SECONDS = 15.0
 SILENCE_SECONDS = 20.0
@@ -42,12 +43,14 @@ class BucketMirror(BackgroundMirror):
         return lacking if self._refused else f"{lacking}. To send the rest: {command}"
 
     def _follow(self, path: Path) -> None:
-        upload, folder, last = RunUpload(path, self._bucket), RunFolder(path), False
+        upload = RunUpload(path, self._bucket)
+        checkpoints = CheckpointList(RunFolder(path).checkpoints_path)
+        last = False
         while not last and not self._refused and not self._abandoned.is_set():
-            last, saved = self._closing.is_set(), None
+            last = self._closing.is_set()
             try:
-                saved = folder.all_checkpoints()
-                upload.update(give_way=partial(_is_outdated, folder, None if last else saved))
+                saved = checkpoints.read()
+                upload.update(give_way=partial(_is_outdated, checkpoints, None if last else saved))
             except Exception as error:
                 self._refused = isinstance(error, ConflictError)
                 self._report(error, "has stopped" if self._refused else "keeps trying")
@@ -58,10 +61,10 @@ class BucketMirror(BackgroundMirror):
             self._name_damage(upload.damage, path)
             with suppress(OSError):
                 for _ in range(int(UPDATE_SECONDS / _LOOK_SECONDS)):
-                    if self._closing.wait(_LOOK_SECONDS) or _is_outdated(folder, saved):
+                    if self._closing.wait(_LOOK_SECONDS) or _is_outdated(checkpoints, saved):
                         break
 
 
-def _is_outdated(folder: RunFolder, saved: list[Checkpoint] | None) -> bool:
+def _is_outdated(checkpoints: CheckpointList, saved: list[Checkpoint] | None) -> bool:
     """A new checkpoint waits neither for the next update nor for a backlog: the machine may be about to go."""
-    return saved is not None and folder.all_checkpoints() != saved
+    return saved is not None and checkpoints.read() is not saved

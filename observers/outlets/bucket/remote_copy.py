@@ -47,12 +47,15 @@ class BucketCopy(RunFolder):
         """Go on to a later index of the run. What has been fetched is kept as far as it still holds."""
         self.index = index
         self._files = index.files()
+        self._current: set[JournalId] = set()  # Those whose readers follow this index.
         for path in self._fetched.keys() - self._files.keys():
             del self._fetched[path]
             remove_path(self.inside(path))
-        for path in self._files:
-            if path.rpartition("/")[2] in (MANIFEST_NAME, ATTEMPT_NAME):
-                self.fetch(path)
+        records = [path for path in self._files if path.rpartition("/")[2] in (MANIFEST_NAME, ATTEMPT_NAME)]
+        changed = [path for path in records if self._fetched.get(path) != self._files[path].pieces]
+        self.fetch_together(changed)
+        for path in changed:
+            self.fetch(path)
 
     def fetch(self, path: str) -> None:
         if path not in self._files:
@@ -111,6 +114,8 @@ class BucketCopy(RunFolder):
         return list(filter(None, (journal_at(path) for path in self._files if path.endswith(OPEN_NAME))))
 
     def reader(self, journal: JournalId) -> JournalReader:
+        if journal in self._current:
+            return self._readers[journal]
         paths = [relative(self, self.journal_path(journal) / name) for name in (SEALED_NAME, OPEN_NAME)]
         for path in paths:
             self.fetch(path)
@@ -118,7 +123,9 @@ class BucketCopy(RunFolder):
         if self._read_at.get(journal) != version:  # A mended journal has not only grown, so it is read anew.
             self._readers.pop(journal, None)
             self._read_at[journal] = version
-        return super().reader(journal)
+        reader = super().reader(journal)
+        self._current.add(journal)
+        return reader
 
     def fetch_checkpoint(self, checkpoint: Checkpoint) -> bool:
         intact: set[str] = set()

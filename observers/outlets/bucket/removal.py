@@ -1,6 +1,7 @@
 """Removing checkpoints from a bucket. That this machine lacks one is never a reason."""
 
 import shlex
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 from milepost.core.errors import MilepostError
 from milepost.core.notices import logger
 from milepost.core.store import lineage
-from milepost.core.store.folder import RunFolder, own_run_names
+from milepost.core.store.folder import RunFolder, checkpoints_named, own_run_names
 from milepost.core.store.journal.journal_reader import OPEN_NAME
 from milepost.core.store.records import AttemptRecord, Checkpoint, Position, Retention
 from milepost.core.store.retention import autosaves_of, expendable, late_saves_of, needed_by_guard, scores_of, unjudged
@@ -24,35 +25,42 @@ from milepost.observers.outlets.bucket.index import (
     index_key,
     needed_in,
     parts_of,
+    parts_of_all,
     read_index,
     relative,
     unneeded_in,
 )
-from milepost.observers.outlets.bucket.local_files import progress_of
+from milepost.observers.outlets.bucket.local_files import PINS, progress_of
 from milepost.observers.outlets.bucket.remote_copy import is_intact_in
+
+_PINS = f"{PINS}/"
 
 
 def not_retained(
     folder: RunFolder,
     attempts: Sequence[AttemptRecord],
     policy: Retention,
-    finite: Mapping[Checkpoint, bool],
+    held: Mapping[Checkpoint, Entry],
     pinned: set[Position],
 ) -> list[Checkpoint]:
-    """Retention for checkpoints that need not be on this machine. `finite` has them all."""
+    """Retention for checkpoints that need not be on this machine. `held` has them all."""
     automatic = autosaves_of(attempts)
     if policy.keep_last is None and not automatic:
         return []
-    checkpoints = lineage.branch_checkpoints(lineage.branch(attempts), finite)
+    checkpoints = lineage.branch_checkpoints(lineage.branch(attempts), held)
     scores = scores_of(folder, policy.best_metric, checkpoints)
     spared = pinned | unjudged(folder, policy, checkpoints, scores) | late_saves_of(attempts)
     spared |= needed_by_guard(attempts[-1], checkpoints)
-    return expendable(checkpoints, policy, scores, spared, finite.__getitem__, automatic)
+    return expendable(checkpoints, policy, scores, spared, lambda one: held[one].finite, automatic)
 
 
 def pinned_in(folder: RunFolder, index: Index) -> set[Position]:
     files = index.files()
-    return {one.position for one in checkpoints_in(folder, files) if relative(folder, folder.pin_path(one)) in files}
+    pinned = [f"{path.removeprefix(_PINS)}.h5" for path in files if path.startswith(_PINS)]
+    if not pinned:
+        return set()
+    held = checkpoints_in(folder, files)
+    return {one.position for one in checkpoints_named(folder.checkpoints_path, pinned) if one in held}
 
 
 def collect(
@@ -72,8 +80,7 @@ def collect(
 
     noted = noted_removals(path)
     reasons = {one: "removed here" for one in held if one.position in noted or one.path in going}
-    finite = {one: entry.finite for one, entry in held.items()}
-    for one in not_retained(folder, attempts, retention_for(folder, keep_last), finite, set()):
+    for one in not_retained(folder, attempts, retention_for(folder, keep_last), held, set()):
         reasons[one] = "not retained"
     if abandoned:
         kept = set(lineage.branch_checkpoints(lineage.branch(attempts), held))
@@ -86,10 +93,13 @@ def collect(
         if one.position in pinned_elsewhere:
             logger.info(f"{one.path.name} stays in {bucket}, where it is pinned")
     removable = dispensable(bucket, index, folder, unwanted, verify=apply)
-    garbage = [Garbage(one.path, _size_of(relative(folder, one.path), files), reasons[one]) for one in removable]
-    gone = {part for one in removable for part in parts_of(relative(folder, one.path), files)}
+    gone = set(parts_of_all({relative(folder, one.path) for one in removable}, files))
+    sizes: Counter[str] = Counter()  # By checkpoint.
+    for part in gone:
+        sizes[part.split("/")[1]] += _size_of(files[part])
+    garbage = [Garbage(one.path, sizes[one.path.name], reasons[one]) for one in removable]
     for tensor in unneeded_in({part: entry for part, entry in files.items() if part not in gone}):
-        garbage.append(Garbage(folder.inside(tensor), _size_of(tensor, files), UNNEEDED))
+        garbage.append(Garbage(folder.inside(tensor), _size_of(files[tensor]), UNNEEDED))
     if apply:
         remove(bucket, index, folder, removable)
     return garbage
@@ -117,7 +127,7 @@ def dispensable(
 def remove(bucket: Bucket, index: Index, folder: RunFolder, checkpoints: Collection[Checkpoint]) -> Index:
     """Also removes the pieces that an interrupted upload or removal has left. Returns the new index."""
     files = index.files()
-    paths = [path for one in checkpoints for path in parts_of(relative(folder, one.path), files)]
+    paths = parts_of_all({relative(folder, one.path) for one in checkpoints}, files)
     # Listed before the commit: whoever is still uploading one of these will fail to commit, and start over.
     present = bucket.keys_under(f"{index.name}/data")
     if not paths and present <= index.keys():
@@ -133,8 +143,8 @@ def _has_more_points(index: Index, folder: RunFolder) -> bool:
     return any(progress_of(folder.inside(path)) < entry.progress for path, entry in journals.items())
 
 
-def _size_of(unit: str, files: Mapping[str, Entry]) -> int:
-    return sum(piece.size for path in parts_of(unit, files) for piece in files[path].pieces)
+def _size_of(entry: Entry) -> int:
+    return sum(piece.size for piece in entry.pieces)
 
 
 def _is_intact(bucket: Bucket, index: Index, unit: str) -> bool:

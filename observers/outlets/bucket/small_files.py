@@ -2,17 +2,18 @@
 
 import io
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from milepost.core.errors import DamageError
 from milepost.core.store.artifacts import INDEX_NAME, absent_from, encode_index, joined, newest_versions
-from milepost.core.store.folder import ATTEMPT_NAME, LABELS_NAME, RunFolder
+from milepost.core.store.folder import ATTEMPT_NAME, LABELS_NAME
 from milepost.core.store.journal.journal_reader import OPEN_NAME, SEALED_NAME, JournalReader
 from milepost.core.store.journal.rows import HEAD_BYTES, Rows, decode_head
-from milepost.core.store.records import JournalId
+from milepost.core.store.records import Artifact, JournalId
 from milepost.core.store.upkeep.verification import journal_damage
 from milepost.observers.outlets.bucket.client import Bucket
 from milepost.observers.outlets.bucket.index import Changes, Entry, Index, Piece, is_mirrored, relative
@@ -20,11 +21,40 @@ from milepost.observers.outlets.bucket.labels import fetch_labels, send_labels
 from milepost.observers.outlets.bucket.local_files import LOG_NAMES, PINS, decides_pins, progress_of, small_files
 from milepost.observers.outlets.bucket.remote_copy import fetch_artifact_list
 from milepost.observers.outlets.bucket.vetting import Vetting
+from milepost.observers.outlets.followed import FollowedFolder
 
 PIECE_BYTES = 8 * 2**20
 # A shorter last piece is sent again with what follows it, so that a growing file does not end up in crumbs.
 TAIL_BYTES = 64 * 2**10
+# And so many pieces of less than a megabyte are sent again as one, since every commit lists them all.
+_MAX_SHORT_PIECES = 32
+_SHORT_BYTES = 2**20
+_PINS = f"{PINS}/"
 _SENT_FIRST = (ATTEMPT_NAME, INDEX_NAME, OPEN_NAME, SEALED_NAME)
+
+
+class _Listing:
+    """Follows an attempt's index of artifacts as it grows."""
+
+    def __init__(self) -> None:
+        self.added: list[Artifact] = []  # The newest versions that the last call of `follow` has brought.
+        self.replaced: set[str] = set()  # The files of all other versions.
+        self._listed: list[Artifact] = []
+        self._newest: dict[object, Artifact] = {}  # By slot.
+
+    def follow(self, listed: list[Artifact]) -> None:
+        if listed[: len(self._listed)] != self._listed:
+            self.replaced = set()
+            self._listed = []
+            self._newest = {}
+        new = listed[len(self._listed) :]
+        for artifact in new:
+            if artifact.slot in self._newest:
+                self.replaced.add(self._newest[artifact.slot].file)
+            self.replaced.discard(artifact.file)
+            self._newest[artifact.slot] = artifact
+        self.added = newest_versions(new)
+        self._listed = listed
 
 
 class SmallFiles:
@@ -32,31 +62,42 @@ class SmallFiles:
 
     def __init__(self, path: Path, bucket: Bucket) -> None:
         self.damage: dict[str, list[str]] = {}  # By file.
-        self._folder = RunFolder(path, warn=False)
+        self._folder = FollowedFolder(path)
         self._bucket = bucket
         self._stamps: dict[str, tuple[int, int, int]] = {}
         self._unchecked_block: dict[JournalId, int] = {}
+        self._listings: dict[int, _Listing] = defaultdict(_Listing)
 
     def send(self, index: Index) -> Changes:
         """What refers to a file is read before it: an attempt's record, its index, and then all that they count."""
         folder = self._folder
+        # Whatever is damaged may have been restored, so then all is looked at, as it is at the attempt's end.
+        has_only_trained = folder.has_only_trained() and not any(self.damage.values())
+        newest = folder.attempts()[-1].number
         changes: Changes = {}
-        for number in folder.attempt_numbers():
+        self._listings[newest].added = []
+        for number in [newest] if has_only_trained else folder.attempt_numbers():
             changes.update(self._send_file(index, relative(folder, folder.record_path(number)), Vetting(folder)))
             changes.update(self._send_index(index, number))
-        for journal in folder.journals():
+        for journal in [JournalId(newest)] if has_only_trained else folder.journals():
             changes.update(self._send_journal(index, journal))
-        paths = sorted(small_files(folder))
-        vetting = Vetting(folder)
-        for path in paths:
-            is_sent = path.startswith("attempts/") and Path(path).name in _SENT_FIRST
+        if has_only_trained:
+            artifacts = self._listings[newest].added
+            paths = [*small_files(folder, only=newest), *(one.file for one in artifacts if not one.is_medium)]
+            vetting = Vetting(folder, artifacts)
+        else:
+            artifacts = newest_versions(folder.all_artifacts())
+            paths = list(small_files(folder))
+            vetting = Vetting(folder)
+        for path in sorted(filter(is_mirrored, paths)):
+            is_sent = path.startswith("attempts/") and path.rpartition("/")[2] in _SENT_FIRST
             if not is_sent and path != LABELS_NAME:
                 changes.update(self._send_file(index, path, vetting))
         changes.update(self._exchange_labels(index))
         files = index.files()
-        changes.update(self._send_media(index, files))
+        changes.update(self._send_media(index, artifacts))
         if decides_pins(folder):
-            pins = {path for path in files if path.startswith(f"{PINS}/")}
+            pins = {path for path in files if path.startswith(_PINS)}
             changes.update(dict.fromkeys(pins.difference(paths)))
         return {path: entry for path, entry in changes.items() if entry != files.get(path)}
 
@@ -94,14 +135,14 @@ class SmallFiles:
                     return {path: Entry(send_pieces(self._bucket, index, path, file, size, kept), progress)}
         return {}
 
-    def _send_media(self, index: Index, files: Mapping[str, Entry]) -> Changes:
+    def _send_media(self, index: Index, artifacts: Sequence[Artifact]) -> Changes:
         """There may be thousands, and none ever changes. So they go many at a time, and are not looked at again."""
         changes: Changes = {}
 
         def objects() -> Iterator[tuple[str, bytes]]:
-            for medium in newest_versions(self._folder.all_artifacts()):
+            for medium in artifacts:
                 path = medium.file
-                if not medium.is_medium or path in files or not is_mirrored(path):
+                if not medium.is_medium or path in index.files() or not is_mirrored(path):
                     continue
                 try:
                     content = self._folder.read_artifact(medium)
@@ -132,7 +173,8 @@ class SmallFiles:
         else:
             data = folder.index_path(number).read_bytes()
             data = data[: data.rfind(b"\n") + 1]  # A torn line may yet be written over.
-        if _still_valid(io.BytesIO(data), stored.pieces) != stored.pieces:
+        kept = _still_valid(io.BytesIO(data), stored.pieces)
+        if kept != stored.pieces:
             given = fetch_artifact_list(self._bucket, index, path, attempt)
             # One whose file is not here either was added on another machine, as by a replay.
             lost = [one for one in absent_from(listed, given) if (folder.path / one.file).exists()]
@@ -141,12 +183,13 @@ class SmallFiles:
                 damage.append(f"{folder.index_path(number)} is damaged: it has lost {len(lost)} of its artifacts")
             listed = joined(given, listed)
             data = encode_index(listed)
+            kept = _still_valid(io.BytesIO(data), stored.pieces)
+        listing = self._listings[number]
+        listing.follow(listed)
         if not data:
             return {}
-        file = io.BytesIO(data)
-        pieces = send_pieces(self._bucket, index, path, file, len(data), _still_valid(file, stored.pieces))
-        replaced = {one.file for one in listed} - {one.file for one in newest_versions(listed)}
-        return {path: Entry(pieces, len(data)), **dict.fromkeys(replaced)}
+        pieces = send_pieces(self._bucket, index, path, io.BytesIO(data), len(data), kept)
+        return {path: Entry(pieces, len(data)), **dict.fromkeys(listing.replaced)}
 
     def _send_journal(self, index: Index, journal: JournalId) -> Changes:
         place = relative(self._folder, self._folder.journal_path(journal))
@@ -183,7 +226,7 @@ class SmallFiles:
 
     def _stamp(self, path: str) -> tuple[int, int, int]:
         try:
-            status = os.stat(self._folder.path / path)
+            status = os.stat(f"{self._folder.path}/{path}")
         except FileNotFoundError:
             return 0, 0, 0
         return status.st_ino, status.st_size, status.st_mtime_ns
@@ -200,8 +243,12 @@ def send_pieces(
 ) -> tuple[Piece, ...]:
     """Send what follows `kept`, up to `size`."""
     pieces = list(kept)
-    if pieces and _size(pieces) < size and pieces[-1].size < TAIL_BYTES and _still_valid(file, pieces[-1:]):
-        pieces.pop()
+    if pieces and _size(pieces) < size:
+        again = pieces[-_MAX_SHORT_PIECES:]
+        if len(again) < _MAX_SHORT_PIECES or any(piece.size >= _SHORT_BYTES for piece in again):
+            again = [piece for piece in pieces[-1:] if piece.size < TAIL_BYTES]
+        if len(_still_valid(file, again)) == len(again):
+            del pieces[len(pieces) - len(again) :]
     bucket.write_many(_cut(index, path, file, size, pieces, before_each))
     return tuple(pieces)
 

@@ -2,7 +2,8 @@
 
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +15,6 @@ from milepost.core.store import lineage
 from milepost.core.store.checkpoints.checkpoint_file import read_meta, verify_checkpoint
 from milepost.core.store.checkpoints.holding import holding
 from milepost.core.store.checkpoints.tensor_files import needed_by
-from milepost.core.store.folder import RunFolder
 from milepost.core.store.records import DEAD, RUNNING, AttemptRecord, Checkpoint, Retention
 from milepost.core.store.upkeep.known_mirrors import note_mirror, noted_removals
 from milepost.core.store.upkeep.verification import altered_records, records_without_checksum, refuse_altered
@@ -25,9 +25,10 @@ from milepost.observers.outlets.bucket.index import (
     Entry,
     Index,
     Piece,
+    changed,
     checkpoints_in,
     history_of,
-    parts_of,
+    parts_of_all,
     read_index,
     relative,
     tensor_path,
@@ -36,19 +37,23 @@ from milepost.observers.outlets.bucket.local_files import SNAPSHOTS, decides_pin
 from milepost.observers.outlets.bucket.remote_copy import BucketCopy, is_intact_in
 from milepost.observers.outlets.bucket.removal import dispensable, not_retained, pinned_in, remove
 from milepost.observers.outlets.bucket.small_files import SmallFiles, send_pieces
+from milepost.observers.outlets.followed import FollowedFolder
 
 HEARTBEAT_SECONDS = 30.0
 _TRIES = 3
+_COMMIT_SECONDS = 2.0  # Older checkpoints that are sent within this time share a commit.
 
 
 class RunUpload:
     """Keep it between calls to `update`, and each call reads only the files that have changed."""
 
     def __init__(self, path: Path, bucket: Bucket) -> None:
-        self._folder, self._bucket = RunFolder(path, warn=False), bucket
+        self._folder = FollowedFolder(path)
+        self._bucket = bucket
         self._index = Index(self._folder.name, "")
         self._small_files = SmallFiles(self._folder.path, bucket)
         self._passed_over: set[Checkpoint] = set()
+        self._settled: set[Checkpoint] = set()  # They are in the bucket, and will not be saved again.
         self._newest_attempt = 0  # When those were judged.
         self._damaged: list[str] = []
         self._verified: dict[Checkpoint, bool] = {}  # Those that wait to be sent, and whether each is finite.
@@ -79,6 +84,7 @@ class RunUpload:
     def _forget(self) -> None:
         """What was sent may not count: an update was cut short, or another process has written."""
         self._small_files = SmallFiles(self._folder.path, self._bucket)
+        self._settled.clear()
         self._tidy = False
 
     def _update(self, give_way: Callable[[], bool]) -> None:
@@ -96,16 +102,31 @@ class RunUpload:
             self._index = index
             self._forget()
             note_mirror(folder.path, str(bucket))
-        # One commit each, so that the newest is safe before time is spent on older ones.
+        # The newest has a commit of its own, so that it is safe before time is spent on older ones.
+        unsent = deque(self._unsent(attempts))
+        patience = 0.0
         committed = False
-        for checkpoint in self._unsent(attempts):
-            committed |= self._commit(attempts, checkpoint)
+        while unsent:
+            changes = self._send_some(unsent, patience, give_way)
+            if changes:
+                self._commit(attempts, changes)
+                committed = True
+                patience = _COMMIT_SECONDS
             if give_way():
                 break
         if not committed:
-            self._commit(attempts, None)
+            self._commit(attempts, {})
         self._beat()
         self._follow_removals()
+
+    def _send_some(self, unsent: deque[Checkpoint], seconds: float, give_way: Callable[[], bool]) -> Changes:
+        """At least one is taken from `unsent`."""
+        changes: Changes = {}
+        end = time.monotonic() + seconds
+        while True:
+            changes.update(self._send_whole(unsent.popleft().path, changes))
+            if not unsent or time.monotonic() >= end or give_way():
+                return changes
 
     def _beat(self) -> None:
         """Tell readers that the run is live, if no commit has lately; or that it no longer is.
@@ -141,10 +162,16 @@ class RunUpload:
         if attempts[-1].number != self._newest_attempt:  # The guard may have gone back to one that was expendable.
             self._newest_attempt = attempts[-1].number
             self._passed_over.clear()
+            self._settled.clear()
+        present = self._folder.all_checkpoints()
         sent = checkpoints_in(self._folder, self._index.files())
+        # An attempt saves again only the step at which it is.
+        last_step = max((one.step for one in present if one.attempt >= attempts[-1].number), default=0)
         unsent = {}
-        for checkpoint in set(self._folder.all_checkpoints()) - self._passed_over:
+        for checkpoint in set(present) - self._settled - self._passed_over:
             if checkpoint in sent and save_number(checkpoint.path) <= sent[checkpoint].progress:
+                if checkpoint.attempt < attempts[-1].number or checkpoint.step < last_step:
+                    self._settled.add(checkpoint)
                 continue
             if checkpoint in self._verified:
                 unsent[checkpoint] = self._verified[checkpoint]
@@ -153,11 +180,13 @@ class RunUpload:
                 if finite is not None:
                     unsent[checkpoint] = finite
         self._verified = unsent
-        if unsent:
-            self._passed_over.update(self._expendable(attempts, {**_finite(sent), **unsent}))
-        branch = lineage.branch(attempts)
+        if not unsent:
+            return []
+        waiting = {one: Entry((), finite=finite) for one, finite in unsent.items()}
+        self._passed_over.update(self._expendable(attempts, sent | waiting))
         wanted = unsent.keys() - self._passed_over
-        return sorted(wanted, key=lambda one: (lineage.on_branch(branch, *one.position), one.step), reverse=True)
+        on_branch = set(_on_branch(attempts, wanted))
+        return sorted(wanted, key=lambda one: (one in on_branch, one.step), reverse=True)
 
     def _examine(self, checkpoint: Checkpoint) -> bool | None:
         """Whether it is finite. None if it is gone, or damaged: then it must not displace a good one."""
@@ -175,15 +204,17 @@ class RunUpload:
             self._passed_over.add(checkpoint)
             return None
 
-    def _expendable(self, attempts: Sequence[AttemptRecord], finite: Mapping[Checkpoint, bool]) -> list[Checkpoint]:
+    def _expendable(self, attempts: Sequence[AttemptRecord], held: Mapping[Checkpoint, Entry]) -> list[Checkpoint]:
         folder = self._folder
         pinned = folder.pinned() if decides_pins(folder) else pinned_in(folder, self._index)
-        return not_retained(folder, attempts, Retention(**attempts[-1].retention), finite, pinned)
+        return not_retained(folder, attempts, Retention(**attempts[-1].retention), held, pinned)
 
     def _follow_removals(self) -> None:
         """What was removed here while the bucket was out of reach, or still needed it."""
         folder = self._folder
         noted = noted_removals(folder.path)
+        if not noted:
+            return
         held = checkpoints_in(folder, self._index.files())
         unwanted = [one for one in held if one.position in noted and not one.path.exists()]
         if not unwanted or held == self._judged:  # Judging may take a download.
@@ -193,37 +224,38 @@ class RunUpload:
             self._index = remove(self._bucket, self._index, folder, removable)
         self._judged = held
 
-    def _commit(self, attempts: Sequence[AttemptRecord], checkpoint: Checkpoint | None) -> bool:
-        """The checkpoint is read first, so that the snapshots and the journal that are read after it cover it."""
-        folder, index = self._folder, self._index
-        files = index.files()
-        changes: Changes = {}
-        if checkpoint is not None:
-            changes.update(self._send_whole(checkpoint.path))
-            if not changes:
-                return False
-        snapshots = set(folder.all_ema_snapshots()) - checkpoints_in(folder, files, SNAPSHOTS).keys()
+    def _commit(self, attempts: Sequence[AttemptRecord], checkpoints: Changes) -> None:
+        """The checkpoints were read first, so that the snapshots and the journal that are read here cover them."""
+        folder = self._folder
+        index = self._index
+        changes = dict(checkpoints)
+        snapshots = set(folder.all_ema_snapshots())
+        if snapshots:
+            snapshots -= checkpoints_in(folder, index.files(), SNAPSHOTS).keys()
         for snapshot in snapshots - self._passed_over:
             if self._examine(snapshot) is not None:
-                changes.update(self._send_whole(snapshot.path))
+                changes.update(self._send_whole(snapshot.path, changes))
         small, attempts = self._send_small_files(attempts)
         changes.update(small)
-        files = {path: entry for path, entry in {**files, **changes}.items() if entry is not None}
+        files = changed(index.files(), changes)
         held = checkpoints_in(folder, files)
-        if not lineage.branch_checkpoints(lineage.branch(attempts), held) and lineage.has_saved(attempts):
+        if not any(_on_branch(attempts, held)) and lineage.has_saved(attempts):
             raise OvertakenError(f"run {folder.name!r} has no checkpoint yet that {self._bucket} could resume from")
-        if checkpoint is not None:  # By what the bucket holds, of which this machine may have only a part.
-            for one in self._expendable(attempts, _finite(held)):
-                changes.update(dict.fromkeys(parts_of(relative(folder, one.path), files)))
-        if changes:
-            # Listed before the commit: whoever is still uploading one of these will fail to commit, and start over.
-            present = set() if self._tidy else self._bucket.keys_under(f"{folder.name}/data")
-            present |= {index.key(path, piece) for path, entry in files.items() for piece in entry.pieces}
-            latest = replace(self._index, heartbeat=self._heartbeat())
-            self._index = latest.commit(self._bucket, changes, history_of(attempts))
-            self._bucket.remove((present | index.keys()) - self._index.keys())
-            self._tidy = True
-        return True
+        if checkpoints:  # By what the bucket holds, of which this machine may have only a part.
+            units = {relative(folder, one.path) for one in self._expendable(attempts, held)}
+            changes.update(dict.fromkeys(parts_of_all(units, files)))
+        if not changes:
+            return
+        # Listed before the commit: whoever is still uploading one of these will fail to commit, and start over.
+        present = set() if self._tidy else self._bucket.keys_under(f"{folder.name}/data")
+        latest = replace(self._index, heartbeat=self._heartbeat())
+        self._index = latest.commit(self._bucket, changes, history_of(attempts))
+        replaced = {path: index.entry(path) for path in changes}
+        unused = self._index.lacked_keys(index, files) | self._index.lacked_keys(index, replaced)
+        if present:
+            unused |= present - self._index.keys()
+        self._bucket.remove(unused)
+        self._tidy = True
 
     def _send_small_files(self, attempts: Sequence[AttemptRecord]) -> tuple[Changes, list[AttemptRecord]]:
         """Returns the attempts that they are of. The guard may have begun another while a checkpoint was sent."""
@@ -237,8 +269,8 @@ class RunUpload:
             self._forget()
         raise OvertakenError(f"run {self._folder.name!r} begins attempts faster than {self._bucket} takes them")
 
-    def _send_whole(self, path: Path) -> dict[str, Entry]:
-        """A checkpoint or a snapshot; nothing if it is gone or just replaced."""
+    def _send_whole(self, path: Path, sent: Changes) -> dict[str, Entry]:
+        """A checkpoint or a snapshot; nothing if it is gone or just replaced. `sent` waits for the same commit."""
         progress = save_number(path)
         try:
             with ExitStack() as stack:
@@ -249,7 +281,8 @@ class RunUpload:
                 needs = {relative(self._folder, one): tuple(sorted(needed_by(one))) for one in paths}
                 if save_number(path) != progress:
                     return {}  # The ranks' files may be of two saves.
-                entries = self._send_tensors(path, set().union(*needs.values()))
+                names = {name for own in needs.values() for name in own if tensor_path(name) not in sent}
+                entries = self._send_tensors(path, names)
                 for name, file in files.items():
                     entries[name] = Entry(self._send_large(name, file), progress, finite, needs[name])
                 return entries
@@ -290,5 +323,6 @@ class RunUpload:
         return send_pieces(self._bucket, self._index, path, file, size, before_each=self._beat)
 
 
-def _finite(checkpoints: Mapping[Checkpoint, Entry]) -> dict[Checkpoint, bool]:
-    return {checkpoint: entry.finite for checkpoint, entry in checkpoints.items()}
+def _on_branch(attempts: Sequence[AttemptRecord], checkpoints: Iterable[Checkpoint]) -> Iterator[Checkpoint]:
+    spans = {segment.attempt: segment for segment in lineage.branch(attempts)}
+    return (one for one in checkpoints if one.attempt in spans and spans[one.attempt].holds(one.attempt, one.step))

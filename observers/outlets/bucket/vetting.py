@@ -1,5 +1,6 @@
 """Checking a run's small files by their paths, before they go to a bucket and after they have come from one."""
 
+from collections.abc import Sequence
 from functools import cached_property, partial
 from pathlib import PurePosixPath
 
@@ -8,17 +9,18 @@ from milepost.core.store.folder import RunFolder
 from milepost.core.store.records import Artifact, AttemptRecord
 from milepost.core.store.upkeep.verification import damage_in, verify_artifact
 from milepost.observers.outlets.bucket.index import relative
-from milepost.observers.outlets.bucket.local_files import MEDIA_FOLDERS
-
-_LISTED_FOLDERS = ("artifacts", "resources", *MEDIA_FOLDERS)
+from milepost.observers.outlets.bucket.local_files import LISTED_FOLDERS
 
 
 class Vetting:
     """Serves one pass over the files, and reads each index of artifacts at most once. Journals are not its job."""
 
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, artifacts: Sequence[Artifact] = ()) -> None:
+        """If there are `artifacts`, no other of their attempts will be asked about."""
         self._folder = folder
         self._artifacts: dict[int, dict[str, Artifact]] = {}
+        for artifact in artifacts:
+            self._artifacts.setdefault(artifact.attempt, {})[artifact.file] = artifact
 
     @cached_property
     def _attempts(self) -> dict[int, AttemptRecord]:
@@ -36,7 +38,7 @@ class Vetting:
                 return self._sources_damage(path)
             case ("attempts", number, name) if number.isdecimal() and name == INDEX_NAME:
                 return self._index(int(number)).damage
-            case ("attempts", number, kind, _) if number.isdecimal() and kind in _LISTED_FOLDERS:
+            case ("attempts", number, kind, _) if number.isdecimal() and kind in LISTED_FOLDERS:
                 return self._artifact_damage(int(number), path)
         return []
 

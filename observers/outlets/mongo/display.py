@@ -3,13 +3,16 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import bson
 from bson import ObjectId
 
+from milepost.core.store.files import Stamp
 from milepost.core.store.record_files import encode_record
 from milepost.core.store.records import DEAD, RUNNING, Artifact, AttemptRecord, Manifest
 from milepost.core.store.verdicts import resume_verdicts, run_verdict
@@ -69,24 +72,52 @@ def describe_artifacts(artifacts: Sequence[Artifact], ids: Mapping[str, ObjectId
     }
 
 
-def output_tail(paths: Sequence[Path]) -> str:
-    """The end of these logs, joined, from the start of a line."""
-    data = b""
+class OutputTail:
+    """The end of a branch's logs, joined, from the start of a line. Only a log that has changed is read again."""
+
+    def __init__(self) -> None:
+        self._logs: Sequence[tuple[Path, Stamp | None]] = ()
+        self._earlier: list[tuple[Path, bytes]] = []  # The ends of all but the newest, as far as they may be shown.
+        self._text = ""
+
+    def of(self, logs: Sequence[tuple[Path, Stamp | None]]) -> str:
+        if logs == self._logs:
+            return self._text
+        if logs[:-1] != self._logs[:-1]:
+            self._earlier = _ends([path for path, _ in logs[:-1]])
+        ends = [*_ends([logs[-1][0]]), *self._earlier]
+        data = b"".join(end for _, end in reversed(ends))
+        if len(data) <= MAX_OUTPUT_BYTES:
+            self._text = data.decode(errors="replace")
+        else:
+            sizes = accumulate(len(end) for _, end in ends)
+            cut = next(path for (path, _), size in zip(ends, sizes, strict=True) if size > MAX_OUTPUT_BYTES)
+            lines = data[-MAX_OUTPUT_BYTES:].split(b"\n", 1)[-1]
+            self._text = f"[… the rest is in {text(str(cut))}]\n" + lines.decode(errors="replace")
+        self._logs = logs
+        return self._text
+
+
+def _ends(paths: Sequence[Path]) -> list[tuple[Path, bytes]]:
+    """Newest first, and one byte more than is shown, which tells that there is more."""
+    ends = []
+    room = MAX_OUTPUT_BYTES + 1
     for path in reversed(paths):
-        if not path.exists():
-            continue
-        with open(path, "rb") as file:
-            room = MAX_OUTPUT_BYTES - len(data)
-            start = file.seek(max(file.seek(0, os.SEEK_END) - room, 0))
-            data = file.read(room) + data
-        if start:
-            return f"[… the rest is in {text(str(path))}]\n" + data[data.find(b"\n") + 1 :].decode(errors="replace")
-    return data.decode(errors="replace")
+        with suppress(FileNotFoundError), open(path, "rb") as file:
+            file.seek(max(file.seek(0, os.SEEK_END) - room, 0))
+            end = file.read(room)
+            ends.append((path, end))
+            room -= len(end)
+        if not room:
+            break
+    return ends
 
 
 def displayable(value: Any) -> Any:
     """Plain data as both BSON and a browser's JSON can hold it, and of a bounded size."""
     shown = _convert(value)
+    if shown is None or (isinstance(shown, str) and len(shown) < 1000):  # Measuring it would take longer than all else.
+        return shown
     if _size(shown) <= MAX_VALUE_BYTES:
         return shown
     if not isinstance(shown, dict):

@@ -18,7 +18,7 @@ from milepost.observers.outlets.mongo.display import displayable, text
 from milepost.observers.outlets.mongo.schema import artifact_id, derived_id, insert_missing
 
 _CHUNK_BYTES = 255 * 1024
-_BATCH_CHUNKS = 32
+_BATCH_BYTES = 8 * 2**20
 
 
 class _File(NamedTuple):
@@ -46,14 +46,14 @@ class FileWriter:
         digest = attempt.code.get("digest", "")
         if digest not in self._sources:
             ids = {name: (derived_id("source", name, md5), md5) for name, md5 in attempt.code.get("sources", ())}
+            self._look_up([id_ for id_, _ in ids.values()])
             contents = {}
             try:
                 archive = self._folder.sources_archive(attempt)
-                if archive is not None:
+                if archive is not None and not all(id_ in self._stored for id_, _ in ids.values()):
                     contents = unzip_code(archive, attempt, self._folder.sources_path(digest))
             except (DamageError, OSError) as error:
                 self.damage[str(error)] = None
-            self._look_up([id_ for id_, _ in ids.values()])
             self._send(
                 _File(id_, _fields(name, md5, "text/plain"), partial(io.BytesIO, contents[name]))
                 for name, (id_, md5) in ids.items()
@@ -86,6 +86,7 @@ class FileWriter:
 
     def _send(self, files: Iterable[_File]) -> None:
         chunks: list[Document] = []
+        waiting = 0  # The bytes in `chunks`.
         complete: list[Document] = []
         for file in [file for file in files if file.id not in self._stored]:
             length = 0
@@ -94,9 +95,11 @@ class FileWriter:
                     while data := content.read(_CHUNK_BYTES):
                         chunks.append({"files_id": file.id, "n": length // _CHUNK_BYTES, "data": data})
                         length += len(data)
-                        if len(chunks) >= _BATCH_CHUNKS:
+                        waiting += len(data)
+                        if waiting >= _BATCH_BYTES:
                             insert_missing(self._chunks, chunks)
                             chunks = []
+                            waiting = 0
             except (DamageError, OSError) as error:
                 self.damage[str(error)] = None
                 continue

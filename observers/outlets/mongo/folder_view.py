@@ -1,68 +1,105 @@
 """A run folder as of one moment, read again only where its files have changed."""
 
-import os
 from pathlib import Path
 
 import xxhash
 
+from milepost.core.store import lineage
+from milepost.core.store.artifacts import INDEX_NAME, ArtifactIndex
 from milepost.core.store.files import Stamp, stamp_of
-from milepost.core.store.folder import RunFolder
+from milepost.core.store.folder import ATTEMPT_NAME
 from milepost.core.store.journal.journal_reader import OPEN_NAME, SEALED_NAME, JournalReader
-from milepost.core.store.records import RUNNING, Artifact, AttemptRecord, Checkpoint, JournalId
+from milepost.core.store.records import RUNNING, Artifact, AttemptRecord, Checkpoint, JournalId, Position
+from milepost.observers.outlets.followed import FollowedFolder, names_in
 
 # Raise it when the `runs` document gains a field, and runs that were mirrored before are described once more.
 _DESCRIPTION = 4
 
 
-class FolderView(RunFolder):
+class FolderView(FollowedFolder):
     """Answers as of the last `refresh`. A list that has not changed stays the same object."""
 
     def __init__(self, path: Path) -> None:
-        super().__init__(path, warn=False)
+        super().__init__(path)
         self.readers: dict[JournalId, JournalReader] = {}
-        self._stamps: dict[str, object] = {}
-        self._attempts: list[AttemptRecord] = []
-        self._artifacts: list[Artifact] = []
+        self.refreshed: list[JournalId] = []  # The journals that the last `refresh` looked at.
+        self.logs: list[tuple[Path, Stamp | None]] = []  # The output of each attempt of the branch.
         self.index_damage: list[str] = []
+        self._attempts: list[AttemptRecord] = []
+        self._branch: list[lineage.Segment] = []
+        self._is_whole = False  # Whether the last `refresh` got to its end, and left nothing out.
+        self._stamped_indexes: dict[int, tuple[object, ArtifactIndex]] = {}
+        self._artifacts: list[Artifact] = []
         self._checkpoints: list[Checkpoint] = []
 
     def fingerprint(self) -> str:
         """Changes whenever the folder does, or its trainer dies. No file is read."""
         journals = [self.journal_path(one) / name for one in self.journals() for name in (OPEN_NAME, SEALED_NAME)]
-        files = [self._each(name) for name in ("attempt.json", "artifacts.jsonl", "output.log")]
-        saved = sorted(os.listdir(self.path / "checkpoints")) if (self.path / "checkpoints").is_dir() else []
+        places = list(map(self.attempt_path, self.attempt_numbers()))
+        files = [[stamp_of(place / name) for place in places] for name in (ATTEMPT_NAME, INDEX_NAME, "output.log")]
+        saved = sorted(names_in(self.checkpoints_path))
         state = (self.path, self.lock.is_held(), files, list(map(stamp_of, journals)), saved, sorted(self.pinned()))
         return xxhash.xxh3_64_hexdigest(ascii((_DESCRIPTION, state)).encode())
 
-    def refresh(self) -> None:
+    def refresh(self) -> bool:
+        """Returns whether the run has only trained since the last call."""
         # Attempts come first, so that one that is seen to have ended is seen with all its points and files.
-        if (stamp := (self.lock.is_held(), self._each("attempt.json"))) != self._stamps.get("attempts"):
-            self._attempts, self._stamps["attempts"] = super().attempts(), stamp
-        stamps = (len(self._attempts), self._each("artifacts.jsonl"))
-        if stamps != self._stamps.get("artifacts"):
-            indexes = [self.artifact_index(attempt) for attempt in self._attempts]
-            self._artifacts = [artifact for index in indexes for artifact in index.artifacts]
-            self.index_damage = [message for index in indexes for message in index.damage]
-            self._stamps["artifacts"] = stamps
+        has_only_trained = self.has_only_trained() and self._is_whole
+        self._is_whole = False
+        self._attempts = self._surveyed
+        if has_only_trained:
+            newest = self._attempts[-1]
+            self.logs = [*self.logs[:-1], self._log_of(newest.number)]
+            self._read_indexes([newest])
+            journals = [JournalId(newest.number)]
+        else:
+            segments = lineage.branch(self._attempts)
+            if segments != self._branch:
+                self._branch = segments
+            self.logs = [self._log_of(segment.attempt) for segment in segments]
+            self._read_indexes(self._attempts)
+            journals = self.journals()
         self._checkpoints = super().all_checkpoints()
-        statuses = {attempt.number: attempt.status for attempt in self._attempts}
-        for journal in self.journals():
-            path = self.journal_path(journal)
-            may_be_new = journal.side or statuses.get(journal.attempt) == RUNNING
-            being_created = may_be_new and not stamp_of(path / OPEN_NAME)
-            if journal in self.readers or (journal.attempt in statuses and not being_created):
-                self.readers[journal] = super().reader(journal)
+        self._read_journals(journals)
+        self._is_whole = self.refreshed == journals
+        return has_only_trained
 
-    def is_still_training(self) -> bool:
-        """Whether the newest attempt was running at the last `refresh`, and has not said otherwise since."""
-        unchanged = (True, self._each("attempt.json")) == self._stamps.get("attempts")
-        return unchanged and self._attempts[-1].status == RUNNING and self.lock.is_held()
+    def _log_of(self, number: int) -> tuple[Path, Stamp | None]:
+        path = self.output_path(number)
+        return path, stamp_of(path)
+
+    def _read_journals(self, journals: list[JournalId]) -> None:
+        statuses = {attempt.number: attempt.status for attempt in self._attempts}
+        self.refreshed = []
+        for journal in journals:
+            if journal not in self.readers:
+                may_be_new = journal.side or statuses.get(journal.attempt) == RUNNING
+                being_created = may_be_new and not stamp_of(self.journal_path(journal) / OPEN_NAME)
+                if being_created or journal.attempt not in statuses:
+                    continue
+            self.readers[journal] = super().reader(journal)
+            self.refreshed.append(journal)
+
+    def _read_indexes(self, attempts: list[AttemptRecord]) -> None:
+        has_changed = False
+        for attempt in attempts:
+            stamp = stamp_of(self.index_path(attempt.number))
+            if attempt.number not in self._stamped_indexes or self._stamped_indexes[attempt.number][0] != stamp:
+                self._stamped_indexes[attempt.number] = stamp, self.artifact_index(attempt)
+                has_changed = True
+        if has_changed or len(attempts) > 1:  # With several, the last call may have been cut short.
+            self._artifacts = []
+            self.index_damage = []
+            for attempt in self._attempts:
+                _, index = self._stamped_indexes[attempt.number]
+                self._artifacts += index.artifacts
+                self.index_damage += index.damage
 
     def attempts(self) -> list[AttemptRecord]:
         return self._attempts
 
-    def outlines(self) -> list[AttemptRecord]:
-        return self._attempts
+    def branch(self, end: Position | None = None) -> list[lineage.Segment]:
+        return self._branch if end is None else super().branch(end)
 
     def step(self) -> int:
         return self.step_of(self._attempts[-1])
@@ -80,6 +117,3 @@ class FolderView(RunFolder):
         newest = self._attempts[-1]
         stamp = stamp_of(self.attempt_path(newest.number) / OPEN_NAME)
         return newest.stopped or max(newest.started, stamp.modified / 1e9 if stamp else 0)
-
-    def _each(self, name: str) -> list[Stamp | None]:
-        return [stamp_of(self.attempt_path(number) / name) for number in self.attempt_numbers()]

@@ -52,6 +52,15 @@ def label_fields(log: LabelLog, document: Document) -> Document:
     return fields
 
 
+def fields_in(document: Document) -> list[object]:
+    return [_at(document, key) for key in FIELDS]
+
+
+def shows(document: Document, log: LabelLog) -> bool:
+    fields = label_fields(log, document)
+    return all(_at(document, key) == fields[key] for key in FIELDS if key in fields)
+
+
 def change_labels(database: Store, document: Document | None, change: Callable[[LabelLog], LabelLog]) -> LabelLog:
     """Returns them as they are now stored. `document` is as it was last read, with its uid and the `FIELDS`."""
     while document is not None:
@@ -59,13 +68,11 @@ def change_labels(database: Store, document: Document | None, change: Callable[[
             log = change(labels_in(document, "MongoDB"))
         except DamageError:  # Only what Omniboard shows is left of them.
             log = change(with_typed(LabelLog(), document))
-        fields = label_fields(log, document)
-        shown = [key for key in FIELDS if key in fields]
-        if all(_at(document, key) == fields[key] for key in shown):
+        if shows(document, log):
             return log
         own = {"milepost.uid": document["milepost"]["uid"]}
         unchanged = {key: {"$eq": _at(document, key)} for key in FIELDS[:3]}
-        if database.runs.update_one({**own, **unchanged}, {"$set": fields}).matched_count:
+        if database.runs.update_one({**own, **unchanged}, {"$set": label_fields(log, document)}).matched_count:
             return log
         document = database.runs.find_one(own, [*own, *FIELDS])  # Someone has typed meanwhile.
     return change(LabelLog())

@@ -41,6 +41,7 @@ class Mirror(BackgroundMirror):
 
     def _follow(self, path: Path) -> None:
         run = None
+        is_noted = False
         tries = _LAST_TRIES
         with ExitStack() as stack:
             while tries and not self._complete and not self._abandoned.is_set():
@@ -63,5 +64,7 @@ class Mirror(BackgroundMirror):
                     self._complete = last
                     self._report(None)
                     self._name_damage(run.damage, path)
-                    note_mirror(path, str(self.address))
+                    if last or not is_noted:
+                        note_mirror(path, str(self.address))
+                        is_noted = True
                 self._closing.wait(UPDATE_SECONDS)

@@ -25,7 +25,9 @@ class RecordWriter:
         self._collection, self._uid = database[RECORDS], uid
         stored = sorted(self._collection.find({"run": uid}), key=lambda one: (one["attempt"], one["index"]))
         self._digests = {}
-        self._sent: dict[tuple[str, int, int], tuple[Artifact, ObjectId | None]] = {}
+        self._sent_attempts: dict[int, AttemptRecord] = {}
+        self._sent_artifacts: dict[tuple[str, int, int], tuple[Artifact, ObjectId | None]] = {}
+        self._artifact_counts: Counter[int] = Counter()  # By attempt.
         self.attempts: list[AttemptRecord] = []  # As the database had them at first.
         self.artifacts: list[Artifact] = []
         for document in stored:
@@ -52,26 +54,30 @@ class RecordWriter:
                     "Sync that copy, or send this one to another database."
                 )
 
-    def send_attempts(self, attempts: Sequence[AttemptRecord]) -> None:
-        current = [attempt for attempt in attempts if not self._is_stale(attempt)]
+    def send_attempts(self, attempts: Sequence[AttemptRecord]) -> list[AttemptRecord]:
+        """Returns those that are not as they were at the last call."""
+        changed = [one for one in attempts if not _is_same(one, self._sent_attempts.get(one.number))]
+        current = [attempt for attempt in changed if not self._is_stale(attempt)]
         self._send({("attempt", one.number, 0): (one.to_record(), {"started": one.started}) for one in current})
+        self._sent_attempts.update({one.number: one for one in changed})
+        return changed
 
     def _is_stale(self, attempt: AttemptRecord) -> bool:
         return attempt.number in self._ended and not attempt.stopped
 
-    def send_artifacts(self, artifacts: Sequence[Artifact], ids: Mapping[str, ObjectId]) -> None:
+    def send_artifacts(self, artifacts: Sequence[Artifact], ids: Mapping[str, ObjectId], *, from_start: bool) -> None:
+        """All of the run's, or those that follow the ones of the last call."""
+        if from_start:
+            self._artifact_counts.clear()
         records = {}
-        counts: Counter[int] = Counter()
-        sent = {}
         for artifact in artifacts:
-            key = "artifact", artifact.attempt, counts[artifact.attempt]
-            counts[artifact.attempt] += 1
+            key = "artifact", artifact.attempt, self._artifact_counts[artifact.attempt]
+            self._artifact_counts[artifact.attempt] += 1
             file_id = ids.get(artifact.file)
-            sent[key] = artifact, file_id
-            if sent[key] != self._sent.get(key):  # Or each new medium would have all the others encoded again.
+            if self._sent_artifacts.get(key) != (artifact, file_id):
+                self._sent_artifacts[key] = artifact, file_id
                 records[key] = vars(artifact), {"file": artifact.file, "file_id": file_id}
         self._send(records)
-        self._sent = sent
 
     def _send(self, records: Mapping[tuple[str, int, int], tuple[dict[str, Any], Document]]) -> None:
         writes, digests = [], {}
@@ -86,6 +92,13 @@ class RecordWriter:
         if writes:
             self._collection.bulk_write(writes)
         self._digests.update(digests)
+
+
+def _is_same(attempt: AttemptRecord, other: AttemptRecord | None) -> bool:
+    """Whether both come from one reading of its file. Equality would take longer, and take 1 for True."""
+    if other is None or attempt is other:
+        return attempt is other
+    return attempt.status == other.status and attempt.config is other.config
 
 
 def record_in(document: Document, where: object) -> dict[str, Any]:

@@ -10,21 +10,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from bson import ObjectId
 from pymongo.errors import DuplicateKeyError
 
 from milepost.core.errors import DamageError, MilepostError
-from milepost.core.store import lineage
-from milepost.core.store.artifacts import absent_from, joined
 from milepost.core.store.checkpoints.holding import holding_run
-from milepost.core.store.folder import RunFolder, own_run_names
-from milepost.core.store.media import branch_media, newest_as_files
+from milepost.core.store.folder import LABELS_NAME, RunFolder, own_run_names
 from milepost.core.store.record_files import decode_record
-from milepost.core.store.records import RUNNING, Artifact, AttemptRecord, JournalId, Manifest
+from milepost.core.store.records import RUNNING, AttemptRecord, Checkpoint, JournalId, Manifest
 from milepost.core.store.upkeep.known_mirrors import note_mirror
 from milepost.core.store.upkeep.verification import altered_records, records_without_checksum, refusal, refuse_altered
 from milepost.observers.outlets.mongo import display, labels, schema
 from milepost.observers.outlets.mongo.address import Address
+from milepost.observers.outlets.mongo.artifacts import ArtifactSender
 from milepost.observers.outlets.mongo.chunks import ChunkWriter
 from milepost.observers.outlets.mongo.connection import Document, Store, connect, explained
 from milepost.observers.outlets.mongo.files import FileWriter
@@ -39,7 +36,9 @@ _MAX_PASSES = 3
 # The server rewrites a whole `metrics` document to add one point, which costs more than all else in a pass.
 # So while a run trains, a redraw is followed by passes without one: the more there is to draw, the more of them.
 _POINTS_PER_REST = 2000
+_POINTS_PER_CURVE = 50  # A document costs as much as so many of its points.
 _MAX_REST = 14
+_LIVE_FIELDS = ["milepost.uid", "milepost.incidents", *labels.FIELDS]
 
 
 @dataclass(frozen=True)
@@ -83,22 +82,41 @@ class RunSync:
         self._folder = FolderView(path)
         self._overview = Overview()
         self._writer: _Writer | None = None
-        self._metrics: MetricWriter | None = None
         self._rest = 0
+        self._labels_seen: object = None
 
     def sync(self) -> int:
         """Returns the run's id. A damaged record is an error; other damage is left out, and listed in `damage`."""
+        # A run that is still training needs no fingerprint. It has later passes to come, which mend what is stale.
+        if self.id is not None and self._follow_training(self.id):
+            return self.id
         fingerprint = self._folder.fingerprint()
         for _ in range(_MAX_PASSES):
             self.id = self._pass(fingerprint)
-            # A run that is still training has later passes to come, which mend whatever this one left stale.
-            if self._folder.is_still_training() or fingerprint == (fingerprint := self._folder.fingerprint()):
+            if self._folder.is_still_training():
+                break
+            before = fingerprint
+            fingerprint = self._folder.fingerprint()
+            if fingerprint == before:
                 break
         assert self.id is not None
         return self.id
 
+    def _follow_training(self, run_id: int) -> bool:
+        """The usual pass of a live run. False if the run has ended, or anyone else has written since the last pass."""
+        writer = self._writer
+        if writer is None or not self._folder.is_still_training():
+            return False
+        found = self._database.runs.find_one({"_id": run_id, "milepost.writer": writer.token}, _LIVE_FIELDS)
+        if found is None:
+            return False
+        self._writer = None
+        is_training = self._folder.refresh()
+        self._send(writer, found, None, fresh=False, may_rest=is_training)
+        return is_training
+
     def _pass(self, fingerprint: str) -> int:
-        folder, runs = self._folder, self._database.runs
+        folder = self._folder
         uid, found = find_document(self._database, folder)
         stored = found["milepost"] if found else {}
         if found is None:
@@ -107,46 +125,52 @@ class RunSync:
             self._exchange_labels(found)
             return int(found["_id"])
         # What a writer remembers holds only while it finishes every pass, and nobody else writes.
-        writer, self._writer = self._writer, None
+        writer = self._writer
+        self._writer = None
         fresh = writer is None or writer.token != stored.get("writer")
         if writer is None or fresh:
             writer = _Writer(self._database, folder, uid)
-            self._metrics = None
         folder.refresh()
         if fresh:
             writer.check_may_replace(stored)
+        return self._send(writer, found, fingerprint, fresh=fresh, may_rest=False)
+
+    def _send(
+        self, writer: "_Writer", found: Document | None, fingerprint: str | None, *, fresh: bool, may_rest: bool
+    ) -> int:
+        folder = self._folder
         fields = writer.send()
         if found is None:
-            run_id = self._create(uid, fields)
+            run_id = self._create(writer.uid, fields)
         else:
             run_id = found["_id"]
             self._exchange_labels(found)  # Before the comment is replaced, which in format 1 stands for the notes.
-        if fields["milepost.incidents"] and not stored.get("incidents"):
+        if fields["milepost.incidents"] and not (found and found["milepost"].get("incidents")):
             self._offer_column("incidents")
         if fresh:
             self._offer_column("verdict")
-            note_name(self._database, uid, fields["milepost.name"], fields["milepost.folder"])
+            note_name(self._database, writer.uid, fields["milepost.name"], fields["milepost.folder"])
 
-        self._metrics = self._metrics or MetricWriter(self._database, uid)
-        resting = not fresh and self._rest > 0 and folder.is_still_training()
-        self._rest -= resting
-        listed = writer.listed if resting else self._draw(self._metrics, writer, run_id, verify=fresh)
-        fields["info"]["metrics"] = listed
+        if may_rest and self._rest > 0:
+            self._rest -= 1
+        else:
+            self._draw(writer, run_id, verify=fresh)
+        fields["info"]["metrics"] = writer.listed
         journals = [message for reader in folder.readers.values() for message in reader.damage]
-        self.damage = [*journals, *(folder.index_damage or writer.lost), *writer.files.damage]
-        complete = not (resting or self.damage)
-        writer.update_run(run_id, {**fields, "milepost.fingerprint": fingerprint if complete else None})
-        if listed != writer.listed and self._metrics.remove_others(run_id) and folder.is_still_training():
+        self.damage = [*journals, *(folder.index_damage or writer.artifacts.lost), *writer.files.damage]
+        writer.update_run(run_id, {**fields, "milepost.fingerprint": None if self.damage else fingerprint})
+        if writer.metrics.remove_others(run_id) and folder.is_still_training():
             # One of them may have been new, from a writer with a later view, which has to look again.
-            runs.update_one({"_id": run_id}, {"$unset": {"milepost.writer": True}})
-        writer.listed, self._writer = listed, writer
+            self._database.runs.update_one({"_id": run_id}, {"$unset": {"milepost.writer": True}})
+        self._writer = writer
         return int(run_id)
 
-    def _draw(self, metrics: MetricWriter, writer: "_Writer", run_id: int, *, verify: bool) -> list[Document]:
+    def _draw(self, writer: "_Writer", run_id: int, *, verify: bool) -> None:
         self._overview.update(self._folder.branch(), self._folder.readers, writer.chunks)
         curves = self._overview.curves()
-        self._rest = min(sum(len(curve.steps) for curve in curves.values()) // _POINTS_PER_REST, _MAX_REST)
-        return metrics.send(run_id, curves, verify=verify)
+        weight = sum(_POINTS_PER_CURVE + len(curve.steps) for curve in curves.values())
+        self._rest = min(weight // _POINTS_PER_REST, _MAX_REST)
+        writer.listed = writer.metrics.send(run_id, curves, verify=verify)
 
     def _create(self, uid: str, fields: Document) -> int:
         runs = self._database.runs
@@ -186,27 +210,39 @@ class RunSync:
 
     def _exchange_labels(self, document: Document) -> None:
         """The database goes first, so that the folder never gets a note that was typed on from meanwhile."""
+        try:
+            stored = (self._folder.path / LABELS_NAME).read_bytes()
+        except FileNotFoundError:
+            stored = None
+        implying = [(attempt.config, attempt.meta) for attempt in self._folder.attempts()[-1:]]
+        seen = labels.fields_in(document), stored, implying
+        if seen == self._labels_seen:
+            return
         folder = RunFolder(self._folder.path)
         ours = folder.label_log()
         both = labels.change_labels(self._database, document, lambda log: log.joined(ours))
         folder.join_labels(both)
+        # Only a state that needed no change is passed over: one that was changed may come back, and need it again.
+        self._labels_seen = seen if both == ours and labels.shows(document, both) else None
 
 
 class _Writer:
     """Sends what the database lacks, and remembers what it has."""
 
     def __init__(self, database: Store, folder: FolderView, uid: str) -> None:
+        self.uid = uid
         self.token = secrets.token_hex(8)
-        self.files = FileWriter(database, folder, uid)
-        self.listed: list[Document] | None = None
-        self._database, self._folder, self._uid = database, folder, uid
+        self._database = database
+        self._folder = folder
         self._records = RecordWriter(database, uid)
+        self.files = FileWriter(database, folder, uid)
+        self.artifacts = ArtifactSender(folder, self.files, self._records)
+        self.metrics = MetricWriter(database, uid)
+        self.listed: list[Document] = []  # The curves that are drawn.
         self.chunks: dict[JournalId, ChunkWriter] = {}
         self._attempts: list[AttemptRecord] | None = None
-        self._artifacts: list[Artifact] | None = None
-        self.lost: list[str] = []
-        self._all_artifacts = self._records.artifacts  # With those that only the database still knows of.
-        self._file_ids: dict[str, ObjectId] = {}
+        self._checkpoints: list[Checkpoint] | None = None
+        self._output = display.OutputTail()
         self._described: Document = {}
         self._info: Document = {}
         self._written: Document = {}
@@ -225,47 +261,57 @@ class _Writer:
     def send(self) -> Document:
         """Send points, artifacts, records and sources, in that order. Returns the fields of the `runs` document."""
         folder = self._folder
-        attempts, artifacts = folder.attempts(), folder.all_artifacts()
-        for journal, reader in folder.readers.items():
-            if journal not in self.chunks:
-                key = schema.journal_key(self._uid, journal)
-                self.chunks[journal] = ChunkWriter(self._database, key, self._database[schema.JOURNALS].find_one(key))
-            self.chunks[journal].send(reader)
-        if artifacts is not self._artifacts:
-            lost = absent_from(artifacts, self._all_artifacts)
-            self.lost = [f"{folder.index_path(number)} has lost artifacts" for number in {one.attempt for one in lost}]
-            self._all_artifacts = joined(self._all_artifacts, artifacts)
-            self._file_ids = self.files.send_artifacts(self._all_artifacts)
-            self._records.send_artifacts(self._all_artifacts, self._file_ids)
-        if artifacts is not self._artifacts or attempts is not self._attempts:
-            shown = newest_as_files(branch_media(folder.branch(), self._all_artifacts))
-            shown += lineage.branch_artifacts(folder.branch(), self._all_artifacts)
-            self._described.update(display.describe_artifacts(shown, self._file_ids))
+        self._send_points()
+        self._described.update(self.artifacts.send())
+        attempts = folder.attempts()
         if attempts is not self._attempts:
-            # Runs share sources, and it is these records that keep them from going with another run.
-            self._records.send_attempts(attempts)
-            self._described["experiment.sources"] = list(map(self.files.send_sources, attempts))[-1]
-            self._described.update(display.describe_attempts(folder.manifest(), attempts))
-            self._info = display.describe_info(attempts[-1])
-        self._attempts, self._artifacts = attempts, artifacts
-        name, step = display.text(folder.name), folder.step()
+            self._send_attempts(attempts)
+        if folder.all_checkpoints() is not self._checkpoints:
+            self._checkpoints = folder.all_checkpoints()
+            saved = [{"attempt": one.attempt, "step": one.step} for one in self._checkpoints]
+            self._described["milepost.checkpoints"] = saved
+        name = display.text(folder.name)
+        step = folder.step()
         return {
             **self._described,
             "heartbeat": display.date(time.time() if attempts[-1].status == RUNNING else folder.last_sign_of_life()),
-            "captured_out": display.output_tail([folder.output_path(one.attempt) for one in folder.branch()]),
+            "captured_out": self._output.of(folder.logs),
             "info": {"run_name": name, "step": step, **self._info, "metrics": []},
             "milepost.format": schema.FORMAT,
             "milepost.name": name,
             "milepost.step": step,
             "milepost.folder": display.text(str(folder.path)),
-            "milepost.checkpoints": [{"attempt": one.attempt, "step": one.step} for one in folder.all_checkpoints()],
             "milepost.pins": [position._asdict() for position in sorted(folder.pinned())],
         }
 
+    def _send_points(self) -> None:
+        readers = self._folder.readers
+        new = []
+        if len(self.chunks) < len(readers):
+            new = [journal for journal in readers if journal not in self.chunks]
+            found = self._database[schema.JOURNALS].find({"run": self.uid, "attempt": {"$in": [n for n, _ in new]}})
+            stored = {JournalId(one["attempt"], one["side"]): one for one in found}
+            for journal in new:
+                key = schema.journal_key(self.uid, journal)
+                self.chunks[journal] = ChunkWriter(self._database, key, stored.get(journal))
+        for journal in dict.fromkeys([*new, *self._folder.refreshed]):
+            self.chunks[journal].send(readers[journal])
+
+    def _send_attempts(self, attempts: list[AttemptRecord]) -> None:
+        # Runs share sources, and it is these records that keep them from going with another run.
+        for attempt in self._records.send_attempts(attempts):
+            self.files.send_sources(attempt)
+        self._described["experiment.sources"] = self.files.send_sources(attempts[-1])
+        self._described.update(display.describe_attempts(self._folder.manifest(), attempts))
+        self._info = display.describe_info(attempts[-1])
+        self._attempts = attempts
+
     def update_run(self, run_id: int, fields: Document) -> None:
-        """Send the fields that changed; or all, if another writer has come between."""
-        changed = {key: value for key, value in fields.items() if self._written.get(key, ...) != value}
-        where = {"_id": run_id, "milepost.uid": self._uid}
+        """Send what has changed; or all, if another writer has come between."""
+        changed: Document = {}
+        for key, value in fields.items():
+            changed.update(_differences(key, self._written.get(key, ...), value))
+        where = {"_id": run_id, "milepost.uid": self.uid}
         if not self._written or not self._update({**where, "milepost.writer": self.token}, changed):
             self._update(where, fields)
         self._written = fields
@@ -277,3 +323,17 @@ class _Writer:
         if fields.get("stop_time", ...) is None:  # Sacred's tools expect a date or no such field.
             change["$unset"] = {"stop_time": change["$set"].pop("stop_time")}
         return bool(self._database.runs.update_one(where, change).matched_count)
+
+
+def _differences(path: str, old: object, new: object) -> Document:
+    """What to set at and under `path`. So a new step or checkpoint does not have thousands of others sent again."""
+    if old is new or old == new:
+        return {}
+    if path == "info" and isinstance(old, dict) and isinstance(new, dict) and list(old) == list(new) and "" not in new:
+        return {f"info.{key}": item for key, item in new.items() if item is not old[key] and item != old[key]}
+    if isinstance(old, list) and isinstance(new, list) and len(old) <= len(new):
+        places = [index for index, item in enumerate(old) if item != new[index]]
+        places += range(len(old), len(new))
+        if len(places) < len(new) / 4:
+            return {f"{path}.{index}": new[index] for index in places}
+    return {path: new}
