@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from milepost.analysis.reading.run import Curve, Run
+from milepost.analysis.reading.run import Curve, PlacedCurves, Run
 from milepost.core.store.plain_data.plain import ABSENT, differences
 from milepost.core.store.plain_data.redaction import redact_data
 from milepost.core.store.records import AttemptRecord
@@ -78,8 +78,10 @@ def _diff_curves(a: Run, b: Run) -> dict[str, Any]:
     old -= volatile
     new -= volatile
     partings, last_steps, compared, uncompared = [], [], 0, []
+    of_a = PlacedCurves(a)
+    of_b = PlacedCurves(b)
     for name in sorted(old & new):
-        steps, first, second = _paired(a.curve(name), b.curve(name))
+        steps, first, second = _paired(of_a.curve(name), of_b.curve(name))
         if not len(steps):
             uncompared.append(name)
             continue

@@ -1,7 +1,8 @@
 """Where a branch's steps lie in images seen, in training time, or on any curve that the run has logged."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache, cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,12 +12,13 @@ from milepost.core.store import lineage
 from milepost.core.store.journal.blocks import Floats, Integers, Points
 from milepost.core.store.plain_data.plain import flatten
 from milepost.core.store.records import AttemptRecord, JournalId, Position
-from milepost.core.store.source import RunSource
+from milepost.core.store.source import CurveReader, RunSource
 
 AXES = ("step", "images", "time")  # Any other axis is a logged curve.
 LOGGED = "curve:"  # Before a name, it means the logged curve, even if that is called `time`.
 _COLUMNS = ("run", "metric", "step", "value", "time", "tail")
 _EVERY_STEP = "loss/total_loss"
+_CLOCK_PARTS = 16  # The times of so many curves are in memory at once.
 
 
 class MissingAxisError(NotFoundError):
@@ -41,54 +43,121 @@ def axis_choices(metrics: Iterable[str]) -> list[str]:
     return [*AXES, *(LOGGED + name if name in AXES or name.startswith(LOGGED) else name for name in metrics)]
 
 
-def place_steps(source: RunSource, steps: ArrayLike, x: str, end: Position | None = None) -> Integers | Floats:
-    """Where these steps lie on the axis, along the branch that leads to `end`."""
-    check_axis(x)
-    steps = np.asarray(steps)
-    if x == "step":
-        return steps
-    if x == "images":
-        return _images(source, steps, end)
-    if x != "time":
-        return _read_off(_axis_curve(source, x, end), steps)
-    seconds = np.zeros(steps.shape)
-    for attempt, segment in _shares(source, end):
-        seconds += np.interp(np.minimum(steps, segment.last), *_clock(source, attempt, segment))
-    return seconds
+class Axis:
+    """Places steps and points on the axis `x`, along the branch that leads to `end`.
+
+    What that takes is read once, for all of a run's curves and tails.
+    """
+
+    def __init__(self, reader: CurveReader, x: str) -> None:
+        check_axis(x)
+        self.x = x
+        self._reader = reader
+        self._source = reader.source
+        self._curve: Points | None = None
+        self._logged_in = cache(partial(reader.points_in, name=x.removeprefix(LOGGED)))
+        self._batches: dict[int, int] = {}
+        self._clocks: dict[lineage.Segment, _Clock] = {}
+
+    def place_steps(self, steps: ArrayLike, end: Position | None = None) -> Integers | Floats:
+        steps = np.asarray(steps)
+        if self.x == "step":
+            return steps
+        if self.x == "images":
+            return self._images(steps, end)
+        if self.x == "time":
+            return self._seconds(steps, end)
+        return _read_off(self._logged_curve(end), steps)
+
+    def place_points(self, points: Points, end: Position | None = None) -> Integers | Floats:
+        """A point counts at its step, however much later a replay or an evaluation attached it."""
+        if self.x not in AXES:
+            return _pair(self._logged_curve(end), points.drawn_at)
+        if self.x != "time" or points.at is None:
+            return self.place_steps(points.drawn_at, end)
+        # Sacred's `log_scalar` counts in any unit, epochs say, so such a point's own time is all that places it.
+        segments = self._reader.branch(end)
+        started = np.array([self._attempts[segment.attempt].started for segment in segments])
+        before = self._seconds_before(segments)
+        logged_by = np.maximum(np.searchsorted(started, points.times, "right") - 1, 0)
+        return before[logged_by] + np.maximum(points.times - started[logged_by], 0)
+
+    @cached_property
+    def _attempts(self) -> dict[int, AttemptRecord]:
+        return {attempt.number: attempt for attempt in self._source.attempts()}
+
+    def _logged_curve(self, end: Position | None) -> Points:
+        """Its finite points."""
+        if end is None and self._curve is not None:
+            return self._curve
+        name = self.x.removeprefix(LOGGED)
+        axis = self._reader.joined(self._logged_in, end)
+        if not len(axis.steps) and name not in self._logged_names:
+            raise MissingAxisError(
+                f"x must be 'step', 'images' or 'time', or else a curve of run {self._source.name!r}, not {name!r}."
+                + suggest(name, {*AXES, *self._logged_names})
+            )
+        finite = np.isfinite(axis.values)
+        if not finite.all():
+            axis = axis.take(finite)
+        if end is None:  # Each tail has a branch of its own, and all of them would fill the memory.
+            self._curve = axis
+        return axis
+
+    @cached_property
+    def _logged_names(self) -> set[str]:
+        return logged_names(self._source)
+
+    def _images(self, steps: np.ndarray, end: Position | None) -> Integers | Floats:
+        """By the batch sizes in the config. A run that has none may have counted its images itself."""
+        segments = self._reader.branch(end)
+        try:
+            batches = np.array([self._batch(segment.attempt) for segment in segments])
+        except MissingAxisError:
+            if "images" not in self._logged_names:
+                raise
+            return _read_off(self._logged_curve(end), steps)
+        _, firsts, lasts = np.array(segments).T
+        before = np.r_[0, np.cumsum((lasts - firsts)[:-1] * batches[:-1])]
+        which = _segment_of(steps, segments)
+        return before[which] + (np.clip(steps, firsts[which], lasts[which]) - firsts[which]) * batches[which]
+
+    def _batch(self, attempt: int) -> int:
+        if attempt not in self._batches:
+            self._batches[attempt] = _global_batch(self._attempts[attempt].config, self._source.name)
+        return self._batches[attempt]
+
+    def _seconds(self, steps: np.ndarray, end: Position | None) -> Floats:
+        segments = self._reader.branch(end)
+        flat = steps.ravel()
+        which = _segment_of(flat, segments)
+        seconds = self._seconds_before(segments)[which]
+        order = np.argsort(which, kind="stable")
+        bounds = np.searchsorted(which[order], np.arange(len(segments) + 1))
+        for index in np.flatnonzero(np.diff(bounds)).tolist():
+            own = order[bounds[index] : bounds[index + 1]]
+            clock = self._clock(segments[index])
+            seconds[own] += np.interp(np.minimum(flat[own], segments[index].last), clock.steps, clock.seconds)
+        return seconds.reshape(steps.shape)
+
+    def _seconds_before(self, segments: Sequence[lineage.Segment]) -> Floats:
+        return np.cumsum([0.0, *(self._clock(segment).whole for segment in segments[:-1])])
+
+    def _clock(self, segment: lineage.Segment) -> "_Clock":
+        if segment not in self._clocks:
+            attempt = self._attempts[segment.attempt]
+            self._clocks[segment] = _clock_of(self._reader, attempt, segment)
+        return self._clocks[segment]
 
 
-def place_points(source: RunSource, points: Points, x: str, end: Position | None = None) -> Integers | Floats:
-    """As `place_steps`. A point counts at its step, however much later a replay or an evaluation attached it."""
-    check_axis(x)
-    if x not in AXES:
-        return _pair(_axis_curve(source, x, end), points.drawn_at)
-    if x != "time" or points.at is None:
-        return place_steps(source, points.drawn_at, x, end)
-    # Sacred's `log_scalar` counts in any unit, epochs say, so such a point's own time is all that places it.
-    shares = _shares(source, end)
-    started = np.array([attempt.started for attempt, _ in shares])
-    before = place_steps(source, [segment.first for _, segment in shares], x, end)
-    before[0] = 0
-    logged_by = np.maximum(np.searchsorted(started, points.times, "right") - 1, 0)
-    return before[logged_by] + np.maximum(points.times - started[logged_by], 0)
+def _segment_of(steps: np.ndarray, segments: Sequence[lineage.Segment]) -> Integers:
+    """The index of the segment that executed each step."""
+    return np.searchsorted([segment.last for segment in segments[:-1]], steps)
 
 
 def logged_names(source: RunSource) -> set[str]:
     """Also of the curves that only abandoned tails have."""
     return {name for journal in source.journals() for name in source.names_in(journal)}
-
-
-def _axis_curve(source: RunSource, x: str, end: Position | None) -> Points:
-    """Its finite points."""
-    name = x.removeprefix(LOGGED)
-    axis = source.curve(name, end)
-    if not len(axis.steps) and name not in logged_names(source):
-        raise MissingAxisError(
-            f"x must be 'step', 'images' or 'time', or else a curve of run {source.name!r}, not {name!r}."
-            + suggest(name, {*AXES, *logged_names(source)})
-        )
-    finite = np.isfinite(axis.values)
-    return axis if finite.all() else axis.take(finite)
 
 
 def _read_off(axis: Points, steps: np.ndarray) -> Floats:
@@ -102,7 +171,7 @@ def _read_off(axis: Points, steps: np.ndarray) -> Floats:
 def _pair(axis: Points, steps: Integers) -> Floats:
     """As `_read_off`, but where a step logged both curves equally often, their points go together in order."""
     if np.array_equal(axis.drawn_at, steps):
-        return axis.values
+        return axis.values.copy()  # Each curve gets its own.
     places = _read_off(axis, steps)
     if (steps[1:] == steps[:-1]).any():
         ours, our_end = (np.searchsorted(steps, steps, side) for side in ("left", "right"))
@@ -110,27 +179,6 @@ def _pair(axis: Points, steps: Integers) -> Floats:
         paired = our_end - ours == their_end - theirs
         places[paired] = axis.values[(theirs + np.arange(len(steps)) - ours)[paired]]
     return places
-
-
-def _images(source: RunSource, steps: np.ndarray, end: Position | None) -> Integers | Floats:
-    """By the batch sizes in the config. A run that has none may have counted its images itself."""
-    shares = _shares(source, end)
-    try:
-        batches = [_global_batch(attempt.config, source.name) for attempt, _ in shares]
-    except MissingAxisError:
-        if "images" not in logged_names(source):
-            raise
-        return _read_off(_axis_curve(source, "images", end), steps)
-    images = np.zeros_like(steps)
-    for (_, segment), batch in zip(shares, batches, strict=True):
-        images = images + (np.clip(steps, segment.first, segment.last) - segment.first) * batch
-    return images
-
-
-def _shares(source: RunSource, end: Position | None) -> list[tuple[AttemptRecord, lineage.Segment]]:
-    attempts = source.attempts()
-    by_number = {attempt.number: attempt for attempt in attempts}
-    return [(by_number[segment.attempt], segment) for segment in lineage.branch(attempts, end)]
 
 
 def _global_batch(config: Mapping[str, Any], run: str) -> int:
@@ -148,25 +196,38 @@ def _global_batch(config: Mapping[str, Any], run: str) -> int:
     return int(batch * rounds)
 
 
-def _clock(source: RunSource, attempt: AttemptRecord, segment: lineage.Segment) -> tuple[Integers, Floats]:
+class _Clock(NamedTuple):
     """Steps of an attempt, from the one it started at, and the seconds it took to reach each."""
+
+    steps: Integers
+    seconds: Floats
+    whole: float  # Up to the last step of its segment.
+
+
+def _clock_of(reader: CurveReader, attempt: AttemptRecord, segment: lineage.Segment) -> _Clock:
     journal = JournalId(attempt.number)
-    names = source.names_in(journal) if journal in source.journals() else []
-    steps, seconds = np.array([segment.first]), np.zeros(1)
+    names = reader.source.names_in(journal) if journal in reader.journals_of(attempt.number) else []
+    parts = [(np.array([segment.first]), np.zeros(1))]
     for name in [_EVERY_STEP] if _EVERY_STEP in names else names:
-        points = source.points_in(journal, name)
+        points = reader.points_in(journal, name)
         logged = points.steps if points.steps.any() else points.drawn_at  # Stock Sacred has no steps of its own.
         later = logged > segment.first
-        steps, seconds = _latest(np.r_[steps, logged[later]], np.r_[seconds, points.times[later] - attempt.started])
+        parts.append((logged[later], points.times[later] - attempt.started))
+        if len(parts) > _CLOCK_PARTS:
+            parts = [_latest(parts)]
+    steps, seconds = _latest(parts)
     if attempt.stopped and attempt.step and attempt.step > steps[-1] and not attempt.inherited_from:
         steps, seconds = np.r_[steps, attempt.step], np.r_[seconds, attempt.stopped - attempt.started]
     elif steps[0] < steps[-1] < segment.last < lineage.OPEN_END:  # Nothing was logged since, so the pace is carried on.
         whole = seconds[-1] * (segment.last - steps[0]) / (steps[-1] - steps[0])
         steps, seconds = np.r_[steps, segment.last], np.r_[seconds, whole]
-    return steps, np.maximum.accumulate(seconds)  # The machine's clock can be set back.
+    seconds = np.maximum.accumulate(seconds)  # The machine's clock can be set back.
+    return _Clock(steps, seconds, float(np.interp(segment.last, steps, seconds)))
 
 
-def _latest(steps: Integers, seconds: Floats) -> tuple[Integers, Floats]:
+def _latest(parts: Sequence[tuple[Integers, Floats]]) -> tuple[Integers, Floats]:
+    """Each step once, with the most seconds that it has."""
+    steps, seconds = (np.concatenate(column) for column in zip(*parts, strict=True))
     order = np.argsort(steps, kind="stable")
     steps = steps[order]
     starts = np.flatnonzero(np.r_[True, steps[1:] != steps[:-1]])

@@ -1,19 +1,20 @@
 """One run as a reader sees it, wherever it is stored."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from milepost.analysis.reading.axes import axis_column, logged_names, place_points, place_steps
+from milepost.analysis.reading.axes import Axis, axis_column, logged_names
 from milepost.analysis.reading.curves import Curve
 from milepost.analysis.reading.media import MediaItem, kind_shown
 from milepost.core.errors import NotFoundError, suggest
 from milepost.core.store import lineage
 from milepost.core.store.journal.blocks import Floats, Integers
 from milepost.core.store.records import Alert, AttemptRecord, Checkpoint, Incident, Parent, Position
-from milepost.core.store.source import RunSource
+from milepost.core.store.source import CurveReader, RunSource
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -43,6 +44,38 @@ class Artifacts(Mapping[str, bytes]):
 
     def __repr__(self) -> str:
         return f"Artifacts({list(self)})"
+
+
+class PlacedCurves:
+    """A run's curves and tails on one axis. For many names it is quicker than `Run`, but may miss later points."""
+
+    def __init__(self, run: "Run", x: str = "step") -> None:
+        self._reader = CurveReader(run._source)
+        self.axis = Axis(self._reader, x)
+
+    def curve(self, name: str) -> Curve:
+        points = self._reader.curve(name)
+        if not len(points.steps):
+            self._require_metric(name)
+        return Curve(name, points.drawn_at, points.values, points.times, self.axis.place_points(points), self.axis.x)
+
+    def tails(self, name: str) -> list[Curve]:
+        tails = []
+        for number, points in self._reader.tails(name).items():
+            places = self.axis.place_points(points, Position(number, lineage.OPEN_END))
+            tails.append(Curve(name, points.drawn_at, points.values, points.times, places, self.axis.x, number))
+        if not tails:
+            self._require_metric(name)
+        return tails
+
+    @cached_property
+    def _known(self) -> set[str]:
+        return logged_names(self._reader.source)
+
+    def _require_metric(self, name: str) -> None:
+        if name not in self._known:
+            hint = suggest(str(name), self._known)
+            raise NotFoundError(f"run {self._reader.source.name!r} has no metric {name!r}.{hint}")
 
 
 class Run:
@@ -153,50 +186,47 @@ class Run:
         `x` is "step", "images" (seen so far), "time" (seconds of training, without downtime and abandoned work), or
         a logged curve: "tokens", or "curve:time" for one with such a name. Before its first point, `x` is NaN.
         """
-        points = self._source.curve(name)
-        if not len(points.steps):
-            self._require_metric(name)
-        curve = Curve(name, points.drawn_at, points.values, points.times, place_points(self._source, points, x), x)
-        return curve.thin(max_points)
+        return PlacedCurves(self, x).curve(name).thin(max_points)
 
     def tails(self, name: str, x: str = "step", max_points: int | None = None) -> list[Curve]:
         """What attempts logged beyond where the branch left them, oldest first. Each curve has its `attempt`."""
-        source = self._source
-        attempts, journals = source.attempts(), source.journals()
-        kept = {segment.attempt: segment.last for segment in lineage.branch(attempts)}
-        tails = []
-        for number in (attempt.number for attempt in attempts[:-1]):
-            beyond = [lineage.Segment(number, kept.get(number, -1) + 1, lineage.OPEN_END)]
-            pieces = lineage.branch_journals(beyond, journals)
-            points = lineage.join((source.points_in(journal, name), segment) for journal, segment in pieces)
-            if len(points.steps):
-                places = place_points(source, points, x, Position(number, lineage.OPEN_END))
-                tails.append(Curve(name, points.drawn_at, points.values, points.times, places, x, number))
-        if not tails:
-            self._require_metric(name)
-        return [tail.thin(max_points) for tail in tails]
+        return [tail.thin(max_points) for tail in PlacedCurves(self, x).tails(name)]
 
     def to_x(self, steps: ArrayLike, x: str) -> Integers | Floats:
         """Where steps of the branch lie on an axis. Time and curves are interpolated between the logged steps."""
-        return place_steps(self._source, steps, x)
-
-    def _require_metric(self, name: str) -> None:
-        known = logged_names(self._source)
-        if name not in known:
-            raise NotFoundError(f"run {self.name!r} has no metric {name!r}.{suggest(str(name), known)}")
+        return PlacedCurves(self, x).axis.place_steps(steps)
 
     def frame(self, metrics: str | Iterable[str] | None = None, x: str = "step") -> "pd.DataFrame":
         """A row per step, and a column per metric and for `x`. Of several points at one step, the last is taken."""
         import pandas as pd
 
-        names = self.metrics if metrics is None else [metrics] if isinstance(metrics, str) else metrics
-        columns = {}
-        for curve in map(self.curve, names):
-            column = pd.Series(curve.values, index=curve.steps)
-            columns[curve.name] = column[~column.index.duplicated(keep="last")]
-        frame = pd.DataFrame(columns).sort_index()
-        frame = frame.set_axis(pd.Index(frame.index, dtype=np.int64, name="step"))
+        if metrics is None:
+            metrics = self.metrics
+        elif isinstance(metrics, str):
+            metrics = [metrics]
+        names = list(dict.fromkeys(metrics))
+        steps, table = _by_step(map(PlacedCurves(self).curve, names))
+        frame = pd.DataFrame(table.T, pd.Index(steps, name="step"), names, copy=False)
         added = axis_column(x)
         if added is not None:
-            frame[added] = self.to_x(frame.index, x)
+            frame[added] = self.to_x(steps, x)
         return frame
+
+
+def _by_step(curves: Iterable[Curve]) -> tuple[Integers, Floats]:
+    """All their steps, and a row of values for each curve, with NaN where it has no point."""
+    distinct: dict[bytes, list[tuple[int, Floats]]] = {}  # Most curves have the same steps as many others.
+    count = 0
+    for curve in curves:
+        is_last = np.ones(len(curve), bool)
+        is_last[:-1] = curve.steps[1:] != curve.steps[:-1]
+        distinct.setdefault(curve.steps[is_last].tobytes(), []).append((count, curve.values[is_last]))
+        count += 1
+    logged = np.sort(np.frombuffer(b"".join(distinct), np.int64))
+    steps = np.append(logged[:1], logged[1:][logged[1:] != logged[:-1]])
+    table = np.full((count, len(steps)), np.nan)
+    for own_steps, rows in distinct.items():
+        places = steps.searchsorted(np.frombuffer(own_steps, np.int64))
+        for row, values in rows:
+            table[row, places] = values
+    return steps, table

@@ -11,7 +11,7 @@ import numpy as np
 from milepost.analysis.reading.axes import MissingAxisError, axis_column, check_axis
 from milepost.analysis.reading.curves import Curve, check_weight
 from milepost.analysis.reading.metrics import matching
-from milepost.analysis.reading.run import Run
+from milepost.analysis.reading.run import PlacedCurves, Run
 from milepost.analysis.reading.selection import suggest_key
 from milepost.analysis.reading.summary import (
     CONFIG_PREFIX,
@@ -137,8 +137,11 @@ def curves_of(
     for name, own in names.items():
         with guard(name):
             curves = []
-            for metric in (metric for metric in metrics if metric in own):
-                pieces = [runs[name].curve(metric, x), *(runs[name].tails(metric, x) if tails else ())]
+            placed = PlacedCurves(runs[name], x)
+            for metric in filter(set(own).__contains__, metrics):
+                pieces = [placed.curve(metric)]
+                if tails:
+                    pieces += placed.tails(metric)
                 curves += [(name, curve.smooth(smooth).thin(max_points)) for curve in pieces]
             found += curves
     return found

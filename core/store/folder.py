@@ -441,6 +441,9 @@ class RunFolder(RunSource):
     def points_in(self, journal: JournalId, name: str) -> Points:
         return self.reader(journal).points(name)
 
+    def points_by_name(self, journal: JournalId) -> Callable[[str], Points]:
+        return self.reader(journal).points
+
     def progress(self, attempt: AttemptRecord) -> object:
         return stamp_of(self.attempt_path(attempt.number) / OPEN_NAME), stamp_of(self.index_path(attempt.number))
 

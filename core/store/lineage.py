@@ -1,6 +1,7 @@
 """Which points, checkpoints and artifacts make up a run's one true branch. Pure functions of its records."""
 
 import sys
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -82,9 +83,15 @@ def branch_checkpoints(segments: Sequence[Segment], checkpoints: Iterable[Checkp
     return list({checkpoint.step: checkpoint for checkpoint in kept}.values())
 
 
+def artifacts_on(segments: Sequence[Segment], artifacts: Iterable[Artifact]) -> list[Artifact]:
+    """Without those of abandoned tails."""
+    spans = {segment.attempt: range(segment.first, segment.last + 1) for segment in segments}
+    return [one for one in artifacts if one.step in spans.get(one.attempt, ())]
+
+
 def branch_artifacts(segments: Sequence[Segment], artifacts: Iterable[Artifact]) -> list[Artifact]:
     """The branch's artifacts in the order they were added; of several with one name, the last. Media are left out."""
-    kept = (one for one in artifacts if not one.is_medium and on_branch(segments, one.attempt, one.step))
+    kept = (one for one in artifacts_on(segments, artifacts) if not one.is_medium)
     return list({(artifact.kind, artifact.name): artifact for artifact in kept}.values())
 
 
@@ -103,22 +110,28 @@ def branch_journals(segments: Sequence[Segment], journals: Iterable[JournalId]) 
 
 def cut(points: Points, first: int, last: int) -> Points:
     """The points of steps `first` to `last`, without a copy."""
-    return points.take(slice(np.searchsorted(points.steps, first), np.searchsorted(points.steps, last, "right")))
+    steps = points.steps
+    if not len(steps) or (first <= steps.item(0) and steps.item(-1) <= last):
+        return points
+    return points.take(slice(steps.searchsorted(first), steps.searchsorted(last, "right")))
 
 
 def join(pieces: Iterable[tuple[Points, Segment]]) -> Points:
     """One metric's curve, from its points in each of `branch_journals`, sorted by where they are drawn."""
     parts: list[Points] = []
+    reached: list[int] = []  # The highest step up to each part, so that a new one need not look at all before it.
     in_order = True
     for points, segment in pieces:
         new = cut(points, segment.first, segment.last)
         if not len(new.steps):
             continue
-        for index, old in enumerate(parts):
-            if len(old.steps) and old.steps[-1] >= new.steps[0]:
-                parts[index] = _overrule(old, new)
-                in_order &= not (parts[index].steps[-1:] > new.steps[0]).any()
+        first = new.steps.item(0)
+        for index in range(bisect_left(reached, first), len(parts)):
+            parts[index] = _overrule(parts[index], new)
+            if len(parts[index].steps) and parts[index].steps.item(-1) > first:
+                in_order = False
         parts.append(new)
+        reached.append(max([new.steps.item(-1), *reached[-1:]]))
     joined = concatenate(parts)
     if not in_order or (joined.at is not None and (np.diff(joined.at) < 0).any()):
         joined = joined.take(np.argsort(joined.drawn_at, kind="stable"))
@@ -126,7 +139,12 @@ def join(pieces: Iterable[tuple[Points, Segment]]) -> Points:
 
 
 def _overrule(old: Points, new: Points) -> Points:
-    start = int(np.searchsorted(old.steps, new.steps[0]))
-    shared = old.take(slice(start, None))
+    if not len(old.steps) or old.steps.item(-1) < new.steps.item(0) or old.steps.item(0) > new.steps.item(-1):
+        return old
+    start = old.steps.searchsorted(new.steps[0])
+    end = old.steps.searchsorted(new.steps[-1], "right")
+    shared = old.take(slice(start, end))
     replaced = np.isin(shared.steps, new.steps) & np.isin(shared.drawn_at, new.drawn_at)
-    return concatenate([old.take(slice(start)), shared.take(~replaced)])
+    if not replaced.any():
+        return old
+    return concatenate([old.take(slice(start)), shared.take(~replaced), old.take(slice(end, None))])

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypedDict
 import numpy as np
 
 from milepost.core.errors import DamageError
-from milepost.core.store.lineage import Segment
+from milepost.core.store.lineage import Segment, artifacts_on
 from milepost.core.store.records import MEDIA_FILES, Artifact
 from milepost.core.store.validation import Count, parse_record
 
@@ -52,7 +52,7 @@ def branch_media(segments: Sequence[Segment], artifacts: Iterable[Artifact]) -> 
     Where two attempts share a step, the later one's first number replaces that one and all higher ones.
     """
     logged: dict[tuple[int, int, str], list[Artifact]] = {}
-    for artifact in _on_branch(segments, artifacts):
+    for artifact in artifacts_on(segments, artifacts):
         if artifact.is_medium:
             others = logged.setdefault((artifact.step, artifact.drawn_at, artifact.name), [])
             while others and others[-1].number >= artifact.number:
@@ -66,7 +66,7 @@ def media_by_name(segments: Sequence[Segment], artifacts: Sequence[Artifact]) ->
     series: dict[str, list[Artifact]] = {}
     for medium in branch_media(segments, artifacts):
         series.setdefault(medium.name, []).append(medium)
-    files = {(one.step, one.name): one for one in _on_branch(segments, artifacts) if one.kind == "artifact"}
+    files = {(one.step, one.name): one for one in artifacts_on(segments, artifacts) if one.kind == "artifact"}
     for file in files.values():
         match = _PICTURE_FILE.fullmatch(file.name)
         if match is not None:  # `samples_00000002.png` is one of the series `samples`.
@@ -78,8 +78,3 @@ def newest_as_files(media: Iterable[Artifact]) -> list[Artifact]:
     """The last of each name, called as a file would be, for tools that know only plain artifacts."""
     newest = {one.name: one for one in media}
     return [replace(one, name=f"{one.name}_{one.drawn_at:08d}{MEDIA_FILES[one.kind][0]}") for one in newest.values()]
-
-
-def _on_branch(segments: Sequence[Segment], artifacts: Iterable[Artifact]) -> list[Artifact]:
-    spans = {segment.attempt: range(segment.first, segment.last + 1) for segment in segments}
-    return [one for one in artifacts if one.step in spans.get(one.attempt, ())]

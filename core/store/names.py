@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Collection
 
 import xxhash
 
@@ -58,6 +59,12 @@ def check_metric_name(name: str) -> str:
     if not isinstance(name, str) or not 0 < len(name) <= MAX_METRIC_NAME or not is_plain(name):
         raise UsageError(f"a metric name is 1 to {MAX_METRIC_NAME} characters of printable text, not {name!r:.80}")
     return name
+
+
+def check_metric_names(names: Collection[str], checked: set[str]) -> None:
+    """Those that have not been `checked` yet, which they then join."""
+    if not checked.issuperset(names):
+        checked.update(check_metric_name(name) for name in names if name not in checked)
 
 
 def check_stored_name(name: str, where: object) -> None:

@@ -3,7 +3,9 @@
 import time
 import warnings
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from milepost.core.errors import DamageError, DamageWarning
 from milepost.core.store import lineage
@@ -78,6 +80,10 @@ class RunSource(ABC):
     def points_in(self, journal: JournalId, name: str) -> Points:
         """Empty if the journal has no such metric."""
 
+    def points_by_name(self, journal: JournalId) -> Callable[[str], Points]:
+        """`points_in` for many names. It need not show what is logged from now on."""
+        return partial(self.points_in, journal)
+
     @abstractmethod
     def step(self) -> int:
         """How far the newest attempt has got."""
@@ -135,9 +141,59 @@ class RunSource(ABC):
         return sorted({name for journal, _ in journals for name in self.names_in(journal)})
 
     def curve(self, name: str, end: Position | None = None) -> Points:
-        attempts = self.outlines()
-        segments = lineage.branch(attempts, end)
-        for hole in lineage.branch_holes(segments, attempts):
-            warnings.warn(f"run {self.name!r} lacks points: {hole}", DamageWarning, stacklevel=2)
-        journals = lineage.branch_journals(segments, self.journals())
-        return lineage.join((self.points_in(journal, name), segment) for journal, segment in journals)
+        return CurveReader(self).curve(name, end)
+
+
+class CurveReader:
+    """Reads many curves of a run, and looks only once at what they share: its attempts and its journals.
+
+    So it need not show what the run logs later. It keeps no points.
+    """
+
+    def __init__(self, source: RunSource) -> None:
+        self.source = source
+        self._attempts = source.outlines()
+        self._journals: dict[int, list[JournalId]] = {}
+        for journal in source.journals():
+            self._journals.setdefault(journal.attempt, []).append(journal)
+        self._opened: dict[JournalId, Callable[[str], Points]] = {}
+        self._branches: dict[Position | None, list[lineage.Segment]] = {}
+
+    def branch(self, end: Position | None = None) -> list[lineage.Segment]:
+        if end not in self._branches:
+            self._branches[end] = lineage.branch(self._attempts, end)
+        return self._branches[end]
+
+    def journals_of(self, attempt: int) -> list[JournalId]:
+        return self._journals.get(attempt, [])
+
+    def points_in(self, journal: JournalId, name: str) -> Points:
+        if journal not in self._opened:
+            self._opened[journal] = self.source.points_by_name(journal)
+        return self._opened[journal](name)
+
+    def curve(self, name: str, end: Position | None = None) -> Points:
+        return self.joined(partial(self.points_in, name=name), end)
+
+    def joined(self, points_in: Callable[[JournalId], Points], end: Position | None) -> Points:
+        """A curve, from its points in each journal."""
+        segments = self.branch(end)
+        for hole in lineage.branch_holes(segments, self._attempts):
+            warnings.warn(f"run {self.source.name!r} lacks points: {hole}", DamageWarning, stacklevel=2)
+        return self._along(segments, points_in)
+
+    def tails(self, name: str) -> dict[int, Points]:
+        """By attempt, what it logged beyond where the branch left it."""
+        kept = {segment.attempt: segment.last for segment in self.branch()}
+        tails = {}
+        for attempt in self._attempts[:-1]:
+            beyond = lineage.Segment(attempt.number, kept.get(attempt.number, -1) + 1, lineage.OPEN_END)
+            points = self._along([beyond], partial(self.points_in, name=name))
+            if len(points.steps):
+                tails[attempt.number] = points
+        return tails
+
+    def _along(self, segments: list[lineage.Segment], points_in: Callable[[JournalId], Points]) -> Points:
+        journals = [journal for segment in segments for journal in self.journals_of(segment.attempt)]
+        feeding = lineage.branch_journals(segments, journals)
+        return lineage.join((points_in(journal), segment) for journal, segment in feeding)

@@ -27,6 +27,7 @@ from milepost.core.store.history.packed_run import PACK_FORMAT, Columns
 from milepost.core.store.journal.blocks import Points
 from milepost.core.store.plain_data.redaction import redact_data
 from milepost.core.store.records import DEAD, INTERRUPTED, RUNNING, Artifact, AttemptRecord, JournalId, Position
+from milepost.core.store.source import CurveReader
 
 MAX_ARTIFACT_BYTES = 256 * 2**20
 
@@ -72,10 +73,11 @@ def pack_branch(run: Forkable, end: Position, first: int, spool: IO[bytes]) -> l
     arrays, segments = _Arrays(first), run.branch(end)
     journals = lineage.branch_journals(segments, run.journals())
     metrics: dict[JournalId, dict[str, Columns]] = {journal: {} for journal, _ in journals}
+    reader = CurveReader(run)
     for name in sorted({name for journal in metrics for name in run.names_in(journal)}):
         pieces = []
         for journal, segment in journals:
-            points = lineage.cut(run.points_in(journal, name), 0, segment.last)
+            points = lineage.cut(reader.points_in(journal, name), 0, segment.last)
             if len(points.steps):
                 label = f"{journal.attempt:04d} {journal.side}".strip()
                 metrics[journal][name] = arrays.add_columns(points, "run", "journals", label, name)

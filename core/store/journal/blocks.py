@@ -2,6 +2,7 @@
 
 import json
 import struct
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -11,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest as checksum
 
-from milepost.core.store.names import check_metric_name
+from milepost.core.store.names import check_metric_names
 
-JOURNAL_FORMAT = 1
+BLOCK_FORMAT = 1
 MAGIC = b"MPJB"
 # Magic, format, block number, rows, directory bytes, body bytes, directory checksum; then a checksum of those.
 HEADER = struct.Struct("<4sIIIQQQ")
@@ -48,15 +49,16 @@ class Points(NamedTuple):
 
 def concatenate(parts: Sequence[Points]) -> Points:
     parts = [part for part in parts if len(part.steps)]
-    if len(parts) <= 1:
-        return parts[0] if parts else Points(np.empty(0, np.int64), np.empty(0), np.empty(0))
+    if not parts:
+        return Points(np.empty(0, np.int64), np.empty(0), np.empty(0))
+    if len(parts) == 1:
+        return parts[0]
     at = None if all(part.at is None for part in parts) else np.concatenate([part.drawn_at for part in parts])
     steps, values, times = (np.concatenate(column) for column in zip(*(part[:3] for part in parts), strict=True))
     return Points(steps, values, times, at)
 
 
-@dataclass(frozen=True)
-class Group:
+class Group(NamedTuple):
     """Metrics that were always logged together, and so share their steps and times."""
 
     names: tuple[str, ...]
@@ -103,7 +105,7 @@ class GroupEntry(NamedTuple):
     last: int
     stride: int
     offset: int
-    checksums: tuple[int, ...]
+    checksums: Sequence[int]
 
     @property
     def times_index(self) -> int:
@@ -111,55 +113,105 @@ class GroupEntry(NamedTuple):
 
 
 def encode_block(block: Block) -> bytes:
-    arrays: list[np.ndarray] = []
+    body: list[bytes] = []
     numbers: list[int] = []
     for group in block.groups:
-        gaps = np.diff(group.steps)
-        stride = 0 if not len(gaps) else int(gaps[0]) if (gaps == gaps[0]).all() else EXPLICIT
-        numbers += [len(group.steps), int(group.steps[0]), int(group.steps[-1]), stride]
-        arrays += [group.steps] if stride == EXPLICIT else []
-        arrays += [] if group.at is None else [group.at]
-        arrays += [group.times, *group.columns]
-    body = [array.tobytes() for array in arrays]
+        stride = _stride(group.steps)
+        numbers += [len(group.steps), group.steps.item(0), group.steps.item(-1), stride]
+        if stride == EXPLICIT:
+            body.append(group.steps.tobytes())
+        if group.at is not None:
+            body.append(group.at.tobytes())
+        body.append(group.times.tobytes())
+        body += [group.columns[index].tobytes() for index in range(len(group.names))]
     names = json.dumps([[group.names, group.at is not None] for group in block.groups], separators=(",", ":")).encode()
     directory = struct.pack(
         f"<I{len(names)}s{len(numbers)}q{len(body)}Q", len(names), names, *numbers, *map(checksum, body)
     )
     sizes = (len(directory), sum(map(len, body)))
-    header = HEADER.pack(MAGIC, JOURNAL_FORMAT, block.number, block.rows, *sizes, checksum(directory))
+    header = HEADER.pack(MAGIC, BLOCK_FORMAT, block.number, block.rows, *sizes, checksum(directory))
     return b"".join([with_checksum(header), directory, *body])
 
 
-def decode_directory(directory: bytes, offset: int) -> tuple[list[GroupEntry], int]:
-    """The groups of a block whose body starts at `offset`, and where that body ends."""
-    (size,) = struct.unpack_from("<I", directory)
-    groups = _decode_names(directory[4 : 4 + size])
-    numbers = struct.unpack_from(f"<{4 * len(groups)}q", directory, 4 + size)
-    position = 4 + size + 32 * len(groups)
-    entries = []
-    for index, (columns, has_at) in enumerate(groups):
-        length, first, last, stride = numbers[4 * index : 4 * index + 4]
-        if length < 1 or (stride != EXPLICIT and (stride < 0 or first + stride * (length - 1) != last)):
-            raise ValueError("a group's steps do not add up")
-        arrays = (stride == EXPLICIT) + has_at + 1 + len(columns)
-        checksums = struct.unpack_from(f"<{arrays}Q", directory, position)
-        entries.append(GroupEntry(columns, has_at, length, first, last, stride, offset, checksums))
-        position += 8 * arrays
-        offset += 8 * arrays * length
-    return entries, offset
+def _stride(steps: Integers) -> int:
+    if len(steps) == 1:
+        return 0
+    stride: int = steps.item(1) - steps.item(0)
+    if stride * (len(steps) - 1) != steps.item(-1) - steps.item(0):  # This mostly tells, without a pass over them.
+        return EXPLICIT
+    if len(steps) > 3 and (steps[1:] - steps[:-1] != stride).any():
+        return EXPLICIT
+    return stride
+
+
+class Directory:
+    """What a sealed block holds, and where. It may have thousands of groups, of which a curve needs one.
+
+    The block's body starts at `offset`. Raises ValueError, TypeError or struct.error if `data` makes no sense.
+    """
+
+    def __init__(self, number: int, rows: int, data: bytes, offset: int) -> None:
+        self.number = number
+        self.rows = rows
+        (size,) = struct.unpack_from("<I", data)
+        self._groups, self.names = _decode_names(data[4 : 4 + size])
+        self._numbers = array("q", data[4 + size : 4 + size + 32 * len(self._groups)])
+        self._checksums = array("Q", data[4 + size + 32 * len(self._groups) :])
+        self._offsets = array("q")
+        self._first_arrays = array("q", [0])
+        numbers = iter(self._numbers)
+        arrays_so_far = 0
+        groups = zip(self._groups, numbers, numbers, numbers, numbers, strict=True)
+        for (columns, has_at), length, first, last, stride in groups:
+            if length < 1 or (stride != EXPLICIT and (stride < 0 or first + stride * (length - 1) != last)):
+                raise ValueError("a group's steps do not add up")
+            arrays = (stride == EXPLICIT) + has_at + 1 + len(columns)
+            arrays_so_far += arrays
+            self._first_arrays.append(arrays_so_far)
+            self._offsets.append(offset)
+            offset += 8 * arrays * length
+        if len(self._checksums) < arrays_so_far:
+            raise ValueError("arrays without checksums")
+        self.end = offset  # Of the body.
+
+    @property
+    def last_step(self) -> int:
+        return max(self._numbers[2::4], default=0)
+
+    def groups(self) -> list[GroupEntry]:
+        return [self.group(index) for index in range(len(self._groups))]
+
+    def group(self, index: int) -> GroupEntry:
+        columns, has_at = self._groups[index]
+        length, first, last, stride = self._numbers[4 * index : 4 * index + 4]
+        checksums = self._checksums[self._first_arrays[index] : self._first_arrays[index + 1]]
+        return GroupEntry(columns, has_at, length, first, last, stride, self._offsets[index], checksums)
 
 
 @lru_cache(maxsize=64)
-def _decode_names(text: bytes) -> list[tuple[dict[str, int], bool]]:
-    # Nearly every block of a journal has the same names, so they are parsed once.
-    groups = ((stored_names(names), has_at) for names, has_at in json.loads(text))
-    return [({name: index for index, name in enumerate(names)}, bool(has_at)) for names, has_at in groups]
+def _decode_names(text: bytes) -> tuple[list[tuple[dict[str, int], bool]], dict[str, int]]:
+    """Each group's columns and whether it has `at`, and each name's group.
+
+    Nearly every block of a journal has the same names, so they are parsed once.
+    """
+    groups = []
+    group_of = {}
+    for number, (names, has_at) in enumerate(json.loads(text)):
+        columns = {}
+        for index, name in enumerate(stored_names(names, set())):
+            if name in group_of:
+                raise ValueError("a name in two groups")
+            columns[name] = index
+            group_of[name] = number
+        groups.append((columns, bool(has_at)))
+    return groups, group_of
 
 
-def stored_names(names: object) -> tuple[str, ...]:
-    """The metrics of a group or a row. Raises ValueError unless a run could have logged them together."""
-    if not isinstance(names, list) or len(set(map(check_metric_name, names))) != len(names):
+def stored_names(names: object, checked: set[str]) -> tuple[str, ...]:
+    """The metrics of a group or a row. Raises ValueError or TypeError unless a run could have logged them together."""
+    if not isinstance(names, list) or len(set(names)) != len(names):
         raise ValueError("no list of different names")
+    check_metric_names(names, checked)
     return tuple(names)
 
 

@@ -10,26 +10,19 @@ from dataclasses import replace
 from functools import lru_cache
 from io import FileIO
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_intdigest as checksum
 
 from milepost.core.errors import DamageWarning, NewerFormatError
 from milepost.core.store.journal import blocks
-from milepost.core.store.journal.blocks import EXPLICIT, JOURNAL_FORMAT, Block, Group, GroupEntry, Points
-from milepost.core.store.journal.rows import HEAD_BYTES, Head, Rows, decode_head, last_step_in
+from milepost.core.store.journal.blocks import BLOCK_FORMAT, EXPLICIT, Block, Directory, Group, GroupEntry, Points
+from milepost.core.store.journal.frames import HEAD_BYTES, OPEN_FORMAT, FramedRows, Head, decode_head, last_step_in
 
 SEALED_NAME = "journal.sealed"
 OPEN_NAME = "journal.open"
 MAX_OPEN_BYTES = 128 * 2**20
 _SEARCH_BYTES = 2**20
-
-
-class _BlockEntry(NamedTuple):
-    number: int
-    rows: int
-    groups: list[GroupEntry]
 
 
 class JournalReader:
@@ -46,7 +39,7 @@ class JournalReader:
         self.promised = promised
         self.head: Head | None = None
         self._warn = warn
-        self._entries: list[_BlockEntry] = []
+        self._entries: list[Directory] = []
         self._names: dict[str, object] = {}
         self._scanned = 0
         self._open_block: Block | None = None
@@ -88,7 +81,7 @@ class JournalReader:
 
     @property
     def _sealed_until(self) -> int:
-        return max((group.last for entry in self._entries[-1:] for group in entry.groups), default=0)
+        return self._entries[-1].last_step if self._entries else 0
 
     @property
     def intact_from(self) -> tuple[int, float] | None:
@@ -98,8 +91,7 @@ class JournalReader:
 
     def names_in_block(self, number: int) -> set[str]:
         """Of a sealed block, with those whose points are damaged."""
-        groups = (group for entry in self._entries if entry.number == number for group in entry.groups)
-        return {name for group in groups for name in group.columns}
+        return {name for entry in self._entries if entry.number == number for name in entry.names}
 
     @property
     def open_block(self) -> Block:
@@ -110,40 +102,43 @@ class JournalReader:
 
     def points(self, name: str, since: int = 0) -> Points:
         """One metric's intact points, but for blocks that end before step `since`. No other metric is read."""
-        groups = (group for entry in self._entries for group in entry.groups if group.last >= since)
-        entries = [group for group in groups if name in group.columns]
+        groups = (entry.group(entry.names[name]) for entry in self._entries if name in entry.names)
+        entries = [group for group in groups if group.last >= since]
         recent = self._rows.points(name)
+        if not entries:
+            return recent
         size = sum(entry.length for entry in entries) + len(recent.steps)
         at = np.empty(size, np.int64) if recent.at is not None or any(entry.has_at for entry in entries) else None
         # One allocation, since fresh pages cost more than reading into them, and malloc reuses a single block.
-        steps, values, times = np.empty((3, size))
-        points = Points(steps.view(np.int64), values, times, at)
+        memory = np.empty((3, size))
+        points = Points(memory[0].view(np.int64), memory[1], memory[2], at)
         filled = 0
-        if entries:
-            with FileIO(self.sealed_path) as file:
-                for entry in entries:
-                    part = points.take(slice(filled, filled + entry.length))
-                    index = entry.times_index + 1 + entry.columns[name]
-                    if self._read_axes(file, entry, part) and self._read_array(file, entry, index, part.values):
-                        filled += entry.length
+        with FileIO(self.sealed_path) as file:
+            for entry in entries:
+                part = points.take(slice(filled, filled + entry.length))
+                index = entry.times_index + 1 + entry.columns[name]
+                if self._read_axes(file, entry, part) and self._read_array(file, entry, index, part.values):
+                    filled += entry.length
         end = filled + len(recent.steps)
-        for column, rest in zip(points, (*recent[:3], recent.drawn_at), strict=True):
-            if column is not None:
-                column[filled:end] = rest
-        return points.take(slice(end))
+        if end > filled:
+            for column, rest in zip(points, (*recent[:3], recent.drawn_at), strict=True):
+                if column is not None:
+                    column[filled:end] = rest
+        return points if end == size else points.take(slice(end))
 
     def blocks(self, start: int = 0) -> Iterator[Block]:
         """The blocks from number `start` on, one in memory at a time. The last is the open one, maybe empty."""
         for entry in [entry for entry in self._entries if entry.number >= start]:
             with FileIO(self.sealed_path) as file:
-                groups = [group for found in entry.groups if (group := self._read_group(file, found))]
-            whole = sum(len(group.names) for group in groups) == sum(len(found.columns) for found in entry.groups)
+                read = [self._read_group(file, found) for found in entry.groups()]
+            groups = [group for group in read if group is not None]
+            whole = sum(len(group.names) for group in groups) == len(entry.names)
             yield Block(entry.number, entry.rows, tuple(groups), sealed=True, whole=whole)
         if self.open_block.number >= start:
             yield self.open_block
 
     def _reset_open_block(self) -> None:
-        self._rows = Rows({})
+        self._rows = FramedRows({})
         self._open_offset = HEAD_BYTES
         self._open_is_whole = True
         self._open_block = None
@@ -158,14 +153,14 @@ class JournalReader:
                     self._reset_open_block()
                 if head is None:
                     return "it does not start with an intact journal head"
-                if head.format > JOURNAL_FORMAT:
-                    raise NewerFormatError(self.open_path, head.format, JOURNAL_FORMAT)
+                if head.format > OPEN_FORMAT:
+                    raise NewerFormatError(self.open_path, head.format, OPEN_FORMAT)
                 size = os.fstat(file.fileno()).st_size
                 file.seek(self._open_offset)
                 data = file.read(max(min(size, MAX_OPEN_BYTES) - self._open_offset, 0))
         except FileNotFoundError:
             return "it is missing"
-        end = self._rows.add_frames(data)
+        end = self._rows.add_frames(data) if data else 0
         if end:
             self._open_offset += end
             self._open_block = None
@@ -180,7 +175,7 @@ class JournalReader:
         while self._scanned < end:
             try:
                 self._scanned = self._index_block(file, self._scanned, end)
-            except (ValueError, TypeError, RecursionError, struct.error):
+            except (ValueError, TypeError, OverflowError, RecursionError, struct.error):
                 start, self._scanned = self._scanned, _find_block(file, self._scanned + 1, end)
                 if self._scanned < end or size >= committed:  # Else it is the block that the cut goes through.
                     self._report(self.sealed_path, f"the block at byte {start} is unreadable", self._sealed_until)
@@ -188,27 +183,27 @@ class JournalReader:
             self._report(self.sealed_path, f"it is cut short, at {size} of {committed} bytes", self._sealed_until)
 
     def _index_block(self, file: FileIO, offset: int, end: int) -> int:
-        file.seek(offset)
-        data = file.read(1024)
+        data = os.pread(file.fileno(), 1024, offset)
         if not blocks.is_intact(data, blocks.HEADER.size):
             raise ValueError
         _, version, number, rows, directory_bytes, body_bytes, expected = blocks.HEADER.unpack_from(data)
-        if version > JOURNAL_FORMAT:
-            raise NewerFormatError(self.sealed_path, version, JOURNAL_FORMAT)
+        if version > BLOCK_FORMAT:
+            raise NewerFormatError(self.sealed_path, version, BLOCK_FORMAT)
         body = offset + blocks.HEADER_BYTES + directory_bytes
         if body + body_bytes > end or directory_bytes > blocks.MAX_DIRECTORY_BYTES:
             raise ValueError
         directory = data[blocks.HEADER_BYTES : blocks.HEADER_BYTES + directory_bytes]
-        directory += file.read(directory_bytes - len(directory)) if len(directory) < directory_bytes else b""
+        if len(directory) < directory_bytes:
+            directory = os.pread(file.fileno(), directory_bytes, offset + blocks.HEADER_BYTES)
         if checksum(directory) != expected:
             raise ValueError
-        groups, block_end = blocks.decode_directory(directory, body)
-        if block_end != body + body_bytes:
+        entry = Directory(number, rows, directory, body)
+        if entry.end != body + body_bytes:
             raise ValueError
-        self._entries.append(_BlockEntry(number, rows, groups))
-        for group in groups:
-            self._names.update(group.columns)
-        return block_end
+        if not self._entries or entry.names is not self._entries[-1].names:
+            self._names.update(entry.names)
+        self._entries.append(entry)
+        return entry.end
 
     def _read_group(self, file: FileIO, entry: GroupEntry) -> Group | None:
         at = np.empty(entry.length, np.int64) if entry.has_at else None
@@ -233,8 +228,8 @@ class JournalReader:
         return self._read_array(file, entry, entry.times_index, into.times)
 
     def _read_array(self, file: FileIO, entry: GroupEntry, index: int, into: np.ndarray) -> bool:
-        file.seek(entry.offset + 8 * entry.length * index)
-        if file.readinto(data := into.data) == into.nbytes and checksum(data) == entry.checksums[index]:
+        size = os.preadv(file.fileno(), [into], entry.offset + 8 * entry.length * index)
+        if size == into.nbytes and checksum(into) == entry.checksums[index]:  # type: ignore[arg-type]
             return True
         self._report(
             self.sealed_path, f"points of steps {entry.first} to {entry.last} fail their checksum", entry.first

@@ -5,20 +5,34 @@ import struct
 import threading
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate
+from dataclasses import dataclass
+from itertools import accumulate, count
 from pathlib import Path
 from time import time
+from typing import Any
 
 from milepost.core.store.files import replacing, write_file, writing
 from milepost.core.store.journal.blocks import Block, encode_block
+from milepost.core.store.journal.frames import FrameEncoder, encode_head, encode_layouts
 from milepost.core.store.journal.journal_reader import OPEN_NAME, SEALED_NAME, JournalReader
-from milepost.core.store.journal.rows import Layout, Rows, encode_frame, encode_head
-from milepost.core.store.names import check_metric_name
+from milepost.core.store.journal.rows import Layout, Rows
+from milepost.core.store.names import check_metric_names
 
 FLUSH_SECONDS = 0.5
 # Blocks are cut by size and never by time, so that a slow run reads as fast as a quick one.
 BLOCK_ROWS = 8192
 BLOCK_BYTES = 16 * 2**20
+# Names that vary by step give each row a layout of its own. So the known layouts are dropped at this many names.
+_KNOWN_NAMES = 2**16
+
+
+@dataclass(eq=False, slots=True)
+class _Packer:
+    """It travels with each of its rows, and so lives for as long as one of them is not sealed."""
+
+    key: int
+    layout: Layout
+    pack: Callable[..., bytes]
 
 
 class JournalWriter:
@@ -32,17 +46,22 @@ class JournalWriter:
         self.watch: Callable[[Mapping[int, Layout], bytes], None] | None = None  # Is shown each row once, on the host.
         self._block_rows = block_rows
         self._guard = guard
-        self._packers: dict[object, tuple[Callable[..., bytes], int]] = {}
-        self._latest: tuple[Sequence[str], Callable[..., bytes], int] | None = None
-        self._layouts: dict[int, Layout] = {}
-        self._pending: list[bytes | Callable[[], bytes]] = []
+        self._keys = count()
+        self._packers: dict[Layout, _Packer] = {}
+        self._known_names = 0
+        self._checked_names: set[str] = set()
+        self._latest: tuple[Sequence[str], _Packer] | None = None
+        # By turns, a packer and its row: bytes, or a function that gives them. One `+=` adds both at once.
+        self._pending: list[Any] = []
         self._open_rows: list[bytes] = []
+        self._open_packers: list[_Packer] = []
         self._open_bytes = 0
         self._declared: set[int] = set()
+        self._declared_bytes = 0
+        self._frames = FrameEncoder()
         self._blocks = 0
         self._sealed_bytes = 0
         self._files = threading.Lock()
-        self._declaring = threading.Lock()
         self._wake = threading.Event()
         self._closing = False
         self._thread = threading.Thread(target=self._keep_flushing, name="milepost-journal", daemon=True)
@@ -55,40 +74,40 @@ class JournalWriter:
     def append(self, step: int, names: Sequence[str], values: Iterable[float]) -> None:
         latest = self._latest
         if latest is None or names != latest[0]:  # Comparing with the last row's names is quicker than hashing them.
-            known = tuple(names)
-            latest = self._latest = names[:], *(self._packers.get(known) or self._declare(known, has_at=False))
-        _, pack, key = latest
-        self._pending.append(pack(key, step, time(), *values))
+            latest = names[:], self._packer(names, False)
+            self._latest = latest
+        packer = latest[1]
+        self._pending += packer, packer.pack(packer.key, step, time(), *values)
         self.rows += 1
         if not self.rows % BLOCK_ROWS:
             self._wake.set()
 
     def append_later(self, step: int, names: tuple[str, ...], fetch: Callable[[], Sequence[float]]) -> None:
         """Append a row whose values are still on their way from a device. Only a flush waits for them."""
-        pack, key = self._packers.get(names) or self._declare(names, has_at=False)
+        packer = self._packer(names, False)
         now = time()
-        self._pending.append(lambda: pack(key, step, now, *fetch()))
+        self._pending += packer, lambda: packer.pack(packer.key, step, now, *fetch())
         self.rows += 1
 
     def append_dated(self, step: int, when: float, values: Mapping[str, float]) -> None:
         """Append a row that was logged a while ago."""
-        pack, key = self._packers.get(tuple(values)) or self._declare(tuple(values), has_at=False)
-        self._pending.append(pack(key, step, when, *values.values()))
+        packer = self._packer(values, False)
+        self._pending += packer, packer.pack(packer.key, step, when, *values.values())
         self.rows += 1
 
     def append_at(self, step: int, name: str, value: float, at: int) -> None:
         """Append a point that belongs to training step `step` but is drawn at `at`."""
-        pack, key = self._packers.get(Layout((name,), True)) or self._declare((name,), has_at=True)
-        self._pending.append(pack(key, step, time(), at, value))
+        packer = self._packer((name,), True)
+        self._pending += packer, packer.pack(packer.key, step, time(), at, value)
         self.rows += 1
 
     def append_drawn(
         self, step: int, at: int, names: tuple[str, ...], fetch: Callable[[], Sequence[float]], when: float | None
     ) -> None:
         """As `append_later`, for a row that is drawn at `at`."""
-        pack, key = self._packers.get(Layout(names, True)) or self._declare(names, has_at=True)
+        packer = self._packer(names, True)
         now = time() if when is None else when
-        self._pending.append(lambda: pack(key, step, now, at, *fetch()))
+        self._pending += packer, lambda: packer.pack(packer.key, step, now, at, *fetch())
         self.rows += 1
 
     def flush(self, *, durable: bool = False, seal: bool = False) -> None:
@@ -110,14 +129,20 @@ class JournalWriter:
             self._thread.join()
             self.flush(seal=True)
 
-    def _declare(self, names: tuple[str, ...], *, has_at: bool) -> tuple[Callable[..., bytes], int]:
-        for name in names:
-            check_metric_name(name)
-        with self._declaring:
-            key = len(self._layouts)
-            self._layouts[key] = Layout(names, has_at)
-        packer = struct.Struct(f"<qqd{'q' * has_at}{len(names)}d").pack, key
-        self._packers[Layout(names, True) if has_at else names] = packer
+    def _packer(self, names: Iterable[str], has_at: bool) -> _Packer:
+        wanted = tuple(names), has_at
+        packer = self._packers.get(wanted)  # type: ignore[call-overload]  # A plain tuple is quicker to make.
+        if packer is not None:
+            return packer
+        if self._known_names >= _KNOWN_NAMES:
+            self._packers = {}
+            self._checked_names = set()
+            self._known_names = 0
+        layout = Layout(*wanted)
+        check_metric_names(layout.names, self._checked_names)
+        packer = _Packer(next(self._keys), layout, struct.Struct(f"<qqd{'q' * has_at}{len(layout.names)}d").pack)
+        self._packers[layout] = packer
+        self._known_names += len(layout.names)
         return packer
 
     def _keep_flushing(self) -> None:
@@ -132,32 +157,47 @@ class JournalWriter:
     def _write_pending(self, durable: bool, seal: bool) -> None:
         items = self._pending[:]
         del self._pending[: len(items)]  # Other threads only ever append.
-        rows = [item if isinstance(item, bytes) else item() for item in items]
-        data = b"".join(rows)
-        keys = _keys_in(rows)
+        packers = items[::2]
+        rows = [item if type(item) is bytes else item() for item in items[1::2]]
+        layouts = _layouts_of(packers)
         if self.watch is not None and rows:
-            self.watch({key: self._layouts[key] for key in keys}, data)
+            self.watch(layouts, b"".join(rows))
         self._open_rows += rows
-        self._open_bytes += len(data)
-        if self._is_full() or (seal and self._open_rows):
+        self._open_packers += packers
+        self._open_bytes += sum(map(len, rows))
+        written_rows = self._written_rows + len(rows)
+
+        declaration = b"" if seal else self._declare(layouts)
+        # Names count too, or those that vary by step would make the open file too large for any reader.
+        seals_all = seal or self._declared_bytes >= BLOCK_BYTES
+        if self._is_full() or (seals_all and self._open_rows):
             self._guard()
-            self._sealed_bytes = _commit_blocks(self._folder, self._cut_blocks(seal), self._sealed_bytes)
-            rows = self._open_rows
-            keys = _keys_in(rows)
+            self._sealed_bytes = _commit_blocks(self._folder, self._cut_blocks(seals_all), self._sealed_bytes)
+            self._frames = FrameEncoder()
             self._declared = set()
+            self._declared_bytes = 0
+            rows = self._open_rows
+            declaration = self._declare(_layouts_of(self._open_packers))
         if rows or durable:
-            new = {key: self._layouts[key] for key in keys - self._declared}
-            self._declared.update(new)
             with open(self._folder / OPEN_NAME, "rb+") as file:
                 self._guard()  # Once the file is open, no later change of the folder can redirect the write.
                 file.seek(0, os.SEEK_END)
-                file.write(encode_frame(new, rows) if rows else b"")
+                file.write(self._frames.encode(declaration, rows) if rows else b"")
                 file.flush()
                 if durable:
                     os.fsync(file.fileno())
-        self._written_rows += len(items)
+        self._written_rows = written_rows
         if durable or seal:
             self.durable_rows = self._written_rows
+
+    def _declare(self, layouts: Mapping[int, Layout]) -> bytes:
+        """What the next frame must say of these layouts."""
+        new = {key: layout for key, layout in layouts.items() if key not in self._declared}
+        declaration = encode_layouts(new)
+        if new:
+            self._declared.update(new)
+            self._declared_bytes += len(declaration)
+        return declaration
 
     def _is_full(self) -> bool:
         return len(self._open_rows) >= self._block_rows or self._open_bytes >= BLOCK_BYTES
@@ -168,14 +208,16 @@ class JournalWriter:
             if self._open_bytes >= BLOCK_BYTES:
                 del rows[bisect_left(list(accumulate(map(len, rows))), BLOCK_BYTES) + 1 :]
             data = b"".join(rows)
+            layouts = _layouts_of(self._open_packers[: len(rows)])
             del self._open_rows[: len(rows)]
+            del self._open_packers[: len(rows)]
             self._open_bytes -= len(data)
             self._blocks += 1
-            yield Rows(self._layouts, data).to_block(self._blocks - 1, sealed=True)
+            yield Rows(layouts, data).to_block(self._blocks - 1, sealed=True)
 
 
-def _keys_in(rows: Iterable[bytes]) -> set[int]:
-    return {int.from_bytes(key, "little") for key in {row[:8] for row in rows}}
+def _layouts_of(packers: Iterable[_Packer]) -> dict[int, Layout]:
+    return {packer.key: packer.layout for packer in set(packers)}
 
 
 def _commit_blocks(folder: Path, blocks: Iterable[Block], offset: int) -> int:

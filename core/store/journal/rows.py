@@ -1,32 +1,13 @@
-"""The journal's open block: one row per call to `log`, appended in checksummed frames (docs/reference/formats.md)."""
+"""Rows, one per call to `log`, and turning them into columns."""
 
-import json
-import struct
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from itertools import chain, count, pairwise
 from typing import NamedTuple
 
 import numpy as np
-from xxhash import xxh3_64_intdigest as checksum
 
-from milepost.core.store.journal.blocks import (
-    JOURNAL_FORMAT,
-    Block,
-    Group,
-    Integers,
-    Points,
-    is_intact,
-    stored_names,
-    with_checksum,
-)
-
-HEAD = struct.Struct("<4sIQQ")  # Magic, format, sealed blocks, sealed bytes; then a checksum of those.
-HEAD_BYTES = HEAD.size + 8
-_HEAD_MAGIC = b"MPJO"
-_FRAME = struct.Struct("<4sIQ")  # Magic, payload bytes, payload checksum.
-_FRAME_BYTES = _FRAME.size
-_FRAME_START = struct.Struct(f"{_FRAME.format}I")  # The payload starts with the size of its JSON.
-_FRAME_MAGIC = b"MPJF"
+from milepost.core.store.journal.blocks import Block, Group, Integers, Points, concatenate
 
 
 class Layout(NamedTuple):
@@ -36,51 +17,55 @@ class Layout(NamedTuple):
     has_at: bool
 
     @property
-    def first_value(self) -> int:
-        return 3 + self.has_at
-
-    @property
     def words(self) -> int:
-        return self.first_value + len(self.names)
-
-
-class Head(NamedTuple):
-    """The start of the open block's file. Replacing it is what commits a sealed block."""
-
-    format: int
-    blocks: int
-    sealed_bytes: int
-
-
-def encode_head(blocks: int, sealed_bytes: int) -> bytes:
-    return with_checksum(HEAD.pack(_HEAD_MAGIC, JOURNAL_FORMAT, blocks, sealed_bytes))
-
-
-def decode_head(data: bytes) -> Head | None:
-    if not data.startswith(_HEAD_MAGIC) or not is_intact(data, HEAD.size):
-        return None
-    return Head(*HEAD.unpack_from(data)[1:])
-
-
-def encode_frame(new_layouts: Mapping[int, Layout], rows: Sequence[bytes]) -> bytes:
-    declared = [[key, *layout] for key, layout in new_layouts.items()]
-    text = json.dumps(declared, separators=(",", ":")).encode() if declared else b""
-    payload = b"".join([len(text).to_bytes(4, "little"), text, *rows])
-    return _FRAME.pack(_FRAME_MAGIC, len(payload), checksum(payload)) + payload
+        return 3 + self.has_at + len(self.names)
 
 
 class Rows:
-    """Rows as one array of words. No row becomes an object of its own, since a block has thousands."""
+    """Rows in one array of words. No row becomes an object of its own, since a block has thousands."""
 
     def __init__(self, layouts: Mapping[int, Layout], data: bytes = b"") -> None:
-        self.layouts = dict(layouts)
-        self.gaps: list[int] = []  # For each place where frames are lost, the number of rows before it.
+        self.layouts: dict[int, Layout] = {}
+        self._widths: dict[int, int] = {}
         self._words: Integers = np.empty(0, np.int64)
         self._starts: Integers = np.empty(0, np.int64)
-        self._add(data)
+        self._columns: _Columns | None = None
+        for key, layout in layouts.items():
+            self.declare(key, layout)
+        self.add(data)
 
     def __len__(self) -> int:
         return len(self._starts)
+
+    def declare(self, key: int, layout: Layout) -> None:
+        if self.layouts.setdefault(key, layout) != layout:
+            raise ValueError("a key with two layouts")
+        self._widths[key] = layout.words
+
+    def add(self, data: bytes) -> None:
+        """Rows that follow each other. Raises KeyError or ValueError unless they fit their layouts."""
+        words = np.frombuffer(data, np.int64)
+        self._extend(words, _row_starts(words, self._widths))
+
+    def add_scattered(self, words: Integers, starts: Integers) -> None:
+        """As `add`, for rows with other words between them."""
+        if starts.min() < 0 or starts.max() >= len(words):
+            raise ValueError("a row lies outside")
+        keys, which = np.unique(words[starts], return_inverse=True)
+        widths = np.array([self._widths[key] for key in keys.tolist()])
+        if (widths[which] > np.diff(starts, append=len(words))).any():
+            raise ValueError("rows overlap")
+        self._extend(words, starts)
+
+    def _extend(self, words: Integers, starts: Integers) -> None:
+        if not len(starts):
+            return
+        if len(self):
+            starts = np.concatenate([self._starts, starts + len(self._words)])
+            words = np.concatenate([self._words, words])
+        self._words = words
+        self._starts = starts
+        self._columns = None
 
     @property
     def last_step(self) -> int | None:
@@ -91,130 +76,135 @@ class Rows:
         start = self._starts[row]
         return int(self._words[start + 1]), float(self._words[start + 2].view(np.float64))
 
-    def add_frames(self, data: bytes) -> int:
-        """Add the intact frames of `data`, and return where the last one ends. A bad one after it is only torn."""
-        position = end = 0
-        parts: list[bytes] = []
-        unpack, last = _FRAME_START.unpack_from, len(data) - _FRAME_START.size
-        while 0 <= position <= last:
-            magic, size, expected, text_bytes = unpack(data, position)
-            start = position + _FRAME_BYTES
-            if magic != _FRAME_MAGIC or checksum(payload := data[start : start + size]) != expected:
-                position = data.find(_FRAME_MAGIC, position + 1)
-                continue
-            if (text_bytes and not self._declare(payload[4 : 4 + text_bytes])) or position != end:
-                self._add_parts(parts)
-                self.gaps.append(len(self))
-                parts = []
-            parts.append(payload[4 + text_bytes :])
-            position = end = start + size
-        self._add_parts(parts)
-        return end
-
-    def _add_parts(self, parts: Sequence[bytes]) -> None:
-        try:
-            self._add(b"".join(parts))
-        except (KeyError, ValueError):  # A layout was declared in a frame that is lost.
-            for part in parts:
-                try:
-                    self._add(part)
-                except (KeyError, ValueError):
-                    self.gaps.append(len(self))
-
-    def points(self, name: str) -> Points:
-        """One metric's points, without turning the others into columns."""
-        group = self._group([name], [key for key, layout in self.layouts.items() if name in layout.names])
-        return Points(group.steps, group.columns[0], group.times, group.at)
-
-    def to_block(self, number: int, *, sealed: bool) -> Block:
-        """Turn rows into columns. Metrics that occur in exactly the same layouts form a group."""
-        places: dict[str, list[int]] = defaultdict(list)
-        for key in self._used_keys():
-            for name in self.layouts[key].names:
-                places[name].append(key)
-        members: dict[tuple[int, ...], list[str]] = defaultdict(list)
-        for name, keys in places.items():
-            members[tuple(keys)].append(name)
-        return Block(number, len(self), tuple(self._group(names, keys) for keys, names in members.items()), sealed)
-
     @property
     def names(self) -> list[str]:
-        return [name for key in self._used_keys() for name in self.layouts[key].names]
-
-    def _used_keys(self) -> list[int]:
-        """In the order of their first use."""
-        keys, first = np.unique(self._words[self._starts], return_index=True)
-        return keys[np.argsort(first)].tolist()
-
-    def _group(self, names: Sequence[str], keys: Sequence[int]) -> Group:
-        row_keys = self._words[self._starts]
-        starts, parts, has_at = [], [], False
-        for key in keys:
-            if not len(own := self._starts[row_keys == key]):
-                continue
-            layout = self.layouts[key]
-            place = {name: word for word, name in enumerate(layout.names, layout.first_value)}
-            wanted = np.array([1, 2, 3 if layout.has_at else 1, *map(place.__getitem__, names)])
-            if len(own) == len(self):
-                parts.append(self._words.reshape(len(own), -1).T[wanted])
-            else:
-                parts.append(self._words[wanted[:, None] + own])
-            starts.append(own)
-            has_at |= layout.has_at
-        words = parts[0] if parts else np.empty((3 + len(names), 0), np.int64)
-        if len(parts) > 1:
-            words = np.concatenate(parts, axis=1)[:, np.argsort(np.concatenate(starts))]
-        words = np.ascontiguousarray(words)
-        at = words[2] if has_at else None
-        return Group(tuple(names), words[0], words[1].view(np.float64), at, words[3:].view(np.float64))
-
-    def _declare(self, text: bytes) -> bool:
-        try:
-            for key, names, has_at in json.loads(text):
-                layout = Layout(stored_names(names), bool(has_at))
-                if self.layouts.setdefault(int(key), layout) != layout:
-                    return False
-        except (TypeError, ValueError, OverflowError, RecursionError):
-            return False
-        return True
-
-    def _add(self, data: bytes) -> None:
-        words = np.frombuffer(data, np.int64)
-        starts = _row_starts(words, self.layouts)
         if not len(self):
-            self._words, self._starts = words, starts
-        elif len(starts):
-            self._starts = np.concatenate([self._starts, starts + len(self._words)])
-            self._words = np.concatenate([self._words, words])
+            return []
+        return list(self._by_column().numbers)
+
+    def points(self, name: str) -> Points:
+        """One metric's points, without copying those of the others."""
+        if not len(self) or name not in self._by_column().numbers:
+            return concatenate([])
+        return self._by_column().points(name)
+
+    def to_block(self, number: int, *, sealed: bool) -> Block:
+        if not len(self):
+            return Block(number, 0, (), sealed)
+        return Block(number, len(self), tuple(self._by_column().groups()), sealed)
+
+    def _by_column(self) -> "_Columns":
+        if self._columns is None:
+            self._columns = _Columns(self.layouts, self._words, self._starts)
+        return self._columns
 
 
-def _row_starts(words: Integers, layouts: Mapping[int, Layout]) -> Integers:
+class _Columns:
+    """Where each name lies in some rows. A slot is one name in one layout.
+
+    Every row may have a layout of its own, so Python does nothing for a slot but to look its name up.
+    """
+
+    def __init__(self, layouts: Mapping[int, Layout], words: Integers, starts: Integers) -> None:
+        self._words = words
+        self._starts = starts
+        keys, self._layout_of_row = np.unique(words[starts], return_inverse=True)
+        used = [layouts[key] for key in keys.tolist()]
+        self._has_at = np.array([layout.has_at for layout in used])
+        sizes = np.array([len(layout.names) for layout in used])
+
+        numbers: dict[str, int] = defaultdict(count().__next__)
+        names = chain.from_iterable(layout.names for layout in used)
+        name_of_slot = np.fromiter(map(numbers.__getitem__, names), np.int64, sizes.sum())
+        self.numbers = dict(numbers)
+
+        # From here on the slots are in the order of their names, and each name's in that of their layouts.
+        order = _stable_order(name_of_slot)
+        self._layout_of_slot = np.repeat(np.arange(len(used)), sizes)[order]
+        self._word_of_slot = _ranges(3 + self._has_at, sizes)[order]
+        self._bounds: list[int] = [0, *np.bincount(name_of_slot).cumsum().tolist()]
+
+    def points(self, name: str) -> Points:
+        number = self.numbers[name]
+        slots = slice(self._bounds[number], self._bounds[number + 1])
+        word_in_layout = np.zeros(len(self._has_at), np.int64)
+        word_in_layout[self._layout_of_slot[slots]] = self._word_of_slot[slots]
+        word_in_row = word_in_layout[self._layout_of_row]
+        rows = np.flatnonzero(word_in_row)
+        starts = self._starts[rows]
+        floats = self._words.view(np.float64)
+        return Points(self._words[starts + 1], floats[starts + word_in_row[rows]], floats[starts + 2], self._at(rows))
+
+    def groups(self) -> Iterator[Group]:
+        """Names that occur in exactly the same layouts form a group, whose first name finds the rows for all."""
+        members: dict[bytes, list[str]] = defaultdict(list)
+        for name, (first, end) in zip(self.numbers, pairwise(self._bounds), strict=True):
+            members[self._layout_of_slot[first:end].tobytes()].append(name)
+        leaders = np.array([self.numbers[names[0]] for names in members.values()], np.int64)
+        bounds = np.array(self._bounds)
+        rows, slots, ends = self._occurrences(bounds[leaders], np.diff(bounds)[leaders])
+
+        floats = self._words.view(np.float64)
+        starts = self._starts[rows]
+        steps = self._words[self._starts + 1][rows]
+        times = floats[self._starts + 2][rows]
+        values = floats[starts + self._word_of_slot[slots]]
+        has_any_at = self._has_at.any()
+        for names, (first, end) in zip(members.values(), pairwise([0, *ends.tolist()]), strict=True):
+            columns = values[None, first:end]
+            if len(names) > 1:
+                own = slots[first:end]
+                if (own == own[0]).all():
+                    own = own[:1]
+                first_slots = bounds[[self.numbers[name] for name in names], None]
+                columns = floats.take(starts[first:end] + self._word_of_slot[first_slots - first_slots[0] + own])
+            at = self._at(rows[first:end]) if has_any_at else None
+            yield Group(tuple(names), steps[first:end], times[first:end], at, columns)
+
+    def _occurrences(self, first_slots: Integers, slot_counts: Integers) -> tuple[Integers, Integers, Integers]:
+        """The row and the slot of each point of some names, name after name, and where each name's points end."""
+        slots = _ranges(first_slots, slot_counts)
+        layouts = self._layout_of_slot[slots]
+        row_counts = np.bincount(self._layout_of_row)
+        counts = row_counts[layouts]
+        ends = counts.cumsum()[slot_counts.cumsum() - 1]
+        rows = _stable_order(self._layout_of_row)[_ranges((row_counts.cumsum() - row_counts)[layouts], counts)]
+        # A name's rows now go layout by layout, and must go as they were logged. Sorted stretches merge quickly.
+        owners = np.repeat(np.arange(len(ends)) * len(self._starts), np.diff(ends, prepend=0))
+        order = np.argsort(owners + rows, kind="stable")
+        return rows[order], np.repeat(slots, counts)[order], ends
+
+    def _at(self, rows: Integers) -> Integers | None:
+        has_at = self._has_at[self._layout_of_row[rows]]
+        if not has_at.any():
+            return None
+        return self._words[self._starts[rows] + np.where(has_at, 3, 1)]
+
+
+def _stable_order(numbers: Integers) -> Integers:
+    """NumPy sorts numbers of up to 16 bits in linear time."""
+    return np.argsort(numbers.astype(np.min_scalar_type(numbers.max(initial=0))), kind="stable")
+
+
+def _ranges(firsts: Integers, sizes: Integers) -> Integers:
+    """Each `range(first, first + size)`, one after the other."""
+    numbers = np.repeat(firsts - (sizes.cumsum() - sizes), sizes)
+    numbers += np.arange(len(numbers))
+    return numbers
+
+
+def _row_starts(words: Integers, widths: Mapping[int, int]) -> Integers:
     if len(words):
-        width = layouts[int(words[0])].words
+        width = widths[int(words[0])]
         if not len(words) % width and (words[::width] == words[0]).all():
             return np.arange(0, len(words), width)
-    widths, keys = {key: layout.words for key, layout in layouts.items()}, words.data
-    starts, position, end = [], 0, len(words)
+    keys = words.data
+    starts = []
+    position = 0
+    end = len(words)
     while position < end:
         starts.append(position)
         position += widths[keys[position]]
     if position != end:
         raise ValueError("a cut row")
     return np.array(starts, np.int64)
-
-
-def last_step_in(data: bytes) -> int | None:
-    """The step of an open block's last row, from its last frame and those at its start. None if they cannot tell."""
-    head, start = decode_head(data[:HEAD_BYTES]), data.rfind(_FRAME_MAGIC)
-    if head is None or head.format > JOURNAL_FORMAT or start < HEAD_BYTES:
-        return None
-    # Layouts are declared where they are first used, which is mostly in the first frame.
-    second = data.find(_FRAME_MAGIC, HEAD_BYTES + 1)
-    for end in (max(second, HEAD_BYTES), min(start, len(data) // 8)):
-        early = Rows({})
-        early.add_frames(data[HEAD_BYTES:end])
-        last = Rows(early.layouts)
-        last.add_frames(data[start:])
-        if len(last):
-            return last.last_step
-    return None

@@ -10,8 +10,8 @@ from typing import BinaryIO
 from milepost.core.errors import DamageError
 from milepost.core.store.artifacts import INDEX_NAME, absent_from, encode_index, joined, newest_versions
 from milepost.core.store.folder import ATTEMPT_NAME, LABELS_NAME, RunFolder
+from milepost.core.store.journal.frames import HEAD_BYTES, FramedRows, decode_head
 from milepost.core.store.journal.journal_reader import OPEN_NAME, SEALED_NAME, JournalReader
-from milepost.core.store.journal.rows import HEAD_BYTES, Rows, decode_head
 from milepost.core.store.records import JournalId
 from milepost.core.store.upkeep.verification import journal_damage
 from milepost.observers.outlets.bucket.client import Bucket
@@ -226,7 +226,7 @@ def _cut(
 def _still_holds(data: bytes, reader: JournalReader) -> bool:
     """Whether these bytes of an open block have all rows that the reader took from it, which looks at each once."""
     head = decode_head(data)
-    rows = Rows({})
+    rows = FramedRows({})
     rows.add_frames(data[HEAD_BYTES:])
     is_sealed_since = head is not None and head != reader.head
     return head is not None and not rows.gaps and (is_sealed_since or len(rows) >= reader.open_block.rows)

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from milepost.core.errors import DamageWarning, NewerFormatError
-from milepost.core.store.journal import journal_writer, rows
+from milepost.core.store.journal import frames, journal_writer
 from milepost.core.store.journal.blocks import concatenate, with_checksum
 from milepost.core.store.journal.journal_reader import OPEN_NAME, SEALED_NAME, JournalFollower, JournalReader
 from milepost.core.store.journal.journal_writer import JournalWriter, seal_abandoned
@@ -71,7 +71,7 @@ def test_an_open_block_cut_at_any_byte_reads_as_a_prefix(killed):
         (folder / OPEN_NAME).write_bytes(whole[:size])
         found, reader = read(folder)
         assert all(found[name] == expected[name][: len(found[name])] for name in NAMES)
-        assert bool(reader.damage) == (size < rows.HEAD_BYTES)  # The head is replaced whole, so no kill tears it.
+        assert bool(reader.damage) == (size < frames.HEAD_BYTES)  # The head is replaced whole, so no kill tears it.
         lengths.add(len(found["a"]))
     assert lengths == {21, 22, 23, 24, 25}
 
@@ -167,6 +167,6 @@ def test_a_backlog_is_cut_into_blocks_by_rows_or_bytes(tmp_path, monkeypatch, bl
 
 
 def test_a_newer_format_is_refused(killed):
-    (killed[0] / OPEN_NAME).write_bytes(with_checksum(rows.HEAD.pack(b"MPJO", 2, 0, 0)))
-    with warnings.catch_warnings(action="error"), pytest.raises(NewerFormatError, match="format 2"):
+    (killed[0] / OPEN_NAME).write_bytes(with_checksum(frames.HEAD.pack(b"MPJO", 3, 0, 0)))
+    with warnings.catch_warnings(action="error"), pytest.raises(NewerFormatError, match="format 3"):
         JournalReader(killed[0])
