@@ -2,26 +2,26 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from milepost.analysis.reading.media import kind_shown
 from milepost.analysis.reading.run import Run
 from milepost.core.errors import DamageWarning, MilepostError, UsageError
 from milepost.core.store.folder import RunFolder
+from milepost.core.store.labels import Labels
 from milepost.core.store.names import own_losses_first
 from milepost.core.store.plain_data.plain import flatten
 from milepost.core.store.plain_data.redaction import redact_data
-from milepost.core.store.record_files import MAX_RECORD_BYTES
-from milepost.core.store.records import AttemptRecord, JournalId, Retention
+from milepost.core.store.records import UNCHECKED, AttemptRecord, JournalId, Manifest, Retention
 from milepost.core.store.retention import ranked, scores_of
-from milepost.core.store.verdicts import Link, is_exact, resume_verdicts, run_verdict
+from milepost.core.store.skimming import AttemptBrief, Skimmed, skim, skim_attempt
+from milepost.core.store.verdicts import is_exact, resume_verdicts, run_verdict
 
 UNREADABLE = "UNREADABLE"
 # Where a run lacks one of these labels, its config key of that name stands in, in columns and in conditions.
@@ -58,22 +58,39 @@ class Summary:
     notes: str | None = None
     group: str | None = None
     project: str | None = None
-    parent: str | None = None
     error: str | None = None
-    config: dict[str, Any] = field(default_factory=dict)
-    newest: AttemptRecord | None = None
+    manifest: Manifest | None = None
+    newest: AttemptRecord | AttemptBrief | None = None
+    labelling: Mapping[str, Any] = field(default_factory=dict)  # Of the config, at least the `TEXT_LABELS`.
     _statistics: dict[str, float | None] = field(default_factory=dict, init=False)
 
     @cached_property
     def verdict(self) -> str | None:
         """None if the run never resumed. It takes older records, so they are read only when it is asked for."""
-        if self.newest is None:
+        newest = self.newest
+        if self.manifest is None or newest is None or newest.base is None:
             return None
-        return run_verdict(_with_its_bases(self.run, self.newest))
+        if isinstance(newest, AttemptBrief) and newest.format == 1 and self.manifest.parent is None:
+            return UNCHECKED  # Format 1 had no verdicts.
+        return run_verdict(_with_its_bases(self.run, newest))
+
+    @cached_property
+    def parent(self) -> str | None:
+        """As `NAME@STEP`. It takes the parent's manifest, or all of them, to tell what that is called by now."""
+        parent = self.manifest.parent if self.manifest else None
+        if parent is None:
+            return None
+        name = None
+        with suppress(*DAMAGE):
+            name = self.run._source.name_now(parent)
+        return f"{name or parent.name}@{parent.step}"
 
     @cached_property
     def leaves(self) -> dict[str, Any]:
-        return flatten(redact_data(self.config))  # Format 1 let more secrets through.
+        if self.newest is not None:
+            with passing_over_damage(self.name):
+                return flatten(redact_data(self.newest.config))  # Format 1 let more secrets through.
+        return {}
 
     @cached_property
     def metrics(self) -> list[str]:
@@ -94,7 +111,7 @@ class Summary:
         """One of `FIELDS`."""
         value = getattr(self, name)
         if value is None and name in TEXT_LABELS:
-            return None if self.config.get(name) is None else self.settings.get(name)
+            return None if self.labelling.get(name) is None else self.settings.get(name)
         return value
 
     def statistic(self, column: str) -> float | None:
@@ -124,14 +141,12 @@ def split_statistic(column: str) -> tuple[str, str]:
 def summarize(name: str, run: Run) -> Summary:
     """Never fails on account of the run's files, so that one damaged run does not hide the others."""
     try:
-        manifest, (newest, attempts) = run._source.manifest(), run._source.newest_attempt()
-        labels = run._source.label_log(newest).labels
-        parent = run._source.parent(manifest)
+        manifest, newest, attempts, step, labels, labelling = _skimmed(run) or _read_in_full(run)
         return Summary(
             name,
             run,
             newest.status,
-            step=_reached(run, newest),
+            step=step,
             result=newest.result,
             experiment=manifest.experiment,
             created=float(manifest.created),
@@ -141,9 +156,9 @@ def summarize(name: str, run: Run) -> Summary:
             notes=labels.notes,
             group=labels.group,
             project=labels.project,
-            parent=f"{parent.name}@{parent.step}" if parent else None,
-            config=newest.config,
+            manifest=manifest,
             newest=newest,
+            labelling=labelling,
         )
     except DAMAGE as error:
         return Summary(name, run, UNREADABLE, error=damage_reason(error))
@@ -160,38 +175,38 @@ def passing_over_damage(name: str) -> Iterator[None]:
         warn_unreadable(name, damage_reason(error))
 
 
-def _reached(run: Run, newest: AttemptRecord) -> int:
+def _skimmed(run: Run) -> Skimmed | None:
     if isinstance(run._source, RunFolder):
-        return run._source.step_of(newest, quick=True)
-    return run.step if newest.step is None else newest.step
+        return skim(run._source)
+    return None
 
 
-def _with_its_bases(run: Run, newest: AttemptRecord) -> Sequence[AttemptRecord | Link]:
-    """At least the attempts that `newest` builds on, oldest first, as far as they can be read."""
-    if newest.base is None:
-        return [newest]
+def _read_in_full(run: Run) -> tuple[Manifest, AttemptRecord, int, int, Labels, Mapping[str, Any]]:
     source = run._source
-    attempts: list[AttemptRecord | Link] = [newest]
+    manifest = source.manifest()
+    newest, attempts = source.newest_attempt()
+    labels = source.label_log(newest).labels
+    step = newest.step
+    if step is None:
+        step = source.step_of(newest, quick=True) if isinstance(source, RunFolder) else run.step
+    # The list of source files is most of a record, and thousands of summaries would hold on to it.
+    return manifest, dataclasses.replace(newest, code={}), attempts, step, labels, newest.config
+
+
+def _with_its_bases(run: Run, newest: AttemptRecord | AttemptBrief) -> Sequence[AttemptRecord | AttemptBrief]:
+    """At least the attempts that `newest` builds on, oldest first, as far as they can be read."""
+    source = run._source
+    attempts = [newest]
     with suppress(*DAMAGE):
         if not isinstance(source, RunFolder):
             return source.attempts()
         while attempts[-1].base is not None:
-            earlier = _glance_at_attempt(source, attempts[-1].base.attempt)
+            number = attempts[-1].base.attempt
+            earlier = skim_attempt(source, number) or source.read_attempt(number)
             if earlier is None:
                 break
             attempts.append(earlier)
     return attempts[::-1]
-
-
-def _glance_at_attempt(folder: RunFolder, number: int) -> AttemptRecord | Link | None:
-    """Skips the config, the code and the checksum, with which `ls` would take twice as long over resumed runs."""
-    path = folder.record_path(number)
-    if path.stat().st_size <= MAX_RECORD_BYTES:
-        with suppress(msgspec.DecodeError, RecursionError):  # A record may hold NaN, which only the full reader takes.
-            link = msgspec.json.decode(path.read_bytes(), type=Link)
-            if link.number == number and (link.base is None or link.base.attempt < number):
-                return link
-    return folder.read_attempt(number)
 
 
 def warn_unreadable(name: str, reason: str) -> None:

@@ -62,11 +62,13 @@ def resolve_root(root: StrPath | None = None) -> Path:
 
 
 def run_names(root: Path) -> list[str]:
-    return [name for name in _entries(root) if os.path.isfile(os.path.join(root, name, MANIFEST_NAME))]
+    return [name for name in _entries(root) if os.path.isfile(f"{root}/{name}/{MANIFEST_NAME}")]
 
 
 def is_stock_folder(path: Path) -> bool:
     """Whether Sacred's `FileStorageObserver` wrote this folder. Its runs have a run.json too."""
+    if not os.access(f"{path}/config.json", os.F_OK):  # The cheapest test, since a list asks this of every run.
+        return False
     folder = RunFolder(path)
     return os.path.isfile(path / "config.json") and folder.exists() and not folder.attempt_numbers()
 
@@ -149,7 +151,8 @@ class RunFolder(RunSource):
     """Damage that costs only some points or artifacts is a `DamageWarning`, unless `warn` is false."""
 
     def __init__(self, path: Path, *, warn: bool = True) -> None:
-        self.path = Path(os.path.abspath(path))  # The training script may change directory.
+        absolute = os.path.abspath(path)  # The training script may change directory.
+        self.path = path if isinstance(path, Path) and str(path) == absolute else Path(absolute)  # Parsing is slow.
         self._warn = warn
         self._readers: dict[JournalId, JournalReader] = {}
         self._indexes: dict[int, IndexReader] = {}

@@ -26,6 +26,7 @@ MAX_TAGS = 200
 _Label = Literal["tags", "notes", "group", "project"]
 _Given = Literal["given tags", "given notes", "given group", "given project", "given comment"]
 _MarkId = Annotated[str, msgspec.Meta(pattern=r"^[0-9]{1,18}-[0-9a-f]{16}$")]
+Marks = dict[_MarkId, tuple[_Label | _Given, str] | None]
 
 # By label, its values: any number of tags, and one or none of the others. A label that is missing is left as it is.
 Wanted = Mapping[str, tuple[str, ...]]
@@ -40,7 +41,7 @@ class Labels:
 
 
 class _Record(TypedDict):
-    marks: dict[_MarkId, tuple[_Label | _Given, str] | None]
+    marks: Marks
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,8 @@ class LabelLog:
 
     def _values(self, kind: str) -> tuple[str, ...]:
         found = {key: mark[1] for key, mark in self.marks.items() if mark is not None and mark[0] == kind}
-        if kind != "tags":  # Tags keep the order they were given in. The rest must read alike in every copy.
+        # Tags keep the order they were given in. The rest must read alike in every copy.
+        if len(found) > 1 and kind != "tags":
             found = {key: found[key] for key in sorted(found, key=lambda key: (_number(key), key))}
         return tuple(dict.fromkeys(found.values()))
 

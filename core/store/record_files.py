@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,16 +16,32 @@ from milepost.core.store.files import write_file
 FORMAT = 2
 MAX_RECORD_BYTES = 64 * 2**20
 
+# In an attempt's record, the list of source files is nine tenths of the text. It comes last and has one line, so
+# that it can be passed over without being parsed.
+BULK = "code"
+_BULK_LINE = f',\n "{BULK}": '
+_END = "\n}"
+_COMPACT = (",", ":")
+_STAMP = re.compile(rf'\{{"format":{FORMAT},"checksum":"([0-9a-f]{{16}})",'.encode())
+_FIRST_READ = 2**16
+
 
 def encode_record(record: Mapping[str, Any], indent: int | None = None) -> str:
     stamped = {"format": FORMAT, "checksum": _checksum(record), **record}
-    text = json.dumps(stamped)
     if indent is None:
-        return text
-    try:  # Python indents without its C encoder, and an attempt's record has over a thousand lines.
-        return msgspec.json.format(text, indent=indent)
+        return json.dumps(stamped)
+    if next(reversed(stamped)) != BULK:
+        return indented(stamped, indent)
+    bulk = json.dumps(stamped.pop(BULK), separators=_COMPACT)
+    return indented(stamped, indent).removesuffix(_END) + _BULK_LINE + bulk + _END
+
+
+def indented(data: Any, indent: int, **options: Any) -> str:
+    """As `json.dumps`, which indents without its C encoder, but several times faster."""
+    try:
+        return msgspec.json.format(json.dumps(data, **options), indent=indent)
     except msgspec.DecodeError:  # NaN or half a surrogate pair, which only Python's JSON has.
-        return json.dumps(stamped, indent=indent)
+        return json.dumps(data, indent=indent, **options)
 
 
 def decode_record(text: bytes | str, where: object) -> dict[str, Any]:
@@ -58,6 +75,44 @@ def read_record(path: Path) -> dict[str, Any]:
         return decode_record(file.read(), path)
 
 
+def small_file(path: str) -> bytes:
+    """The content of a record's file, with the fewest system calls. A ValueError if it is too large to be one."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        content = os.read(descriptor, _FIRST_READ)
+        if len(content) == _FIRST_READ:
+            size = os.fstat(descriptor).st_size
+            if size > MAX_RECORD_BYTES:
+                raise ValueError(f"{path} is too large")
+            content += os.read(descriptor, size)
+        return content
+    finally:
+        os.close(descriptor)
+
+
+def without_bulk(content: bytes) -> bytes | None:
+    """A record's JSON without `BULK`, if its checksum can be confirmed from its text and without parsing its values.
+
+    That is so for a file as `write_record` left it, unless it holds NaN. None says nothing against a record.
+    """
+    start = content.find(_BULK_LINE.encode())
+    front = content
+    rest = b"}"
+    if start >= 0:
+        front = content[:start] + b"}"
+        rest = b',"%b":%b}' % (BULK.encode(), content[start + len(_BULK_LINE) : -len(_END)])
+        if not content.endswith(_END.encode()):
+            return None
+    try:
+        compact = msgspec.json.format(front, indent=-1)
+    except (msgspec.DecodeError, RecursionError):
+        return None
+    stamp = _STAMP.match(compact)
+    if stamp is None or xxh3_64_hexdigest(b"{" + compact[stamp.end() : -1] + rest).encode() != stamp[1]:
+        return None
+    return compact
+
+
 def lacks_checksum(path: Path) -> bool:
     """Whether this file of records is from format 1, so that only another copy can show a change in it."""
     try:
@@ -69,4 +124,4 @@ def lacks_checksum(path: Path) -> bool:
 
 def _checksum(record: Mapping[str, Any]) -> str:
     # Of the values and not of the file's bytes, so that it outlasts a tool that changes line ends.
-    return xxh3_64_hexdigest(json.dumps(record, separators=(",", ":")).encode())
+    return xxh3_64_hexdigest(json.dumps(record, separators=_COMPACT).encode())

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, NotRequired, Self, TypedDict
 from milepost.core.errors import DamageError
 from milepost.core.store.callback_names import migrate_names
 from milepost.core.store.names import check_stored_name
+from milepost.core.store.record_files import BULK
 from milepost.core.store.validation import Count, Seconds, parse_record
 
 RUNNING, COMPLETED, INTERRUPTED, FAILED, DEAD = "RUNNING", "COMPLETED", "INTERRUPTED", "FAILED", "DEAD"
@@ -203,7 +204,9 @@ class AttemptRecord:
 
     def to_record(self) -> dict[str, Any]:
         alerts = [vars(alert) for alert in self.alerts]
-        return {**vars(self), "alerts": alerts, "incidents": [vars(incident) for incident in self.incidents]}
+        record = {**vars(self), "alerts": alerts, "incidents": [vars(incident) for incident in self.incidents]}
+        record[BULK] = record.pop(BULK)  # It comes last.
+        return record
 
     @classmethod
     def from_record(cls, record: Any, where: object) -> Self:

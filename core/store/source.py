@@ -36,9 +36,9 @@ class RunSource(ABC):
         """What that run is called by now, if it is stored beside this one."""
         return None
 
-    def parent(self, manifest: Manifest | None = None) -> Parent | None:
-        """Under the name that it has now. A caller that has the `manifest` saves the reading of it."""
-        parent = (manifest or self.manifest()).parent
+    def parent(self) -> Parent | None:
+        """Under the name that it has now."""
+        parent = self.manifest().parent
         if parent is None:
             return None
         return replace(parent, name=self.name_now(parent) or parent.name)

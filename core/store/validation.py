@@ -38,13 +38,13 @@ def parse_record(record: Any, kind: type[_Kind], where: object) -> _Kind:
             raise DamageError(f"{where} is damaged: the field {min(unknown)!r:.60} is unknown")
 
     # msgspec does not look into `Any`, and what shows or compares a config recurses through it.
-    if _is_too_deep(record):
-        name = next(name for name, value in record.items() if _is_too_deep([value]))
+    if is_too_deep(record):
+        name = next(name for name, value in record.items() if is_too_deep([value]))
         raise DamageError(f"{where} is damaged: the field {name!r:.60} is too deep")
     return parsed
 
 
-def _is_too_deep(record: Any) -> bool:
+def is_too_deep(record: Any) -> bool:
     level = [record]
     for _ in range(1 + MAX_DEPTH):
         # The items of every list and the values of every dict, without a loop in Python: `ls` reads thousands.

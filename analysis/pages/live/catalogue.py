@@ -4,7 +4,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -148,7 +148,8 @@ class Catalogue:
         signature = _signature(summary)
         if known is None or known.signature != signature:
             self.revision += 1
-            self.entries[name] = Entry(_lightened(summary), self.revision, signature)
+            summary.leaves  # noqa: B018  # Every filter needs them, and here the time that they take is counted.
+            self.entries[name] = Entry(summary, self.revision, signature)
         self.entries.move_to_end(name)
 
     def _forget(self, name: str) -> None:
@@ -168,11 +169,3 @@ def _signature(summary: Summary) -> object:
         if newest.status == RUNNING or isinstance(source, RunFolder):  # A copy may bring the journal last.
             marks.append(source.progress(newest))
     return marks
-
-
-def _lightened(summary: Summary) -> Summary:
-    """Without the list of source files, which is most of a record."""
-    if summary.newest is not None:
-        summary = replace(summary, newest=replace(summary.newest, code={}))
-    summary.leaves  # noqa: B018  # Every filter needs them, and here the time that they take is counted.
-    return summary

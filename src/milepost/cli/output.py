@@ -6,9 +6,11 @@ import sys
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 from milepost.core.store.plain_data.redaction import redact
+from milepost.core.store.record_files import indented
 
 _STATUS_STYLES = {
     "RUNNING": "cyan",
@@ -63,12 +65,15 @@ def brief(value: Any) -> str:
     return "" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
-def shortened(value: Any) -> str:
-    """The start of a value, for a table in which every row is to stay one short line."""
+def shortened(text: str) -> str:
+    """The start of a text, for a table in which every row is to stay one short line."""
+    if len(text) <= _SHORT_CELL and text.isascii() and text.isprintable() and redact(text) == text:
+        return text
+
     from rich.cells import cell_len, set_cell_size
 
     # Credentials go first, since they cannot be recognised in a URL that is cut off.
-    text = printable(redact(brief(value))[: _SHORT_CELL + 1])
+    text = printable(redact(text)[: _SHORT_CELL + 1])
     if max(len(text), cell_len(text)) <= _SHORT_CELL:
         return text
     return set_cell_size(text, _SHORT_CELL - 3).rstrip() + "..."
@@ -85,15 +90,17 @@ def print_json(data: Any) -> None:
     """JSON has no NaN or infinity, so they become the strings that Python's `float` and JavaScript's `Number` read."""
 
     def strict(value: Any) -> Any:
+        if isinstance(value, str):
+            return redact(value)
         if isinstance(value, dict):
             return {key: strict(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [strict(item) for item in value]
         if isinstance(value, float) and not math.isfinite(value):
             return json.dumps(value)
-        return redact(value) if isinstance(value, str) else value
+        return value
 
-    print(json.dumps(strict(data), indent=2, allow_nan=False, default=str))
+    print(indented(strict(data), 2, default=str))
 
 
 def print_table(
@@ -103,7 +110,8 @@ def print_table(
 
     The columns in `whole` are never folded.
     """
-    lines = [[printable(brief(value)) for value in row] for row in rows]
+    shown = cache(printable)  # Most cells of a long table are repeated.
+    lines = [[shown(brief(value)) for value in row] for row in rows]
     if sys.stdout.isatty() and len(lines) <= _MAX_FOLDED_ROWS:
         _print_folded(columns, lines, whole, header=header)
     else:
@@ -113,16 +121,15 @@ def print_table(
 def _print_aligned(columns: Sequence[str], lines: list[list[str]]) -> None:
     from rich.cells import cell_len
 
-    widths = [
-        max((width for width in map(cell_len, cells) if width <= _MAX_PADDED), default=0)
-        for cells in zip(*lines, strict=True)
-    ]
-    for line in lines:
-        padded = (
-            " " * (width - cell_len(cell)) + cell if name in _NUMBER_COLUMNS else cell + " " * (width - cell_len(cell))
-            for name, width, cell in zip(columns, widths, line, strict=True)
-        )
-        print("  ".join(padded).rstrip())
+    padded = []
+    for name, cells in zip(columns, zip(*lines, strict=True), strict=False):  # There may be no lines.
+        lengths = {cell: len(cell) if cell.isascii() else cell_len(cell) for cell in set(cells)}
+        width = max((length for length in lengths.values() if length <= _MAX_PADDED), default=0)
+        pad = str.rjust if name in _NUMBER_COLUMNS else str.ljust
+        texts = {cell: pad(cell, width + len(cell) - length) for cell, length in lengths.items()}
+        padded.append(map(texts.__getitem__, cells))
+    if lines:
+        print("\n".join("  ".join(line).rstrip() for line in zip(*padded, strict=True)))
 
 
 def _print_folded(columns: Sequence[str], lines: list[list[str]], whole: Collection[str], *, header: bool) -> None:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from milepost.cli.options import Json, Root, root_of
-from milepost.cli.output import local_time, print_json, print_table, say, shortened, warn
+from milepost.cli.output import brief, local_time, print_json, print_table, say, shortened, warn
 from milepost.core.errors import UsageError
 
 _MAX_LISTED = 12
@@ -80,9 +80,8 @@ def ls(
     if as_json:
         print_json(rows)
     elif rows:
-        print_table(
-            shown, ([_cell(column, value) for column, value in row.items()] for row in rows), whole=_WHOLE_COLUMNS
-        )
+        cells = [_cells(column, [row[column] for row in rows]) for column in shown]
+        print_table(shown, zip(*cells, strict=True), whole=_WHOLE_COLUMNS)
     else:
         say(f"No run in {runs.location} matches." if every else f"There are no runs in {runs.location} yet.")
     for run in named:
@@ -94,12 +93,14 @@ def _parts(options: list[str] | None) -> list[str]:
     return [part.strip() for option in options or () for part in option.split(",") if part.strip()]
 
 
-def _cell(column: str, value: Any) -> Any:
+def _cells(column: str, values: list[Any]) -> list[Any]:
     if column in _WHOLE_COLUMNS:
-        return value
+        return values
     if column == "created":
-        return local_time(value)
-    return shortened(", ".join(value) if column == "tags" else value)
+        return list(map(local_time, values))
+    texts = list(map(", ".join if column == "tags" else brief, values))
+    short = {text: shortened(text) for text in set(texts)}
+    return [short[text] for text in texts]
 
 
 def show(

@@ -155,7 +155,7 @@ def _report(folder: "SweepFolder", sweep: "Sweep", *, json: bool) -> None:
         return print_json({**described, "best": best and best.name, "continue": command})
     rows = []
     for trial in ranked:
-        values = [shortened(trial.values[key]) for key in sweep.settings]
+        values = [shortened(brief(trial.values[key])) for key in sweep.settings]
         rows.append([trial.name, *values, trial.score and trial.score.value, trial.step, trial.state])
     print_table(["trial", *sweep.settings, sweep.metric, "step", "state"], rows, whole=["trial"])
     notes = [f"{trial.name}: {trial.reason}" for trial in ranked if trial.reason]

@@ -1,0 +1,184 @@
+"""Reading what a list of runs needs of a folder, in a tenth of the time that `RunFolder` takes for it.
+
+The checksums are checked as ever, but the list of source files is passed over and the config is parsed only on demand.
+Nothing here explains a fault. Whatever is unusual is left to `RunFolder`, which reads it or says what is wrong.
+Paths are text, since joining a `Path` takes as long as reading a record.
+"""
+
+import dataclasses
+import json
+import os
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple, TypedDict
+
+import msgspec
+
+from milepost.core.store.callback_names import migrate_names
+from milepost.core.store.folder import ATTEMPT_NAME, LABELS_NAME, MANIFEST_NAME, RunFolder
+from milepost.core.store.journal.journal_reader import glance_at_last_step
+from milepost.core.store.labels import LabelLog, Labels, Marks, given_in
+from milepost.core.store.record_files import small_file, without_bulk
+from milepost.core.store.records import DEAD, RUNNING, Alert, AttemptRecord, Incident, Manifest, Position
+from milepost.core.store.validation import is_too_deep, parse_record
+
+_FORMAT_1_START = b'{\n "format": 1,'
+# msgspec's own errors are ValueErrors.
+_UNUSUAL = (OSError, ValueError, RecursionError)
+
+
+def _as_stored(kind: type, **types: Any) -> Any:
+    """A struct with the fields of a record's file, which unlike a dataclass refuses any other."""
+    fields: list[Any] = [("format", int), ("checksum", str | None, None)]
+    for one in dataclasses.fields(kind):
+        default: Any = msgspec.NODEFAULT
+        if one.default is not dataclasses.MISSING:
+            default = one.default
+        elif one.default_factory is not dataclasses.MISSING:
+            default = msgspec.field(default_factory=one.default_factory)
+        fields.append((one.name, types.get(one.name, one.type), default))
+    return msgspec.defstruct(kind.__name__, fields, kw_only=True, forbid_unknown_fields=True)
+
+
+class _Labelling(TypedDict, total=False):
+    tags: Any
+    project: Any
+    group: Any
+    notes: Any
+
+
+_decode_manifest = msgspec.json.Decoder(_as_stored(Manifest)).decode
+_decode_attempt = msgspec.json.Decoder(_as_stored(AttemptRecord, config=msgspec.Raw, code=msgspec.Raw)).decode
+_decode_labelling = msgspec.json.Decoder(_Labelling).decode
+_decode_labels = msgspec.json.Decoder(_as_stored(LabelLog, marks=Marks)).decode
+
+
+class AttemptBrief(msgspec.Struct, frozen=True):
+    """The fields of an `AttemptRecord` that lists use."""
+
+    format: int
+    number: int
+    base: Position | None
+    status: str
+    step: int | None
+    stopped: float | None
+    result: Any
+    verdict: str
+    inherited_from: str | None
+    free_keys: list[str]
+    meta: dict[str, Any]
+    alerts: list[Alert]
+    incidents: list[Incident]
+    config_text: bytes
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """Parsed anew each time, since the text takes a tenth of the memory."""
+        config = parse_record(json.loads(self.config_text), dict[str, Any], f"the record of attempt {self.number}")
+        if b"milepost" in self.config_text:
+            return dict(migrate_names(config))
+        return config
+
+
+class Skimmed(NamedTuple):
+    manifest: Manifest  # Or a struct with its fields.
+    newest: AttemptBrief
+    attempts: int
+    step: int
+    labels: Labels
+    labelling: dict[str, Any]  # Those of the config's keys that are called as a label is.
+
+
+def skim(folder: RunFolder) -> Skimmed | None:
+    """None unless all is as usual."""
+    try:
+        return _skim(folder)
+    except _UNUSUAL:
+        return None
+
+
+def skim_attempt(folder: RunFolder, number: int) -> AttemptBrief | None:
+    """None unless all is as usual. One that was killed still has the status RUNNING."""
+    try:
+        return _read_attempt(str(folder.path), number)
+    except _UNUSUAL:
+        return None
+
+
+def _skim(folder: RunFolder) -> Skimmed:
+    path = str(folder.path)
+    manifest = _read(f"{path}/{MANIFEST_NAME}", _decode_manifest)
+    names = os.listdir(f"{path}/attempts")
+    *earlier, last = sorted(int(name) for name in names if name.isascii() and name.isdigit())
+    newest = _read_attempt(path, last)
+    if newest.status == RUNNING and not folder.lock.is_held():
+        newest = _read_attempt(path, last)  # It may have ended well between the two looks.
+        if newest.status == RUNNING:
+            newest = msgspec.structs.replace(newest, status=DEAD)
+    attempts = 1 + sum(os.access(_record_path(path, number), os.F_OK) for number in earlier)
+    labelling = dict(_decode_labelling(newest.config_text))
+    try:
+        labels = _read_labels(f"{path}/{LABELS_NAME}")
+    except FileNotFoundError:
+        labels = _launched_with(tuple(given_in(labelling, newest.meta).items()))
+    return Skimmed(manifest, newest, attempts, _step_of(folder, newest), labels, labelling)
+
+
+def _record_path(path: str, number: int) -> str:
+    return f"{path}/attempts/{number:04d}/{ATTEMPT_NAME}"
+
+
+def _read(path: str, decode: Callable[[bytes], Any]) -> Any:
+    content = small_file(path)
+    if content.startswith(_FORMAT_1_START):
+        record = decode(content)
+        # It has no checksum, and msgspec does not look at the characters of what it passes over.
+        if record.format == 1 and record.checksum is None and content.isascii():
+            return record
+    confirmed = without_bulk(content)
+    if confirmed is None:
+        raise ValueError(f"{path} is not as it was written")
+    return decode(confirmed)
+
+
+def _read_attempt(path: str, number: int) -> AttemptBrief:
+    stored = _read(_record_path(path, number), _decode_attempt)
+    if stored.number != number or (stored.base is not None and stored.base.attempt >= number):
+        raise ValueError(f"attempt {number} is out of order")
+    if is_too_deep([stored.result, stored.meta]):
+        raise ValueError(f"attempt {number} is too deep")
+    return AttemptBrief(
+        stored.format,
+        number,
+        stored.base,
+        stored.status,
+        stored.step,
+        stored.stopped,
+        stored.result,
+        stored.verdict,
+        stored.inherited_from,
+        stored.free_keys,
+        stored.meta,
+        stored.alerts,
+        stored.incidents,
+        bytes(stored.config),
+    )
+
+
+def _read_labels(path: str) -> Labels:
+    return LabelLog(_read(path, _decode_labels).marks).labels
+
+
+@lru_cache(maxsize=1024)
+def _launched_with(given: tuple[tuple[str, tuple[str, ...]], ...]) -> Labels:
+    return LabelLog().launched(dict(given)).labels
+
+
+def _step_of(folder: RunFolder, attempt: AttemptBrief) -> int:
+    if attempt.step is not None:
+        return attempt.step
+    logged = glance_at_last_step(folder.attempt_path(attempt.number))
+    if not logged:
+        raise ValueError("it takes a reader to tell how far the journal goes")
+    saved = [checkpoint.step for checkpoint in folder.all_checkpoints() if checkpoint.attempt == attempt.number]
+    return max(logged, attempt.base.step if attempt.base else 0, *saved)
