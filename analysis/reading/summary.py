@@ -1,8 +1,9 @@
 """What there is to say about a run: briefly for a list, and in full."""
 
 import dataclasses
+import gc
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -20,8 +21,8 @@ from milepost.core.store.plain_data.plain import flatten
 from milepost.core.store.plain_data.redaction import redact_data
 from milepost.core.store.records import UNCHECKED, AttemptRecord, JournalId, Manifest, Retention
 from milepost.core.store.retention import ranked, scores_of
-from milepost.core.store.skimming import AttemptBrief, Skimmed, skim, skim_attempt
-from milepost.core.store.verdicts import is_exact, resume_verdicts, run_verdict
+from milepost.core.store.skimming import AttemptBrief, attempts_up_to, skim, skim_link
+from milepost.core.store.verdicts import Link, is_exact, resume_verdicts, run_verdict
 
 UNREADABLE = "UNREADABLE"
 # Where a run lacks one of these labels, its config key of that name stands in, in columns and in conditions.
@@ -41,7 +42,7 @@ _STATISTICS: dict[str, Callable[[np.ndarray], Any]] = {
 DAMAGE = (MilepostError, OSError, AttributeError, LookupError, TypeError, ValueError)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)  # Nothing changes one, but a frozen class takes four times as long to make.
 class Summary:
     """A row of the runs table, which reads nothing twice. An UNREADABLE run has only its name and the `error`."""
 
@@ -52,7 +53,6 @@ class Summary:
     result: Any = None
     experiment: str | None = None
     created: float | None = None
-    attempts: int | None = None
     incidents: int | None = None
     tags: tuple[str, ...] = ()
     notes: str | None = None
@@ -62,7 +62,15 @@ class Summary:
     manifest: Manifest | None = None
     newest: AttemptRecord | AttemptBrief | None = None
     labelling: Mapping[str, Any] = field(default_factory=dict)  # Of the config, at least the `TEXT_LABELS`.
+    counted: int | None = None  # The attempts, unless that is left until they are asked for.
     _statistics: dict[str, float | None] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def attempts(self) -> int | None:
+        if isinstance(self.newest, AttemptBrief) and isinstance(self.run._source, RunFolder):
+            with suppress(OSError):
+                return attempts_up_to(self.run._source, self.newest.number)
+        return self.counted
 
     @cached_property
     def verdict(self) -> str | None:
@@ -141,27 +149,23 @@ def split_statistic(column: str) -> tuple[str, str]:
 def summarize(name: str, run: Run) -> Summary:
     """Never fails on account of the run's files, so that one damaged run does not hide the others."""
     try:
-        manifest, newest, attempts, step, labels, labelling = _skimmed(run) or _read_in_full(run)
-        return Summary(
-            name,
-            run,
-            newest.status,
-            step=step,
-            result=newest.result,
-            experiment=manifest.experiment,
-            created=float(manifest.created),
-            attempts=attempts,
-            incidents=len(newest.incidents),
-            tags=labels.tags,
-            notes=labels.notes,
-            group=labels.group,
-            project=labels.project,
-            manifest=manifest,
-            newest=newest,
-            labelling=labelling,
-        )
+        skimmed = skim(run._source) if isinstance(run._source, RunFolder) else None
+        if skimmed is not None:
+            return _summary(name, run, *skimmed)
+        return _read_in_full(name, run)
     except DAMAGE as error:
         return Summary(name, run, UNREADABLE, error=damage_reason(error))
+
+
+def summarize_all(runs: Iterable[tuple[str, Run]]) -> list[Summary]:
+    """The garbage collector would look through the growing list again and again, and find nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return [summarize(name, run) for name, run in runs]
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager
@@ -175,13 +179,7 @@ def passing_over_damage(name: str) -> Iterator[None]:
         warn_unreadable(name, damage_reason(error))
 
 
-def _skimmed(run: Run) -> Skimmed | None:
-    if isinstance(run._source, RunFolder):
-        return skim(run._source)
-    return None
-
-
-def _read_in_full(run: Run) -> tuple[Manifest, AttemptRecord, int, int, Labels, Mapping[str, Any]]:
+def _read_in_full(name: str, run: Run) -> Summary:
     source = run._source
     manifest = source.manifest()
     newest, attempts = source.newest_attempt()
@@ -190,10 +188,40 @@ def _read_in_full(run: Run) -> tuple[Manifest, AttemptRecord, int, int, Labels, 
     if step is None:
         step = source.step_of(newest, quick=True) if isinstance(source, RunFolder) else run.step
     # The list of source files is most of a record, and thousands of summaries would hold on to it.
-    return manifest, dataclasses.replace(newest, code={}), attempts, step, labels, newest.config
+    return _summary(name, run, manifest, dataclasses.replace(newest, code={}), step, labels, newest.config, attempts)
 
 
-def _with_its_bases(run: Run, newest: AttemptRecord | AttemptBrief) -> Sequence[AttemptRecord | AttemptBrief]:
+def _summary(
+    name: str,
+    run: Run,
+    manifest: Manifest,
+    newest: AttemptRecord | AttemptBrief,
+    step: int,
+    labels: Labels,
+    labelling: Mapping[str, Any],
+    attempts: int | None = None,
+) -> Summary:
+    return Summary(
+        name,
+        run,
+        newest.status,
+        step=step,
+        result=newest.result,
+        experiment=manifest.experiment,
+        created=float(manifest.created),
+        incidents=len(newest.incidents),
+        tags=labels.tags,
+        notes=labels.notes,
+        group=labels.group,
+        project=labels.project,
+        manifest=manifest,
+        newest=newest,
+        labelling=labelling,
+        counted=attempts,
+    )
+
+
+def _with_its_bases(run: Run, newest: AttemptRecord | Link) -> Sequence[AttemptRecord | Link]:
     """At least the attempts that `newest` builds on, oldest first, as far as they can be read."""
     source = run._source
     attempts = [newest]
@@ -202,7 +230,7 @@ def _with_its_bases(run: Run, newest: AttemptRecord | AttemptBrief) -> Sequence[
             return source.attempts()
         while attempts[-1].base is not None:
             number = attempts[-1].base.attempt
-            earlier = skim_attempt(source, number) or source.read_attempt(number)
+            earlier = skim_link(source, number) or source.read_attempt(number)
             if earlier is None:
                 break
             attempts.append(earlier)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from xxhash import xxh3_64_hexdigest
+from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from milepost.core.errors import DamageError, NewerFormatError
 from milepost.core.store.files import write_file
@@ -20,6 +20,8 @@ MAX_RECORD_BYTES = 64 * 2**20
 # that it can be passed over without being parsed.
 BULK = "code"
 _BULK_LINE = f',\n "{BULK}": '
+_BULK_LINE_BYTES = _BULK_LINE.encode()
+_BULK_KEY = f',"{BULK}":'.encode()
 _END = "\n}"
 _COMPACT = (",", ":")
 _STAMP = re.compile(rf'\{{"format":{FORMAT},"checksum":"([0-9a-f]{{16}})",'.encode())
@@ -57,7 +59,8 @@ def decode_record(text: bytes | str, where: object) -> dict[str, Any]:
             raise NewerFormatError(where, version, FORMAT)
         if version > 1 or "checksum" in record:
             expected = record.pop("checksum", None)
-            if _checksum(record) != expected:
+            is_as_written = isinstance(text, bytes) and without_bulk(text) is not None  # Much the quicker way to tell.
+            if not is_as_written and _checksum(record) != expected:
                 raise ValueError("it fails its checksum")
     except (ValueError, RecursionError) as error:
         raise DamageError(f"{where} is damaged: {error}") from None
@@ -95,20 +98,21 @@ def without_bulk(content: bytes) -> bytes | None:
 
     That is so for a file as `write_record` left it, unless it holds NaN. None says nothing against a record.
     """
-    start = content.find(_BULK_LINE.encode())
-    front = content
-    rest = b"}"
-    if start >= 0:
-        front = content[:start] + b"}"
-        rest = b',"%b":%b}' % (BULK.encode(), content[start + len(_BULK_LINE) : -len(_END)])
-        if not content.endswith(_END.encode()):
-            return None
+    start = content.find(_BULK_LINE_BYTES)
+    front = content if start < 0 else content[:start] + b"}"
     try:
         compact = msgspec.json.format(front, indent=-1)
     except (msgspec.DecodeError, RecursionError):
         return None
     stamp = _STAMP.match(compact)
-    if stamp is None or xxh3_64_hexdigest(b"{" + compact[stamp.end() : -1] + rest).encode() != stamp[1]:
+    if stamp is None:
+        return None
+    checksum = xxh3_64(b"{" + compact[stamp.end() : -1])
+    if start >= 0:
+        checksum.update(_BULK_KEY)
+        checksum.update(memoryview(content)[start + len(_BULK_LINE) : -len(_END)])
+    checksum.update(b"}")
+    if checksum.hexdigest().encode() != stamp[1] or not content.endswith(b"\n}"):
         return None
     return compact
 

@@ -204,8 +204,11 @@ class AttemptRecord:
 
     def to_record(self) -> dict[str, Any]:
         alerts = [vars(alert) for alert in self.alerts]
-        record = {**vars(self), "alerts": alerts, "incidents": [vars(incident) for incident in self.incidents]}
-        record[BULK] = record.pop(BULK)  # It comes last.
+        # A list of runs reads only the start of an older record, and passes over the end of the newest.
+        record = dict.fromkeys(("number", "base", "verdict", "inherited_from", "started")) | vars(self)
+        record["alerts"] = [vars(alert) for alert in self.alerts]
+        record["incidents"] = [vars(incident) for incident in self.incidents]
+        record[BULK] = record.pop(BULK)
         return record
 
     @classmethod

@@ -8,7 +8,7 @@ Paths are text, since joining a `Path` takes as long as reading a record.
 import dataclasses
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple, TypedDict
 
@@ -18,11 +18,15 @@ from milepost.core.store.callback_names import migrate_names
 from milepost.core.store.folder import ATTEMPT_NAME, LABELS_NAME, MANIFEST_NAME, RunFolder
 from milepost.core.store.journal.journal_reader import glance_at_last_step
 from milepost.core.store.labels import LabelLog, Labels, Marks, given_in
-from milepost.core.store.record_files import small_file, without_bulk
-from milepost.core.store.records import DEAD, RUNNING, Alert, AttemptRecord, Incident, Manifest, Position
+from milepost.core.store.record_files import FORMAT, small_file, without_bulk
+from milepost.core.store.records import DEAD, RUNNING, Alert, AttemptRecord, Incident, Manifest
 from milepost.core.store.validation import is_too_deep, parse_record
+from milepost.core.store.verdicts import Link
 
 _FORMAT_1_START = b'{\n "format": 1,'
+_START = b'{\n "format": %d,' % FORMAT
+_AFTER_LINK = b',\n "started": '
+_LINK_BYTES = 1024
 # msgspec's own errors are ValueErrors.
 _UNUSUAL = (OSError, ValueError, RecursionError)
 
@@ -49,22 +53,19 @@ class _Labelling(TypedDict, total=False):
 
 _decode_manifest = msgspec.json.Decoder(_as_stored(Manifest)).decode
 _decode_attempt = msgspec.json.Decoder(_as_stored(AttemptRecord, config=msgspec.Raw, code=msgspec.Raw)).decode
+_decode_link = msgspec.json.Decoder(Link).decode
 _decode_labelling = msgspec.json.Decoder(_Labelling).decode
 _decode_labels = msgspec.json.Decoder(_as_stored(LabelLog, marks=Marks)).decode
 
 
-class AttemptBrief(msgspec.Struct, frozen=True):
+class AttemptBrief(Link, frozen=True):
     """The fields of an `AttemptRecord` that lists use."""
 
     format: int
-    number: int
-    base: Position | None
     status: str
     step: int | None
     stopped: float | None
     result: Any
-    verdict: str
-    inherited_from: str | None
     free_keys: list[str]
     meta: dict[str, Any]
     alerts: list[Alert]
@@ -75,7 +76,7 @@ class AttemptBrief(msgspec.Struct, frozen=True):
     def config(self) -> dict[str, Any]:
         """Parsed anew each time, since the text takes a tenth of the memory."""
         config = parse_record(json.loads(self.config_text), dict[str, Any], f"the record of attempt {self.number}")
-        if b"milepost" in self.config_text:
+        if self.format == 1 and b"milepost" in self.config_text:
             return dict(migrate_names(config))
         return config
 
@@ -83,10 +84,9 @@ class AttemptBrief(msgspec.Struct, frozen=True):
 class Skimmed(NamedTuple):
     manifest: Manifest  # Or a struct with its fields.
     newest: AttemptBrief
-    attempts: int
     step: int
     labels: Labels
-    labelling: dict[str, Any]  # Those of the config's keys that are called as a label is.
+    labelling: Mapping[str, Any]  # Those of the config's keys that are called as a label is.
 
 
 def skim(folder: RunFolder) -> Skimmed | None:
@@ -97,31 +97,40 @@ def skim(folder: RunFolder) -> Skimmed | None:
         return None
 
 
-def skim_attempt(folder: RunFolder, number: int) -> AttemptBrief | None:
-    """None unless all is as usual. One that was killed still has the status RUNNING."""
+def skim_link(folder: RunFolder, number: int) -> Link | None:
+    """None unless all is as usual. It is read from the start of the record, so its checksum is not checked."""
+    path = str(folder.path)
     try:
-        return _read_attempt(str(folder.path), number)
+        return _read_link(path, number) or _read_attempt(path, number)
     except _UNUSUAL:
         return None
+
+
+def attempts_up_to(folder: RunFolder, newest: int) -> int:
+    """A launch that was killed before it wrote its record does not count."""
+    path = str(folder.path)
+    return 1 + sum(os.access(_record_path(path, one), os.F_OK) for one in _attempt_numbers(path) if one < newest)
 
 
 def _skim(folder: RunFolder) -> Skimmed:
     path = str(folder.path)
     manifest = _read(f"{path}/{MANIFEST_NAME}", _decode_manifest)
-    names = os.listdir(f"{path}/attempts")
-    *earlier, last = sorted(int(name) for name in names if name.isascii() and name.isdigit())
+    last = max(_attempt_numbers(path))
     newest = _read_attempt(path, last)
     if newest.status == RUNNING and not folder.lock.is_held():
         newest = _read_attempt(path, last)  # It may have ended well between the two looks.
         if newest.status == RUNNING:
             newest = msgspec.structs.replace(newest, status=DEAD)
-    attempts = 1 + sum(os.access(_record_path(path, number), os.F_OK) for number in earlier)
-    labelling = dict(_decode_labelling(newest.config_text))
+    labelling = _decode_labelling(newest.config_text)
     try:
-        labels = _read_labels(f"{path}/{LABELS_NAME}")
+        labels = LabelLog(_read(f"{path}/{LABELS_NAME}", _decode_labels).marks).labels
     except FileNotFoundError:
         labels = _launched_with(tuple(given_in(labelling, newest.meta).items()))
-    return Skimmed(manifest, newest, attempts, _step_of(folder, newest), labels, labelling)
+    return Skimmed(manifest, newest, _step_of(folder, newest), labels, labelling)
+
+
+def _attempt_numbers(path: str) -> list[int]:
+    return [int(name) for name in os.listdir(f"{path}/attempts") if name.isascii() and name.isdigit()]
 
 
 def _record_path(path: str, number: int) -> str:
@@ -141,32 +150,47 @@ def _read(path: str, decode: Callable[[bytes], Any]) -> Any:
     return decode(confirmed)
 
 
+def _read_link(path: str, number: int) -> Link | None:
+    descriptor = os.open(_record_path(path, number), os.O_RDONLY)
+    try:
+        start = os.read(descriptor, _LINK_BYTES)
+        os.lseek(descriptor, -2, os.SEEK_END)
+        is_whole = os.read(descriptor, 2) == b"\n}"
+    finally:
+        os.close(descriptor)
+    if not is_whole or not start.startswith(_START):
+        return None
+    link = _decode_link(start.partition(_AFTER_LINK)[0] + b"}")
+    _check_order(link, number)
+    return link
+
+
+def _check_order(link: Link, number: int) -> None:
+    if link.number != number or (link.base is not None and link.base.attempt >= number):
+        raise ValueError(f"attempt {number} is out of order")
+
+
 def _read_attempt(path: str, number: int) -> AttemptBrief:
     stored = _read(_record_path(path, number), _decode_attempt)
-    if stored.number != number or (stored.base is not None and stored.base.attempt >= number):
-        raise ValueError(f"attempt {number} is out of order")
-    if is_too_deep([stored.result, stored.meta]):
-        raise ValueError(f"attempt {number} is too deep")
+    _check_order(stored, number)
+    if isinstance(stored.result, list | dict) and is_too_deep([stored.result]):
+        raise ValueError(f"the result of attempt {number} is too deep")
     return AttemptBrief(
-        stored.format,
         number,
         stored.base,
+        stored.verdict,
+        stored.inherited_from,
+        stored.format,
         stored.status,
         stored.step,
         stored.stopped,
         stored.result,
-        stored.verdict,
-        stored.inherited_from,
         stored.free_keys,
         stored.meta,
         stored.alerts,
         stored.incidents,
         bytes(stored.config),
     )
-
-
-def _read_labels(path: str) -> Labels:
-    return LabelLog(_read(path, _decode_labels).marks).labels
 
 
 @lru_cache(maxsize=1024)

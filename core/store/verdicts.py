@@ -1,14 +1,25 @@
 """What the verdicts of a run's attempts say to a reader. Pure functions of its records."""
 
 from collections.abc import Sequence
+from typing import Literal
 
-from milepost.core.store.records import CLOSE, DIVERGED, UNCHECKED, VERIFIED, AttemptRecord
-from milepost.core.store.skimming import AttemptBrief
+import msgspec
+
+from milepost.core.store.records import CLOSE, DIVERGED, UNCHECKED, VERIFIED, AttemptRecord, Position
 
 BEST_TO_WORST = (VERIFIED, UNCHECKED, CLOSE, DIVERGED)
 
 
-def run_verdict(attempts: Sequence[AttemptRecord | AttemptBrief]) -> str | None:
+class Link(msgspec.Struct, frozen=True):
+    """The few fields of an attempt's record from which a run's verdict follows."""
+
+    number: int
+    base: Position | None
+    verdict: Literal["verified", "close", "diverged", "unchecked"]
+    inherited_from: str | None
+
+
+def run_verdict(attempts: Sequence[AttemptRecord | Link]) -> str | None:
     """The worst verdict among the resumes on the branch of the last of `attempts`. None if it never resumed."""
     by_number = {attempt.number: attempt for attempt in attempts}
     resumes = resume_verdicts(attempts)
@@ -24,7 +35,7 @@ def run_verdict(attempts: Sequence[AttemptRecord | AttemptBrief]) -> str | None:
     return max(found, key=BEST_TO_WORST.index, default=None)
 
 
-def resume_verdicts(attempts: Sequence[AttemptRecord | AttemptBrief]) -> dict[int, str]:
+def resume_verdicts(attempts: Sequence[AttemptRecord | Link]) -> dict[int, str]:
     """By attempt number, for those that resumed. A run's first attempt did not, and nor did a fork's first own."""
     makers = {attempt.number: attempt.inherited_from for attempt in attempts}
     verdicts: dict[int, str] = {}

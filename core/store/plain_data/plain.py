@@ -8,6 +8,7 @@ import json
 import math
 import os
 import re
+import sys
 from collections import UserList, UserString, deque
 from collections.abc import ItemsView, KeysView, Mapping, Sequence, Set, ValuesView
 from typing import Any, NamedTuple
@@ -29,6 +30,7 @@ _MAX_ENTRIES = 1000
 _MAX_OBJECTS = 1000
 
 _CONTAINERS = (Mapping, list, tuple, set, frozenset)
+_LEAF_TYPES = frozenset({str, int, float, bool, list, type(None)})
 
 _Path = tuple[str, ...]
 
@@ -249,10 +251,10 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """The leaves of a nested config, under dotted keys."""
     leaves: dict[str, Any] = {}
     for key, value in config.items():
-        if isinstance(value, Mapping):
+        if type(value) not in _LEAF_TYPES and isinstance(value, Mapping):  # The second test alone is slow.
             leaves.update(flatten(value, f"{prefix}{key}."))
         else:
-            leaves[f"{prefix}{key}"] = value
+            leaves[sys.intern(f"{prefix}{key}")] = value  # Thousands of configs have the same keys.
     return leaves
 
 

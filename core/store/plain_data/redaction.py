@@ -26,6 +26,7 @@ _OPTION = re.compile(
 # Hugging Face, GitHub, GitLab, Slack, OpenAI and Anthropic mark their tokens, so that these need no key.
 _PLAIN_MARKS = ("hf_", "gho_", "ghp_", "ghs_", "ghu_", "sk-")
 _DASHED_MARKS = ("github_pat_", "glpat-", "xoxa-", "xoxb-", "xoxp-", "sk-proj-", "sk-ant-")
+_MARK = re.compile("|".join(_PLAIN_MARKS + _DASHED_MARKS))
 _ISSUED = re.compile(rf"\b(?:(?:{'|'.join(_PLAIN_MARKS)})[A-Za-z0-9]{{32,}}|(?:{'|'.join(_DASHED_MARKS)})[\w-]{{20,}})")
 # In code only a literal can be a secret: `key="…"`, `"key": "…"`, `key: str = "…"` or `environ["KEY"] = "…"`.
 _LITERAL = re.compile(r"""(?<![\w-])([\w-]++)(?:["']\]?|: str)? ?[=:] ?(["'])([^\s"'\\{}]++)(?=\2)""")
@@ -56,6 +57,7 @@ _GLANCE = 100  # How much of a value decides whether it is a secret.
 
 _MAX_REMEMBERED = 1000
 _MAX_CACHED = 100
+_NOT_TEXT = frozenset({int, float, bool, type(None)})
 # The secrets that this process was given, longest first. A script prints them where no key gives them away.
 _remembered: tuple[str, ...] = ()
 
@@ -128,11 +130,17 @@ def _secrets_of_process(arguments: Sequence[str], environment: Iterable[tuple[st
 def _redact_by_value(text: str) -> str:
     for secret in _remembered:
         text = text.replace(secret, HIDDEN)
-    if any(mark in text for mark in _PLAIN_MARKS + _DASHED_MARKS):
+    if _has_mark(text):
         text = _ISSUED.sub(HIDDEN, text)
     if "://" in text:
         text = _AFTER_SCHEME.sub(_redact_urls, text)
     return text
+
+
+def _has_mark(text: str) -> bool:
+    if len(text) <= _MAX_CACHED:
+        return _MARK.search(text) is not None
+    return any(mark in text for mark in _PLAIN_MARKS + _DASHED_MARKS)  # Quicker for a file of code.
 
 
 def _redact_urls(word: re.Match[str]) -> str:
@@ -142,6 +150,8 @@ def _redact_urls(word: re.Match[str]) -> str:
 
 
 def _redact_literals(text: str) -> str:
+    if "'" not in text and '"' not in text:
+        return text
     pieces = _FROM_A_LITERAL.split(text)
     for number in range(1, len(pieces), 2):
         earlier, newline, start = pieces[number - 1].rpartition("\n")
@@ -168,23 +178,38 @@ def _redact_value(value: Any, key: str, hide: Hide, found: list[str]) -> Any:
         return _redact_dict(value, key, hide, found)
     if isinstance(value, list | tuple):
         return _redact_list(value, key, hide, found)
-    if is_secret(value, hide):
+    if hide and is_secret(value, hide):
         # By its own key, since a group of credentials also holds a region or a user's name.
         _note(value, what_to_hide(key), found)
         return HIDDEN
     if isinstance(value, str):
+        if len(value) <= _MAX_CACHED and _is_harmless(value, _remembered):
+            return value
         return _redact_argument(value, found)
     return value
 
 
+@lru_cache(maxsize=4096)
+def _is_harmless(text: str, remembered: tuple[str, ...]) -> bool:
+    """Thousands of configs have the same values. `remembered` is only part of the cache's key."""
+    return _redact_argument(text, []) == text
+
+
+@lru_cache(maxsize=4096)
+def _is_harmless_key(key: str, remembered: tuple[str, ...]) -> bool:
+    """Whether a key holds no secret, and says nothing about its value, whatever stands beside or above it."""
+    return key.lower() not in ("key", "value") and not what_to_hide(key) and redact(key) == key
+
+
 def _redact_dict(values: dict[Any, Any], parent: str, hide: Hide, found: list[str]) -> dict[Any, Any]:
-    lowered = {str(key).lower(): item for key, item in values.items()}
-    name = lowered.get("name", lowered.get("key"))
     redacted = {}
     for key, item in values.items():
+        if not hide and type(key) is str and len(key) <= _MAX_CACHED and _is_harmless_key(key, _remembered):
+            redacted[key] = item if type(item) in _NOT_TEXT else _redact_value(item, key, hide, found)
+            continue
         meaning = str(key)
-        if meaning.lower() == "value" and isinstance(name, str):  # {"name": "HF_TOKEN", "value": …}
-            meaning = name
+        if meaning.lower() == "value":  # {"name": "HF_TOKEN", "value": …}
+            meaning = _name_among(values) or meaning
         elif meaning.lower() == "key":
             meaning = f"{parent}.key"
         level = max(hide, what_to_hide(meaning))
@@ -193,6 +218,12 @@ def _redact_dict(values: dict[Any, Any], parent: str, hide: Hide, found: list[st
         shown = redact(key) if isinstance(key, str) else key
         redacted[shown] = _redact_value(item, meaning, level, found)
     return redacted
+
+
+def _name_among(values: dict[Any, Any]) -> str | None:
+    lowered = {str(key).lower(): item for key, item in values.items()}
+    name = lowered.get("name", lowered.get("key"))
+    return name if isinstance(name, str) else None
 
 
 def _redact_list(items: Sequence[Any], key: str, hide: Hide, found: list[str]) -> list[Any]:
