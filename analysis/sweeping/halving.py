@@ -38,6 +38,6 @@ def next_stage(sweep: Sweep, trials: Sequence[Trial], count: int, rungs: int) ->
         if behind:
             return Stage(behind, rung)
         losses = {trial.name: sweep.loss(trial.rungs[rung]) for trial in going}
-        better = sorted(losses, key=losses.__getitem__)[: math.ceil(count / 2 ** (rung + 1))]
+        better = set(sorted(losses, key=losses.__getitem__)[: math.ceil(count / 2 ** (rung + 1))])
         going = [trial for trial in going if trial.name in better]
     return Stage([trial for trial in going if trial.state != "completed"], None)

@@ -37,7 +37,7 @@ class Judge:
             if trial.state in ("completed", "paused") or (trial.state == "failed" and trial.step is not None):
                 return trial
             return Trial(trial.name, trial.values)
-        attempt = run.attempts()[-1]
+        attempt = run.newest_attempt()[0]
         points = self._own_points(run)
         step = run.step_of(attempt)
         if attempt.status == COMPLETED:

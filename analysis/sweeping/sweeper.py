@@ -57,6 +57,7 @@ class Sweeper:
         self._kills: Counter[str] = Counter()
         self._is_used_up = False  # Whether the ranges have no further values.
         self._has_doubted = False
+        self._written: Sweep | None = None
         for trial in sweep.trials:
             refuse_stranger(folder, trial)
             if trial.job is not None and self._pool.adopt(trial.name, trial.job):
@@ -93,13 +94,12 @@ class Sweeper:
         self._drive(lambda: Stage([one for one in self._still_tried(names) if one.state not in over], None))
         ended = [self._trials[name] for name in names]
         for trial in ended:
-            if (
-                trial.state == "failed"
-            ):  # A mistake in this command has not reached the run, and must not cost its rank.
+            # A mistake in this command has not reached the run, and must not cost its rank.
+            if trial.state == "failed":
                 found = self._judge.found(trial)
                 if found.state in ("completed", "paused"):
                     self._trials[trial.name] = found
-        self._folder.write(self.sweep)
+        self._write()
         return ended
 
     # What is due.
@@ -161,7 +161,7 @@ class Sweeper:
                     if not self._pool.has_room(work):
                         break
                     self._start(trial, work, stage.rung)
-                self._folder.write(self.sweep)
+                self._write()
                 if not self._running:
                     return
                 self._take(self._pool.wait())
@@ -249,8 +249,14 @@ class Sweeper:
 
     def _change(self, trial: Trial) -> None:
         self._trials[trial.name] = trial
-        self._folder.write(self.sweep)
+        self._write()
         self._launching.tell(trial)
+
+    def _write(self) -> None:
+        sweep = self.sweep
+        if sweep != self._written:
+            self._folder.write(sweep)
+            self._written = sweep
 
     def _doubt_halving(self, trial: Trial) -> None:
         """Say once why it saves less than it should."""

@@ -119,6 +119,14 @@ def md5_of(content: bytes | BinaryIO) -> str:
     return digest.hexdigest()
 
 
+def names_in(folder: StrPath) -> list[str]:
+    """In no order, and with the hidden ones. A folder that is not there has none."""
+    try:
+        return os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
 def size_of(path: Path) -> int:
     """The bytes of a file, or of a folder of files."""
     size = 0
@@ -197,7 +205,10 @@ def is_remains(name: str) -> bool:
 
 def remains_in(folder: Path) -> list[Path]:
     """What removals have had to leave. NFS's own files are not among them, since it removes those itself."""
-    return sorted(path for path in folder.glob(".*.gone") if is_remains(path.name))
+    try:
+        return sorted(folder / name for name in names_in(folder) if name.endswith(".gone") and is_remains(name))
+    except PermissionError:
+        return []
 
 
 def remains_of(path: Path) -> list[Path]:
@@ -250,7 +261,7 @@ class Stamp(NamedTuple):
     inode: int
 
 
-def stamp_of(path: Path) -> Stamp | None:
+def stamp_of(path: StrPath) -> Stamp | None:
     try:
         status = os.stat(path)
     except (FileNotFoundError, NotADirectoryError):

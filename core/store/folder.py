@@ -25,7 +25,17 @@ from milepost.core.store.artifacts import INDEX_NAME, ArtifactIndex, IndexReader
 from milepost.core.store.checkpoints.checkpoint_file import read_meta
 from milepost.core.store.checkpoints.tensor_files import TensorFiles
 from milepost.core.store.code.code_archive import unzip_code
-from milepost.core.store.files import Stamp, StrPath, is_remains, local_path, md5_of, stamp_of, write_file, writing
+from milepost.core.store.files import (
+    Stamp,
+    StrPath,
+    is_remains,
+    local_path,
+    md5_of,
+    names_in,
+    stamp_of,
+    write_file,
+    writing,
+)
 from milepost.core.store.journal.blocks import Block, Points
 from milepost.core.store.journal.journal_reader import OPEN_NAME, JournalReader, glance_at_last_step
 from milepost.core.store.labels import LabelLog
@@ -53,7 +63,8 @@ LABELS_NAME = "labels.json"
 CREATING_NAME = ".creating"
 _OWN_NAMES = (MANIFEST_NAME, LABELS_NAME, "lock", "attempts", "checkpoints", "ema-snapshots", "pins", "sources")
 _LABELS_PATIENCE = 10.0  # Seconds. An edit holds their lock for one small write.
-_CHECKPOINT_NAME = re.compile(r"step-(\d+)-attempt-(\d+)\.h5")
+_POSITION_NAME = re.compile(r"step-(\d+)-attempt-(\d+)")
+_CHECKPOINT_NAME = re.compile(rf"{_POSITION_NAME.pattern}\.h5")
 
 
 def resolve_root(root: StrPath | None = None) -> Path:
@@ -109,10 +120,7 @@ def _names_by_uid(root: Path, stamp: Stamp | None) -> dict[str | None, str]:
 
 
 def _entries(folder: Path) -> list[str]:
-    try:
-        return sorted(name for name in os.listdir(folder) if not name.startswith("."))
-    except (FileNotFoundError, NotADirectoryError):
-        return []
+    return sorted(name for name in names_in(folder) if not name.startswith("."))
 
 
 def _checkpoints_in(folder: Path) -> list[Checkpoint]:
@@ -122,6 +130,12 @@ def _checkpoints_in(folder: Path) -> list[Checkpoint]:
 def checkpoints_named(folder: Path, names: Iterable[str]) -> list[Checkpoint]:
     matches = filter(None, map(_CHECKPOINT_NAME.fullmatch, names))
     return [Checkpoint(int(match[2]), int(match[1]), folder / match[0]) for match in matches]
+
+
+def positions_named(names: Iterable[str], ending: str) -> set[Position]:
+    """Of checkpoints or of their pins, whose names differ in their ending."""
+    matches = filter(None, (_POSITION_NAME.match(name) for name in names))
+    return {Position(int(match[2]), int(match[1])) for match in matches if match.string == match[0] + ending}
 
 
 def _as_ended(attempt: AttemptRecord) -> AttemptRecord:
@@ -188,8 +202,12 @@ class RunFolder(RunSource):
         return self.attempt_path(number) / INDEX_NAME
 
     def journal_path(self, journal: JournalId) -> Path:
-        attempt = self.attempt_path(journal.attempt)
-        return attempt / "side" / journal.side if journal.side else attempt
+        if journal.side:
+            return self.sides_path(journal.attempt) / journal.side
+        return self.attempt_path(journal.attempt)
+
+    def sides_path(self, number: int) -> Path:
+        return self.attempt_path(number) / "side"
 
     @property
     def checkpoints_path(self) -> Path:
@@ -218,8 +236,12 @@ class RunFolder(RunSource):
     def sources_path(self, digest: str) -> Path:
         return self.inside(f"sources/{digest}.zip")
 
+    @property
+    def pins_path(self) -> Path:
+        return self.path / "pins"
+
     def pin_path(self, checkpoint: Checkpoint) -> Path:
-        return self.path / "pins" / checkpoint.path.stem
+        return self.pins_path / checkpoint.path.stem
 
     def inside(self, relative: str) -> Path:
         """The path of a file that a record names. A record from elsewhere must not lead out of the folder."""
@@ -324,7 +346,7 @@ class RunFolder(RunSource):
         try:
             attempt = AttemptRecord.from_record(read_record(path), path)
         except FileNotFoundError:
-            if any(checkpoint.attempt == number for checkpoint in self.all_checkpoints()):
+            if self._saved_by(number):
                 raise DamageError(f"{path} is missing") from None
             return None
         if attempt.number != number:
@@ -348,8 +370,7 @@ class RunFolder(RunSource):
         return lineage.branch_checkpoints(self.branch(end), self.all_ema_snapshots())
 
     def pinned(self) -> set[Position]:
-        matches = filter(None, (_CHECKPOINT_NAME.fullmatch(f"{name}.h5") for name in _entries(self.path / "pins")))
-        return {Position(int(match[2]), int(match[1])) for match in matches}
+        return positions_named(names_in(self.pins_path), "")
 
     def artifact_index(self, attempt: AttemptRecord) -> ArtifactIndex:
         if attempt.number not in self._indexes:
@@ -400,12 +421,11 @@ class RunFolder(RunSource):
         write_file(path, archive)
 
     def journals(self) -> list[JournalId]:
-        return [
-            JournalId(number, side)
-            for number in self.attempt_numbers()
-            if self._has_record(number)
-            for side in ["", *_entries(self.attempt_path(number) / "side")]
-        ]
+        numbers = filter(self._has_record, self.attempt_numbers())
+        return [journal for number in numbers for journal in self.journals_of(number)]
+
+    def journals_of(self, number: int) -> list[JournalId]:
+        return [JournalId(number, side) for side in ["", *_entries(self.sides_path(number))]]
 
     def reader(self, journal: JournalId) -> JournalReader:
         """The journal, up to date. Readers are kept, so one `RunFolder` serves one thread."""
@@ -425,12 +445,16 @@ class RunFolder(RunSource):
         """How many rows of an attempt's journal are known to have been durable."""
         if attempt.journal_rows or attempt.inherited_from or attempt.status == COMPLETED:
             return attempt.journal_rows
-        rows = 0
-        for checkpoint in self.all_checkpoints():  # In format 1, only checkpoints say it.
-            if checkpoint.attempt == attempt.number:
-                with suppress(DamageError, NotFoundError, OSError):
-                    rows = max(rows, read_meta(checkpoint.path).get("journal_rows", 0))
-        return rows
+        for checkpoint in reversed(self._saved_by(attempt.number)):  # In format 1, only checkpoints say it.
+            with suppress(DamageError, NotFoundError, OSError):
+                return int(read_meta(checkpoint.path).get("journal_rows", 0))
+        return 0
+
+    def _saved_by(self, number: int) -> list[Checkpoint]:
+        """An attempt's checkpoints, oldest first. The others' names are not even parsed."""
+        ending = f"-attempt-{number:04d}.h5"
+        names = [name for name in names_in(self.checkpoints_path) if name.endswith(ending)]
+        return sorted(checkpoints_named(self.checkpoints_path, names), key=lambda checkpoint: checkpoint.step)
 
     def blocks(self, journal: JournalId) -> Iterator[Block]:
         return self.reader(journal).blocks()
@@ -454,7 +478,7 @@ class RunFolder(RunSource):
         """
         if attempt.step is not None:
             return attempt.step
-        saved = [checkpoint.step for checkpoint in self.all_checkpoints() if checkpoint.attempt == attempt.number]
+        saved = [checkpoint.step for checkpoint in self._saved_by(attempt.number)]
         logged = quick and glance_at_last_step(self.attempt_path(attempt.number))
         logged = logged or self.reader(JournalId(attempt.number)).last_step or 0
         return max(logged, attempt.base.step if attempt.base else 0, *saved)

@@ -1,24 +1,64 @@
 """Which checkpoints to keep."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from itertools import filterfalse, islice
+from typing import TypeVar
+
+import numpy as np
 
 from milepost.core.errors import DamageError
 from milepost.core.store import lineage
 from milepost.core.store.checkpoints.checkpoint_file import read_meta
 from milepost.core.store.checkpoints.holding import remove_unless_held
 from milepost.core.store.folder import RunFolder
-from milepost.core.store.journal.blocks import Points
 from milepost.core.store.records import COMPLETED, AttemptRecord, Checkpoint, Position, Retention
 from milepost.core.store.source import RunSource
 
 KEPT_AUTOSAVES = 2
 
+Saved = TypeVar("Saved", Checkpoint, Position)
 
-def ranked(checkpoints: Sequence[Checkpoint], scores: Mapping[int, float], mode: str) -> list[Checkpoint]:
+
+def ranked(checkpoints: Sequence[Saved], scores: Mapping[int, float], mode: str) -> list[Saved]:
     """The checkpoints that have a finite score, best first. Of equals the earlier wins."""
-    scored = [checkpoint for checkpoint in checkpoints if math.isfinite(scores.get(checkpoint.step, math.nan))]
-    return sorted(scored, key=lambda checkpoint: scores[checkpoint.step] * (1 if mode == "min" else -1))
+    values = np.array([scores.get(checkpoint.step, math.nan) for checkpoint in checkpoints])
+    order = np.argsort(values if mode == "min" else -values, kind="stable")
+    return [checkpoints[index] for index in order[np.isfinite(values[order])].tolist()]
+
+
+def unprotected(
+    checkpoints: Sequence[Position],
+    policy: Retention,
+    scores: Mapping[int, float],
+    pinned: Collection[Position],
+    is_finite: Callable[[Position], bool],
+    automatic: Collection[Position],
+) -> list[Position]:
+    """The checkpoints of a branch, given oldest first, that no rule of the policy protects.
+
+    Every save asks this about thousands of them, so the cheap rules come first.
+    """
+    is_automatic = automatic.__contains__
+    asked_for = list(filterfalse(is_automatic, checkpoints))
+    if policy.keep_last is None:
+        older = list(filter(is_automatic, checkpoints))[:-KEPT_AUTOSAVES]
+    else:
+        older = list(checkpoints[: -policy.keep_last])
+    if policy.keep_every:
+        older = [one for one in older if one.step % policy.keep_every or not one.step]
+    spare = set(filterfalse(pinned.__contains__, older))
+    if policy.keep_first:
+        spare.difference_update(checkpoints[:1])
+    if policy.keep_last is not None and automatic:  # An autosave never takes the place of one that was asked for.
+        spare.difference_update(asked_for[-policy.keep_last :])
+    if spare and scores:
+        best = ranked(checkpoints, scores, policy.best_mode)
+        spare.difference_update(best[: policy.keep_best], islice(filterfalse(is_automatic, best), policy.keep_best))
+    if spare:
+        spare.difference_update(islice(filter(is_finite, reversed(checkpoints)), 1))
+    return sorted(spare)
 
 
 def expendable(
@@ -29,26 +69,10 @@ def expendable(
     is_finite: Callable[[Checkpoint], bool],
     automatic: Collection[Position],
 ) -> list[Checkpoint]:
-    """The checkpoints of a branch, given oldest first, that no rule of the policy protects."""
-    asked_for = [checkpoint for checkpoint in checkpoints if checkpoint.position not in automatic]
-    if policy.keep_last is None:
-        autosaves = [checkpoint for checkpoint in checkpoints if checkpoint.position in automatic]
-        kept = {*asked_for, *autosaves[-KEPT_AUTOSAVES:]}
-    else:
-        # An autosave never takes the place of a checkpoint that was asked for.
-        kept = {*asked_for[-policy.keep_last :], *checkpoints[-policy.keep_last :]}
-    for candidates in (asked_for, checkpoints):
-        kept.update(ranked(candidates, scores, policy.best_mode)[: policy.keep_best])
-    kept.update(checkpoints[:1] if policy.keep_first else [])
-    newest_finite = next(filter(is_finite, reversed(checkpoints)), None)
-    return [
-        checkpoint
-        for checkpoint in checkpoints
-        if checkpoint not in kept
-        and checkpoint != newest_finite
-        and checkpoint.position not in pinned
-        and not (policy.keep_every and checkpoint.step and checkpoint.step % policy.keep_every == 0)
-    ]
+    """As `unprotected`, for their files."""
+    files = {checkpoint.position: checkpoint for checkpoint in checkpoints}
+    spare = unprotected(list(files), policy, scores, pinned, lambda one: is_finite(files[one]), automatic)
+    return [files[position] for position in spare]
 
 
 def autosaves_of(attempts: Iterable[AttemptRecord]) -> set[Position]:
@@ -60,12 +84,12 @@ def late_saves_of(attempts: Iterable[AttemptRecord]) -> set[Position]:
     return {Position(attempt.number, step) for attempt in attempts for step in attempt.late_saves}
 
 
-def needed_by_guard(attempt: AttemptRecord, checkpoints: Sequence[Checkpoint]) -> set[Position]:
+def needed_by_guard(attempt: AttemptRecord, checkpoints: Sequence[Saved]) -> set[Position]:
     """Of a branch's checkpoints, the newest that is beyond doubt. And the next, or none would ever take its place."""
     if attempt.sound_step is None or attempt.status == COMPLETED:
         return set()
-    sound = sum(one.step <= attempt.sound_step for one in checkpoints)
-    return {one.position for one in checkpoints[max(sound - 1, 0) : sound + 1]}
+    sound = bisect_right(checkpoints, attempt.sound_step, key=lambda one: one.step)
+    return {Position(one.attempt, one.step) for one in checkpoints[max(sound - 1, 0) : sound + 1]}
 
 
 def checkpoints_to_come(policy: Retention, saves: float, steps: int, held: int) -> float:
@@ -79,10 +103,9 @@ def checkpoints_to_come(policy: Retention, saves: float, steps: int, held: int) 
 
 def scores_of(run: RunSource, metric: str | None, checkpoints: Sequence[Checkpoint]) -> dict[int, float]:
     """The metric's value at each checkpoint's own step, where it was logged there."""
-    return {} if metric is None else scores_in(run.curve(metric), checkpoints)
-
-
-def scores_in(curve: Points, checkpoints: Sequence[Checkpoint]) -> dict[int, float]:
+    if metric is None:
+        return {}
+    curve = run.curve(metric)
     found = curve.drawn_at.searchsorted([checkpoint.step for checkpoint in checkpoints], "right") - 1
     return {
         checkpoint.step: float(curve.values[index])
@@ -116,10 +139,18 @@ def unjudged(
         return set()
     journals = lineage.branch_journals(folder.branch(), folder.journals())
     damaged = [segment for journal, segment in journals if folder.reader(journal).damage]
+    return without_score(checkpoints, scores, damaged)
+
+
+def without_score(
+    checkpoints: Sequence[Saved], scores: Mapping[int, float], segments: Iterable[lineage.Segment]
+) -> set[Position]:
+    """Those within the steps of these segments."""
     return {
-        one.position
+        Position(one.attempt, one.step)
+        for segment in segments
         for one in checkpoints
-        if one.step not in scores and any(segment.first <= one.step <= segment.last for segment in damaged)
+        if segment.first <= one.step <= segment.last and one.step not in scores
     }
 
 

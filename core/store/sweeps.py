@@ -10,6 +10,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
+import msgspec
+
 from milepost.core.errors import DamageError, UsageError
 from milepost.core.store.files import writing
 from milepost.core.store.folder import RunFolder
@@ -158,7 +160,7 @@ class SweepFolder:
     def write(self, sweep: Sweep) -> None:
         with writing(self.record_path):
             self.lock.confirm()
-            write_record(self.record_path, dataclasses.asdict(sweep))
+            write_record(self.record_path, msgspec.to_builtins(sweep))
 
     def removal_command(self) -> str:
         """What removes its trials. Other runs may have such names too, and even the parent may."""

@@ -1,7 +1,7 @@
 """Whether a command line that names a stored run has anything left to do, before its main function is called."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from typing import Any
 
@@ -10,9 +10,10 @@ from milepost.core.notices import logger
 from milepost.core.run.launch import Launch
 from milepost.core.run.opening.claim import Claim
 from milepost.core.run.opening.resuming import finished_at, is_new_rewind
+from milepost.core.store import lineage
 from milepost.core.store.checkpoints.checkpoint_file import verify_checkpoint
 from milepost.core.store.folder import RunFolder
-from milepost.core.store.records import COMPLETED
+from milepost.core.store.records import COMPLETED, AttemptRecord
 from milepost.experiments.launch import messages
 
 
@@ -25,21 +26,24 @@ class Relaunch(Enum):
 def judge_relaunch(claimed: Claim, folder: RunFolder) -> Relaunch:
     """It also says why a line does less than it seems to ask for."""
     launch = claimed.launch
-    if not folder.exists() or is_new_rewind(folder.attempts(), launch.rewind):
+    if not folder.exists():
+        return Relaunch.HAS_WORK
+    attempts = folder.attempts()
+    if is_new_rewind(attempts, launch.rewind):
         return Relaunch.HAS_WORK
     if launch.rewind is not None:
         logger.info(messages.repeated_rewind(claimed.name, launch.rewind))
-    if _is_finished(folder, launch):
+    if _is_finished(folder, attempts, launch):
         return Relaunch.FINISHED
     length = _length(launch.config)
-    if _is_outgrown(folder, length):
+    if _is_outgrown(folder, attempts, length):
         logger.info(messages.outgrown(claimed.name, length, claimed.resume_command))
         return Relaunch.OUTGROWN
     return Relaunch.HAS_WORK
 
 
-def _is_finished(folder: RunFolder, launch: Launch) -> bool:
-    checkpoint = finished_at(folder, launch)
+def _is_finished(folder: RunFolder, attempts: Sequence[AttemptRecord], launch: Launch) -> bool:
+    checkpoint = finished_at(folder, attempts, launch)
     if checkpoint is None:
         return False
     try:
@@ -54,10 +58,10 @@ def _length(config: Mapping[str, Any]) -> dict[str, int]:
     return {key: trainer[key] for key in ("max_iter", "max_epochs") if trainer.get(key) is not None}
 
 
-def _is_outgrown(folder: RunFolder, length: dict[str, int]) -> bool:
+def _is_outgrown(folder: RunFolder, attempts: Sequence[AttemptRecord], length: dict[str, int]) -> bool:
     """Whether this repeats an earlier line of a run that has reached that line's last step and been extended since."""
-    checkpoints = folder.checkpoints()
-    attempts = [one for one in folder.attempts() if one.inherited_from is None]
+    checkpoints = lineage.branch_checkpoints(lineage.branch(attempts), folder.all_checkpoints())
+    attempts = [one for one in attempts if one.inherited_from is None]
     alike = [one for one in attempts if _length(one.config) == length]
     if not checkpoints or not alike:
         return False

@@ -79,7 +79,7 @@ def parse_request(root: Path, given: dict[str, Any]) -> Request:
         return _replay(root, asked["replay"])
     if name is not None and RunFolder(root / name).exists():
         folder = RunFolder(root / name)
-        return Request(root, folder.attempts()[-1].config, folder, fork=asked.get("fork"))
+        return Request(root, folder.newest_attempt()[0].config, folder, fork=asked.get("fork"))
     if "fork" in asked:
         parent, position = find_fork_point(root, asked["fork"])
         config = {**fork_config(parent, position), "name": None}
@@ -103,7 +103,7 @@ def _resume(root: Path, text: str, name: str | None) -> Request:
             f"resume={text} keeps the name {folder.name!r}. For a new run: fork={text} name={name}",
             keys=["resume", "name"],
         )
-    config = {**folder.attempts()[-1].config, "name": folder.name}
+    config = {**folder.newest_attempt()[0].config, "name": folder.name}
     return Request(folder.path.parent, config, folder, rewind=None if selector == LATEST else selector)
 
 

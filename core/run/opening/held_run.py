@@ -13,7 +13,7 @@ from milepost.core.errors import DamageError, NotFoundError, UsageError
 from milepost.core.notices import logger
 from milepost.core.run.launch import Launch
 from milepost.core.run.opening.foreign import refuse_foreign
-from milepost.core.run.opening.resuming import check_resumable, is_new_rewind
+from milepost.core.run.opening.resuming import is_new_rewind, resumable_attempts
 from milepost.core.run.saving.origin import Start
 from milepost.core.store import lineage
 from milepost.core.store.checkpoints.checkpoint_file import verify_checkpoint
@@ -77,7 +77,7 @@ class HeldRun:
         if self._wanted is not None:
             checkpoint = Checkpoint(*self._wanted, self.folder.checkpoint_path(self._wanted))
             return Start([checkpoint], chosen=True, inherited=inherited)
-        checkpoints = self.folder.checkpoints()
+        checkpoints = lineage.branch_checkpoints(lineage.branch(self.attempts), self.folder.all_checkpoints())
         if not checkpoints and not lineage.has_saved(self.attempts):
             return None
         last_sound = self.attempts[-1].goes_back_to
@@ -97,7 +97,9 @@ class HeldRun:
 
     def move_on(self) -> None:
         """This launch has had an attempt, so the next is a plain resume."""
-        self.attempts = self.folder.attempts()
+        newest, _ = self.folder.newest_attempt()
+        if not self.attempts or newest.number > self.attempts[-1].number:  # The earlier ones no longer change.
+            self.attempts = [*self.attempts, newest]
         self.rewind = None
         self._wanted = None
         self._new = None
@@ -189,8 +191,7 @@ class HeldRun:
         return source, position
 
     def _resume(self) -> None:
-        check_resumable(self.folder, self._launch)
-        self.attempts = self.folder.attempts()
+        self.attempts = resumable_attempts(self.folder, self._launch)
         newest = max((checkpoint.attempt for checkpoint in self.folder.all_checkpoints()), default=0)
         if newest > self.attempts[-1].number:  # The next attempt would get its number, and pass for their maker.
             raise DamageError(
@@ -202,11 +203,12 @@ class HeldRun:
         remove_leftovers(self.folder.path / "checkpoints")
         remove_leftovers(self.folder.tensor_files.path)
         remove_leftovers(self.folder.ema_snapshots_path)
-        for attempt in self.attempts:
+        for index, attempt in enumerate(self.attempts):
             # In format 1 only checkpoints tell of a journal that has lost its end, and they may be pruned from now on.
             rows = self.folder.promised_rows(attempt)
             if rows != attempt.journal_rows and self.folder.reader(JournalId(attempt.number)).damage:
-                self.folder.write_attempt(replace(attempt, journal_rows=rows))
+                self.attempts[index] = replace(attempt, journal_rows=rows)
+                self.folder.write_attempt(self.attempts[index])
         seal_abandoned(self.folder.reader(JournalId(self.attempts[-1].number)))
         if is_new_rewind(self.attempts, self._launch.rewind):
             self.rewind = self._launch.rewind
@@ -243,7 +245,7 @@ class HeldRun:
     def _holder(self) -> str:
         if not self.folder.exists():
             return ""
-        host = self.folder.attempts()[-1].host
+        host = self.folder.newest_attempt()[0].host
         if (host.get("pid"), host.get("hostname")) == (os.getpid(), socket.gethostname()):
             return " in this process (end it with run.close())"
         return f" (process {host.get('pid')} on {host.get('hostname')})"

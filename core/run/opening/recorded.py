@@ -79,7 +79,7 @@ class RecordedRun:
     def _step_to_go_on_from(self, held: HeldRun, state: RunState) -> Position | None:
         """The base of an attempt that restores nothing."""
         if self._launch.goes_on_after is not None:
-            return lineage.position_before(self.folder.branch(), self._launch.goes_on_after)
+            return lineage.position_before(lineage.branch(held.attempts), self._launch.goes_on_after)
         if self._launch.may_count and (not state.objects or held.is_complete_unsaved):
             return held.last_counted()
         return None
@@ -125,6 +125,9 @@ class RecordedRun:
             return Parts(JournalRecorder(files), UnsavedCheckpoints(set_up.state), files)
         background = BackgroundWriter()
         holdings.of_attempt.callback(background.close)
+        bookkeeper = None
+        if held is not None and files is not None:
+            bookkeeper = Bookkeeper(self._launch, files, held.attempts, self._guarding)
         checkpoints = SavedCheckpoints(
             self._launch,
             self.folder,
@@ -133,7 +136,7 @@ class RecordedRun:
             background,
             number=number,
             base=base,
-            bookkeeper=None if files is None else Bookkeeper(self._launch, files, self._guarding),
+            bookkeeper=bookkeeper,
             listener=set_up.listener,
         )
         holdings.of_attempt.callback(checkpoints.close)  # It runs after the mirrors', which may hold a checkpoint.
@@ -147,7 +150,7 @@ class RecordedRun:
         if set_up.restored is None:
             is_finished = before.status == COMPLETED and before is held.attempts[-1]
         else:
-            finished = finished_at(self.folder, self._launch)
+            finished = finished_at(self.folder, held.attempts, self._launch)
             is_finished = finished is not None and finished.position == base
         if is_finished:
             before = held.attempts[-1]  # It may have added no more than a result.

@@ -8,6 +8,7 @@ from typing import Any
 
 from milepost.core.errors import DamageError, UsageError
 from milepost.core.run.launch import Launch
+from milepost.core.store import lineage
 from milepost.core.store.folder import RunFolder, find_run
 from milepost.core.store.plain_data.plain import ABSENT, Difference, differences, to_format_1
 from milepost.core.store.plain_data.redaction import HIDDEN, redact_data
@@ -78,8 +79,8 @@ def _is_hidden(value: Any) -> bool:
     return bool(value == HIDDEN)
 
 
-def check_resumable(folder: RunFolder, launch: Launch) -> None:
-    """Refuse a launch that would continue this run as something else."""
+def resumable_attempts(folder: RunFolder, launch: Launch) -> list[AttemptRecord]:
+    """The run's attempts. A launch that would continue it as something else is refused."""
     if launch.must_be_new:
         raise NameTakenError(f"there is a run {folder.name!r} already")
     manifest = folder.manifest()
@@ -89,7 +90,8 @@ def check_resumable(folder: RunFolder, launch: Launch) -> None:
     if launch.fork is not None and not _is_forked_at(parent, launch.fork, launch.root):
         origin = "no fork" if parent is None else f"a fork of {parent.name}@{parent.step}"
         raise UsageError(f"run {folder.name!r} exists and is {origin}, so the fork of {launch.fork} needs another name")
-    last = folder.attempts()[-1]
+    attempts = folder.attempts()
+    last = attempts[-1]
     changes = [one for one in steering_changes(last, launch) if not _follows_renaming(one, folder)]
     if changes and launch.has_state:  # Without one, a config is only a description.
         listed = "; ".join(f"{change.key}={change.old!r}, not {change.new!r}" for change in changes)
@@ -100,6 +102,7 @@ def check_resumable(folder: RunFolder, launch: Launch) -> None:
             f"run {folder.name!r} was started with {listed}. To change it, {advice}",
             keys=[change.key for change in changes],
         )
+    return attempts
 
 
 def _is_forked_at(parent: Parent | None, reference: str, root: Path) -> bool:
@@ -139,15 +142,14 @@ def is_new_rewind(attempts: Sequence[AttemptRecord], rewind: str | None) -> bool
     return rewind is not None and rewind not in earlier[-1:]
 
 
-def finished_at(folder: RunFolder, launch: Launch) -> Checkpoint | None:
+def finished_at(folder: RunFolder, attempts: Sequence[AttemptRecord], launch: Launch) -> Checkpoint | None:
     """The run's last checkpoint, if the run is complete there and the launch's settings ask for nothing new."""
     if not folder.exists():
         return None
-    attempts = folder.attempts()
     last = attempts[-1]
     if last.status != COMPLETED or is_new_rewind(attempts, launch.rewind):
         return None
-    checkpoints = folder.checkpoints()
+    checkpoints = lineage.branch_checkpoints(lineage.branch(attempts), folder.all_checkpoints())
     if not checkpoints or checkpoints[-1].step != last.step or last.retention != dataclasses.asdict(launch.retention):
         return None
     for change in config_changes(last, launch):

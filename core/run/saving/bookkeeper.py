@@ -1,6 +1,7 @@
 """What the first rank does around each write: syncing points, keeping the attempt's record, and pruning."""
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 
 from milepost.core.errors import MilepostError
@@ -10,14 +11,16 @@ from milepost.core.run.launch import Launch
 from milepost.core.run.saving.disk_space import DiskWatch
 from milepost.core.run.saving.pruner import Pruner
 from milepost.core.store.files import sync_folder, writing
-from milepost.core.store.records import COMPLETED, Position
+from milepost.core.store.records import COMPLETED, AttemptRecord, Position
 
 
 class Bookkeeper:
-    def __init__(self, launch: Launch, files: AttemptFiles, guarding: Guarding | None) -> None:
+    def __init__(
+        self, launch: Launch, files: AttemptFiles, earlier: Sequence[AttemptRecord], guarding: Guarding | None
+    ) -> None:
         self._launch = launch
         self._files = files
-        self._pruner = Pruner(files.folder.path, launch.retention)
+        self._pruner = Pruner(files.folder.path, launch.retention, earlier, files.record)
         self._guarding = guarding
         self._disk = DiskWatch(files.folder, launch)
         self._is_uncommitted = False  # Whether the last save has begun to write, and has not come to its commit.
@@ -46,6 +49,7 @@ class Bookkeeper:
             autosaves.append(position.step)
         sound_step = None if self._guarding is None else self._guarding.sound_step
         files.update_with_counts(autosaves=autosaves, late_saves=late_saves, sound_step=sound_step)
+        self._pruner.expect(position, files.record)
 
     def _has_passed_milestone(self, previous: int, step: int) -> bool:
         """Whether a save that `keep_every` wanted was due after the previous one, and before this."""
@@ -63,9 +67,8 @@ class Bookkeeper:
         with writing(files.folder.path / "checkpoints"):
             files.lock.confirm()
             self._pruner.prune(files.record)
-            self._pruner.free_tensors(position)
         if not is_autosave:
-            self._disk.after_save(position)
+            self._disk.after_save(position, self._pruner.count)
 
     def tidy(self) -> None:
         """At the end, with no save under way: remove what a reader or the guard has held, and a failed save's part."""

@@ -32,8 +32,11 @@ class DiskWatch:
         self._first = first
         self._last = last
 
-    def after_save(self, position: Position) -> None:
-        """Looks at each checkpoint that was asked for, since an optimizer's state only appears after the first."""
+    def after_save(self, position: Position, held: int) -> None:
+        """Looks at each checkpoint that was asked for, since an optimizer's state only appears after the first.
+
+        `held` is the number of checkpoints that the run has.
+        """
         steps_done = position.step - self._first
         steps_left = self._last - position.step
         if self._has_many_loops:  # One for each epoch, say. Nobody has told how many, so take as many again.
@@ -45,9 +48,6 @@ class DiskWatch:
         with suppress(OSError):
             size = size_of(self._folder.checkpoint_path(position))
             free = shutil.disk_usage(self._folder.path).free
-            if size * saves <= free:
-                return
-            held = len(self._folder.all_checkpoints())
             needed = size * checkpoints_to_come(self._launch.retention, saves, steps_left, held)
             if needed > free:
                 self._has_warned = True

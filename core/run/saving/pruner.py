@@ -1,91 +1,195 @@
-"""Applying retention after each save, at a cost that does not grow with the run's length."""
+"""Applying retention after each save, without reading again what earlier saves have read.
 
+Other processes pin, attach scores and fetch checkpoints at any moment. So every save lists the folders anew, which is
+cheap, and only what has changed is parsed or opened.
+"""
+
+import os
+from bisect import insort
 from collections.abc import Sequence
 from pathlib import Path
 
 from milepost.core.errors import DamageError
 from milepost.core.notices import logger
+from milepost.core.run.saving.scoreboard import Scoreboard
 from milepost.core.store import lineage
-from milepost.core.store.folder import RunFolder
-from milepost.core.store.records import AttemptRecord, Checkpoint, JournalId, Position, Retention
+from milepost.core.store.files import Stamp, names_in, stamp_of
+from milepost.core.store.folder import RunFolder, positions_named
+from milepost.core.store.records import AttemptRecord, Checkpoint, Position, Retention
 from milepost.core.store.retention import (
     autosaves_of,
-    expendable,
     is_finite,
     late_saves_of,
     needed_by_guard,
     remove_checkpoints,
-    scores_in,
-    scores_of,
-    unjudged,
+    unprotected,
 )
 from milepost.core.store.upkeep.known_mirrors import known_mirrors, note_removals
 
 
-class Pruner:
-    """Serves one attempt, on the saver's thread."""
+class _Listing:
+    """The positions that the names in a folder stand for, as of the last `refresh`."""
 
-    def __init__(self, path: Path, policy: Retention) -> None:
+    def __init__(self, path: Path, ending: str) -> None:
+        self.positions: set[Position] = set()
+        self._path = path
+        self._ending = ending
+        self._names: set[str] = set()
+
+    def refresh(self) -> tuple[set[Position], set[Position]]:
+        """Returns those that have come, and those that have gone."""
+        names = set(names_in(self._path))
+        come = positions_named(names - self._names, self._ending)
+        gone = positions_named(self._names - names, self._ending)
+        self._names = names
+        self.positions -= gone
+        self.positions |= come
+        return come, gone
+
+
+class _Branch:
+    """What retention knows about the branch that the last of `attempts` is adding to."""
+
+    def __init__(self, folder: RunFolder, attempts: Sequence[AttemptRecord], policy: Retention) -> None:
+        self.base = attempts[-1].base
+        self.automatic = autosaves_of(attempts)
+        self.late = late_saves_of(attempts)
+        self.scoreboard = Scoreboard(folder, attempts, policy.best_metric)
+        self._segments = {segment.attempt: segment for segment in lineage.branch(attempts)}
+        self._ordered: list[Position] = []
+
+    def follow(self, come: set[Position], gone: set[Position]) -> None:
+        for position in filter(self._holds, gone):
+            self._ordered.remove(position)
+        for position in filter(self._holds, come):
+            insort(self._ordered, position)
+            self.scoreboard.expect(position.step)
+
+    def checkpoints(self) -> list[Position]:
+        """Oldest first. Of two attempts that have saved the step between them, the later one counts."""
+        return list({position.step: position for position in self._ordered}.values())
+
+    def _holds(self, position: Position) -> bool:
+        segment = self._segments.get(position.attempt)
+        return segment is not None and segment.holds(*position)
+
+
+class Pruner:
+    """Serves one attempt, on the saver's thread. `earlier` are the records before its own."""
+
+    def __init__(self, path: Path, policy: Retention, earlier: Sequence[AttemptRecord], attempt: AttemptRecord) -> None:
+        self.is_behind = False  # Whether the last call has had to leave a checkpoint to its reader.
+        self.count = 0  # How many checkpoints that call has left, if it had to look.
         self._folder = RunFolder(path)
         self._policy = policy
-        self._scores: dict[int, float] = {}
-        self._unjudged: set[Position] = set()
-        self._journals: list[JournalId] = []
-        self._since = 0  # The newest checkpoint's step, which may still get points.
+        self._files = _Listing(self._folder.checkpoints_path, ".h5")
+        self._pins = _Listing(self._folder.pins_path, "")
+        self._tensors = self._folder.tensor_files
+        self._records = [os.fspath(self._folder.record_path(one.number)) for one in earlier]
+        self._stamps = self._stamp_records()
+        self._branch = _Branch(self._folder, [*earlier, attempt], policy)
+        self._not_finite: set[Position] = set()
+        self._may_free_tensors = True
         self._has_pruned = False
         self._has_met_damage = False
-        self.is_behind = False  # Whether the last call has had to leave a checkpoint to its reader.
-        self._known: set[Position] = set()  # The checkpoints that there were after the last save.
+        # The history is read as part of the launch, so that no save waits for it.
+        self._list_checkpoints()
+        if policy.keep_last is not None:
+            self._pins.refresh()
+            self._branch.scoreboard.read_history(self._branch.checkpoints())
+
+    def expect(self, position: Position, attempt: AttemptRecord) -> None:
+        """A save is about to be committed, and `attempt` says of which kind. Its step may have been saved before."""
+        self._branch.automatic.discard(position)
+        if position.step in attempt.autosaves[-1:]:
+            self._branch.automatic.add(position)
+        if position.step in attempt.late_saves[-1:]:
+            self._branch.late.add(position)
+        if position in self._files.positions:
+            self._forget(position)
 
     def prune(self, attempt: AttemptRecord) -> None:
-        folder = self._folder
-        policy = self._policy
-        if policy.keep_last is None and not attempt.autosaves:
-            return
+        """Remove the checkpoints that no rule retains, and the tensor files that none needs."""
+        has_rules = self._policy.keep_last is not None or bool(attempt.autosaves)
+        has_tensors = self._tensors.path.is_dir()
+        if has_rules or has_tensors:
+            self._list_checkpoints()
+        if has_rules and self._knows_branch(attempt):
+            self._remove(self._unprotected(attempt), attempt)
+        if has_tensors and self._may_free_tensors:
+            self._tensors.remove_unneeded()
+            self._may_free_tensors = False
+
+    def _list_checkpoints(self) -> None:
+        come, gone = self._files.refresh()
+        self.count = len(self._files.positions)
+        self._branch.follow(come, gone)
+        for position in gone:
+            self._forget(position)
+
+    def _forget(self, position: Position) -> None:
+        """Its file is gone, or about to be replaced."""
+        self._not_finite.discard(position)
+        self._tensors.forget(self._folder.checkpoint_path(position))
+        self._may_free_tensors = True
+
+    def _stamp_records(self) -> list[Stamp | None]:
+        return list(map(stamp_of, self._records))
+
+    def _knows_branch(self, attempt: AttemptRecord) -> bool:
+        stamps = self._stamp_records()
+        if stamps == self._stamps and attempt.base == self._branch.base:
+            return True
         try:
-            attempts = folder.attempts()
+            self._branch = _Branch(self._folder, self._folder.attempts(), self._policy)
         except DamageError as error:  # Training can go on without an old record, but nobody can tell the branch.
             if not self._has_met_damage:
                 logger.warning(f"no checkpoint is pruned, since {error}")
             self._has_met_damage = True
-            return
-        checkpoints = lineage.branch_checkpoints(lineage.branch(attempts), folder.all_checkpoints())
-        if policy.best_metric is not None:
-            self._update_scores(policy.best_metric, attempt.number, checkpoints)
-        spared = folder.pinned() | self._unjudged | late_saves_of(attempts) | needed_by_guard(attempt, checkpoints)
-        unprotected = expendable(checkpoints, policy, self._scores, spared, is_finite, autosaves_of(attempts))
+            return False
+        self._branch.follow(self._files.positions, set())
+        self._stamps = stamps
+        return True
+
+    def _unprotected(self, attempt: AttemptRecord) -> list[Position]:
+        branch = self._branch
+        checkpoints = branch.checkpoints()
+        branch.scoreboard.update(checkpoints)
+        self._pins.refresh()
+        spared = self._pins.positions | branch.late | needed_by_guard(attempt, checkpoints)
+        if self._policy.keep_best:
+            spared |= branch.scoreboard.unjudged(checkpoints)
+        scores = branch.scoreboard.scores
+        return unprotected(checkpoints, self._policy, scores, spared, self._is_finite, branch.automatic)
+
+    def _is_finite(self, position: Position) -> bool:
+        """Only a no is remembered: the newest that is finite must be intact whenever older ones go."""
+        if position in self._not_finite:
+            return False
+        if is_finite(self._checkpoint(position)):
+            return True
+        self._not_finite.add(position)
+        return False
+
+    def _checkpoint(self, position: Position) -> Checkpoint:
+        return Checkpoint(*position, self._folder.checkpoint_path(position))
+
+    def _remove(self, positions: Sequence[Position], attempt: AttemptRecord) -> None:
         self.is_behind = False
-        if unprotected:
-            if policy.best_metric and not (self._has_pruned or self._scores):
-                logger.warning(
-                    f"{policy.best_metric!r} has no point at a checkpoint's step so far, so none is kept as the best"
-                )
-            self._has_pruned = True
-            remove_checkpoints(folder, unprotected)
-            self.is_behind = any(one.path.exists() for one in unprotected)
-            # An earlier attempt may have sent these to a bucket, which need never hear of this attempt's policy.
-            earlier = [one.position for one in unprotected if one.attempt < attempt.number and not one.path.exists()]
-            if earlier and known_mirrors(folder.path):
-                note_removals(folder.path, earlier)
-
-    def free_tensors(self, saved: Position) -> None:
-        """Asking the checkpoints what they need takes time, so only at first, and when one is gone or replaced."""
-        files = self._folder.tensor_files
-        if not files.path.is_dir():
+        if not positions:
             return
-        present = {checkpoint.position for checkpoint in self._folder.all_checkpoints()}
-        if not self._known or saved in self._known or not self._known <= present:
-            files.remove_unneeded()
-        self._known = present
-
-    def _update_scores(self, metric: str, attempt: int, checkpoints: Sequence[Checkpoint]) -> None:
-        """The whole curve is read only at first, when `eval` has attached scores, or if points choose their steps."""
-        journals = self._folder.journals()
-        recent = self._folder.reader(JournalId(attempt)).points(metric, since=self._since)
-        if journals == self._journals and recent.at is None:
-            self._scores.update(scores_in(recent, [one for one in checkpoints if one.step >= self._since]))
-        else:
-            self._scores = scores_of(self._folder, metric, checkpoints)
-            self._unjudged = unjudged(self._folder, self._policy, checkpoints, self._scores)
-        self._journals = journals
-        self._since = checkpoints[-1].step
+        metric = self._policy.best_metric
+        if metric and not (self._has_pruned or self._branch.scoreboard.scores):
+            logger.warning(f"{metric!r} has no point at a checkpoint's step so far, so none is kept as the best")
+        self._has_pruned = True
+        checkpoints = [self._checkpoint(position) for position in positions]
+        remove_checkpoints(self._folder, checkpoints)
+        gone = [one.position for one in checkpoints if not one.path.exists()]
+        self.is_behind = len(gone) < len(checkpoints)
+        self.count -= len(gone)
+        for position in gone:
+            self._forget(position)
+        # An earlier attempt may have sent these to a bucket, which need never hear of this attempt's policy.
+        earlier = [position for position in gone if position.attempt < attempt.number]
+        if earlier and known_mirrors(self._folder.path):
+            note_removals(self._folder.path, earlier)

@@ -1,19 +1,22 @@
 """The files in which a run with `store_once` keeps tensors for all its checkpoints.
 
 A file is named by the hash of its bytes, so whoever has those bytes may write it, at any time and without a lock.
-It is durable before the first checkpoint that needs it. Nothing counts references: `unneeded` asks the checkpoints.
+It is durable before the first checkpoint that needs it. No file counts references: `unneeded` asks the checkpoints.
 """
 
 import os
+import sys
+from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import xxhash
 
 from milepost.core.errors import MilepostError
 from milepost.core.store.checkpoints.checkpoint_file import TENSOR_NAME, TENSORS, open_checkpoint
-from milepost.core.store.files import copy_file, is_remains, sync_folder, write_file, writing
+from milepost.core.store.files import copy_file, is_remains, names_in, sync_folder, write_file, writing
 
 _CHUNK = 1 << 20
 
@@ -37,12 +40,11 @@ class TensorFiles:
 
     def __init__(self, checkpoints: Path) -> None:
         self.path = checkpoints / TENSORS
+        self._needs: dict[str, list[str]] = {}  # What the checkpoints that `unneeded` has asked need, by their names.
+        self._users: Counter[str] = Counter()  # By how many of those each file is needed.
 
     def names(self) -> set[str]:
-        try:
-            return {name for name in os.listdir(self.path) if TENSOR_NAME.fullmatch(name)}
-        except (FileNotFoundError, NotADirectoryError):
-            return set()
+        return set(filter(TENSOR_NAME.fullmatch, names_in(self.path)))
 
     def is_intact(self, name: str) -> bool:
         """This reads all of it."""
@@ -77,28 +79,47 @@ class TensorFiles:
 
         The caller holds the run, and no save is under way. A download may be, which brings its checkpoint first,
         under a hidden name. So the files are listed before the checkpoints, and hidden checkpoints count.
+
+        No checkpoint is asked twice. So whoever calls this again must have it `forget` those that were removed, or
+        saved again.
         """
-        spare = self.names()
+        spare = self.names().difference(self._users)
         if not spare:
             return []
         checkpoints = self._checkpoints(going)
-        for checkpoint in checkpoints[-1:] + checkpoints[:-1]:  # The last and the first usually need them all.
+        unasked = sorted(name for name in checkpoints.difference(self._needs) if ".h5" in name and not is_remains(name))
+        for name in unasked[-1:] + unasked[:-1]:  # The last and the first usually need them all.
             try:
-                spare -= needed_by(checkpoint)
+                spare -= self._ask(name)
             except OSError:
                 return []
             except MilepostError:  # What is half written or a stranger's needs nothing.
-                if checkpoint.match("*step-*.h5") or checkpoint.suffix == ".old":
+                if fnmatchcase(name, "*step-*.h5") or name.endswith(".old"):
                     return []
             if not spare:
                 return []
-        if self._checkpoints(going) != checkpoints:  # Reading them takes time, in which one may come or get its name.
+        # Reading them takes time, in which one may come or get its name.
+        if any(".h5" in name and not is_remains(name) for name in self._checkpoints(going) ^ checkpoints):
             return []
         return [self.path / name for name in sorted(spare)]
 
-    def _checkpoints(self, going: Collection[Path]) -> list[Path]:
-        others = set(self.path.parent.glob("*.h5*")).difference(going)
-        return sorted(path for path in others if not is_remains(path.name))
+    def forget(self, checkpoint: Path) -> None:
+        for name in self._needs.pop(checkpoint.name, ()):
+            self._users[name] -= 1
+            if not self._users[name]:
+                del self._users[name]
+
+    def _ask(self, checkpoint: str) -> set[str]:
+        names = needed_by(self.path.parent / checkpoint)
+        if fnmatchcase(checkpoint, "step-*[0-9].h5"):  # Any other may change without the run's holder knowing.
+            self._needs[checkpoint] = list(map(sys.intern, names))  # Most need the same.
+            self._users.update(self._needs[checkpoint])
+        return names
+
+    def _checkpoints(self, going: Collection[Path]) -> set[str]:
+        """The names of all that lies beside the folder of tensors."""
+        leaving = (path.name for path in going if path.parent == self.path.parent)
+        return set(os.listdir(self.path.parent)).difference(leaving)
 
     def remove_unneeded(self) -> None:
         for path in self.unneeded():

@@ -35,7 +35,7 @@ def inherit(parent: Forkable, end: Position, fork: RunFolder) -> None:
     """Copy the attempts, points and artifacts that lead to `end`. Attempts keep their numbers."""
     parent = without_warnings(parent)
     attempts = {attempt.number: attempt for attempt in parent.attempts()}
-    segments = parent.branch(end)
+    segments = lineage.branch(list(attempts.values()), end)
     for journal, segment in lineage.branch_journals(segments, parent.journals()):
         fork.journal_path(journal).mkdir(parents=True, exist_ok=True)
         write_journal(fork.journal_path(journal), (block.until(segment.last) for block in parent.blocks(journal)))
@@ -52,7 +52,7 @@ def inherit(parent: Forkable, end: Position, fork: RunFolder) -> None:
     archives = intact_archives(parent, [attempts[segment.attempt] for segment in segments])
     for segment in segments:
         attempt = record_for_copy(parent, attempts[segment.attempt], segment, archives, end)
-        if "digest" in attempt.code:
+        if "digest" in attempt.code and not fork.sources_path(attempt.code["digest"]).exists():
             fork.write_sources(attempt, archives[attempt.code["digest"]])
         fork.write_attempt(
             replace(
@@ -129,7 +129,7 @@ def record_for_copy(
     """An attempt's record for a fork or an export. Damage shows as points are read, so copy those first."""
     holes = list(attempt.holes)
     if isinstance(run, RunFolder):
-        for journal, _ in lineage.branch_journals([segment], run.journals()):
+        for journal in run.journals_of(segment.attempt):
             reader = run.reader(journal)
             if reader.lost_from <= segment.last:
                 holes += [message.replace(str(run.path), run.name) for message in reader.damage]
