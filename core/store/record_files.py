@@ -2,12 +2,13 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import msgspec
-from xxhash import xxh3_64_hexdigest
+from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from milepost.core.errors import DamageError, NewerFormatError
 from milepost.core.store.files import write_file
@@ -15,16 +16,34 @@ from milepost.core.store.files import write_file
 FORMAT = 2
 MAX_RECORD_BYTES = 64 * 2**20
 
+# In an attempt's record, the list of source files is nine tenths of the text. It comes last and has one line, so
+# that it can be passed over without being parsed.
+BULK = "code"
+_BULK_LINE = f',\n "{BULK}": '
+_BULK_LINE_BYTES = _BULK_LINE.encode()
+_BULK_KEY = f',"{BULK}":'.encode()
+_END = "\n}"
+_COMPACT = (",", ":")
+_STAMP = re.compile(rf'\{{"format":{FORMAT},"checksum":"([0-9a-f]{{16}})",'.encode())
+_FIRST_READ = 2**16
+
 
 def encode_record(record: Mapping[str, Any], indent: int | None = None) -> str:
     stamped = {"format": FORMAT, "checksum": _checksum(record), **record}
-    text = json.dumps(stamped)
     if indent is None:
-        return text
-    try:  # Python indents without its C encoder, and an attempt's record has over a thousand lines.
-        return msgspec.json.format(text, indent=indent)
+        return json.dumps(stamped)
+    if next(reversed(stamped)) != BULK:
+        return indented(stamped, indent)
+    bulk = json.dumps(stamped.pop(BULK), separators=_COMPACT)
+    return indented(stamped, indent).removesuffix(_END) + _BULK_LINE + bulk + _END
+
+
+def indented(data: Any, indent: int, **options: Any) -> str:
+    """As `json.dumps`, which indents without its C encoder, but several times faster."""
+    try:
+        return msgspec.json.format(json.dumps(data, **options), indent=indent)
     except msgspec.DecodeError:  # NaN or half a surrogate pair, which only Python's JSON has.
-        return json.dumps(stamped, indent=indent)
+        return json.dumps(data, indent=indent, **options)
 
 
 def decode_record(text: bytes | str, where: object) -> dict[str, Any]:
@@ -40,7 +59,8 @@ def decode_record(text: bytes | str, where: object) -> dict[str, Any]:
             raise NewerFormatError(where, version, FORMAT)
         if version > 1 or "checksum" in record:
             expected = record.pop("checksum", None)
-            if _checksum(record) != expected:
+            is_as_written = isinstance(text, bytes) and without_bulk(text) is not None  # Much the quicker way to tell.
+            if not is_as_written and _checksum(record) != expected:
                 raise ValueError("it fails its checksum")
     except (ValueError, RecursionError) as error:
         raise DamageError(f"{where} is damaged: {error}") from None
@@ -58,6 +78,45 @@ def read_record(path: Path) -> dict[str, Any]:
         return decode_record(file.read(), path)
 
 
+def small_file(path: str) -> bytes:
+    """The content of a record's file, with the fewest system calls. A ValueError if it is too large to be one."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        content = os.read(descriptor, _FIRST_READ)
+        if len(content) == _FIRST_READ:
+            size = os.fstat(descriptor).st_size
+            if size > MAX_RECORD_BYTES:
+                raise ValueError(f"{path} is too large")
+            content += os.read(descriptor, size)
+        return content
+    finally:
+        os.close(descriptor)
+
+
+def without_bulk(content: bytes) -> bytes | None:
+    """A record's JSON without `BULK`, if its checksum can be confirmed from its text and without parsing its values.
+
+    That is so for a file as `write_record` left it, unless it holds NaN. None says nothing against a record.
+    """
+    start = content.find(_BULK_LINE_BYTES)
+    front = content if start < 0 else content[:start] + b"}"
+    try:
+        compact = msgspec.json.format(front, indent=-1)
+    except (msgspec.DecodeError, RecursionError):
+        return None
+    stamp = _STAMP.match(compact)
+    if stamp is None:
+        return None
+    checksum = xxh3_64(b"{" + compact[stamp.end() : -1])
+    if start >= 0:
+        checksum.update(_BULK_KEY)
+        checksum.update(memoryview(content)[start + len(_BULK_LINE) : -len(_END)])
+    checksum.update(b"}")
+    if checksum.hexdigest().encode() != stamp[1] or not content.endswith(b"\n}"):
+        return None
+    return compact
+
+
 def lacks_checksum(path: Path) -> bool:
     """Whether this file of records is from format 1, so that only another copy can show a change in it."""
     try:
@@ -69,4 +128,4 @@ def lacks_checksum(path: Path) -> bool:
 
 def _checksum(record: Mapping[str, Any]) -> str:
     # Of the values and not of the file's bytes, so that it outlasts a tool that changes line ends.
-    return xxh3_64_hexdigest(json.dumps(record, separators=(",", ":")).encode())
+    return xxh3_64_hexdigest(json.dumps(record, separators=_COMPACT).encode())

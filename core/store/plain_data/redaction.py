@@ -59,6 +59,7 @@ _GLANCE = 100  # How much of a value decides whether it is a secret.
 
 _MAX_REMEMBERED = 1000
 _MAX_CACHED = 100
+_NOT_TEXT = frozenset({int, float, bool, type(None)})
 # The secrets that this process was given, longest first. A script prints them where no key gives them away.
 _remembered: tuple[str, ...] = ()
 
@@ -144,12 +145,15 @@ def _redact_urls(word: re.Match[str]) -> str:
 
 
 def _redact_literals(text: str) -> str:
+    if "--" in text:
+        text = _AFTER_FLAG.sub(_redact_literal, text)
+    if "'" not in text and '"' not in text:
+        return text
     pieces = _FROM_A_LITERAL.split(text)
     for number in range(1, len(pieces), 2):
         earlier, newline, start = pieces[number - 1].rpartition("\n")
         pieces[number - 1 : number + 1] = earlier + newline, _LITERAL.sub(_redact_literal, start + pieces[number])
-    text = _DEFAULT.sub(_redact_literal, "".join(pieces))
-    return _AFTER_FLAG.sub(_redact_literal, text)
+    return _DEFAULT.sub(_redact_literal, "".join(pieces))
 
 
 def _redact_literal(match: re.Match[str]) -> str:
@@ -171,23 +175,38 @@ def _redact_value(value: Any, key: str, hide: Hide, found: list[str]) -> Any:
         return _redact_dict(value, key, hide, found)
     if isinstance(value, list | tuple):
         return _redact_list(value, key, hide, found)
-    if is_secret(value, hide):
+    if hide and is_secret(value, hide):
         # By its own key, since a group of credentials also holds a region or a user's name.
         _note(value, what_to_hide(key), found)
         return HIDDEN
     if isinstance(value, str):
+        if len(value) <= _MAX_CACHED and _is_harmless(value, _remembered):
+            return value
         return _redact_argument(value, found)
     return value
 
 
+@lru_cache(maxsize=4096)
+def _is_harmless(text: str, remembered: tuple[str, ...]) -> bool:
+    """Thousands of configs have the same values. `remembered` is only part of the cache's key."""
+    return _redact_argument(text, []) == text
+
+
+@lru_cache(maxsize=4096)
+def _is_harmless_key(key: str, remembered: tuple[str, ...]) -> bool:
+    """Whether a key holds no secret, and says nothing about its value, whatever stands beside or above it."""
+    return key.lower() not in ("key", "value") and not what_to_hide(key) and redact(key) == key
+
+
 def _redact_dict(values: dict[Any, Any], parent: str, hide: Hide, found: list[str]) -> dict[Any, Any]:
-    lowered = {str(key).lower(): item for key, item in values.items()}
-    name = lowered.get("name", lowered.get("key"))
     redacted = {}
     for key, item in values.items():
+        if not hide and type(key) is str and len(key) <= _MAX_CACHED and _is_harmless_key(key, _remembered):
+            redacted[key] = item if type(item) in _NOT_TEXT else _redact_value(item, key, hide, found)
+            continue
         meaning = str(key)
-        if meaning.lower() == "value" and isinstance(name, str):  # {"name": "HF_TOKEN", "value": …}
-            meaning = name
+        if meaning.lower() == "value":  # {"name": "HF_TOKEN", "value": …}
+            meaning = _name_among(values) or meaning
         elif meaning.lower() == "key":
             meaning = f"{parent}.key"
         level = max(hide, what_to_hide(meaning))
@@ -196,6 +215,12 @@ def _redact_dict(values: dict[Any, Any], parent: str, hide: Hide, found: list[st
         shown = redact(key) if isinstance(key, str) else key
         redacted[shown] = _redact_value(item, meaning, level, found)
     return redacted
+
+
+def _name_among(values: dict[Any, Any]) -> str | None:
+    lowered = {str(key).lower(): item for key, item in values.items()}
+    name = lowered.get("name", lowered.get("key"))
+    return name if isinstance(name, str) else None
 
 
 def _redact_list(items: Sequence[Any], key: str, hide: Hide, found: list[str]) -> list[Any]:

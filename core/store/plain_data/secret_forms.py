@@ -31,9 +31,13 @@ _PATTERNS = {
     "docker login ": rf"""(\bdocker login {_OPTIONS}-p ["']?){_WORD}""",
 }
 _FORMS = [(mark, re.compile(pattern)) for mark, pattern in _PATTERNS.items()]
+_ANY_MARK = re.compile("|".join(map(re.escape, _PATTERNS)))
+_SHORT = 100  # Up to this length, one search for all marks is quicker than one for each.
 
 
 def hide_known_forms(text: str, hidden: str) -> str:
+    if len(text) <= _SHORT and _ANY_MARK.search(text) is None:
+        return text
     for mark, form in _FORMS:
         if mark in text:
             text = form.sub(rf"\g<1>{hidden}", text)

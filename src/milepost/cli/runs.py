@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from milepost.cli.options import Json, Root, root_of
-from milepost.cli.output import local_time, print_json, print_table, say, shortened, warn
+from milepost.cli.output import brief, local_time, print_json, print_table, say, shortened, warn
 from milepost.core.errors import UsageError
 
 _MAX_LISTED = 12
@@ -60,7 +60,7 @@ def ls(
     """List the runs, oldest first."""
     from milepost.analysis.reading.runs import runs_at
     from milepost.analysis.reading.selection import Selection, parse_conditions
-    from milepost.analysis.reading.summary import FIELDS, TEXT_LABELS, summarize
+    from milepost.analysis.reading.summary import FIELDS, TEXT_LABELS, summarize_all
     from milepost.analysis.reading.tables import rows_of
 
     if patterns and len(patterns) == 1 and patterns[0].lower().endswith(".h5") and os.path.isfile(patterns[0]):
@@ -73,9 +73,9 @@ def ls(
         if pattern not in every and ("/" in pattern or os.path.isdir(pattern)):
             raise UsageError(f"{pattern} is no run's name. To list the runs there, put --root before it")
     selection.check_names(every, runs.location)
-    named = [summarize(name, run) for name, run in every.items() if selection.takes_name(name)]
+    named = summarize_all((name, run) for name, run in every.items() if selection.takes_name(name))
     selection.check_keys(named)
-    taken = list(filter(selection.takes, named))
+    taken = list(filter(selection.takes, named)) if selection.reads_records else named
     rare = [field for field in ("incidents", *TEXT_LABELS) if any(getattr(run, field) for run in taken)]
     usual = [*_DEFAULT_COLUMNS, *rare]
     shown = list(dict.fromkeys(["name", *(_parts(columns) or (FIELDS if as_json else usual))]))
@@ -83,9 +83,8 @@ def ls(
     if as_json:
         print_json(rows)
     elif rows:
-        print_table(
-            shown, ([_cell(column, value) for column, value in row.items()] for row in rows), whole=_WHOLE_COLUMNS
-        )
+        cells = [_cells(column, [row[column] for row in rows]) for column in shown]
+        print_table(shown, zip(*cells, strict=True), whole=_WHOLE_COLUMNS)
     else:
         say(f"No run in {runs.location} matches." if every else f"There are no runs in {runs.location} yet.")
     for run in named:
@@ -97,12 +96,14 @@ def _parts(options: list[str] | None) -> list[str]:
     return [part.strip() for option in options or () for part in option.split(",") if part.strip()]
 
 
-def _cell(column: str, value: Any) -> Any:
+def _cells(column: str, values: list[Any]) -> list[Any]:
     if column in _WHOLE_COLUMNS:
-        return value
+        return values
     if column == "created":
-        return local_time(value)
-    return shortened(", ".join(value) if column == "tags" else value)
+        return list(map(local_time, values))
+    texts = list(map(", ".join if column == "tags" else brief, values))
+    short = {text: shortened(text) for text in set(texts)}
+    return [short[text] for text in texts]
 
 
 def show(
