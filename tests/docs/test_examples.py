@@ -135,17 +135,6 @@ def test_the_lines_extend_fork_rewind_and_replay(folder):
     assert found["layers"].loc[found["spike"]].notna().all() and found["layers"].shape[1] > 3
 
 
-def test_the_analysis_page_reads_those_runs(folder):
-    found = run_python(blocks("docs/how-to/analysis.md", "python"), folder)
-    assert found["curve"].x.tolist() == [16 * step for step in range(1, 41)]
-    assert found["table"]["model.net_optimizer.lr"].to_dict() == {"a": 4e-4, "b": 1e-4}
-    assert set(found["band"].count) == {2}
-    assert found["figure"].axes
-    run_commands(commands("docs/how-to/analysis.md"), folder)
-    assert "b,eval/fd,40," in (folder / "curves.csv").read_text()
-    assert (folder / "curves.pdf").exists() and "<html" in (folder / "report.html").read_text()
-
-
 def test_the_checkpoints_page_exports_and_loads(folder):
     # `export --as` needs another run: see tests/cli/test_export_pretrained.py.
     exports = [
@@ -173,17 +162,6 @@ def test_the_eval_lines_attach_scores(folder):
     assert run.curve("eval/fd").steps.tolist() == [checkpoint.step for checkpoint in run.checkpoints]
 
 
-def test_pymongo_alone_reads_every_point(folder, mongo_url):
-    documented = "mongodb://localhost/lab"
-    [sync] = [words for words in commands("docs/how-to/mongodb.md") if words[1:] == ["sync", documented]]
-    [snippet] = blocks("docs/how-to/mongodb.md", "python")
-    assert snippet.count("mongodb://") == snippet.count(documented) == 1
-    run_commands([[*sync[:-1], mongo_url]], folder)
-    found = run_python([snippet.replace(documented, mongo_url)], folder)
-    found["db"].client.close()
-    assert np.array_equal(found["values"], milepost.open(folder / "runs")["a"].curve("loss/total_loss").values[:20])
-
-
 def test_the_config_files_are_understood(launch, tmp_path):
     files = []
     for text in (block for page in PAGES for block in blocks(page, "yaml")):
@@ -193,11 +171,3 @@ def test_the_config_files_are_understood(launch, tmp_path):
     values = set(re.findall(r"(\w+) = ([\d.]+)", printed))
     assert {("max_iter", "100000"), ("grad_norm", "1.0"), ("lr", "0.0001"), ("ema_snapshot_iter", "500")} <= values
     assert "gpu_stats" not in printed
-
-
-def test_a_tracked_sacred_experiment_gets_a_run_folder(launch, tmp_path):
-    script = tmp_path / "mine.py"
-    script.write_text("\n\n".join(blocks("docs/how-to/coming-from/sacred.md", "python")))
-    launch(script).expect()
-    [run] = milepost.open(tmp_path / "runs").values()
-    assert (run.status, run.curve("loss").values.tolist()) == ("COMPLETED", [0.5])

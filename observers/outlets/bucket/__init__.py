@@ -1,1 +1,1 @@
-"""Keeping runs in object storage, and getting them back (docs/how-to/ranks.md)."""
+"""Keeping runs in object storage, and getting them back (docs/how-to/bucket.md)."""

@@ -348,7 +348,10 @@ class Run:
         return self._files.save(glob_str, base_path, policy, is_glob=glob)
 
     def log_artifact(self, artifact_or_path: Any, name: str | None = None, *unused: Any, **options: Any) -> Artifact:
-        """Store the files of an `Artifact`, or a file or a folder, under `NAME/`."""
+        """Store the files of `artifact_or_path` with the run, as `NAME/FILE`. A file or a folder may be given a `name`.
+
+        Other arguments (`unused` and `options`), such as aliases, have no effect.
+        """
         if isinstance(artifact_or_path, Artifact):
             artifact = artifact_or_path
             files = artifact.files_by_name
@@ -362,6 +365,7 @@ class Run:
         return artifact
 
     def log_model(self, path: Any, name: str | None = None, aliases: Any = None) -> None:
+        """Store the file or folder at `path` under `name`, as `log_artifact` does. `aliases` has no effect."""
         self.log_artifact(path, name)
 
     def restore(self, name: str, run_path: str | None = None, replace: bool = False, root: Any = None) -> TextIO | None:
