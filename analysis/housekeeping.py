@@ -9,6 +9,7 @@ import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -16,7 +17,7 @@ import psutil
 from milepost.analysis.reading.lookup import expand, texts_meeting
 from milepost.core.errors import DamageError, MilepostError, NotFoundError, UsageError, suggest
 from milepost.core.store.checkpoints.holding import excluding_readers
-from milepost.core.store.files import local_path, remains_of, remove_path, sweep, sync_folder, writing
+from milepost.core.store.files import local_path, remains_in, remains_of, remove_path, sweep, sync_folder, writing
 from milepost.core.store.folder import MANIFEST_NAME, RunFolder, is_stock_folder, own_run_names, resolve_root
 from milepost.core.store.labels import LabelLog, Labels
 from milepost.core.store.names import check_run_name, is_glob
@@ -60,6 +61,8 @@ class Housekeeper:
                 self._without.add(str(mirror_at(url)))
         self._keepers: dict[str, Keeper] = {}
         self._failures: dict[str, MirrorError] = {}  # A mirror that is out of reach is not asked again for each run.
+        self._removed_from: set[Path] = set()
+        self._has_remains = cache(remains_in)  # A shell's glob names thousands of runs in one folder.
         self._root: Path | None = None
         self._only: str | None = None  # The run whose own folder was given as the root.
         urls = [given]
@@ -74,6 +77,8 @@ class Housekeeper:
         self._named = [self._keeper(url) for url in urls]
 
     def close(self) -> None:
+        for root in self._removed_from:  # Once for all runs, since it lists the root.
+            sweep(root)  # On NFS, the files that were open as locks have kept their folder.
         for keeper in self._keepers.values():
             keeper.close()
 
@@ -201,14 +206,14 @@ class Housekeeper:
                     remove_path(target.folder.path)
                     sync_folder(target.folder.path.parent)
         if target.folder is not None:
-            sweep(target.folder.path.parent)  # On NFS, the files that were open as locks have kept their folder.
+            self._removed_from.add(target.folder.path.parent)
 
     def finish_removal(self, text: str) -> bool:
         """Delete the folders of this name or glob that a killed `rm` had half removed. Says whether there was one."""
         if self._root is None:
             return False
         path = local_path(text, "a run") if os.sep in text else self._root / text
-        remains = remains_of(path)
+        remains = remains_of(path) if self._has_remains(path.parent) else []
         for folder in remains:
             remove_path(folder)
         return bool(remains)

@@ -4,6 +4,7 @@ import io
 import math
 import os
 import textwrap
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -43,6 +44,7 @@ from milepost.core.errors import NotFoundError, UsageError, listed
 from milepost.core.notices import logger
 from milepost.core.store import lineage
 from milepost.core.store.files import StrPath, write_output
+from milepost.core.store.records import Parent
 
 FORMATS = ("png", "pdf", "svg")
 MAX_PANELS = 24
@@ -82,10 +84,14 @@ def plot(
     check_weight(smooth or 0)
     named = having_axis(_labelled(runs), x)
     known: dict[str, list[str]] = {}
+    parents: dict[str, Parent | None] = {}
+    by_uid: dict[str, list[Run]] = defaultdict(list)  # A copy has its original's.
     for label, run in named.items():
         with _reading(label, named):
-            run._source.manifest()  # Later steps read it outside this guard.
+            manifest = run._source.manifest()
             known[label] = run.metrics
+            parents[label] = manifest.parent
+            by_uid[manifest.uid].append(run)
     named = {label: named[label] for label in known}
     names, left_out = _choose(sorted(set[str]().union(*known.values())), words(metrics), x)
     groups = _seed_groups(named) if band else {label: [label] for label in named}
@@ -93,7 +99,7 @@ def plot(
     panels: Panels = {name: {} for name in names}
     lanes: list[Lane] = []
     for title, labels in groups.items():
-        since = 0 if band else _own_steps_since(named[title], named)
+        since = 0 if band else _own_steps_since(named[title], parents[title], by_uid)
         for name in names:
             having = {label: named[label] for label in labels if name in known[label]}
             curves, abandoned = _read_curves(having, named, name, x, tails)
@@ -180,13 +186,12 @@ def _read_curves(
     return [curve for curve in curves if len(curve)], [tail for tail in abandoned if len(tail)]
 
 
-def _own_steps_since(run: Run, runs: Mapping[str, Run]) -> int:
+def _own_steps_since(run: Run, parent: Parent | None, by_uid: Mapping[str, list[Run]]) -> int:
     """A fork is drawn from where it branched, if its parent draws the history that they share."""
-    parent = run._source.manifest().parent
     if parent is not None:
         position = lineage.position_of(run._source.branch(), parent.step)
-        for other in (one._source for one in runs.values()):
-            if other.manifest().uid == parent.uid and lineage.on_branch(other.branch(), *position):
+        for other in by_uid.get(parent.uid, ()):
+            if lineage.on_branch(other._source.branch(), *position):
                 return parent.step
     return 0
 
@@ -203,7 +208,7 @@ def _seed_groups(runs: Mapping[str, Run]) -> dict[str, list[str]]:
         title = labels[0]
         if len(labels) > 1:
             stem = os.path.commonprefix(labels)  # noqa: RUF071 These are names, not paths.
-            is_telling = stem and not any(label.startswith(stem) for label in runs if label not in labels)
+            is_telling = stem and sum(label.startswith(stem) for label in runs) == len(labels)
             title = f"{stem}* ({len(labels)} runs)" if is_telling else f"{title}, … ({len(labels)} runs)"
         titled[title] = labels
     return titled
@@ -229,7 +234,8 @@ def _draw(
     for index, (name, traces) in enumerate(panels.items()):
         axes = figure.add_subplot(grid[index + columns * len(above)], sharex=figure.axes[0] if index else None)
         crosses |= draw_panel(axes, name, traces, colours, log)
-        draw_guides(axes, guides, [lane for lane in lanes if lane.colour in map(colours.get, traces)])
+        drawn = {colours[title] for title in traces}
+        draw_guides(axes, guides, [lane for lane in lanes if lane.colour in drawn])
         if index + columns >= len(panels):
             axes.set_xlabel(_X_LABELS.get(x, x.removeprefix(LOGGED)), **LITERAL)
     for column in range(columns if lanes else 0):

@@ -2,14 +2,17 @@
 
 import base64
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from milepost.analysis.figures.plots import figure_bytes, plot, run_colours
+from milepost.analysis.pages.census import Line, divide
 from milepost.analysis.pages.gallery import Picture, picture_of, read_media, text_of
 from milepost.analysis.pages.history import History, family
 from milepost.analysis.pages.rendering import render
@@ -30,11 +33,17 @@ _MAX_PLAIN_LINES = 10
 _PICTURE_PIXELS = 720
 
 
-def write_report(runs: Mapping[str, Run], path: Path, metrics: Sequence[str] = ()) -> list[Review]:
+class Report(NamedTuple):
+    reviews: list[Review]
+    others: list[Line]  # Of the runs that it had no room to look into.
+
+
+def write_report(runs: Mapping[str, Run], path: Path, metrics: Sequence[str] = ()) -> Report:
     """Write the report atomically, and return what it says about each run. The keys of `runs` label them."""
     if path.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"cannot write a report to {path}: the name must end in .html")
-    reviews = _without_repeats([review(summarize(name, run)) for name, run in runs.items()])
+    reviewed, others = divide(runs)
+    reviews = _without_repeats([review(summarize(name, run)) for name, run in reviewed.items()])
     summaries = [one.summary for one in reviews]
     readable = [one for one in summaries if one.error is None]
     compared = _newest(readable, MAX_COMPARED)
@@ -49,6 +58,8 @@ def write_report(runs: Mapping[str, Run], path: Path, metrics: Sequence[str] = (
     page = render(
         "report.html",
         reviews=reviews,
+        others=others,
+        statuses=Counter(one.status for one in chain(summaries, others)).most_common(),
         table=table_of(summaries, columns, differing_settings(readable)),
         readable=readable,
         compared=compared,
@@ -64,7 +75,7 @@ def write_report(runs: Mapping[str, Run], path: Path, metrics: Sequence[str] = (
         zone=time.strftime("%Z"),
     )
     write_output(path, page.encode())
-    return reviews
+    return Report(reviews, others)
 
 
 def _newest(runs: list[Summary], count: int) -> list[Summary]:

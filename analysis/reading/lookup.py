@@ -12,7 +12,7 @@ from milepost.analysis.reading.run import Run
 from milepost.analysis.reading.runs import FolderRuns, Runs, RunsInBucket, run_in, runs_at
 from milepost.analysis.reading.runs import open as open_runs
 from milepost.analysis.reading.selection import Selection, Words, parse_conditions, words
-from milepost.analysis.reading.summary import summarize_all, warn_unreadable
+from milepost.analysis.reading.summary import summarize, warn_unreadable
 from milepost.core.errors import NotFoundError, UsageError, listed, suggest
 from milepost.core.store.checkpoints.checkpoint_file import is_checkpoint_path
 from milepost.core.store.files import StrPath, local_path
@@ -57,7 +57,7 @@ def texts_meeting(root: StrPath | None, texts: Iterable[str], where: Words) -> l
 
 
 def _taken(runs: Mapping[str, Run], selection: Selection, asked: Iterable[str]) -> dict[str, Run]:
-    summaries = summarize_all(runs.items())
+    summaries = [summarize(name, run) for name, run in runs.items()]
     selection.check_keys(summaries)
     for summary in summaries:
         if summary.error:

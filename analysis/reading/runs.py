@@ -11,7 +11,7 @@ from milepost.analysis.reading.bands import Band, band
 from milepost.analysis.reading.run import Run
 from milepost.analysis.reading.selection import Condition, Selection, Words, parse_conditions, words
 from milepost.analysis.reading.stock.file_storage import StockFolderRun
-from milepost.analysis.reading.summary import CONFIG_PREFIX, FIELDS, summarize, summarize_all, warn_unreadable
+from milepost.analysis.reading.summary import CONFIG_PREFIX, FIELDS, summarize, warn_unreadable
 from milepost.analysis.reading.tables import curves_of, differing_keys, rows_of, tidy_frame
 from milepost.core.errors import NotFoundError, UsageError, suggest
 from milepost.core.store.files import StrPath
@@ -79,7 +79,7 @@ class Runs(Mapping[str, Run]):
         """
         import pandas as pd
 
-        summaries = summarize_all(self.items())
+        summaries = [summarize(*item) for item in self.items()]
         for summary in summaries:
             if summary.error:
                 warn_unreadable(summary.name, summary.error)

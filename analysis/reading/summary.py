@@ -1,9 +1,8 @@
 """What there is to say about a run: briefly for a list, and in full."""
 
 import dataclasses
-import gc
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -155,17 +154,6 @@ def summarize(name: str, run: Run) -> Summary:
         return _read_in_full(name, run)
     except DAMAGE as error:
         return Summary(name, run, UNREADABLE, error=damage_reason(error))
-
-
-def summarize_all(runs: Iterable[tuple[str, Run]]) -> list[Summary]:
-    """The garbage collector would look through the growing list again and again, and find nothing."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        return [summarize(name, run) for name, run in runs]
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @contextmanager

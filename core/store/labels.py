@@ -120,8 +120,9 @@ class LabelLog:
 
     def _values(self, kind: str) -> tuple[str, ...]:
         found = {key: mark[1] for key, mark in self.marks.items() if mark is not None and mark[0] == kind}
-        # Tags keep the order they were given in. The rest must read alike in every copy.
-        if len(found) > 1 and kind != "tags":
+        if len(found) < 2:
+            return tuple(found.values())
+        if kind != "tags":  # Tags keep the order they were given in. The rest must read alike in every copy.
             found = {key: found[key] for key in sorted(found, key=lambda key: (_number(key), key))}
         return tuple(dict.fromkeys(found.values()))
 

@@ -98,7 +98,9 @@ def without_bulk(content: bytes) -> bytes | None:
 
     That is so for a file as `write_record` left it, unless it holds NaN. None says nothing against a record.
     """
-    start = content.find(_BULK_LINE_BYTES)
+    start = content.rfind(b"\n", 0, -len(_END)) - 1  # Looking for one byte is the quickest way to the last line.
+    if not content.startswith(_BULK_LINE_BYTES, start):
+        start = -1
     front = content if start < 0 else content[:start] + b"}"
     try:
         compact = msgspec.json.format(front, indent=-1)

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple, TypedDict
 import msgspec
 
 from milepost.core.store.callback_names import migrate_names
-from milepost.core.store.folder import ATTEMPT_NAME, LABELS_NAME, MANIFEST_NAME, RunFolder
+from milepost.core.store.files import names_in
+from milepost.core.store.folder import ATTEMPT_NAME, LABELS_NAME, MANIFEST_NAME, RunFolder, positions_named
 from milepost.core.store.journal.journal_reader import glance_at_last_step
 from milepost.core.store.labels import LabelLog, Labels, Marks, given_in
 from milepost.core.store.record_files import FORMAT, small_file, without_bulk
@@ -126,7 +127,7 @@ def _skim(folder: RunFolder) -> Skimmed:
         labels = LabelLog(_read(f"{path}/{LABELS_NAME}", _decode_labels).marks).labels
     except FileNotFoundError:
         labels = _launched_with(tuple(given_in(labelling, newest.meta).items()))
-    return Skimmed(manifest, newest, _step_of(folder, newest), labels, labelling)
+    return Skimmed(manifest, newest, _step_of(path, newest), labels, labelling)
 
 
 def _attempt_numbers(path: str) -> list[int]:
@@ -198,11 +199,13 @@ def _launched_with(given: tuple[tuple[str, tuple[str, ...]], ...]) -> Labels:
     return LabelLog().launched(dict(given)).labels
 
 
-def _step_of(folder: RunFolder, attempt: AttemptBrief) -> int:
+def _step_of(path: str, attempt: AttemptBrief) -> int:
     if attempt.step is not None:
         return attempt.step
-    logged = glance_at_last_step(folder.attempt_path(attempt.number))
+    logged = glance_at_last_step(f"{path}/attempts/{attempt.number:04d}")
     if not logged:
         raise ValueError("it takes a reader to tell how far the journal goes")
-    saved = [checkpoint.step for checkpoint in folder.all_checkpoints() if checkpoint.attempt == attempt.number]
+    saved = [
+        one.step for one in positions_named(names_in(f"{path}/checkpoints"), ".h5") if one.attempt == attempt.number
+    ]
     return max(logged, attempt.base.step if attempt.base else 0, *saved)

@@ -2,9 +2,10 @@
 
 import json
 import struct
-from collections.abc import Mapping, Sequence
-from itertools import accumulate
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import accumulate, chain
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -26,6 +27,7 @@ _FRAME = struct.Struct("<4sIQ")  # Magic, payload bytes, payload checksum.
 _FRAME_START = struct.Struct(f"{_FRAME.format}I")  # The payload starts with the size of its JSON.
 # The checksum of all frames before it, the place of the last index, and how many declaring frames and rows follow.
 _INDEX = struct.Struct("<QQII")
+_ROW_START = struct.Struct("<qq")  # Its layout's key, and its step.
 _NO_LAYOUTS = b"[]  "
 _SENSELESS = (KeyError, TypeError, ValueError, OverflowError, RecursionError, struct.error)
 
@@ -188,19 +190,45 @@ def _last_index(data: bytes) -> int:
     return position if checksum(data[start : start + size]) == expected else -1
 
 
-def last_step_in(data: bytes) -> int | None:
-    """The step of an open block's last row, from its last frame and those at its start. None if they cannot tell."""
+def last_step_in(data: bytes, cut: int = 0) -> int | None:
+    """The step of an open block's last row, from its last frame and those at its start. None if they cannot tell.
+
+    At `cut`, the middle of the file has been left out.
+    """
     head = decode_head(data[:HEAD_BYTES])
-    start = data.rfind(_FRAME_MAGIC)
+    start = data.rfind(_FRAME_MAGIC, cut)
     if head is None or head.format > OPEN_FORMAT or start < HEAD_BYTES:
         return None
-    # Layouts are declared where they are first used, which is mostly in the first frame.
-    second = data.find(_FRAME_MAGIC, HEAD_BYTES + 1)
-    for end in (max(second, HEAD_BYTES), min(start, len(data) // 8)):
-        early = FramedRows({})
-        early.add_frames(data[HEAD_BYTES:end])
-        last = FramedRows(early.layouts)
-        last.add_frames(data[start:])
-        if len(last):
-            return last.last_step
+    with suppress(*_SENSELESS, StopIteration):
+        declared, rows = _parts_of_frame(data, start)
+        # Layouts are declared where they are first used, which is mostly in the first frames.
+        others = chain(declared, _declared_in(data[: cut or start]))
+        widths: dict[int, int] = {}
+        position = 0
+        while True:
+            key, step = _ROW_START.unpack_from(rows, position)
+            while key not in widths:
+                other, names, has_at = next(others)
+                widths[other] = 8 * Layout(names, bool(has_at)).words
+            position += widths[key]
+            if position == len(rows):
+                return int(step)
     return None
+
+
+def _parts_of_frame(data: bytes, position: int) -> tuple[list[Any], bytes]:
+    """Its layouts as they are stored, and its rows. Raises one of `_SENSELESS` unless it is intact."""
+    _, size, expected, text_bytes = _FRAME_START.unpack_from(data, position)
+    start = position + _FRAME.size
+    payload = data[start : start + size]
+    if checksum(payload) != expected:
+        raise ValueError("a frame fails its checksum")
+    declared = json.loads(payload[4 : 4 + text_bytes]) if text_bytes > len(_NO_LAYOUTS) else []
+    return declared, payload[4 + text_bytes :]
+
+
+def _declared_in(data: bytes) -> Iterator[Any]:
+    position = data.find(_FRAME_MAGIC, HEAD_BYTES)
+    while position >= 0:
+        yield from _parts_of_frame(data, position)[0]
+        position = data.find(_FRAME_MAGIC, position + _FRAME.size + _FRAME.unpack_from(data, position)[1])

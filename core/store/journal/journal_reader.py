@@ -22,6 +22,7 @@ from milepost.core.store.journal.frames import HEAD_BYTES, OPEN_FORMAT, FramedRo
 SEALED_NAME = "journal.sealed"
 OPEN_NAME = "journal.open"
 MAX_OPEN_BYTES = 128 * 2**20
+_GLANCE_BYTES = 2**13
 _SEARCH_BYTES = 2**20
 
 
@@ -245,11 +246,20 @@ class JournalReader:
                 warnings.warn(f"{message}. The points there are left out.", DamageWarning, stacklevel=2)
 
 
-def glance_at_last_step(folder: Path) -> int | None:
+def glance_at_last_step(folder: Path | str) -> int | None:
     """A reader's `last_step` without decoding every open row, or None where it takes a reader to tell."""
     try:
-        with open(folder / OPEN_NAME, "rb") as file:
-            return last_step_in(file.read()) if os.fstat(file.fileno()).st_size <= MAX_OPEN_BYTES else None
+        with open(f"{folder}/{OPEN_NAME}", "rb", buffering=0) as file:
+            size = os.fstat(file.fileno()).st_size
+            if size > MAX_OPEN_BYTES:
+                return None
+            step = None
+            if size > 2 * _GLANCE_BYTES:  # Its two ends mostly tell. A frame that is cut in two fails its checksum.
+                start = file.read(_GLANCE_BYTES)
+                file.seek(size - _GLANCE_BYTES)
+                step = last_step_in(start + file.readall(), _GLANCE_BYTES)
+                file.seek(0)
+            return last_step_in(file.readall()) if step is None else step
     except FileNotFoundError:
         return None
 

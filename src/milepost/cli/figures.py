@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from milepost.cli.destination import destination
-from milepost.cli.options import Root, RunNames, Tags, Where, root_of
+from milepost.cli.options import Root, RunNames, Tags, Where, over_many_runs, root_of
 from milepost.cli.output import say, warn
 from milepost.core.errors import NotFoundError
 
@@ -43,6 +43,7 @@ def plot(
     """Draw curves: a panel per metric, a colour per run."""
     from milepost.analysis.reading.lookup import runs_chosen
 
+    over_many_runs(context)
     found = runs_chosen(root_of(context, root), runs, tags, where)
 
     from milepost.analysis.figures import plots
@@ -61,24 +62,34 @@ def report(
     ] = None,
     metrics: Metrics = None,
     out: Annotated[Path, typer.Option("--out", "-o", help="An .html file.")] = Path("report.html"),
+    tags: Tags = None,
+    where: Where = None,
     root: Root = None,
 ) -> None:
     """Write one HTML file with curves, samples, config differences, lineage and findings."""
-    from milepost.analysis.reading.lookup import runs_named
+    from milepost.analysis.reading.lookup import runs_chosen
     from milepost.analysis.reading.runs import open as open_runs
 
+    over_many_runs(context)
     place = root_of(context, root)
-    found = runs_named(place, runs) if runs else dict(open_runs(place).items())
+    found = runs_chosen(place, runs, tags, where) if runs or tags or where else dict(open_runs(place).items())
     if not found:
         raise NotFoundError(f"there are no runs in {open_runs(place).location}. Name another place with --root")
 
     from milepost.analysis.pages.report import write_report
 
-    reviews = write_report(found, destination(out), metrics or ())
-    for summary in (one.summary for one in reviews if one.summary.error is not None):
-        warn(f"warning: cannot read run {summary.name!r}: {summary.error}")
+    reviews, others = write_report(found, destination(out), metrics or ())
+    errors = {one.summary.name: one.summary.error for one in reviews} | {one.name: one.error for one in others}
+    for name, error in errors.items():
+        if error is not None:
+            warn(f"warning: cannot read run {name!r}: {error}")
     count = sum(len(one.findings) for one in reviews)
     say(f"Wrote {out}, with {count} finding{'' if count == 1 else 's'}")
+    if others:
+        say(
+            f"It looks into {len(reviews)} of {len(found):,} runs, and lists the others. "
+            "To choose, give names, a glob, --tag or --where"
+        )
 
 
 def view(

@@ -1,6 +1,9 @@
 """The options and arguments that several commands share."""
 
+import atexit
+import gc
 import os
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -43,6 +46,13 @@ OwnNet = Annotated[
 def root_of(context: typer.Context, root: str | None) -> str | None:
     """The command's own `--root`, else the one before the command's name."""
     return root or context.obj
+
+
+def over_many_runs(context: typer.Context) -> None:
+    """For a short command that may read thousands of runs, and in which Python's search for garbage finds little."""
+    context.call_on_close(partial(gc.set_threshold, *gc.get_threshold()))
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)  # Or it searches once more as the process ends.
 
 
 def folder_root(context: typer.Context, root: str | None, *, must_exist: bool = False) -> Path:

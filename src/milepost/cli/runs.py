@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from milepost.cli.options import Json, Root, root_of
+from milepost.cli.options import Json, Root, over_many_runs, root_of
 from milepost.cli.output import brief, local_time, print_json, print_table, say, shortened, warn
 from milepost.core.errors import UsageError
 
@@ -57,9 +57,10 @@ def ls(
     """List the runs, oldest first."""
     from milepost.analysis.reading.runs import runs_at
     from milepost.analysis.reading.selection import Selection, parse_conditions
-    from milepost.analysis.reading.summary import FIELDS, TEXT_LABELS, summarize_all
+    from milepost.analysis.reading.summary import FIELDS, TEXT_LABELS, summarize
     from milepost.analysis.reading.tables import rows_of
 
+    over_many_runs(context)
     if patterns and len(patterns) == 1 and patterns[0].lower().endswith(".h5") and os.path.isfile(patterns[0]):
         root, patterns = patterns[0], None  # An exported file.
     wanted = tuple(map(str.upper, _parts(statuses)))
@@ -70,7 +71,7 @@ def ls(
         if pattern not in every and ("/" in pattern or os.path.isdir(pattern)):
             raise UsageError(f"{pattern} is no run's name. To list the runs there, put --root before it")
     selection.check_names(every, runs.location)
-    named = summarize_all((name, run) for name, run in every.items() if selection.takes_name(name))
+    named = [summarize(name, run) for name, run in every.items() if selection.takes_name(name)]
     selection.check_keys(named)
     taken = list(filter(selection.takes, named)) if selection.reads_records else named
     rare = [field for field in ("incidents", *TEXT_LABELS) if any(getattr(run, field) for run in taken)]
