@@ -29,7 +29,7 @@ def test_a_run_is_logged_labelled_and_renamed(tmp_path, capsys):
     run_commands(commands(page), tmp_path)
     assert_printed(blocks(page, "text")[:1], capsys.readouterr().out.replace("snippets", "train"))
     runs = milepost.open(tmp_path / "runs")
-    assert (sorted(runs), runs["baseline"].tags) == (["baseline", "counted"], ("base", "keep"))
+    assert (sorted(runs), runs["baseline"].tags) == (["baseline", "counted"], ["base", "keep"])
     assert runs["counted"].curve("total").values[-1] == sum(range(50))
     assert (tmp_path / "last.png").exists()
 
