@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, NotRequired, Self, TypedDict
 from milepost.core.errors import DamageError
 from milepost.core.store.callback_names import migrate_names
 from milepost.core.store.names import check_stored_name
+from milepost.core.store.record_files import BULK
 from milepost.core.store.validation import Count, Seconds, parse_record
 
 RUNNING, COMPLETED, INTERRUPTED, FAILED, DEAD = "RUNNING", "COMPLETED", "INTERRUPTED", "FAILED", "DEAD"
@@ -248,7 +249,12 @@ class AttemptRecord:
 
     def to_record(self) -> dict[str, Any]:
         alerts = [vars(alert) for alert in self.alerts]
-        return {**vars(self), "alerts": alerts, "incidents": [vars(incident) for incident in self.incidents]}
+        # A list of runs reads only the start of an older record, and passes over the end of the newest.
+        record = dict.fromkeys(("number", "base", "verdict", "inherited_from", "follows_decision", "started")) | vars(self)
+        record["alerts"] = [vars(alert) for alert in self.alerts]
+        record["incidents"] = [vars(incident) for incident in self.incidents]
+        record[BULK] = record.pop(BULK)
+        return record
 
     @classmethod
     def from_record(cls, record: Any, where: object) -> Self:

@@ -29,11 +29,10 @@ from milepost.observers.outlets.bucket.labels import fetch_labels
 from milepost.observers.outlets.bucket.local_files import (
     CHECKPOINTS,
     MEDIA_FOLDERS,
-    PINS,
     SNAPSHOTS,
-    decides_pins,
     is_intact,
     journal_at,
+    pins_taken_off,
     progress_of,
     save_number,
 )
@@ -123,9 +122,10 @@ class _Fetch:
 
     def _get_records(self) -> None:
         paths = [path for path in self.files if path.split("/")[0] not in (CHECKPOINTS, SNAPSHOTS, LABELS_NAME)]
-        wanted = [path for path in paths if self._is_newer(path)]
-        if not wanted or (decides_pins(self._folder) and all(path.startswith(f"{PINS}/") for path in wanted)):
-            return  # This copy is the current one, so a pin that it lacks was taken off.
+        taken_off = pins_taken_off(self._folder)
+        wanted = [path for path in paths if path not in taken_off and self._is_newer(path)]
+        if not wanted:
+            return
         self._lock()
         # All is checked in a scratch folder before any of it replaces a file here.
         scratch = self._folder.path / ".fetched"
@@ -213,9 +213,12 @@ class _Fetch:
     def _get_checkpoints(self, selector: str, *, newest: bool) -> None:
         folder = self._folder
         remote = checkpoints_in(folder, self.files)
-        branch = lineage.branch_checkpoints(folder.branch(), {*remote, *folder.all_checkpoints()})
-        for checkpoint, entry in remote.items():
-            if 0 < save_number(checkpoint.path) < entry.progress:  # Its step was saved again since it was fetched.
+        here = folder.all_checkpoints()
+        branch = lineage.branch_checkpoints(folder.branch(), {*remote, *here})
+        # A step may have been saved again since it was fetched, but only while it was its attempt's last.
+        last_of = {one.attempt: one for one in sorted(here, key=lambda one: one.step)}
+        for checkpoint in last_of.values():
+            if checkpoint in remote and 0 < save_number(checkpoint.path) < remote[checkpoint].progress:
                 self._get_whole(checkpoint)
         if newest and not self._get_newest_good(branch) and branch and self._new:
             raise DamageError(f"run {self._index.name!r} has no good checkpoint left in {self._bucket}")
