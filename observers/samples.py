@@ -155,6 +155,7 @@ class SampleQualityCallback(Callback):
     steers = False
     _keeps_generators = True
     _joins_sanity = False
+    _measured_by = ("num_samples", "num_real", "steps", "ema_name")  # Other features name another curve.
 
     def __init__(
         self,

@@ -45,6 +45,7 @@ from milepost.core.store.records import (
     Position,
 )
 from milepost.core.store.source import RunSource
+from milepost.core.store.typed_folder import typed_folder
 
 MANIFEST_NAME = "run.json"
 ATTEMPT_NAME = "attempt.json"
@@ -58,7 +59,12 @@ _CHECKPOINT_NAME = re.compile(r"step-(\d+)-attempt-(\d+)\.h5")
 
 def resolve_root(root: StrPath | None = None) -> Path:
     advice = ". To mirror a folder of runs, set MILEPOST_BUCKET_URL or MILEPOST_MONGO_URL, or use `milepost sync`"
-    return local_path(root or os.environ.get("MILEPOST_ROOT") or "runs", "the root", advice)
+    path = local_path(root or os.environ.get("MILEPOST_ROOT") or "runs", "the root", advice)
+    if path.is_absolute() or typed_folder() == Path.cwd():
+        return path
+    if path.is_file() or RunFolder(path).exists() or own_run_names(path):
+        return path  # Milepost 0.1.0 kept runs in the job's folder, and resumed them there if `hydra.run.dir` is fixed.
+    return Path(os.path.abspath(typed_folder() / path))
 
 
 def run_names(root: Path) -> list[str]:

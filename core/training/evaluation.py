@@ -126,6 +126,20 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
                 module.training = training
 
 
+def enter_training_mode(module: nn.Module) -> None:
+    """As `module.train()`, but a norm that is frozen and in eval mode stays so, and keeps its running statistics."""
+    norms = [layer for layer in module.modules() if getattr(layer, "track_running_stats", False)]
+    frozen = [norm for norm in norms if not norm.training and _is_frozen(norm)]
+    module.train()
+    for norm in frozen:
+        norm.eval()
+
+
+def _is_frozen(layer: nn.Module) -> bool:
+    parameters = list(layer.parameters())
+    return bool(parameters) and not any(parameter.requires_grad for parameter in parameters)
+
+
 class Evaluator:
     def __init__(
         self, call: Callable[..., None], log: MetricLog, device: torch.device, precision: Precision, seed: int

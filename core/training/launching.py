@@ -1,6 +1,7 @@
 """A trainer's config as a launch of a run."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from milepost.core.store.labels import wanted_labels
 from milepost.core.store.plain_data.plain import Difference, flatten, to_plain
 from milepost.core.store.records import Retention
 from milepost.core.training.config import LABEL_KEYS, Config
+from milepost.core.training.hooks.callback_dict import CallbackDict
 from milepost.core.training.hooks.callback_specs import arguments_at_default
 from milepost.core.training.method import Method
 from milepost.core.training.targets import refuse_training_on_import
@@ -33,8 +35,8 @@ FREE_KEYS = (
 )
 
 
-def trainer_launch(config: Config, root: Path, name: str, method: type[Method], watchers: Iterable[str]) -> Launch:
-    """`name` is the experiment's. `watchers` are the names of the callbacks that do not steer."""
+def trainer_launch(config: Config, root: Path, name: str, method: type[Method], callbacks: CallbackDict) -> Launch:
+    """`name` is the experiment's."""
     refuse_training_on_import()
     fields = type(config).model_fields
     labels = {key: getattr(config, key) for key in LABEL_KEYS if fields[key].annotation == str | None}
@@ -48,9 +50,9 @@ def trainer_launch(config: Config, root: Path, name: str, method: type[Method], 
         warm_start=config.trainer.warm_start,
         labels=wanted_labels(**labels),
         given_config=config,
-        free_keys=(*FREE_KEYS, *labels, *(f"trainer.callbacks.{watcher}" for watcher in watchers)),
+        free_keys=(*FREE_KEYS, *labels, *(f"trainer.callbacks.{watcher}" for watcher in callbacks.watchers)),
         default_keys=_default_keys(config),
-        invariants=_invariants,
+        invariants=partial(_invariants, measures=_measures(config, callbacks)),
         name_key="name",
         length_key="trainer.max_iter",
         save_every=config.trainer.save_ckpt_iter,
@@ -66,12 +68,25 @@ def _fork_with_trainer(reference: str, changes: Sequence[Difference]) -> str:
     return f"milepost.Trainer({{**config, 'name': NEW_NAME}}, fork={reference!r}, …)"
 
 
-def _invariants(config: Mapping[str, Any]) -> dict[str, Any]:
+def _measures(config: Config, callbacks: CallbackDict) -> dict[str, Any]:
+    """The keys that decide what the watchers' curves measure, with this launch's values."""
+    return {
+        f"trainer.callbacks.{name}.{argument}": entry[argument]
+        for name, entry in config.trainer.callbacks.items()
+        for argument in callbacks[name]._measured_by
+        if argument in entry
+    }
+
+
+def _invariants(config: Mapping[str, Any], measures: Mapping[str, Any]) -> dict[str, Any]:
     trainer = config["trainer"]
     of_one_rank = config["dataloader_train"]["batch_size"] * trainer["grad_accum_rounds"]
     invariants = {"trainer.batch_size_global": trainer["batch_size_global"] or of_one_rank}
     if isinstance(trainer.get("limit_train_batches"), int):  # It counts micro-batches, so epochs would move.
         invariants["trainer.grad_accum_rounds"] = trainer["grad_accum_rounds"]
+    values = flatten(config)
+    for key, value in measures.items():
+        invariants[key] = values.get(key, value)  # A watcher that the run did not have may be added.
     return invariants
 
 

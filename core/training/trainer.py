@@ -25,7 +25,7 @@ from milepost.core.training.config_checks import validated
 from milepost.core.training.devices import choose_device
 from milepost.core.training.dry_passes import lazy_layers, make_lazy_layers_of_method, require_made, traceless
 from milepost.core.training.epochs import Epochs, epochs_of, with_last_step
-from milepost.core.training.evaluation import Evaluator, Stage, as_loaders, limited
+from milepost.core.training.evaluation import Evaluator, Stage, as_loaders, enter_training_mode, limited
 from milepost.core.training.hooks.callback import Callback
 from milepost.core.training.hooks.callback_dict import CallbackDict
 from milepost.core.training.launching import trainer_launch
@@ -96,7 +96,7 @@ class BaseTrainer(ViewedTrainer):
 
     def launch_for(self, model: Method) -> Launch:
         method = type(model)
-        launch = trainer_launch(self._config_with(model), self._root, method.__name__, method, self.callbacks.watchers)
+        launch = trainer_launch(self._config_with(model), self._root, method.__name__, method, self.callbacks)
         return dataclasses.replace(launch, fork=self._fork)
 
     def train_in(self, claim: Claim, model: Method, dataset: Any, validation: Any) -> None:
@@ -288,7 +288,7 @@ class BaseTrainer(ViewedTrainer):
         call("on_dataloader_init_end", model, self._batches, given if loaders else None, iteration=self.step)
 
         for name in model.optimizer_dict:
-            model.model_dict[name].train()
+            enter_training_mode(model.model_dict[name])
         warn_if_spent(model.scheduler_dict, self.config.trainer.last_step)
         self._begin_training()
         return attempt

@@ -257,7 +257,7 @@ class Experiment(sacred.Experiment):
 
     def _launch(self, plan: Plan, run: Run) -> Launch:
         request = plan.request
-        launch = trainer_launch(plan.config, request.root, self.path, self._method, CallbackDict(plan.config).watchers)
+        launch = trainer_launch(plan.config, request.root, self.path, self._method, CallbackDict(plan.config))
         meta = dict(run.meta_info)
         exported = exported_attempts(request.source)
         if exported:

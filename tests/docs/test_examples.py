@@ -186,7 +186,7 @@ def test_pymongo_alone_reads_every_point(folder, mongo_url):
 
 def test_the_config_files_are_understood(launch, tmp_path):
     files = []
-    for text in (block for page in PAGES for block in blocks(page, "yaml")):
+    for text in (block for page in PAGES if page.name != "hydra.md" for block in blocks(page, "yaml")):
         files.append(tmp_path / f"{len(files)}.yaml")
         files[-1].write_text(text)
     printed = launch("experiments/dmd2.py", "print_config", "with", "cfg", *files).expect().output

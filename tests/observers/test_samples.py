@@ -15,6 +15,7 @@ from milepost.observers.quality import QualityScorer, frechet_distance
 from milepost.observers.samples import SampleQualityCallback, Sampler, draw_samples, grid_png, score_samples
 from milepost.observers.team import Team
 from tests.support.denoisers import scramble, small_method
+from tests.support.toys import train
 
 
 def test_samples_depend_on_their_seed_alone():
@@ -98,3 +99,16 @@ def test_a_mistyped_ema_name_is_refused_rather_than_the_net_scored():
     SampleQualityCallback(ema_name="ema_short").on_optimizer_init_end(method)
     with pytest.raises(UsageError, match="Did you mean 'ema_short'"):
         SampleQualityCallback(ema_name="ema_shrot").on_optimizer_init_end(method)
+
+
+def test_a_resume_may_add_the_scorer_but_not_change_what_it_measures(tmp_path):
+    def train_to(step, **arguments):
+        callbacks = {"scorer": {"_target_": SampleQualityCallback, **arguments}} if arguments else {}
+        train(tmp_path, model=small_method(Consistency), data=Digits(), callbacks=callbacks, max_iter=step)
+
+    train_to(0)
+    train_to(1, num_samples=4)
+    with pytest.raises(UsageError, match=r"started with trainer.callbacks.scorer.num_samples=4, not 8.*fork"):
+        train_to(2, num_samples=8)
+    train_to(2, num_samples=4, batch_size=2)
+    train_to(3)

@@ -21,6 +21,7 @@ from milepost.core.ranks.group import Ranks, current_ranks
 from milepost.core.run.launch import Launch
 from milepost.core.store.folder import RunFolder, resolve_root
 from milepost.core.store.plain_data.redaction import redact_command
+from milepost.core.store.typed_folder import typed_folder
 
 _NAME_VARIABLE = "MILEPOST_RUN"
 _asked: Counter[str] = Counter()  # How often this process has named a run for each request.
@@ -200,4 +201,4 @@ def _first_directory() -> str:
     typed = os.sep + sys.argv[0]
     if script.endswith(typed):
         return script.removesuffix(typed) or os.sep
-    return os.getcwd()
+    return str(typed_folder())

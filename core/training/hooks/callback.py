@@ -96,6 +96,9 @@ class Callback(Logs):
     # hooks leave them as they are; those that a subclass defines are still guarded.
     _keeps_generators = False
     _joins_sanity = True  # False for the built-ins that would score, print or stop the run in the sanity validation.
+    # The arguments that decide what a watcher's curves measure. A resume may not change them, or a curve would mix two
+    # measures, and retention would compare them.
+    _measured_by: tuple[str, ...] = ()
     config: Any = None
     trainer: TrainerView | None = None
 

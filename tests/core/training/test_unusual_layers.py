@@ -196,3 +196,13 @@ def test_a_student_takes_the_weights_of_a_teacher_with_such_layers():
 @pytest.mark.soak
 def test_two_ranks_train_them_as_one_process_does(launch_ranks):
     launch_ranks(2, "tests/support/ranked_layers.py").expect()
+
+
+def test_a_frozen_batch_norm_in_eval_mode_keeps_its_statistics(tmp_path):
+    for length in (2, 4):
+        model = Regression()
+        frozen = nn.BatchNorm1d(3).requires_grad_(False)
+        trained = nn.BatchNorm1d(3)
+        model.net = nn.Sequential(frozen, trained, model.net).eval()
+        train(tmp_path, "a", model, regression_data(), [], max_iter=length)
+        assert (frozen.num_batches_tracked, trained.num_batches_tracked) == (0, length)
