@@ -70,7 +70,7 @@ def test_a_spawned_rank_finds_the_same_root(tmp_path):
 @pytest.mark.soak
 @pytest.mark.parametrize("way", ["Trainer", "Experiment", "transformers", "lightning"])
 def test_the_other_ways_in_resume(launch, tmp_path, way):
-    ways_in = "runpy.run_module('tests.support.ways_in', run_name='__main__')"
+    ways_in = "runpy.run_module('tests.support.ways_in', run_name='__main__', alter_sys=True)"
     script = write_script(tmp_path, "sys.argv[1:] = ['with', 'name=a']", ways_in)
     launch(script, "hydra.run.dir=first", env={"WAY": way, "AT": "6 SIGKILL"}).expect(-signal.SIGKILL)
     launch(script, "hydra.run.dir=second", env={"WAY": way}).expect()
