@@ -17,6 +17,7 @@ from tests.support.compare import assert_same_run
 from tests.support.manual import PAGES, blocks, commands
 from tests.support.processes import Process
 from tests.support.shared import made_once
+from tests.support.toys import Regression, train
 
 
 def run_commands(lines, folder):
@@ -171,6 +172,14 @@ def test_the_eval_lines_attach_scores(folder):
     run = milepost.open(folder / "runs")["a"]
     assert run.curve("eval/fd_net_steps4").steps.tolist() == [40]
     assert run.curve("eval/fd").steps.tolist() == [checkpoint.step for checkpoint in run.checkpoints]
+
+
+def test_the_callback_of_the_page_logs_the_weights_norm(tmp_path):
+    callback = run_python(blocks("docs/how-to/experiments/callbacks.md", "python"), tmp_path)["WeightNorm"]()
+    model = Regression()
+    run = train(tmp_path, model=model, callbacks=[callback])
+    weights = torch.cat([parameter.flatten() for parameter in model.net.parameters()])
+    assert run.curve("weight_norm").values[-1] == pytest.approx(weights.norm().item())
 
 
 def test_pymongo_alone_reads_every_point(folder, mongo_url):
