@@ -13,9 +13,7 @@ from tests.support.toys import train
 HOOKS = [name for name in vars(milepost.Callback) if name.startswith("on_")]
 # Each row of the manual's table: the hook, what it allows, and what a bare `self.log` means.
 MANUAL = (Path(__file__).parents[3] / "docs/reference/trainer.md").read_text()
-DOCUMENTED = {
-    hook: rest for hook, *rest in re.findall(r"^\| `(on_\w+)` \| (.+?) \| (.*?) ?\|", MANUAL, re.MULTILINE)
-}
+DOCUMENTED = {hook: rest for hook, *rest in re.findall(r"^\| `(on_\w+)` \| (.+?) \| (.*?) ?\|", MANUAL, re.MULTILINE)}
 WAYS = {"step": (True, False), "epoch": (False, True)}
 
 
