@@ -248,9 +248,9 @@ class AttemptRecord:
         return self.status == INTERRUPTED and self.goes_back_to is not None
 
     def to_record(self) -> dict[str, Any]:
-        alerts = [vars(alert) for alert in self.alerts]
         # A list of runs reads only the start of an older record, and passes over the end of the newest.
-        record = dict.fromkeys(("number", "base", "verdict", "inherited_from", "follows_decision", "started")) | vars(self)
+        first = ("number", "base", "verdict", "inherited_from", "follows_decision", "started")
+        record = dict.fromkeys(first) | vars(self)
         record["alerts"] = [vars(alert) for alert in self.alerts]
         record["incidents"] = [vars(incident) for incident in self.incidents]
         record[BULK] = record.pop(BULK)
