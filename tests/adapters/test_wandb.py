@@ -273,7 +273,7 @@ def test_tables_and_texts_are_kept_without_the_secrets_of_the_config():
     with wandb.init(name="a", config={"api_key": secret}):
         table = wandb.Table(columns=["prompt"], data=[["a, b"]])
         table.add_data(secret)
-        table.add_column("score", [0.5, 1])
+        table.add_column("score", [torch.tensor(0.5), 1])
         wandb.log({"answers": table, "arguments": f"|api_key|{secret}|", "answer": "my password: none of yours"})
     assert {name: stored().media(name)[0].load() for name in stored().media_names} == {
         "answers": 'prompt,score\n"a, b",0.5\n***,1\n',

@@ -73,7 +73,7 @@ def test_every_kind_of_value_comes_along(writer, imported, cli):
         photo = Summary.Value(tag="photo", image=Summary.Image(encoded_image_string=jpeg.getvalue()))
         one.file_writer.add_summary(Summary(value=[photo]), 3)
         one.add_histogram("weights", np.array([0.0, 0.25, 1.0]), 4, bins=2)
-        one.add_text("answer", "<b>é</b>", 5)
+        one.add_text("answer", "<b>é</b> https://me:pw@host", 5)
         one.add_pr_curve("precision", torch.ones(2), torch.ones(2), 1)
         one.add_hparams(
             {"lr": 0.1, "layers": 2, "net": "a", "bias": True, "api_key": "sk-0123456789abcdef"}, {"best": 3}
@@ -89,7 +89,7 @@ def test_every_kind_of_value_comes_along(writer, imported, cli):
     assert run.media("photo")[0].load().format == "PNG"
     [weights], [answer] = run.media("weights"), run.media("answer")
     assert (weights.step, weights.load().counts.tolist(), weights.load().edges.tolist()) == (4, [2, 1], [0, 0.5, 1])
-    assert (answer.step, answer.load()) == (5, "<b>é</b>")
+    assert (answer.step, answer.load()) == (5, "<b>é</b> https://***@host")
     assert "histogram" in cli("show", "old").out
     assert "COMPLETED" in cli("ls").out
     with pytest.raises(milepost.UsageError, match="another name"):

@@ -61,7 +61,7 @@ class Table:
     def __init__(
         self, columns: Any = None, data: Any = None, rows: Any = None, dataframe: Any = None, **options: Any
     ) -> None:
-        given = next((one for one in (dataframe, data, rows) if one is not None), [])
+        given: Any = next((one for one in (dataframe, data, rows) if one is not None), [])
         if hasattr(given, "itertuples"):  # A frame of pandas.
             columns = given.columns
             given = given.itertuples(index=False)
@@ -83,8 +83,10 @@ class Table:
     def as_text(self) -> Text:
         if any(isinstance(cell, Medium) for row in self.data for cell in row):
             say_unsupported("a medium in a wandb.Table")
+        # A tensor's own text is rounded, and leaves most of its values out.
+        rows = ([cell.tolist() if hasattr(cell, "tolist") else cell for cell in row] for row in self.data)
         text = io.StringIO()
-        csv.writer(text, lineterminator="\n").writerows([self.columns, *self.data])
+        csv.writer(text, lineterminator="\n").writerows([self.columns, *rows])
         return Text(text.getvalue())
 
 
