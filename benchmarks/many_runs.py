@@ -30,7 +30,7 @@ def attempt(name, config, metrics, steps, die_at=None):
     with milepost.start(name, config, root=root, save_every=steps // 10, keep_last=3) as run:
         for step in run.steps(steps):
             run.log(dict.fromkeys(metrics, 1 / step))
-            if die_at and step % 5 == 0 and step > die_at - 2000:
+            if die_at and step % 5 == 0 and step > die_at - 4200:
                 run.wait()  # The small frames of a run that takes ten steps a second.
             if step == die_at:
                 os._exit(0)
@@ -56,9 +56,10 @@ KINDS = {
 
 def environment(package: Path | None) -> dict[str, str]:
     """For a command of the Milepost in this folder, or else of the installed one."""
-    if package is None:
-        return dict(os.environ)
-    return {**os.environ, "PYTHONPATH": str(package)}
+    variables = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": ""}  # Or 0.1.0 is compiled each time.
+    if package is not None:
+        variables["PYTHONPATH"] = str(package)
+    return variables
 
 
 def train_originals(root: Path, kind: str, package: Path | None = None) -> Path:

@@ -26,7 +26,7 @@ import psutil
 from playwright.sync_api import Browser, Page
 
 import milepost
-from benchmarks.listing import make_runs
+from benchmarks.many_runs import multiply, train_originals
 from benchmarks.measure import Row, listed, rounded, seconds
 from tests.support.browser import chromium
 
@@ -264,4 +264,5 @@ def rows() -> Iterator[Row]:
         yield _beside_peers(browser, scratch, RUNS // 10, POINTS // 10)
         yield _beside_peers(browser, scratch, RUNS, POINTS)
         yield _new_points(browser, scratch / f"Milepost{RUNS}")
-        yield _table(browser, make_runs(scratch, MANY))
+        originals = train_originals(scratch / "originals", "large")
+        yield _table(browser, multiply(originals, scratch / "runs", range(MANY)))

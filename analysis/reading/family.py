@@ -6,7 +6,9 @@ from typing import Any
 
 from milepost.analysis.reading.run import Run
 from milepost.analysis.reading.summary import passing_over_damage
+from milepost.core.store.folder import RunFolder
 from milepost.core.store.records import Manifest
+from milepost.core.store.skimming import skim_manifest
 
 
 def family_tree(run: Run, others: Mapping[str, Run]) -> list[dict[str, Any]]:
@@ -18,7 +20,9 @@ def family_tree(run: Run, others: Mapping[str, Run]) -> list[dict[str, Any]]:
     known: dict[str, tuple[str, Manifest]] = {}
     for name, other in others.items():
         with passing_over_damage(name):
-            manifest = other._source.manifest()
+            source = other._source
+            skimmed = skim_manifest(source) if isinstance(source, RunFolder) else None
+            manifest = skimmed or source.manifest()
             known[manifest.uid] = name, manifest
     known.pop(own.uid, None)
 

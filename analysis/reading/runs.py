@@ -157,12 +157,26 @@ class FolderRuns(Runs):
             return {folder.name: run_in(self.path)}
         return {name: run_in(self.path / name) for name in run_names(self.path)}
 
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __contains__(self, key: object) -> bool:
+        """Mapping's own would search all names for a suggestion that nobody reads."""
+        return self._folder_of(key) is not None
+
     def __getitem__(self, key: str | int) -> Run:
+        path = self._folder_of(key)
+        if path is None:
+            self._unknown(key)
+        return run_in(path)
+
+    def _folder_of(self, key: object) -> Path | None:
         folder = RunFolder(self.path)
         if not folder.exists():
             folder = RunFolder(self.path / str(key))
-        # Comparing the names also turns away keys that are paths.
-        return run_in(folder.path) if folder.name == str(key) and folder.exists() else self._unknown(key)
+        if folder.name == str(key) and folder.exists():  # Comparing the names also turns away keys that are paths.
+            return folder.path
+        return None
 
 
 class MirroredRuns(Runs):

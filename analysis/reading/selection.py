@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from milepost.analysis.reading.stock.stock_run import QUEUED
@@ -225,6 +225,7 @@ def _equal(stored: Any, wanted: Any) -> bool:
     return isinstance(stored, bool) == isinstance(wanted, bool) and bool(stored == wanted)
 
 
+@lru_cache(maxsize=256)  # It is asked once for each run, and a failed parse is slow.
 def _spelled(text: str) -> Any:
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]

@@ -1,6 +1,5 @@
 """Tables over many runs: a row per run, or a row per point."""
 
-import json
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -53,7 +52,7 @@ def differing_keys(runs: Sequence[Summary]) -> list[str]:
     """The columns of the config keys in which these runs differ."""
     configs = [run.settings for run in runs if not run.error]
     keys = sorted({key for config in configs for key in config})
-    differing = [key for key in keys if len({json.dumps(config.get(key)) for config in configs}) > 1]
+    differing = [key for key in keys if len({repr(config.get(key)) for config in configs}) > 1]
     return [CONFIG_PREFIX + key if key in FIELDS else key for key in differing]
 
 

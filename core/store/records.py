@@ -203,7 +203,6 @@ class AttemptRecord:
         return self.status == INTERRUPTED and self.goes_back_to is not None
 
     def to_record(self) -> dict[str, Any]:
-        alerts = [vars(alert) for alert in self.alerts]
         # A list of runs reads only the start of an older record, and passes over the end of the newest.
         record = dict.fromkeys(("number", "base", "verdict", "inherited_from", "started")) | vars(self)
         record["alerts"] = [vars(alert) for alert in self.alerts]

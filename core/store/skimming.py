@@ -98,6 +98,15 @@ def skim(folder: RunFolder) -> Skimmed | None:
         return None
 
 
+def skim_manifest(folder: RunFolder) -> Manifest | None:
+    """A struct with the manifest's fields. None unless all is as usual."""
+    try:
+        manifest: Manifest = _read(f"{folder.path}/{MANIFEST_NAME}", _decode_manifest)
+    except _UNUSUAL:
+        return None
+    return manifest
+
+
 def skim_link(folder: RunFolder, number: int) -> Link | None:
     """None unless all is as usual. It is read from the start of the record, so its checksum is not checked."""
     path = str(folder.path)

@@ -200,35 +200,31 @@ def last_step_in(data: bytes, cut: int = 0) -> int | None:
     if head is None or head.format > OPEN_FORMAT or start < HEAD_BYTES:
         return None
     with suppress(*_SENSELESS, StopIteration):
-        declared, rows = _parts_of_frame(data, start)
-        # Layouts are declared where they are first used, which is mostly in the first frames.
-        others = chain(declared, _declared_in(data[: cut or start]))
+        _, size, expected, text_bytes = _FRAME_START.unpack_from(data, start)
+        payload = data[start + _FRAME.size : start + _FRAME.size + size]
+        if checksum(payload) != expected:
+            return None
+        # Layouts are declared where they are first used, which is mostly in the first frames. Those need no check:
+        # with a wrong width, the rows would not fill this frame.
+        layouts = chain(_declared_in(data, start, len(data)), _declared_in(data, HEAD_BYTES, cut or start))
         widths: dict[int, int] = {}
-        position = 0
+        position = 4 + text_bytes
         while True:
-            key, step = _ROW_START.unpack_from(rows, position)
+            key, step = _ROW_START.unpack_from(payload, position)
             while key not in widths:
-                other, names, has_at = next(others)
+                other, names, has_at = next(layouts)
                 widths[other] = 8 * Layout(names, bool(has_at)).words
             position += widths[key]
-            if position == len(rows):
+            if position == size:
                 return int(step)
     return None
 
 
-def _parts_of_frame(data: bytes, position: int) -> tuple[list[Any], bytes]:
-    """Its layouts as they are stored, and its rows. Raises one of `_SENSELESS` unless it is intact."""
-    _, size, expected, text_bytes = _FRAME_START.unpack_from(data, position)
-    start = position + _FRAME.size
-    payload = data[start : start + size]
-    if checksum(payload) != expected:
-        raise ValueError("a frame fails its checksum")
-    declared = json.loads(payload[4 : 4 + text_bytes]) if text_bytes > len(_NO_LAYOUTS) else []
-    return declared, payload[4 + text_bytes :]
-
-
-def _declared_in(data: bytes) -> Iterator[Any]:
-    position = data.find(_FRAME_MAGIC, HEAD_BYTES)
-    while position >= 0:
-        yield from _parts_of_frame(data, position)[0]
-        position = data.find(_FRAME_MAGIC, position + _FRAME.size + _FRAME.unpack_from(data, position)[1])
+def _declared_in(data: bytes, position: int, end: int) -> Iterator[Any]:
+    """The layouts, as they are stored, of the frames from `position` on."""
+    while position < end:
+        magic, size, _, text_bytes = _FRAME_START.unpack_from(data, position)
+        if magic == _FRAME_MAGIC and text_bytes > len(_NO_LAYOUTS):
+            text = position + _FRAME_START.size
+            yield from json.loads(data[text : text + text_bytes])
+        position += _FRAME.size + size
