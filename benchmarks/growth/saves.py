@@ -4,8 +4,7 @@ Every figure is CPU time, of all threads, and the median of rounds in which the 
 small layer, so that little hides the costs that grow. A save is a step with its save, averaged over a launch from its
 first step on. A launch is all from `start` to `close`, with one step and its save.
 
-Launches are real. So are the checkpoints that `verify` and `gc` read, but the runs that a save is measured in get theirs
-by hard links to those, which is what keeps this short.
+All launches and checkpoints are really made, and each round works on a copy of the run.
 """
 
 import dataclasses
@@ -105,7 +104,10 @@ def _launch_rows(root: Path) -> Iterator[Row]:
     yield flat("a save with `keep_last`, after 1 and 300 launches", after((1, 300), _save, keep_last=2))
     yield flat("the same with `best_metric`", after((1, 300), _save, keep_last=2, **BEST))
     yield linear("a launch, after 30 and 300 launches", after((30, 300), _launch, keep_last=2))
-    yield linear("a fork, after 30 and 300 launches", after((30, 300), _fork))
+    yield linear(
+        "a fork, after 30 and 300 launches",
+        _compare("launches", lambda size: _fork(root / str(size)), (30, 300), rounds=1),
+    )
     yield linear("`verify` and `gc`, after 30 and 300 launches", after((30, 300), _upkeep))
 
 
@@ -172,17 +174,18 @@ def _tensor_rows(root: Path) -> Iterator[Row]:
 
 def _chain_rows(root: Path) -> Iterator[Row]:
     _train(root / "0", 1)
-    for depth in range(1, 51):
+    for depth in range(1, 31):
         _train(root / str(depth), 1, fork=str(depth - 1))
-    costs = _compare("forks", lambda depth: _fork(root / str(depth)), (5, 50))
-    yield linear("a fork, at the end of a chain of 5 and 50", costs)
+    costs = _compare("forks", lambda depth: _fork(root / str(depth)), (3, 30))
+    yield linear("a fork, at the end of a chain of 3 and 30", costs)
 
 
 def _guard_rows(root: Path) -> Iterator[Row]:
     def train(incidents: int) -> float:
         """Every tenth step is not finite, but only when it is first tried."""
         failed = set()
-        with milepost.start(str(incidents), state=_state(), root=root, save_every=5, keep_last=2, guard="loss") as run:
+        guard = milepost.Guard("loss")
+        with milepost.start(str(incidents), state=_state(), root=root, save_every=5, keep_last=2, guard=guard) as run:
             started = time.process_time()
             for step in run.steps(10 * incidents):
                 is_bad = step % 10 == 9 and step not in failed

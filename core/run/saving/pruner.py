@@ -5,7 +5,7 @@ cheap, and only what has changed is parsed or opened.
 """
 
 import os
-from bisect import insort
+from bisect import bisect_left
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -36,15 +36,15 @@ class _Listing:
         self._ending = ending
         self._names: set[str] = set()
 
-    def refresh(self) -> tuple[set[Position], set[Position]]:
-        """Returns those that have come, and those that have gone."""
+    def refresh(self) -> set[Position]:
+        """Returns those that have come or gone."""
         names = set(names_in(self._path))
         come = positions_named(names - self._names, self._ending)
         gone = positions_named(self._names - names, self._ending)
         self._names = names
-        self.positions -= gone
-        self.positions |= come
-        return come, gone
+        changed = (come - self.positions) | (gone & self.positions)
+        self.positions ^= changed
+        return changed
 
 
 class _Branch:
@@ -56,18 +56,22 @@ class _Branch:
         self.late = late_saves_of(attempts)
         self.scoreboard = Scoreboard(folder, attempts, policy.best_metric)
         self._segments = {segment.attempt: segment for segment in lineage.branch(attempts)}
-        self._ordered: list[Position] = []
+        self.checkpoints: list[Position] = []  # Oldest first, one for each step.
+        self._by_step: dict[int, set[Position]] = {}
 
-    def follow(self, come: set[Position], gone: set[Position]) -> None:
-        for position in filter(self._holds, gone):
-            self._ordered.remove(position)
-        for position in filter(self._holds, come):
-            insort(self._ordered, position)
-            self.scoreboard.expect(position.step)
-
-    def checkpoints(self) -> list[Position]:
-        """Oldest first. Of two attempts that have saved the step between them, the later one counts."""
-        return list({position.step: position for position in self._ordered}.values())
+    def follow(self, changed: set[Position]) -> None:
+        """Each of these has come, or else it has gone."""
+        for position in sorted(filter(self._holds, changed)):
+            step = position.step
+            start = bisect_left(self.checkpoints, step, key=lambda one: one.step)
+            before = self._by_step.pop(step, set())
+            after = before ^ {position}
+            # Of two attempts that have saved the step between them, the later one counts.
+            self.checkpoints[start : start + bool(before)] = sorted(after)[-1:]
+            if after:
+                self._by_step[step] = after
+            if not before:
+                self.scoreboard.expect(step)
 
     def _holds(self, position: Position) -> bool:
         segment = self._segments.get(position.attempt)
@@ -96,7 +100,7 @@ class Pruner:
         self._list_checkpoints()
         if policy.keep_last is not None:
             self._pins.refresh()
-            self._branch.scoreboard.read_history(self._branch.checkpoints())
+            self._branch.scoreboard.read_history(self._branch.checkpoints)
 
     def expect(self, position: Position, attempt: AttemptRecord) -> None:
         """A save is about to be committed, and `attempt` says of which kind. Its step may have been saved before."""
@@ -121,10 +125,10 @@ class Pruner:
             self._may_free_tensors = False
 
     def _list_checkpoints(self) -> None:
-        come, gone = self._files.refresh()
+        changed = self._files.refresh()
         self.count = len(self._files.positions)
-        self._branch.follow(come, gone)
-        for position in gone:
+        self._branch.follow(changed)
+        for position in changed - self._files.positions:
             self._forget(position)
 
     def _forget(self, position: Position) -> None:
@@ -147,13 +151,13 @@ class Pruner:
                 logger.warning(f"no checkpoint is pruned, since {error}")
             self._has_met_damage = True
             return False
-        self._branch.follow(self._files.positions, set())
+        self._branch.follow(self._files.positions)
         self._stamps = stamps
         return True
 
     def _unprotected(self, attempt: AttemptRecord) -> list[Position]:
         branch = self._branch
-        checkpoints = branch.checkpoints()
+        checkpoints = branch.checkpoints
         branch.scoreboard.update(checkpoints)
         self._pins.refresh()
         spared = self._pins.positions | branch.late | needed_by_guard(attempt, checkpoints)
