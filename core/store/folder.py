@@ -377,14 +377,14 @@ class RunFolder(RunSource):
             self._indexes[attempt.number] = IndexReader(self.index_path(attempt.number))
         return self._indexes[attempt.number].read(attempt)
 
+    def artifacts_of(self, attempt: AttemptRecord) -> list[Artifact]:
+        index = self.artifact_index(attempt)
+        for message in index.damage if self._warn else ():
+            warnings.warn(f"{message}. The artifacts there are left out.", DamageWarning, stacklevel=2)
+        return index.artifacts
+
     def all_artifacts(self) -> list[Artifact]:
-        artifacts = []
-        for attempt in self.attempts():
-            index = self.artifact_index(attempt)
-            artifacts += index.artifacts
-            for message in index.damage if self._warn else ():
-                warnings.warn(f"{message}. The artifacts there are left out.", DamageWarning, stacklevel=2)
-        return artifacts
+        return [artifact for attempt in self.attempts() for artifact in self.artifacts_of(attempt)]
 
     def open_artifact(self, artifact: Artifact) -> BinaryIO:
         """Its file, verified. If it has been added again in its step, which may happen just now, the new file."""

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from milepost.core.store.artifacts import INDEX_NAME
-from milepost.core.store.files import Stamp, stamp_of
+from milepost.core.store.files import Stamp, names_in, stamp_of
 from milepost.core.store.folder import RunFolder, checkpoints_named
 from milepost.core.store.records import RUNNING, AttemptRecord, Checkpoint
 
@@ -112,9 +112,5 @@ class FollowedFolder(RunFolder):
     def all_ema_snapshots(self) -> list[Checkpoint]:
         return self._snapshot_list.read()
 
-
-def names_in(folder: Path | str) -> list[str]:
-    try:
-        return os.listdir(folder)
-    except (FileNotFoundError, NotADirectoryError):
-        return []
+    def _saved_by(self, number: int) -> list[Checkpoint]:
+        return [one for one in self.all_checkpoints() if one.attempt == number]

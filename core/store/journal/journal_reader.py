@@ -5,6 +5,7 @@ import os
 import re
 import struct
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
@@ -96,9 +97,16 @@ class JournalReader:
     @property
     def open_block(self) -> Block:
         if self._open_block is None:
-            number = self.head.blocks if self.head else len(self._entries)
-            self._open_block = replace(self._rows.to_block(number, sealed=False), whole=self._open_is_whole)
+            self._open_block = replace(self._rows.to_block(self.open_number, sealed=False), whole=self._open_is_whole)
         return self._open_block
+
+    @property
+    def open_number(self) -> int:
+        return self.head.blocks if self.head else len(self._entries)
+
+    @property
+    def open_rows(self) -> int:
+        return len(self._rows)
 
     def points(self, name: str, since: int = 0) -> Points:
         """One metric's intact points, but for blocks that end before step `since`. No other metric is read."""
@@ -126,15 +134,21 @@ class JournalReader:
                     column[filled:end] = rest
         return points if end == size else points.take(slice(end))
 
-    def blocks(self, start: int = 0) -> Iterator[Block]:
-        """The blocks from number `start` on, one in memory at a time. The last is the open one, maybe empty."""
+    def blocks(self, start: int = 0, seen_rows: int = 0) -> Iterator[Block]:
+        """The blocks from number `start` on, one in memory at a time. The last is the open one, maybe empty.
+
+        If block `start` is still the open one, its first `seen_rows` are left out.
+        """
+        if seen_rows and start == self.open_number:
+            yield replace(self._rows.since(seen_rows).to_block(start, sealed=False), whole=self._open_is_whole)
+            return
         for entry in [entry for entry in self._entries if entry.number >= start]:
             with FileIO(self.sealed_path) as file:
                 read = [self._read_group(file, found) for found in entry.groups()]
             groups = [group for group in read if group is not None]
             whole = sum(len(group.names) for group in groups) == len(entry.names)
             yield Block(entry.number, entry.rows, tuple(groups), sealed=True, whole=whole)
-        if self.open_block.number >= start:
+        if self.open_number >= start:
             yield self.open_block
 
     def _reset_open_block(self) -> None:
@@ -272,22 +286,42 @@ def _find_block(file: FileIO, offset: int, end: int) -> int:
     return end
 
 
+class JournalCursor:
+    """Hands out each point of a reader once, from block `start` on."""
+
+    def __init__(self, reader: JournalReader, start: int = 0) -> None:
+        self._reader = reader
+        self._block = start
+        self._rows = 0
+        self._seen: Counter[str] = Counter()  # The points of each name in those rows.
+
+    def advance(self) -> Iterator[dict[str, Points]]:
+        """The points that are new since the last call, at most a block at a time."""
+        for block in self._reader.blocks(self._block, self._rows):
+            new = dict(block.points())
+            if block.number != self._block:
+                self._rows = 0
+                self._seen = Counter()
+            if block.sealed:
+                rest = {name: points.take(slice(self._seen[name], None)) for name, points in new.items()}
+                new = {name: points for name, points in rest.items() if len(points.steps)}
+                self._rows = 0
+                self._seen = Counter()
+            else:
+                self._rows += block.rows
+                self._seen.update({name: len(points.steps) for name, points in new.items()})
+            self._block = block.number + block.sealed
+            if new:
+                yield new
+
+
 class JournalFollower:
     """Hands out each point of a growing journal once."""
 
     def __init__(self, folder: Path) -> None:
         self._reader = JournalReader(folder)
-        self._block = 0
-        self._seen: dict[str, int] = {}
+        self._cursor = JournalCursor(self._reader)
 
     def poll(self) -> Iterator[dict[str, Points]]:
-        """The points that are new since the last call, at most a block at a time."""
         self._reader.refresh()
-        for block in self._reader.blocks(self._block):
-            seen = self._seen if block.number == self._block else {}
-            points = dict(block.points())
-            self._block = block.number + block.sealed
-            self._seen = {} if block.sealed else {name: len(part.steps) for name, part in points.items()}
-            new = {name: part.take(slice(seen.get(name, 0), None)) for name, part in points.items()}
-            if new := {name: part for name, part in new.items() if len(part.steps)}:
-                yield new
+        yield from self._cursor.advance()

@@ -93,6 +93,13 @@ class Rows:
             return Block(number, 0, (), sealed)
         return Block(number, len(self), tuple(self._by_column().groups()), sealed)
 
+    def since(self, row: int) -> "Rows":
+        """The rows from this one on, as they are now. Nothing is copied."""
+        rest = Rows({})
+        rest.layouts = self.layouts
+        rest._extend(self._words, self._starts[row:])
+        return rest
+
     def _by_column(self) -> "_Columns":
         if self._columns is None:
             self._columns = _Columns(self.layouts, self._words, self._starts)

@@ -122,7 +122,7 @@ def verify_artifact(folder: RunFolder, artifact: Artifact) -> None:
 
 
 def journal_damage(reader: JournalReader, first_block: int = 0) -> list[str]:
-    for _ in reader.blocks(first_block):
+    for _ in reader.blocks(first_block, reader.open_rows):  # Frames were checked as they were read.
         pass
     return reader.damage
 

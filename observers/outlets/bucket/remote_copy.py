@@ -110,6 +110,9 @@ class BucketCopy(RunFolder):
     def all_checkpoints(self) -> list[Checkpoint]:
         return list(checkpoints_in(self, self._files))
 
+    def _saved_by(self, number: int) -> list[Checkpoint]:
+        return sorted((one for one in self.all_checkpoints() if one.attempt == number), key=lambda one: one.step)
+
     def journals(self) -> list[JournalId]:
         return list(filter(None, (journal_at(path) for path in self._files if path.endswith(OPEN_NAME))))
 

@@ -220,7 +220,7 @@ class SmallFiles:
             file = io.BytesIO(rows)
             frames = send_pieces(self._bucket, index, open_path, file, len(rows), _still_valid(file, stored.pieces))
             self._stamps[open_path] = stamp
-            self._unchecked_block[journal] = reader.open_block.number
+            self._unchecked_block[journal] = reader.open_number
             return {sealed_path: Entry(blocks, reader.rows), open_path: Entry(frames, reader.rows)}
         return {}
 
@@ -276,7 +276,7 @@ def _still_holds(data: bytes, reader: JournalReader) -> bool:
     rows = FramedRows({})
     rows.add_frames(data[HEAD_BYTES:])
     is_sealed_since = head is not None and head != reader.head
-    return head is not None and not rows.gaps and (is_sealed_since or len(rows) >= reader.open_block.rows)
+    return head is not None and not rows.gaps and (is_sealed_since or len(rows) >= reader.open_rows)
 
 
 def _size(pieces: Sequence[Piece]) -> int:

@@ -14,11 +14,13 @@ from PIL import Image
 
 from milepost.core.errors import DamageError, DamageWarning
 from milepost.core.store import lineage
+from milepost.core.store.files import Stamp, stamp_of
 from milepost.core.store.folder import RunFolder
-from milepost.core.store.journal.blocks import Points, concatenate
+from milepost.core.store.journal.blocks import Points
 from milepost.core.store.journal.journal_reader import JournalFollower
 from milepost.core.store.media import Bins, decode_bins, media_by_name
 from milepost.core.store.records import HISTOGRAM, TEXT, Artifact, Position
+from milepost.core.store.source import CurveReader
 
 _STEPS_AT_ONCE = 4096  # As Python objects, points take many times the memory of their arrays.
 
@@ -63,22 +65,33 @@ class Feed:
         self._reached = past
         self._follower = JournalFollower(folder.attempt_path(number))
         self._branch = folder.branch(Position(number, lineage.OPEN_END))
+        self._index_stamp: Stamp | None = None
+        self._listed: list[Artifact] = []  # The attempt's artifacts, as of that stamp.
+        self._waiting: list[Artifact] = []  # Those of them that `news` has not yet got to.
         self._held_points: dict[str, Points] = {}
         self._handed_out: set[tuple[int, str, int, str]] = set()
         if holds is not None:
             self._note_held(holds)
 
     def history(self) -> Iterator[Row]:
-        curves = {name: self._curve(name, self._past) for name in self._folder.metric_names()}
-        media = self._media(self._branch)
+        reader = CurveReader(self._folder)
+        curves = {name: _by_step(reader.curve(name, self._past)) for name in self._folder.metric_names()}
+        media = _named(self._branch, self._artifacts())
         # Only the stretches that hold something, since a script may count its steps in tokens.
         steps = [np.unique(curve.steps) for curve in curves.values()]
         steps.append(np.array([medium.step for _, medium in media], np.int64))
         logged = np.unique(np.concatenate(steps))
         logged = logged[logged <= self._past.step]
-        for start in range(0, len(logged), _STEPS_AT_ONCE):
-            stretch = logged[start : start + _STEPS_AT_ONCE]
-            yield from self._rows(curves, media, int(stretch[0]), int(stretch[-1]))
+        starts = logged[::_STEPS_AT_ONCE]
+        spanned: list[dict[str, Points]] = [{} for _ in starts]  # Names may come and go.
+        for name, curve in curves.items():
+            if len(curve.steps):
+                first, last = starts.searchsorted(curve.steps[[0, -1]], "right").tolist()
+                for own in spanned[max(first - 1, 0) : last]:
+                    own[name] = curve
+        for number, own in enumerate(spanned):
+            stretch = logged[number * _STEPS_AT_ONCE :][:_STEPS_AT_ONCE]
+            yield from self._rows(own, media, int(stretch[0]), int(stretch[-1]))
         for name, points in self._held_points.items():  # A copy, as a mask makes it, lets the rest go.
             self._held_points[name] = points.take(points.steps > self._past.step)
 
@@ -89,9 +102,23 @@ class Feed:
         for batch in self._follower.poll():
             is_quiet = False
             self._reached = max(self._reached, *(int(points.steps[-1]) for points in batch.values()))
-            yield from self._rows(batch, self._media(self._branch), first, self._reached)
+            yield from self._rows(batch, self._new_media(self._reached), first, self._reached)
         if ended or is_quiet:
-            yield from self._rows(self._scores() if ended else {}, self._media(self._branch), first, lineage.OPEN_END)
+            scores = self._scores() if ended else {}
+            yield from self._rows(scores, self._new_media(lineage.OPEN_END), first, lineage.OPEN_END)
+
+    def _new_media(self, last: int) -> list[_Named]:
+        """The attempt's own up to step `last`, but for those of earlier calls. There may be tens of thousands."""
+        stamp = stamp_of(self._folder.index_path(self._past.attempt))
+        if stamp != self._index_stamp:
+            self._index_stamp = stamp
+            listed = self._artifacts(self._past.attempt)
+            has_grown = listed[: len(self._listed)] == self._listed
+            self._waiting += listed[len(self._listed) :] if has_grown else listed
+            self._listed = listed
+        due = [one for one in self._waiting if one.step <= last]
+        self._waiting = [one for one in self._waiting if one.step > last]
+        return _named(self._branch, due)
 
     def _scores(self) -> dict[str, Points]:
         """What has been attached to this attempt beside its own journal, as by a test after training."""
@@ -106,33 +133,32 @@ class Feed:
             number = self._past.attempt  # Unnamed, or lost with its machine. Most likely it went this one's way.
             holds = Held(holds.position)
         end = Position(number, lineage.OPEN_END)  # It may have got less far than its own start, while it caught up.
+        reader = CurveReader(self._folder)
         for name in self._folder.metric_names():
-            points = lineage.cut(self._curve(name, end), 0, step)
+            points = lineage.cut(_by_step(reader.curve(name, end)), 0, step)
             self._held_points[name] = points.take(points.times <= holds.time)
-        for _, medium in self._media(self._folder.branch(end)):
+        for _, medium in _named(reader.branch(end), self._artifacts()):
             if medium.step <= step and not (medium.is_medium and medium.logged_at > holds.time):
                 self._handed_out.add(_identity(medium))
 
-    def _curve(self, name: str, end: Position) -> Points:
-        points = self._folder.curve(name, end)
-        if points.at is None:
-            return points
-        return points.take(np.argsort(points.steps, kind="stable"))
-
-    def _media(self, branch: list[lineage.Segment]) -> list[_Named]:
+    def _artifacts(self, number: int | None = None) -> list[Artifact]:
+        """One attempt's, or all."""
         try:
-            artifacts = self._folder.all_artifacts()
+            if number is None:
+                return self._folder.all_artifacts()
+            attempt = self._folder.read_attempt(number)
+            return self._folder.artifacts_of(attempt) if attempt else []
         except DamageError as error:
             warnings.warn(f"no medium is forwarded: {error}", DamageWarning, stacklevel=1)
             return []
-        return [(name, one) for name, series in media_by_name(branch, artifacts).items() for one in series]
 
     def _rows(self, curves: Mapping[str, Points], media: list[_Named], first: int, last: int) -> Iterator[Row]:
         """Those of the steps `first` to `last`."""
         rows: dict[tuple[int, int], Row] = {}
         for name, curve in curves.items():
-            held = lineage.cut(self._held_points.get(name, concatenate([])), first, last)
-            points = _without(lineage.cut(curve, first, last), held)
+            points = lineage.cut(curve, first, last)
+            if name in self._held_points:
+                points = _without(points, lineage.cut(self._held_points[name], first, last))
             columns = (points.steps, points.drawn_at, points.times, points.values)
             for step, at, when, value in zip(*(column.tolist() for column in columns), strict=True):
                 if (step, at) not in rows:
@@ -171,6 +197,16 @@ class Feed:
             warnings.warn(f"{medium.name!r} is not forwarded: Pillow cannot read it", stacklevel=1)
             return None
         return Picture(content, *decoded.size, medium.caption)
+
+
+def _by_step(points: Points) -> Points:
+    if points.at is None:
+        return points
+    return points.take(np.argsort(points.steps, kind="stable"))
+
+
+def _named(branch: list[lineage.Segment], artifacts: list[Artifact]) -> list[_Named]:
+    return [(name, one) for name, series in media_by_name(branch, artifacts).items() for one in series]
 
 
 def _identity(medium: Artifact) -> tuple[int, str, int, str]:

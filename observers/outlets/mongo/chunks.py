@@ -1,5 +1,6 @@
 """Sending a journal's points at full resolution. A damaged block never replaces what the database has."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from pymongo import DeleteMany
@@ -31,24 +32,30 @@ class ChunkWriter:
         self._block = stored["block"] if stored and not stored["damaged"] else 0
         self.names: set[str] = set(stored["names"] if stored else ())
         self._announced = (stored["block"], stored["damaged"]) if stored else None
-        self._sent: dict[str, int] = {}
+        self._rows = 0  # Of that block, while it is open, those that have been sent.
+        self._sent: Counter[str] = Counter()  # Their points, by name.
+        self._in_pieces: set[str] = set()  # The names whose points there are in several chunks.
         self._pieces = 0
         self._lacks_points = bool(stored and stored["damaged"])
         self._judged_damage = -1
 
     def send(self, reader: JournalReader) -> None:
-        for block in reader.blocks(self._block):
-            if block.whole:
+        goes_on = self._block == reader.open_number and self._pieces < MAX_PIECES and not reader.damage
+        seen_rows = self._rows if goes_on else 0
+        for block in reader.blocks(self._block, seen_rows):
+            if seen_rows:
+                self._send_piece(block)
+            elif block.whole:
                 self._send_block(block)
             elif block.groups and not self._chunks.find_one({**self._key, "block": block.number}, {"_id": True}):
                 # Better than nothing; and not as sealed, so that the block can take its place once it is restored.
                 self._lacks_points = True
-                insert_missing(self._chunks, self._new_chunks(block, {}))
+                insert_missing(self._chunks, self._chunks_of(block, Counter()))
                 self._announce(dict(block.points()), block.number, replaces=False)
         if len(reader.damage) != self._judged_damage:
             self._lacks_points = bool(reader.damage) and not self._has_all_of(reader)
             self._judged_damage = len(reader.damage)
-            self._announce(reader.names, reader.open_block.number, replaces=False)
+            self._announce(reader.names, reader.open_number, replaces=False)
 
     def points(self, name: str) -> Points:
         """What the database has, for a journal that has lost some."""
@@ -59,27 +66,45 @@ class ChunkWriter:
         mended = mend(reader, stored)
         return mended is not None and _count(stored) >= _count(mended)
 
-    def _send_block(self, block: Block) -> None:
-        anew = block.sealed or block.number != self._block or not self._sent or self._pieces >= MAX_PIECES
-        chunks = self._new_chunks(block, {} if anew else self._sent)
+    def _send_piece(self, piece: Block) -> None:
+        """The new rows of the open block."""
+        chunks = self._chunks_of(piece, self._sent)
         insert_missing(self._chunks, chunks)
-        replaces = anew and bool(chunks)
-        self._announce(dict(block.points()), block.number + block.sealed, replaces)
-        if replaces:
-            self._remove_covered(block)
-        self._block = block.number + block.sealed
-        self._sent = {} if block.sealed else {name: len(points.steps) for name, points in block.points()}
-        self._pieces = 0 if anew else self._pieces + bool(chunks)
+        self._announce([chunk["name"] for chunk in chunks], piece.number, replaces=False)
+        for chunk in chunks:
+            self._sent[chunk["name"]] = chunk["stop"]
+            if chunk["start"]:
+                self._in_pieces.add(chunk["name"])
+        self._rows += piece.rows
+        self._pieces += bool(chunks)
 
-    def _new_chunks(self, block: Block, sent: dict[str, int]) -> list[Document]:
+    def _send_block(self, block: Block) -> None:
+        """One chunk for each name, in the place of all before."""
+        chunks = self._chunks_of(block, Counter())
+        sizes = Counter({chunk["name"]: chunk["stop"] for chunk in chunks})
+        if block.number == self._block and not block.sealed:
+            chunks = [one for one in chunks if one["name"] in self._in_pieces or one["stop"] > self._sent[one["name"]]]
+        insert_missing(self._chunks, chunks)
+        self._announce(sizes, block.number + block.sealed, replaces=bool(chunks))
+        if chunks:
+            self._remove_covered(block, chunks)
+        self._block = block.number + block.sealed
+        self._rows = 0 if block.sealed else block.rows
+        self._sent = Counter() if block.sealed else sizes
+        self._in_pieces = set()
+        self._pieces = 0
+
+    def _chunks_of(self, block: Block, starts: Counter[str]) -> list[Document]:
         place = {"format": FORMAT, **self._key, "block": block.number, "sealed": block.sealed and block.whole}
         if not block.whole:
             place["whole"] = False
-        return [
-            {**place, "name": name, "start": start, "stop": stop, **encode_points(points.take(slice(start, None)))}
-            for name, points in block.points()
-            if (start := sent.get(name, 0)) < (stop := len(points.steps))
-        ]
+        chunks = []
+        for name, points in block.points():
+            start = starts[name]
+            if len(points.steps):
+                stop = start + len(points.steps)
+                chunks.append({**place, "name": name, "start": start, "stop": stop, **encode_points(points)})
+        return chunks
 
     def _announce(self, metrics: Iterable[str], open_block: int, replaces: bool) -> None:
         """Readers look at `revision` before and after, and so notice chunks that were replaced under them."""
@@ -89,19 +114,22 @@ class ChunkWriter:
             change = {
                 "$set": {"format": FORMAT, "damaged": self._lacks_points},
                 "$max": {"block": open_block},
-                "$addToSet": {"names": {"$each": names}},
+                # Two writers may both add a name. `$addToSet` would compare each new one with all the others.
+                "$push": {"names": {"$each": names}},
                 "$inc": {"revision": 1},
             }
             self._journals.update_one(self._key, change, upsert=True)
             self.names.update(names)
             self._announced = state
 
-    def _remove_covered(self, block: Block) -> None:
+    def _remove_covered(self, block: Block, chunks: list[Document]) -> None:
+        names_by_size = defaultdict(list)
+        for chunk in chunks:
+            names_by_size[chunk["stop"]].append(chunk["name"])
         removals = []
-        for group in block.groups:
-            covered = {**self._key, "name": {"$in": group.names}, "block": block.number, "sealed": False}
+        for size, names in names_by_size.items():
+            covered = {**self._key, "name": {"$in": names}, "block": block.number, "sealed": False}
             if not block.sealed:
-                size = len(group.steps)
                 covered["$or"] = [{"stop": {"$lt": size}}, {"stop": size, "start": {"$gt": 0}}]
             removals.append(DeleteMany(covered))
         self._chunks.bulk_write(removals, ordered=False)

@@ -6,11 +6,11 @@ import xxhash
 
 from milepost.core.store import lineage
 from milepost.core.store.artifacts import INDEX_NAME, ArtifactIndex
-from milepost.core.store.files import Stamp, stamp_of
+from milepost.core.store.files import Stamp, names_in, stamp_of
 from milepost.core.store.folder import ATTEMPT_NAME
 from milepost.core.store.journal.journal_reader import OPEN_NAME, SEALED_NAME, JournalReader
 from milepost.core.store.records import RUNNING, Artifact, AttemptRecord, Checkpoint, JournalId, Position
-from milepost.observers.outlets.followed import FollowedFolder, names_in
+from milepost.observers.outlets.followed import FollowedFolder
 
 # Raise it when the `runs` document gains a field, and runs that were mirrored before are described once more.
 _DESCRIPTION = 4

@@ -1,12 +1,12 @@
 """The joined curves of a run, reduced to what a browser can draw and kept current as the run grows."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from milepost.core.store import lineage
 from milepost.core.store.journal.blocks import Points, concatenate
-from milepost.core.store.journal.journal_reader import JournalReader
+from milepost.core.store.journal.journal_reader import JournalCursor, JournalReader
 from milepost.core.store.journal.thinning import extremes
 from milepost.core.store.records import JournalId
 from milepost.observers.outlets.mongo.chunks import ChunkWriter
@@ -46,13 +46,16 @@ class Outline:
 
 
 class _Metric:
-    def __init__(self) -> None:
-        self.finite, self.non_finite = Outline(), Outline()
+    def __init__(self, points: Points) -> None:
+        self.finite = Outline()
+        self.non_finite = Outline()
+        self.add(points)
 
     def add(self, points: Points) -> None:
         for start in range(0, len(points.steps), _SLICE):
             part = Points(points.drawn_at, points.values, points.times).take(slice(start, start + _SLICE))
-            if (finite := np.isfinite(part.values)).all():
+            finite = np.isfinite(part.values)
+            if finite.all():
                 self.finite.add(part)
             else:
                 # Omniboard draws NaN as 0, which would read as a perfect score.
@@ -73,7 +76,7 @@ class Overview:
     def __init__(self) -> None:
         self._segments: Sequence[lineage.Segment] = ()
         self._metrics: dict[str, _Metric] = {}
-        self._cursors: dict[JournalId, tuple[int, dict[str, int]]] = {}
+        self._cursors: dict[JournalId, JournalCursor] = {}
 
     def update(
         self,
@@ -94,18 +97,20 @@ class Overview:
             reader = readers[journal]
             if journal not in self._cursors:
                 reread.update(reader.names, sent[journal].names if reader.damage else ())
-            else:
-                for name, points in self._new_points(journal, reader):
-                    if journal == JournalId(newest.attempt) and points.steps[0] > contested:
-                        self._metrics.setdefault(name, _Metric()).add(points)
-                    else:
+                self._cursors[journal] = JournalCursor(reader, reader.open_number)
+                list(self._cursors[journal].advance())  # They are read below.
+                continue
+            for batch in self._cursors[journal].advance():
+                for name, points in batch.items():
+                    if journal != JournalId(newest.attempt) or points.steps[0] <= contested:
                         reread.add(name)
-            block = reader.open_block
-            self._cursors[journal] = block.number, {name: len(points.steps) for name, points in block.points()}
+                    elif name in self._metrics:
+                        self._metrics[name].add(points)
+                    else:
+                        self._metrics[name] = _Metric(points)
         for name in reread:
-            self._metrics[name] = _Metric()
             pieces = ((_best_points(name, readers[one], sent[one]), segment) for one, segment in journals)
-            self._metrics[name].add(lineage.join(pieces))
+            self._metrics[name] = _Metric(lineage.join(pieces))
         self._segments = segments
 
     def curves(self) -> dict[str, Points]:
@@ -118,11 +123,3 @@ class Overview:
             pair = {name: metric.finite.points, companion: metric.non_finite.points}
             curves.update({key: points for key, points in pair.items() if len(points.steps)})
         return curves
-
-    def _new_points(self, journal: JournalId, reader: JournalReader) -> Iterator[tuple[str, Points]]:
-        number, seen = self._cursors[journal]
-        for block in reader.blocks(number):
-            for name, points in block.points():
-                start = seen.get(name, 0) if block.number == number else 0
-                if start < len(points.steps):
-                    yield name, points.take(slice(start, None))

@@ -8,10 +8,10 @@ from sacred.metrics_logger import ScalarMetricLogEntry
 
 from milepost.core.run.attempt_files import AttemptView
 from milepost.core.store import lineage
-from milepost.core.store.folder import RunFolder
 from milepost.core.store.journal.blocks import Points
 from milepost.core.store.journal.journal_reader import JournalFollower
 from milepost.core.store.records import Artifact
+from milepost.observers.outlets.followed import FollowedFolder
 
 _REMEMBERED = 16  # Points of each metric. The guard doubts only the last few before a bad one.
 
@@ -21,6 +21,7 @@ class News:
 
     def __init__(self, first: int) -> None:
         self._first = first
+        self._folder: FollowedFolder | None = None
         self._followers: dict[int, JournalFollower] = {}
         self._artifacts_told: dict[int, int] = {}
         self._told: dict[str, deque[tuple[int, float]]] = defaultdict(lambda: deque(maxlen=_REMEMBERED))
@@ -29,10 +30,11 @@ class News:
         self._doubted: set[tuple[str, int, float]] = set()
 
     def artifacts(self, view: AttemptView) -> list[Artifact]:
-        stored = RunFolder(view.folder.path).all_artifacts()
+        folder = self._folder_of(view)
         new = []
         for segment in self._segments(view):
-            own = [one for one in stored if one.attempt == segment.attempt]
+            attempt = folder.read_attempt(segment.attempt)
+            own = folder.artifacts_of(attempt) if attempt else []
             new += [one for one in own[self._artifacts_told.get(segment.attempt, 0) :] if one.step <= segment.last]
             self._artifacts_told[segment.attempt] = len(own)
         return new
@@ -42,7 +44,7 @@ class News:
         entries: list[ScalarMetricLogEntry] = []
         for segment in self._segments(view):
             if segment.attempt not in self._followers:
-                self._follow(RunFolder(view.folder.path), segment.attempt)
+                self._follow(self._folder_of(view), segment.attempt)
             for batch in self._followers[segment.attempt].poll():
                 for name, points in batch.items():
                     if points.at is None:
@@ -51,7 +53,13 @@ class News:
                         )
         return entries
 
-    def _follow(self, folder: RunFolder, number: int) -> None:
+    def _folder_of(self, view: AttemptView) -> FollowedFolder:
+        """One of its own, since the attempt's serves another thread."""
+        if self._folder is None:
+            self._folder = FollowedFolder(view.folder.path)
+        return self._folder
+
+    def _follow(self, folder: FollowedFolder, number: int) -> None:
         before = folder.read_attempt(max(self._followers)) if self._followers else None
         if before is not None and before.goes_back_to is not None:
             self._repeated = {name: min(max(told)[0], before.goes_back_to) for name, told in self._told.items()}
@@ -69,4 +77,4 @@ class News:
     def _segments(self, view: AttemptView) -> list[lineage.Segment]:
         if view.number <= self._first:  # The usual case, which needs no record.
             return [lineage.Segment(view.number, 0, lineage.OPEN_END)]
-        return [segment for segment in RunFolder(view.folder.path).branch() if segment.attempt >= self._first]
+        return [segment for segment in self._folder_of(view).branch() if segment.attempt >= self._first]
