@@ -239,6 +239,7 @@ class AttemptRecord:
     # All of the run's so far, by step. Each attempt takes them over from the last, and repeats their decisions.
     incidents: list[Incident] = field(default_factory=list)
     goes_back_to: Count | None = None  # If the guard has ended it: the next attempt starts no later than this step.
+    follows_decision: bool = False  # The guard began it in the same process, to skip a step or give it other data.
     sound_step: Count | None = None  # With a guard: the last step that was beyond doubt, as of the newest save.
 
     @property
@@ -248,7 +249,7 @@ class AttemptRecord:
 
     def to_record(self) -> dict[str, Any]:
         # A list of runs reads only the start of an older record, and passes over the end of the newest.
-        record = dict.fromkeys(("number", "base", "verdict", "inherited_from", "started")) | vars(self)
+        record = dict.fromkeys(("number", "base", "verdict", "inherited_from", "follows_decision", "started")) | vars(self)
         record["alerts"] = [vars(alert) for alert in self.alerts]
         record["incidents"] = [vars(incident) for incident in self.incidents]
         record[BULK] = record.pop(BULK)
