@@ -33,7 +33,7 @@ def leads_somewhere(page, link):
     return target.is_file() and (not anchor or anchor in anchors(target))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, PROJECT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_and_source_paths_lead_somewhere(page):
     assert [link for link in links(page) if not leads_somewhere(page, link)] == []
     words = [word for code in inline(page, "code_inline") for word in code.content.split()]
