@@ -1,6 +1,5 @@
 """Tables over many runs: a row per run, or a row per point."""
 
-import json
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -11,7 +10,7 @@ import numpy as np
 from milepost.analysis.reading.axes import MissingAxisError, axis_column, check_axis
 from milepost.analysis.reading.curves import Curve, check_weight
 from milepost.analysis.reading.metrics import matching
-from milepost.analysis.reading.run import Run
+from milepost.analysis.reading.run import PlacedCurves, Run
 from milepost.analysis.reading.selection import suggest_key
 from milepost.analysis.reading.summary import (
     CONFIG_PREFIX,
@@ -53,7 +52,7 @@ def differing_keys(runs: Sequence[Summary]) -> list[str]:
     """The columns of the config keys in which these runs differ."""
     configs = [run.settings for run in runs if not run.error]
     keys = sorted({key for config in configs for key in config})
-    differing = [key for key in keys if len({json.dumps(config.get(key)) for config in configs}) > 1]
+    differing = [key for key in keys if len({repr(config.get(key)) for config in configs}) > 1]
     return [CONFIG_PREFIX + key if key in FIELDS else key for key in differing]
 
 
@@ -137,8 +136,11 @@ def curves_of(
     for name, own in names.items():
         with guard(name):
             curves = []
-            for metric in (metric for metric in metrics if metric in own):
-                pieces = [runs[name].curve(metric, x), *(runs[name].tails(metric, x) if tails else ())]
+            placed = PlacedCurves(runs[name], x)
+            for metric in filter(set(own).__contains__, metrics):
+                pieces = [placed.curve(metric)]
+                if tails:
+                    pieces += placed.tails(metric)
                 curves += [(name, curve.smooth(smooth).thin(max_points)) for curve in pieces]
             found += curves
     return found

@@ -1,23 +1,23 @@
 """What the verdicts of a run's attempts say to a reader. Pure functions of its records."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal
+
+import msgspec
 
 from milepost.core.store.records import CLOSE, DIVERGED, UNCHECKED, VERIFIED, AttemptRecord, Position
 
 BEST_TO_WORST = (VERIFIED, UNCHECKED, CLOSE, DIVERGED)
 
 
-@dataclass(frozen=True)
-class Link:
+class Link(msgspec.Struct, frozen=True):
     """The few fields of an attempt's record from which a run's verdict follows."""
 
     number: int
     base: Position | None
-    verdict: Literal["verified", "close", "diverged", "unchecked"] = "unchecked"
-    inherited_from: str | None = None
-    follows_decision: bool = False
+    verdict: Literal["verified", "close", "diverged", "unchecked"]
+    inherited_from: str | None
+    follows_decision: bool
 
 
 def run_verdict(attempts: Sequence[AttemptRecord | Link]) -> str | None:
