@@ -249,8 +249,8 @@ class AttemptRecord:
 
     def to_record(self) -> dict[str, Any]:
         # A list of runs reads only the start of an older record, and passes over the end of the newest.
-        first = ("number", "base", "verdict", "inherited_from", "follows_decision", "started")
-        record = dict.fromkeys(first) | vars(self)
+        start = "number", "base", "verdict", "inherited_from", "follows_decision", "started"
+        record = dict.fromkeys(start) | vars(self)
         record["alerts"] = [vars(alert) for alert in self.alerts]
         record["incidents"] = [vars(incident) for incident in self.incidents]
         record[BULK] = record.pop(BULK)

@@ -12,7 +12,6 @@ from torch.optim.optimizer import _global_optimizer_post_hooks
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import milepost
-from milepost.core.store.verdicts import run_verdict
 from tests.core.run.test_epochs import (  # noqa: F401
     WITH_WORKERS,
     WITHOUT_WORKERS,
@@ -286,7 +285,7 @@ def test_a_skipped_step_is_as_one_without_its_update_also_in_a_resume_without_a_
     assert launch("a", guard=skipping, always=always).bits == plain.bits
     assert [(one.step, one.decision) for one in stored().incidents] == [(step, "skip") for step in always]
     assert curves(stored()) == curves(stored("plain"))
-    assert run_verdict(stored().attempts) == "verified"
+    assert milepost.open("runs").table(["verdict"]).loc["a", "verdict"] == "verified"
 
     launch("b", guard=skipping, always=always, cut_at=29)
     stored("b").checkpoints[-1].path.unlink()
