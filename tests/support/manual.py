@@ -20,4 +20,5 @@ def blocks(page, language):
 def commands(page):
     """The words of each line of the page's shell blocks that runs `milepost` or an experiment."""
     lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
-    return [shlex.split(line, comments=True) for line in lines if line.startswith(("milepost ", "python experiments/"))]
+    ours = [line.partition(" | ")[0] for line in lines if line.startswith(("milepost ", "python experiments/"))]
+    return [shlex.split(line, comments=True) for line in ours]
