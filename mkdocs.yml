@@ -36,6 +36,7 @@ plugins:
           paths: [src]
           options:
             docstring_section_style: list
+            group_by_category: false
             heading_level: 3
             inherited_members: true
             members: []

@@ -1,6 +1,5 @@
 """What MkDocs adds to the pages: the commands' help, and the files outside docs/ that the pages link to."""
 
-import base64
 import json
 import posixpath
 import re
@@ -76,7 +75,7 @@ def _cell_as_markdown(cell: dict) -> str:
     for output in cell["outputs"]:
         data = output.get("data", {})
         if "image/png" in data:
-            picture = base64.b64encode(base64.b64decode(data["image/png"])).decode()  # Without line breaks.
+            picture = "".join(data["image/png"]).replace("\n", "")
             parts.append(f"![The cell's picture](data:image/png;base64,{picture})")
         else:
             text = "".join(output.get("text") or data["text/plain"]).rstrip()

@@ -64,9 +64,10 @@ class SavedFiles:
 
 
 class Artifact:
-    """Files that `log_artifact` stores as `NAME/FILE`. Each is copied when it is added, as in W&B.
+    """Files that `log_artifact` stores as `NAME/FILE`. Add them with `add_file`, `add_dir` or `new_file`.
 
-    Scripts add a temporary file and delete it before they log the artifact.
+    Each is copied when it is added, as in W&B, since scripts delete a temporary file before they log the artifact. Only
+    the `name` is stored: `type`, `description`, `metadata` and `others` are not.
     """
 
     def __init__(self, name: str, type: str = "", description: Any = None, metadata: Any = None, **others: Any) -> None:

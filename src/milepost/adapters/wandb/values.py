@@ -56,7 +56,11 @@ class Html(Text):
 
 
 class Table:
-    """It is logged as a text in CSV. A cell that holds a medium has only that medium's kind."""
+    """A table that is logged as a text in CSV. A cell that holds a medium has only that medium's kind.
+
+    It takes the names of its `columns` and its rows as `data` or `rows`, or else a pandas `dataframe`. `add_data` and
+    `add_column` extend it. Other `options` have no effect.
+    """
 
     def __init__(
         self, columns: Any = None, data: Any = None, rows: Any = None, dataframe: Any = None, **options: Any
