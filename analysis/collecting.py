@@ -37,7 +37,10 @@ class Collector:
         collected = Collected()
         lock = run.lock
         try:
-            is_free = lock.acquire(patience=0.2) if self._apply else not lock.is_held()
+            if self._apply:
+                is_free = lock.acquire(patience=0.2)
+            else:
+                is_free = not lock.is_held()
             if not is_free:
                 logger.warning(f"run {run.name!r} is live, and is left alone")
                 return collected

@@ -103,21 +103,30 @@ class Housekeeper:
         folder = self._folder_named(text)
         copies: dict[Keeper, list[Copy]] = {}
         failures = []
-        urls = [*map(str, self._named), *(known_mirrors(folder.path) if folder else ())]
+        urls = [str(keeper) for keeper in self._named]
+        if folder is not None:
+            urls += known_mirrors(folder.path)
         uid = None
         # A bucket has one run of a name, which says who is meant in a database. So it is asked first, and changed last.
         for url in sorted(set(urls) - self._without, key=lambda url: (not url.startswith("s3:"), url)):
             try:
                 with self._asking(url):
                     keeper = self._keeper(url)
-                    found = keeper.named(text, self._root, uid) if folder is None else keeper.copies_of(folder)
+                    if folder is None:
+                        found = keeper.named(text, self._root, uid)
+                    else:
+                        found = keeper.copies_of(folder)
                 copies = {keeper: found, **copies}
-                uid = found[0].uid if found else uid
+                if found:
+                    uid = found[0].uid
             except MirrorError as error:
                 failures.append(error)
-        target = Target(text if folder is None else folder.name, folder, copies, failures)
+        name = text if folder is None else folder.name
+        target = Target(name, folder, copies, failures)
         if folder is None and not target.all_copies():
-            raise failures[0] if failures else self._unknown(text)
+            if failures:
+                raise failures[0]
+            raise self._unknown(text)
         return target
 
     def label(self, target: Target, change: Callable[[LabelLog], LabelLog], *, on_all: bool) -> Labels:
@@ -148,7 +157,9 @@ class Housekeeper:
             log = folder.join_labels(exchange(folder.change_labels(change)))
         log = exchange(log)  # The first mirror has not seen what the last one had.
         if failures:
-            done = "" if folder is None else f"The labels of run {target.name!r} are changed in its folder. "
+            done = ""
+            if folder is not None:
+                done = f"The labels of run {target.name!r} are changed in its folder. "
             raise MirrorError(f"{failures[0]}. {done}To reach the mirror, repeat this command")
         return log.labels
 
@@ -163,8 +174,10 @@ class Housekeeper:
             for copy in target.all_copies():
                 if copy.follows is not None:  # Its next sync would bring the old name back.
                     raise UsageError(f"{copy.place} mirrors the folder {copy.follows}. Rename that, which renames both")
-            if self._root is not None:
-                _check_free(self._root / new if folder is None else folder.path.with_name(new), folder)
+            if folder is not None:
+                _check_free(folder.path.with_name(new), folder)
+            elif self._root is not None:
+                _check_free(self._root / new, None)
             for keeper in target.copies:
                 with self._changing(keeper, target):
                     keeper.check_free(new, target.name, min(_identities(target)), folder)
@@ -213,7 +226,9 @@ class Housekeeper:
         if self._root is None:
             return False
         path = local_path(text, "a run") if os.sep in text else self._root / text
-        remains = remains_of(path) if self._has_remains(path.parent) else []
+        if not self._has_remains(path.parent):
+            return False
+        remains = remains_of(path)
         for folder in remains:
             remove_path(folder)
         return bool(remains)
@@ -227,7 +242,8 @@ class Housekeeper:
         path = self._root / text
         if os.sep in text:
             given = local_path(text, "a run")
-            path = given if os.path.lexists(given) else path
+            if os.path.lexists(given):
+                path = given
             path = Path(os.path.realpath(path.parent), path.name)  # `link/..` is not where it seems to be.
         if not os.path.lexists(path):
             return None
@@ -305,7 +321,9 @@ class Housekeeper:
             with self._asking(str(keeper)):
                 yield
         except MirrorError as error:
-            kept = "" if target.folder is None else f"The folder of run {target.name!r} is as it was. "
+            kept = ""
+            if target.folder is not None:
+                kept = f"The folder of run {target.name!r} is as it was. "
             raise MirrorError(f"{error}. {kept}To finish the job, repeat this command") from None
 
     def _unknown(self, text: str) -> NotFoundError:

@@ -31,7 +31,8 @@ _RESERVED_STATE = ("rng", "extras")  # All else that Milepost adds to a checkpoi
 
 def diff_checkpoints(a: Path, b: Path) -> dict[str, Any]:
     """Plain data: the differences in `config` and in `state`."""
-    first, second = read_meta(a), read_meta(b)
+    first = read_meta(a)
+    second = read_meta(b)
     patterns = volatile_patterns([*_attempts_around(a), *_attempts_around(b)])
     with ExitStack() as closing:
         one = StoredState(a, closing)
@@ -84,11 +85,14 @@ class _Comparison:
     def stored(self, path: KeyPath, a: StoredState, b: StoredState) -> None:
         if describe(path) in self._undrawn:  # Without a seed, it starts anywhere.
             self.left_out.append(_name(path))
-        elif (first := a.keys(path)) and (second := b.keys(path)):
-            for key in self._shared(path, dict.fromkeys(first), dict.fromkeys(second)):
-                self.stored((*path, key), a, b)
-        else:
+            return
+        first = a.keys(path)
+        second = b.keys(path) if first else []
+        if not second:
             self.values(path, a.load(path), b.load(path))
+            return
+        for key in self._shared(path, dict.fromkeys(first), dict.fromkeys(second)):
+            self.stored((*path, key), a, b)
 
     def values(self, path: KeyPath, a: Any, b: Any) -> None:
         if self._is_volatile(path, a) and self._is_volatile(path, b):
@@ -97,20 +101,28 @@ class _Comparison:
                 self.left_out.append(_name(path))
             return
         if isinstance(a, _SEQUENCES) and isinstance(b, _SEQUENCES) and any(map(_has_parts, (*a, *b))):
-            a, b = dict(enumerate(a)), dict(enumerate(b))
+            a = dict(enumerate(a))
+            b = dict(enumerate(b))
         if isinstance(a, dict) and isinstance(b, dict):
             for key in self._shared(path, a, b):
                 self.values((*path, key), a[key], b[key])
-        elif (first := _as_tensor(a)) is not None and (second := _as_tensor(b)) is not None:
-            if same_layout := _layout(a) == _layout(b):
-                self.same_tensors += 1
-            else:
-                self.layouts.append({"key": _name(path), "a": _layout(a), "b": _layout(b)})
-            if first.shape == second.shape and (distance := _distance(first, second))["differing"]:
+            return
+        first = _as_tensor(a)
+        second = _as_tensor(b)
+        if first is None or second is None:
+            if not _same(a, b):
+                self.plain.append({"key": _name(path), "a": _shown(a), "b": _shown(b)})
+            return
+        is_same = _layout(a) == _layout(b)
+        if not is_same:
+            self.layouts.append({"key": _name(path), "a": _layout(a), "b": _layout(b)})
+        if first.shape == second.shape:
+            distance = _distance(first, second)
+            if distance["differing"]:
                 self.tensors.append({"key": _name(path), **distance})
-                self.same_tensors -= same_layout
-        elif not _same(a, b):
-            self.plain.append({"key": _name(path), "a": _shown(a), "b": _shown(b)})
+                is_same = False
+        if is_same:
+            self.same_tensors += 1
 
     def _is_volatile(self, path: KeyPath, value: Any) -> bool:
         if isinstance(value, _BYTES):
@@ -131,7 +143,11 @@ class _Comparison:
 
 
 def _name(path: KeyPath) -> str:
-    return "/".join(key if isinstance(key, str) else key_text(key) for key in path)
+    parts = []
+    for key in path:
+        part = key if isinstance(key, str) else key_text(key)
+        parts.append(part)
+    return "/".join(parts)
 
 
 def _has_parts(value: Any) -> bool:
@@ -147,25 +163,35 @@ def _as_tensor(value: Any) -> torch.Tensor | None:
             return None
     if not isinstance(value, torch.Tensor):
         return None
-    return value.dequantize() if value.is_quantized else value.detach().to_dense()
+    if value.is_quantized:
+        return value.dequantize()
+    return value.detach().to_dense()
 
 
 def _layout(value: torch.Tensor | np.ndarray) -> str:
-    dtype = f"numpy.{value.dtype}" if isinstance(value, np.ndarray) else short_name(value.dtype)
-    return f"{dtype}{list(value.shape)}"
+    if isinstance(value, np.ndarray):
+        return f"numpy.{value.dtype}{list(value.shape)}"
+    return f"{short_name(value.dtype)}{list(value.shape)}"
 
 
 def _distance(a: torch.Tensor, b: torch.Tensor) -> dict[str, Any]:
     """Elements that are NaN or infinite on either side are counted apart, so that they hide no other difference."""
     wide = torch.complex128 if a.is_complex() or b.is_complex() else torch.float64
-    differing = non_finite = finite = 0
-    largest = error = size = 0.0
+    differing = 0
+    non_finite = 0
+    finite = 0
+    largest = 0.0
+    error = 0.0
+    size = 0.0
     for one, other in zip(a.reshape(-1).split(_CHUNK), b.reshape(-1).split(_CHUNK), strict=True):
         if not len(one):
             continue
-        x, y = one.to(wide), other.to(wide)
-        # By bits, since float64 cannot tell large integers apart, nor `!=` the two zeros.
-        differs = (_bytes(one) != _bytes(other)).any(1) if a.dtype == b.dtype else x != y
+        x = one.to(wide)
+        y = other.to(wide)
+        if a.dtype == b.dtype:  # By bits, since float64 cannot tell large integers apart, nor `!=` the two zeros.
+            differs = (_bytes(one) != _bytes(other)).any(1)
+        else:
+            differs = x != y
         differs &= ~(x.isnan() & y.isnan())
         usable = x.isfinite() & y.isfinite()
         gaps = torch.where(usable, x - y, 0).abs()
@@ -175,13 +201,18 @@ def _distance(a: torch.Tensor, b: torch.Tensor) -> dict[str, Any]:
         largest = max(largest, float(gaps.max()))
         error = math.hypot(error, float(gaps.norm()))
         size = math.hypot(size, float(torch.where(usable, x, 0).norm()))
+    relative = 0.0
+    if size:
+        relative = error / size
+    elif error:
+        relative = math.inf
     return {
         "elements": a.numel(),
         "differing": differing,
         "non_finite": non_finite,
         "max_abs": largest,
         "rms": error / math.sqrt(max(finite, 1)),
-        "relative": error / size if size else math.inf if error else 0.0,
+        "relative": relative,
     }
 
 
@@ -201,4 +232,6 @@ def _shown(value: Any) -> Any:
     """A JSON scalar as it is, and anything else as a short text."""
     if isinstance(value, torch.Tensor):
         return _layout(value)
-    return value if value is None or type(value) in (bool, int, float, str) else reprlib.repr(value)
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    return reprlib.repr(value)

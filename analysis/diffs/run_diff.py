@@ -36,38 +36,50 @@ def diff_runs(a: Run, b: Run) -> dict[str, Any]:
 
 def diff_values(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Each dotted key that differs, with its value as `a` and as `b`. A side that lacks the key is left out."""
-    return [
-        {"key": key, **{side: value for side, value in (("a", old), ("b", new)) if value is not ABSENT}}
-        for key, old, new in differences(redact_data(a), redact_data(b))  # Format 1 let more secrets through.
-    ]
+    found = []
+    for key, old, new in differences(redact_data(a), redact_data(b)):  # Format 1 let more secrets through.
+        entry = {"key": key, "a": old, "b": new}
+        found.append({field: value for field, value in entry.items() if value is not ABSENT})
+    return found
 
 
 def _diff_code(a: Run, b: Run) -> dict[str, Any]:
-    first, second = a.attempts[-1], b.attempts[-1]
-    old, new = (dict(attempt.code.get("sources", ())) for attempt in (first, second))
+    first = a.attempts[-1]
+    second = b.attempts[-1]
+    old = dict(first.code.get("sources", ()))
+    new = dict(second.code.get("sources", ()))
     files = []
     for name in sorted(name for name in old | new if old.get(name) != new.get(name)):
         before = a._source.read_source(first, name) if name in old else b""
         after = b._source.read_source(second, name) if name in new else b""
-        change = "only_b" if name not in old else "only_a" if name not in new else "changed"
-        text = None if before is None or after is None else _unified(name, before, after)
+        change = "changed"
+        if name not in old:
+            change = "only_b"
+        elif name not in new:
+            change = "only_a"
+        text = None
+        if before is not None and after is not None:
+            text = "\n".join(difflib.unified_diff(_lines(before), _lines(after), f"a/{name}", f"b/{name}", lineterm=""))
         files.append({"file": name, "change": change, "diff": text})
     return {"files": files, "versions": diff_values(_versions(first), _versions(second))}
 
 
-def _unified(name: str, before: bytes, after: bytes) -> str:
-    old, new = (
-        content.decode(errors="replace").removesuffix("\n").split("\n") if content else []
-        for content in (before, after)
-    )
-    return "\n".join(difflib.unified_diff(old, new, f"a/{name}", f"b/{name}", lineterm=""))
+def _lines(content: bytes) -> list[str]:
+    if not content:
+        return []
+    return content.decode(errors="replace").removesuffix("\n").split("\n")
 
 
 def _versions(attempt: AttemptRecord) -> dict[str, Any]:
     versions = {"python": attempt.host.get("python_version")}
     for repository in attempt.code.get("repositories", [])[:1]:
-        versions["git commit"] = f"{repository.get('commit')}{' (dirty)' if repository.get('dirty') else ''}"
-    return versions | dict(str(line).partition("==")[::2] for line in attempt.code.get("dependencies", ()))
+        versions["git commit"] = str(repository.get("commit"))
+        if repository.get("dirty"):
+            versions["git commit"] += " (dirty)"
+    for line in attempt.code.get("dependencies", ()):
+        package, _, version = str(line).partition("==")
+        versions[package] = version
+    return versions
 
 
 def _diff_curves(a: Run, b: Run) -> dict[str, Any]:
@@ -77,7 +89,10 @@ def _diff_curves(a: Run, b: Run) -> dict[str, Any]:
     volatile = {name for name in old | new if is_volatile(name, patterns)}
     old -= volatile
     new -= volatile
-    partings, last_steps, compared, uncompared = [], [], 0, []
+    partings = []
+    last_steps = []
+    compared = 0
+    uncompared = []
     of_a = PlacedCurves(a)
     of_b = PlacedCurves(b)
     for name in sorted(old & new):
@@ -90,11 +105,12 @@ def _diff_curves(a: Run, b: Run) -> dict[str, Any]:
         differs = (first.view(np.int64) != second.view(np.int64)) & ~(np.isnan(first) & np.isnan(second))
         if differs.any():
             index = int(differs.argmax())
-            one, other = float(first[index]), float(second[index])
+            one = float(first[index])
+            other = float(second[index])
             partings.append(Parting(name, int(steps[index]), one, other, other - one))
     partings.sort(key=lambda parting: parting.step)
     return {
-        "part_at": partings[0].step if partings else None,
+        "part_at": min((parting.step for parting in partings), default=None),
         "partings": [parting._asdict() for parting in partings],
         "points_compared": compared,
         "last_step_compared": max(last_steps, default=None),

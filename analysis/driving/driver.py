@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, NoReturn, Self
@@ -103,7 +103,10 @@ class Driver:
             raise UsageError(f"cannot run {job.command[0]!r}: there is no such program, or it is not executable")
         gpus = self._free_gpus()[: self._gpus_needed(job)]
         sys.stdout.flush()
-        with nullcontext() if job.log is None else open(job.log, "ab") as output:
+        with ExitStack() as files:
+            output = None
+            if job.log is not None:
+                output = files.enter_context(open(job.log, "ab"))
             keeper = subprocess.Popen(
                 [sys.executable, "-P", str(Path(__file__).with_name("keeper.py")), *job.command],
                 env=self._environment(job, gpus),
@@ -124,7 +127,9 @@ class Driver:
                     _end_all_of(running.keeper)
                     code = running.keeper.returncode
                     self._running.remove(running)
-                    return Ended(running.job, code if code >= 0 else 128 - code)
+                    if code < 0:
+                        code = 128 - code
+                    return Ended(running.job, code)
             time.sleep(_POLL_SECONDS)
 
     def run(self, jobs: Iterable[Job]) -> Iterator[Ended]:
@@ -147,10 +152,11 @@ class Driver:
         if job.gpus is not None:
             return min(job.gpus, len(self._gpus))
         option = _RANKS_OPTION.search(" ".join(job.command))
-        ranks = "1" if option is None else option[1]
-        if not ranks.isdigit():  # Such as `gpu` or `auto`.
+        if option is None:
+            return min(1, len(self._gpus))
+        if not option[1].isdigit():  # Such as `gpu` or `auto`.
             return len(self._gpus)
-        return min(int(ranks), len(self._gpus))
+        return min(int(option[1]), len(self._gpus))
 
     def _environment(self, job: Job, gpus: list[str]) -> dict[str, str]:
         variables = {**os.environ, **job.variables}

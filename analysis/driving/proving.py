@@ -38,7 +38,9 @@ def _launch(command: Sequence[str], order: CheckOrder) -> Launched:
         if ended.code == 0:
             cause = "Does it reach its loop? Without one of Milepost's, only one process with a `state` can be checked"
             raise LaunchError(f"the command has ended without a step of a run. {cause}", lines)
-        when = "" if order.resume is None else f" when it was resumed from step {order.resume}"
-        raise LaunchError(f"the command has failed with exit code {ended.code}{when}", lines)
+        message = f"the command has failed with exit code {ended.code}"
+        if order.resume is not None:
+            message += f" when it was resumed from step {order.resume}"
+        raise LaunchError(message, lines)
     attempt = RunFolder(order.root / outcome.run).attempts()[-1]
     return Launched(order, outcome, attempt.verdict, attempt.evidence)

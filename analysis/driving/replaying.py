@@ -52,7 +52,8 @@ def replay(
         starts = _Starts(folder, remote, scratch, held)
         first, last = steps_of_range(folder, span)
         if not first:
-            first = min(starts.steps[0] + 1 if starts.steps else 1, last)
+            earliest_save = min(starts.steps, default=0)
+            first = min(earliest_save + 1, last)
         launches = {}
         for number, stretch in enumerate(divide(folder, starts.steps, first, last, jobs), 1):
             order = _order(folder, stretch, starts.before(stretch.first), scratch / str(number))
@@ -73,7 +74,8 @@ def replay(
             )
         orders = list(launches.values())
         attached = attach_additions(folder, orders[-1].end, [order.additions_path for order in orders])
-        for outlet in choose_mirrors(bucket="" if remote is None else str(remote.bucket)).outlets():
+        bucket = "" if remote is None else str(remote.bucket)
+        for outlet in choose_mirrors(bucket=bucket).outlets():
             outlet.start(folder)
             outlet.close()
     return Replayed(folder.name, first, last, attached)
@@ -101,7 +103,8 @@ def _find(root: Path, name: str) -> tuple[RunFolder, _Remote | None]:
     if index is None:
         return find_run(root, name), None
     # A folder that has any checkpoint must have the newest, or that one would pass for the run's last.
-    download(bucket, index, folder.path.parent, LATEST if folder.all_checkpoints() else RECORDS)
+    wanted = LATEST if folder.all_checkpoints() else RECORDS
+    download(bucket, index, folder.path.parent, wanted)
     return RunFolder(folder.path), _Remote(bucket, read_index(bucket, folder.name, index) or index)
 
 
@@ -137,7 +140,9 @@ class _Starts:
         copy = Checkpoint(*checkpoint.position, self._fetched.checkpoint_path(checkpoint.position))
         if not copy.path.exists() and fetch_checkpoint(*self._remote, copy, self._intact):
             logger.info(f"fetched the checkpoint of step {copy.step} from {self._remote.bucket}")
-        return copy if copy.path.exists() and is_finite(copy) else None
+        if copy.path.exists() and is_finite(copy):
+            return copy
+        return None
 
 
 def _order(folder: RunFolder, stretch: Stretch, start: Checkpoint, scratch: Path) -> ReplayOrder:
@@ -178,7 +183,9 @@ def _judge(folder: RunFolder, order: ReplayOrder, ended: Ended) -> Reached:
     if reached.divergence:
         raise LaunchError(reached.divergence, [])
     if reached.failure and not _has_failed_alike(_attempt_at(folder, reached.step), reached):
-        where = "before its first step" if reached.step == order.start.step else f"at step {reached.step}"
+        where = f"at step {reached.step}"
+        if reached.step == order.start.step:
+            where = "before its first step"
         raise failure(f"the command has failed {where} with {reached.failure}")
     if reached.step < order.last:
         raise failure(

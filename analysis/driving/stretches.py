@@ -33,11 +33,8 @@ def divide(folder: RunFolder, saved: Sequence[int], first: int, last: int, jobs:
     if not saved or saved[0] >= first:
         raise no_checkpoint_before(folder, first, saved)
     # A resume that went another way than the attempt before it can be followed only from its own checkpoint.
-    breaks = [
-        one.first
-        for one in segments
-        if one.first in saved and (attempts[one.attempt].inexact or attempts[one.attempt].verdict in (CLOSE, DIVERGED))
-    ]
+    parted = {number for number, one in attempts.items() if one.inexact or one.verdict in (CLOSE, DIVERGED)}
+    breaks = [one.first for one in segments if one.first in saved and one.attempt in parted]
     base = max(step for step in saved if step < first)
     within = [step for step in saved if first <= step < last]
     cuts = sorted({*even_cuts(base, last, within, jobs), *set(breaks).intersection(within)})

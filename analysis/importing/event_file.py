@@ -84,7 +84,9 @@ class EventFile:
     @property
     def host(self) -> dict[str, str]:
         match = _HOST.search(self.path.name)
-        return {} if match is None else {"hostname": match[1]}
+        if match is None:
+            return {}
+        return {"hostname": match[1]}
 
     def _add(self, value: Any, place: int, step: int, when: float) -> None:
         try:
@@ -97,7 +99,10 @@ class EventFile:
             column.places.append(place)
             column.steps.append(step)
             column.times.append(when)
-            column.values.append(self._spool.add(content) if isinstance(content, bytes) else content)
+            if isinstance(content, bytes):
+                column.values.append(self._spool.add(content))
+            else:
+                column.values.append(content)
 
     def _entries(self, value: Any) -> Iterator[tuple[Tag, float | bytes]]:
         name = value.tag
@@ -209,4 +214,6 @@ def _setting(value: Any) -> Any:
     kind = value.WhichOneof("kind")
     if kind == "number_value" and value.number_value.is_integer() and abs(value.number_value) < 2**53:
         return int(value.number_value)
-    return getattr(value, kind) if kind in ("number_value", "string_value", "bool_value") else None
+    if kind in ("number_value", "string_value", "bool_value"):
+        return getattr(value, kind)
+    return None

@@ -25,7 +25,12 @@ class Part(NamedTuple):
 
     def name_of(self, tag: str) -> str:
         """One that a curve may have, and that no other tag of the file gets."""
-        name = "".join(one if is_plain(one) else ascii(one)[1:-1] for one in self.before + tag + self.after)
+        name = ""
+        for character in self.before + tag + self.after:
+            if is_plain(character):
+                name += character
+            else:
+                name += ascii(character)[1:-1]
         if len(name) > MAX_METRIC_NAME:
             return f"{name[: MAX_METRIC_NAME - 9]}-{xxhash.xxh32_hexdigest(name.encode())}"
         return name or "unnamed"
@@ -58,9 +63,12 @@ def runs_in(top: Path, folders: Mapping[Path, Sequence[EventFile]]) -> dict[Path
     homes: dict[Path, tuple[Path, str]] = {}  # For each folder, that of its run and what comes before its tags.
     for folder, files in folders.items():
         home = folder
-        before = after = ""
+        before = ""
+        after = ""
         writer = next((one for one in folder.parents if one in folders), None)
-        line = None if writer is None else _line_of_chart(folder.relative_to(writer), files)
+        line = None
+        if writer is not None:
+            line = _line_of_chart(folder.relative_to(writer), files)
         if writer is not None and line is not None:
             home, before = homes[writer]
             after = f"/{line}"

@@ -45,7 +45,8 @@ class History:
     def __init__(self, parts: Sequence[Part]) -> None:
         self.pace = _pace_of(parts)
         in_order = sorted(parts, key=lambda part: (part.file.opened, part.file.path))
-        self.sessions = sorted((one for part in in_order for one in _sessions(part, self.pace)), key=lambda s: s.opened)
+        sessions = [session for part in in_order for session in _sessions(part, self.pace)]
+        self.sessions = sorted(sessions, key=lambda session: session.opened)
         self.entries = _joined(self.sessions)
         self.attempt_of = np.ones(len(self.sessions), np.int64)
         self._last_times = np.array([session.last_time for session in self.sessions])
@@ -153,7 +154,9 @@ def _sessions(part: Part, pace: Tag | None) -> list[Session]:
     sessions: list[Session] = []
     for number, own_columns in sorted(pieces.items()):
         times = np.concatenate([column[1] for column in own_columns.values()])
-        opened = max(sessions[-1].opened, times.min()) if sessions else part.file.opened
+        opened = part.file.opened
+        if sessions:
+            opened = max(sessions[-1].opened, times.min())
         purge = part.file.purges.get(starts[number])
         sessions.append(Session(part, opened, times.min(), times.max(), purge, own_columns))
     return sessions

@@ -41,15 +41,19 @@ def write_run(
         sessions = [history.sessions[index] for index in np.flatnonzero(history.attempt_of == number)]
         base = _base(branch, number)
         reached = [int(np.minimum(points.steps, points.drawn_at).max()) for points in placed.values()]
+        if base is not None:
+            reached.append(base.step)
+        host = sessions[0].part.file.host if sessions else {}
+        status = COMPLETED if number == count else INTERRUPTED
         record = AttemptRecord(
             number=number,
             started=float(min((min(one.opened, one.first_time) for one in sessions), default=time.time())),
             stopped=float(max((one.last_time for one in sessions), default=time.time())),
             base=base,
             config=config,
-            host=sessions[0].part.file.host if sessions else {},
-            status=COMPLETED if number == count else INTERRUPTED,
-            step=max([base.step if base else 0, *reached]),
+            host=host,
+            status=status,
+            step=max([0, *reached]),
             meta=meta,
             loopless=True,
             artifact_count=writer.count,
@@ -81,7 +85,9 @@ def _branch(history: History, count: int) -> dict[int, lineage.Segment]:
 
 def _base(branch: dict[int, lineage.Segment], number: int) -> Position | None:
     earlier = [segment for segment in branch.values() if segment.attempt < number]
-    return Position(earlier[-1].attempt, earlier[-1].last) if earlier else None
+    if not earlier:
+        return None
+    return Position(earlier[-1].attempt, earlier[-1].last)
 
 
 def _is_of(history: History, entries: Entries, number: int) -> np.ndarray:
@@ -116,7 +122,8 @@ def _place(history: History, number: int, segment: lineage.Segment | None) -> di
             beyond = min(segment.last + 1, lineage.OPEN_END)
             steps = np.where(entries.kept[which], steps.clip(segment.first, segment.last), steps.clip(beyond))
         if len(steps):
-            points = Points(steps, entries.values[which], times, None if (steps == at).all() else at)
+            drawn_at = None if (steps == at).all() else at
+            points = Points(steps, entries.values[which], times, drawn_at)
             placed[tag] = points.take(np.lexsort((at, steps)))
     return placed
 
@@ -146,6 +153,7 @@ def _media(placed: dict[Tag, Points], spool: Spool) -> Iterator[EncodedMedium]:
             continue
         columns = one.steps, one.drawn_at, one.times, one.values
         for step, at, when, spooled in zip(*(column.tolist() for column in columns), strict=True):
-            metadata = medium_metadata(counts[step, name], when, None, None if at == step else at)
+            drawn_at = None if at == step else at
+            metadata = medium_metadata(counts[step, name], when, None, drawn_at)
             counts[step, name] += 1
             yield EncodedMedium(step, name, kind, metadata, spool.read(int(spooled)))

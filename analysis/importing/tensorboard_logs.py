@@ -62,7 +62,9 @@ def import_logs(source: Path, root: Path, name: str | None = None) -> Iterator[I
         group = base if len(runs) > 1 else None
         taken: set[str] = set()
         for home, parts in runs.items():
-            own = base if group is None else _usable("-".join([base, *home.relative_to(top).parts]), taken)
+            own = base
+            if group is not None:
+                own = _usable("-".join([base, *home.relative_to(top).parts]), taken)
             taken.add(own)
             yield _import_run(RunFolder(root / own), home, parts, spool, group)
 
@@ -77,7 +79,7 @@ def _name_after(top: Path, root: Path) -> str:
 
 def _usable(text: str, taken: set[str]) -> str:
     """A run's name that is like the text. One that is too long, or `taken` by another folder, ends in a digest."""
-    plain = "".join(one if is_plain(one) else "_" for one in text)
+    plain = text.translate({ord(character): "_" for character in text if not is_plain(character)})
     name = re.sub(r"[/\\@]", "_", plain).lstrip("-. ").strip() or "imported"
     while len(name.encode()) > MAX_RUN_NAME_BYTES or name in taken:
         start = name.encode()[: MAX_RUN_NAME_BYTES - 9].decode(errors="ignore")
@@ -132,8 +134,10 @@ def _digest(parts: Sequence[Part]) -> str:
         digest.update(ascii((part.before, part.after, part.file.hparams)).encode())
         for tag, column in part.file.columns.items():
             digest.update(ascii(tag).encode())
-            for numbers in (column.steps, column.times, *([column.values] if tag.kind == SCALAR else [])):
-                digest.update(numbers.tobytes())
+            digest.update(column.steps.tobytes())
+            digest.update(column.times.tobytes())
+            if tag.kind == SCALAR:
+                digest.update(column.values.tobytes())
     return digest.hexdigest()
 
 

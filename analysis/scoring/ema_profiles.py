@@ -35,7 +35,8 @@ def sigma_rel_of(gamma: float) -> float:
 
 def mixing_weights(stored: Sequence[Profile], wanted: Profile) -> Floats:
     """By least squares, normalised to sum to 1."""
-    gram, target = _inner_products(stored, stored), _inner_products(stored, [wanted])[:, 0]
+    gram = _inner_products(stored, stored)
+    target = _inner_products(stored, [wanted])[:, 0]
     norms = np.sqrt(gram.diagonal())
     weights = np.linalg.lstsq(gram / np.outer(norms, norms), target / norms, rcond=_RCOND)[0] / norms
     return np.asarray(weights / weights.sum())
@@ -43,7 +44,8 @@ def mixing_weights(stored: Sequence[Profile], wanted: Profile) -> Floats:
 
 def profile_error(stored: Sequence[Profile], weights: Floats, wanted: Profile) -> float:
     """The distance of the mixed profile from the wanted one, relative to the wanted one's norm."""
-    profiles, signed = [*stored, wanted], np.append(weights, -1)
+    profiles = [*stored, wanted]
+    signed = np.append(weights, -1)
     gram = _inner_products(profiles, profiles)
     return math.sqrt(max(signed @ gram @ signed, 0) / gram[-1, -1])
 

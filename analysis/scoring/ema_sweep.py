@@ -54,13 +54,15 @@ def best_of(points: Iterable[SweepPoint]) -> SweepPoint:
 def plot_sweep(ema: PosthocEMA, points: list[SweepPoint]) -> Figure:
     figure = Figure(figsize=(6.4, 4), layout="constrained")
     axes = figure.add_subplot()
-    lengths, distances = [point.sigma_rel for point in points], [point.fd for point in points]
+    lengths = [point.sigma_rel for point in points]
+    distances = [point.fd for point in points]
     axes.plot(lengths, distances, marker="o", markersize=4, label="reconstructed")
     best = best_of(points)
     label = f"best: {best.fd:.4g} at {best.sigma_rel:g}"
     axes.plot(best.sigma_rel, best.fd, "*", color="tab:red", markersize=13, label=label)
     for index, gamma in enumerate(ema.tracked_gammas):
-        axes.axvline(sigma_rel_of(gamma), color="0.55", linestyle=":", label=None if index else "tracked in training")
+        legend = None if index else "tracked in training"
+        axes.axvline(sigma_rel_of(gamma), color="0.55", linestyle=":", label=legend)
     axes.set_title(f"Post-hoc EMA of {ema.run} at step {ema.step}", loc="left", fontsize=10.5, parse_math=False)
     axes.set(xlabel=r"EMA length $\sigma_\mathrm{rel}$", ylabel=best.metric)
     axes.ticklabel_format(useOffset=False)

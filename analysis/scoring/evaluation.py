@@ -64,20 +64,26 @@ class Evaluator:
     def evaluate(self, path: Path, asked: Settings) -> Evaluation:
         """Score a checkpoint. If it is one of a run's, the scores are attached at its step and branch."""
         meta = sampled_meta(path, self._classes)
-        config, home = meta["config"], home_of(path)
+        config = meta["config"]
+        home = home_of(path)
         if home is not None and "dataloader_train" in config:  # The data may have moved since this checkpoint.
             config = {**config, "dataloader_train": home[0].attempts()[-1].config["dataloader_train"]}
-        own, modules = _own_scorer(config), module_paths(path)
+        own = _own_scorer(config)
+        modules = module_paths(path)
         usual = next((name for name in (own.ema_name, "net") if name in modules), "ema")
         weights = asked.weights or usual
         method = generator_with(path, weights, self._classes)
-        trained = load_checkpoint(path, only=("data",)) if "data" in checkpoint_keys(path) else {}
+        trained = {}
+        if "data" in checkpoint_keys(path):
+            trained = load_checkpoint(path, only=("data",))
         trained_on = trained.get("fingerprint")
         self._check_data(path, trained, self._dataset(method, config, trained_on))
         default = Settings(usual, own.steps, own.num_samples, own.seed)
         scored = self.score(method, config, asked, trained_on)
         uncounted = dataclasses.replace(asked, n=None)  # An FID's name has its count already.
-        suffix = _suffix(uncounted if scored.fid_scores else asked, default)
+        suffix = _suffix(asked, default)
+        if scored.fid_scores:
+            suffix = _suffix(uncounted, default)
         fid_suffix = suffix
         if home is not None and configured_scorer(config) is None:
             # A callback that the config does not describe may have made the run's points, with unknown settings.
@@ -90,15 +96,17 @@ class Evaluator:
                 fid_suffix = _suffix(seeded, dataclasses.replace(default, seed=None))
         scores = {name + suffix: value for name, value in scored.scores.items()}
         scores |= {name + fid_suffix: value for name, value in scored.fid_scores.items()}
-        if home is not None:
-            attach_new(*home, scores)
-        return Evaluation(path, home[0] if home else None, meta["step"], weights, scores)
+        if home is None:
+            return Evaluation(path, None, meta["step"], weights, scores)
+        attach_new(*home, scores)
+        return Evaluation(path, home[0], meta["step"], weights, scores)
 
     def score(
         self, method: GenerativeMethod, config: Mapping[str, Any], asked: Settings, trained_on: str | None = None
     ) -> Scored:
         """The scores of `method.net`, against the data of the run that has this config."""
-        own, dataset = _own_scorer(config), self._dataset(method, config, trained_on)
+        own = _own_scorer(config)
+        dataset = self._dataset(method, config, trained_on)
         features = self._features_for(config)
         key = id(dataset), own.num_real, features
         if key not in self._scorers:
@@ -112,7 +120,9 @@ class Evaluator:
         return leading_name(self._features_for(config), self._counts(config, asked)[1])
 
     def _features_for(self, config: Mapping[str, Any]) -> str | None:
-        return _own_scorer(config).features if self._features is None else self._features
+        if self._features is None:
+            return _own_scorer(config).features
+        return self._features
 
     def _counts(self, config: Mapping[str, Any], asked: Settings) -> tuple[int, int]:
         """Of the samples for FD, and of those for FID."""
@@ -146,5 +156,10 @@ def _own_scorer(config: Mapping[str, Any]) -> SampleQualityCallback:
 
 def _suffix(asked: Settings, default: Settings) -> str:
     """What sets these scores apart from the run's own, as in `_net_steps4`."""
-    changed = {key: value for key, value in vars(asked).items() if value not in (None, getattr(default, key))}
-    return "".join(f"_{value}" if key == "weights" else f"_{key}{value}" for key, value in changed.items())
+    suffix = ""
+    for key, value in vars(asked).items():
+        if value in (None, getattr(default, key)):
+            continue
+        label = "" if key == "weights" else key
+        suffix += f"_{label}{value}"
+    return suffix

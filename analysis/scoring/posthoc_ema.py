@@ -39,7 +39,8 @@ class PosthocEMA:
 
     def __init__(self, folder: RunFolder, step: int | None = None) -> None:
         snapshots = _snapshots_until(folder, step)
-        self.run, self.step = folder.name, snapshots[-1].step
+        self.run = folder.name
+        self.step = snapshots[-1].step
         self.meta = snapshot_meta(snapshots[-1])
         self._snapshot = snapshots[-1].path
         self.source = self._snapshot  # The file to build the method from.
@@ -57,9 +58,8 @@ class PosthocEMA:
 
     def weights(self, sigma_rel: float) -> dict[str, Any]:
         """The net's state dict. As in a tracked EMA, parameters are averaged and buffers are those of the step."""
-        *earlier, (last, share) = zip(
-            self._stored, mixing_weights(self._profiles, self._wanted(sigma_rel)).tolist(), strict=True
-        )
+        shares = mixing_weights(self._profiles, self._wanted(sigma_rel)).tolist()
+        *earlier, (last, share) = zip(self._stored, shares, strict=True)
         state = _read(last, self.meta["parameters"])
         shapes = [state[key].shape for key in self.meta["parameters"]]
         sums = {id(state[key]): key for key in self.meta["parameters"]}.values()  # Tied ones are one tensor.
@@ -80,7 +80,8 @@ class PosthocEMA:
 
     def write(self, sigma_rel: float, path: Path) -> None:
         """A checkpoint with the module `ema`. It names no attempt, since it is no state that the run was in."""
-        if (error := self.error(sigma_rel)) > _POOR_FIT:
+        error = self.error(sigma_rel)
+        if error > _POOR_FIT:
             logger.warning(
                 f"the snapshots fit sigma_rel={sigma_rel:g} poorly: the profile is off by {error:.0%}. "
                 "More snapshots, or a tracked EMA of nearer length, would fit better"
@@ -123,10 +124,10 @@ def _snapshots_until(folder: RunFolder, step: int | None) -> list[Checkpoint]:
     snapshots = folder.ema_snapshots()
     if not snapshots:
         every = folder.attempts()[-1].config.get("trainer", {}).get("ema_snapshot_iter")
+        if every:
+            raise NotFoundError(f"run {folder.name!r} has no EMA snapshots yet: it takes one every {every} steps")
         raise NotFoundError(
-            f"run {folder.name!r} has no EMA snapshots yet: it takes one every {every} steps"
-            if every
-            else f"run {folder.name!r} has no EMA snapshots. Train with trainer.ema_snapshot_iter set, to about a "
+            f"run {folder.name!r} has no EMA snapshots. Train with trainer.ema_snapshot_iter set, to about a "
             "twentieth of max_iter, and with a power EMA (trainer.callbacks.ema.type=power), or better two"
         )
     if step is None:
@@ -157,7 +158,8 @@ def _comparable_averages(folder: RunFolder, snapshots: Sequence[Checkpoint]) -> 
             "started by then, or a fork changed its schedule on the way. Choose another step with --step"
         )
     chosen = max(current, key=len)
-    if others := sorted({one.name for group in groups.values() if group is not chosen for one in group}):
+    others = sorted({one.name for group in groups.values() if group is not chosen for one in group})
+    if others:
         logger.info(
             f"passing over snapshots of {', '.join(others)}, which started at another step, count other steps, "
             "or had their schedule changed by a fork"

@@ -81,8 +81,12 @@ def sample_checkpoint(
 
 
 def default_weights(path: Path) -> str:
-    averages = sorted((module for module in module_paths(path) if "ema" in module), key=lambda one: one != "ema")
-    return averages[0] if averages else "net"
+    averages = [module for module in module_paths(path) if "ema" in module]
+    if "ema" in averages:
+        return "ema"
+    if averages:
+        return averages[0]
+    return "net"
 
 
 def sampled_meta(path: Path, own: OwnClasses) -> dict[str, Any]:

@@ -55,14 +55,16 @@ class Judge:
         saved = max((checkpoint.step for checkpoint in run.checkpoints()), default=0)
         points = points.take(points.steps <= saved)
         rungs = self._rungs(trial, points, saved, is_complete=False)
-        return Trial(trial.name, trial.values, "paused" if rungs else "stopped", saved, _last(points), rungs)
+        state = "paused" if rungs else "stopped"
+        return Trial(trial.name, trial.values, state, saved, _last(points), rungs)
 
     def ended(self, trial: Trial, how: Exit, rung: int | None, attempts_before: int) -> Trial:
         """After a launch that was to reach `rung`, or else the end."""
         run = self.run_of(trial)
         if not run.exists():
             trial = Trial(trial.name, trial.values)
-        judged = self.found(replace(trial, state="completed" if how.code == 0 and run.exists() else "stopped"))
+        state: State = "completed" if how.code == 0 and run.exists() else "stopped"
+        judged = self.found(replace(trial, state=state))
         has_begun = len(run.attempt_numbers()) > attempts_before and run.exists()
         if judged.state == "completed" and (has_begun or how.code == 0):
             if how.code:
@@ -98,8 +100,10 @@ class Judge:
             later = points.steps[points.steps >= rung_step(self.first, length, share)]
             if not len(later) and not is_complete:
                 break
-            # One that has stopped early keeps its last score.
-            score = _last(points.take(points.steps <= later[0]) if len(later) else points)
+            if len(later):
+                score = _last(points.take(points.steps <= later[0]))
+            else:
+                score = _last(points)  # A trial that has stopped early keeps its last score.
             assert score is not None
             scores.append(score)
         return scores

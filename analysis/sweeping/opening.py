@@ -60,8 +60,13 @@ class Request:
         return settings
 
     def count(self, settings: Mapping[str, Setting]) -> int:
-        sizes = (math.inf if isinstance(setting, Range) else len(setting) for setting in settings.values())
-        return int(min(math.prod(sizes), self.trials or math.inf))
+        size: float = 1
+        for setting in settings.values():
+            if isinstance(setting, Range):
+                size = math.inf
+                break
+            size *= len(setting)
+        return int(min(size, self.trials or math.inf))
 
 
 @contextmanager
@@ -90,7 +95,9 @@ def settle(folder: SweepFolder, request: Request, settings: Mapping[str, Setting
     texts = split_settings(request.texts)
     stored = folder.stored() if folder.exists() else None
     if stored is None or not any(trial.job or RunFolder(folder.root / trial.name).exists() for trial in stored.trials):
-        origin = None if request.origin is None else find_origin(folder.root, request.origin)
+        origin = None
+        if request.origin is not None:
+            origin = find_origin(folder.root, request.origin)
         stored = Sweep(folder.name, time.time(), command, texts, request.metric, request.mode, origin)
     advice = f"Choose another name, or start again after `{folder.removal_command()}`"
     if command != stored.command:
@@ -99,7 +106,9 @@ def settle(folder: SweepFolder, request: Request, settings: Mapping[str, Setting
             f"must have the same. {advice}. To train a trial for longer, use --continue"
         )
     if not _has_origin(folder.root, stored.origin, request.origin):
-        was = "fresh" if stored.origin is None else f"from {stored.origin.run}@{stored.origin.step}"
+        was = "fresh"
+        if stored.origin is not None:
+            was = f"from {stored.origin.run}@{stored.origin.step}"
         raise UsageError(f"the trials of sweep {folder.name!r} start {was}. {advice}")
     if request.length is not None and stored.origin is not None and request.length <= stored.origin.step:
         raise UsageError(f"--length is a trial's last step, so it must lie after step {stored.origin.step}")
@@ -150,8 +159,9 @@ def find_origin(root: Path, text: str) -> Origin:
     if history is None:
         raise UsageError(f"{text} lies in no run folder. A file that `milepost export RUN x.h5` wrote can be forked")
     run, position = history
-    stored = path.relative_to(root) if path.is_relative_to(root) else path
-    return Origin(run.name, run.manifest().uid, position.step, text, str(stored))
+    if path.is_relative_to(root):
+        path = path.relative_to(root)
+    return Origin(run.name, run.manifest().uid, position.step, text, str(path))
 
 
 def _has_origin(root: Path, origin: Origin | None, text: str | None) -> bool:

@@ -68,7 +68,11 @@ def propose(
     repeats = 0
     while len(known) < wave.stop and repeats < _MAX_REPEATS:
         asked = study.ask(space).params
-        values = {key: one.text(asked[key]) if isinstance(one, Range) else asked[key] for key, one in settings.items()}
+        values = {}
+        for key, setting in settings.items():
+            values[key] = asked[key]
+            if isinstance(setting, Range):
+                values[key] = setting.text(asked[key])
         if values in known:
             repeats += 1
         else:
@@ -97,4 +101,6 @@ def _parameter(setting: Setting, text: str) -> float | str | None:
         number = int(text) if setting.is_whole else float(text)
     except ValueError:
         return None
-    return number if setting.low <= number <= setting.high else None
+    if setting.low <= number <= setting.high:
+        return number
+    return None

@@ -137,10 +137,11 @@ def check_command(command: Sequence[str], settings: Mapping[str, Setting]) -> No
     stored = redact_command(command)
     for key, setting in settings.items():
         is_secret = key not in placeholders(stored)
-        for value in () if isinstance(setting, Range) else setting:
-            values = {key: value}
-            is_secret |= redact_argument(f"{key}={value}") != f"{key}={value}"
-            is_secret |= redact_command(filled(command, values)) != filled(stored, values)
+        if not isinstance(setting, Range):
+            for value in setting:
+                values = {key: value}
+                is_secret |= redact_argument(f"{key}={value}") != f"{key}={value}"
+                is_secret |= redact_command(filled(command, values)) != filled(stored, values)
         if is_secret:
             raise UsageError(
                 f"--set {key} looks like a secret, and a sweep stores its values. Sweep names that the script looks up"

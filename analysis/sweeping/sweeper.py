@@ -73,7 +73,9 @@ class Sweeper:
         """Run the sweep to its end."""
         lists = {key: one for key, one in settings.items() if not isinstance(one, Range)}
         count = self._head.count
-        chosen = self._add(grid(lists, count, seed)) if len(lists) == len(settings) else None
+        chosen = None  # With a range, the trials are proposed in waves.
+        if len(lists) == len(settings):
+            chosen = self._add(grid(lists, count, seed))
         for trial in list(self._trials.values()):
             if retry and trial.state == "failed":
                 self._trials[trial.name] = replace(trial, state="stopped")
@@ -187,16 +189,20 @@ class Sweeper:
     def _work(self, trial: Trial, rung: int | None) -> Work:
         root = self._folder.root
         run = self._judge.run_of(trial)
+        origin = self._head.origin
         fork = None
         invocation = {}
         if run.exists():
             parent = run.manifest().parent
-            fork = None if parent is None or self._head.origin is None else parent.request
+            if parent is not None and origin is not None:
+                fork = parent.request
             invocation = run.newest_attempt()[0].invocation
         elif self._origin is not None:
             fork = str(self._origin[0])
             invocation = self._origin[1].newest_attempt()[0].invocation
         command = command_of(trial, self._launching.command)
+        share = None if rung is None else self._shares[rung]
+        parent_name = None if origin is None else origin.run
         order = SweepOrder(
             root=str(root),
             sweep=self._head.name,
@@ -206,13 +212,15 @@ class Sweeper:
             resume_command=continuing(root, self._head.name, trial.name, command),
             fork=fork,
             first=self._judge.first,
-            share=None if rung is None else self._shares[rung],
+            share=share,
             length=self._head.length,
             run=self._head.run,
-            parent=None if self._head.origin is None else self._head.origin.run,
+            parent=parent_name,
             runs_before=invocation.get("runs_before", 0),
         )
-        variables = {} if root == resolve_root().absolute() else {"MILEPOST_ROOT": str(root)}
+        variables = {}
+        if root != resolve_root().absolute():
+            variables["MILEPOST_ROOT"] = str(root)
         return Work(command, order, variables)
 
     def _start(self, trial: Trial, work: Work, rung: int | None) -> None:

@@ -100,12 +100,19 @@ class Ranks:
 
     def once(self, action: Callable[[], _Value]) -> _Value:
         """The result or the failure of `action`, which only the first rank runs."""
-        result: Any = self.each(action if self.first else lambda: None)
+        if self.first:
+            result: Any = self.each(action)
+        else:
+            result = self.each(lambda: None)
         return self.gather(result)[0]
 
     def mailbox(self, key: str, receive: Callable[[Any], object]) -> Mailbox:
         """One for letters to the first rank, which calls `receive` with each. Nothing about it is collective."""
-        return Mailbox(self._links.store if self.size > 1 else None, key, receive if self.first else None)
+        if self.size == 1:
+            return Mailbox(None, key, receive)
+        if self.first:
+            return Mailbox(self._links.store, key, receive)
+        return Mailbox(self._links.store, key, None)
 
     def hand_in(self, key: str, make: Callable[[], _Value], seconds: float) -> list[_Value] | None:
         """On the first rank, each rank's result of `make`, if all come within `seconds`. It never takes longer.
@@ -227,7 +234,9 @@ def _join() -> _Links:
 def _init_process_group(store: Any, rank: int, size: int) -> None:
     global _own_world
     # NCCL touches no GPU until a collective is given a tensor that lies on one.
-    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
+    backend = "gloo"
+    if torch.cuda.is_available() and dist.is_nccl_available():
+        backend = "cpu:gloo,cuda:nccl"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     _own_world = dist.group.WORLD
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())

@@ -26,7 +26,8 @@ class Pulse:
     def __init__(self, store: "dist.Store", rank: int, size: int) -> None:
         self._store = store
         self._key = f"pulse/{rank}"
-        self._heard = dict.fromkeys(range(1, size) if rank == 0 else [0], b"")  # The last count of each.
+        others = range(1, size) if rank == 0 else [0]
+        self._heard = dict.fromkeys(others, b"")  # The last count of each.
         self._lost: int | None = None
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._beat, name="milepost-pulse", daemon=True)

@@ -56,7 +56,9 @@ class ActiveRun:
     def close(self) -> None:
         """End the run as its `with` block would, so as failed if an exception is under way. Later calls do nothing."""
         error = sys.exception()
-        self.__exit__(None, None if error is self._handled_before else error, None)
+        if error is self._handled_before:
+            error = None
+        self.__exit__(None, error, None)
 
     @property
     def _attempt(self) -> Attempt:

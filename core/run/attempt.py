@@ -69,9 +69,13 @@ class Attempt:
         self._updates = Updates(parts.checkpoints.state.objects)
         self._take_up(parts, restored, holdings.key, copy.deepcopy(parts.result))  # The script may change it in place.
         if self.launch.has_own_loop:
-            self._updates.listen(lambda: self.loop.step if self.loop.in_step else None, lambda: self.loop.wake())
+            self._updates.listen(self._step_in_progress, lambda: self.loop.wake())
             holdings.resources.callback(self._updates.close)
         _open.add(self)
+
+    def _step_in_progress(self) -> int | None:
+        loop = self.loop
+        return loop.step if loop.in_step else None
 
     def _take_up(self, parts: Parts, restored: Restored | None, key: str, result: Any) -> None:
         holdings = self._holdings
@@ -87,14 +91,17 @@ class Attempt:
         if self.ranks.size > 1:
             self._pool = PooledRecorder(self.ranks, key, parts.recorder)
             self._recorder = self._pool
-        place = {} if restored is None or restored.is_fork else restored.place or {}
+        place: Mapping[str, Any] = {}
+        if restored is not None and not restored.is_fork:
+            place = restored.place or {}
         sentry = None
+        self.watched: str | None = None
         if parts.guarding is not None:
             base = 0 if restored is None else restored.position.step
             sentry = Sentry(parts.guarding, parts.incidents, place.get("watch"), state, self.ranks, parts.files, base)
-        self.watched = None if sentry is None else sentry.metric
+            self.watched = sentry.metric
         updates = self._updates
-        loop = self.loop = StepLoop(
+        loop = StepLoop(
             self.name,
             restored,
             parts.checkpoints,
@@ -110,6 +117,7 @@ class Attempt:
             parts.forced_last,
             is_changed=parts.is_changed,
         )
+        self.loop = loop
         self.epochs = EpochLoop(loop)
         self.counted = CountedSteps(
             loop, parts.checkpoints, parts.checker, updates, holdings.signals, self.ranks, parts.files
@@ -175,9 +183,8 @@ class Attempt:
                 return self._log_with_media(others, media, step)
             on_host = _HOST_NUMBERS.issuperset(map(type, numbers))
             if not on_host and is_only_captured():
-                return self.log(
-                    {name: one for name, one in zip(values, numbers, strict=True) if type(one) in _HOST_NUMBERS}, step
-                )
+                pairs = zip(values, numbers, strict=True)
+                return self.log({name: one for name, one in pairs if type(one) in _HOST_NUMBERS}, step)
         with self._logging:
             loop = self.loop
             if loop.refusal is not None:
@@ -200,7 +207,9 @@ class Attempt:
             self.log(others, step)  # First, so that a call which is refused stores nothing.
             if self.is_open and not self.loop.repeats_set_up:
                 current = self.loop.point_step
-                at = None if step is None or checked_step(step) == current else checked_step(step)
+                at = None
+                if step is not None and checked_step(step) != current:
+                    at = checked_step(step)
                 for name, items in media.items():
                     for medium in items:
                         self._recorder.add_medium(Logged(current, name, medium, time.time(), at))
@@ -277,10 +286,11 @@ class Attempt:
         if self.is_open:
             self._files.flush()
         folder = RunFolder(self._files.folder.path)
-        if not isinstance(checkpoint, Path):
-            positions = [lineage.position_of(folder.branch(), self.loop.step if checkpoint is None else checkpoint)]
-        else:
+        if isinstance(checkpoint, Path):
             positions = [one.position for one in folder.checkpoints() if one.path.resolve() == checkpoint.resolve()]
+        else:
+            step = self.loop.step if checkpoint is None else checkpoint
+            positions = [lineage.position_of(folder.branch(), step)]
         if not positions:  # The weights are another run's.
             return
         scores, media = split_media(values)
@@ -328,7 +338,8 @@ class Attempt:
                 files.update(base=base)
                 files.saved_step = None if base is None else base.step
                 files.create()
-            self.loop.step = self.loop.point_step = max(after, 0)
+            self.loop.step = max(after, 0)
+            self.loop.point_step = self.loop.step
             if after < 0:
                 self.resumed = False
                 self.loop.bookmark.in_set_up = True
@@ -348,7 +359,9 @@ class Attempt:
     @property
     def goes_back_to(self) -> int | None:
         halted = self.loop.halted
-        return halted.step if isinstance(halted, GoingBack) else None
+        if isinstance(halted, GoingBack):
+            return halted.step
+        return None
 
     def end_for_next(self) -> RunState:
         """End the attempt, but keep the lock, the mirrors and the signals. Returns its state."""

@@ -64,7 +64,9 @@ class AttemptFiles:
 
     @property
     def number(self) -> int:
-        return self.record.number if self.exist else self.record.number - 1
+        if self.exist:
+            return self.record.number
+        return self.record.number - 1
 
     def create(self) -> None:
         """Only the first call does anything."""

@@ -162,15 +162,19 @@ class Ending:
                 self._pool.salvage()
 
     def _status_after(self, error: BaseException) -> str:
-        if _is_clean_exit(error):
-            return INTERRUPTED if self._loop.in_step else COMPLETED
-        return FAILED if is_failure(error, self._holdings.launch) else INTERRUPTED
+        if _is_clean_exit(error) and not self._loop.in_step:
+            return COMPLETED
+        if is_failure(error, self._holdings.launch):
+            return FAILED
+        return INTERRUPTED
 
     def _record_end(self, status: str, error: BaseException | None) -> None:
         files = self._files
         if files is None:
             return
-        result = _storable(self.result) if status == COMPLETED else files.record.result
+        result = files.record.result
+        if status == COMPLETED:
+            result = _storable(self.result)
         if not files.exist:
             if status != COMPLETED or not differences({"": self._parts.result}, {"": result}):
                 return
@@ -193,18 +197,19 @@ class Ending:
         command = self._holdings.resume_command
         if command is None:
             return
-        cause = f" by {error.signal_name}" if isinstance(error, Stopped) else ""
+        cause = ""
         if self._holdings.signals.is_only_paused:
             cause = " by its sweep"
+        elif isinstance(error, Stopped):
+            cause = f" by {error.signal_name}"
         step = self._parts.checkpoints.durable_step
         saved = "not saved yet" if step is None else f"saved at step {step}"
         logger.info(f"run {self._holdings.name!r} was stopped{cause}, and is {saved}. To resume it:\n  {command}")
 
 
 def is_failure(error: BaseException, launch: Launch) -> bool:
-    return not _is_clean_exit(error) and not isinstance(
-        error, (Stopped, KeyboardInterrupt, GoingBack, *launch.interruptions)
-    )
+    is_interruption = isinstance(error, (Stopped, KeyboardInterrupt, GoingBack, *launch.interruptions))
+    return not is_interruption and not _is_clean_exit(error)
 
 
 def _is_clean_exit(error: BaseException) -> bool:

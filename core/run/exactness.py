@@ -17,7 +17,12 @@ def describe_machine(gpus: Sequence[torch.device], more: Mapping[str, Any]) -> d
     `gpus` are those that the state lies on.
     """
     cuda = torch.cuda.is_initialized()
-    names = [torch.cuda.get_device_name(gpu) if gpu.type == "cuda" else gpu.type for gpu in gpus]
+    names = []
+    for gpu in gpus:
+        if gpu.type == "cuda":
+            names.append(torch.cuda.get_device_name(gpu))
+        else:
+            names.append(gpu.type)
     if cuda and not names:
         names = [torch.cuda.get_device_name()]
     arithmetic = {
@@ -34,7 +39,8 @@ def describe_machine(gpus: Sequence[torch.device], more: Mapping[str, Any]) -> d
 
 def arithmetic_changes(before: AttemptRecord, host: Mapping[str, Any]) -> list[str]:
     """Why this host may round otherwise than that of `before`."""
-    old, new = ({"CPU": one.get("cpu"), **one.get("arithmetic", {})} for one in (before.host, host))
+    old = {"CPU": before.host.get("cpu"), **before.host.get("arithmetic", {})}
+    new = {"CPU": host.get("cpu"), **host.get("arithmetic", {})}
     reasons = [
         f"the {key} was {old[key]} and is now {value}"
         for key, value in new.items()
@@ -50,5 +56,6 @@ def inexact_reasons(before: AttemptRecord, host: Mapping[str, Any], code: Mappin
     reasons = arithmetic_changes(before, host)
     changed = changed_sources(before.code, code)
     if changed:
-        reasons.append(f"the code changed in {', '.join(changed[:5])}{' and more' if len(changed) > 5 else ''}")
+        more = " and more" if len(changed) > 5 else ""
+        reasons.append(f"the code changed in {', '.join(changed[:5])}{more}")
     return reasons

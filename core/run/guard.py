@@ -40,7 +40,9 @@ class Guard:
         require_whole("the guard's tries", self.tries, least=1)
 
     def decision(self, cause: str) -> Decision:
-        return _DECISIONS[self.on_spike if cause == "spike" else self.on_nan]
+        if cause == "spike":
+            return _DECISIONS[self.on_spike]
+        return _DECISIONS[self.on_nan]
 
 
 @dataclass

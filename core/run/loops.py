@@ -163,7 +163,10 @@ def _find_batch(attempt: Attempt, source: Any) -> LoaderPass | None:
         return None
     batches = bookmark.passes.begin(source, bookmark.address.inner, is_resumed=is_resumed)
     length = length_of(source)
-    loop.begin_open_loop(1 if length is None else max(length * attempt.epochs.remaining - batches.count, 1))
+    steps_left = 1
+    if length is not None:
+        steps_left = max(length * attempt.epochs.remaining - batches.count, 1)
+    loop.begin_open_loop(steps_left)
     return batches
 
 

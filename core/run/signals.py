@@ -126,7 +126,9 @@ class StopSignals:
 
     @property
     def seconds_since_signal(self) -> float:
-        return 0 if self.received_at is None else time.monotonic() - self.received_at
+        if self.received_at is None:
+            return 0
+        return time.monotonic() - self.received_at
 
     @property
     def can_set_deadline(self) -> bool:
@@ -158,9 +160,11 @@ class StopSignals:
         for number in self.numbers:
             if any(number in other.numbers for other in _open):
                 continue
-            handler = _replaced.pop(number, None)  # None is also a handler that C code has installed.
+            handler = _replaced.pop(number, None)
+            if handler is None:  # That is also how Python shows a handler that C code has installed.
+                handler = signal.SIG_DFL
             if signal.getsignal(number) is _handle:
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+                signal.signal(number, handler)
             if number in _owed:
                 calls.append((handler, number, _owed.pop(number)))
         # Last of all, since such a handler may requeue the job or end the process on the spot.

@@ -170,7 +170,9 @@ def _alert(kind: str, step: int, text: object, level: str = "warning", title: ob
 def _plain(text: object, limit: int) -> str:
     # Secrets go first, since one that is cut off would not be recognised.
     whole = clean(str(text)).strip().encode(errors="backslashreplace").decode()
-    return whole if len(whole) <= limit else f"{whole[: limit - 1]}…"
+    if len(whole) <= limit:
+        return whole
+    return f"{whole[: limit - 1]}…"
 
 
 def _level_named(level: object) -> str:

@@ -100,7 +100,9 @@ class Batches:
 
     def close(self) -> None:
         """End the workers. They start again if another batch is asked for."""
-        workers, self._workers, self._batches = self._workers, None, None
+        workers = self._workers
+        self._workers = None
+        self._batches = None
         if workers is not None:
             workers.close()
 
@@ -114,7 +116,8 @@ class Batches:
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Continue the same stream at the position in `state_dict`, with any batch size and number of workers."""
-        position, now = state_dict.get("position"), self.state_dict()
+        position = state_dict.get("position")
+        now = self.state_dict()
         if not isinstance(position, int | np.integer) or position < 0:
             raise StateError(f"this is not a state of Batches: its position is {position!r}")
         changes = [
@@ -140,7 +143,9 @@ class Batches:
             else:
                 self._batches = map(self._loader.__getitem__, own)
         batch = next(self._batches)
-        return pinned(batch) if self._pin and not self.num_workers else batch
+        if self._pin and not self.num_workers:
+            return pinned(batch)
+        return batch
 
 
 class _BatchLoader(Fetcher):
@@ -152,8 +157,10 @@ class _BatchLoader(Fetcher):
 
     def __getitem__(self, request: _Request) -> Any:
         position, indices = request
-        if self.collate is default_collate and (batch := _selected(self.dataset, indices)) is not None:
-            return batch
+        if self.collate is default_collate:
+            batch = _selected(self.dataset, indices)
+            if batch is not None:
+                return batch
         return super().__getitem__((derive_seed(self.seed, position, _AUGMENTATION), indices))
 
 
@@ -193,5 +200,7 @@ def _requests(length: int, batch_size: int, seed: int, shuffle: bool, position: 
             offset += len(part)
             if len(indices) == batch_size:
                 yield position, indices
-                position, indices = position + batch_size, []
-        epoch, offset = epoch + 1, 0
+                position += batch_size
+                indices = []
+        epoch += 1
+        offset = 0

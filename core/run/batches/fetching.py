@@ -1,9 +1,9 @@
 """Loading one batch of a map-style data set, with random numbers that depend on nothing but its seed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset
 
 from milepost.core.checkpoint.generators import (
     Generator,
@@ -15,6 +15,13 @@ from milepost.core.checkpoint.generators import (
 from milepost.core.rng import derive_seed, private_rng
 
 Request = tuple[int, Any]  # A seed, and what the sampler gave.
+
+
+def index_sampler(loader: DataLoader[Any]) -> Iterable[Any]:
+    """The sampler that gives the indices of each batch, or one index if the loader makes no batches."""
+    if loader.batch_sampler is None:
+        return loader.sampler
+    return loader.batch_sampler
 
 
 class Fetcher(Dataset[Any]):
@@ -50,6 +57,8 @@ class Fetcher(Dataset[Any]):
             if not self._is_batched:
                 return self.collate(dataset[indices])
             fetch_all = getattr(dataset, "__getitems__", None)
-            return self.collate(fetch_all(indices) if fetch_all else [dataset[index] for index in indices])
+            if fetch_all:
+                return self.collate(fetch_all(indices))
+            return self.collate([dataset[index] for index in indices])
         except StopIteration as error:
             raise RuntimeError("the dataset raised StopIteration, which would end a loop silently") from error

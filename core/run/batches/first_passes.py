@@ -75,10 +75,11 @@ def _all_loaders() -> list[DataLoader[Any]]:
     found = []
     for one in gc.get_referrers(*kinds):  # An object refers to its class.
         # Accelerate's wrapper has no iterator, and the loader inside it is found too.
-        has_iterator = type(one) in kinds and "_iterator" in vars(one)
-        if has_iterator and isinstance(one.collate_fn, Reporter):  # Its pass knows whether it is the first.
+        if type(one) not in kinds or "_iterator" not in vars(one):
             continue
-        if has_iterator and (one.persistent_workers or "_initial_iter_for_state_dict" in vars(one)):
+        if isinstance(one.collate_fn, Reporter):  # Its pass knows whether it is the first.
+            continue
+        if one.persistent_workers or "_initial_iter_for_state_dict" in vars(one):
             found.append(one)
     return found
 

@@ -1,6 +1,6 @@
 """One pass over a script's own loader, which can be taken up again at any batch."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -17,7 +17,7 @@ from milepost.core.errors import StateError
 from milepost.core.notices import logger
 from milepost.core.ranks.group import place
 from milepost.core.rng import derive_seed, gpu_generators, private_rng
-from milepost.core.run.batches.fetching import Fetcher
+from milepost.core.run.batches.fetching import Fetcher, index_sampler
 from milepost.core.run.batches.loader_state import is_hugging_faces, is_stock
 from milepost.core.run.batches.own_draws import ReportingWorkers
 from milepost.core.run.batches.tape import States, Tape
@@ -78,7 +78,9 @@ class LoaderPass:
         self._workers: Workers | FetchingWorkers | ReportingWorkers | None = None
         self._reporting: ReportingWorkers | None = None
         if keeps_draws and self._loader is not None and self._loader.num_workers and self._stateful is None:
-            self._reporting = kept if isinstance(kept, ReportingWorkers) else ReportingWorkers(self._loader)
+            if not isinstance(kept, ReportingWorkers):
+                kept = ReportingWorkers(self._loader)
+            self._reporting = kept
             if self._loader.persistent_workers:
                 self.kept_workers = self._reporting
             else:
@@ -183,7 +185,9 @@ class LoaderPass:
             return None
         if is_torchdata_loader(source):
             return source
-        return None if source.num_workers else source.dataset
+        if source.num_workers:
+            return None
+        return source.dataset
 
     def _begin(self) -> Iterator[Any]:
         loader = self._loader
@@ -193,11 +197,15 @@ class LoaderPass:
             return self._taped(partial(iter, self.source))
         if self._reporting is not None:
             begin = partial(self._reporting.read, self._to_skip)
+        elif self.is_map_style:
+            begin = partial(self._fetch_each, loader)
         else:
-            begin = partial(self._fetch_each if self.is_map_style else self._open_stream, loader)
+            begin = partial(self._open_stream, loader)
         if loader is not self.source:
             begin = partial(_through_wrapper, self.source, begin)
-        return begin() if self.is_map_style and self._reporting is None else self._taped(begin)
+        if self.is_map_style and self._reporting is None:  # `_fetch_each` tapes the sampler by itself.
+            return begin()
+        return self._taped(begin)
 
     def _taped(self, begin: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         return self._watched(self._tape.watch(begin))
@@ -216,8 +224,8 @@ class LoaderPass:
             return iter(source)
         if source.persistent_workers:
             source._iterator = None  # Old workers would go on drawing from where the last epoch left them.
-        workers = self._workers = Workers(source)
-        return workers
+        self._workers = Workers(source)
+        return self._workers
 
     def _continue_stream(self) -> Iterator[Any]:
         saved = self._waiting
@@ -226,7 +234,9 @@ class LoaderPass:
             return self._tape.watch(partial(self._open_stream, self.source))
         with private_rng():
             self._stateful.load_state_dict(saved["stream"])
-            batches = iter(()) if saved["ended"] else self._open_stream(self.source)
+            batches: Iterator[Any] = iter(())
+            if not saved["ended"]:
+                batches = self._open_stream(self.source)
         self._set_generators(saved["generators"])
         return batches
 
@@ -234,7 +244,7 @@ class LoaderPass:
 
     def _fetch_each(self, loader: DataLoader[Any]) -> Iterator[Any]:
         """Without workers, this draws what the loader's own iterator would, in the same order."""
-        sampler: Iterable[Any] = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        sampler = index_sampler(loader)
         seeds = []
 
         def begin() -> Iterator[Any]:
@@ -265,7 +275,9 @@ class LoaderPass:
                 workers = FetchingWorkers(fetcher, loader.num_workers, **worker_options(loader))
             if loader.persistent_workers:
                 self.kept_workers = workers
-            self._workers = None if loader.persistent_workers else workers
+                self._workers = None
+            else:
+                self._workers = workers
             yield from workers.fetch((derive_seed(seed, number), indices) for number, indices in requests)
             return
         everything = Tape(self._all_generators)
@@ -278,7 +290,9 @@ class LoaderPass:
                 if loader is not self.source:
                     self._before_fetch = everything.states()
                 batch = fetcher.fetch(indices)
-            yield pinned(batch) if must_pin else batch
+            if must_pin:
+                batch = pinned(batch)
+            yield batch
 
 
 def _is_map_style(loader: DataLoader[Any] | None) -> bool:

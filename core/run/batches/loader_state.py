@@ -44,7 +44,9 @@ def note_attributes(loader: Any, *, of_dataset: bool = False) -> dict[str, Noted
 
 
 def set_attributes(loader: Any, values: Mapping[str, Any]) -> None:
-    for key, attribute in list(_attributes(loader)) if values else ():
+    if not values:
+        return
+    for key, attribute in list(_attributes(loader)):
         if key in values:
             attribute.write(copy.deepcopy(values[key]))
 

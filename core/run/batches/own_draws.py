@@ -17,7 +17,7 @@ from milepost.core.checkpoint.generators import (
     generators_within,
     set_generator_state,
 )
-from milepost.core.run.batches.fetching import Fetcher
+from milepost.core.run.batches.fetching import Fetcher, index_sampler
 from milepost.core.run.batches.loader_state import counters_of
 from milepost.core.run.batches.workers import Workers, worker_options
 
@@ -37,7 +37,7 @@ class ReportingWorkers:
         self._is_first_pass = True
         self._reports: deque[tuple[int, bytes]] = deque()  # Of batches that the training may not have taken yet.
         self._read_since: dict[int, bytes] = {}  # Since the stream's pass began.
-        self._requests = _Requests(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
+        self._requests = _Requests(index_sampler(loader))
         self._inner: DataLoader[Any] | None = None
         self._workers: Workers | None = None
 
@@ -72,7 +72,9 @@ class ReportingWorkers:
         here = {key: vars(holder)[name] for key, (holder, name) in counters_of(self._loader.dataset).items()}
         states = {}
         for worker, state in self._states.items():
-            generators, counters = pickle.loads(state) if type(state) is bytes else state
+            if type(state) is bytes:
+                state = pickle.loads(state)
+            generators, counters = state
             states[worker] = generators, {key: value for key, value in counters.items() if here.get(key) != value}
         return {"states": states, "seed source": self._seed_source, "is first pass": self._is_first_pass}
 
@@ -140,7 +142,9 @@ class _Skippable(Dataset[Any]):
         self.fetcher = fetcher
 
     def __getitem__(self, indices: Any) -> Any:
-        return None if indices is None else self.fetcher.fetch(indices)
+        if indices is None:
+            return None
+        return self.fetcher.fetch(indices)
 
 
 class Reporter:

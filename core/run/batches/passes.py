@@ -63,7 +63,9 @@ class Passes:
         return self._saved_pass is not None
 
     def saved_count(self, source: Any) -> int:
-        return 0 if self._saved_pass is None else resumed_count(self._saved_pass, source)
+        if self._saved_pass is None:
+            return 0
+        return resumed_count(self._saved_pass, source)
 
     def begin(self, source: Any, slot: int, *, is_resumed: bool, keeps_draws: bool = False) -> LoaderPass:
         self.end()
@@ -84,7 +86,8 @@ class Passes:
         set_attributes(source, carried)
         self._at_start = note_attributes(source) if carried else found
         self._slot = slot
-        current = self._latest[slot] = self._next_pass(source, self._latest.get(slot), keeps_draws=keeps_draws)
+        current = self._next_pass(source, self._latest.get(slot), keeps_draws=keeps_draws)
+        self._latest[slot] = current
         if not current.is_repeatable:
             if any(source is one for one in self._spent):
                 raise cannot_go_back(f"its data is a {type(source).__name__}, which cannot be read again")

@@ -71,7 +71,8 @@ class Tape:
             sign = _sign_of(generator)
             known = self._known.get(name)
             if sign is None or known is None or known[0] != sign or _holds_a_gaussian(known[1]):
-                known = self._known[name] = sign, generator_state(generator)
+                known = sign, generator_state(generator)
+                self._known[name] = known
             states[name] = known[1]
         return states
 

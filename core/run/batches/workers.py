@@ -129,7 +129,8 @@ def _set_up_worker(scripts_own: Callable[[int], None] | None, worker_id: int) ->
 
 def _exit_with_parent() -> None:
     # torch looks only every five seconds, and only between batches; meanwhile a worker holds the parent's open files.
-    parent, parent_id = multiprocessing.parent_process(), os.getppid()
+    parent = multiprocessing.parent_process()
+    parent_id = os.getppid()
     assert parent is not None
     # The sentinel tells at once, unless another child of the parent keeps it open.
     while not connection.wait([parent.sentinel], timeout=0.2) and os.getppid() == parent_id:

@@ -178,7 +178,9 @@ class Verifier:
         if self._standard is None:
             return self._base, []
         steps = [step for step in self._standard.tail.fingerprints if step > self._base]
-        return self._standard.tail.last, steps if self._every_step else steps[:4]
+        if not self._every_step:
+            steps = steps[:4]
+        return self._standard.tail.last, steps
 
     # On the training thread.
 
@@ -206,7 +208,8 @@ class Verifier:
                 self._files.update(invocation={**self._files.record.invocation, "several_loops": True})
 
     def after_step(self, loop: LoopView, *, is_whole: bool) -> bool:
-        step = self._step = loop.step
+        step = loop.step
+        self._step = step
         if step < self.next_step:
             return False
         since_save = step - self._saved
@@ -245,7 +248,9 @@ class Verifier:
         loop.exchange_points()
         self._submit(partial(self._judge, loop.step, is_final=loop.step >= self.tail_end))
         self.wait()
-        return "" if self._files is None else self._files.record.evidence
+        if self._files is None:
+            return ""
+        return self._files.record.evidence
 
     def wait(self) -> None:
         if self._last_job is not None:
@@ -300,7 +305,10 @@ class Verifier:
     # On the background thread.
 
     def _store(self, step: int, sample: Sample | None, rows: Sequence[Row], is_kept: bool) -> None:
-        own = self._ranks.each(lambda: None if sample is None else sample.finish())
+        def finish() -> Fingerprint | None:
+            return None if sample is None else sample.finish()
+
+        own = self._ranks.each(finish)
         by_rank = [one for one in self._ranks.gather(own) if one is not None]
         if self._files is None or len(by_rank) < self._ranks.size:
             return
@@ -320,10 +328,12 @@ class Verifier:
         if verdict == DIVERGED and parting is not None and self._is_fault_of_tail(standard, parting):
             findings = self._compare(standard, parting - 1)
             verdict, evidence = judge(findings, standard.tolerance, standard.causes)
-            parts = f"step {parting} differs from the try that met an incident"
-            evidence = parts if verdict == UNCHECKED else f"{evidence}; {parts}"
+            difference = f"step {parting} differs from the try that met an incident"
             if verdict == UNCHECKED:  # As after each decision of the guard's, which has said all that there is to say.
+                evidence = difference
                 self._told = verdict
+            else:
+                evidence += f"; {difference}"
             is_final = True
         self._is_settled = is_final or verdict == DIVERGED
         pace = (time.monotonic() - self._began) / max(findings.last - self._base, 1)

@@ -112,7 +112,8 @@ def _leaves(value: Any, kind: str) -> Iterator[tuple[str, Any]]:
     """Bytes are left out, since they are usually a pickle."""
     if isinstance(value, Mapping):
         for key, item in value.items():
-            yield from _leaves(item, key.rpartition(".")[2] if isinstance(key, str) else kind)
+            inner_kind = key.rpartition(".")[2] if isinstance(key, str) else kind
+            yield from _leaves(item, inner_kind)
     elif isinstance(value, list | tuple | deque):
         for item in islice(value, 0, None, _stride(len(value))):
             yield from _leaves(item, kind)
@@ -127,7 +128,9 @@ def _print(values: Iterable[Any]) -> Print:
         if isinstance(value, torch.Tensor):
             if value.is_complex():
                 value = torch.view_as_real(value)
-            value = (value.double() if value.is_floating_point() else value).numpy()
+            if value.is_floating_point():
+                value = value.double()
+            value = value.numpy()
         if isinstance(value, float | np.floating) or (isinstance(value, np.ndarray) and value.dtype.kind == "f"):
             floats.append(np.asarray(value, np.float64).reshape(-1))
         elif isinstance(value, np.ndarray):

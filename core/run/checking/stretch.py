@@ -58,7 +58,8 @@ class StretchChecker(NoChecker):
     def close(self, patience: float | None) -> None:
         """The run is being closed before the stretch has come to its end."""
         error = sys.exception()
-        reached = Reached(self._order.start.step if self._loop is None else self._loop.step)
+        step = self._order.start.step if self._loop is None else self._loop.step
+        reached = Reached(step)
         if isinstance(error, Exception):
             traceback.print_exception(error)
             if not self._ranks.first:  # The first rank may be waiting for this one, and so be unable to report.

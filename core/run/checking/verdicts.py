@@ -1,7 +1,7 @@
 """From the differences between re-executed steps and their record, to a verdict. Pure functions."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -60,8 +60,10 @@ def drifts_at(
                 rounded[kind] = _is_rounding(old, new, began, tolerance)
         if rounded:
             named = [kind for kind, is_rounding in rounded.items() if not is_rounding] or list(rounded)
-            details = f" ({', '.join(filter(None, named[:4]))})" if any(named) else ""
-            yield Drift(step, f"{part}{details}", all(rounded.values()))
+            words = part
+            if any(named):
+                words += f" ({', '.join(filter(None, named[:4]))})"
+            yield Drift(step, words, all(rounded.values()))
     for name, state in recorded.generators.items():
         if name not in recorded.undrawn and repeated.generators.get(name, state) != state:
             yield Drift(step, name, is_rounding=False, is_generator=True)
@@ -121,24 +123,25 @@ def _listed(names: Sequence[str]) -> str:
     return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
 
 
-_GUESSES: Mapping[str, str] = {
-    "generator": "the steps drew other random numbers, as when a DataLoader is read without `run.batches`, "
-    "or a validation loader has persistent workers and no `generator`",
-    "curve": "the curve depends on a variable outside `state`, such as a running total, or it reads the clock and "
-    "belongs in `volatile`",
-    "input": "the step's input is not in `state`: a batch that was fetched ahead, a loader's position, an environment "
-    "or a generator",
-    "update": "the update depends on something that is not in `state`: an optimizer, a scheduler or a counter",
-}
-
-
 def _guess(findings: Findings, first: int) -> str:
+    """The likeliest cause of a divergence that begins at step `first`."""
     if any(drift.is_generator for drift in findings.drifts if drift.step == first):
-        return _GUESSES["generator"]
+        return (
+            "the steps drew other random numbers, as when a DataLoader is read without `run.batches`, "
+            "or a validation loader has persistent workers and no `generator`"
+        )
     if not findings.drifts and findings.fingerprinted and first <= max(findings.fingerprinted):
-        return _GUESSES["curve"]
+        return (
+            "the curve depends on a variable outside `state`, such as a running total, or it reads the clock and "
+            "belongs in `volatile`"
+        )
     if any(one.step == first == findings.first and "loss" in one.name.lower() for one in findings.mismatches):
-        return _GUESSES["input"]
+        return (
+            "the step's input is not in `state`: a batch that was fetched ahead, a loader's position, an environment "
+            "or a generator"
+        )
     if not findings.drifts:
         return "a variable or a scheduler is not in `state`, or the curve reads the clock and belongs in `volatile`"
-    return _GUESSES["update"] if findings.points else "something that the steps use is not in `state`"
+    if findings.points:
+        return "the update depends on something that is not in `state`: an optimizer, a scheduler or a counter"
+    return "something that the steps use is not in `state`"

@@ -71,13 +71,18 @@ def copy_attempt(number: int, files: AttemptFiles, step: int, placed: Collection
     folder = RunFolder(files.folder.path)
     for name in folder.names_in(JournalId(number)):
         points = folder.points_in(JournalId(number), name)
-        for at, value, when in zip(*(one.tolist() for one in (points.drawn_at, *points[1:3])), strict=True):
-            files.journal.append_drawn(step, at if name in placed else step, (name,), [value].copy, when)
+        for at, value, when in zip(
+            points.drawn_at.tolist(), points.values.tolist(), points.times.tolist(), strict=True
+        ):
+            drawn_at = at if name in placed else step
+            files.journal.append_drawn(step, drawn_at, (name,), [value].copy, when)
     for one in newest_versions(one for one in folder.all_artifacts() if one.attempt == number):
         if one.is_medium:
             medium = Encoded(one.kind, folder.read_artifact(one), one.caption)
-            is_placed = one.name in placed and one.drawn_at != step
-            files.media.add(Logged(step, one.name, medium, one.logged_at, one.drawn_at if is_placed else None))
+            own_place = None
+            if one.name in placed and one.drawn_at != step:
+                own_place = one.drawn_at
+            files.media.add(Logged(step, one.name, medium, one.logged_at, own_place))
         else:
             with folder.open_artifact(one) as content:
                 files.artifacts.add(step, one.name, content)

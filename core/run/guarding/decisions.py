@@ -89,7 +89,10 @@ class _Undo:
         others += [one for states in self._states for state in states.values() for _, one in within(state)]
         tensors = {id(one): one for one in (*parameters, *others) if isinstance(one, Tensor)}
         self._copies = [(one, _copy(one)) for one in tensors.values() if not nn.parameter.is_lazy(one)]
-        self._gradients = {one: None if one.grad is None else one.grad.clone() for one in parameters}
+        self._gradients: dict[Tensor, Tensor | None] = dict.fromkeys(parameters)
+        for parameter in parameters:
+            if parameter.grad is not None:
+                self._gradients[parameter] = parameter.grad.clone()
         self._groups: dict[Optimizer, list[dict[str, Any]]] = {}  # As they were just before the update.
         _hear_of_updates()
         _under_way.add(self)

@@ -27,7 +27,8 @@ class Finding(NamedTuple):
 def judge(value: float, history: Sequence[float]) -> Finding | None:
     """What is wrong with `value`, if anything. `history` is up to `WINDOW` finite values before it, oldest first."""
     if not math.isfinite(value):
-        return Finding("non-finite", _level(history) if history else None)
+        usual = _level(history) if history else None
+        return Finding("non-finite", usual)
     # Nearly every healthy value leaves here, after a comparison or two. This also spares a curve that is so smooth
     # that any small step would stand out.
     close = value - _LEAST_RISE * abs(value)
@@ -48,8 +49,9 @@ def limit(history: Sequence[float]) -> float:
     distances = sorted([abs(value - median) for value in values])
     farthest = distances[-1]
     if farthest == 0:
-        # A constant has no scale but its own size.
-        return median + _LEAST_FACTOR * abs(median) if median else math.inf
+        if median == 0:
+            return math.inf
+        return median + _LEAST_FACTOR * abs(median)  # A constant has no scale but its own size.
 
     # Where the farthest value stands out from nine in ten, the tail is heavy, and the next record may be much greater.
     # For 256 values of Gaussian noise, this is about the least factor.

@@ -94,7 +94,9 @@ class Sentry:
     @property
     def sound_step(self) -> int:
         """That of this rank's newest sound value. A rank that does not log the curve holds no other back."""
-        return self._watch.sound_step if self._watch.has_seen_any else OPEN_END
+        if not self._watch.has_seen_any:
+            return OPEN_END
+        return self._watch.sound_step
 
     def see(self, step: int, value: Scalar) -> bool:
         """Returns whether there is a bad value, be it that of an earlier step."""
@@ -126,7 +128,8 @@ class Sentry:
             self._meet(loop, suspect)
         self._guarding.sound_step = self._safe_step(loop, self._sound_everywhere)
         # A step's values may still come after its end, as after an epoch.
-        self._clear(loop, up_to=loop.step - 1 if moment == "step" else loop.step)
+        last_whole = loop.step - 1 if moment == "step" else loop.step
+        self._clear(loop, up_to=last_whole)
         if any(one.step == loop.step + 1 for one in self._pending):
             loop.save_spare()  # If it recurs, this is where to stop, or to go back to.
         if loop.step >= self._warn_at:
@@ -164,7 +167,9 @@ class Sentry:
         if suspect.seen or effect is None:
             self._open(loop, suspect)
         # It is the same incident, at an earlier step. That cannot go on for ever, so it costs no try.
-        seen = f"{_BAD_WEIGHTS}, and then {effect.seen}" if _BAD_WEIGHTS not in effect.seen else effect.seen
+        seen = effect.seen
+        if _BAD_WEIGHTS not in seen:
+            seen = f"{_BAD_WEIGHTS}, and then {seen}"
         cause = replace(effect, step=suspect.step, seen=seen, kind="open", decision="go on")
         self._replace(effect, cause)
         self._try_again(loop, cause, suspect.step - 1)
@@ -173,7 +178,8 @@ class Sentry:
         guarding = self._guarding
         step = suspect.step
         seen = suspect.seen or _BAD_WEIGHTS
-        number = self._ranks.once(lambda: 0 if self._files is None else self._files.record.number)
+        own_number = 0 if self._files is None else self._files.record.number
+        number = self._ranks.once(lambda: own_number)
         where = suspect.host, suspect.device, suspect.rank
         incident = Incident(step, self.metric, suspect.cause, seen, number, *where, time.time())
         self._replace(None, incident)
@@ -206,7 +212,8 @@ class Sentry:
             settled = replace(settled, cause=suspect.cause, seen=suspect.seen or _BAD_WEIGHTS)
         self._replace(incident, settled)
         step = incident.step
-        self._record(goes_back_to=None if decision == "go on" else step - 1)
+        goes_back_to = None if decision == "go on" else step - 1
+        self._record(goes_back_to)
         if decision == "stop":  # Its alert is that of the failure.
             loop.halt(
                 GuardError(
@@ -253,7 +260,9 @@ class Sentry:
     def _decided(self, bad: Bad) -> Decision | None:
         if any(one.step == bad.step and one.decision == "skip" for one in self._incidents):
             return "skip"
-        return "go on" if self._is_let_through(bad.step, bad.finding.cause) else None
+        if self._is_let_through(bad.step, bad.finding.cause):
+            return "go on"
+        return None
 
     def _is_let_through(self, step: int, cause: str) -> bool:
         for one in self._incidents:

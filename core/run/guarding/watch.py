@@ -40,7 +40,8 @@ class Watch:
         return bool(self._history or self._waiting)
 
     def add(self, step: int, value: Scalar) -> None:
-        self._waiting.append((step, value, Transfer([value]) if isinstance(value, torch.Tensor) else None))
+        transfer = Transfer([value]) if isinstance(value, torch.Tensor) else None
+        self._waiting.append((step, value, transfer))
 
     def first_bad(self, *, wait: bool) -> Bad | None:
         """It stays the first until something is decided about it. Only with `wait` are all values judged."""

@@ -77,7 +77,8 @@ def claim(launch: Launch, mirrors: Mirrors) -> "Claim":
         of_attempt = resources.enter_context(ExitStack())
         taken = resources.pop_all()
     holdings = Holdings(name, launch, mirrors, ranks, key, signals, command, output, alerts, taken, parting, of_attempt)
-    return Claim(holdings, purpose, order if isinstance(order, SweepOrder) else None)
+    trial = order if isinstance(order, SweepOrder) else None
+    return Claim(holdings, purpose, trial)
 
 
 def _agree_on_key(ranks: Ranks) -> str:
@@ -131,7 +132,9 @@ class Claim:
         The objects named in `unchecked` may differ between attempts that train alike, and get no fingerprint.
         It may be called again only once the guard has halted the loop to go back.
         """
-        earlier = None if self.attempt is None else self._end_for_next(self.attempt)
+        earlier = None
+        if self.attempt is not None:
+            earlier = self._end_for_next(self.attempt)
         state = RunState(objects, undoes_set_up=self.launch.has_own_loop)
         if earlier is not None:
             state.go_back_from(earlier)

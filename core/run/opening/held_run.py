@@ -93,7 +93,9 @@ class HeldRun:
 
     def sound_step_at(self, base: Position | None) -> int:
         """The last step that is beyond doubt for an attempt from `base`."""
-        return 0 if base is None else min(self.attempts[-1].sound_step or 0, base.step)
+        if base is None:
+            return 0
+        return min(self.attempts[-1].sound_step or 0, base.step)
 
     def move_on(self) -> None:
         """This launch has had an attempt, so the next is a plain resume."""
@@ -176,7 +178,9 @@ class HeldRun:
         def find() -> Path:
             source, position = find_fork_point(self._launch.root, reference)
             found.append((source, position))
-            return source.checkpoint_path(position) if isinstance(source, RunFolder) else source.path
+            if isinstance(source, RunFolder):
+                return source.checkpoint_path(position)
+            return source.path
 
         with holding(find):  # The parent may be training, and pruning.
             source, position = found[-1]

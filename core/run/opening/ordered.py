@@ -49,10 +49,11 @@ def _under_check(launch: Launch, order: CheckOrder) -> Ordered:
         return Ordered(launch, NoMirrors(), order)
     if not _takes_order(launch):
         return _set_aside(launch, order.scratch, f"others-{order.number}")
+    rewind = None if order.resume is None else str(order.resume)
     changed = dataclasses.replace(
         _moved(launch, order.root),
         name=launch.name or "check",
-        rewind=None if order.resume is None else str(order.resume),
+        rewind=rewind,
         save_every=None,
         save_minutes=math.inf,
         retention=Retention(),

@@ -85,12 +85,11 @@ class RecordedRun:
         return None
 
     def build_parts(self, holdings: Holdings, set_up: SetUp) -> Parts:
-        held = self._held
-        files = self._ranks.each(lambda: self._describe_attempt(held, holdings, set_up) if held else None)
-        counted_to = files.record.base if files and files.record.loopless else None
+        files = self._ranks.each(lambda: self._describe_attempt(holdings, set_up))
         shared: tuple[Any, ...] = ()
         if files is not None:
             record = files.record
+            counted_to = record.base if record.loopless else None
             shared = record.number, counted_to, record.incidents, self._is_changed(record), record.sound_step
         number, counted_to, incidents, is_changed, sound_step = self._ranks.gather(shared)[0]
         self._has_begun = True
@@ -119,7 +118,8 @@ class RecordedRun:
         base = None if set_up.restored is None else set_up.restored.position
         if held is not None and files is not None:
             guard = self._launch.guard
-            holdings.alerts.keep_in(files, held.attempts, None if guard is None else guard.metric)
+            guarded = None if guard is None else guard.metric
+            holdings.alerts.keep_in(files, held.attempts, guarded)
         if not self._launch.has_state:
             assert files is not None  # Such a launch is always alone.
             return Parts(JournalRecorder(files), UnsavedCheckpoints(set_up.state), files)
@@ -167,17 +167,19 @@ class RecordedRun:
     ) -> Checker:
         check = self._check
         base = 0 if set_up.restored is None else set_up.restored.position.step
+        objects = set_up.state.objects
+        if set_up.unchecked:
+            objects = {name: one for name, one in objects.items() if name not in set_up.unchecked}
+        standard = self._ranks.each(lambda: self._find_standard(set_up, files, base))
         verifier = Verifier(
-            {name: one for name, one in set_up.state.objects.items() if name not in set_up.unchecked}
-            if set_up.unchecked
-            else set_up.state.objects,
+            objects,
             set_up.state.placement,
             self._launch.volatile,
             self._ranks,
             background,
             files,
             base,
-            self._ranks.each(lambda: None if files is None else self._find_standard(set_up, files.record, base)),
+            standard,
             alerts.diverged,
             every_step=check is not None,
         )
@@ -185,9 +187,11 @@ class RecordedRun:
             return verifier
         return ProofChecker(check, verifier, self._ranks, self.folder.name, base)
 
-    def _find_standard(self, set_up: SetUp, record: AttemptRecord, base: int) -> Standard | None:
+    def _find_standard(self, set_up: SetUp, files: AttemptFiles | None, base: int) -> Standard | None:
         """Only the attempt that made the checkpoint will do. Another resume from it would lack just what this lacks."""
-        assert self._held is not None
+        if self._held is None or files is None:  # Only the first rank compares.
+            return None
+        record = files.record
         is_twin = self._check is not None and self._check.is_twin
         if self._check is not None and is_twin:
             folder = RunFolder(self._check.first_root / self.folder.name, warn=False)
@@ -230,7 +234,10 @@ class RecordedRun:
             source, position, target = job
             self._launch.reach(RunFolder(source), position, target)
 
-    def _describe_attempt(self, held: HeldRun, holdings: Holdings, set_up: SetUp) -> AttemptFiles:
+    def _describe_attempt(self, holdings: Holdings, set_up: SetUp) -> AttemptFiles | None:
+        held = self._held
+        if held is None:  # Only the first rank has files.
+            return None
         launch = self._launch
         host = describe_machine(set_up.state.placement.in_use(), set_up.arithmetic)
         if self._code is None:  # The files may be edited while the launch runs.
@@ -250,6 +257,7 @@ class RecordedRun:
             held.check_journal(base)
             inexact = inexact_reasons(before, host, code)
         incidents = held.incidents_at(base)
+        sound_step = None if launch.guard is None else held.sound_step_at(base)
         record = AttemptRecord(
             number=max(self.folder.attempt_numbers(), default=0) + 1,
             started=time.time(),
@@ -268,7 +276,7 @@ class RecordedRun:
             loopless=loopless,
             incidents=incidents,
             follows_decision=not is_first and base is not None and _is_decided(incidents, base.step + 1),
-            sound_step=None if launch.guard is None else held.sound_step_at(base),
+            sound_step=sound_step,
             meta=launch.meta,
         )
 
@@ -280,9 +288,10 @@ class RecordedRun:
             if inexact:
                 warn_inexact("; ".join(inexact))
             _remove_doubtful(self.folder, held.attempts, record)
-            for outlet in holdings.mirrors.outlets() if is_first else ():
-                outlet.start(self.folder)
-                holdings.resources.callback(outlet.close)
+            if is_first:
+                for outlet in holdings.mirrors.outlets():
+                    outlet.start(self.folder)
+                    holdings.resources.callback(outlet.close)
 
         files = AttemptFiles(self.folder, held.lock, record, sources, announce)
         return files

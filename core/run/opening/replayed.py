@@ -107,15 +107,19 @@ class ReplayedRun:
 
     def _parts_under_order(self, order: ReplayOrder, set_up: SetUp, comparison: Comparison) -> Parts:
         additions, recorder = self._keeping_what_is_new(order.additions_path, order.last, comparison)
-        has_own_loop = self._launch.has_own_loop
-        loops_until = self._last_loop_ends() if has_own_loop else order.end.step
+        if self._launch.has_own_loop:
+            loops_until = self._last_loop_ends()
+            forced_last = None
+        else:
+            loops_until = order.end.step
+            forced_last = order.end.step
         checker = StretchChecker(order, loops_until, self._ranks, comparison, additions)
         return Parts(
             ComparingRecorder(comparison, recorder, checker.diverged),
             UnsavedCheckpoints(set_up.state),
             incidents=self._incidents,
             checker=checker,
-            forced_last=None if has_own_loop else order.end.step,
+            forced_last=forced_last,
         )
 
     def _last_loop_ends(self) -> int:

@@ -47,7 +47,8 @@ def under_sweep(launch: Launch) -> tuple[Launch, SweepOrder | None]:
         del os.environ[VARIABLE]  # Or a process that the script starts would take its own run for the trial.
         if not launch.has_state:
             is_again = RunFolder(Path(order.root, order.trial)).exists()  # With nothing saved, it begins afresh.
-            launch = replace(launch, must_be_new=False, may_count=True, goes_on_after=-1 if is_again else None)
+            goes_on_after = -1 if is_again else None
+            launch = replace(launch, must_be_new=False, may_count=True, goes_on_after=goes_on_after)
         return _as_trial(launch, order), order
     if _taken is not None:
         order, first = _taken

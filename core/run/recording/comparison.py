@@ -91,7 +91,9 @@ class Comparison:
             self.matched += 1
             self.last_matched = step
         if mismatch is not None:
-            causes = f" Possible causes: {'; '.join(self._causes)}." if self._causes else ""
+            causes = ""
+            if self._causes:
+                causes = f" Possible causes: {'; '.join(self._causes)}."
             raise DivergenceError(
                 f"run {self._folder.name!r} diverged from its record at step {step}: {name} was {mismatch.recorded!r} "
                 f"and is now {value!r}. Nothing was attached or saved.{causes}"

@@ -79,7 +79,9 @@ class PooledRecorder:
         transfer = None
         if not all(isinstance(number, float | int) for number in numbers):
             transfer = Transfer(numbers)
-        self._rows.append((Row(step, time.time(), values, step if at is None else at), transfer))
+        if at is None:
+            at = step
+        self._rows.append((Row(step, time.time(), values, at), transfer))
 
     def record_at(self, step: int, name: str, value: float, at: int | None) -> int | None:
         return self.inner.record_at(step, name, value, at)

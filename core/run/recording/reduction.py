@@ -14,7 +14,9 @@ REDUCTIONS = ("mean", "sum", "min", "max", "last")
 
 def reduction_name(metric: str, reduce_fx: Any) -> str:
     """The name of a reduction given as text or, as in Lightning, as `torch.max` and the like."""
-    name = reduce_fx.lower() if isinstance(reduce_fx, str) else getattr(reduce_fx, "__name__", None)
+    name = getattr(reduce_fx, "__name__", None)
+    if isinstance(reduce_fx, str):
+        name = reduce_fx.lower()
     if name == "avg":
         return "mean"
     if name not in REDUCTIONS:
@@ -54,9 +56,13 @@ class Reduction:
 
 def _mean_on_device(old: Scalar, old_weight: Scalar, new: Scalar, weight: Scalar, total: torch.Tensor) -> torch.Tensor:
     """What `Reduction.add` makes of a mean, without reading a weight."""
-    old, old_weight, new, weight = (
-        one if isinstance(one, torch.Tensor) else torch.full_like(total, one) for one in (old, old_weight, new, weight)
-    )
+
+    def on_device(number: Scalar) -> torch.Tensor:
+        if isinstance(number, torch.Tensor):
+            return number
+        return torch.full_like(total, number)
+
+    old, old_weight, new, weight = map(on_device, (old, old_weight, new, weight))
     mean = (old * old_weight + new * weight) / total
     return new.where(old_weight == 0, old.where((weight == 0) | (old == new), mean))
 
@@ -64,12 +70,16 @@ def _mean_on_device(old: Scalar, old_weight: Scalar, new: Scalar, weight: Scalar
 def _extreme(kind: str, one: Scalar, other: Scalar) -> Scalar:
     """The minimum or maximum; NaN if either is, where Python's would depend on the order."""
     if isinstance(one, torch.Tensor):
-        return one.clamp(**{"max" if kind == "min" else "min": other})  # type: ignore[arg-type]
+        if kind == "min":
+            return one.clamp(max=other)
+        return one.clamp(min=other)
     if isinstance(other, torch.Tensor):
         return _extreme(kind, other, one)
     if math.isnan(one) or math.isnan(other):
         return math.nan
-    return min(one, other) if kind == "min" else max(one, other)
+    if kind == "min":
+        return min(one, other)
+    return max(one, other)
 
 
 def merged(parts: Iterable[Mapping[str, Reduction]]) -> dict[str, Reduction]:

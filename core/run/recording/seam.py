@@ -47,7 +47,9 @@ class Seam:
     def first_number(self, name: str) -> int | None:
         """Where this attempt goes on counting the step's media of one name. None if it only repeats one of them."""
         covered = self._covered_media.get(name, 0)
-        return None if covered and self.is_before_place() else covered
+        if covered and self.is_before_place():
+            return None
+        return covered
 
     @cached_property
     def _covered_media(self) -> dict[str, int]:

@@ -36,11 +36,9 @@ def scalar(name: str, value: Any) -> Scalar:
             return float(value.item())
     elif isinstance(value, numbers.Real):
         return float(value)
-    shape = (
-        f" of shape {tuple(value.shape)} and dtype {value.dtype}"
-        if isinstance(value, torch.Tensor | np.ndarray)
-        else ""
-    )
+    shape = ""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        shape = f" of shape {tuple(value.shape)} and dtype {value.dtype}"
     raise NotScalarError(
         f"cannot log {name!r}: it is a {type(value).__name__}{shape}, not one real number{_advice(value)}"
     )

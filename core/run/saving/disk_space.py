@@ -58,10 +58,13 @@ class DiskWatch:
                 )
 
     def _saves_to_come(self, steps_done: int, steps_left: int) -> float:
-        planned = steps_left / self._launch.save_every if self._launch.save_every else 0
+        saves = 1.0  # The last step is always saved.
+        if self._launch.save_every:
+            saves = max(saves, steps_left / self._launch.save_every)
         enough = 1 if self._launch.save_minutes else _SAVES_FOR_A_RATE
-        seen = steps_left * self._saves / steps_done if self._saves >= enough else 0
-        return max(planned, seen, 1)  # The last step is always saved.
+        if self._saves >= enough:
+            saves = max(saves, steps_left * self._saves / steps_done)
+        return saves
 
 
 def _gib(size: float) -> str:

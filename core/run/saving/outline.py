@@ -38,7 +38,9 @@ def outline(value: Any, parameters: Collection[int] = ()) -> Any:
         return _of_dict(value, parameters)
     if isinstance(value, list | tuple | deque) and len(value) <= MAX_ITEMS:
         return [outline(item, parameters) for item in value]
-    return (state_digest(value),) if is_plain(value) else NO_SETTING
+    if is_plain(value):
+        return (state_digest(value),)
+    return NO_SETTING
 
 
 def is_plain(value: Any) -> bool:

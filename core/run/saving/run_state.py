@@ -101,15 +101,19 @@ class RunState:
         with ExitStack() as closing:
             origin = load_start(run, start, self.objects, ranks, closing)
             own = origin.state[RESERVED]
-            # Set-up code may add the same parameter group again, which torch refuses if it is there already.
-            late = {path[0] for path in self._extras if "parameters" in own.get("extras", {}).get(describe(path), ())}
+            late: set[Any] = set()
+            if self._undoes_set_up:
+                # Set-up code may add the same parameter group again, which torch refuses if it is there already.
+                extras = own.get("extras", {})
+                late = {path[0] for path in self._extras if "parameters" in extras.get(describe(path), ())}
+                late |= self._totals
             self._source = _Source(
                 run,
                 Start([Checkpoint(*origin.position, origin.path)], chosen=True),
                 ranks,
                 adapt,
                 is_fork=origin.position.attempt in start.inherited,
-                late=late | self._totals if self._undoes_set_up else set(),
+                late=late,
             )
             parts = parts_of(self.objects)
             ranks.each(lambda: self._take_first(origin, parts))
@@ -226,8 +230,10 @@ class RunState:
         known = self._extras
         self._extras = {}
         for path, target in objects_in(self.objects):
-            is_known = path in known and known[path].target is target
-            self._extras[path] = known[path] if is_known else Extras(target, self.objects)
+            if path in known and known[path].target is target:
+                self._extras[path] = known[path]
+            else:
+                self._extras[path] = Extras(target, self.objects)
         return self._extras
 
     def _digest_each(self) -> dict[KeyPath, int]:
@@ -238,5 +244,7 @@ class RunState:
 def _find(saved: Any, path: KeyPath) -> Any:
     """An empty dict if the checkpoint lacks it, which `restore` will then report."""
     for key in path:
-        saved = saved.get(key, {}) if isinstance(saved, Mapping) else {}
+        if not isinstance(saved, Mapping):
+            return {}
+        saved = saved.get(key, {})
     return saved

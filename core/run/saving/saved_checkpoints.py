@@ -100,8 +100,11 @@ class SavedCheckpoints:
         copying_since = clock()
         if self._listener is not None:
             self._listener.before_copy(step)
-        sift = None if self._once is None else partial(self._once.sift, frozen=frozen_paths(self.state.objects))
-        snapshot = self._checkpoint_buffers.take(capture(), self._ranks if together else ALONE, sift)
+        sift = None
+        if self._once is not None:
+            sift = partial(self._once.sift, frozen=frozen_paths(self.state.objects))
+        ranks = self._ranks if together else ALONE
+        snapshot = self._checkpoint_buffers.take(capture(), ranks, sift)
         parameters = parameter_paths(self.state.objects)
         now = clock()
         self._held = _Copy(Position(self._number, step), snapshot, parameters, now - copying_since, autosave)
@@ -149,13 +152,16 @@ class SavedCheckpoints:
 
     def _describe(self, position: Position) -> dict[str, Any]:
         """What a stored state says about itself. The first rank's words count."""
+        durable = self._durable
+        parent = None if durable is None else durable._asdict()
+        journal_rows = 0 if self._bookkeeper is None else self._bookkeeper.journal_rows
         meta = {
             **position._asdict(),
             "run": self._folder.name,
             "method": self._launch.method,
             "config": self._launch.config,
-            "parent": None if self._durable is None else self._durable._asdict(),
-            "journal_rows": 0 if self._bookkeeper is None else self._bookkeeper.journal_rows,
+            "parent": parent,
+            "journal_rows": journal_rows,
         }
         if self._launch.classes:
             meta["classes"] = self._launch.classes

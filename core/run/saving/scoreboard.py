@@ -90,8 +90,9 @@ class Scoreboard:
     def _read(self, journal: JournalId, metric: str, since: int) -> Points:
         reader = self._readers.get(journal)
         if reader is None:
-            is_closed = not journal.side and journal != self._live
-            promised = self._folder.promised_rows(self._attempts[journal.attempt]) if is_closed else 0
+            promised = 0
+            if not journal.side and journal != self._live:
+                promised = self._folder.promised_rows(self._attempts[journal.attempt])
             reader = JournalReader(self._folder.journal_path(journal), promised=promised)
             self._readers[journal] = reader
         else:

@@ -35,16 +35,26 @@ def mark(generator: Generator) -> dict[str, Any]:
     if isinstance(generator, torch.Generator):
         seed = generator.initial_seed()
         is_fresh = torch.equal(generator.get_state(), torch.Generator(generator.device).manual_seed(seed).get_state())
-        return {"seed": seed if seed < _MAX_SEED else None, "draws": None if is_fresh and not on_gpu else draws}
+        marked: dict[str, Any] = {"seed": seed, "draws": draws}
+        if seed >= _MAX_SEED:
+            marked["seed"] = None
+        if is_fresh and not on_gpu:
+            marked["draws"] = None
+        return marked
     if isinstance(generator, np.random.Generator):
         return {"seed": _seed_of_sequence(state.get("seed_sequence")), "draws": draws}
-    words = state[1][:_BLOCK] if isinstance(generator, random.Random) else state["state"].get("key")
+    if isinstance(generator, random.Random):
+        words = state[1][:_BLOCK]
+    else:
+        words = state["state"].get("key")
     if words is None or len(words) != _BLOCK:
         return {"seed": None, "draws": draws}
     if words[0] == _TOP_BIT or _seed_of_block(words) is not None:  # Nothing has been drawn from it.
         return {"seed": _seed_of_block(words), "draws": None}
     near = _seed_of_twister(words, _NEAR)
-    return {"seed": words if near is None else near, "draws": draws}  # The words let a fork search further.
+    if near is None:
+        return {"seed": words, "draws": draws}  # The words let a fork search further.
+    return {"seed": near, "draws": draws}
 
 
 def changed_seeds(old: Marks, new: Marks, *, thorough: bool) -> dict[str, tuple[Any, Any]]:
@@ -97,7 +107,9 @@ def _gpu_digests() -> list[int]:
 
 
 def _resolved(seed: Any) -> Any:
-    return _seed_of_twister(seed, _FAR) if isinstance(seed, np.ndarray) else seed
+    if isinstance(seed, np.ndarray):
+        return _seed_of_twister(seed, _FAR)
+    return seed
 
 
 def _seed_of_sequence(sequence: Mapping[str, Any] | None) -> int | list[int] | None:
@@ -106,7 +118,9 @@ def _seed_of_sequence(sequence: Mapping[str, Any] | None) -> int | list[int] | N
     parts = [int(part) for part in (*np.ravel(sequence["entropy"]), *sequence["spawn_key"])]
     if max(parts, default=0) >= 1 << 64:
         return None
-    return parts[0] if len(parts) == 1 else parts
+    if len(parts) == 1:
+        return parts[0]
+    return parts
 
 
 # A Mersenne Twister does not keep its seed. But it can be run backwards, and its first block has a form that tells.
@@ -138,7 +152,9 @@ def _seed_of_block(words: np.ndarray) -> int | None:
     # Python's `init_by_array` adds the seed to each word of a fixed block, and then mixes them once more.
     added = {i: (x[i] + i) ^ _fold(x[i - 1]) * 1566083941 for i in (3, 4, 5, 6)}
     seeds = {added[i] - (_FIXED[i] ^ _fold(added[i - 1] & _WORD) * 1664525) & _WORD for i in (4, 5, 6)}
-    return seeds.pop() if len(seeds) == 1 else None
+    if len(seeds) == 1:
+        return seeds.pop()
+    return None
 
 
 def _filled(word: int, index: int) -> int:

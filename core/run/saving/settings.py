@@ -178,9 +178,8 @@ class Changes:
                     continue
                 treatment = _judge(one, stored, drew_alike=self._drew_alike)
                 if treatment is Treatment.REFUSE and only_optimizers:
-                    treatment = (
-                        Treatment.APPLY
-                    )  # What a config says holds, whatever a callback has made of the parent's.
+                    # What a config says holds, whatever a callback has made of the parent's value.
+                    treatment = Treatment.APPLY
                 self._found[treatment].append(one)
                 if treatment is Treatment.APPLY:
                     self._edits.append((place, _applied(one, stored)))
@@ -299,15 +298,21 @@ def _judge(one: Difference, stored: Any, *, drew_alike: bool) -> Treatment:
         if not has_moved:
             return Treatment.APPLY
         is_cycled = one.key in ("momentum", "betas") and "max_momentum" in one.group
-        return Treatment.PASS if one.is_of_schedule or is_cycled else Treatment.REFUSE
+        if one.is_of_schedule or is_cycled:
+            return Treatment.PASS
+        return Treatment.REFUSE
     is_single = not isinstance(one.new, tuple | list) and not any(isinstance(key, int) for key in one.keys)
     if not has_moved:
         # The weights were trained with the parent's random features, masks and orders.
         is_array = isinstance(one.value, torch.Tensor | np.ndarray) and not is_single
-        return Treatment.KEEP if is_array and not drew_alike else Treatment.APPLY
+        if is_array and not drew_alike:
+            return Treatment.KEEP
+        return Treatment.APPLY
     if not is_single or is_volatile(one.key) or isinstance(one.part.target, Batches):
         return Treatment.PASS  # It is trained, measured, or data.
-    return Treatment.REFUSE if drew_alike else Treatment.KEEP
+    if drew_alike:
+        return Treatment.REFUSE
+    return Treatment.KEEP
 
 
 def _is_certain(one: Difference) -> bool:
@@ -368,7 +373,9 @@ def _same(old: Any, new: Any) -> bool:
 
 
 def _seed_text(name: str, before: Any, now: Any) -> str:
-    return f"seed={now} of {name} (was {'not set' if before is None else before})"
+    if before is None:
+        before = "not set"
+    return f"seed={now} of {name} (was {before})"
 
 
 def _shown(value: Any) -> str:
@@ -382,5 +389,7 @@ def _subscripts(keys: KeyPath) -> str:
 
 
 def _listed(texts: list[str]) -> str:
-    more = f" and {len(texts) - _MAX_LISTED} more" if len(texts) > _MAX_LISTED else ""
-    return ", ".join(texts[:_MAX_LISTED]) + more
+    listed = ", ".join(texts[:_MAX_LISTED])
+    if len(texts) > _MAX_LISTED:
+        listed += f" and {len(texts) - _MAX_LISTED} more"
+    return listed

@@ -49,7 +49,9 @@ class Bookmark:
     """
 
     def __init__(self, restored: Restored | None, state: RunState, *, is_guarded: bool, is_changed: bool) -> None:
-        place = {} if restored is None else restored.place or {}
+        place: dict[str, Any] = {}
+        if restored is not None:
+            place = restored.place or {}
         self.address = Address()
         self.in_epochs = False
         self.in_set_up = True
@@ -155,12 +157,15 @@ class Bookmark:
     def arrive(self, *, goes_on: bool) -> None:
         """At the head of a loop that is not passed over. It `goes_on` if it has steps left."""
         if goes_on and (self.is_before_place or self.in_set_up):
-            self._saves = self._awaited_save = 0  # Any saves came after a `break` from this loop, or in set-up.
+            # Any saves came after a `break` from this loop, or in set-up.
+            self._saves = 0
+            self._awaited_save = 0
         if self._rng is not None:
             self._settle()
             self._accumulation.set_batches(self._saved_accumulation)
             self._restore_rng(self._rng)  # Only now, so that set-up code draws the same numbers in every attempt.
-            self._rng = self._rng_after_loop = None
+            self._rng = None
+            self._rng_after_loop = None
         self.in_set_up = False
 
     def reach_head(self, step: int) -> bool:
@@ -197,7 +202,8 @@ class Bookmark:
     def end_epoch(self) -> None:
         if self.awaits_save:
             self._settle()
-        self._saves = self._awaited_save = 0
+        self._saves = 0
+        self._awaited_save = 0
 
     def lead_in(self, step: int) -> None:
         """A loop is over or an epoch begins, so the code that follows leads into the next loop."""

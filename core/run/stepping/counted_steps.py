@@ -66,7 +66,8 @@ class CountedSteps:
     def go_on_from(self, step: int) -> None:
         """An earlier attempt has counted up to here. There is no loop's head to wait for, so this is the place."""
         loop = self._loop
-        loop.step = loop.point_step = step
+        loop.step = step
+        loop.point_step = step
         loop.saver.has_nothing_to_save = not self.has_state
         loop.bookmark.arrive(goes_on=True)
         if loop.bookmark.saved_notes is not None:
@@ -79,7 +80,8 @@ class CountedSteps:
         if self.saves_at_log:
             loop.saver.release(loop.step)
             loop.saver.is_due |= self._policy.next_step(loop.step, OPEN_END) <= step  # It may have been passed over.
-        loop.step = loop.point_step = step
+        loop.step = step
+        loop.point_step = step
         self._is_step_new = True
 
     def _begin(self) -> None:
@@ -132,7 +134,8 @@ class CountedSteps:
 
     def agree(self, errand: Errand) -> bool:
         """Bring every rank to the furthest step that one has moved to. Returns whether one has."""
-        furthest = self._loop.saver.agree(errand, self._loop.step if self.has_moved else 0).furthest
+        own_step = self._loop.step if self.has_moved else 0
+        furthest = self._loop.saver.agree(errand, own_step).furthest
         if furthest and (furthest != self._loop.step or not self.has_moved):
             self.move_to(furthest)
         return bool(furthest) or self.has_moved

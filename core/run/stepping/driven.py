@@ -54,8 +54,9 @@ class DrivenLoop:
 
     def batches_done(self, loader: Any) -> int:
         """Before `open_batches`: how many of this epoch's batches it will leave out."""
-        is_resumed = self._bookmark.is_before_place and self._bookmark.saved_address.epoch == self.first_epoch
-        return self._bookmark.passes.saved_count(loader) if is_resumed else 0
+        if self._bookmark.is_before_place and self._bookmark.saved_address.epoch == self.first_epoch:
+            return self._bookmark.passes.saved_count(loader)
+        return 0
 
     def open_batches(self, loader: Any) -> LoaderPass:
         bookmark = self._bookmark

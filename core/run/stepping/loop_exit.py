@@ -63,10 +63,14 @@ def how_left(frame: FrameType | None) -> LoopExit:
         return LoopExit.UNCLEAR
     instructions, current = _instructions(frame)
     if current.opname in _DROPPING:
-        return LoopExit.BREAK if current.offset in _reached_without_error(instructions) else LoopExit.UNCLEAR
+        if current.offset in _reached_without_error(instructions):
+            return LoopExit.BREAK
+        return LoopExit.UNCLEAR
     if current.opname in _RAISING or _is_raising(frame):
         return LoopExit.EXCEPTION
-    return LoopExit.BREAK if current.opname == "FOR_ITER" else LoopExit.UNCLEAR
+    if current.opname == "FOR_ITER":
+        return LoopExit.BREAK
+    return LoopExit.UNCLEAR
 
 
 def _instructions(frame: FrameType) -> tuple[list[dis.Instruction], dis.Instruction]:

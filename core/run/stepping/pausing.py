@@ -27,7 +27,9 @@ class Pauser:
             refusal = "--halving pauses trials at a checkpoint, so the script must give its run a `state`"
             self._folder.write_note(order.trial, TrialNote(refusal=refusal))
             raise UsageError(refusal)
-        self._length = self._folder.note(order.trial).length if order.length is None else order.length
+        self._length = order.length
+        if self._length is None:
+            self._length = self._folder.note(order.trial).length
 
     def on_log(self, step: int, names: Container[str]) -> None:
         order = self._order

@@ -166,7 +166,8 @@ class StepLoop:
     def begin_open_loop(self, expected: int) -> None:
         """As `begin_loop`, for one that ends with its batches. So many steps are `expected` of it and later epochs."""
         self.require_open()
-        self.enter(OPEN_END if expected else self.step, self.step + expected)
+        last = OPEN_END if expected else self.step
+        self.enter(last, self.step + expected)
 
     def begin_step(self) -> int:
         if self.step >= self.checker.next_step:
@@ -431,15 +432,18 @@ class StepLoop:
         saver = self.saver
         self.decisions.end_step()
         saver.watch_updates(self.step)
-        sentry = self.sentry if self.stopped_at is None and not self.bookmark.is_before_place else None
         moment: Moment = "last step" if self._is_at_end else "step"
+        received = self._signals.received or 0
+        awaits_update = self._awaits_update()
+        sentry = None
+        is_suspicious = False
+        sound_step = 0
+        if self.sentry is not None and self.stopped_at is None and not self.bookmark.is_before_place:
+            sentry = self.sentry
+            is_suspicious = sentry.is_suspicious(self, moment)
+            sound_step = sentry.sound_step
         agreed = saver.agree(
-            "step",
-            self.step,
-            self._signals.received or 0,
-            self._awaits_update(),
-            is_suspicious=sentry is not None and sentry.is_suspicious(self, moment),
-            sound_step=0 if sentry is None else sentry.sound_step,
+            "step", self.step, received, awaits_update, is_suspicious=is_suspicious, sound_step=sound_step
         )
         if ends_step:
             saver.is_due |= self.checker.after_step(self, is_whole=not agreed.awaits_update)

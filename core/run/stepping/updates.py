@@ -90,7 +90,9 @@ class Updates:
         found = []
         for optimizer in self._own:
             used, version, updated_at = self._used.get(optimizer, (lambda: None, 0, -1))
-            gradient = None if updated_at == step else _first_gradient(optimizer)
+            if updated_at == step:
+                continue
+            gradient = _first_gradient(optimizer)
             if gradient is not None and (used() is not gradient or gradient._version != version):
                 found.append(optimizer)
         return found

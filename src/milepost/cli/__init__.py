@@ -82,7 +82,9 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits.
         code = 141  # As a shell reports SIGPIPE, which Windows has no name for.
     except UnnamedClassError as error:
-        words = ["milepost", *(sys.argv[1:] if arguments is None else arguments), *error.options]
+        if arguments is None:
+            arguments = sys.argv[1:]
+        words = ["milepost", *arguments, *error.options]
         warn(f"error: {error}. If you trust that code, name it:")
         print(f"  {printable(shlex.join(words))}", file=sys.stderr)
         code = error.exit_code

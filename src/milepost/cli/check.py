@@ -41,9 +41,13 @@ def _describe(launched: "Launched") -> str:
     order = launched.order
     outcome = launched.outcome
     if order.number == 1:
-        across = ", across the end of an epoch" if outcome.epochs_ended else ""
-        later = " at the end of its first loop. Any later one is not checked" if outcome.loop_ended else ""
-        return f"ran steps {outcome.first + 1} to {outcome.last}{across}, and killed the script{later}"
+        line = f"ran steps {outcome.first + 1} to {outcome.last}"
+        if outcome.epochs_ended:
+            line += ", across the end of an epoch"
+        line += ", and killed the script"
+        if outcome.loop_ended:
+            line += " at the end of its first loop. Any later one is not checked"
+        return line
     if order.is_twin:  # The causes that a resume guesses at do not hold for it.
         return f"launched it again from the start: {launched.evidence.partition('. Likely cause')[0]}"
     return f"resumed it from step {order.resume}: {launched.evidence}"

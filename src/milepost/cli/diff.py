@@ -73,26 +73,40 @@ def _kind(text: str) -> str:
     path = Path(os.path.expanduser(text))
     if is_checkpoint_path(path):
         return "export" if is_packed(path) else "checkpoint"
-    return "checkpoint" if parse_reference(text).run != text else "run"
+    if parse_reference(text).run != text:
+        return "checkpoint"
+    return "run"
 
 
 def _print_changes(title: str, changes: Sequence[dict[str, Any]]) -> None:
     say()
-    say(f"{title}:" if changes else f"{title}: the same.")
-    if changes:
-        rows = ((one["key"], *(repr(one[side]) if side in one else "(not set)" for side in "ab")) for one in changes)
-        print_table(("key", "A", "B"), rows)
+    if not changes:
+        say(f"{title}: the same.")
+        return
+    say(f"{title}:")
+    print_table(("key", "A", "B"), [(one["key"], _side(one, "a"), _side(one, "b")) for one in changes])
+
+
+def _side(change: dict[str, Any], side: str) -> str:
+    if side in change:
+        return repr(change[side])
+    return "(not set)"
 
 
 def _print_code(code: dict[str, Any]) -> None:
     _print_changes("Versions", code["versions"])
     say()
-    say("Sources:" if code["files"] else "Sources: the same.")
+    if not code["files"]:
+        say("Sources: the same.")
+        return
+    say("Sources:")
     for file in code["files"]:
         if file["change"] != "changed":
             say(f"only in {file['change'][-1].upper()}: {file['file']}")
+        elif file["diff"] is None:
+            say(f"{file['file']} differs, but its text is not stored")
         elif not file["diff"]:
-            say(f"{file['file']} differs{', but its text is not stored' if file['diff'] is None else ''}")
+            say(f"{file['file']} differs")
         else:
             for line in file["diff"].split("\n"):
                 say(line.expandtabs(4))
@@ -102,13 +116,11 @@ def _print_curves(curves: dict[str, Any]) -> None:
     say()
     if curves["partings"]:
         say(f"Curves part at step {curves['part_at']}. Each metric's first difference:")
-        print_table(
-            ("metric", "step", "A", "B", "B - A"),
-            (
-                (one["metric"], one["step"], repr(one["a"]), repr(one["b"]), one["difference"])
-                for one in curves["partings"]
-            ),
-        )
+        rows = [
+            (one["metric"], one["step"], repr(one["a"]), repr(one["b"]), one["difference"])
+            for one in curves["partings"]
+        ]
+        print_table(("metric", "step", "A", "B", "B - A"), rows)
     elif curves["points_compared"]:
         say(f"Curves: the same in {curves['points_compared']} shared points, to step {curves['last_step_compared']}.")
     else:
@@ -123,9 +135,11 @@ def _print_media(partings: dict[str, int | None]) -> None:
         return
     rows = [(name, step) for name, step in partings.items() if step is not None]
     say()
-    say("Media differ:" if rows else "Media: the same at their shared steps.")
     if rows:
+        say("Media differ:")
         print_table(("media", "first at step"), rows)
+    else:
+        say("Media: the same at their shared steps.")
 
 
 def _print_state(state: dict[str, Any]) -> None:
@@ -146,13 +160,15 @@ def _print_state(state: dict[str, Any]) -> None:
 def _print_left_out(names: Sequence[str]) -> None:
     if not names:
         return
-    listed = ", ".join(names[:_MAX_LEFT_OUT])
+    shown = ", ".join(names[:_MAX_LEFT_OUT])
     if len(names) > _MAX_LEFT_OUT:
-        listed += f" and {len(names) - _MAX_LEFT_OUT} more, which --json lists"
+        shown += f" and {len(names) - _MAX_LEFT_OUT} more, which --json lists"
     say()
-    say(f"Left out (timings, pickles, unused generators): {listed}")
+    say(f"Left out (timings, pickles, unused generators): {shown}")
 
 
 def _counts(tensor: dict[str, Any]) -> str:
     counts = f"{tensor['differing']} of {tensor['elements']}"
-    return f"{counts}, {tensor['non_finite']} not finite" if tensor["non_finite"] else counts
+    if tensor["non_finite"]:
+        counts += f", {tensor['non_finite']} not finite"
+    return counts

@@ -7,7 +7,7 @@ import typer
 
 from milepost.cli.destination import destination
 from milepost.cli.options import Root, RunNames, Tags, Where, over_many_runs, root_of
-from milepost.cli.output import say, warn
+from milepost.cli.output import counted, say, warn
 from milepost.core.errors import NotFoundError
 
 Metrics = Annotated[
@@ -79,7 +79,10 @@ def report(
 
     over_many_runs(context)
     place = root_of(context, root)
-    found = runs_chosen(place, runs, tags, where) if runs or tags or where else dict(open_runs(place).items())
+    if runs or tags or where:
+        found = runs_chosen(place, runs, tags, where)
+    else:
+        found = dict(open_runs(place).items())
     if not found:
         raise NotFoundError(f"there are no runs in {open_runs(place).location}. Name another place with --root")
 
@@ -91,7 +94,7 @@ def report(
         if error is not None:
             warn(f"warning: cannot read run {name!r}: {error}")
     count = sum(len(one.findings) for one in reviews)
-    say(f"Wrote {out}, with {count} finding{'' if count == 1 else 's'}")
+    say(f"Wrote {out}, with {counted(count, 'finding')}")
     if others:
         say(
             f"It looks into {len(reviews)} of {len(found):,} runs, and lists the others. "

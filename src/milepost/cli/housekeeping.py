@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from milepost.cli.options import Root, root_of
-from milepost.cli.output import say, warn
+from milepost.cli.output import counted, say, warn
 from milepost.core.errors import MilepostError, NotFoundError, UsageError, listed, suggest
 
 if TYPE_CHECKING:
@@ -81,8 +81,9 @@ def tag(
             target = housekeeper.find(text)
             labels = housekeeper.label(target, change, on_all=True)
             say(f"{target.name}: {', '.join(labels.tags) or '(no tags)'}")
-    for missing in (one for one in removed if one not in known and not outcome.exit_code):
-        warn(f"warning: there was no tag {missing!r} to remove.{suggest(missing, known)}")
+    for one in removed:
+        if one not in known and not outcome.exit_code:
+            warn(f"warning: there was no tag {one!r} to remove.{suggest(one, known)}")
     raise typer.Exit(outcome.exit_code)
 
 
@@ -170,7 +171,9 @@ def rm(
 
 def _unless_finished(text: str, finished: set[str]) -> AbstractContextManager[None]:
     """That there is no such run is no error where its remains have just been removed."""
-    return suppress(NotFoundError) if text in finished else nullcontext()
+    if text in finished:
+        return suppress(NotFoundError)
+    return nullcontext()
 
 
 def _what_goes(target: "Target") -> Iterator[str]:
@@ -178,8 +181,7 @@ def _what_goes(target: "Target") -> Iterator[str]:
     if folder is not None and folder.path.is_symlink():
         yield f"the link {folder.path}, but not {os.path.realpath(folder.path)}, where it leads"
     elif folder is not None:
-        count = len(folder.all_checkpoints())
-        checkpoints = f"{count} checkpoint{'' if count == 1 else 's'}"
+        checkpoints = counted(len(folder.all_checkpoints()), "checkpoint")
         if folder.pinned():
             checkpoints += f", {len(folder.pinned())} of them pinned"
         yield f"{folder.path} ({_bytes_under(folder.path) / 2**20:,.1f} MiB, {checkpoints})"
@@ -202,8 +204,8 @@ def _ask(count: int) -> None:
     if sys.stdin is None or not sys.stdin.isatty():
         raise UsageError("nothing was removed, since there is no terminal to ask in. To remove all this, add --yes")
     sys.stdout.flush()
-    # Not on stdout, which may go to a file.
-    print(f"Remove {'this run' if count == 1 else f'these {count} runs'} for good? [y/N] ", end="", file=sys.stderr)
+    which = "this run" if count == 1 else f"these {count} runs"
+    print(f"Remove {which} for good? [y/N] ", end="", file=sys.stderr)  # Not on stdout, which may go to a file.
     sys.stderr.flush()
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):
         raise MilepostError("nothing was removed")

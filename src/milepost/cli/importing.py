@@ -43,7 +43,8 @@ def import_(
     names = [result.name for result in results if result.error is None]
     if names:
         _send(mirrors, place, names)
-    raise typer.Exit(0 if len(names) == len(results) else UsageError.exit_code)
+    if len(names) < len(results):
+        raise typer.Exit(UsageError.exit_code)
 
 
 def _describe(result: "Imported") -> str:

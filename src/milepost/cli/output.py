@@ -34,9 +34,15 @@ def printable(text: str) -> str:
     """`text` without credentials, and with what a terminal would obey or cannot encode spelled out."""
     text = redact(text)
     if not text.isprintable():
-        text = "".join(one if one.isprintable() else one.encode("unicode_escape").decode() for one in text)
+        text = "".join(map(_spelled_out, text))
     encoding = sys.stdout.encoding or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _spelled_out(character: str) -> str:
+    if character.isprintable():
+        return character
+    return character.encode("unicode_escape").decode()
 
 
 def say(line: str = "") -> None:
@@ -62,7 +68,17 @@ def quoting_failed_launch() -> Iterator[None]:
 
 def brief(value: Any) -> str:
     """A value for a table: nothing for None, and six digits of a float."""
-    return "" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
+    if value is None:
+        return ""
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return str(value)
+
+
+def counted(count: int, noun: str) -> str:
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count} {noun}s"
 
 
 def shortened(text: str) -> str:
@@ -80,8 +96,10 @@ def shortened(text: str) -> str:
 
 
 def local_time(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
     try:
-        return "" if seconds is None else time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
+        return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
     except (OverflowError, OSError, ValueError):
         return str(seconds)
 
@@ -114,8 +132,10 @@ def print_table(
     lines = [[shown(brief(value)) for value in row] for row in rows]
     if sys.stdout.isatty() and len(lines) <= _MAX_FOLDED_ROWS:
         _print_folded(columns, lines, whole, header=header)
-    else:
-        _print_aligned(columns, [list(map(printable, columns)), *lines] if header else lines)
+        return
+    if header:
+        lines.insert(0, list(map(printable, columns)))
+    _print_aligned(columns, lines)
 
 
 def _print_aligned(columns: Sequence[str], lines: list[list[str]]) -> None:
@@ -123,7 +143,8 @@ def _print_aligned(columns: Sequence[str], lines: list[list[str]]) -> None:
 
     padded = []
     for name, cells in zip(columns, zip(*lines, strict=True), strict=False):  # There may be no lines.
-        lengths = {cell: len(cell) if cell.isascii() else cell_len(cell) for cell in set(cells)}
+        lengths = {cell: len(cell) for cell in set(cells)}
+        lengths |= {cell: cell_len(cell) for cell in lengths if not cell.isascii()}  # Rich measures slowly.
         width = max((length for length in lengths.values() if length <= _MAX_PADDED), default=0)
         pad = str.rjust if name in _NUMBER_COLUMNS else str.ljust
         texts = {cell: pad(cell, width + len(cell) - length) for cell, length in lengths.items()}
@@ -134,21 +155,19 @@ def _print_aligned(columns: Sequence[str], lines: list[list[str]]) -> None:
 
 def _print_folded(columns: Sequence[str], lines: list[list[str]], whole: Collection[str], *, header: bool) -> None:
     from rich.cells import cell_len
-    from rich.console import Console
+    from rich.console import Console, JustifyMethod
     from rich.table import Table
     from rich.text import Text
 
     table = Table(box=None, pad_edge=False, show_header=header)
     least_width = 0
     for index, name in enumerate(columns):
-        table.add_column(
-            Text(printable(name)),
-            overflow="fold",
-            no_wrap=name in whole,
-            justify="right" if name in _NUMBER_COLUMNS else "left",
-        )
-        widest = max(cell_len(line[index]) for line in (columns, *lines))
-        least_width += 2 + (widest if name in whole else min(widest, _LEAST_FOLDED))
+        justify: JustifyMethod = "right" if name in _NUMBER_COLUMNS else "left"
+        table.add_column(Text(printable(name)), overflow="fold", no_wrap=name in whole, justify=justify)
+        width = max(cell_len(line[index]) for line in (columns, *lines))
+        if name not in whole:
+            width = min(width, _LEAST_FOLDED)
+        least_width += 2 + width
     for line in lines:
         cells = zip(columns, line, strict=True)
         table.add_row(*(Text(cell, _STYLES.get(name, {}).get(cell, "")) for name, cell in cells))

@@ -65,7 +65,8 @@ def ls(
 
     over_many_runs(context)
     if patterns and len(patterns) == 1 and patterns[0].lower().endswith(".h5") and os.path.isfile(patterns[0]):
-        root, patterns = patterns[0], None  # An exported file.
+        root = patterns[0]  # An exported file.
+        patterns = None
     wanted = tuple(map(str.upper, _parts(statuses)))
     selection = Selection(tuple(patterns or ()), tuple(tags or ()), wanted, parse_conditions(where or ()))
     runs = runs_at(root_of(context, root))
@@ -76,18 +77,22 @@ def ls(
     selection.check_names(every, runs.location)
     named = [summarize(name, run) for name, run in every.items() if selection.takes_name(name)]
     selection.check_keys(named)
-    taken = list(filter(selection.takes, named)) if selection.reads_records else named
+    taken = named
+    if selection.reads_records:
+        taken = list(filter(selection.takes, named))
     rare = [field for field in ("incidents", *TEXT_LABELS) if any(getattr(run, field) for run in taken)]
-    usual = [*_DEFAULT_COLUMNS, *rare]
-    shown = list(dict.fromkeys(["name", *(_parts(columns) or (FIELDS if as_json else usual))]))
+    usual = FIELDS if as_json else (*_DEFAULT_COLUMNS, *rare)
+    shown = list(dict.fromkeys(["name", *(_parts(columns) or usual)]))
     rows = rows_of(taken, shown, _parts(sort))
     if as_json:
         print_json(rows)
     elif rows:
         cells = [_cells(column, [row[column] for row in rows]) for column in shown]
         print_table(shown, zip(*cells, strict=True), whole=_WHOLE_COLUMNS)
+    elif every:
+        say(f"No run in {runs.location} matches.")
     else:
-        say(f"No run in {runs.location} matches." if every else f"There are no runs in {runs.location} yet.")
+        say(f"There are no runs in {runs.location} yet.")
     for run in named:
         if run.error:
             warn(f"warning: cannot read run {run.name!r}: {run.error}")
@@ -102,7 +107,8 @@ def _cells(column: str, values: list[Any]) -> list[Any]:
         return values
     if column == "created":
         return list(map(local_time, values))
-    texts = list(map(", ".join if column == "tags" else brief, values))
+    as_text = ", ".join if column == "tags" else brief
+    texts = list(map(as_text, values))
     short = {text: shortened(text) for text in set(texts)}
     return [short[text] for text in texts]
 
@@ -130,7 +136,8 @@ def show(
         map(_attempt_row, facts["attempts"]),
     )
     _show_grounds(facts["attempts"])
-    if trace := facts["attempts"][-1]["fail_trace"]:
+    trace = facts["attempts"][-1]["fail_trace"]
+    if trace:
         say()
         for line in "\n".join(part.rstrip("\n") for part in trace).split("\n")[-_MAX_LISTED:]:
             say(line)
@@ -154,7 +161,8 @@ def show(
 
 
 def _section(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    if rows := list(rows):
+    rows = list(rows)
+    if rows:
         say()
         print_table(columns, rows)
 
@@ -177,65 +185,78 @@ def _show_grounds(attempts: list[dict[str, Any]]) -> None:
 def _show_incidents(incidents: list[dict[str, Any]]) -> None:
     listed = incidents[-_MAX_LISTED:]
     _section(("step", "incident", "what happened"), ((one["step"], one["kind"], one["text"]) for one in listed))
-    if len(listed) < len(incidents):
-        say(f"and {len(incidents) - len(listed)} earlier ones, which --json lists")
+    _tell_of_earlier(len(incidents) - len(listed))
+
+
+def _tell_of_earlier(count: int) -> None:
+    if count:
+        say(f"and {count} earlier ones, which --json lists")
 
 
 def _show_alerts(alerts: list[dict[str, Any]]) -> None:
     rows = []
     for alert in alerts[-_MAX_LISTED:]:
-        words = f"{alert['title']}: {alert['text']}" if alert["title"] else alert["text"]
+        words = alert["text"]
+        if alert["title"]:
+            words = f"{alert['title']}: {words}"
         rows.append((local_time(alert["time"]), alert["step"], alert["level"], " ".join(words.split())))
     _section(("time", "step", "level", "alert"), rows)
-    if len(rows) < len(alerts):
-        say(f"and {len(alerts) - len(rows)} earlier ones, which --json lists")
+    _tell_of_earlier(len(alerts) - len(rows))
 
 
 def _family_line(node: dict[str, Any]) -> str:
-    branch = "   " * (node["depth"] - 1) + "+- " if node["depth"] else ""
-    forked = "" if node["step"] is None else f", from step {node['step']}"
-    return f"{branch}{node['name']}{forked}{_RELATIONS.get(node['relation'], '')}"
+    line = node["name"]
+    if node["depth"]:
+        line = "   " * (node["depth"] - 1) + "+- " + line
+    if node["step"] is not None:
+        line += f", from step {node['step']}"
+    return line + _RELATIONS.get(node["relation"], "")
 
 
 def _show_checkpoints(checkpoints: list[dict[str, Any]], best_metric: str | None) -> None:
     recent = len(checkpoints) - _MAX_LISTED
     listed = [one for index, one in enumerate(checkpoints) if index >= recent or one["pinned"] or one["best"]]
-    scored = [best_metric] if best_metric else []
-    _section(
-        ("checkpoint", *scored, "marks", "file"),
-        (
-            (
-                one["step"],
-                *(one["score"] for _ in scored),
-                ", ".join(mark for mark in ("best", "pinned") if one[mark]),
-                one["path"],
-            )
-            for one in listed
-        ),
-    )
-    if len(listed) < len(checkpoints):
-        say(f"and {len(checkpoints) - len(listed)} earlier ones, which --json lists")
+    columns = ["checkpoint", "marks", "file"]
+    if best_metric:
+        columns.insert(1, best_metric)
+    rows = []
+    for one in listed:
+        row = [one["step"], ", ".join(mark for mark in ("best", "pinned") if one[mark]), one["path"]]
+        if best_metric:
+            row.insert(1, one["score"])
+        rows.append(row)
+    _section(columns, rows)
+    _tell_of_earlier(len(checkpoints) - len(listed))
 
 
 def _overview(facts: dict[str, Any]) -> Iterable[tuple[str, Any]]:
-    yield from ((key, facts[key]) for key in ("name", "experiment", "status", "step", "verdict", "result"))
-    yield from ((key, facts[key]) for key in ("project", "group"))
+    for key in ("name", "experiment", "status", "step", "verdict", "result", "project", "group"):
+        yield key, facts[key]
     yield "tags", ", ".join(facts["tags"])
-    for number, line in enumerate((facts["notes"] or "").splitlines()):
-        yield "" if number else "notes", line
-    if parent := facts["parent"]:
+    label = "notes"
+    for line in (facts["notes"] or "").splitlines():
+        yield label, line
+        label = ""
+    parent = facts["parent"]
+    if parent:
         yield "forked from", f"{parent['name']}@{parent['step']}"
     for role, origin in facts["inputs"].items():
-        yield from ((role if key == "source" else f"{role} {key}", value) for key, value in origin.items())
-    if artifacts := facts["artifacts"]:
+        for key, value in origin.items():
+            label = role if key == "source" else f"{role} {key}"
+            yield label, value
+    artifacts = facts["artifacts"]
+    if artifacts:
         yield "artifacts", f"{len(artifacts)}, the newest {artifacts[-1]}"
 
 
 def _attempt_row(attempt: dict[str, Any]) -> tuple[Any, ...]:
-    origin = attempt["inherited_from"]
+    number = attempt["number"]
+    if attempt["inherited_from"]:
+        number = f"{number} (of {attempt['inherited_from']})"
+    status = "WENT BACK" if attempt["went_back"] else attempt["status"]
     return (
-        f"{attempt['number']} (of {origin})" if origin else attempt["number"],
-        "WENT BACK" if attempt["went_back"] else attempt["status"],
+        number,
+        status,
         attempt["from_step"],
         attempt["to_step"],
         local_time(attempt["started"]),

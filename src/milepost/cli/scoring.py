@@ -70,7 +70,8 @@ def evaluate(
     from milepost.observers.outlets.mirrors import choose_mirrors
 
     mirrors = choose_mirrors(mongo, bucket="")  # A mistyped address must not wait for the scores.
-    evaluator, asked = Evaluator(features, OwnClasses(method, net)), Settings(weights, steps, n, seed)
+    evaluator = Evaluator(features, OwnClasses(method, net))
+    asked = Settings(weights, steps, n, seed)
     done: list[Evaluation] = []
     damaged = False
     try:
@@ -137,14 +138,22 @@ def ema(
         )
     place = folder_root(context, root)
     name, selector = parse_reference(expand_to_one(run, FolderRuns(place), place))
-    folder = find_run(place.parent if RunFolder(place).exists() else place, name)
+    if RunFolder(place).exists():
+        place = place.parent
+    folder = find_run(place, name)
     if selector != LATEST:
         if step is not None:
             raise UsageError(f"{run} names a step already, so leave out --step")
-        step = int(selector) if selector.isdigit() else select_checkpoint(folder, selector).step
+        if selector.isdigit():
+            step = int(selector)
+        else:
+            step = select_checkpoint(folder, selector).step
     if out is not None and out.expanduser().resolve().is_relative_to(folder.path.resolve()):
         raise UsageError(f"{out} lies in the run's folder, which holds only what the run made. Choose another place")
-    out, plot = out and destination(out), plot and destination(plot)
+    if out is not None:
+        out = destination(out)
+    if plot is not None:
+        plot = destination(plot)
 
     from milepost.analysis.scoring.ema_sweep import best_of, plot_sweep, sweep
     from milepost.analysis.scoring.evaluation import Settings
@@ -196,7 +205,10 @@ def _record(one: "Evaluation") -> dict[str, object]:
 
 def _say_scores(one: "Evaluation") -> None:
     scores = "  ".join(f"{name} {brief(value)}" for name, value in one.scores.items())
-    say(f"{one.folder.name}@{one.step}  {scores}" if one.folder else f"{one.path}  {scores}  (attached to no run)")
+    if one.folder:
+        say(f"{one.folder.name}@{one.step}  {scores}")
+    else:
+        say(f"{one.path}  {scores}  (attached to no run)")
 
 
 def _lengths(words: Sequence[str]) -> list[float]:

@@ -5,7 +5,7 @@ import shlex
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -101,13 +101,12 @@ def sweep(
             sweeper = Sweeper(folder, stored, Launching(words, pool, _tell), held)
             ended = sweeper.finish(continued)
         else:
-            if (minimize is None) == (maximize is None):
-                raise UsageError("say what is best, with either --minimize METRIC or --maximize METRIC")
+            metric, mode = _goal(minimize, maximize)
             request = opening.Request(
                 command=command or [],
                 texts=settings or [],
-                metric=maximize if minimize is None else minimize,  # type: ignore[arg-type]
-                mode="max" if minimize is None else "min",
+                metric=metric,
+                mode=mode,
                 origin=origin,
                 trials=trials,
                 halving=halving,
@@ -122,6 +121,14 @@ def sweep(
             ended = []
     _report(folder, sweeper.sweep, json=json)
     _require_success(sweeper.sweep, ended)
+
+
+def _goal(minimize: str | None, maximize: str | None) -> tuple[str, Literal["min", "max"]]:
+    if minimize is not None and maximize is None:
+        return minimize, "min"
+    if maximize is not None and minimize is None:
+        return maximize, "max"
+    raise UsageError("say what is best, with either --minimize METRIC or --maximize METRIC")
 
 
 @contextmanager
@@ -147,18 +154,20 @@ def _pool(folder: "SweepFolder", jobs: int | None, options: Sequence[str], *, sl
 
 def _tell(trial: "Trial") -> None:
     if trial.state == "running":
-        lines = [f"{trial.name} runs with {_values(trial)}" + (f", as job {trial.job}" if trial.job else "")]
+        line = f"{trial.name} runs with {_values(trial)}"
+        if trial.job:
+            line += f", as job {trial.job}"
+        lines = [line]
     else:
-        line = (
-            f"{trial.name} is {trial.state}"
-            if trial.state in ("paused", "stopped")
-            else f"{trial.name} has {trial.state}"
-        )
+        verb = "is" if trial.state in ("paused", "stopped") else "has"
+        line = f"{trial.name} {verb} {trial.state}"
         if trial.step is not None:
             line += f" at step {trial.step}"
         if trial.score is not None and trial.state in ("paused", "completed"):
             line += f", with {brief(trial.score.value)}"
-        lines = [f"{line}: {trial.reason}" if trial.reason else line, *(f"  | {one}" for one in trial.output)]
+        if trial.reason:
+            line += f": {trial.reason}"
+        lines = [line, *(f"  | {one}" for one in trial.output)]
     for line in lines:
         print(printable(line), file=sys.stderr, flush=True)
 
@@ -172,7 +181,9 @@ def _report(folder: "SweepFolder", sweep: "Sweep", *, json: bool) -> None:
 
     ranked = sweep.ranked()
     best = sweep.best()
-    command = None if best is None else continuing(folder.root, sweep.name, best.name, command_of(best, sweep.command))
+    command = None
+    if best is not None:
+        command = continuing(folder.root, sweep.name, best.name, command_of(best, sweep.command))
     if json:
         described = {**dataclasses.asdict(sweep), "trials": [dataclasses.asdict(trial) for trial in ranked]}
         return print_json({**described, "best": best and best.name, "continue": command})

@@ -41,7 +41,7 @@ def verify(
     names = _chosen(runs, only or sorted([*own_run_names(folder), *headless]), folder)
     if not names:
         raise NotFoundError(f"there are no runs to verify in {folder}. Name their folder with --root")
-    restore = _restorer(urls) if repair else lambda run: []
+    restore = _restorer(urls, repair=repair)
     report: list[dict[str, Any]] = []
     for name in names:
         if name not in headless and runs and (is_checkpoint_path(name) or parse_reference(name).run != name):
@@ -53,12 +53,16 @@ def verify(
             run = RunFolder(folder / name) if name in headless else find_run(folder, name)
             restored = restore(run)
             damage = _run_damage(run)
-        report.append({"name": name, "damage": damage, **({"restored": restored} if repair else {})})
+        entry: dict[str, Any] = {"name": name, "damage": damage}
+        if repair:
+            entry["restored"] = restored
+        report.append(entry)
     if json:
         print_json(report)
     else:
         for entry in report:
-            say(f"{entry['name']}: {'DAMAGED' if entry['damage'] else 'intact'}")
+            state = "DAMAGED" if entry["damage"] else "intact"
+            say(f"{entry['name']}: {state}")
             for restored_file in entry.get("restored", ()):
                 say(f"  restored {restored_file['file']} from {restored_file['mirror']}")
             for message in entry["damage"]:
@@ -66,7 +70,9 @@ def verify(
     raise typer.Exit(int(any(entry["damage"] for entry in report)))
 
 
-def _restorer(urls: list[str]) -> Callable[[RunFolder], list[dict[str, str]]]:
+def _restorer(urls: list[str], *, repair: bool) -> Callable[[RunFolder], list[dict[str, str]]]:
+    if not repair:
+        return lambda run: []
     from milepost.analysis.repairing import Repairer
 
     return Repairer(urls).restore
@@ -75,14 +81,18 @@ def _restorer(urls: list[str]) -> Callable[[RunFolder], list[dict[str, str]]]:
 def _place(root: Path) -> tuple[Path, list[str]]:
     """The folder in which names are looked up; and if `root` is one run's own folder, that run's name."""
     run = RunFolder(root)
-    return (run.path.parent, [run.name]) if run.exists() else (root, [])
+    if run.exists():
+        return run.path.parent, [run.name]
+    return root, []
 
 
 def _chosen(texts: list[str] | None, names: list[str], folder: Path) -> list[str]:
     """What was typed, with its globs matched against `names`; or else all of those."""
     from milepost.analysis.reading.lookup import expand
 
-    return expand(texts, names, folder) if texts else names
+    if not texts:
+        return names
+    return expand(texts, names, folder)
 
 
 def _run_damage(run: RunFolder) -> list[str]:
@@ -121,7 +131,8 @@ def _pin(folder: Path, path: Path, *, remove: bool) -> None:
         old.unlink(missing_ok=True)
     if not path.exists():
         raise NotFoundError(f"{path} was pruned just now")
-    say(f"{'Unpinned' if remove else 'Pinned'} {run.name}@{position.step}")
+    done = "Unpinned" if remove else "Pinned"
+    say(f"{done} {run.name}@{position.step}")
 
 
 def gc(
@@ -174,4 +185,7 @@ def _show_garbage(rows: list[dict[str, Any]], place: str, apply: bool) -> None:
         return
     print_table(("run", "file", "reason"), [(row["run"], row["file"], row["reason"]) for row in rows])
     amount = f"{len(rows)} files, {sum(row['bytes'] for row in rows) / 2**20:,.1f} MiB{place}"
-    say(f"Removed {amount}." if apply else f"Would remove {amount}. Add --apply to do so.")
+    if apply:
+        say(f"Removed {amount}.")
+    else:
+        say(f"Would remove {amount}. Add --apply to do so.")
