@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -316,7 +316,10 @@ class RunFolder(RunSource):
         return sorted(int(name) for name in _entries(self.path / "attempts") if name.isascii() and name.isdigit())
 
     def attempts(self) -> list[AttemptRecord]:
-        attempts = [attempt for number in self.attempt_numbers() if (attempt := self.read_attempt(number))]
+        return self._attempts_by(self.read_attempt)
+
+    def _attempts_by(self, read: Callable[[int], AttemptRecord | None]) -> list[AttemptRecord]:
+        attempts = list(filter(None, map(read, self.attempt_numbers())))
         if not attempts:
             self.manifest()  # A newer format would explain it.
             raise DamageError(f"{self.path} is damaged: it has no attempt")
@@ -326,7 +329,8 @@ class RunFolder(RunSource):
         """Parsing the records takes longer than reading most curves, so they are kept until one changes."""
         stamps = [stamp_of(self.record_path(number)) for number in self.attempt_numbers()]
         if self._outlined is None or self._outlined[0] != stamps or None in stamps:
-            self._outlined = stamps, [_outline(attempt) for attempt in self.attempts()]
+            attempts = self._attempts_by(partial(self._read_attempt, bulk=False))
+            self._outlined = stamps, [_outline(attempt) for attempt in attempts]
         return self._outlined[1]
 
     def newest_attempt(self) -> tuple[AttemptRecord, int]:
@@ -345,9 +349,12 @@ class RunFolder(RunSource):
 
     def read_attempt(self, number: int) -> AttemptRecord | None:
         """None if its launch was killed before it wrote the record."""
+        return self._read_attempt(number, bulk=True)
+
+    def _read_attempt(self, number: int, *, bulk: bool) -> AttemptRecord | None:
         path = self.record_path(number)
         try:
-            attempt = AttemptRecord.from_record(read_record(path), path)
+            attempt = AttemptRecord.from_record(read_record(path, bulk=bulk), path)
         except FileNotFoundError:
             if self._saved_by(number):
                 raise DamageError(f"{path} is missing") from None

@@ -46,10 +46,11 @@ def indented(data: Any, indent: int, **options: Any) -> str:
         return json.dumps(data, indent=indent, **options)
 
 
-def decode_record(text: bytes | str, where: object) -> dict[str, Any]:
-    """A record without its format and checksum, once both have passed."""
+def decode_record(text: bytes | str, where: object, *, bulk: bool = True) -> dict[str, Any]:
+    """A record without its format and checksum, once both have passed. With `bulk` false, it may lack `BULK`."""
+    confirmed = without_bulk(text) if isinstance(text, bytes) else None  # Much the quicker way to check it.
     try:
-        record = json.loads(text)
+        record = json.loads(text if bulk or confirmed is None else confirmed)
         if not isinstance(record, dict):
             raise ValueError(f"a record is {record!r:.60}")
         version = record.pop("format", 1)  # Format 1 did not say so in an index of artifacts, or in MongoDB.
@@ -59,8 +60,7 @@ def decode_record(text: bytes | str, where: object) -> dict[str, Any]:
             raise NewerFormatError(where, version, FORMAT)
         if version > 1 or "checksum" in record:
             expected = record.pop("checksum", None)
-            is_as_written = isinstance(text, bytes) and without_bulk(text) is not None  # Much the quicker way to tell.
-            if not is_as_written and _checksum(record) != expected:
+            if confirmed is None and _checksum(record) != expected:
                 raise ValueError("it fails its checksum")
     except (ValueError, RecursionError) as error:
         raise DamageError(f"{where} is damaged: {error}") from None
@@ -71,11 +71,11 @@ def write_record(path: Path, record: Mapping[str, Any]) -> None:
     write_file(path, encode_record(record, indent=1).encode())
 
 
-def read_record(path: Path) -> dict[str, Any]:
+def read_record(path: Path, *, bulk: bool = True) -> dict[str, Any]:
     with open(path, "rb") as file:
         if os.fstat(file.fileno()).st_size > MAX_RECORD_BYTES:
             raise DamageError(f"{path} is damaged: it is larger than {MAX_RECORD_BYTES >> 20} MiB")
-        return decode_record(file.read(), path)
+        return decode_record(file.read(), path, bulk=bulk)
 
 
 def small_file(path: str) -> bytes:
