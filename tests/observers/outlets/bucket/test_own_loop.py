@@ -196,22 +196,23 @@ def test_a_run_is_fetched_and_continued_on_nfs_without_locks(url, monkeypatch):
     assert saved_steps(url) == [0, 12]
 
 
-def test_a_new_checkpoint_goes_before_the_backlog(url):
+def test_a_new_checkpoint_goes_before_the_backlog(url, monkeypatch):
     sent = []
 
     class Slow(Bucket):
         def swap(self, key, old, new):
             super().swap(key, old, new)
-            sent.extend({int(step) for step in re.findall(rb"checkpoints/step-(\d+)", new)} - set(sent))
-            if sent == [8]:
+            sent.append({int(step) for step in re.findall(rb"checkpoints/step-(\d+)", new)}.difference(*sent))
+            if sent == [{8}]:
                 held_back.rename(newest)
 
     newest = train(root="A").checkpoints[-1].path
     held_back, outlet = newest.rename("later.h5"), mirror.BucketMirror(Slow(url))
+    monkeypatch.setattr(upload, "_COMMIT_SECONDS", 600)
     outlet.start(RunFolder(Path("A/a")))
     wait_until(newest.exists)
     outlet.close()
-    assert sent == [8, 12, 4, 0]
+    assert sent == [{8}, {12}, {4, 0}]
 
 
 def test_another_run_of_the_same_name_and_a_split_history_are_refused(url):
