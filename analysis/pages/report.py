@@ -5,7 +5,6 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -59,7 +58,7 @@ def write_report(runs: Mapping[str, Run], path: Path, metrics: Sequence[str] = (
         "report.html",
         reviews=reviews,
         others=others,
-        statuses=Counter(one.status for one in chain(summaries, others)).most_common(),
+        statuses=Counter([one.status for one in summaries] + [one.status for one in others]).most_common(),
         table=table_of(summaries, columns, differing_settings(readable)),
         readable=readable,
         compared=compared,

@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +23,7 @@ from benchmarks.growth import flat, linear
 from benchmarks.many_runs import KINDS, environment, multiply, train_originals
 from benchmarks.measure import Row, listed, side_by_side
 from milepost.core.store.folder import RunFolder
+from milepost.core.store.record_files import small_file
 from milepost.core.store.records import VERIFIED, Position
 
 USUAL, MANY = 1_000, 10_000
@@ -49,13 +51,23 @@ def _seconds(action: Callable[..., object], *arguments: object) -> float:
     return time.process_time() - start
 
 
+def _fetch_records(root: Path) -> None:
+    """The least that any lister has to do, without parsing or checking anything."""
+    for run in os.scandir(root):
+        newest = max(os.listdir(f"{run.path}/attempts"))
+        for name in ("run.json", "labels.json", f"attempts/{newest}/attempt.json"):
+            with suppress(FileNotFoundError):
+                small_file(f"{run.path}/{name}")
+
+
 def _ls_beside_release(kind: str, ours: Path, theirs: Path, package: Path) -> Row:
     times = side_by_side(
         {
             "Milepost": lambda: _cost(ours, "ls").seconds,
             "0.1.0": lambda: _cost(theirs, "ls", package=package).seconds,
             "Milepost on the runs of 0.1.0": lambda: _cost(theirs, "ls").seconds,
-            "Milepost without any run": lambda: _cost(ours.with_name("none"), "ls").seconds,
+            "its start alone": lambda: _cost(ours.with_name("none"), "ls").seconds,
+            "fetching the records alone": lambda: _seconds(_fetch_records, ours),
         },
         rounds=3,
     )

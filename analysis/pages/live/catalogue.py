@@ -167,5 +167,5 @@ def _signature(summary: Summary) -> object:
         # A replay or an evaluation adds a journal to a run that has stopped, and `gc` takes checkpoints from it.
         marks += [source.journals(), len(source.all_checkpoints())]
         if newest.status == RUNNING or isinstance(source, RunFolder):  # A copy may bring the journal last.
-            marks.append(source.progress(newest))
+            marks.append(source.progress(newest))  # type: ignore[arg-type]  # Only its number counts.
     return marks
