@@ -73,7 +73,8 @@ def _branch(history: History, count: int) -> dict[int, lineage.Segment]:
         last = lineage.OPEN_END
         if number < count and history.pace is not None:
             pace = history.entries[history.pace]
-            last = int(pace.steps[pace.kept & _is_of(history, pace, number)].max(initial=first))
+            own = _entries_of(history, pace, number)
+            last = int(pace.steps[own][pace.kept[own]].max(initial=first))
         branch[number] = lineage.Segment(number, first, last)
         first = last
     return branch
@@ -84,8 +85,10 @@ def _base(branch: dict[int, lineage.Segment], number: int) -> Position | None:
     return Position(earlier[-1].attempt, earlier[-1].last) if earlier else None
 
 
-def _is_of(history: History, entries: Entries, number: int) -> np.ndarray:
-    return history.attempt_of[entries.sessions] == number
+def _entries_of(history: History, entries: Entries, number: int) -> np.ndarray:
+    """Their indices. An attempt's sessions follow each other, and so do a session's entries."""
+    sessions = history.attempt_of.searchsorted([number, number + 1])
+    return np.arange(*entries.sessions.searchsorted(sessions))
 
 
 def _place(history: History, number: int, segment: lineage.Segment | None) -> dict[Tag, Points]:
@@ -95,7 +98,7 @@ def _place(history: History, number: int, segment: lineage.Segment | None) -> di
     """
     if history.pace is None:
         return {}
-    own = {tag: np.flatnonzero(_is_of(history, entries, number)) for tag, entries in history.entries.items()}
+    own = {tag: _entries_of(history, entries, number) for tag, entries in history.entries.items()}
     pace = history.entries[history.pace]
     in_time = own[history.pace][np.argsort(pace.times[own[history.pace]], kind="stable")]
     clock = pace.times[in_time]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, cached_property, partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,9 +55,10 @@ class Axis:
         self.x = x
         self._reader = reader
         self._source = reader.source
-        self._curve: Points | None = None
-        self._logged_in = cache(partial(reader.points_in, name=x.removeprefix(LOGGED)))
+        self._name = x.removeprefix(LOGGED)
+        self._logged_in = cache(partial(reader.points_in, name=self._name))
         self._batches: dict[int, int] = {}
+        self._beginnings: dict[int, float] = {}
         self._clocks: dict[lineage.Segment, _Clock] = {}
 
     def place_steps(self, steps: ArrayLike, end: Position | None = None) -> Integers | Floats:
@@ -67,18 +69,18 @@ class Axis:
             return self._images(steps, end)
         if self.x == "time":
             return self._seconds(steps, end)
-        return _read_off(self._logged_curve(end), steps)
+        return _read_off(self._logged_curve(steps, end), steps)
 
     def place_points(self, points: Points, end: Position | None = None) -> Integers | Floats:
         """A point counts at its step, however much later a replay or an evaluation attached it."""
         if self.x not in AXES:
-            return _pair(self._logged_curve(end), points.drawn_at)
+            return _pair(self._logged_curve(points.drawn_at, end), points.drawn_at)
         if self.x != "time" or points.at is None:
             return self.place_steps(points.drawn_at, end)
         # Sacred's `log_scalar` counts in any unit, epochs say, so such a point's own time is all that places it.
         segments = self._reader.branch(end)
         started = np.array([self._attempts[segment.attempt].started for segment in segments])
-        before = self._seconds_before(segments)
+        before = self._beginnings_of(segments)
         logged_by = np.maximum(np.searchsorted(started, points.times, "right") - 1, 0)
         return before[logged_by] + np.maximum(points.times - started[logged_by], 0)
 
@@ -86,23 +88,34 @@ class Axis:
     def _attempts(self) -> dict[int, AttemptRecord]:
         return {attempt.number: attempt for attempt in self._source.attempts()}
 
-    def _logged_curve(self, end: Position | None) -> Points:
-        """Its finite points."""
-        if end is None and self._curve is not None:
-            return self._curve
-        name = self.x.removeprefix(LOGGED)
-        axis = self._reader.joined(self._logged_in, end)
-        if not len(axis.steps) and name not in self._logged_names:
+    def _segments_for(self, steps: np.ndarray, end: Position | None) -> list[lineage.Segment]:
+        """The branch. A tail mostly needs only its own segment, however many attempts lie before it."""
+        if end is not None:
+            own = lineage.segment_of(self._attempts[end.attempt], end.step)
+            if (steps > own.first).all():
+                return [own]
+        return self._reader.branch(end)
+
+    def _logged_curve(self, steps: np.ndarray, end: Position | None) -> Points:
+        """Its finite points, as far as it takes to place these steps."""
+        if end is None:
+            return self._main_curve
+        axis = _finite(self._reader.along(self._segments_for(steps, end), self._logged_in))
+        if len(axis.steps) and (steps >= axis.drawn_at[0]).all():
+            return axis
+        return self._required(self._reader.along(self._reader.branch(end), self._logged_in))
+
+    @cached_property
+    def _main_curve(self) -> Points:
+        return self._required(self._reader.curve(self._name))
+
+    def _required(self, axis: Points) -> Points:
+        if not len(axis.steps) and self._name not in self._logged_names:
             raise MissingAxisError(
-                f"x must be 'step', 'images' or 'time', or else a curve of run {self._source.name!r}, not {name!r}."
-                + suggest(name, {*AXES, *self._logged_names})
+                f"x must be 'step', 'images' or 'time', or else a curve of run {self._source.name!r}, "
+                f"not {self._name!r}.{suggest(self._name, {*AXES, *self._logged_names})}"
             )
-        finite = np.isfinite(axis.values)
-        if not finite.all():
-            axis = axis.take(finite)
-        if end is None:  # Each tail has a branch of its own, and all of them would fill the memory.
-            self._curve = axis
-        return axis
+        return _finite(axis)
 
     @cached_property
     def _logged_names(self) -> set[str]:
@@ -110,16 +123,16 @@ class Axis:
 
     def _images(self, steps: np.ndarray, end: Position | None) -> Integers | Floats:
         """By the batch sizes in the config. A run that has none may have counted its images itself."""
-        segments = self._reader.branch(end)
+        segments = self._segments_for(steps, end)
         try:
             batches = np.array([self._batch(segment.attempt) for segment in segments])
+            before = self._beginnings_of(segments)
         except MissingAxisError:
             if "images" not in self._logged_names:
                 raise
-            return _read_off(self._logged_curve(end), steps)
+            return _read_off(self._logged_curve(steps, end), steps)
         _, firsts, lasts = np.array(segments).T
-        before = np.r_[0, np.cumsum((lasts - firsts)[:-1] * batches[:-1])]
-        which = _segment_of(steps, segments)
+        which = _executed_in(steps, segments)
         return before[which] + (np.clip(steps, firsts[which], lasts[which]) - firsts[which]) * batches[which]
 
     def _batch(self, attempt: int) -> int:
@@ -128,10 +141,10 @@ class Axis:
         return self._batches[attempt]
 
     def _seconds(self, steps: np.ndarray, end: Position | None) -> Floats:
-        segments = self._reader.branch(end)
+        segments = self._segments_for(steps, end)
         flat = steps.ravel()
-        which = _segment_of(flat, segments)
-        seconds = self._seconds_before(segments)[which]
+        which = _executed_in(flat, segments)
+        seconds = self._beginnings_of(segments)[which].astype(float)
         order = np.argsort(which, kind="stable")
         bounds = np.searchsorted(which[order], np.arange(len(segments) + 1))
         for index in np.flatnonzero(np.diff(bounds)).tolist():
@@ -140,8 +153,24 @@ class Axis:
             seconds[own] += np.interp(np.minimum(flat[own], segments[index].last), clock.steps, clock.seconds)
         return seconds.reshape(steps.shape)
 
-    def _seconds_before(self, segments: Sequence[lineage.Segment]) -> Floats:
-        return np.cumsum([0.0, *(self._clock(segment).whole for segment in segments[:-1])])
+    def _beginnings_of(self, segments: Sequence[lineage.Segment]) -> np.ndarray:
+        """The images or seconds that lie before each."""
+        last = segments[-1].attempt
+        if last not in self._beginnings:
+            base = self._attempts[last].base
+            if base is not None and base.attempt in self._beginnings:  # As from one tail to the next.
+                path = [lineage.segment_of(self._attempts[base.attempt], base.step), segments[-1]]
+            else:
+                path = self._reader.branch(Position(last, lineage.OPEN_END))
+                self._beginnings[path[0].attempt] = 0
+            for earlier, later in pairwise(path):
+                self._beginnings[later.attempt] = self._beginnings[earlier.attempt] + self._length(earlier)
+        return np.array([self._beginnings[segment.attempt] for segment in segments])
+
+    def _length(self, segment: lineage.Segment) -> float:
+        if self.x == "images":
+            return (segment.last - segment.first) * self._batch(segment.attempt)
+        return self._clock(segment).whole
 
     def _clock(self, segment: lineage.Segment) -> "_Clock":
         if segment not in self._clocks:
@@ -150,7 +179,12 @@ class Axis:
         return self._clocks[segment]
 
 
-def _segment_of(steps: np.ndarray, segments: Sequence[lineage.Segment]) -> Integers:
+def _finite(points: Points) -> Points:
+    finite = np.isfinite(points.values)
+    return points if finite.all() else points.take(finite)
+
+
+def _executed_in(steps: np.ndarray, segments: Sequence[lineage.Segment]) -> Integers:
     """The index of the segment that executed each step."""
     return np.searchsorted([segment.last for segment in segments[:-1]], steps)
 

@@ -7,6 +7,7 @@ run afresh, from the page cache, and a command runs in this process. Each is the
 import gc
 import io
 import logging
+import os
 import random
 import shutil
 import tempfile
@@ -95,7 +96,8 @@ def _log_nested(logged: Logged, root: Path) -> None:
 
 
 def _log_as_wandb(logged: Logged, root: Path) -> None:
-    with milepost.wandb.init(name="run", root=root) as run:
+    os.environ["MILEPOST_ROOT"] = str(root)
+    with milepost.wandb.init(name="run") as run:
         for values in logged:
             run.log(values)
 
@@ -110,8 +112,12 @@ def _log_in_method(logged: Logged, root: Path) -> None:
             self.log_dict(logged[iteration - 1])
             return self.net(data_batch[0]).mean()
 
-    trainer = milepost.Trainer({"max_iter": len(logged)}, name="run", root=root)
-    trainer.fit(Logging(), milepost.Batches(TensorDataset(torch.zeros(8, 1)), 1))
+        def configure_optimizers(self) -> torch.optim.Optimizer:
+            return torch.optim.SGD(self.net.parameters(), lr=0.1)
+
+    settings = {"max_iter": len(logged), "save_ckpt_iter": None, "validation_iter": None, "device": "cpu"}
+    trainer = milepost.Trainer({"name": "run", "trainer": settings, "dataloader_train": {"batch_size": 1}}, root=root)
+    trainer.run(Logging(), milepost.Batches(TensorDataset(torch.zeros(8, 1)), 1))
 
 
 def _log_twice(logged: Logged, root: Path) -> None:
@@ -141,7 +147,9 @@ def _varying_row(way: str, log: Callable[[Logged, Path], None], steps: int) -> R
     costs = side_by_side({kind: partial(_cpu_in_new_root, partial(log, one)) for kind, one in kinds.items()}, 3)
     ratio = costs["varying"] / costs["fixed"]
     work = f"log {CLASSES_A_STEP} of {len(CLASSES):,} names, other ones in each of {steps:,} steps, {way}"
-    return Row(work, f"{ratio:.2f}× as many points under fixed names", "within 3×", ratio <= 3, listed(costs, "ms", 1e3))
+    return Row(
+        work, f"{ratio:.2f}× as many points under fixed names", "within 3×", ratio <= 3, listed(costs, "ms", 1e3)
+    )
 
 
 def _varying(folder: Path) -> Iterator[Row]:
@@ -212,9 +220,9 @@ def _many_attempts(folder: Path) -> Iterator[Row]:
     few = folder / "attempts-30"
     many = folder / "attempts-300"
     with first_release.worker() as release:
-        release.submit(relaunch, many, 30).result()
+        release.submit(relaunch, many, folder / "scratch", 30).result()
         shutil.copytree(many, few)
-        release.submit(relaunch, many, 270).result()
+        release.submit(relaunch, many, folder / "scratch", 270).result()
         costs = {"Milepost": frame_seconds(many), "0.1.0": release.submit(frame_seconds, many).result()}
     ratio = costs["0.1.0"] / costs["Milepost"]
     work = "`frame()` of 50 curves after 300 resumes, the first call"
@@ -250,7 +258,7 @@ def _add_artifacts(count: int, root: Path) -> None:
 
 def _many_files(folder: Path) -> Iterator[Row]:
     kinds = {
-        "images": (_log_images, lambda run: [item.content for item in run.media("samples")]),
+        "images": (_log_images, lambda run: [item.read() for item in run.media("samples")]),
         "artifacts": (_add_artifacts, lambda run: dict(run.artifacts)),
     }
     for kind, (log, read) in kinds.items():

@@ -20,6 +20,7 @@ from milepost.core.store.journal.blocks import Points
 from milepost.core.store.lock import appending
 from milepost.core.store.records import RUNNING, Position
 from milepost.core.store.side_journals import REPLAY, SideJournals, is_replays
+from milepost.core.store.source import CurveReader
 from milepost.core.store.volatile import is_volatile, volatile_patterns
 
 _SIZE_BYTES = 8
@@ -65,18 +66,19 @@ def attach_additions(folder: RunFolder, end: Position, paths: Sequence[Path]) ->
 
     Only an earlier replay's points are replaced. A score of `milepost eval` may be what keeps a checkpoint.
     """
-    segments = folder.branch(end)
+    reader = CurveReader(folder)
+    segments = reader.branch(end)
+    feeding = lineage.branch_journals(segments, folder.journals())
     volatile = volatile_patterns(folder.attempts())
 
     @cache
     def curve(name: str) -> Points:
-        points = folder.curve(name, end)
+        points = reader.curve(name, end)
         return points.take(np.argsort(points.steps, kind="stable"))
 
     @cache
     def fixed_steps(name: str) -> set[int]:
-        feeding = lineage.branch_journals(segments, folder.journals())
-        parts = ((folder.points_in(journal, name), part) for journal, part in feeding if not is_replays(journal))
+        parts = ((reader.points_in(journal, name), part) for journal, part in feeding if not is_replays(journal))
         return set(lineage.join(parts).steps.tolist())
 
     curves: dict[str, None] = {}

@@ -168,6 +168,7 @@ class RunFolder(RunSource):
         self._readers: dict[JournalId, JournalReader] = {}
         self._indexes: dict[int, IndexReader] = {}
         self._last_read: dict[int, AttemptRecord] = {}
+        self._saved: dict[int, list[Checkpoint]] = {}
         self._outlined: tuple[object, list[AttemptRecord]] | None = None
 
     @property
@@ -445,7 +446,12 @@ class RunFolder(RunSource):
         """How many rows of an attempt's journal are known to have been durable."""
         if attempt.journal_rows or attempt.inherited_from or attempt.status == COMPLETED:
             return attempt.journal_rows
-        for checkpoint in reversed(self._saved_by(attempt.number)):  # In format 1, only checkpoints say it.
+        # In format 1, only checkpoints say it. An attempt gains none once a later one has saved, so one list serves.
+        if attempt.number >= max(self._saved, default=0):
+            self._saved = {}
+            for checkpoint in sorted(_checkpoints_in(self.checkpoints_path), key=lambda one: one.step):
+                self._saved.setdefault(checkpoint.attempt, []).append(checkpoint)
+        for checkpoint in reversed(self._saved.get(attempt.number, [])):
             with suppress(DamageError, NotFoundError, OSError):
                 return int(read_meta(checkpoint.path).get("journal_rows", 0))
         return 0

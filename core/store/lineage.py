@@ -29,6 +29,10 @@ class Segment(NamedTuple):
         return attempt == self.attempt and self.first <= step <= self.last
 
 
+def segment_of(attempt: AttemptRecord, last: int) -> Segment:
+    return Segment(attempt.number, attempt.base.step if attempt.base else 0, last)
+
+
 def branch(attempts: Sequence[AttemptRecord], end: Position | None = None) -> list[Segment]:
     """The segments that lead to `end`, oldest first; by default to wherever the newest attempt has got."""
     if not attempts:
@@ -40,7 +44,7 @@ def branch(attempts: Sequence[AttemptRecord], end: Position | None = None) -> li
         attempt = by_number.get(position.attempt)
         if attempt is None or (segments and attempt.number >= segments[-1].attempt):
             raise DamageError(f"the record of attempt {position.attempt}, which the run builds on, is missing")
-        segments.append(Segment(attempt.number, attempt.base.step if attempt.base else 0, position.step))
+        segments.append(segment_of(attempt, position.step))
         position = attempt.base
     return segments[::-1]
 

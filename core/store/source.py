@@ -5,7 +5,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 from milepost.core.errors import DamageError, DamageWarning
 from milepost.core.store import lineage
@@ -157,12 +157,15 @@ class CurveReader:
         for journal in source.journals():
             self._journals.setdefault(journal.attempt, []).append(journal)
         self._opened: dict[JournalId, Callable[[str], Points]] = {}
-        self._branches: dict[Position | None, list[lineage.Segment]] = {}
+
+    @cached_property
+    def _main(self) -> list[lineage.Segment]:
+        return lineage.branch(self._attempts)
 
     def branch(self, end: Position | None = None) -> list[lineage.Segment]:
-        if end not in self._branches:
-            self._branches[end] = lineage.branch(self._attempts, end)
-        return self._branches[end]
+        if end is None:
+            return self._main
+        return lineage.branch(self._attempts, end)
 
     def journals_of(self, attempt: int) -> list[JournalId]:
         return self._journals.get(attempt, [])
@@ -173,14 +176,10 @@ class CurveReader:
         return self._opened[journal](name)
 
     def curve(self, name: str, end: Position | None = None) -> Points:
-        return self.joined(partial(self.points_in, name=name), end)
-
-    def joined(self, points_in: Callable[[JournalId], Points], end: Position | None) -> Points:
-        """A curve, from its points in each journal."""
         segments = self.branch(end)
         for hole in lineage.branch_holes(segments, self._attempts):
             warnings.warn(f"run {self.source.name!r} lacks points: {hole}", DamageWarning, stacklevel=2)
-        return self._along(segments, points_in)
+        return self.along(segments, partial(self.points_in, name=name))
 
     def tails(self, name: str) -> dict[int, Points]:
         """By attempt, what it logged beyond where the branch left it."""
@@ -188,12 +187,13 @@ class CurveReader:
         tails = {}
         for attempt in self._attempts[:-1]:
             beyond = lineage.Segment(attempt.number, kept.get(attempt.number, -1) + 1, lineage.OPEN_END)
-            points = self._along([beyond], partial(self.points_in, name=name))
+            points = self.along([beyond], partial(self.points_in, name=name))
             if len(points.steps):
                 tails[attempt.number] = points
         return tails
 
-    def _along(self, segments: list[lineage.Segment], points_in: Callable[[JournalId], Points]) -> Points:
+    def along(self, segments: list[lineage.Segment], points_in: Callable[[JournalId], Points]) -> Points:
+        """A curve, from its points in each journal."""
         journals = [journal for segment in segments for journal in self.journals_of(segment.attempt)]
         feeding = lineage.branch_journals(segments, journals)
         return lineage.join((points_in(journal), segment) for journal, segment in feeding)

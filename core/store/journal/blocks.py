@@ -113,22 +113,23 @@ class GroupEntry(NamedTuple):
 
 
 def encode_block(block: Block) -> bytes:
-    body: list[bytes] = []
+    arrays: list[np.ndarray] = []
     numbers: list[int] = []
     for group in block.groups:
         stride = _stride(group.steps)
         numbers += [len(group.steps), group.steps.item(0), group.steps.item(-1), stride]
         if stride == EXPLICIT:
-            body.append(group.steps.tobytes())
+            arrays.append(group.steps)
         if group.at is not None:
-            body.append(group.at.tobytes())
-        body.append(group.times.tobytes())
-        body += [group.columns[index].tobytes() for index in range(len(group.names))]
+            arrays.append(group.at)
+        arrays.append(group.times)
+        arrays += [group.columns[index] for index in range(len(group.names))]
+    body = [np.ascontiguousarray(one).data for one in arrays]
     names = json.dumps([[group.names, group.at is not None] for group in block.groups], separators=(",", ":")).encode()
     directory = struct.pack(
         f"<I{len(names)}s{len(numbers)}q{len(body)}Q", len(names), names, *numbers, *map(checksum, body)
     )
-    sizes = (len(directory), sum(map(len, body)))
+    sizes = (len(directory), 8 * sum(map(len, body)))
     header = HEADER.pack(MAGIC, BLOCK_FORMAT, block.number, block.rows, *sizes, checksum(directory))
     return b"".join([with_checksum(header), directory, *body])
 

@@ -115,14 +115,15 @@ class _Columns:
 
         numbers: dict[str, int] = defaultdict(count().__next__)
         names = chain.from_iterable(layout.names for layout in used)
-        name_of_slot = np.fromiter(map(numbers.__getitem__, names), np.int64, sizes.sum())
+        name_of_slot = np.fromiter(map(numbers.__getitem__, names), np.int32, sizes.sum())
         self.numbers = dict(numbers)
 
         # From here on the slots are in the order of their names, and each name's in that of their layouts.
         order = _stable_order(name_of_slot)
-        self._layout_of_slot = np.repeat(np.arange(len(used)), sizes)[order]
-        self._word_of_slot = _ranges(3 + self._has_at, sizes)[order]
         self._bounds: list[int] = [0, *np.bincount(name_of_slot).cumsum().tolist()]
+        self._layout_of_slot = np.repeat(_narrow(np.arange(len(used))), sizes).take(order).astype(np.int64)
+        order -= (sizes.cumsum() - sizes - 3 - self._has_at).take(self._layout_of_slot)
+        self._word_of_slot = order
 
     def points(self, name: str) -> Points:
         number = self.numbers[name]
@@ -145,10 +146,11 @@ class _Columns:
         rows, slots, ends = self._occurrences(bounds[leaders], np.diff(bounds)[leaders])
 
         floats = self._words.view(np.float64)
-        starts = self._starts[rows]
-        steps = self._words[self._starts + 1][rows]
-        times = floats[self._starts + 2][rows]
-        values = floats[starts + self._word_of_slot[slots]]
+        steps = self._words[self._starts + 1].take(rows)
+        times = floats[self._starts + 2].take(rows)
+        places = self._starts.take(rows)
+        places += self._word_of_slot.take(slots)
+        values = floats.take(places)
         has_any_at = self._has_at.any()
         for names, (first, end) in zip(members.values(), pairwise([0, *ends.tolist()]), strict=True):
             columns = values[None, first:end]
@@ -157,14 +159,17 @@ class _Columns:
                 if (own == own[0]).all():
                     own = own[:1]
                 first_slots = bounds[[self.numbers[name] for name in names], None]
-                columns = floats.take(starts[first:end] + self._word_of_slot[first_slots - first_slots[0] + own])
+                words = self._word_of_slot[first_slots - first_slots[0] + own]
+                columns = floats.take(words + self._starts[rows[first:end]])
             at = self._at(rows[first:end]) if has_any_at else None
             yield Group(tuple(names), steps[first:end], times[first:end], at, columns)
 
     def _occurrences(self, first_slots: Integers, slot_counts: Integers) -> tuple[Integers, Integers, Integers]:
         """The row and the slot of each point of some names, name after name, and where each name's points end."""
         slots = _ranges(first_slots, slot_counts)
-        layouts = self._layout_of_slot[slots]
+        layouts = self._layout_of_slot.take(slots)
+        if (np.diff(self._layout_of_row) == 1).all():  # Each row has a new layout, as when names vary by step.
+            return layouts, slots, slot_counts.cumsum()
         row_counts = np.bincount(self._layout_of_row)
         counts = row_counts[layouts]
         ends = counts.cumsum()[slot_counts.cumsum() - 1]
@@ -181,9 +186,14 @@ class _Columns:
         return self._words[self._starts[rows] + np.where(has_at, 3, 1)]
 
 
-def _stable_order(numbers: Integers) -> Integers:
+def _stable_order(numbers: np.ndarray) -> Integers:
     """NumPy sorts numbers of up to 16 bits in linear time."""
-    return np.argsort(numbers.astype(np.min_scalar_type(numbers.max(initial=0))), kind="stable")
+    return np.argsort(_narrow(numbers), kind="stable")
+
+
+def _narrow(numbers: np.ndarray) -> np.ndarray:
+    """In as few bytes as they need. None is negative."""
+    return numbers.astype(np.min_scalar_type(numbers.max(initial=0)))
 
 
 def _ranges(firsts: Integers, sizes: Integers) -> Integers:
