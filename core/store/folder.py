@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -73,11 +73,13 @@ def resolve_root(root: StrPath | None = None) -> Path:
 
 
 def run_names(root: Path) -> list[str]:
-    return [name for name in _entries(root) if os.path.isfile(os.path.join(root, name, MANIFEST_NAME))]
+    return [name for name in _entries(root) if os.path.isfile(f"{root}/{name}/{MANIFEST_NAME}")]
 
 
 def is_stock_folder(path: Path) -> bool:
     """Whether Sacred's `FileStorageObserver` wrote this folder. Its runs have a run.json too."""
+    if not os.access(f"{path}/config.json", os.F_OK):  # The cheapest test, since a list asks this of every run.
+        return False
     folder = RunFolder(path)
     return os.path.isfile(path / "config.json") and folder.exists() and not folder.attempt_numbers()
 
@@ -163,7 +165,8 @@ class RunFolder(RunSource):
     """Damage that costs only some points or artifacts is a `DamageWarning`, unless `warn` is false."""
 
     def __init__(self, path: Path, *, warn: bool = True) -> None:
-        self.path = Path(os.path.abspath(path))  # The training script may change directory.
+        absolute = os.path.abspath(path)  # The training script may change directory.
+        self.path = path if isinstance(path, Path) and str(path) == absolute else Path(absolute)  # Parsing is slow.
         self._warn = warn
         self._readers: dict[JournalId, JournalReader] = {}
         self._indexes: dict[int, IndexReader] = {}
@@ -314,7 +317,10 @@ class RunFolder(RunSource):
         return sorted(int(name) for name in _entries(self.path / "attempts") if name.isascii() and name.isdigit())
 
     def attempts(self) -> list[AttemptRecord]:
-        attempts = [attempt for number in self.attempt_numbers() if (attempt := self.read_attempt(number))]
+        return self._attempts_by(self.read_attempt)
+
+    def _attempts_by(self, read: Callable[[int], AttemptRecord | None]) -> list[AttemptRecord]:
+        attempts = list(filter(None, map(read, self.attempt_numbers())))
         if not attempts:
             self.manifest()  # A newer format would explain it.
             raise DamageError(f"{self.path} is damaged: it has no attempt")
@@ -324,7 +330,8 @@ class RunFolder(RunSource):
         """Parsing the records takes longer than reading most curves, so they are kept until one changes."""
         stamps = [stamp_of(self.record_path(number)) for number in self.attempt_numbers()]
         if self._outlined is None or self._outlined[0] != stamps or None in stamps:
-            self._outlined = stamps, [_outline(attempt) for attempt in self.attempts()]
+            attempts = self._attempts_by(partial(self._read_attempt, bulk=False))
+            self._outlined = stamps, [_outline(attempt) for attempt in attempts]
         return self._outlined[1]
 
     def newest_attempt(self) -> tuple[AttemptRecord, int]:
@@ -343,9 +350,12 @@ class RunFolder(RunSource):
 
     def read_attempt(self, number: int) -> AttemptRecord | None:
         """None if its launch was killed before it wrote the record."""
+        return self._read_attempt(number, bulk=True)
+
+    def _read_attempt(self, number: int, *, bulk: bool) -> AttemptRecord | None:
         path = self.record_path(number)
         try:
-            attempt = AttemptRecord.from_record(read_record(path), path)
+            attempt = AttemptRecord.from_record(read_record(path, bulk=bulk), path)
         except FileNotFoundError:
             if self._saved_by(number):
                 raise DamageError(f"{path} is missing") from None
@@ -378,14 +388,14 @@ class RunFolder(RunSource):
             self._indexes[attempt.number] = IndexReader(self.index_path(attempt.number))
         return self._indexes[attempt.number].read(attempt)
 
+    def artifacts_of(self, attempt: AttemptRecord) -> list[Artifact]:
+        index = self.artifact_index(attempt)
+        for message in index.damage if self._warn else ():
+            warnings.warn(f"{message}. The artifacts there are left out.", DamageWarning, stacklevel=2)
+        return index.artifacts
+
     def all_artifacts(self) -> list[Artifact]:
-        artifacts = []
-        for attempt in self.attempts():
-            index = self.artifact_index(attempt)
-            artifacts += index.artifacts
-            for message in index.damage if self._warn else ():
-                warnings.warn(f"{message}. The artifacts there are left out.", DamageWarning, stacklevel=2)
-        return artifacts
+        return [artifact for attempt in self.attempts() for artifact in self.artifacts_of(attempt)]
 
     def open_artifact(self, artifact: Artifact) -> BinaryIO:
         """Its file, verified. If it has been added again in its step, which may happen just now, the new file."""

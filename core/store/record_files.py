@@ -2,12 +2,13 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import msgspec
-from xxhash import xxh3_64_hexdigest
+from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from milepost.core.errors import DamageError, NewerFormatError
 from milepost.core.store.files import write_file
@@ -15,22 +16,41 @@ from milepost.core.store.files import write_file
 FORMAT = 2
 MAX_RECORD_BYTES = 64 * 2**20
 
+# In an attempt's record, the list of source files is nine tenths of the text. It comes last and has one line, so
+# that it can be passed over without being parsed.
+BULK = "code"
+_BULK_LINE = f',\n "{BULK}": '
+_BULK_LINE_BYTES = _BULK_LINE.encode()
+_BULK_KEY = f',"{BULK}":'.encode()
+_END = "\n}"
+_COMPACT = (",", ":")
+_STAMP = re.compile(rf'\{{"format":{FORMAT},"checksum":"([0-9a-f]{{16}})",'.encode())
+_FIRST_READ = 2**16
+
 
 def encode_record(record: Mapping[str, Any], indent: int | None = None) -> str:
     stamped = {"format": FORMAT, "checksum": _checksum(record), **record}
-    text = json.dumps(stamped)
     if indent is None:
-        return text
-    try:  # Python indents without its C encoder, and an attempt's record has over a thousand lines.
-        return msgspec.json.format(text, indent=indent)
-    except msgspec.DecodeError:  # NaN or half a surrogate pair, which only Python's JSON has.
-        return json.dumps(stamped, indent=indent)
+        return json.dumps(stamped)
+    if next(reversed(stamped)) != BULK:
+        return indented(stamped, indent)
+    bulk = json.dumps(stamped.pop(BULK), separators=_COMPACT)
+    return indented(stamped, indent).removesuffix(_END) + _BULK_LINE + bulk + _END
 
 
-def decode_record(text: bytes | str, where: object) -> dict[str, Any]:
-    """A record without its format and checksum, once both have passed."""
+def indented(data: Any, indent: int, **options: Any) -> str:
+    """As `json.dumps`, which indents without its C encoder, but several times faster."""
     try:
-        record = json.loads(text)
+        return msgspec.json.format(json.dumps(data, **options), indent=indent)
+    except msgspec.DecodeError:  # NaN or half a surrogate pair, which only Python's JSON has.
+        return json.dumps(data, indent=indent, **options)
+
+
+def decode_record(text: bytes | str, where: object, *, bulk: bool = True) -> dict[str, Any]:
+    """A record without its format and checksum, once both have passed. With `bulk` false, it may lack `BULK`."""
+    confirmed = without_bulk(text) if isinstance(text, bytes) else None  # Much the quicker way to check it.
+    try:
+        record = json.loads(text if bulk or confirmed is None else confirmed)
         if not isinstance(record, dict):
             raise ValueError(f"a record is {record!r:.60}")
         version = record.pop("format", 1)  # Format 1 did not say so in an index of artifacts, or in MongoDB.
@@ -40,7 +60,7 @@ def decode_record(text: bytes | str, where: object) -> dict[str, Any]:
             raise NewerFormatError(where, version, FORMAT)
         if version > 1 or "checksum" in record:
             expected = record.pop("checksum", None)
-            if _checksum(record) != expected:
+            if confirmed is None and _checksum(record) != expected:
                 raise ValueError("it fails its checksum")
     except (ValueError, RecursionError) as error:
         raise DamageError(f"{where} is damaged: {error}") from None
@@ -51,11 +71,52 @@ def write_record(path: Path, record: Mapping[str, Any]) -> None:
     write_file(path, encode_record(record, indent=1).encode())
 
 
-def read_record(path: Path) -> dict[str, Any]:
+def read_record(path: Path, *, bulk: bool = True) -> dict[str, Any]:
     with open(path, "rb") as file:
         if os.fstat(file.fileno()).st_size > MAX_RECORD_BYTES:
             raise DamageError(f"{path} is damaged: it is larger than {MAX_RECORD_BYTES >> 20} MiB")
-        return decode_record(file.read(), path)
+        return decode_record(file.read(), path, bulk=bulk)
+
+
+def small_file(path: str) -> bytes:
+    """The content of a record's file, with the fewest system calls. A ValueError if it is too large to be one."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        content = os.read(descriptor, _FIRST_READ)
+        if len(content) == _FIRST_READ:
+            size = os.fstat(descriptor).st_size
+            if size > MAX_RECORD_BYTES:
+                raise ValueError(f"{path} is too large")
+            content += os.read(descriptor, size)
+        return content
+    finally:
+        os.close(descriptor)
+
+
+def without_bulk(content: bytes) -> bytes | None:
+    """A record's JSON without `BULK`, if its checksum can be confirmed from its text and without parsing its values.
+
+    That is so for a file as `write_record` left it, unless it holds NaN. None says nothing against a record.
+    """
+    start = content.rfind(b"\n", 0, -len(_END)) - 1  # Looking for one byte is the quickest way to the last line.
+    if not content.startswith(_BULK_LINE_BYTES, start):
+        start = -1
+    front = content if start < 0 else content[:start] + b"}"
+    try:
+        compact = msgspec.json.format(front, indent=-1)
+    except (msgspec.DecodeError, RecursionError):
+        return None
+    stamp = _STAMP.match(compact)
+    if stamp is None:
+        return None
+    checksum = xxh3_64(b"{" + compact[stamp.end() : -1])
+    if start >= 0:
+        checksum.update(_BULK_KEY)
+        checksum.update(memoryview(content)[start + len(_BULK_LINE) : -len(_END)])
+    checksum.update(b"}")
+    if checksum.hexdigest().encode() != stamp[1] or not content.endswith(b"\n}"):
+        return None
+    return compact
 
 
 def lacks_checksum(path: Path) -> bool:
@@ -69,4 +130,4 @@ def lacks_checksum(path: Path) -> bool:
 
 def _checksum(record: Mapping[str, Any]) -> str:
     # Of the values and not of the file's bytes, so that it outlasts a tool that changes line ends.
-    return xxh3_64_hexdigest(json.dumps(record, separators=(",", ":")).encode())
+    return xxh3_64_hexdigest(json.dumps(record, separators=_COMPACT).encode())
