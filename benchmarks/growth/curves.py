@@ -141,7 +141,9 @@ def _varying_row(way: str, log: Callable[[Logged, Path], None], steps: int) -> R
     costs = side_by_side({kind: partial(_cpu_in_new_root, partial(log, one)) for kind, one in kinds.items()}, 3)
     ratio = costs["varying"] / costs["fixed"]
     work = f"log {CLASSES_A_STEP} of {len(CLASSES):,} names, other ones in each of {steps:,} steps, {way}"
-    return Row(work, f"{ratio:.2f}× as many points under fixed names", "within 3×", ratio <= 3, listed(costs, "ms", 1e3))
+    return Row(
+        work, f"{ratio:.2f}× as many points under fixed names", "within 3×", ratio <= 3, listed(costs, "ms", 1e3)
+    )
 
 
 def _varying(folder: Path) -> Iterator[Row]:

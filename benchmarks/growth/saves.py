@@ -30,6 +30,7 @@ from milepost.core.store.folder import RunFolder
 from milepost.core.store.sweeps import Sweep, SweepFolder
 from milepost.core.store.upkeep.garbage import find_garbage
 from milepost.core.store.upkeep.verification import find_damage
+from tests.support import toys
 
 SAVES = 20
 ROUNDS = 3
@@ -145,6 +146,33 @@ def _checkpoint_rows(root: Path) -> Iterator[Row]:
     yield linear("`verify` and `gc`, at 200 and 2,000 checkpoints", upkeep)
 
 
+def _trainer_rows(root: Path) -> Iterator[Row]:
+    """Its steps are timed by a callback, from the second on."""
+
+    class Clock(milepost.Callback):
+        def __init__(self) -> None:
+            self.readings: list[float] = []
+
+        def on_training_step_begin(self, model: Any, iteration: int = 0) -> None:
+            self.readings.append(time.process_time())
+
+    def train(run: Path, last: int, keep_last: int) -> float:
+        clock = Clock()
+        settings = {"max_iter": last, "save_ckpt_iter": 1, "ema_snapshot_iter": 1, "keep_last": keep_last}
+        toys.train(run.parent, run.name, callbacks=[milepost.EMACallback(type="power"), clock], **settings)
+        return (clock.readings[-1] - clock.readings[1]) / (len(clock.readings) - 2)
+
+    for size in CHECKPOINTS:
+        train(root / "growing", size, max(CHECKPOINTS))
+        shutil.copytree(root / "growing", root / str(size) / "growing")
+
+    def save(size: int) -> float:
+        return _on_copy(root / str(size) / "growing", lambda copy: train(copy, size + SAVES, size))
+
+    work = "a `Trainer`'s save with `keep_last` and an EMA snapshot, at 100 and 2,000 of each"
+    yield flat(work, _compare("checkpoints", save, CHECKPOINTS))
+
+
 def _root_rows(root: Path) -> Iterator[Row]:
     """The other runs are folders with a run.json, which is all that a launch could look at."""
     sizes = (1_000, 10_000)
@@ -239,7 +267,8 @@ def _sweep_rows(root: Path) -> Iterator[Row]:
 
 
 def rows() -> Iterator[Row]:
-    for part in (_launch_rows, _checkpoint_rows, _root_rows, _tensor_rows, _chain_rows, _guard_rows, _sweep_rows):
+    of_saves = (_launch_rows, _checkpoint_rows, _trainer_rows)
+    for part in (*of_saves, _root_rows, _tensor_rows, _chain_rows, _guard_rows, _sweep_rows):
         with tempfile.TemporaryDirectory() as name:
             root = Path(name, "runs")
             root.mkdir()

@@ -77,7 +77,9 @@ class MetricWriter:
         where = {"_id": self._id(name), "digest": old_digest}
         if kept == len(old.steps):
             tails = _arrays(new.take(slice(kept, None)))
-            return UpdateOne(where, {"$push": {key: {"$each": tails[key]} for key in tails}, "$set": {"digest": digest}})
+            return UpdateOne(
+                where, {"$push": {key: {"$each": tails[key]} for key in tails}, "$set": {"digest": digest}}
+            )
         if kept < len(new.steps) / 4:  # Splicing a point in costs the server more than storing it.
             return ReplaceOne(where, _document(run_id, name, new, digest))
         arrays = {

@@ -82,12 +82,12 @@ def test_each_save_keeps_what_the_rules_ask_for_whatever_others_do_meanwhile(see
         elif action == "edit":
             frozen.weight.add_(1)
 
+    expected = [0]
     for last in (12, 24, 36):
         with milepost.start("a", state={"model": model, "frozen": frozen}, save_every=1, **options) as run:
             for step in run.steps(last):
                 run.wait()
-                if step % 12 != 1:
-                    assert saved() == expected  # noqa: F821  # From the step before.
+                assert saved() == expected
                 meddle(step)
                 if chance.random() < 0.8:
                     logged[step] = chance.choice([math.nan, 0.0, chance.random(), chance.random()])
@@ -115,15 +115,33 @@ def test_a_save_opens_no_more_files_in_an_old_run_and_a_launch_reads_each_record
                 run.wait()
                 if step % steps == steps - 4:
                     _openings[-1].clear()
-        return [path for path in _openings[-1] if "runs/a/" in path and "journal.open" not in path]
+        return list(_openings[-1])
 
     with counting_openings():
         young = opened_by_last_saves(12)
         for _ in range(6):
             opened_by_last_saves(2)
         old = opened_by_last_saves(12)
-    assert 0 < len(old) <= len(young)
+    assert 0 < sum(path.endswith(".h5") for path in old) <= sum(path.endswith(".h5") for path in young)
+    assert not any("attempts/0001" in path for path in old)
 
     with counting_openings() as opened, milepost.start("a", state={"frozen": frozen}, **options) as run:
         list(run.steps(run.step + 1))
     assert sum(path.endswith("0001/attempt.json") for path in opened) == 1
+
+
+def test_an_old_checkpoint_that_arrives_while_the_run_is_live_can_be_the_best(saved):
+    def train(last, **options):
+        state = {"model": torch.nn.Linear(1, 1)}
+        with milepost.start("a", state=state, save_every=1, best_metric="score", **options) as run:
+            for step in run.steps(last):
+                run.log({"score": step})
+                run.wait()
+                if step == 6:
+                    away.rename(best)
+
+    train(4)
+    best = milepost.open()["a"].checkpoints[1].path
+    away = best.rename("away")
+    train(7, keep_last=1)
+    assert saved() == [0, 1, 7]
