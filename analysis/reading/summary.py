@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from milepost.analysis.reading.media import kind_shown
-from milepost.analysis.reading.run import Run
+from milepost.analysis.reading.run import PlacedCurves, Run
 from milepost.core.errors import DamageWarning, MilepostError, UsageError
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.labels import Labels
@@ -269,7 +269,7 @@ def describe(run: Run) -> dict[str, Any]:
         },
         "metrics": {
             curve.name: {"last": float(curve.values[-1]), "step": int(curve.steps[-1]), "points": len(curve)}
-            for curve in map(run.curve, sorted(run.metrics, key=own_losses_first))
+            for curve in map(PlacedCurves(run).curve, sorted(run.metrics, key=own_losses_first))
             if len(curve)
         },
         "config": redact_data(newest.config),

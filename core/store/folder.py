@@ -317,14 +317,15 @@ class RunFolder(RunSource):
         return sorted(int(name) for name in _entries(self.path / "attempts") if name.isascii() and name.isdigit())
 
     def attempts(self) -> list[AttemptRecord]:
-        return self._attempts_by(self.read_attempt)
+        attempts = self._attempts_by(self.read_attempt)
+        return [*map(_as_ended, attempts[:-1]), self._as_it_is_now(attempts[-1])]
 
     def _attempts_by(self, read: Callable[[int], AttemptRecord | None]) -> list[AttemptRecord]:
         attempts = list(filter(None, map(read, self.attempt_numbers())))
         if not attempts:
             self.manifest()  # A newer format would explain it.
             raise DamageError(f"{self.path} is damaged: it has no attempt")
-        return [*map(_as_ended, attempts[:-1]), self._as_it_is_now(attempts[-1])]
+        return attempts
 
     def outlines(self) -> list[AttemptRecord]:
         """Parsing the records takes longer than reading most curves, so they are kept until one changes."""

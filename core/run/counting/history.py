@@ -14,7 +14,8 @@ from milepost.core.store.folder import RunFolder
 from milepost.core.store.journal.blocks import Integers
 from milepost.core.store.media import branch_media
 from milepost.core.store.names import MACHINE_METRICS
-from milepost.core.store.records import COMPLETED, Artifact, JournalId, Position
+from milepost.core.store.records import COMPLETED, JournalId, Position
+from milepost.core.store.source import CurveReader
 
 
 class History:
@@ -55,15 +56,23 @@ class History:
     def _points(self, name: str) -> tuple[Integers, Integers]:
         """The steps that have logged a name, and where each is drawn."""
         if name not in self._known:
-            curve = self._folder.curve(name, self.end)
-            media = np.array([(one.step, one.drawn_at) for one in self._media if one.name == name], np.int64)
+            curve = self._curves.curve(name, self.end)
+            media = np.array(self._media.get(name, []), np.int64)
             steps, places = media.reshape(-1, 2).T
             self._known[name] = np.append(curve.steps, steps), np.append(curve.drawn_at, places)
         return self._known[name]
 
     @cached_property
-    def _media(self) -> list[Artifact]:
-        return branch_media(self._folder.branch(self.end), self._folder.all_artifacts())
+    def _curves(self) -> CurveReader:
+        return CurveReader(self._folder)
+
+    @cached_property
+    def _media(self) -> dict[str, list[tuple[int, int]]]:
+        """By name, the step of each and where it is drawn."""
+        places: dict[str, list[tuple[int, int]]] = {}
+        for one in branch_media(self._folder.branch(self.end), self._folder.all_artifacts()):
+            places.setdefault(one.name, []).append((one.step, one.drawn_at))
+        return places
 
 
 def copy_attempt(number: int, files: AttemptFiles, step: int, placed: Collection[str]) -> None:

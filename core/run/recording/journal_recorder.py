@@ -1,6 +1,7 @@
 """The recorder that writes to an attempt's own journal."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -94,5 +95,10 @@ class JournalRecorder:
             return self._last_at[name]
         if self._files.record.base is None:
             return -1
-        earlier = RunFolder(self._files.folder.path).curve(name)
+        earlier = self._folder.curve(name)
         return int(earlier.drawn_at[earlier.steps < step].max(initial=-1))
+
+    @cached_property
+    def _folder(self) -> RunFolder:
+        """One for all names, or each would parse every record and journal again."""
+        return RunFolder(self._files.folder.path)

@@ -105,11 +105,14 @@ class FramedRows(Rows):
         self.gaps: list[int] = []  # For each place where frames are lost, the number of rows before it.
         self._checked_names: set[str] = set()
 
-    def add_frames(self, data: bytes) -> int:
-        """Add the intact frames of `data`, and return where the last one ends. A bad one after it is only torn."""
+    def add_frames(self, data: bytes | bytearray) -> int:
+        """Add the intact frames of `data`, and return where the last one ends. A bad one after it is only torn.
+
+        A bytearray is given away: the rows stay in it, since to copy them takes longer than to check them.
+        """
         end = 0 if len(self) else self._add_indexed(data)
         position = end
-        parts: list[bytes] = []
+        parts: list[bytes | bytearray] = []
         last = len(data) - _FRAME_START.size
         while 0 <= position <= last:
             magic, size, expected, text_bytes = _FRAME_START.unpack_from(data, position)
@@ -132,7 +135,7 @@ class FramedRows(Rows):
         self._add_parts(parts)
         return end
 
-    def _add_indexed(self, data: bytes) -> int:
+    def _add_indexed(self, data: bytes | bytearray) -> int:
         """Add all frames before the last index, and return where they end. Unless all is well there, add none."""
         end = _last_index(data)
         if end <= 0:
@@ -156,22 +159,22 @@ class FramedRows(Rows):
                 text = 8 * place + _FRAME_START.size
                 if not self._declare_all(data[text : text + _FRAME_START.unpack_from(data, 8 * place)[3]]):
                     return 0
-            self.add_scattered(words[: end // 8], np.concatenate(starts[::-1]))
+            self.adopt(words, end // 8, np.concatenate(starts[::-1]))
         except _SENSELESS:
             return 0
         return end
 
-    def _add_parts(self, parts: Sequence[bytes]) -> None:
+    def _add_parts(self, parts: Sequence[bytes | bytearray]) -> None:
         try:
             self.add(b"".join(parts))
         except (KeyError, ValueError):  # A layout was declared in a frame that is lost.
             for part in parts:
                 try:
-                    self.add(part)
+                    self.add(bytes(part))
                 except (KeyError, ValueError):
                     self.gaps.append(len(self))
 
-    def _declare_all(self, text: bytes) -> bool:
+    def _declare_all(self, text: bytes | bytearray) -> bool:
         try:
             for key, names, has_at in json.loads(text):
                 self.declare(int(key), Layout(stored_names(names, self._checked_names), bool(has_at)))
@@ -180,7 +183,7 @@ class FramedRows(Rows):
         return True
 
 
-def _last_index(data: bytes) -> int:
+def _last_index(data: bytes | bytearray) -> int:
     """Where the last intact index starts, or -1."""
     position = data.rfind(_INDEX_MAGIC, 0, max(len(data) - _FRAME.size, 0))
     if position < 0 or position % 8:

@@ -17,7 +17,17 @@ from xxhash import xxh3_64_intdigest as checksum
 
 from milepost.core.errors import DamageWarning, NewerFormatError
 from milepost.core.store.journal import blocks
-from milepost.core.store.journal.blocks import BLOCK_FORMAT, EXPLICIT, Block, Directory, Group, GroupEntry, Points
+from milepost.core.store.journal.blocks import (
+    BLOCK_FORMAT,
+    EXPLICIT,
+    Block,
+    Directory,
+    Floats,
+    Group,
+    GroupEntry,
+    Integers,
+    Points,
+)
 from milepost.core.store.journal.frames import HEAD_BYTES, OPEN_FORMAT, FramedRows, Head, decode_head, last_step_in
 
 SEALED_NAME = "journal.sealed"
@@ -124,9 +134,7 @@ class JournalReader:
         filled = 0
         with FileIO(self.sealed_path) as file:
             for entry in entries:
-                part = points.take(slice(filled, filled + entry.length))
-                index = entry.times_index + 1 + entry.columns[name]
-                if self._read_axes(file, entry, part) and self._read_array(file, entry, index, part.values):
+                if self._read_points(file, entry, entry.columns[name], points, slice(filled, filled + entry.length)):
                     filled += entry.length
         end = filled + len(recent.steps)
         if end > filled:
@@ -172,7 +180,8 @@ class JournalReader:
                     raise NewerFormatError(self.open_path, head.format, OPEN_FORMAT)
                 size = os.fstat(file.fileno()).st_size
                 file.seek(self._open_offset)
-                data = file.read(max(min(size, MAX_OPEN_BYTES) - self._open_offset, 0))
+                data = bytearray(max(min(size, MAX_OPEN_BYTES) - self._open_offset, 0))
+                del data[file.readinto(data) :]
         except FileNotFoundError:
             return "it is missing"
         end = self._rows.add_frames(data) if data else 0
@@ -222,25 +231,33 @@ class JournalReader:
 
     def _read_group(self, file: FileIO, entry: GroupEntry) -> Group | None:
         at = np.empty(entry.length, np.int64) if entry.has_at else None
-        axes = Points(np.empty(entry.length, np.int64), np.empty(0), np.empty(entry.length), at)
-        if not self._read_axes(file, entry, axes):
+        steps = np.empty(entry.length, np.int64)
+        times = np.empty(entry.length)
+        if not self._read_axes(file, entry, steps, times, at):
             return None
-        columns, names = np.empty((len(entry.columns), entry.length)), list[str]()
+        columns = np.empty((len(entry.columns), entry.length))
+        names: list[str] = []
         for name, index in entry.columns.items():
             if self._read_array(file, entry, entry.times_index + 1 + index, columns[len(names)]):
                 names.append(name)
-        return Group(tuple(names), axes.steps, axes.times, at, columns[: len(names)])
+        return Group(tuple(names), steps, times, at, columns[: len(names)])
 
-    def _read_axes(self, file: FileIO, entry: GroupEntry, into: Points) -> bool:
-        if entry.stride != EXPLICIT:
-            np.add(_ramp(entry.length, entry.stride), entry.first, out=into.steps)
-        elif not self._read_array(file, entry, 0, into.steps):
+    def _read_points(self, file: FileIO, entry: GroupEntry, column: int, into: Points, part: slice) -> bool:
+        at = None if into.at is None else into.at[part]
+        if not self._read_axes(file, entry, into.steps[part], into.times[part], at):
             return False
-        if into.at is not None:
-            into.at[:] = into.steps
-            if entry.has_at and not self._read_array(file, entry, entry.times_index - 1, into.at):
+        return self._read_array(file, entry, entry.times_index + 1 + column, into.values[part])
+
+    def _read_axes(self, file: FileIO, entry: GroupEntry, steps: Integers, times: Floats, at: Integers | None) -> bool:
+        if entry.stride != EXPLICIT:
+            np.add(_ramp(entry.length, entry.stride), entry.first, steps)
+        elif not self._read_array(file, entry, 0, steps):
+            return False
+        if at is not None:
+            at[:] = steps
+            if entry.has_at and not self._read_array(file, entry, entry.times_index - 1, at):
                 return False
-        return self._read_array(file, entry, entry.times_index, into.times)
+        return self._read_array(file, entry, entry.times_index, times)
 
     def _read_array(self, file: FileIO, entry: GroupEntry, index: int, into: np.ndarray) -> bool:
         size = os.preadv(file.fileno(), [into], entry.offset + 8 * entry.length * index)

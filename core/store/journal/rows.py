@@ -28,6 +28,7 @@ class Rows:
         self.layouts: dict[int, Layout] = {}
         self._widths: dict[int, int] = {}
         self._words: Integers = np.empty(0, np.int64)
+        self._used = 0  # The words after these are room for later rows.
         self._starts: Integers = np.empty(0, np.int64)
         self._columns: _Columns | None = None
         for key, layout in layouts.items():
@@ -44,28 +45,34 @@ class Rows:
 
     def add(self, data: bytes) -> None:
         """Rows that follow each other. Raises KeyError or ValueError unless they fit their layouts."""
-        words = np.frombuffer(data, np.int64)
-        self._extend(words, _row_starts(words, self._widths))
-
-    def add_scattered(self, words: Integers, starts: Integers) -> None:
-        """As `add`, for rows with other words between them."""
-        if starts.min() < 0 or starts.max() >= len(words):
-            raise ValueError("a row lies outside")
-        keys, which = np.unique(words[starts], return_inverse=True)
-        widths = np.array([self._widths[key] for key in keys.tolist()])
-        if (widths[which] > np.diff(starts, append=len(words))).any():
-            raise ValueError("rows overlap")
-        self._extend(words, starts)
-
-    def _extend(self, words: Integers, starts: Integers) -> None:
-        if not len(starts):
+        if not data:
             return
-        if len(self):
-            starts = np.concatenate([self._starts, starts + len(self._words)])
-            words = np.concatenate([self._words, words])
-        self._words = words
-        self._starts = starts
+        words = np.frombuffer(data, np.int64)
+        starts = _row_starts(words, self._widths)
+        end = self._used + len(words)
+        if not self._used:
+            self._words = words
+        else:
+            if end > len(self._words) or not self._words.flags.writeable:
+                room = np.empty(2 * end, np.int64)
+                room[: self._used] = self._words[: self._used]
+                self._words = room
+            self._words[self._used : end] = words
+        self._starts = np.concatenate([self._starts, starts + self._used])
+        self._used = end
         self._columns = None
+
+    def adopt(self, words: Integers, used: int, starts: Integers) -> None:
+        """Begin with the rows at `starts`, where they lie. Later rows may overwrite the words from `used` on."""
+        if starts.min() < 0 or starts.max() >= used:
+            raise ValueError("a row lies outside")
+        keys, which = _distinct(words.take(starts))
+        widths = np.array([self._widths[key] for key in keys])
+        if (starts + widths[which] > np.append(starts[1:], used)).any():
+            raise ValueError("rows overlap")
+        self._words = words
+        self._used = used
+        self._starts = starts
 
     @property
     def last_step(self) -> int | None:
@@ -94,10 +101,11 @@ class Rows:
         return Block(number, len(self), tuple(self._by_column().groups()), sealed)
 
     def since(self, row: int) -> "Rows":
-        """The rows from this one on, as they are now. Nothing is copied."""
+        """The rows from this one on, as they are now, only to be read. Nothing is copied."""
         rest = Rows({})
         rest.layouts = self.layouts
-        rest._extend(self._words, self._starts[row:])
+        rest._words = self._words
+        rest._starts = self._starts[row:]
         return rest
 
     def _by_column(self) -> "_Columns":
@@ -115,9 +123,10 @@ class _Columns:
     def __init__(self, layouts: Mapping[int, Layout], words: Integers, starts: Integers) -> None:
         self._words = words
         self._starts = starts
-        keys, self._layout_of_row = np.unique(words[starts], return_inverse=True)
-        used = [layouts[key] for key in keys.tolist()]
+        keys, self._layout_of_row = _distinct(words.take(starts))
+        used = [layouts[key] for key in keys]
         self._has_at = np.array([layout.has_at for layout in used])
+        self._has_any_at = any(layout.has_at for layout in used)
         sizes = np.array([len(layout.names) for layout in used])
 
         numbers: dict[str, int] = defaultdict(count().__next__)
@@ -141,7 +150,8 @@ class _Columns:
         rows = np.flatnonzero(word_in_row)
         starts = self._starts[rows]
         floats = self._words.view(np.float64)
-        return Points(self._words[starts + 1], floats[starts + word_in_row[rows]], floats[starts + 2], self._at(rows))
+        values = floats.take(starts + word_in_row[rows])
+        return Points(self._words[1:].take(starts), values, floats[2:].take(starts), self._at(rows))
 
     def groups(self) -> Iterator[Group]:
         """Names that occur in exactly the same layouts form a group, whose first name finds the rows for all."""
@@ -158,7 +168,6 @@ class _Columns:
         places = self._starts.take(rows)
         places += self._word_of_slot.take(slots)
         values = floats.take(places)
-        has_any_at = self._has_at.any()
         for names, (first, end) in zip(members.values(), pairwise([0, *ends.tolist()]), strict=True):
             columns = values[None, first:end]
             if len(names) > 1:
@@ -168,8 +177,7 @@ class _Columns:
                 first_slots = bounds[[self.numbers[name] for name in names], None]
                 words = self._word_of_slot[first_slots - first_slots[0] + own]
                 columns = floats.take(words + self._starts[rows[first:end]])
-            at = self._at(rows[first:end]) if has_any_at else None
-            yield Group(tuple(names), steps[first:end], times[first:end], at, columns)
+            yield Group(tuple(names), steps[first:end], times[first:end], self._at(rows[first:end]), columns)
 
     def _occurrences(self, first_slots: Integers, slot_counts: Integers) -> tuple[Integers, Integers, Integers]:
         """The row and the slot of each point of some names, name after name, and where each name's points end."""
@@ -187,10 +195,18 @@ class _Columns:
         return rows[order], np.repeat(slots, counts)[order], ends
 
     def _at(self, rows: Integers) -> Integers | None:
+        if not self._has_any_at:
+            return None
         has_at = self._has_at[self._layout_of_row[rows]]
         if not has_at.any():
             return None
         return self._words[self._starts[rows] + np.where(has_at, 3, 1)]
+
+
+def _distinct(keys: Integers) -> tuple[list[int], Integers]:
+    """The keys in ascending order, and which of them each is. Most rows have the key of the row before."""
+    distinct = sorted({keys.item(0), *keys[1:][keys[1:] != keys[:-1]].tolist()})
+    return distinct, np.searchsorted(distinct, keys)
 
 
 def _stable_order(numbers: np.ndarray) -> Integers:
@@ -211,10 +227,9 @@ def _ranges(firsts: Integers, sizes: Integers) -> Integers:
 
 
 def _row_starts(words: Integers, widths: Mapping[int, int]) -> Integers:
-    if len(words):
-        width = widths[int(words[0])]
-        if not len(words) % width and (words[::width] == words[0]).all():
-            return np.arange(0, len(words), width)
+    width = widths[words.item(0)]
+    if not len(words) % width and (words[::width] == words[0]).all():
+        return np.arange(0, len(words), width)
     keys = words.data
     starts = []
     position = 0

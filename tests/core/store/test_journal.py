@@ -1,7 +1,10 @@
 import math
+import random
 import shutil
 import struct
+import tracemalloc
 import warnings
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -170,3 +173,106 @@ def test_a_newer_format_is_refused(killed):
     (killed[0] / OPEN_NAME).write_bytes(with_checksum(frames.HEAD.pack(b"MPJO", 3, 0, 0)))
     with warnings.catch_warnings(action="error"), pytest.raises(NewerFormatError, match="format 3"):
         JournalReader(killed[0])
+
+
+@pytest.mark.parametrize("flush_every", [1, 40, 1000])
+@pytest.mark.parametrize("pool", [3, 30], ids=["layouts recur", "each is new"])
+def test_names_that_vary_by_step_come_back_by_name_and_by_block(tmp_path, monkeypatch, pool, flush_every):
+    monkeypatch.setattr(journal_writer, "_KNOWN_NAMES", 100)
+    draw = random.Random(0)
+    writer = JournalWriter(block_rows=170)
+    writer.start(tmp_path)
+    expected = defaultdict(list)
+    for step in range(1, 321):
+        # Twins are always logged together, though in any place.
+        names = [f"{number}/{twin}" for number in draw.sample(range(pool), min(pool - 1, 6)) for twin in "ab"]
+        draw.shuffle(names)
+        values = [draw.random() for _ in names]
+        at = -step if step % 50 == 0 else step
+        if at == step:
+            writer.append(step, [*map(np.str_, names)], values)
+        else:
+            writer.append_drawn(step, at, tuple(names), values.copy, None)
+        for name, value in zip(names, values, strict=True):
+            expected[name].append((step, at, value))
+        if step % flush_every == 0:
+            writer.flush()
+    writer.flush()
+    reader = JournalReader(tmp_path)
+    writer.close()
+    by_block = [dict(block.points()) for block in reader.blocks()]
+    assert set(reader.names) == set(expected)
+    for name, logged in expected.items():
+        for points in (reader.points(name), concatenate([block[name] for block in by_block if name in block])):
+            assert list(zip(points.steps, points.drawn_at, points.values, strict=True)) == logged
+    assert all(len(group.names) >= 2 for block in reader.blocks() for group in block.groups)
+
+
+def test_ever_new_names_fill_neither_the_memory_nor_the_open_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(journal_writer, "_KNOWN_NAMES", 100)
+    monkeypatch.setattr(journal_writer, "BLOCK_BYTES", 50_000)
+    writer = JournalWriter()
+    writer.start(tmp_path)
+    tracemalloc.start()
+    try:
+        for step in range(2000):
+            writer.append(step, [f"{step:0500d}"], [step])
+            if step % 20 == 0:
+                writer.flush()
+                assert (tmp_path / OPEN_NAME).stat().st_size < 60_000
+        held = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+        writer.close()
+    assert held < 500_000  # The names alone are twice that.
+    assert len(JournalReader(tmp_path).names) == 2000
+
+
+@pytest.fixture
+def slow(tmp_path, monkeypatch):
+    """The open block of a killed run with a frame for each row, and an index after every fourth."""
+    monkeypatch.setattr(frames, "INDEX_FRAMES", 4)
+    (tmp_path / "live").mkdir()
+    logged = [(1, {"a": n / 3, "b/c": -n} if n < 5 or n % 2 else {NAMES[2]: n}) for n in range(10)]
+    writer, expected = write(tmp_path / "live", logged, block_rows=100)
+    shutil.copytree(tmp_path / "live", tmp_path / "killed")
+    writer.close()
+    return tmp_path / "killed", expected
+
+
+def test_an_index_spares_the_reader_a_checksum_for_each_frame(slow, monkeypatch):
+    folder, expected = slow
+    checked = []
+    checksum = frames.checksum
+    monkeypatch.setattr(frames, "checksum", lambda data: checked.append(data) or checksum(data))
+    assert read(folder)[0] == expected
+    assert len(checked) == 5  # All before the last index, that index twice, and the two frames after it.
+
+
+def test_an_indexed_block_that_is_cut_is_continued_and_one_that_is_changed_is_reported(slow):
+    folder, expected = slow
+    path = folder / OPEN_NAME
+    whole = path.read_bytes()
+    for offset in range(frames.HEAD_BYTES, len(whole), 3):
+        path.write_bytes(whole[:offset])
+        reader = read(folder)[1]
+        path.write_bytes(whole)
+        reader.refresh()
+        assert ({name: pairs(reader.points(name)) for name in NAMES}, reader.damage) == (expected, [])
+        if offset < whole.rindex(b"MPJF"):
+            path.write_bytes(whole[:offset] + bytes([whole[offset] ^ 0x10]) + whole[offset + 1 :])
+            found, reader = read(folder)
+            assert reader.damage and all(set(found[name]) <= set(expected[name]) for name in NAMES)
+
+
+@pytest.mark.parametrize("word", [1, 2, 3, 4, 6])
+@pytest.mark.parametrize("number", [-1, 5, 2**40])
+def test_a_senseless_index_with_a_good_checksum_is_passed_over(slow, word, number):
+    folder, expected = slow
+    data = bytearray((folder / OPEN_NAME).read_bytes())
+    payload = data.rindex(b"MPJI") + 16
+    (size,) = struct.unpack_from("<I", data, payload - 12)
+    struct.pack_into("<q", data, payload + 8 * word, number)
+    struct.pack_into("<Q", data, payload - 8, frames.checksum(data[payload : payload + size]))
+    (folder / OPEN_NAME).write_bytes(data)
+    assert read(folder)[0] == expected
