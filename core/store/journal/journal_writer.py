@@ -6,6 +6,7 @@ import threading
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate, count
 from pathlib import Path
 from time import time
@@ -22,7 +23,9 @@ FLUSH_SECONDS = 0.5
 # Blocks are cut by size and never by time, so that a slow run reads as fast as a quick one.
 BLOCK_ROWS = 8192
 BLOCK_BYTES = 16 * 2**20
-# Names that vary by step give each row a layout of its own. So the known layouts are dropped at this many names.
+# Names that vary by step give each row a layout of its own. Sealing takes memory for each name in each layout, so a
+# block ends at this many. The writer forgets the layouts that it knows at the second number.
+BLOCK_NAMES = 2**18
 _KNOWN_NAMES = 2**16
 
 
@@ -57,6 +60,7 @@ class JournalWriter:
         self._open_packers: list[_Packer] = []
         self._open_bytes = 0
         self._declared: set[int] = set()
+        self._declared_names = 0
         self._declared_bytes = 0
         self._frames = FrameEncoder()
         self._blocks = 0
@@ -140,7 +144,7 @@ class JournalWriter:
             self._known_names = 0
         layout = Layout(*wanted)
         check_metric_names(layout.names, self._checked_names)
-        packer = _Packer(next(self._keys), layout, struct.Struct(f"<qqd{'q' * has_at}{len(layout.names)}d").pack)
+        packer = _Packer(next(self._keys), layout, _row_format(has_at, len(layout.names)).pack)
         self._packers[layout] = packer
         self._known_names += len(layout.names)
         return packer
@@ -167,18 +171,14 @@ class JournalWriter:
         self._open_bytes += sum(map(len, rows))
         written_rows = self._written_rows + len(rows)
 
-        declaration = b"" if seal else self._declare(layouts)
-        # Names count too, or those that vary by step would make the open file too large for any reader.
-        seals_all = seal or self._declared_bytes >= BLOCK_BYTES
-        if self._is_full() or (seals_all and self._open_rows):
-            self._guard()
-            self._sealed_bytes = _commit_blocks(self._folder, self._cut_blocks(seals_all), self._sealed_bytes)
-            self._frames = FrameEncoder()
-            self._declared = set()
-            self._declared_bytes = 0
+        if seal or self._is_full():
+            self._seal(with_rest=seal)
             rows = self._open_rows
-            declaration = self._declare(_layouts_of(self._open_packers))
-        if rows or durable:
+            layouts = _layouts_of(self._open_packers)
+        declaration = self._declare(layouts)
+        if declaration is None:
+            self._seal(with_rest=True)
+        elif rows or durable:
             with open(self._folder / OPEN_NAME, "rb+") as file:
                 self._guard()  # Once the file is open, no later change of the folder can redirect the write.
                 file.seek(0, os.SEEK_END)
@@ -190,21 +190,36 @@ class JournalWriter:
         if durable or seal:
             self.durable_rows = self._written_rows
 
-    def _declare(self, layouts: Mapping[int, Layout]) -> bytes:
-        """What the next frame must say of these layouts."""
+    def _declare(self, layouts: Mapping[int, Layout]) -> bytes | None:
+        """What the next frame must say of these layouts. None if the open block has no room for their names."""
         new = {key: layout for key, layout in layouts.items() if key not in self._declared}
+        self._declared.update(new)
+        self._declared_names += sum(len(layout.names) for layout in new.values())
+        if self._declared_names > BLOCK_NAMES:
+            return None
         declaration = encode_layouts(new)
         if new:
-            self._declared.update(new)
             self._declared_bytes += len(declaration)
+        if self._declared_bytes > BLOCK_BYTES:
+            return None
         return declaration
+
+    def _seal(self, *, with_rest: bool) -> None:
+        if not self._open_rows:
+            return
+        self._guard()
+        self._sealed_bytes = _commit_blocks(self._folder, self._cut_blocks(with_rest), self._sealed_bytes)
+        self._frames = FrameEncoder()
+        self._declared = set()
+        self._declared_names = 0
+        self._declared_bytes = 0
 
     def _is_full(self) -> bool:
         return len(self._open_rows) >= self._block_rows or self._open_bytes >= BLOCK_BYTES
 
     def _cut_blocks(self, with_rest: bool) -> Iterator[Block]:
         while self._is_full() or (with_rest and self._open_rows):
-            rows = self._open_rows[: self._block_rows]
+            rows = self._open_rows[: _rows_within_names(self._open_packers[: self._block_rows])]
             if self._open_bytes >= BLOCK_BYTES:
                 del rows[bisect_left(list(accumulate(map(len, rows))), BLOCK_BYTES) + 1 :]
             data = b"".join(rows)
@@ -214,6 +229,21 @@ class JournalWriter:
             self._open_bytes -= len(data)
             self._blocks += 1
             yield Rows(layouts, data).to_block(self._blocks - 1, sealed=True)
+
+
+@lru_cache(maxsize=1024)
+def _row_format(has_at: bool, values: int) -> struct.Struct:
+    return struct.Struct(f"<qqd{'q' * has_at}{values}d")
+
+
+def _rows_within_names(packers: list[_Packer]) -> int:
+    """How many of these rows come before the layout that would take a block past BLOCK_NAMES. At least one does."""
+    names = 0
+    for packer in dict.fromkeys(packers):
+        if names and names + len(packer.layout.names) > BLOCK_NAMES:
+            return packers.index(packer)
+        names += len(packer.layout.names)
+    return len(packers)
 
 
 def _layouts_of(packers: Iterable[_Packer]) -> dict[int, Layout]:

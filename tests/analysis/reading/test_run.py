@@ -1,11 +1,13 @@
 import math
 import time
+from contextlib import suppress
 
 import numpy as np
 import pytest
 
 import milepost
 from milepost.core.errors import NotFoundError
+from milepost.core.store.journal.journal_reader import JournalReader
 
 
 def test_curve_has_every_logged_value_with_its_step_and_time(logged):
@@ -37,6 +39,25 @@ def test_one_run_object_follows_a_failure_and_the_resume_that_abandons_its_tail(
     assert (run.status, run.step, len(run.attempts)) == ("COMPLETED", 6, 2)
     assert run.curve("x").values.tolist() == [1, 2, 30, 40, 50, 60]
     assert [checkpoint.step for checkpoint in run.checkpoints] == [0, 2, 4, 6]
+
+
+def test_a_frame_looks_at_each_journal_equally_often_for_any_number_of_curves(tmp_path, monkeypatch):
+    names = [f"curve_{number}" for number in range(12)]
+    for launch in (1, 2, 3):
+        with suppress(ZeroDivisionError), milepost.start("a", root=tmp_path, save_every=2) as writer:
+            for step in writer.steps(6):
+                for number, name in enumerate(names):
+                    if step > number % 3:
+                        writer.log({name: 100 * launch + number})
+                _ = 1 / (2 * launch + 1 - step)
+    looks = []
+    refresh = JournalReader.refresh
+    monkeypatch.setattr(JournalReader, "refresh", lambda reader: looks.append(reader) or refresh(reader))
+    frame = milepost.open(tmp_path)["a"].frame(names)
+    assert len(looks) == 3
+    for number, name in enumerate(names):
+        expected = [100 * ((step + 1) // 2) + number if step > number % 3 else math.nan for step in range(1, 7)]
+        np.testing.assert_array_equal(frame[name], expected)
 
 
 def test_frame_aligns_metrics_by_step_and_takes_a_steps_last_point(tmp_path):

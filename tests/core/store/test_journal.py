@@ -179,6 +179,7 @@ def test_a_newer_format_is_refused(killed):
 @pytest.mark.parametrize("pool", [3, 30], ids=["layouts recur", "each is new"])
 def test_names_that_vary_by_step_come_back_by_name_and_by_block(tmp_path, monkeypatch, pool, flush_every):
     monkeypatch.setattr(journal_writer, "_KNOWN_NAMES", 100)
+    monkeypatch.setattr(journal_writer, "BLOCK_NAMES", 1700)
     draw = random.Random(0)
     writer = JournalWriter(block_rows=170)
     writer.start(tmp_path)
@@ -205,6 +206,8 @@ def test_names_that_vary_by_step_come_back_by_name_and_by_block(tmp_path, monkey
     for name, logged in expected.items():
         for points in (reader.points(name), concatenate([block[name] for block in by_block if name in block])):
             assert list(zip(points.steps, points.drawn_at, points.values, strict=True)) == logged
+    if pool == 30:  # Each row has twelve names.
+        assert max(block.rows for block in reader.blocks()) <= 1700 // 12
     assert all(len(group.names) >= 2 for block in reader.blocks() for group in block.groups)
 
 
