@@ -171,6 +171,7 @@ class RunFolder(RunSource):
         self._readers: dict[JournalId, JournalReader] = {}
         self._indexes: dict[int, IndexReader] = {}
         self._last_read: dict[int, AttemptRecord] = {}
+        self._saved: dict[int, list[Checkpoint]] = {}
         self._outlined: tuple[object, list[AttemptRecord]] | None = None
 
     @property
@@ -316,14 +317,15 @@ class RunFolder(RunSource):
         return sorted(int(name) for name in _entries(self.path / "attempts") if name.isascii() and name.isdigit())
 
     def attempts(self) -> list[AttemptRecord]:
-        return self._attempts_by(self.read_attempt)
+        attempts = self._attempts_by(self.read_attempt)
+        return [*map(_as_ended, attempts[:-1]), self._as_it_is_now(attempts[-1])]
 
     def _attempts_by(self, read: Callable[[int], AttemptRecord | None]) -> list[AttemptRecord]:
         attempts = list(filter(None, map(read, self.attempt_numbers())))
         if not attempts:
             self.manifest()  # A newer format would explain it.
             raise DamageError(f"{self.path} is damaged: it has no attempt")
-        return [*map(_as_ended, attempts[:-1]), self._as_it_is_now(attempts[-1])]
+        return attempts
 
     def outlines(self) -> list[AttemptRecord]:
         """Parsing the records takes longer than reading most curves, so they are kept until one changes."""
@@ -455,7 +457,12 @@ class RunFolder(RunSource):
         """How many rows of an attempt's journal are known to have been durable."""
         if attempt.journal_rows or attempt.inherited_from or attempt.status == COMPLETED:
             return attempt.journal_rows
-        for checkpoint in reversed(self._saved_by(attempt.number)):  # In format 1, only checkpoints say it.
+        # In format 1, only checkpoints say it. An attempt gains none once a later one has saved, so one list serves.
+        if attempt.number >= max(self._saved, default=0):
+            self._saved = {}
+            for checkpoint in sorted(_checkpoints_in(self.checkpoints_path), key=lambda one: one.step):
+                self._saved.setdefault(checkpoint.attempt, []).append(checkpoint)
+        for checkpoint in reversed(self._saved.get(attempt.number, [])):
             with suppress(DamageError, NotFoundError, OSError):
                 return int(read_meta(checkpoint.path).get("journal_rows", 0))
         return 0
