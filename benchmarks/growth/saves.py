@@ -8,6 +8,7 @@ All launches and checkpoints are really made, and each round works on a copy of 
 """
 
 import dataclasses
+import gc
 import math
 import os
 import shutil
@@ -162,15 +163,16 @@ def _trainer_rows(root: Path) -> Iterator[Row]:
         toys.train(run.parent, run.name, callbacks=[milepost.EMACallback(type="power"), clock], **settings)
         return (clock.readings[-1] - clock.readings[1]) / (len(clock.readings) - 2)
 
-    for size in CHECKPOINTS:
-        train(root / "growing", size, max(CHECKPOINTS))
+    sizes = (100, 1_000)
+    for size in sizes:
+        train(root / "growing", size, max(sizes))
         shutil.copytree(root / "growing", root / str(size) / "growing")
 
     def save(size: int) -> float:
         return _on_copy(root / str(size) / "growing", lambda copy: train(copy, size + SAVES, size))
 
-    work = "a `Trainer`'s save with `keep_last` and an EMA snapshot, at 100 and 2,000 of each"
-    yield flat(work, _compare("checkpoints", save, CHECKPOINTS))
+    work = "a `Trainer`'s save with `keep_last` and an EMA snapshot, at 100 and 1,000 of each"
+    yield flat(work, _compare("checkpoints", save, sizes))
 
 
 def _root_rows(root: Path) -> Iterator[Row]:
@@ -267,6 +269,7 @@ def _sweep_rows(root: Path) -> Iterator[Row]:
 
 
 def rows() -> Iterator[Row]:
+    gc.freeze()  # Or whichever size sets off a full collection pays for a walk over all of torch.
     of_saves = (_launch_rows, _checkpoint_rows, _trainer_rows)
     for part in (*of_saves, _root_rows, _tensor_rows, _chain_rows, _guard_rows, _sweep_rows):
         with tempfile.TemporaryDirectory() as name:

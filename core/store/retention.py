@@ -119,7 +119,7 @@ def expendable_in(folder: RunFolder, policy: Retention) -> list[Checkpoint]:
     automatic = autosaves_of(attempts)
     if policy.keep_last is None and not automatic:
         return []
-    checkpoints = folder.checkpoints()
+    checkpoints = lineage.branch_checkpoints(lineage.branch(attempts), folder.all_checkpoints())
     scores = scores_of(folder, policy.best_metric, checkpoints)
     spared = folder.pinned() | unjudged(folder, policy, checkpoints, scores)
     spared |= needed_by_guard(attempts[-1], checkpoints)

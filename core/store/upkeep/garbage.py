@@ -22,7 +22,7 @@ class Garbage(NamedTuple):
 
 def retention_for(folder: RunFolder, keep_last: int | None) -> Retention:
     """The run's own, with `keep_last` in place of its own if given."""
-    policy = Retention(**folder.attempts()[-1].retention)
+    policy = Retention(**folder.newest_attempt()[0].retention)
     if keep_last is None:
         return policy
     return dataclasses.replace(policy, keep_last=keep_last)

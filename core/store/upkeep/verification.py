@@ -90,7 +90,7 @@ def _find_damage(folder: RunFolder) -> Iterator[str]:
 
 def missing_checkpoint(folder: RunFolder) -> list[str]:
     """Retention never removes the checkpoint that a run ended with, nor its only one."""
-    newest = folder.attempts()[-1]
+    newest, _ = folder.newest_attempt()
     steps = [checkpoint.step for checkpoint in folder.checkpoints()]
     if not newest.saved or newest.status == RUNNING:
         return []
