@@ -124,12 +124,15 @@ def _processor(place: Scratch) -> Iterator[Row]:
         listed(used, "µs a step", 1e6),
     )
     # The floor shows what the sleeping loop and an idle server cost.
-    paced = {name: total(kind, PACED_SECONDS * PACE, 1 / PACE) for name, kind in kinds.items()}
+    turns = {name: partial(total, kind, PACED_SECONDS * PACE, 1 / PACE) for name, kind in kinds.items()}
+    paced = side_by_side(turns, ROUNDS)
     paced[FLOOR] = total(Bare, 4 * PACE, 1 / PACE)
     yield Row(
         f"the same at {PACE} steps a second",
         f"{paced[OURS] / paced['Sacred']:.2f}× the CPU of Sacred",
-        figures=listed(paced, "% of a core", 100 * PACE),
+        "less than Sacred",
+        paced[OURS] < paced["Sacred"],
+        listed(paced, "% of a core", 100 * PACE),
     )
 
 

@@ -9,6 +9,7 @@ The first update, which sends the pile, is not measured. In it the bucket gets t
 artifacts and media, but not their bytes, which would take minutes and which no later update reads.
 """
 
+import gc
 import os
 import re
 import shutil
@@ -123,6 +124,8 @@ class _Bench:
         self._database = connect(parse_address(self._mongod.url("live")))
         stack.enter_context(self._database.client)
         self._template = self.real_run("template", {"model": torch.nn.Linear(2, 2)})
+        _read_frame(str(self._template.parent), "template")  # It imports pandas.
+        gc.freeze()  # Or a chance collection of all that is imported would outweigh an update.
 
     def real_run(self, name: str, state: dict[str, Any], **options: Any) -> Path:
         with milepost.start(name, root=self.folder / "runs", state=state, mongo="", bucket="", **options) as run:
@@ -218,7 +221,7 @@ def _rows_of(bench: _Bench, pile: Pile) -> Iterator[Row]:
         pile.pile_up(run, size)
     for outlet in pile.outlets:
         followed = {size: (run, bench.follow(outlet, run)) for size, run in runs.items()}
-        count = UPDATES[outlet] if pile.is_flat else 3
+        count = UPDATES[outlet] if pile.is_flat else 7
         costs = _updates(bench, outlet, followed, pile.train, count)
         yield _row(f"an update of {outlet}, with {{sizes}} {pile.what}", costs, is_flat=pile.is_flat)
         if pile.saves and outlet in (MONGO, BUCKET):
@@ -228,7 +231,6 @@ def _rows_of(bench: _Bench, pile: Pile) -> Iterator[Row]:
             yield _row("the first update of a relaunch", costs, is_flat=False)
         if pile.reads and outlet in (MONGO, BUCKET):
             reads = {size: partial(_read_frame, bench.url(outlet), run.folder.name) for size, run in runs.items()}
-            reads[pile.sizes[0]]()  # It imports pandas.
             costs = {size: bench.cost(outlet, read) for size, read in reads.items()}
             yield _row("`frame()` from there", costs, is_flat=False)
     for run in runs.values():
@@ -264,7 +266,9 @@ def _many_runs(bench: _Bench, outlet: str, sizes: tuple[int, int]) -> Iterator[R
     for size in sizes:
         root = bench.folder / f"root-{size}"
         for number in range(size):
-            bench.copy(root / f"run-{number}")
+            folder = RunFolder(bench.copy(root / f"run-{number}"))
+            # Its code is all of Milepost, whose hundreds of files would make this take minutes.
+            folder.write_attempt(replace(folder.attempts()[0], code={}))
         url = bench.url(outlet, root.name)
         costs["first"][size] = bench.cost(outlet, partial(_sync, outlet, url, root))
         costs["again"][size] = bench.cost(outlet, partial(_sync, outlet, url, root))

@@ -57,6 +57,27 @@ class _Listing:
         self._listed = listed
 
 
+class _OpenBlock:
+    """Checks the bytes of an open block as it grows, and decodes each frame once."""
+
+    def __init__(self) -> None:
+        self._checked = b""
+        self._rows = FramedRows({})
+
+    def still_holds(self, data: bytes, reader: JournalReader) -> bool:
+        """Whether these bytes have all rows that the reader took from the file, which looks at each only once."""
+        head = decode_head(data)
+        if head is None:
+            return False
+        if not self._checked or not data.startswith(self._checked):
+            self._checked = data[:HEAD_BYTES]
+            self._rows = FramedRows({})
+        end = self._rows.add_frames(data[len(self._checked) :])
+        self._checked = data[: len(self._checked) + end]
+        is_sealed_since = head != reader.head
+        return not self._rows.gaps and (is_sealed_since or len(self._rows) >= reader.open_rows)
+
+
 class SmallFiles:
     """Reads only the files that have changed since it sent them. Make a new one unless all that it sent counts."""
 
@@ -66,6 +87,7 @@ class SmallFiles:
         self._bucket = bucket
         self._stamps: dict[str, tuple[int, int, int]] = {}
         self._unchecked_block: dict[JournalId, int] = {}
+        self._open_block = _OpenBlock()
         self._listings: dict[int, _Listing] = defaultdict(_Listing)
 
     def send(self, index: Index) -> Changes:
@@ -207,7 +229,7 @@ class SmallFiles:
         with suppress(FileNotFoundError), open(reader.sealed_path, "rb") as sealed:
             rows = reader.open_path.read_bytes()
             head = decode_head(rows)
-            if not damage and not _still_holds(rows, reader):
+            if not damage and not self._open_block.still_holds(rows, reader):
                 self.damage[open_path] = [f"{reader.open_path} is damaged: it has lost rows that it had before"]
                 return {}
             # What lies beyond the head's count is not committed, and may be written over.
@@ -268,15 +290,6 @@ def _cut(
         data = file.read(min(PIECE_BYTES, size - offset))
         pieces.append(Piece.of(offset, data))
         yield index.key(path, pieces[-1]), data
-
-
-def _still_holds(data: bytes, reader: JournalReader) -> bool:
-    """Whether these bytes of an open block have all rows that the reader took from it, which looks at each once."""
-    head = decode_head(data)
-    rows = FramedRows({})
-    rows.add_frames(data[HEAD_BYTES:])
-    is_sealed_since = head is not None and head != reader.head
-    return head is not None and not rows.gaps and (is_sealed_since or len(rows) >= reader.open_rows)
 
 
 def _size(pieces: Sequence[Piece]) -> int:

@@ -47,13 +47,7 @@ class FileWriter:
         if digest not in self._sources:
             ids = {name: (derived_id("source", name, md5), md5) for name, md5 in attempt.code.get("sources", ())}
             self._look_up([id_ for id_, _ in ids.values()])
-            contents = {}
-            try:
-                archive = self._folder.sources_archive(attempt)
-                if archive is not None and not all(id_ in self._stored for id_, _ in ids.values()):
-                    contents = unzip_code(archive, attempt, self._folder.sources_path(digest))
-            except (DamageError, OSError) as error:
-                self.damage[str(error)] = None
+            contents = self._read_sources(attempt, digest) if digest else {}
             self._send(
                 _File(id_, _fields(name, md5, "text/plain"), partial(io.BytesIO, contents[name]))
                 for name, (id_, md5) in ids.items()
@@ -61,6 +55,16 @@ class FileWriter:
             )
             self._sources[digest] = [[text(name), id_] for name, (id_, _) in ids.items() if id_ in self._stored]
         return self._sources[digest]
+
+    def _read_sources(self, attempt: AttemptRecord, digest: str) -> dict[str, bytes]:
+        try:
+            path = self._folder.sources_path(digest)
+            return unzip_code(path.read_bytes(), attempt, path)
+        except FileNotFoundError:
+            self.damage[f"{path} is missing"] = None
+        except (DamageError, OSError) as error:
+            self.damage[str(error)] = None
+        return {}
 
     def send_artifacts(self, artifacts: Iterable[Artifact]) -> dict[str, ObjectId]:
         """The id of each file that is now stored, by its path in the run folder."""

@@ -75,12 +75,7 @@ class MetricWriter:
         same = np.logical_and.reduce([one[:size] == other[:size] for one, other in zip(old[:3], new[:3], strict=True)])
         kept = size if same.all() else int(same.argmin())
         where = {"_id": self._id(name), "digest": old_digest}
-        if kept == len(old.steps):
-            tails = _arrays(new.take(slice(kept, None)))
-            return UpdateOne(
-                where, {"$push": {key: {"$each": tails[key]} for key in tails}, "$set": {"digest": digest}}
-            )
-        if kept < len(new.steps) / 4:  # Splicing a point in costs the server more than storing it.
+        if kept < 0.8 * len(new.steps):  # Splicing a point in costs the server several times as much as storing it.
             return ReplaceOne(where, _document(run_id, name, new, digest))
         arrays = {
             key: {"$concatArrays": [{"$slice": [f"${key}", kept]}, {"$literal": tail}]}
