@@ -4,8 +4,7 @@ Every figure is CPU time, of all threads, and the median of rounds in which the 
 small layer, so that little hides the costs that grow. A save is a step with its save, averaged over a launch from its
 first step on. A launch is all from `start` to `close`, with one step and its save.
 
-Launches are real. So are the checkpoints that `verify` and `gc` read, but the runs that a save is measured in get theirs
-by hard links to those, which is what keeps this short.
+All launches and checkpoints are really made, and each round works on a copy of the run.
 """
 
 import dataclasses
@@ -31,6 +30,7 @@ from milepost.core.store.folder import RunFolder
 from milepost.core.store.sweeps import Sweep, SweepFolder
 from milepost.core.store.upkeep.garbage import find_garbage
 from milepost.core.store.upkeep.verification import find_damage
+from tests.support import toys
 
 SAVES = 20
 ROUNDS = 3
@@ -105,7 +105,10 @@ def _launch_rows(root: Path) -> Iterator[Row]:
     yield flat("a save with `keep_last`, after 1 and 300 launches", after((1, 300), _save, keep_last=2))
     yield flat("the same with `best_metric`", after((1, 300), _save, keep_last=2, **BEST))
     yield linear("a launch, after 30 and 300 launches", after((30, 300), _launch, keep_last=2))
-    yield linear("a fork, after 30 and 300 launches", after((30, 300), _fork))
+    yield linear(
+        "a fork, after 30 and 300 launches",
+        _compare("launches", lambda size: _fork(root / str(size)), (30, 300), rounds=1),
+    )
     yield linear("`verify` and `gc`, after 30 and 300 launches", after((30, 300), _upkeep))
 
 
@@ -143,6 +146,33 @@ def _checkpoint_rows(root: Path) -> Iterator[Row]:
     yield linear("`verify` and `gc`, at 200 and 2,000 checkpoints", upkeep)
 
 
+def _trainer_rows(root: Path) -> Iterator[Row]:
+    """Its steps are timed by a callback, from the second on."""
+
+    class Clock(milepost.Callback):
+        def __init__(self) -> None:
+            self.readings: list[float] = []
+
+        def on_training_step_begin(self, model: Any, iteration: int = 0) -> None:
+            self.readings.append(time.process_time())
+
+    def train(run: Path, last: int, keep_last: int) -> float:
+        clock = Clock()
+        settings = {"max_iter": last, "save_ckpt_iter": 1, "ema_snapshot_iter": 1, "keep_last": keep_last}
+        toys.train(run.parent, run.name, callbacks=[milepost.EMACallback(type="power"), clock], **settings)
+        return (clock.readings[-1] - clock.readings[1]) / (len(clock.readings) - 2)
+
+    for size in CHECKPOINTS:
+        train(root / "growing", size, max(CHECKPOINTS))
+        shutil.copytree(root / "growing", root / str(size) / "growing")
+
+    def save(size: int) -> float:
+        return _on_copy(root / str(size) / "growing", lambda copy: train(copy, size + SAVES, size))
+
+    work = "a `Trainer`'s save with `keep_last` and an EMA snapshot, at 100 and 2,000 of each"
+    yield flat(work, _compare("checkpoints", save, CHECKPOINTS))
+
+
 def _root_rows(root: Path) -> Iterator[Row]:
     """The other runs are folders with a run.json, which is all that a launch could look at."""
     sizes = (1_000, 10_000)
@@ -172,17 +202,18 @@ def _tensor_rows(root: Path) -> Iterator[Row]:
 
 def _chain_rows(root: Path) -> Iterator[Row]:
     _train(root / "0", 1)
-    for depth in range(1, 51):
+    for depth in range(1, 31):
         _train(root / str(depth), 1, fork=str(depth - 1))
-    costs = _compare("forks", lambda depth: _fork(root / str(depth)), (5, 50))
-    yield linear("a fork, at the end of a chain of 5 and 50", costs)
+    costs = _compare("forks", lambda depth: _fork(root / str(depth)), (3, 30))
+    yield linear("a fork, at the end of a chain of 3 and 30", costs)
 
 
 def _guard_rows(root: Path) -> Iterator[Row]:
     def train(incidents: int) -> float:
         """Every tenth step is not finite, but only when it is first tried."""
         failed = set()
-        with milepost.start(str(incidents), state=_state(), root=root, save_every=5, keep_last=2, guard="loss") as run:
+        guard = milepost.Guard("loss")
+        with milepost.start(str(incidents), state=_state(), root=root, save_every=5, keep_last=2, guard=guard) as run:
             started = time.process_time()
             for step in run.steps(10 * incidents):
                 is_bad = step % 10 == 9 and step not in failed
@@ -236,7 +267,8 @@ def _sweep_rows(root: Path) -> Iterator[Row]:
 
 
 def rows() -> Iterator[Row]:
-    for part in (_launch_rows, _checkpoint_rows, _root_rows, _tensor_rows, _chain_rows, _guard_rows, _sweep_rows):
+    of_saves = (_launch_rows, _checkpoint_rows, _trainer_rows)
+    for part in (*of_saves, _root_rows, _tensor_rows, _chain_rows, _guard_rows, _sweep_rows):
         with tempfile.TemporaryDirectory() as name:
             root = Path(name, "runs")
             root.mkdir()
