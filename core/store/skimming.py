@@ -190,6 +190,7 @@ def _read_attempt(path: str, number: int) -> AttemptBrief:
         stored.base,
         stored.verdict,
         stored.inherited_from,
+        stored.follows_decision,
         stored.format,
         stored.status,
         stored.step,

@@ -250,6 +250,8 @@ def test_a_nan_that_recurs_stops_with_the_step_before_saved(stored, fault):
             launch("a", guard={"tries": 1}, always={30: fault})
         run = stored()
         assert (run.status, kinds(run), run.incidents[0].decision) == ("FAILED", [(30, "reproducible")], "stop")
+        [cause] = run.attempts[-1].fail_trace
+        assert "the guard has stopped run 'a'" in cause
         before = launch("before", lambda script, run: steps(script, run, 29))
         assert leaves(milepost.load_checkpoint(run.checkpoints[-1].path)["model"]) == leaves(before.model.state_dict())
 
@@ -283,6 +285,7 @@ def test_a_skipped_step_is_as_one_without_its_update_also_in_a_resume_without_a_
     assert launch("a", guard=skipping, always=always).bits == plain.bits
     assert [(one.step, one.decision) for one in stored().incidents] == [(step, "skip") for step in always]
     assert curves(stored()) == curves(stored("plain"))
+    assert milepost.open("runs").table(["verdict"]).loc["a", "verdict"] == "verified"
 
     launch("b", guard=skipping, always=always, cut_at=29)
     stored("b").checkpoints[-1].path.unlink()
