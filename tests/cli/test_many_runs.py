@@ -14,6 +14,7 @@ from milepost.analysis.pages import census
 from milepost.analysis.reading.runs import run_in
 from milepost.analysis.reading.summary import FIELDS, summarize
 from milepost.core.store.folder import RunFolder
+from milepost.core.store.journal.journal_reader import OPEN_NAME, glance_at_last_step
 from milepost.core.store.record_files import read_record, write_record
 from milepost.core.store.records import DIVERGED, FAILED, RUNNING, Position
 from milepost.core.store.skimming import skim
@@ -63,6 +64,19 @@ def test_a_changed_byte_anywhere_in_the_newest_record_makes_a_run_unreadable(cli
     for place in [*range(0, 2000, 37), *range(2000, len(good), 997), *range(len(good) - 5, len(good))]:
         path.write_bytes(good[:place] + bytes([good[place] ^ 1]) + good[place + 1 :])
         assert summarize("a", run_in(folder.path)).status == "UNREADABLE", place
+
+
+def test_the_two_ends_of_a_long_open_journal_tell_its_last_step(cli):
+    with milepost.start("a", root="runs") as run:
+        for step in run.steps(400):
+            run.log({f"metric/{number}": step for number in range(12)})
+            if step > 200:  # Its layout is declared in the middle of the file.
+                run.log({"late": step})
+            if step % 8 == 0:
+                run.wait()
+                path = RunFolder(run.path).attempt_path(1)
+                assert glance_at_last_step(path) == step
+        assert (path / OPEN_NAME).stat().st_size > 40_000
 
 
 def test_an_older_record_that_is_cut_short_vouches_for_nothing(cli):
