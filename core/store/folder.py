@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -177,6 +177,7 @@ class RunFolder(RunSource):
         self._readers: dict[JournalId, JournalReader] = {}
         self._indexes: dict[int, IndexReader] = {}
         self._last_read: dict[int, AttemptRecord] = {}
+        self._saved: dict[int, list[Checkpoint]] = {}
         self._outlined: tuple[object, list[AttemptRecord]] | None = None
 
     @property
@@ -326,17 +327,22 @@ class RunFolder(RunSource):
         return sorted(int(name) for name in _entries(self.path / "attempts") if name.isascii() and name.isdigit())
 
     def attempts(self) -> list[AttemptRecord]:
-        attempts = [attempt for number in self.attempt_numbers() if (attempt := self.read_attempt(number))]
+        attempts = self._attempts_by(self.read_attempt)
+        return [*map(_as_ended, attempts[:-1]), self._as_it_is_now(attempts[-1])]
+
+    def _attempts_by(self, read: Callable[[int], AttemptRecord | None]) -> list[AttemptRecord]:
+        attempts = list(filter(None, map(read, self.attempt_numbers())))
         if not attempts:
             self.manifest()  # A newer format would explain it.
             raise DamageError(f"{self.path} is damaged: it has no attempt")
-        return [*map(_as_ended, attempts[:-1]), self._as_it_is_now(attempts[-1])]
+        return attempts
 
     def outlines(self) -> list[AttemptRecord]:
         """Parsing the records takes longer than reading most curves, so they are kept until one changes."""
         stamps = [stamp_of(self.record_path(number)) for number in self.attempt_numbers()]
         if self._outlined is None or self._outlined[0] != stamps or None in stamps:
-            self._outlined = stamps, [_outline(attempt) for attempt in self.attempts()]
+            attempts = self._attempts_by(partial(self._read_attempt, bulk=False))
+            self._outlined = stamps, [_outline(attempt) for attempt in attempts]
         return self._outlined[1]
 
     def newest_attempt(self) -> tuple[AttemptRecord, int]:
@@ -355,9 +361,12 @@ class RunFolder(RunSource):
 
     def read_attempt(self, number: int) -> AttemptRecord | None:
         """None if its launch was killed before it wrote the record."""
+        return self._read_attempt(number, bulk=True)
+
+    def _read_attempt(self, number: int, *, bulk: bool) -> AttemptRecord | None:
         path = self.record_path(number)
         try:
-            attempt = AttemptRecord.from_record(read_record(path), path)
+            attempt = AttemptRecord.from_record(read_record(path, bulk=bulk), path)
         except FileNotFoundError:
             if self._saved_by(number):
                 raise DamageError(f"{path} is missing") from None
@@ -458,7 +467,12 @@ class RunFolder(RunSource):
         """How many rows of an attempt's journal are known to have been durable."""
         if attempt.journal_rows or attempt.inherited_from or attempt.status == COMPLETED:
             return attempt.journal_rows
-        for checkpoint in reversed(self._saved_by(attempt.number)):  # In format 1, only checkpoints say it.
+        # In format 1, only checkpoints say it. An attempt gains none once a later one has saved, so one list serves.
+        if attempt.number >= max(self._saved, default=0):
+            self._saved = {}
+            for checkpoint in sorted(_checkpoints_in(self.checkpoints_path), key=lambda one: one.step):
+                self._saved.setdefault(checkpoint.attempt, []).append(checkpoint)
+        for checkpoint in reversed(self._saved.get(attempt.number, [])):
             with suppress(DamageError, NotFoundError, OSError):
                 return int(read_meta(checkpoint.path).get("journal_rows", 0))
         return 0
