@@ -108,6 +108,13 @@ def listed(names: Sequence[str], most: int = 8) -> str:
     return ", ".join(names)
 
 
+def counted(count: int, noun: str) -> str:
+    """`1 point` or `2,000 points`, for a message."""
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count:,} {noun}s"
+
+
 def require_whole(what: str, value: object, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise UsageError(f"{what} must be a whole number of at least {least}, not {value!r}")

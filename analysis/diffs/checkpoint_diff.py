@@ -39,10 +39,9 @@ def diff_checkpoints(a: Path, b: Path) -> dict[str, Any]:
         other = StoredState(b, closing)
         comparison = _Comparison(patterns, undrawn=_undrawn(one) & _undrawn(other))
         comparison.stored((), one, other)
-    found = {key: value for key, value in vars(comparison).items() if not key.startswith("_")}
     return {
         "config": diff_values(first.get("config") or {}, second.get("config") or {}),
-        "state": {"step_a": first.get("step"), "step_b": second.get("step"), **found},
+        "state": {"step_a": first.get("step"), "step_b": second.get("step"), **comparison.findings()},
     }
 
 
@@ -58,7 +57,7 @@ def _attempts_around(checkpoint: Path) -> list[AttemptRecord]:
 
 
 def _undrawn(state: StoredState) -> set[str]:
-    """Where the generators lie that the run has not drawn from, as `describe` has it. Older checkpoints do not say."""
+    """The generators that the run never drew from, named by `describe`. Older checkpoints do not record them."""
     if RESERVED not in state.keys() or "undrawn" not in state.keys([RESERVED]):  # noqa: SIM118  # It is no dict.
         return set()
     places = {describe((RESERVED, "rng", name)) for name in state.keys([RESERVED, "undrawn"])}
@@ -66,7 +65,10 @@ def _undrawn(state: StoredState) -> set[str]:
         extras = (RESERVED, "extras", owner)
         if "undrawn" in state.keys(extras):
             for path in state.load((*extras, "undrawn")):
-                places.add(describe((*extras, "generators", path)) if path else owner)
+                if path:
+                    places.add(describe((*extras, "generators", path)))
+                else:
+                    places.add(owner)
     return places
 
 
@@ -81,6 +83,17 @@ class _Comparison:
         self.only_b: list[str] = []
         self.left_out: list[str] = []
         self.same_tensors = 0
+
+    def findings(self) -> dict[str, Any]:
+        return {
+            "tensors": self.tensors,
+            "layouts": self.layouts,
+            "plain": self.plain,
+            "only_a": self.only_a,
+            "only_b": self.only_b,
+            "left_out": self.left_out,
+            "same_tensors": self.same_tensors,
+        }
 
     def stored(self, path: KeyPath, a: StoredState, b: StoredState) -> None:
         if describe(path) in self._undrawn:  # Without a seed, it starts anywhere.

@@ -73,9 +73,10 @@ def _lines(content: bytes) -> list[str]:
 def _versions(attempt: AttemptRecord) -> dict[str, Any]:
     versions = {"python": attempt.host.get("python_version")}
     for repository in attempt.code.get("repositories", [])[:1]:
-        versions["git commit"] = str(repository.get("commit"))
+        commit = str(repository.get("commit"))
         if repository.get("dirty"):
-            versions["git commit"] += " (dirty)"
+            commit += " (dirty)"
+        versions["git commit"] = commit
     for line in attempt.code.get("dependencies", ()):
         package, _, version = str(line).partition("==")
         versions[package] = version

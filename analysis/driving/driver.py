@@ -19,6 +19,8 @@ from typing import NamedTuple, NoReturn, Self
 from milepost.core.errors import MilepostError, UsageError, require_whole
 from milepost.core.store.orders import Order, order_variable
 
+# torchrun reads these as its options, and takes a free port. An older one would always take the same.
+TORCHRUN_ON_FREE_PORT = {"PET_STANDALONE": "1", "PET_LOCAL_ADDR": "127.0.0.1"}
 _SHOWN_LINES = 20
 _POLL_SECONDS = 0.02
 _RANKS_OPTION = re.compile(r"--(?:nproc[-_]per[-_]node|num[-_]processes)[= ](\w+)")
@@ -164,9 +166,7 @@ class Driver:
             # The number of threads decides the bits of a sum, so it must not depend on how many commands run. They
             # share the cores because a thread without work sleeps, where it would otherwise spin.
             variables.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-            # torchrun reads these as its options, and takes a free port. An older one would always take the same.
-            variables.setdefault("PET_STANDALONE", "1")
-            variables.setdefault("PET_LOCAL_ADDR", "127.0.0.1")
+            variables = TORCHRUN_ON_FREE_PORT | variables
         if gpus:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         if job.order is not None:

@@ -10,6 +10,7 @@ from milepost.analysis.driving.driver import Driver, Ended, Job, LaunchError
 from milepost.analysis.driving.stretches import Stretch, divide
 from milepost.core.errors import MilepostError
 from milepost.core.notices import logger
+from milepost.core.run.mirroring import catch_up
 from milepost.core.store import lineage
 from milepost.core.store.additions import Attached, attach_additions
 from milepost.core.store.checkpoints.holding import holding, holding_run
@@ -75,9 +76,7 @@ def replay(
         orders = list(launches.values())
         attached = attach_additions(folder, orders[-1].end, [order.additions_path for order in orders])
         bucket = "" if remote is None else str(remote.bucket)
-        for outlet in choose_mirrors(bucket=bucket).outlets():
-            outlet.start(folder)
-            outlet.close()
+        catch_up(choose_mirrors(bucket=bucket), folder)
     return Replayed(folder.name, first, last, attached)
 
 

@@ -24,7 +24,7 @@ class Part(NamedTuple):
     after: str = ""
 
     def name_of(self, tag: str) -> str:
-        """One that a curve may have, and that no other tag of the file gets."""
+        """A valid curve name for the tag, which no other tag of the file gets."""
         name = ""
         for character in self.before + tag + self.after:
             if is_plain(character):

@@ -67,7 +67,7 @@ def write_run(
 
 
 def _branch(history: History, count: int) -> dict[int, lineage.Segment]:
-    """Of the attempts that have kept anything. Each ends at the last step of the pace that it has kept."""
+    """A segment for each attempt that has kept anything. It ends at the last step of the pace that it kept."""
     keeping = {count}
     for entries in history.entries.values():
         keeping.update(np.unique(history.attempt_of[entries.sessions[entries.kept]]).tolist())

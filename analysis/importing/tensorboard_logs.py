@@ -128,7 +128,7 @@ def _scratch_for(folder: RunFolder) -> Iterator[RunFolder]:
 
 
 def _digest(parts: Sequence[Part]) -> str:
-    """Of what was read, and not of where it lay: the folder may have been moved or copied since."""
+    """A digest of the logs' content, without their path: the folder may have been moved or copied since."""
     digest = xxhash.xxh3_128()
     for part in parts:
         digest.update(ascii((part.before, part.after, part.file.hparams)).encode())

@@ -33,7 +33,7 @@ from milepost.observers.team import Team
 
 @dataclass(frozen=True)
 class Settings:
-    """What to do otherwise than the run's validation. None keeps the run's own. With FID, `n` is only its count."""
+    """Overrides of the run's validation settings; None keeps the run's own. With FID, `n` counts only its samples."""
 
     weights: str | None = None
     steps: int | None = None

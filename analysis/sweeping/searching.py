@@ -16,7 +16,7 @@ Values = dict[str, str]
 
 
 def grid(lists: Mapping[str, Sequence[str]], count: int, seed: int) -> list[Values]:
-    """Every combination, the last key changing fastest. If `count` is fewer, a sample that a larger one begins with."""
+    """Every combination, the last key changing fastest, or else a sample of `count`. A larger sample extends it."""
     size = math.prod(map(len, lists.values()))
     if count >= size:
         return [dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())]

@@ -15,7 +15,7 @@ from typing import Self
 
 import msgspec
 
-from milepost.analysis.driving.driver import Driver
+from milepost.analysis.driving.driver import TORCHRUN_ON_FREE_PORT, Driver
 from milepost.analysis.sweeping.pools import Exit, LocalPool, Work
 from milepost.core.errors import MilepostError, UsageError, require_extra
 from milepost.core.store.files import write_file
@@ -122,8 +122,7 @@ def _launch(order: bytes, variables: dict[str, str], folder: str) -> None:
     """The job. Before its time limit it has the trial save and stop, and the sweep submits that again."""
     command = json.loads(os.environ.pop(_COMMAND_VARIABLE))
     remember_secrets(command)
-    # Jobs may share a node, so torchrun must take a free port.
-    variables = {"PET_STANDALONE": "1", "PET_LOCAL_ADDR": "127.0.0.1", **os.environ, **variables}
+    variables = {**TORCHRUN_ON_FREE_PORT, **os.environ, **variables}  # Jobs may share a node.
     work = Work(command, msgspec.json.decode(order, type=SweepOrder), variables)
     how = Exit(work.order.trial, None, [])
     try:

@@ -52,7 +52,7 @@ class Attempt:
     """Drive it through `loop`. Points and artifacts may come from any thread of the process that opened it.
 
     When the guard goes back, this object becomes the next attempt, since a script holds on to its methods.
-    Only its loops are then others. `go_back` brings that about with the same state, as the `Claim` does with a new one.
+    Its loops are then replaced. `go_back` begins that attempt with the same state objects, `Claim.begin` with new ones.
     """
 
     def __init__(
@@ -82,7 +82,7 @@ class Attempt:
         state = parts.checkpoints.state
         self.resumed = restored is not None or (parts.counted_to is not None and not state.objects)
         self.counted_to = parts.counted_to
-        self._files = parts.files
+        self.files: AttemptFiles | None = parts.files
         self.view: AttemptView | None = parts.files
         self.on_log: Callable[[int, Container[str]], None] | None = None  # It hears each point's step and name.
         self._parts = parts
@@ -139,10 +139,6 @@ class Attempt:
         self._ending.result = value
 
     @property
-    def files(self) -> AttemptFiles | None:
-        return self._files
-
-    @property
     def is_open(self) -> bool:
         return self.loop.refusal is None
 
@@ -157,8 +153,8 @@ class Attempt:
 
     def appear(self) -> None:
         """Show in the run folder, and start the mirrors."""
-        if self._files is not None and not self._parts.is_finished:
-            self._files.create()
+        if self.files is not None and not self._parts.is_finished:
+            self.files.create()
 
     # Recording.
 
@@ -173,6 +169,7 @@ class Attempt:
         on_host = countOf(map(type, numbers), float) == len(numbers)
         if not on_host:
             try:
+                # In one expression, since every step that logs a tensor pays for this.
                 numbers = [one if type(one) in _HOST_NUMBERS else scalar(name, one) for name, one in values.items()]
             except NotScalarError:
                 if is_nested(values):
@@ -270,22 +267,22 @@ class Attempt:
             self._holdings.alerts.from_script(loop.point_step, text, title, level, is_set_up=is_set_up)
 
     def store_info(self, info: dict[str, Any]) -> None:
-        if self._files is not None and self.is_open:
-            self._files.update(info=info)
+        if self.files is not None and self.is_open:
+            self.files.update(info=info)
 
     def store_result(self, result: Any) -> None:
         """Plain data that the run keeps however it ends. Otherwise only a completed one has a `result`."""
         self.result = result
-        if self._files is not None and self.is_open:
-            self._files.update(result=result)
+        if self.files is not None and self.is_open:
+            self.files.update(result=result)
 
     def attach_scores(self, values: Mapping[str, Any], checkpoint: Path | int | None) -> None:
         """Add scores at one of the run's checkpoints or steps, or at its last, replacing none. Also when closed."""
-        if self._files is None:
+        if self.files is None:
             return
         if self.is_open:
-            self._files.flush()
-        folder = RunFolder(self._files.folder.path)
+            self.files.flush()
+        folder = RunFolder(self.files.folder.path)
         if isinstance(checkpoint, Path):
             positions = [one.position for one in folder.checkpoints() if one.path.resolve() == checkpoint.resolve()]
         else:
@@ -296,7 +293,7 @@ class Attempt:
         scores, media = split_media(values)
         attach_new(folder, positions[0], {name: float(value) for name, value in scores.items()})
         if media:
-            self._files.sync()
+            self.files.sync()
             attach_media(folder, positions[0], media, is_held=self.is_open)
         if not self.is_open:
             catch_up(self._holdings.mirrors, folder)
@@ -306,8 +303,8 @@ class Attempt:
     def wait(self) -> None:
         """Return once every save so far, and every point logged, is durable."""
         self.loop.wait()
-        if self._files is not None and self.is_open:
-            self._files.sync()
+        if self.files is not None and self.is_open:
+            self.files.sync()
 
     def save_snapshot(self, state: Mapping[str, Any], meta: Mapping[str, Any]) -> None:
         """Store a part of the state as this step's EMA snapshot. Every rank calls this."""
@@ -329,7 +326,7 @@ class Attempt:
 
     def rebase(self, after: int) -> bool:
         """Go on after an earlier step, or afresh if that is negative. Returns False if points are in the way."""
-        files = self._files
+        files = self.files
         with self._logging:
             if self._has_points:
                 return False
@@ -366,7 +363,7 @@ class Attempt:
     def end_for_next(self) -> RunState:
         """End the attempt, but keep the lock, the mirrors and the signals. Returns its state."""
         self._ending.close_for_next()
-        self._files = None
+        self.files = None
         return self._parts.checkpoints.state
 
     def become_next(self, parts: Parts, restored: Restored | None) -> None:
@@ -393,8 +390,8 @@ class Attempt:
 
     def mark_inexact(self, reason: str) -> None:
         warn_inexact(reason)
-        if self._files is not None:
-            self._files.add_inexact(reason)
+        if self.files is not None:
+            self.files.add_inexact(reason)
 
     def _divert(self, recorder: Recorder) -> None:
         if self._pool is None:

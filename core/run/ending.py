@@ -136,9 +136,9 @@ class Ending:
                 self._files.close()
 
     def _exits_after_break(self, error: BaseException) -> bool:
-        """A `break` has its copy, and a script without a loop has no other end.
+        """Whether a clean `sys.exit` finishes the run: after a `break`, or in a script that has no loop.
 
-        Several ranks, though, cannot count on each other once one is exiting.
+        With several ranks it never does, since they cannot count on each other once one is exiting.
         """
         is_whole = self._loop.left_by is LoopExit.BREAK or self._counted.has_moved
         return _is_clean_exit(error) and is_whole and self._holdings.ranks.size == 1

@@ -40,8 +40,10 @@ def guarded(attempt: Attempt, begin: Callable[[], Iterator[_Item]], *, is_repeat
                 call_at_next_line(frame, attempt.loop.refuse_drift)  # No code is to take old weights for the last.
             raise
         loop = attempt.loop
-        if not loop.is_adrift or (is_inner and not (is_repeatable and loop.bookmark.is_place_next(stand))):
+        if not loop.is_adrift:
             return
+        if is_inner and not (is_repeatable and loop.bookmark.is_place_next(stand)):
+            return  # The loop over epochs goes back.
         if loop.step < loop.floor:
             raise cannot_go_back(f"step {loop.step} lies in a loop that is over")
         loop.is_adrift = False

@@ -173,6 +173,11 @@ class StopSignals:
                 _call(handler, number, frame)
 
 
+def kill_own_process() -> None:
+    """End at once, without running any `finally` block or exit handler."""
+    os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))  # On Windows, any signal kills.
+
+
 def is_calling_handlers() -> bool:
     return _calling
 

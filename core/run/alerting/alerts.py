@@ -47,7 +47,10 @@ class Alerts:
         self._mailbox = ranks.mailbox(f"{key}/alerts", lambda letter: self._raise(*letter))
 
     def keep_in(self, files: AttemptFiles, attempts: Sequence[AttemptRecord], guarded: str | None) -> None:
-        """On the first rank, once there is an attempt. `attempts` are those before it. A guard tells of its curve."""
+        """On the first rank, once there is an attempt. `attempts` are those before it.
+
+        The `guarded` curve gets no alert when it is not finite, since the guard reports that.
+        """
         own = [attempt for attempt in attempts if attempt.inherited_from is None]
         reported: set[str] = set()
         for attempt in [*own, files.record]:

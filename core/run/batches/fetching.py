@@ -62,3 +62,7 @@ class Fetcher(Dataset[Any]):
             return self.collate([dataset[index] for index in indices])
         except StopIteration as error:
             raise RuntimeError("the dataset raised StopIteration, which would end a loop silently") from error
+
+
+def fetcher_of(loader: DataLoader[Any]) -> Fetcher:
+    return Fetcher(loader.dataset, loader.collate_fn, is_batched=loader.batch_sampler is not None)

@@ -17,7 +17,7 @@ from milepost.core.errors import StateError
 from milepost.core.notices import logger
 from milepost.core.ranks.group import place
 from milepost.core.rng import derive_seed, gpu_generators, private_rng
-from milepost.core.run.batches.fetching import Fetcher, index_sampler
+from milepost.core.run.batches.fetching import fetcher_of, index_sampler
 from milepost.core.run.batches.loader_state import is_hugging_faces, is_stock
 from milepost.core.run.batches.own_draws import ReportingWorkers
 from milepost.core.run.batches.tape import States, Tape
@@ -268,7 +268,7 @@ class LoaderPass:
     def _fetched(self, loader: DataLoader[Any], requests: Iterator[tuple[int, Any]], seed: int) -> Iterator[Any]:
         for _ in islice(requests, self._to_skip):
             yield None
-        fetcher = Fetcher(loader.dataset, loader.collate_fn, is_batched=loader.batch_sampler is not None)
+        fetcher = fetcher_of(loader)
         if loader.num_workers:
             workers = self.kept_workers
             if not isinstance(workers, FetchingWorkers):

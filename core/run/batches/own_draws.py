@@ -17,7 +17,7 @@ from milepost.core.checkpoint.generators import (
     generators_within,
     set_generator_state,
 )
-from milepost.core.run.batches.fetching import Fetcher, index_sampler
+from milepost.core.run.batches.fetching import Fetcher, fetcher_of, index_sampler
 from milepost.core.run.batches.loader_state import counters_of
 from milepost.core.run.batches.workers import Workers, worker_options
 
@@ -103,7 +103,7 @@ class ReportingWorkers:
             inner._iterator = None
             inner.collate_fn = reporter
         else:
-            fetcher = Fetcher(loader.dataset, loader.collate_fn, is_batched=loader.batch_sampler is not None)
+            fetcher = fetcher_of(loader)
             inner = DataLoader(
                 _Skippable(fetcher),
                 batch_size=None,
@@ -134,7 +134,14 @@ class _Requests:
         if self.unanswered:
             self.unanswered -= 1
             return iter(())
-        return (None if number < self.skipped else indices for number, indices in enumerate(self._sampler))
+        return self._requests(iter(self._sampler))  # `iter` may draw random numbers, so it must not be put off.
+
+    def _requests(self, order: Iterator[Any]) -> Iterator[Any]:
+        for number, indices in enumerate(order):
+            if number < self.skipped:
+                yield None
+            else:
+                yield indices
 
 
 class _Skippable(Dataset[Any]):

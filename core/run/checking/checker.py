@@ -341,7 +341,7 @@ class Verifier:
         self._tell(verdict, evidence, aloud=self._is_settled or (is_rest_long and verdict != UNCHECKED))
 
     def _is_fault_of_tail(self, standard: Standard, step: int) -> bool:
-        """What a resume lacks shows in its first steps. A fault, though, may take long to show in the guarded curve."""
+        """Whether a difference is the abandoned try's fault. Missing state would have shown in the first steps."""
         return standard.sound_until is not None and step > min(standard.sound_until, self._base + SECOND_FINGERPRINT)
 
     def _compare(self, standard: Standard, last: int) -> Findings:

@@ -1,13 +1,12 @@
 """A launch under `milepost check`: it runs some steps in a scratch root, and is killed."""
 
 import math
-import os
-import signal
 import time
 
 from milepost.core.ranks.group import Ranks
 from milepost.core.run.checking.checker import LoopView, Verifier
 from milepost.core.run.recording.recorder import Recorder
+from milepost.core.run.signals import kill_own_process
 from milepost.core.store.orders import CheckOrder, Outcome
 
 EPOCH_SECONDS = 5  # For so long it goes on, if that may take it across the end of an epoch.
@@ -53,7 +52,8 @@ class ProofChecker:
             self._last = max(self._last, loop.step + self._half)
             return True
         may_go_on = loop.in_epochs and self._epochs_ended < 2 and time.monotonic() - self._began < EPOCH_SECONDS
-        if self._ranks.highest(loop.step >= self._last and self._save_from == math.inf and not may_go_on)[0]:
+        is_done = loop.step >= self._last and self._save_from == math.inf and not may_go_on
+        if self._ranks.highest(is_done)[0]:
             self._end(loop)
         return False
 
@@ -91,4 +91,4 @@ class ProofChecker:
         self._verifier.close(None)
         outcome = Outcome(self._run, self._base, loop.step, self._epochs_ended, loop_ended)
         self._ranks.once(lambda: self._order.report(outcome))
-        os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))  # On Windows, any signal kills.
+        kill_own_process()

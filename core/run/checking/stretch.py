@@ -1,7 +1,6 @@
 """A launch under `milepost replay`: it re-executes one stretch of steps, reports, and is killed."""
 
 import os
-import signal
 import sys
 import time
 import traceback
@@ -11,6 +10,7 @@ from typing import NoReturn
 from milepost.core.ranks.group import Ranks
 from milepost.core.run.checking.checker import LoopView, NoChecker
 from milepost.core.run.recording.comparison import Comparison, DivergenceError
+from milepost.core.run.signals import kill_own_process
 from milepost.core.store.additions import AdditionWriter
 from milepost.core.store.orders import Reached, ReplayOrder
 
@@ -91,5 +91,5 @@ def _wait_to_be_killed(seconds: float) -> NoReturn:
         _flush_output()
         time.sleep(seconds)
     finally:
-        os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))  # On Windows, any signal kills.
+        kill_own_process()
         os._exit(1)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from milepost.core.errors import counted
 from milepost.core.run.checking.fingerprints import Fingerprint, Print
 from milepost.core.run.recording.comparison import Mismatch
 from milepost.core.store.records import CLOSE, DIVERGED, UNCHECKED, VERIFIED
@@ -84,7 +85,7 @@ def judge(findings: Findings, tolerance: Tolerance, causes: Sequence[str]) -> tu
         if findings.first == findings.last:
             steps = f"step {findings.first} matches"
         amounts = {"point": findings.points, "fingerprint": len(findings.fingerprinted)}
-        listed = " and ".join(f"{count:,} {what}{'s' * (count != 1)}" for what, count in amounts.items() if count)
+        listed = " and ".join(counted(count, what) for what, count in amounts.items() if count)
         return VERIFIED, f"{steps} the record, in {listed}"
 
     where = _where(findings)

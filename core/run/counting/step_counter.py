@@ -17,7 +17,7 @@ from milepost.core.run.signals import Stopped
 from milepost.core.store.orders import CheckOrder, current_order
 
 MAX_SET_UP_STEPS = 1000
-AFRESH = -1  # As the step after which a launch goes on.
+AFRESH = -1  # A value of `goes_on_after`: the launch begins before step 0.
 
 
 class StepCounter:

@@ -88,7 +88,7 @@ class Sentry:
 
     @property
     def next_step(self) -> float:
-        """Unless `see` says otherwise, it has nothing to do before this step."""
+        """The guard has nothing to do before this step, unless `see` finds a bad value."""
         return 0 if self._pending else self._warn_at
 
     @property

@@ -26,7 +26,8 @@ def refuse_foreign(folder: RunFolder) -> None:
     else:
         found = f"holds {min(names)!r}, which is no part of a run"
     spare_names = (f"{path.name}-old{number or ''}" for number in itertools.count())
-    spare = shlex.quote(str(next(one for one in map(path.with_name, spare_names) if not os.path.lexists(one))))
+    free_path = next(one for one in map(path.with_name, spare_names) if not os.path.lexists(one))
+    spare = shlex.quote(str(free_path))
     raise NameTakenError(
         f"{path} {found}, so run {path.name!r} cannot be there. Nothing was changed. Choose another name or root, "
         f"or move it aside:\n  mv {shlex.quote(str(path))} {spare}{after_moving.format(spare)}"

@@ -108,7 +108,7 @@ class HeldRun:
 
     @property
     def is_complete_unsaved(self) -> bool:
-        """Whether it has points alone, which a launch has no reason to make again even if it has a state."""
+        """Whether it has completed without a checkpoint. Even a launch with a state need not redo its points."""
         return bool(self.attempts) and self.attempts[-1].status == COMPLETED and not lineage.has_saved(self.attempts)
 
     def last_counted(self) -> Position | None:

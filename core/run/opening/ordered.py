@@ -45,7 +45,7 @@ def _takes_order(launch: Launch) -> bool:
 
 
 def _under_check(launch: Launch, order: CheckOrder) -> Ordered:
-    if launch.root == order.root and launch.goes_on_after is not None:  # Its set-up was taken for steps.
+    if launch.root == order.root and launch.goes_on_after is not None:  # A second attempt: set-up was counted as steps.
         return Ordered(launch, NoMirrors(), order)
     if not _takes_order(launch):
         return _set_aside(launch, order.scratch, f"others-{order.number}")

@@ -188,7 +188,7 @@ class RecordedRun:
         return ProofChecker(check, verifier, self._ranks, self.folder.name, base)
 
     def _find_standard(self, set_up: SetUp, files: AttemptFiles | None, base: int) -> Standard | None:
-        """Only the attempt that made the checkpoint will do. Another resume from it would lack just what this lacks."""
+        """Compare with the attempt that made the checkpoint. Another resume from it would lack the same state."""
         if self._held is None or files is None:  # Only the first rank compares.
             return None
         record = files.record
@@ -307,7 +307,7 @@ def _is_decided(incidents: Sequence[Incident], step: int) -> bool:
 
 
 def _remove_doubtful(folder: RunFolder, earlier: Sequence[AttemptRecord], record: AttemptRecord) -> None:
-    """Of the checkpoints that the guard has left behind: those that are not finite, or all if the disk is rationed.
+    """Remove the checkpoints that the guard has left behind: all with `keep_last`, else those that are not finite.
 
     A loss shows bad weights only later, and they may have been saved meanwhile.
     """

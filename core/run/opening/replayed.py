@@ -123,7 +123,7 @@ class ReplayedRun:
         )
 
     def _last_loop_ends(self) -> int:
-        """No earlier than at this step."""
+        """The earliest step at which the script's last loop can end."""
         invocations = [attempt.invocation for attempt in self._attempts.values()]
         if all(one and not one.get("several_loops") for one in invocations):  # Format 1 has no invocation.
             return 0

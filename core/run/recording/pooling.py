@@ -27,7 +27,7 @@ class Row(NamedTuple):
     at: int  # Where it is drawn.
 
 
-_Held = tuple[Row, Transfer | None]  # That brings each value and its weight, if any of them is on a GPU.
+_Held = tuple[Row, Transfer | None]  # The transfer brings values and weights to the host, if any is on a GPU.
 
 
 class PooledRecorder:

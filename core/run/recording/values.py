@@ -51,7 +51,7 @@ def kept(name: str, value: Any) -> Any:
 
 
 def are_known_floats(values: Mapping[str, Any], checked: Set[str]) -> bool:
-    """As at most steps: all names are among those that have been `checked`, and no value needs converting."""
+    """The usual case: all names are among those that have been `checked`, and no value needs converting."""
     return type(values) is dict and values.keys() <= checked and _FLOATS.issuperset(map(type, values.values()))
 
 

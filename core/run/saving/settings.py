@@ -73,7 +73,7 @@ def as_constructed(objects: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def from_format_1(saved: Mapping[Any, Any], parts: list[Part]) -> dict[str, Any]:
-    """The same from `optimizers`, which has a dict for each parameter group, and one for each torch scheduler."""
+    """`as_constructed` for format 1, whose `optimizers` has a dict for each parameter group and torch scheduler."""
     noted = saved[RESERVED]["optimizers"]
 
     def of_scheduler(key: str, state: Mapping[str, Any]) -> dict[str, Any]:

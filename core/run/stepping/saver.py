@@ -120,8 +120,11 @@ class Saver:
             self._copied_at_break = False
             if not keeps_copy:
                 self.copy(step, together=not keeping)
-        if exchange or stop:
-            self.exchange_points(step - bool(on_gpu and not stop))
+        if stop:
+            self.exchange_points(step)
+        elif exchange:
+            last = step - 1 if on_gpu else step  # Reading this step's points would wait for the GPU.
+            self.exchange_points(last)
         return Agreed(stop, bool(overdue), bool(awaiting), latest, bool(suspicious), -least_sound)
 
     def save_if_due(self, step: int, agreed: Agreed) -> None:

@@ -30,8 +30,8 @@ MAX_SECONDS_TO_UPDATE = 10  # After a stop signal.
 # After a stop signal's save, a step that takes no longer than this on average is run ahead, for at most so long.
 SHORT_STEP_SECONDS = 2
 LOOK_AHEAD_SECONDS = 5
-CUT_SHORT = "an exception cut step"  # So begins the reason of an attempt that has trained on after one.
-NOWHERE = -1  # As the step that points belong to: before any attempt's first, so that they are left out.
+CUT_SHORT = "an exception cut step"  # How the inexact reason begins, if training went on after such a step.
+NOWHERE = -1  # A `point_step` before any attempt's first step, so that points are left out.
 
 
 class StepLoop:

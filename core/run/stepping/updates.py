@@ -120,7 +120,10 @@ class Updates:
         return found
 
     def _unscheduled(self) -> list[Optimizer]:
-        """One that steps once an epoch would show in no first step of a resume. torch marks its optimizer."""
+        """The optimizers whose scheduler is not in the state. torch marks every optimizer that has one.
+
+        A scheduler that steps once an epoch would not show in the first steps of a resume.
+        """
         scheduled = [
             one.optimizer
             for _, target in objects_in(self._objects)

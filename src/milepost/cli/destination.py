@@ -18,7 +18,7 @@ def destination(out: Path, *, is_export: bool = False) -> Path:
     for folder in map(RunFolder, real.parents):
         if folder.owns(real):
             raise UsageError(f"{out} lies where run {folder.name!r} keeps its own files. Choose another place")
-    with suppress(DamageError):  # As which any other kind of file reads.
+    with suppress(DamageError):  # `is_packed` raises this for any other kind of file.
         if not is_export and is_packed(path):
             raise UsageError(f"{out} is an exported run, which would be lost. Choose another name, or remove it first")
     return path

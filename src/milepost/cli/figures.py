@@ -7,8 +7,8 @@ import typer
 
 from milepost.cli.destination import destination
 from milepost.cli.options import Root, RunNames, Tags, Where, over_many_runs, root_of
-from milepost.cli.output import counted, say, warn
-from milepost.core.errors import NotFoundError
+from milepost.cli.output import say, warn
+from milepost.core.errors import NotFoundError, counted
 
 Metrics = Annotated[
     list[str] | None,

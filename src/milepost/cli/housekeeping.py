@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from milepost.cli.options import Root, root_of
-from milepost.cli.output import counted, say, warn
-from milepost.core.errors import MilepostError, NotFoundError, UsageError, listed, suggest
+from milepost.cli.output import say, warn
+from milepost.core.errors import MilepostError, NotFoundError, UsageError, counted, listed, suggest
 
 if TYPE_CHECKING:
     from milepost.analysis.housekeeping import Housekeeper, Target

@@ -75,12 +75,6 @@ def brief(value: Any) -> str:
     return str(value)
 
 
-def counted(count: int, noun: str) -> str:
-    if count == 1:
-        return f"1 {noun}"
-    return f"{count} {noun}s"
-
-
 def shortened(text: str) -> str:
     """The start of a text, for a table in which every row is to stay one short line."""
     if len(text) <= _SHORT_CELL and text.isascii() and text.isprintable() and redact(text) == text:

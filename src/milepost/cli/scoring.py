@@ -189,7 +189,7 @@ def _checkpoints(context: typer.Context, root: str | None, references: Sequence[
     runs = runs_at(root)
     paths = []
     for text in expand(references, runs, runs.location):
-        # It explains a run that has no checkpoint, or none here.
+        # Also with --all, for its clear error about a run that has no checkpoint, or none on this machine.
         paths.append(context.with_resource(holding(partial(checkpoint_named, root, text))))
         if every:
             if "@" in Path(text).name or is_checkpoint_path(Path(text).expanduser()):
