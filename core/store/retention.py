@@ -57,7 +57,8 @@ def unprotected(
         best = ranked(checkpoints, scores, policy.best_mode)
         spare.difference_update(best[: policy.keep_best], islice(filterfalse(is_automatic, best), policy.keep_best))
     if spare:
-        spare.difference_update(islice(filter(is_finite, reversed(checkpoints)), 1))
+        newest_finite = next((one for one in reversed(checkpoints) if is_finite(one)), None)
+        spare -= {newest_finite}
     return sorted(spare)
 
 
