@@ -2,9 +2,10 @@
 
 import json
 import struct
-from collections.abc import Mapping, Sequence
-from itertools import accumulate
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import accumulate, chain
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -26,6 +27,7 @@ _FRAME = struct.Struct("<4sIQ")  # Magic, payload bytes, payload checksum.
 _FRAME_START = struct.Struct(f"{_FRAME.format}I")  # The payload starts with the size of its JSON.
 # The checksum of all frames before it, the place of the last index, and how many declaring frames and rows follow.
 _INDEX = struct.Struct("<QQII")
+_ROW_START = struct.Struct("<qq")  # Its layout's key, and its step.
 _NO_LAYOUTS = b"[]  "
 _SENSELESS = (KeyError, TypeError, ValueError, OverflowError, RecursionError, struct.error)
 
@@ -103,11 +105,14 @@ class FramedRows(Rows):
         self.gaps: list[int] = []  # For each place where frames are lost, the number of rows before it.
         self._checked_names: set[str] = set()
 
-    def add_frames(self, data: bytes) -> int:
-        """Add the intact frames of `data`, and return where the last one ends. A bad one after it is only torn."""
+    def add_frames(self, data: bytes | bytearray) -> int:
+        """Add the intact frames of `data`, and return where the last one ends. A bad one after it is only torn.
+
+        A bytearray is given away: the rows stay in it, since to copy them takes longer than to check them.
+        """
         end = 0 if len(self) else self._add_indexed(data)
         position = end
-        parts: list[bytes] = []
+        parts: list[bytes | bytearray] = []
         last = len(data) - _FRAME_START.size
         while 0 <= position <= last:
             magic, size, expected, text_bytes = _FRAME_START.unpack_from(data, position)
@@ -130,7 +135,7 @@ class FramedRows(Rows):
         self._add_parts(parts)
         return end
 
-    def _add_indexed(self, data: bytes) -> int:
+    def _add_indexed(self, data: bytes | bytearray) -> int:
         """Add all frames before the last index, and return where they end. Unless all is well there, add none."""
         end = _last_index(data)
         if end <= 0:
@@ -154,22 +159,22 @@ class FramedRows(Rows):
                 text = 8 * place + _FRAME_START.size
                 if not self._declare_all(data[text : text + _FRAME_START.unpack_from(data, 8 * place)[3]]):
                     return 0
-            self.add_scattered(words[: end // 8], np.concatenate(starts[::-1]))
+            self.adopt(words, end // 8, np.concatenate(starts[::-1]))
         except _SENSELESS:
             return 0
         return end
 
-    def _add_parts(self, parts: Sequence[bytes]) -> None:
+    def _add_parts(self, parts: Sequence[bytes | bytearray]) -> None:
         try:
             self.add(b"".join(parts))
         except (KeyError, ValueError):  # A layout was declared in a frame that is lost.
             for part in parts:
                 try:
-                    self.add(part)
+                    self.add(bytes(part))
                 except (KeyError, ValueError):
                     self.gaps.append(len(self))
 
-    def _declare_all(self, text: bytes) -> bool:
+    def _declare_all(self, text: bytes | bytearray) -> bool:
         try:
             for key, names, has_at in json.loads(text):
                 self.declare(int(key), Layout(stored_names(names, self._checked_names), bool(has_at)))
@@ -178,7 +183,7 @@ class FramedRows(Rows):
         return True
 
 
-def _last_index(data: bytes) -> int:
+def _last_index(data: bytes | bytearray) -> int:
     """Where the last intact index starts, or -1."""
     position = data.rfind(_INDEX_MAGIC, 0, max(len(data) - _FRAME.size, 0))
     if position < 0 or position % 8:
@@ -188,19 +193,41 @@ def _last_index(data: bytes) -> int:
     return position if checksum(data[start : start + size]) == expected else -1
 
 
-def last_step_in(data: bytes) -> int | None:
-    """The step of an open block's last row, from its last frame and those at its start. None if they cannot tell."""
+def last_step_in(data: bytes, cut: int = 0) -> int | None:
+    """The step of an open block's last row, from its last frame and those at its start. None if they cannot tell.
+
+    At `cut`, the middle of the file has been left out.
+    """
     head = decode_head(data[:HEAD_BYTES])
-    start = data.rfind(_FRAME_MAGIC)
+    start = data.rfind(_FRAME_MAGIC, cut)
     if head is None or head.format > OPEN_FORMAT or start < HEAD_BYTES:
         return None
-    # Layouts are declared where they are first used, which is mostly in the first frame.
-    second = data.find(_FRAME_MAGIC, HEAD_BYTES + 1)
-    for end in (max(second, HEAD_BYTES), min(start, len(data) // 8)):
-        early = FramedRows({})
-        early.add_frames(data[HEAD_BYTES:end])
-        last = FramedRows(early.layouts)
-        last.add_frames(data[start:])
-        if len(last):
-            return last.last_step
+    with suppress(*_SENSELESS, StopIteration):
+        _, size, expected, text_bytes = _FRAME_START.unpack_from(data, start)
+        payload = data[start + _FRAME.size : start + _FRAME.size + size]
+        if checksum(payload) != expected:
+            return None
+        # Layouts are declared where they are first used, which is mostly in the first frames. Those need no check:
+        # with a wrong width, the rows would not fill this frame.
+        layouts = chain(_declared_in(data, start, len(data)), _declared_in(data, HEAD_BYTES, cut or start))
+        widths: dict[int, int] = {}
+        position = 4 + text_bytes
+        while True:
+            key, step = _ROW_START.unpack_from(payload, position)
+            while key not in widths:
+                other, names, has_at = next(layouts)
+                widths[other] = 8 * Layout(names, bool(has_at)).words
+            position += widths[key]
+            if position == size:
+                return int(step)
     return None
+
+
+def _declared_in(data: bytes, position: int, end: int) -> Iterator[Any]:
+    """The layouts, as they are stored, of the frames from `position` on."""
+    while position < end:
+        magic, size, _, text_bytes = _FRAME_START.unpack_from(data, position)
+        if magic == _FRAME_MAGIC and text_bytes > len(_NO_LAYOUTS):
+            text = position + _FRAME_START.size
+            yield from json.loads(data[text : text + text_bytes])
+        position += _FRAME.size + size
