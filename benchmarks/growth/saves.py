@@ -34,7 +34,7 @@ from milepost.core.store.upkeep.verification import find_damage
 from tests.support import toys
 
 SAVES = 20
-ROUNDS = 3
+ROUNDS = 5
 CHECKPOINTS = (100, 2_000)
 BEST = {"best_metric": "loss", "keep_best": 3}
 
@@ -101,7 +101,7 @@ def _launch_rows(root: Path) -> Iterator[Row]:
             shutil.copytree(root / "growing", root / str(launches))
 
     def after(sizes: tuple[int, int], cost: Callable[..., float], **options: Any) -> dict[str, float]:
-        return _compare("launches", lambda size: cost(root / str(size), **options), sizes)
+        return _compare("launches", lambda size: cost(root / str(size), **options), sizes, rounds=3)
 
     yield flat("a save with `keep_last`, after 1 and 300 launches", after((1, 300), _save, keep_last=2))
     yield flat("the same with `best_metric`", after((1, 300), _save, keep_last=2, **BEST))
@@ -265,7 +265,7 @@ def _sweep_rows(root: Path) -> Iterator[Row]:
             sweeper = Sweeper(folder, head, Launching(head.command, _CopyingPool(root / "trial"), lambda _: None), held)
             return _cpu(lambda: sweeper.search({"x": values}, 0, retry=False))
 
-    yield linear("a sweep's own work, for 20 and 200 trials", _compare("trials", sweep, (20, 200)))
+    yield linear("a sweep's own work, for 20 and 200 trials", _compare("trials", sweep, (20, 200), rounds=3))
 
 
 def rows() -> Iterator[Row]:

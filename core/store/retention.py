@@ -55,7 +55,9 @@ def unprotected(
         spare.difference_update(asked_for[-policy.keep_last :])
     if spare and scores:
         best = ranked(checkpoints, scores, policy.best_mode)
-        spare.difference_update(best[: policy.keep_best], islice(filterfalse(is_automatic, best), policy.keep_best))
+        spare.difference_update(best[: policy.keep_best])
+        if automatic:
+            spare.difference_update(islice(filterfalse(is_automatic, best), policy.keep_best))
     if spare:
         newest_finite = next((one for one in reversed(checkpoints) if is_finite(one)), None)
         spare -= {newest_finite}

@@ -1,10 +1,11 @@
 """Applying retention after each save, without reading again what earlier saves have read.
 
-Other processes pin, attach scores and fetch checkpoints at any moment. So every save lists the folders anew, which is
-cheap, and only what has changed is parsed or opened.
+Other processes pin, attach scores and fetch checkpoints at any moment. So every save lists the checkpoints anew, which
+is cheap, and only what has changed is parsed or opened.
 """
 
 import os
+import time
 from bisect import bisect_left
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,6 +27,10 @@ from milepost.core.store.retention import (
 )
 from milepost.core.store.upkeep.known_mirrors import known_mirrors, note_removals
 
+# Seconds. Some file systems store times in whole seconds, or in twos.
+_FINE_TICK = 0.02
+_COARSE_TICK = 2.0
+
 
 class _Listing:
     """The positions that the names in a folder stand for, as of the last `refresh`."""
@@ -45,6 +50,30 @@ class _Listing:
         changed = (come - self.positions) | (gone & self.positions)
         self.positions ^= changed
         return changed
+
+
+class _Pins:
+    """Listed anew only if their folder may have changed. To miss a pin is harmless, since a removal looks for it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._listing = _Listing(path, "")
+        self._stamp: Stamp | None = None
+        self._settles_at = 0.0
+        self._is_settled = True
+
+    def now(self) -> set[Position]:
+        stamp = stamp_of(self._path)
+        if stamp != self._stamp:
+            # A further change within the same tick of the file system's clock would leave the stamp as it is.
+            has_fine_clock = stamp is not None and stamp.modified % 10**9
+            self._settles_at = time.monotonic() + (_FINE_TICK if has_fine_clock else _COARSE_TICK)
+            self._stamp = stamp
+            self._is_settled = False
+        if not self._is_settled:
+            self._is_settled = time.monotonic() > self._settles_at
+            self._listing.refresh()
+        return self._listing.positions
 
 
 class _Branch:
@@ -87,7 +116,7 @@ class Pruner:
         self._folder = RunFolder(path)
         self._policy = policy
         self._files = _Listing(self._folder.checkpoints_path, ".h5")
-        self._pins = _Listing(self._folder.pins_path, "")
+        self._pins = _Pins(self._folder.pins_path)
         self._tensors = self._folder.tensor_files
         self._records = [os.fspath(self._folder.record_path(one.number)) for one in earlier]
         self._stamps = self._stamp_records()
@@ -99,7 +128,7 @@ class Pruner:
         # The history is read as part of the launch, so that no save waits for it.
         self._list_checkpoints()
         if policy.keep_last is not None:
-            self._pins.refresh()
+            self._pins.now()
             self._branch.scoreboard.read_history(self._branch.checkpoints)
 
     def expect(self, position: Position, attempt: AttemptRecord) -> None:
@@ -159,8 +188,7 @@ class Pruner:
         branch = self._branch
         checkpoints = branch.checkpoints
         branch.scoreboard.update(checkpoints)
-        self._pins.refresh()
-        spared = self._pins.positions | branch.late | needed_by_guard(attempt, checkpoints)
+        spared = needed_by_guard(attempt, checkpoints).union(self._pins.now(), branch.late)
         if self._policy.keep_best:
             spared |= branch.scoreboard.unjudged(checkpoints)
         scores = branch.scoreboard.scores
