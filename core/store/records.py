@@ -28,6 +28,13 @@ class Position(NamedTuple):
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """One saved state of a run.
+
+    Attributes:
+        step: The step after which it was saved.
+        path: Its file, or its folder if several ranks wrote it. `milepost.load_checkpoint` reads both.
+    """
+
     attempt: int
     step: int
     path: Path
@@ -84,7 +91,16 @@ class Retention:
 
 @dataclass(frozen=True)
 class Alert:
-    """Its `kind` is `script` for `run.alert`, or else `failure`, `divergence`, `non-finite` or `incident`."""
+    """An alert that a run has raised.
+
+    Attributes:
+        step: The step that raised it.
+        text: What it says.
+        title: Its title, which may be empty.
+        level: "info", "warning" or "error".
+        kind: "script" for `run.alert`, or else "failure", "divergence", "non-finite" or "incident".
+        time: When it was raised, in seconds since the epoch.
+    """
 
     step: Count
     text: str
@@ -103,7 +119,22 @@ Decision = Literal["go on", "stop", "skip", "other data"]
 
 @dataclass(frozen=True)
 class Incident:
-    """A value that made the guard go back. It is `open` until the second try has got to its step."""
+    """A value that made the guard go back.
+
+    Attributes:
+        step: The step in which it was first seen.
+        metric: The curve that had it.
+        time: When it was first seen, in seconds since the epoch.
+        kind: "transient" or "reproducible", or "open" until the second try has passed its step.
+        cause: "non-finite" or "spike".
+        seen: The value, and what was usual, in words.
+        decision: "go on", "stop", "skip" or "other data".
+        host: The machine on which it struck.
+        device: The device on which it struck. A GPU is named with its UUID.
+        rank: The rank on which it struck.
+        attempt: The number of the attempt that met it, whose abandoned tail has the bad points.
+        evidence: How the second try compared with the first.
+    """
 
     step: Count
     metric: str
@@ -156,7 +187,20 @@ class _Invocation(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class AttemptRecord:
-    """One launch of a run. Times are seconds since the epoch."""
+    """One launch of a run. Times are seconds since the epoch.
+
+    Attributes:
+        number: Its place among the run's attempts, from 1.
+        status: RUNNING, COMPLETED, INTERRUPTED, FAILED or DEAD (killed).
+        base: The `attempt` and `step` of the checkpoint that it started from, or None.
+        config: Its config, without secrets.
+        strategies: The strategies that it trained with, such as a precision.
+        verdict: How the steps that it executed again compared with the record: "verified", "close", "diverged" or
+            "unchecked". An attempt that resumed nothing is "unchecked".
+        evidence: What it compared, where it differs, or why it is unchecked.
+        inexact: The reasons why it may not match an unbroken run.
+        meta: More about its launch, such as the sweep that it belongs to.
+    """
 
     number: Count
     started: Seconds
@@ -195,6 +239,7 @@ class AttemptRecord:
     # All of the run's so far, by step. Each attempt takes them over from the last, and repeats their decisions.
     incidents: list[Incident] = field(default_factory=list)
     goes_back_to: Count | None = None  # If the guard has ended it: the next attempt starts no later than this step.
+    follows_decision: bool = False  # The guard began it in the same process, to skip a step or give it other data.
     sound_step: Count | None = None  # With a guard: the last step that was beyond doubt, as of the newest save.
 
     @property
@@ -204,7 +249,8 @@ class AttemptRecord:
 
     def to_record(self) -> dict[str, Any]:
         # A list of runs reads only the start of an older record, and passes over the end of the newest.
-        record = dict.fromkeys(("number", "base", "verdict", "inherited_from", "started")) | vars(self)
+        start = "number", "base", "verdict", "inherited_from", "follows_decision", "started"
+        record = dict.fromkeys(start) | vars(self)
         record["alerts"] = [vars(alert) for alert in self.alerts]
         record["incidents"] = [vars(incident) for incident in self.incidents]
         record[BULK] = record.pop(BULK)

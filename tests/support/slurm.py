@@ -9,6 +9,8 @@ import tempfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import pytest
+
 from tests.support.processes import wait_until
 
 CONFIG = """
@@ -19,7 +21,8 @@ SlurmdPort={ports[1]}
 CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
 SlurmUser={user}
 SlurmdUser={user}
-AuthInfo=socket={folder}/munge.socket
+# A requeued job waits until its credential has expired.
+AuthInfo=cred_expire=5,socket={folder}/munge.socket
 StateSaveLocation={folder}
 SlurmdSpoolDir={folder}/spool
 SlurmctldPidFile={folder}/controller.pid
@@ -30,7 +33,7 @@ MpiDefault=none
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
-SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
+SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1,bf_interval=1
 NodeName=node NodeHostname={host} NodeAddr=127.0.0.1 CPUs=2
 PartitionName=main Nodes=node Default=YES State=UP
 """
@@ -40,6 +43,11 @@ def has_slurm():
     programs = all(map(shutil.which, ("munged", "slurmctld", "slurmd", "sbatch")))
     # Slurm listens at the address of the host's name.
     return programs and socket.gethostbyname(socket.gethostname()).startswith("127.")
+
+
+needs_slurm = pytest.mark.skipif(
+    not has_slurm(), reason="there is no Slurm here (Debian has it as slurmctld, slurmd, slurm-client and munge)"
+)
 
 
 def _free_ports():

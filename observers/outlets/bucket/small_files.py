@@ -18,7 +18,7 @@ from milepost.core.store.upkeep.verification import journal_damage
 from milepost.observers.outlets.bucket.client import Bucket
 from milepost.observers.outlets.bucket.index import Changes, Entry, Index, Piece, is_mirrored, relative
 from milepost.observers.outlets.bucket.labels import fetch_labels, send_labels
-from milepost.observers.outlets.bucket.local_files import LOG_NAMES, PINS, decides_pins, progress_of, small_files
+from milepost.observers.outlets.bucket.local_files import LOG_NAMES, pins_taken_off, progress_of, small_files
 from milepost.observers.outlets.bucket.remote_copy import fetch_artifact_list
 from milepost.observers.outlets.bucket.vetting import Vetting
 from milepost.observers.outlets.followed import FollowedFolder
@@ -29,7 +29,6 @@ TAIL_BYTES = 64 * 2**10
 # And so many pieces of less than a megabyte are sent again as one, since every commit lists them all.
 _MAX_SHORT_PIECES = 32
 _SHORT_BYTES = 2**20
-_PINS = f"{PINS}/"
 _SENT_FIRST = (ATTEMPT_NAME, INDEX_NAME, OPEN_NAME, SEALED_NAME)
 
 
@@ -57,6 +56,27 @@ class _Listing:
         self._listed = listed
 
 
+class _OpenBlock:
+    """Checks the bytes of an open block as it grows, and decodes each frame once."""
+
+    def __init__(self) -> None:
+        self._checked = b""
+        self._rows = FramedRows({})
+
+    def still_holds(self, data: bytes, reader: JournalReader) -> bool:
+        """Whether these bytes have all rows that the reader took from the file, which looks at each only once."""
+        head = decode_head(data)
+        if head is None:
+            return False
+        if not self._checked or not data.startswith(self._checked):
+            self._checked = data[:HEAD_BYTES]
+            self._rows = FramedRows({})
+        end = self._rows.add_frames(data[len(self._checked) :])
+        self._checked = data[: len(self._checked) + end]
+        is_sealed_since = head != reader.head
+        return not self._rows.gaps and (is_sealed_since or len(self._rows) >= reader.open_rows)
+
+
 class SmallFiles:
     """Reads only the files that have changed since it sent them. Make a new one unless all that it sent counts."""
 
@@ -66,6 +86,7 @@ class SmallFiles:
         self._bucket = bucket
         self._stamps: dict[str, tuple[int, int, int]] = {}
         self._unchecked_block: dict[JournalId, int] = {}
+        self._open_block = _OpenBlock()
         self._listings: dict[int, _Listing] = defaultdict(_Listing)
 
     def send(self, index: Index) -> Changes:
@@ -96,9 +117,7 @@ class SmallFiles:
         changes.update(self._exchange_labels(index))
         files = index.files()
         changes.update(self._send_media(index, artifacts))
-        if decides_pins(folder):
-            pins = {path for path in files if path.startswith(_PINS)}
-            changes.update(dict.fromkeys(pins.difference(paths)))
+        changes.update(dict.fromkeys(pins_taken_off(folder).keys() - paths))
         return {path: entry for path, entry in changes.items() if entry != files.get(path)}
 
     def _exchange_labels(self, index: Index) -> Changes:
@@ -207,7 +226,7 @@ class SmallFiles:
         with suppress(FileNotFoundError), open(reader.sealed_path, "rb") as sealed:
             rows = reader.open_path.read_bytes()
             head = decode_head(rows)
-            if not damage and not _still_holds(rows, reader):
+            if not damage and not self._open_block.still_holds(rows, reader):
                 self.damage[open_path] = [f"{reader.open_path} is damaged: it has lost rows that it had before"]
                 return {}
             # What lies beyond the head's count is not committed, and may be written over.
@@ -268,15 +287,6 @@ def _cut(
         data = file.read(min(PIECE_BYTES, size - offset))
         pieces.append(Piece.of(offset, data))
         yield index.key(path, pieces[-1]), data
-
-
-def _still_holds(data: bytes, reader: JournalReader) -> bool:
-    """Whether these bytes of an open block have all rows that the reader took from it, which looks at each once."""
-    head = decode_head(data)
-    rows = FramedRows({})
-    rows.add_frames(data[HEAD_BYTES:])
-    is_sealed_since = head is not None and head != reader.head
-    return head is not None and not rows.gaps and (is_sealed_since or len(rows) >= reader.open_rows)
 
 
 def _size(pieces: Sequence[Piece]) -> int:

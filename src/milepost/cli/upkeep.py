@@ -16,7 +16,7 @@ from milepost.core.store.references import find_checkpoint, find_position, home_
 from milepost.core.store.upkeep.garbage import Garbage
 from milepost.core.store.upkeep.verification import find_checkpoint_damage, find_damage
 
-Runs = Annotated[list[str] | None, typer.Argument(metavar="[RUN]...", help="Names or globs. Default: every run.")]
+Runs = Annotated[list[str] | None, typer.Argument(metavar="RUN", help="Names or globs. Default: every run.")]
 
 
 def verify(
@@ -110,12 +110,15 @@ def pin(
 
 def _pin(folder: Path, path: Path, *, remove: bool) -> None:
     run, position = find_position(folder, str(path))
-    marker = next((run.pin_path(one) for one in run.all_checkpoints() if one.position == position), None)
-    if marker is not None and remove:
-        marker.unlink(missing_ok=True)
-    elif marker is not None:
-        marker.parent.mkdir(exist_ok=True)
-        write_file(marker, b"")
+    checkpoint = next((one for one in run.all_checkpoints() if one.position == position), None)
+    if checkpoint is not None:
+        new = run.pin_path(checkpoint)
+        old = run.unpinned_path(checkpoint)
+        if remove:
+            new, old = old, new
+        new.parent.mkdir(exist_ok=True)
+        write_file(new, b"")
+        old.unlink(missing_ok=True)
     if not path.exists():
         raise NotFoundError(f"{path} was pruned just now")
     say(f"{'Unpinned' if remove else 'Pinned'} {run.name}@{position.step}")
@@ -124,7 +127,9 @@ def _pin(folder: Path, path: Path, *, remove: bool) -> None:
 def gc(
     context: typer.Context,
     runs: Runs = None,
-    keep_last: Annotated[int | None, typer.Option(min=1, help="In place of each run's own keep_last.")] = None,
+    keep_last: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="In place of each run's own keep_last.")
+    ] = None,
     abandoned: Annotated[bool, typer.Option("--abandoned", help="Also the checkpoints of abandoned tails.")] = False,
     apply: Annotated[bool, typer.Option("--apply", "--yes", "-y", help="Remove them. Default: only show.")] = False,
     root: Root = None,
