@@ -338,15 +338,15 @@ class Verifier:
         assert self._files is not None
         self._files.flush()
         folder = RunFolder(self._files.folder.path, warn=False)
-        journal = JournalId(self._files.number)
+        journal = folder.reader(JournalId(self._files.number))
         findings = Findings(self._base + 1, self._base + 1)
         # What follows a checkpoint within its step is executed again too. At step 0 that is all of the set-up.
         first = max(self._base, 1)
-        for name in folder.names_in(journal):
+        for name in journal.names:
             if is_volatile(name, self._volatile) or name in standard.uncompared:
                 continue
             recorded = standard.tail.curve(name)
-            repeated = lineage.cut(folder.points_in(journal, name), first, last)
+            repeated = lineage.cut(journal.points(name), first, last)
             steps = repeated.steps
             nth = np.arange(len(steps)) - np.searchsorted(steps, steps)
             at_base = steps == self._base

@@ -40,18 +40,18 @@ class Tail:
 
     def __init__(self, folder: RunFolder, base: Position) -> None:
         self.fingerprints: dict[int, Fingerprint] = {}
-        self._folder = folder
         self._base = base
         self._unjournalled: dict[str, list[tuple[int, float]]] = defaultdict(list)
         for line in _read_lines(folder.fingerprints_path(base.attempt), base.step):
             self.fingerprints[line.step] = line.fingerprint
             for step, name, value in line.rows:
                 self._unjournalled[name].append((step, value))
-        logged = folder.reader(JournalId(base.attempt)).last_step or 0
+        self._journal = folder.reader(JournalId(base.attempt))
+        logged = self._journal.last_step or 0
         self.last = max(base.step, logged, *self.fingerprints)
 
     def curve(self, name: str) -> Points:
-        journalled = self._folder.points_in(JournalId(self._base.attempt), name)
+        journalled = self._journal.points(name)
         steps = np.array([step for step, _ in self._unjournalled[name]], np.int64)
         values = np.array([value for _, value in self._unjournalled[name]], np.float64)
         more = Points(steps, values, np.zeros(len(steps)))

@@ -260,8 +260,9 @@ class JournalReader:
         return self._read_array(file, entry, entry.times_index, times)
 
     def _read_array(self, file: FileIO, entry: GroupEntry, index: int, into: np.ndarray) -> bool:
-        size = os.preadv(file.fileno(), [into], entry.offset + 8 * entry.length * index)
-        if size == into.nbytes and checksum(into) == entry.checksums[index]:  # type: ignore[arg-type]
+        data = into.data
+        size = os.preadv(file.fileno(), [data], entry.offset + 8 * entry.length * index)
+        if size == data.nbytes and checksum(data) == entry.checksums[index]:
             return True
         self._report(
             self.sealed_path, f"points of steps {entry.first} to {entry.last} fail their checksum", entry.first
