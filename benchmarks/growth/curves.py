@@ -69,7 +69,7 @@ def _reading(read: Callable[[Any], object]) -> Work:
 
 def _each_linear(what: str, works: Mapping[str, Work], roots: Mapping[str, Path], turns: int = 3) -> Iterator[Row]:
     for name, work in works.items():
-        work(next(iter(roots.values())))  # For its imports.
+        gc.freeze()
         costs = side_by_side({size: partial(_cpu, work, root) for size, root in roots.items()}, turns)
         yield linear(f"{name} {what}", costs)
 
@@ -194,6 +194,9 @@ def _attach_curves(root: Path) -> None:
 
 
 def _many_names(folder: Path) -> Iterator[Row]:
+    _log_one_by_one(1, folder / "warm-up", folder / "live")
+    for command in _COMMANDS.values():  # For their imports.
+        command(folder / "warm-up")
     finished = {}
     live = {}
     for names in (500, 5000):
@@ -288,6 +291,7 @@ def _write_events(folder: Path, tags: int, launches: int) -> Path:
 
 def _importing(folder: Path) -> Iterator[Row]:
     works = {"`milepost import`": _command("import", "{root}", "--name", "run", "--root", "{out}")}
+    works["`milepost import`"](_write_events(folder / "warm-up", 1, 1))
     by_tags = {f"{tags:,} tags": _write_events(folder / f"tags-{tags}", tags, 2) for tags in (100, 1000)}
     yield from _each_linear("of 100 and 1,000 tags", works, by_tags, turns=1)
     by_launches = {f"{count} restarts": _write_events(folder / f"restarts-{count}", 10, count) for count in (30, 300)}
