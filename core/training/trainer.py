@@ -25,7 +25,7 @@ from milepost.core.training.config_checks import validated
 from milepost.core.training.devices import choose_device
 from milepost.core.training.dry_passes import lazy_layers, make_lazy_layers_of_method, require_made, traceless
 from milepost.core.training.epochs import Epochs, epochs_of, with_last_step
-from milepost.core.training.evaluation import Evaluator, Stage, as_loaders, limited
+from milepost.core.training.evaluation import Evaluator, Stage, as_loaders, enter_training_mode, limited
 from milepost.core.training.hooks.callback import Callback
 from milepost.core.training.hooks.callback_dict import CallbackDict
 from milepost.core.training.launching import trainer_launch
@@ -96,7 +96,7 @@ class BaseTrainer(ViewedTrainer):
 
     def launch_for(self, model: Method) -> Launch:
         method = type(model)
-        launch = trainer_launch(self._config_with(model), self._root, method.__name__, method, self.callbacks.watchers)
+        launch = trainer_launch(self._config_with(model), self._root, method.__name__, method, self.callbacks)
         return dataclasses.replace(launch, fork=self._fork)
 
     def train_in(self, claim: Claim, model: Method, dataset: Any, validation: Any) -> None:
@@ -123,14 +123,17 @@ class BaseTrainer(ViewedTrainer):
                     self._call("on_app_end", model, iteration=self.step)
 
     def validate(self, model: Method, data: Any, checkpoint: StrPath | None = None) -> list[dict[str, float]]:
-        """Evaluate on one or several loaders, and return each one's metrics. After `run`, the run gets them too.
+        """Evaluate, and return a dict of metrics for each loader. After `run`, the run gets them too.
 
-        `checkpoint` is a reference, a path or "best", whose weights stand in for the model's meanwhile.
+        Args:
+            model: The method.
+            data: A data set, a `DataLoader`, a list of batches, or a list of data sets and loaders.
+            checkpoint: "best", a reference or a path. Its weights stand in for the model's during the pass.
         """
         return self._evaluate("validation", model, data, checkpoint)
 
     def test(self, model: Method, data: Any, checkpoint: StrPath | None = None) -> list[dict[str, float]]:
-        """As `validate`, with `test_step` and the test hooks."""
+        """As `validate` with the same `model`, `data` and `checkpoint`, but with `test_step` and the test hooks."""
         return self._evaluate("test", model, data, checkpoint)
 
     # Training.
@@ -288,7 +291,7 @@ class BaseTrainer(ViewedTrainer):
         call("on_dataloader_init_end", model, self._batches, given if loaders else None, iteration=self.step)
 
         for name in model.optimizer_dict:
-            model.model_dict[name].train()
+            enter_training_mode(model.model_dict[name])
         warn_if_spent(model.scheduler_dict, self.config.trainer.last_step)
         self._begin_training()
         return attempt

@@ -33,7 +33,7 @@ from milepost.observers.outlets.bucket.index import (
     relative,
     tensor_path,
 )
-from milepost.observers.outlets.bucket.local_files import SNAPSHOTS, decides_pins, save_number
+from milepost.observers.outlets.bucket.local_files import SNAPSHOTS, pins_taken_off, save_number
 from milepost.observers.outlets.bucket.remote_copy import BucketCopy, is_intact_in
 from milepost.observers.outlets.bucket.removal import dispensable, not_retained, pinned_in, remove
 from milepost.observers.outlets.bucket.small_files import SmallFiles, send_pieces
@@ -118,6 +118,9 @@ class RunUpload:
             self._commit(attempts, {})
         self._beat()
         self._follow_removals()
+        for path, note in pins_taken_off(folder).items():
+            if path not in self._index.files():  # From now on such a pin is a new one, from another machine.
+                note.unlink(missing_ok=True)
 
     def _send_some(self, unsent: deque[Checkpoint], seconds: float, give_way: Callable[[], bool]) -> Changes:
         """At least one is taken from `unsent`."""
@@ -206,7 +209,9 @@ class RunUpload:
 
     def _expendable(self, attempts: Sequence[AttemptRecord], held: Mapping[Checkpoint, Entry]) -> list[Checkpoint]:
         folder = self._folder
-        pinned = folder.pinned() if decides_pins(folder) else pinned_in(folder, self._index)
+        notes = set(pins_taken_off(folder).values())
+        taken_off = {one.position for one in held if notes and folder.unpinned_path(one) in notes}
+        pinned = folder.pinned() | (pinned_in(folder, self._index) - taken_off)
         return not_retained(folder, attempts, Retention(**attempts[-1].retention), held, pinned)
 
     def _follow_removals(self) -> None:
