@@ -2,7 +2,9 @@
 
 import re
 import shlex
+import shutil
 import signal
+from functools import cache
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from tests.support.processes import Process
 from tests.support.ways_in import LOSS, SAVE_EVERY, STEPS, WAYS
 
 SCRIPT = "tests/support/ways_in.py"
+NO_EVENT = "0"
 WITHOUT_STATE = {"track", "wandb"}  # They have no checkpoints, so nothing to save or resume.
 FORK_ADVICE = {
     "start": r"milepost\.start\(NEW_NAME, fork='(a@\d+)'",
@@ -38,10 +41,35 @@ def runs(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def unbroken(way, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("unbroken")
-    Process(SCRIPT, "with", "name=unbroken", cwd=folder, env={"WAY": way}).expect()
-    return milepost.open(folder / "runs")["unbroken"]
+def first_launch(tmp_path_factory):
+    """The ended process and the root of run `a`. Many tests begin with the same launch, which is made only once."""
+
+    @cache
+    def launch_once(way, event):
+        folder = tmp_path_factory.mktemp("first")
+        process = Process(SCRIPT, "with", "name=a", cwd=folder, env={"WAY": way, "AT": event})
+        return process.wait(), folder / "runs"
+
+    return launch_once
+
+
+@pytest.fixture
+def begin(first_launch, way, tmp_path):
+    """As `train("name=a", AT=event).wait()`, but the test's root gets a copy of that launch's run."""
+
+    def copy_run(event=NO_EVENT, way=way):
+        process, root = first_launch(way, event)
+        shutil.copytree(root, tmp_path / "runs")
+        return process
+
+    return copy_run
+
+
+@pytest.fixture
+def unbroken(first_launch, way):
+    process, root = first_launch(way, NO_EVENT)
+    process.expect()
+    return milepost.open(root)["a"]
 
 
 def saved(run):
@@ -108,8 +136,8 @@ def test_a_live_run_has_one_writer(way, train, runs, unbroken, tmp_path):
 @pytest.mark.parametrize(
     ("event", "status"), [("fail", "FAILED"), ("interrupt", "INTERRUPTED"), ("SIGKILL", "DEAD")], ids=str
 )
-def test_a_step_that_is_cut_short_gives_its_status_and_no_checkpoint(way, train, runs, unbroken, event, status):
-    assert train("name=a", AT=f"6 {event}").wait().code != 0
+def test_a_step_that_is_cut_short_gives_its_status_and_no_checkpoint(way, begin, train, runs, unbroken, event, status):
+    assert begin(f"6 {event}").code != 0
     run = runs()["a"]
     assert run.status == status
     assert ("ZeroDivisionError" in "".join(run.attempts[-1].fail_trace)) == (status == "FAILED")
@@ -122,11 +150,11 @@ def test_a_step_that_is_cut_short_gives_its_status_and_no_checkpoint(way, train,
 
 
 @ways_with_state
-@pytest.mark.parametrize("event", ["6 SIGKILL", "5 SIGTERM"])
-def test_a_resume_that_trains_otherwise_has_diverged(train, runs, event):
-    train("name=a", AT=event).wait()
+@pytest.mark.parametrize(("event", "step"), [("6 SIGKILL", SAVE_EVERY + 1), ("6 SIGTERM", 7)])
+def test_a_resume_that_trains_otherwise_has_diverged(begin, train, runs, event, step):
+    begin(event)
     output = train("name=a", TAMPER=1).expect().output
-    assert len(re.findall(r"has diverged.* step [56] differs in state\['model'\]", output)) == 1
+    assert len(re.findall(rf"has diverged.* step {step} differs in state\['model'\]", output)) == 1
     assert (runs()["a"].status, runs()["a"].attempts[-1].verdict) == ("COMPLETED", "diverged")
 
 
@@ -135,8 +163,8 @@ def test_a_resume_that_trains_otherwise_has_diverged(train, runs, event):
     "name",
     ["SIGTERM", "SIGINT", "SIGUSR1", *(pytest.param(one, marks=pytest.mark.soak) for one in ("SIGHUP", "SIGUSR2"))],
 )
-def test_a_stop_signal_saves_its_step(way, train, runs, name):
-    code = train("name=a", AT=f"6 {name}").wait().code
+def test_a_stop_signal_saves_its_step(way, begin, runs, name):
+    code = begin(f"6 {name}").code
     assert runs()["a"].status == "INTERRUPTED"
     if way not in WITHOUT_STATE:
         assert saved(runs()["a"]) == [0, SAVE_EVERY, 6]
@@ -158,9 +186,10 @@ def test_an_earlier_handler_is_called_once_after_the_save(way, train):
 
 
 @every_way
-@pytest.mark.parametrize("words", [(), ("name=a",)], ids=["unnamed", "named"])
-def test_the_printed_command_resumes_the_run(way, train, launch, runs, unbroken, words):
-    output = train(*words, AT="6 SIGTERM").expect(143).output
+@pytest.mark.parametrize("is_named", [False, True], ids=["unnamed", "named"])
+def test_the_printed_command_resumes_the_run(way, begin, train, launch, runs, unbroken, is_named):
+    first = begin("6 SIGTERM") if is_named else train(AT="6 SIGTERM")
+    output = first.expect(143).output
     commands = re.findall(r"To resume it:\n  (.*)", output)
     if way in WITHOUT_STATE:
         assert commands == []
@@ -174,19 +203,19 @@ def test_the_printed_command_resumes_the_run(way, train, launch, runs, unbroken,
 
 
 @ways_with_state
-def test_relaunching_a_finished_run_changes_no_file(train, tmp_path):
+def test_relaunching_a_finished_run_changes_no_file(begin, train, tmp_path):
     def files():
         return {path: path.read_bytes() for path in (tmp_path / "runs").rglob("*") if path.is_file()}
 
-    train("name=a").expect()
+    begin().expect()
     before = files()
     assert f"is complete at step {STEPS}" in train("name=a").expect().output
     assert files() == before
 
 
 @ways_with_state
-def test_a_changed_config_is_refused_with_advice_that_works(way, train, runs):
-    train("name=a", AT="6 SIGTERM").expect(143)
+def test_a_changed_config_is_refused_with_advice_that_works(way, begin, train, runs):
+    begin("6 SIGTERM").expect(143)
     output = refusal(train("name=a", "seed=1"))
     assert "run 'a' was started with seed=0, not 1" in output
     assert (runs()["a"].status, len(runs()["a"].attempts)) == ("INTERRUPTED", 1)
@@ -194,16 +223,16 @@ def test_a_changed_config_is_refused_with_advice_that_works(way, train, runs):
 
 
 @ways_with_state
-def test_a_fork_continues_its_parent_under_another_name(train, runs, unbroken):
-    train("name=a", AT="6 SIGTERM").expect(143)
+def test_a_fork_continues_its_parent_under_another_name(begin, train, runs, unbroken):
+    begin("6 SIGTERM").expect(143)
     train("name=b", "fork=a@6").expect()
     assert (runs()["b"].parent.name, runs()["b"].parent.step) == ("a", 6)
     assert_same_run(runs()["b"], unbroken)
 
 
 @ways_with_state
-def test_a_run_of_another_experiment_is_refused(train, launch, runs):
-    launch(SCRIPT, "with", "name=a", env={"WAY": "track"}).expect()
+def test_a_run_of_another_experiment_is_refused(begin, train, runs):
+    begin(way="track").expect()
     assert "run 'a' belongs to the experiment 'toy'" in refusal(train("name=a"))
     assert len(runs()["a"].attempts) == 1
 

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import random
 import signal
+from functools import cache
 
 import numpy as np
 import pytest
@@ -22,6 +23,7 @@ from torch.utils.data import (
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import milepost
+from milepost.core.run.opening import recorded
 from tests.support.compare import curves, leaves
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*set_vital", "ignore:Detected call of `lr_scheduler")
@@ -132,6 +134,14 @@ def forget_accelerate():
     AcceleratorState._reset_state(reset_partial_state=True)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def read_the_code_once():
+    """These tests open hundreds of runs of the same code, and reading it is a good part of each launch."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(recorded, "gather_code", cache(recorded.gather_code))
+        yield
+
+
 def own(seed=3):
     return torch.Generator().manual_seed(seed)
 
@@ -240,8 +250,8 @@ def launch(name, shape, make_loader=WITHOUT_WORKERS["shuffled"], cut_at=None, **
 
 
 def assert_resumes(shape, make_loader=WITHOUT_WORKERS["shuffled"], cuts=(), **options):
-    """Returns the unbroken script."""
-    whole = launch("whole", shape, make_loader, **options)
+    """Returns the unbroken script. It has no periodic saves, so a save that changed the training would show too."""
+    whole = launch("whole", shape, make_loader, save_every=None)
     for place in cuts:
         launch("cut", shape, make_loader, place, **options)
     resumed = launch("cut", shape, make_loader, **options)
