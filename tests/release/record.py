@@ -13,6 +13,7 @@ import sys
 import tempfile
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from bson import json_util
@@ -20,6 +21,8 @@ from pymongo import MongoClient
 
 import milepost
 from milepost.cli import app
+from milepost.core.run.guarding import sentry
+from milepost.core.run.opening import recorded
 from milepost.core.store.code import provenance
 from milepost.core.training.looping.updater import Updater
 from tests.support.compare import final_state
@@ -75,10 +78,13 @@ def state_digest(run):
     return hashlib.sha256(repr(sorted(leaves.items())).encode()).hexdigest()
 
 
-def leave_out_this_machine():
+def leave_out_this_machine(*command):
     platform.node, platform.platform = lambda: "host", lambda: "Linux"
     provenance.describe_repository, provenance.MAX_SOURCE_BYTES = lambda folder: [], 200
-    sys.orig_argv = ["python", "experiments/edm.py", *sys.argv[2:]]
+    sys.orig_argv = ["python", *command]
+    sentry.socket = SimpleNamespace(gethostname=lambda: "host")
+    invocation = recorded.stored_invocation
+    recorded.stored_invocation = lambda *given: invocation(*given) | {"directory": "/project", "python": "python"}
 
 
 def train_edm(kill_at):
@@ -86,12 +92,27 @@ def train_edm(kill_at):
 
     def begin(self, step, real=Updater.begin):
         if step == kill_at:
-            ex._current[1].wait()
+            ex._current[1].attempt.wait()
             os.kill(os.getpid(), signal.SIGKILL)
         real(self, step)
 
     Updater.begin = begin
     ex.run_commandline(sys.orig_argv[1:])
+
+
+def dump_database(url, file):
+    with MongoClient(url) as client:
+        database = client.get_default_database()
+        documents = {name: list(database[name].find()) for name in sorted(database.list_collection_names())}
+    text = json_util.dumps(documents, json_options=json_util.CANONICAL_JSON_OPTIONS)
+    file.write_text(text + "\n")
+
+
+def load_database(file, url):
+    with MongoClient(url) as client:
+        for name, documents in json_util.loads(file.read_text()).items():
+            if documents:
+                client.get_default_database()[name].insert_many(documents)
 
 
 def record(target, scratch):
@@ -102,14 +123,11 @@ def record(target, scratch):
     sharded = ("name=sharded", "trainer.fsdp=True", "trainer.max_iter=2", "trainer.keep_last=1")
     World(launch, 2, SCRIPT, (0, "with", *SMALL, *sharded, "trainer.ema_snapshot_iter=None")).expect()
     own_loop(root, 3)
-    with Mongod(scratch / "mongod") as server, MongoClient(server.url("runs")) as client:
+    with Mongod(scratch / "mongod") as server:
         for words in (["pin", "a@4"], ["export", "b", target / "b.h5"], ["sync", server.url("runs")]):
             app([*map(str, words), "--root", str(root)], standalone_mode=False)
-        database = client.get_default_database()
-        documents = {name: list(database[name].find()) for name in sorted(database.list_collection_names())}
-    text = json_util.dumps(documents, json_options=json_util.CANONICAL_JSON_OPTIONS)
-    (target / "mongodb.json").write_text(text.replace(str(scratch), "") + "\n")
-    shutil.copytree(root, target / "runs", ignore=shutil.ignore_patterns("lock"))
+        dump_database(server.url("runs"), target / "mongodb.json")
+    shutil.copytree(root, target / "runs", ignore=shutil.ignore_patterns("lock", "*.lease", ".mirrors"))
 
     runs = milepost.open(root)
     expected = {name: {"run": described(run), "state": state_digest(run)} for name, run in runs.items()}
@@ -123,7 +141,7 @@ def record(target, scratch):
 
 
 if __name__ == "__main__":
-    leave_out_this_machine()
+    leave_out_this_machine("experiments/edm.py", *sys.argv[2:])
     if sys.argv[1].isdigit():  # One of the launches above.
         train_edm(int(sys.argv[1]))
     else:

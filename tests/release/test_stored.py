@@ -5,12 +5,11 @@ import shutil
 from pathlib import Path
 
 import pytest
-from bson import json_util
 from pymongo import MongoClient
 
 import milepost
 from milepost.cli import main
-from tests.release.record import CONTINUED, described, own_loop, state_digest
+from tests.release.record import CONTINUED, described, load_database, own_loop, state_digest
 
 EDM = "experiments/edm.py"
 
@@ -23,10 +22,7 @@ def expected(request, tmp_path):
 
 @pytest.fixture
 def mirrored(expected, tmp_path, mongo_url):
-    with MongoClient(mongo_url) as client:
-        for name, documents in json_util.loads((tmp_path / "mongodb.json").read_text()).items():
-            if documents:
-                client.get_default_database()[name].insert_many(documents)
+    load_database(tmp_path / "mongodb.json", mongo_url)
     return milepost.open(mongo_url)
 
 
