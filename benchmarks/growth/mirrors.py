@@ -34,6 +34,7 @@ from milepost.core.store.folder import MANIFEST_NAME, RunFolder
 from milepost.core.store.record_files import write_record
 from milepost.core.store.records import JournalId
 from milepost.observers.outlets.bucket.client import Bucket
+from milepost.observers.outlets.bucket.restore import Restorer
 from milepost.observers.outlets.bucket.sync import send_root
 from milepost.observers.outlets.bucket.upload import RunUpload
 from milepost.observers.outlets.forwarding.feed import Feed
@@ -215,6 +216,10 @@ def _read_frame(url: str, name: str) -> None:
     milepost.open(url)[name].frame()
 
 
+def _restore(url: str, run: GrowingRun) -> None:
+    assert Restorer(Bucket(url)).run(run.folder.path.parent, run.folder.name)
+
+
 def _rows_of(bench: _Bench, pile: Pile) -> Iterator[Row]:
     runs = {size: GrowingRun(bench.copy(bench.folder / "runs" / uuid.uuid4().hex)) for size in pile.sizes}
     for size, run in runs.items():
@@ -236,6 +241,10 @@ def _rows_of(bench: _Bench, pile: Pile) -> Iterator[Row]:
     for run in runs.values():
         assert not run.folder.reader(JournalId(run.record.number)).damage
         run.end()
+    if pile.saves:
+        costs = {size: bench.cost(BUCKET, partial(_restore, bench.url(BUCKET), run)) for size, run in runs.items()}
+        yield _row(f"a relaunch's wait for the bucket, with {{sizes}} {pile.what}", costs, is_flat=False)
+    for run in runs.values():
         shutil.rmtree(run.folder.path)
 
 
