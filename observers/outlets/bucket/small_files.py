@@ -18,7 +18,7 @@ from milepost.core.store.upkeep.verification import journal_damage
 from milepost.observers.outlets.bucket.client import Bucket
 from milepost.observers.outlets.bucket.index import Changes, Entry, Index, Piece, is_mirrored, relative
 from milepost.observers.outlets.bucket.labels import fetch_labels, send_labels
-from milepost.observers.outlets.bucket.local_files import LOG_NAMES, PINS, decides_pins, progress_of, small_files
+from milepost.observers.outlets.bucket.local_files import LOG_NAMES, pins_taken_off, progress_of, small_files
 from milepost.observers.outlets.bucket.remote_copy import fetch_artifact_list
 from milepost.observers.outlets.bucket.vetting import Vetting
 from milepost.observers.outlets.followed import FollowedFolder
@@ -29,7 +29,6 @@ TAIL_BYTES = 64 * 2**10
 # And so many pieces of less than a megabyte are sent again as one, since every commit lists them all.
 _MAX_SHORT_PIECES = 32
 _SHORT_BYTES = 2**20
-_PINS = f"{PINS}/"
 _SENT_FIRST = (ATTEMPT_NAME, INDEX_NAME, OPEN_NAME, SEALED_NAME)
 
 
@@ -118,9 +117,7 @@ class SmallFiles:
         changes.update(self._exchange_labels(index))
         files = index.files()
         changes.update(self._send_media(index, artifacts))
-        if decides_pins(folder):
-            pins = {path for path in files if path.startswith(_PINS)}
-            changes.update(dict.fromkeys(pins.difference(paths)))
+        changes.update(dict.fromkeys(pins_taken_off(folder).keys() - paths))
         return {path: entry for path, entry in changes.items() if entry != files.get(path)}
 
     def _exchange_labels(self, index: Index) -> Changes:
