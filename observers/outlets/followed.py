@@ -90,12 +90,17 @@ class FollowedFolder(RunFolder):
         """Changes with what other processes attach to a live run, as a replay or an evaluation does."""
         found: list[object] = []
         newest = self.attempt_path(self._surveyed[-1].number).name
-        start = f"{self.path}/attempts"  # As text, and asked with `access`, which is quick to find nothing.
-        for name in self._attempt_names:
-            if os.access(f"{start}/{name}/side", os.F_OK):
-                found.append(names_in(f"{start}/{name}/side"))
-            if name != newest and os.access(f"{start}/{name}/{INDEX_NAME}", os.F_OK):
-                found.append(stamp_of(f"{start}/{name}/{INDEX_NAME}"))
+        start = f"{self.path}/attempts"
+        # Most attempts have neither. `access` is the quickest to say so, and the more so from their folder.
+        folder = os.open(start, os.O_RDONLY)
+        try:
+            for name in self._attempt_names:
+                if os.access(f"{name}/side", os.F_OK, dir_fd=folder):
+                    found.append(names_in(f"{start}/{name}/side"))
+                if name != newest and os.access(f"{name}/{INDEX_NAME}", os.F_OK, dir_fd=folder):
+                    found.append(stamp_of(f"{start}/{name}/{INDEX_NAME}"))
+        finally:
+            os.close(folder)
         return found
 
     def read_attempt(self, number: int) -> AttemptRecord | None:

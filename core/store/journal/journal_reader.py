@@ -324,6 +324,8 @@ class JournalCursor:
 
     def advance(self) -> Iterator[dict[str, Points]]:
         """The points that are new since the last call, at most a block at a time."""
+        if (self._block, self._rows) == (self._reader.open_number, self._reader.open_rows):
+            return
         for block in self._reader.blocks(self._block, self._rows):
             new = dict(block.points())
             if block.number != self._block:

@@ -28,7 +28,6 @@ _TOO_LARGE = "(too large to show here; see milepost.records)"
 def describe_attempts(manifest: Manifest, attempts: Sequence[AttemptRecord]) -> Document:
     """The fields that follow from the records, under the dotted names that an update takes."""
     newest = attempts[-1]
-    verdicts = resume_verdicts(attempts)
     experiment = {key: newest.code.get(key, []) for key in ("dependencies", "repositories")}
     return {
         "format": "MongoObserver-0.7.0",
@@ -48,10 +47,25 @@ def describe_attempts(manifest: Manifest, attempts: Sequence[AttemptRecord]) -> 
         "fail_trace": [text(line[-4000:]) for line in newest.fail_trace[-200:]],
         "milepost.manifest": encode_record(manifest.to_record()),
         "milepost.parent": displayable(manifest.to_record()["parent"]),
-        "milepost.attempts": [_summary(attempt, verdicts.get(attempt.number)) for attempt in attempts[-MAX_LISTED:]],
         "milepost.verdict": run_verdict(attempts),
         "milepost.incidents": len(newest.incidents) or None,
     }
+
+
+class AttemptSummaries:
+    """`milepost.attempts`. The newest record changes at every save, and the others are not described again."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[AttemptRecord, Document]] = {}
+
+    def of(self, attempts: Sequence[AttemptRecord]) -> list[Document]:
+        verdicts = resume_verdicts(attempts)
+        summaries = []
+        for attempt in attempts[-MAX_LISTED:]:
+            if attempt.number not in self._known or self._known[attempt.number][0] is not attempt:
+                self._known[attempt.number] = attempt, _summary(attempt, verdicts.get(attempt.number))
+            summaries.append(self._known[attempt.number][1])
+        return summaries
 
 
 def describe_info(newest: AttemptRecord) -> Document:
@@ -116,8 +130,6 @@ def _ends(paths: Sequence[Path]) -> list[tuple[Path, bytes]]:
 def displayable(value: Any) -> Any:
     """Plain data as both BSON and a browser's JSON can hold it, and of a bounded size."""
     shown = _convert(value)
-    if shown is None or (isinstance(shown, str) and len(shown) < 1000):  # Measuring it would take longer than all else.
-        return shown
     if _size(shown) <= MAX_VALUE_BYTES:
         return shown
     if not isinstance(shown, dict):

@@ -69,16 +69,21 @@ class FolderView(FollowedFolder):
         return path, stamp_of(path)
 
     def _read_journals(self, journals: list[JournalId]) -> None:
-        statuses = {attempt.number: attempt.status for attempt in self._attempts}
-        self.refreshed = []
+        if not all(journal in self.readers for journal in journals):
+            statuses = {attempt.number: attempt.status for attempt in self._attempts}
+            journals = [
+                one for one in journals if one in self.readers or self._is_ready(one, statuses.get(one.attempt))
+            ]
         for journal in journals:
-            if journal not in self.readers:
-                may_be_new = journal.side or statuses.get(journal.attempt) == RUNNING
-                being_created = may_be_new and not stamp_of(self.journal_path(journal) / OPEN_NAME)
-                if being_created or journal.attempt not in statuses:
-                    continue
             self.readers[journal] = super().reader(journal)
-            self.refreshed.append(journal)
+        self.refreshed = journals
+
+    def _is_ready(self, journal: JournalId, status: str | None) -> bool:
+        """Not if its attempt is newer than those that were read, or if its files are still being created."""
+        if status is None:
+            return False
+        may_be_new = journal.side or status == RUNNING
+        return not may_be_new or stamp_of(self.journal_path(journal) / OPEN_NAME) is not None
 
     def _read_indexes(self, attempts: list[AttemptRecord]) -> None:
         has_changed = False

@@ -35,7 +35,7 @@ _FIRST_COLUMNS = {"run_name": "info.run_name", "step": "info.step"}
 _MAX_PASSES = 3
 # The server rewrites a whole `metrics` document to add one point, which costs more than all else in a pass.
 # So while a run trains, a redraw is followed by passes without one: the more there is to draw, the more of them.
-_POINTS_PER_REST = 2000
+_POINTS_PER_REST = 1000
 _POINTS_PER_CURVE = 50  # A document costs as much as so many of its points.
 _MAX_REST = 14
 _LIVE_FIELDS = ["milepost.uid", "milepost.incidents", *labels.FIELDS]
@@ -243,6 +243,7 @@ class _Writer:
         self._attempts: list[AttemptRecord] | None = None
         self._checkpoints: list[Checkpoint] | None = None
         self._output = display.OutputTail()
+        self._summaries = display.AttemptSummaries()
         self._described: Document = {}
         self._info: Document = {}
         self._written: Document = {}
@@ -303,6 +304,7 @@ class _Writer:
             self.files.send_sources(attempt)
         self._described["experiment.sources"] = self.files.send_sources(attempts[-1])
         self._described.update(display.describe_attempts(self._folder.manifest(), attempts))
+        self._described["milepost.attempts"] = self._summaries.of(attempts)
         self._info = display.describe_info(attempts[-1])
         self._attempts = attempts
 

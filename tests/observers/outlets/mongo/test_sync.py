@@ -191,18 +191,18 @@ def test_slow_run_does_not_pile_up_chunks(tmp_path, address, db, follow):
 
 
 def test_long_curves_of_a_live_run_are_redrawn_after_a_rest_and_at_its_end(tmp_path, address, db, follow):
-    launch, writer = Launch(tmp_path / "a", block_rows=1000).log(range(2500)), follow(tmp_path / "a")
+    launch, writer = Launch(tmp_path / "a", block_rows=1000).log(range(1500)), follow(tmp_path / "a")
     writer.sync()
     last_drawn = []
-    for step in range(2500, 2503):
+    for step in range(1500, 1503):
         launch.log([step])
         writer.sync()
         assert_equal(launch.folder, address)
         last_drawn.append(drawn(db)["loss"][-1][0])
-    assert last_drawn == [2499, 2501, 2501]
+    assert last_drawn == [1499, 1501, 1501]
     launch.end()
     writer.sync()
-    assert [step for step, _ in drawn(db)["loss"]] == list(range(2503))
+    assert [step for step, _ in drawn(db)["loss"]] == list(range(1503))
 
 
 def test_side_journal_overrules_the_drawn_curve(tmp_path, address, db, follow):
