@@ -55,9 +55,12 @@ def unprotected(
         spare.difference_update(asked_for[-policy.keep_last :])
     if spare and scores:
         best = ranked(checkpoints, scores, policy.best_mode)
-        spare.difference_update(best[: policy.keep_best], islice(filterfalse(is_automatic, best), policy.keep_best))
+        spare.difference_update(best[: policy.keep_best])
+        if automatic:
+            spare.difference_update(islice(filterfalse(is_automatic, best), policy.keep_best))
     if spare:
-        spare.difference_update(islice(filter(is_finite, reversed(checkpoints)), 1))
+        newest_finite = next((one for one in reversed(checkpoints) if is_finite(one)), None)
+        spare -= {newest_finite}
     return sorted(spare)
 
 
@@ -119,7 +122,7 @@ def expendable_in(folder: RunFolder, policy: Retention) -> list[Checkpoint]:
     automatic = autosaves_of(attempts)
     if policy.keep_last is None and not automatic:
         return []
-    checkpoints = folder.checkpoints()
+    checkpoints = lineage.branch_checkpoints(lineage.branch(attempts), folder.all_checkpoints())
     scores = scores_of(folder, policy.best_metric, checkpoints)
     spared = folder.pinned() | unjudged(folder, policy, checkpoints, scores)
     spared |= needed_by_guard(attempts[-1], checkpoints)
