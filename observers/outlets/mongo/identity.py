@@ -20,7 +20,8 @@ _FIELDS = ["uid", "name", "folder", "step", "manifest", "attempts.number", "form
 
 def of_any_copy(uid: str) -> Document:
     """The query for the documents of a run and of its copies."""
-    return {"milepost.uid": {"$regex": f"^{re.escape(uid)}(-|$)"}}
+    # With a `|` in one pattern for both, the server would read its whole index.
+    return {"milepost.uid": {"$in": [uid, re.compile(f"^{re.escape(uid)}-", re.ASCII)]}}
 
 
 def find_document(database: Store, folder: RunFolder) -> tuple[str, Document | None]:

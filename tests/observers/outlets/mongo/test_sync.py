@@ -12,6 +12,7 @@ import gridfs
 import numpy as np
 import pytest
 
+import milepost
 from milepost.analysis.reading.mongo import MongoRun, MongoRuns
 from milepost.core.errors import MilepostError, NewerFormatError
 from milepost.core.store.artifacts import ArtifactWriter
@@ -249,6 +250,18 @@ def test_syncing_again_or_from_several_threads_changes_nothing(tmp_path, address
     before = dump(db)
     sync_root(tmp_path, address)
     assert dump(db) == before
+
+
+def test_syncing_or_listing_a_run_makes_the_server_look_at_no_other(tmp_path, address, db):
+    for name in "abcde":
+        Launch(tmp_path / name).log([1]).end()
+    sync_root(tmp_path, address)
+    db.command("profile", 2)
+    sync_root(tmp_path, address)
+    milepost.open(address.url).table()
+    db.command("profile", 0)
+    queries = [one for one in db.system.profile.find() if one["command"].get("filter")]
+    assert max(max(one["keysExamined"], one["docsExamined"]) for one in queries) <= 3
 
 
 def test_same_name_from_two_roots_gets_ids_after_a_stock_run(tmp_path, address, db):
