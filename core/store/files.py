@@ -6,6 +6,7 @@ import os
 import re
 import secrets
 import shutil
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
@@ -22,6 +23,8 @@ _REMAINS = re.compile(r"\..*\.[0-9a-f]{12}\.gone|\.nfs[0-9a-f]+")
 _IN_USE = (errno.EBUSY, errno.ENOTEMPTY, errno.EEXIST, errno.ENOENT, errno.ESTALE)
 # With one slash too, since `Path` drops the other. A single letter is a drive.
 _URL = re.compile(r"\s*([A-Za-z][\w+.:-]+):[/\\]")
+
+_seeking = threading.Lock()
 
 StrPath = str | os.PathLike[str]
 
@@ -107,6 +110,15 @@ def write_output(path: Path, data: bytes) -> None:
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
     write_file(path, data)
+
+
+def read_at(descriptor: int, into: memoryview, position: int) -> int:
+    """Returns how many bytes it has read."""
+    if hasattr(os, "preadv"):
+        return os.preadv(descriptor, [into], position)
+    with _seeking, open(descriptor, "rb", buffering=0, closefd=False) as file:  # Threads share the file's position.
+        file.seek(position)
+        return file.readinto(into)
 
 
 def md5_of(content: bytes | BinaryIO) -> str:

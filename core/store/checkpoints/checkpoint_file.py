@@ -8,7 +8,6 @@ import os
 import re
 import stat
 import struct
-import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
@@ -20,7 +19,7 @@ import xxhash
 
 from milepost.core.errors import DamageError, NewerFormatError, NotFoundError, UsageError
 from milepost.core.store.callback_names import migrate_names
-from milepost.core.store.files import StrPath
+from milepost.core.store.files import StrPath, read_at
 from milepost.core.store.validation import Count, parse_record
 
 FORMAT = 2
@@ -39,7 +38,6 @@ _MAGIC = b"MILEPOST"
 _TRAILER = struct.Struct("<8sQQQQQQQ")
 _TRAILER_BYTES = _TRAILER.size + 8
 _CHUNK = 1 << 20  # Small enough to be hashed while it is still in the processor's cache.
-_seeking = threading.Lock()
 
 
 class Extent(NamedTuple):
@@ -106,14 +104,6 @@ def trailer(version: int, end: int, manifest: tuple[int, int], index: tuple[int,
     """What follows `end` bytes of HDF5, given the manifest's (offset, size) and the index's (offset, rows)."""
     fields = _TRAILER.pack(_MAGIC, version, end + _TRAILER_BYTES, *manifest, *index, frame_checksum)
     return fields + checksum([fields]).to_bytes(8, "little")
-
-
-def _read_at(descriptor: int, into: memoryview, position: int) -> int:
-    if hasattr(os, "preadv"):
-        return os.preadv(descriptor, [into], position)
-    with _seeking, open(descriptor, "rb", buffering=0, closefd=False) as file:  # Threads share the file's position.
-        file.seek(position)
-        return file.readinto(into)
 
 
 class CheckpointFile:
@@ -266,7 +256,7 @@ class CheckpointFile:
         while position < stop:
             skip = 0 if into is None else position - start
             chunk = scratch[skip : skip + min(_CHUNK, stop - position)]
-            count = _read_at(descriptor, chunk, position)
+            count = read_at(descriptor, chunk, position)
             if not count:
                 raise self.damage("it was cut short")
             position += count

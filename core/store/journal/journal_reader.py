@@ -16,6 +16,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest as checksum
 
 from milepost.core.errors import DamageWarning, NewerFormatError
+from milepost.core.store.files import read_at
 from milepost.core.store.journal import blocks
 from milepost.core.store.journal.blocks import (
     BLOCK_FORMAT,
@@ -207,7 +208,8 @@ class JournalReader:
             self._report(self.sealed_path, f"it is cut short, at {size} of {committed} bytes", self._sealed_until)
 
     def _index_block(self, file: FileIO, offset: int, end: int) -> int:
-        data = os.pread(file.fileno(), 1024, offset)
+        file.seek(offset)
+        data = file.read(1024)  # That mostly includes the directory.
         if not blocks.is_intact(data, blocks.HEADER.size):
             raise ValueError
         _, version, number, rows, directory_bytes, body_bytes, expected = blocks.HEADER.unpack_from(data)
@@ -218,7 +220,7 @@ class JournalReader:
             raise ValueError
         directory = data[blocks.HEADER_BYTES : blocks.HEADER_BYTES + directory_bytes]
         if len(directory) < directory_bytes:
-            directory = os.pread(file.fileno(), directory_bytes, offset + blocks.HEADER_BYTES)
+            directory += file.read(directory_bytes - len(directory))
         if checksum(directory) != expected:
             raise ValueError
         entry = Directory(number, rows, directory, body)
@@ -261,7 +263,7 @@ class JournalReader:
 
     def _read_array(self, file: FileIO, entry: GroupEntry, index: int, into: np.ndarray) -> bool:
         data = into.data
-        size = os.preadv(file.fileno(), [data], entry.offset + 8 * entry.length * index)
+        size = read_at(file.fileno(), data, entry.offset + 8 * entry.length * index)
         if size == data.nbytes and checksum(data) == entry.checksums[index]:
             return True
         self._report(

@@ -169,6 +169,12 @@ def test_a_backlog_is_cut_into_blocks_by_rows_or_bytes(tmp_path, monkeypatch, bl
     assert reader.points("a").values.tolist() == list(range(25))
 
 
+def test_sealed_blocks_are_read_without_posix_calls(killed, monkeypatch):
+    monkeypatch.delattr("os.pread")
+    monkeypatch.delattr("os.preadv")
+    assert read(killed[0])[0] == killed[1]
+
+
 def test_a_newer_format_is_refused(killed):
     (killed[0] / OPEN_NAME).write_bytes(with_checksum(frames.HEAD.pack(b"MPJO", 3, 0, 0)))
     with warnings.catch_warnings(action="error"), pytest.raises(NewerFormatError, match="format 3"):
