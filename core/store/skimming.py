@@ -28,8 +28,7 @@ _FORMAT_1_START = b'{\n "format": 1,'
 _START = b'{\n "format": %d,' % FORMAT
 _AFTER_LINK = b',\n "started": '
 _LINK_BYTES = 1024
-# msgspec's own errors are ValueErrors.
-_UNUSUAL = (OSError, ValueError, RecursionError)
+_UNUSUAL = (OSError, ValueError, RecursionError, msgspec.DecodeError)  # In msgspec 0.19, that is no ValueError.
 
 
 def _as_stored(kind: type, **types: Any) -> Any:

@@ -55,10 +55,16 @@ def test_a_skimmed_run_is_told_as_one_that_is_read_in_full(cli):
 
     train("endless", 1, {"clip": math.inf})
     assert told(Path("runs/endless"))["leaves"] == {"clip": math.inf}
+    released = max(Path("runs/a").glob("attempts/*/attempt.json"))
+    released.write_text(json.dumps(json.loads(released.read_text()) | {"config": {"clip": math.inf}}, indent=1))
+    shutil.copy(RELEASED / "a/run.json", "runs/a")
+    assert told(Path("runs/a"))["leaves"] == {"clip": math.inf}
 
 
 def test_a_changed_byte_anywhere_in_the_newest_record_makes_a_run_unreadable(cli):
     folder = train("a", 1, {"lr": 0.1})
+    # The checksum is of the values, and a time with another seventeenth digit may be the same number.
+    folder.write_attempt(replace(folder.attempts()[0], started=1.5, stopped=2.5))
     path = folder.record_path(1)
     good = path.read_bytes()
     for place in [*range(0, 2000, 37), *range(2000, len(good), 997), *range(len(good) - 5, len(good))]:
