@@ -63,15 +63,18 @@ class ArtifactWriter:
                 f"artifact {name!r:.80} needs text as its name and content type, and a dict as its metadata"
             )
         metadata = to_plain(metadata, "an artifact's metadata")
+        if isinstance(content, bytes):
+            content = io.BytesIO(content)
         run = self._path.parents[1]
         with self._adding:
-            previous = self._newest.get((kind, name))
-            replaced = previous if previous is not None and previous.step == step else None
+            replaced = self._newest.get((kind, name))
+            if replaced is not None and replaced.step != step:
+                replaced = None
             path = self._path / f"{kind}s" / f"{step:08d}-{artifact_file_name(name)}"
             if replaced is not None or path.exists():
                 # The index names the old file until the new line is in it, so that file must stay until then.
                 path = path.with_name(f"{step:08d}.{secrets.token_hex(4)}-{artifact_file_name(name)}")
-            digest = _store(path, io.BytesIO(content) if isinstance(content, bytes) else content)
+            digest = _store(path, content)
             file = path.relative_to(run).as_posix()
             content_type = content_type or mimetypes.guess_type(name)[0]
             artifact = Artifact(name, self._attempt, step, file, digest, kind, content_type, metadata)

@@ -142,7 +142,8 @@ def names_in(folder: StrPath) -> list[str]:
 def size_of(path: Path) -> int:
     """The bytes of a file, or of a folder of files."""
     size = 0
-    for file in path.glob("*") if path.is_dir() else [path]:
+    files = path.glob("*") if path.is_dir() else [path]
+    for file in files:
         with suppress(FileNotFoundError):
             size += file.stat().st_size
     return size

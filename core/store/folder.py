@@ -146,8 +146,17 @@ def positions_named(names: Iterable[str], ending: str) -> set[Position]:
     return {Position(int(match[2]), int(match[1])) for match in matches if match.string == match[0] + ending}
 
 
+def saved_steps(run: StrPath, attempt: int) -> list[int]:
+    """The steps of one attempt's checkpoints. The others' names are not even parsed."""
+    ending = f"-attempt-{attempt:04d}.h5"
+    names = [name for name in names_in(f"{run}/checkpoints") if name.endswith(ending)]
+    return [position.step for position in positions_named(names, ".h5")]
+
+
 def _as_ended(attempt: AttemptRecord) -> AttemptRecord:
-    return replace(attempt, status=DEAD) if attempt.status == RUNNING else attempt
+    if attempt.status == RUNNING:
+        return replace(attempt, status=DEAD)
+    return attempt
 
 
 def _outline(attempt: AttemptRecord) -> AttemptRecord:
@@ -172,13 +181,15 @@ class RunFolder(RunSource):
 
     def __init__(self, path: Path, *, warn: bool = True) -> None:
         absolute = os.path.abspath(path)  # The training script may change directory.
-        self.path = path if isinstance(path, Path) and str(path) == absolute else Path(absolute)  # Parsing is slow.
+        if not isinstance(path, Path) or str(path) != absolute:  # Making a `Path` is slow.
+            path = Path(absolute)
+        self.path = path
         self._warn = warn
         self._readers: dict[JournalId, JournalReader] = {}
         self._indexes: dict[int, IndexReader] = {}
         self._last_read: dict[int, AttemptRecord] = {}
-        self._saved: dict[int, list[Checkpoint]] = {}
-        self._outlined: tuple[object, list[AttemptRecord]] | None = None
+        self._saved: dict[int, list[Checkpoint]] = {}  # By attempt, for `promised_rows`.
+        self._outlined: tuple[object, list[AttemptRecord]] | None = None  # With the stamps of their files.
 
     @property
     def name(self) -> str:
@@ -255,7 +266,7 @@ class RunFolder(RunSource):
 
     def unpinned_path(self, checkpoint: Checkpoint) -> Path:
         """Where a pin that was taken off lies, until a bucket has lost it too."""
-        return self.path / "pins" / f".{checkpoint.path.stem}.off"
+        return self.pins_path / f".{checkpoint.path.stem}.off"
 
     def inside(self, relative: str) -> Path:
         """The path of a file that a record names. A record from elsewhere must not lead out of the folder."""
@@ -347,7 +358,8 @@ class RunFolder(RunSource):
 
     def newest_attempt(self) -> tuple[AttemptRecord, int]:
         numbers = self.attempt_numbers()
-        if not numbers or not (newest := self.read_attempt(numbers[-1])):
+        newest = self.read_attempt(numbers[-1]) if numbers else None
+        if newest is None:
             return super().newest_attempt()
         return self._as_it_is_now(newest), 1 + sum(map(self._has_record, numbers[:-1]))
 
@@ -368,7 +380,7 @@ class RunFolder(RunSource):
         try:
             attempt = AttemptRecord.from_record(read_record(path, bulk=bulk), path)
         except FileNotFoundError:
-            if self._saved_by(number):
+            if saved_steps(self.path, number):
                 raise DamageError(f"{path} is missing") from None
             return None
         if attempt.number != number:
@@ -401,8 +413,9 @@ class RunFolder(RunSource):
 
     def artifacts_of(self, attempt: AttemptRecord) -> list[Artifact]:
         index = self.artifact_index(attempt)
-        for message in index.damage if self._warn else ():
-            warnings.warn(f"{message}. The artifacts there are left out.", DamageWarning, stacklevel=2)
+        if self._warn:
+            for message in index.damage:
+                warnings.warn(f"{message}. The artifacts there are left out.", DamageWarning, stacklevel=2)
         return index.artifacts
 
     def all_artifacts(self) -> list[Artifact]:
@@ -416,8 +429,9 @@ class RunFolder(RunSource):
             if artifact.is_medium:  # None is ever replaced.
                 raise
             attempt = self.read_attempt(artifact.attempt)
-            listed = self.artifact_index(attempt).artifacts if attempt else []
-            versions = [one for one in listed if one.slot == artifact.slot]
+            if attempt is None:
+                raise
+            versions = [one for one in self.artifact_index(attempt).artifacts if one.slot == artifact.slot]
             if not versions or (versions[-1].file, versions[-1].digest) == (artifact.file, artifact.digest):
                 raise
         return self.open_artifact(versions[-1])
@@ -459,7 +473,8 @@ class RunFolder(RunSource):
             reader = JournalReader(self.journal_path(journal), warn=self._warn, promised=promised)
             self._readers[journal] = reader
         else:
-            reader.promised = max(reader.promised, attempt.journal_rows if attempt else 0)
+            if attempt is not None:
+                reader.promised = max(reader.promised, attempt.journal_rows)
             reader.refresh()
         return reader
 
@@ -476,12 +491,6 @@ class RunFolder(RunSource):
             with suppress(DamageError, NotFoundError, OSError):
                 return int(read_meta(checkpoint.path).get("journal_rows", 0))
         return 0
-
-    def _saved_by(self, number: int) -> list[Checkpoint]:
-        """An attempt's checkpoints, oldest first. The others' names are not even parsed."""
-        ending = f"-attempt-{number:04d}.h5"
-        names = [name for name in names_in(self.checkpoints_path) if name.endswith(ending)]
-        return sorted(checkpoints_named(self.checkpoints_path, names), key=lambda checkpoint: checkpoint.step)
 
     def blocks(self, journal: JournalId) -> Iterator[Block]:
         return self.reader(journal).blocks()
@@ -508,7 +517,9 @@ class RunFolder(RunSource):
         """
         if attempt.step is not None:
             return attempt.step
-        saved = [checkpoint.step for checkpoint in self._saved_by(attempt.number)]
-        logged = quick and glance_at_last_step(self.attempt_path(attempt.number))
-        logged = logged or self.reader(JournalId(attempt.number)).last_step or 0
-        return max(logged, attempt.base.step if attempt.base else 0, *saved)
+        logged = None
+        if quick:
+            logged = glance_at_last_step(self.attempt_path(attempt.number))
+        if not logged:
+            logged = self.reader(JournalId(attempt.number)).last_step or 0
+        return max([logged, lineage.first_step(attempt.base), *saved_steps(self.path, attempt.number)])

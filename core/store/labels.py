@@ -65,13 +65,11 @@ class LabelLog:
     @property
     def labels(self) -> Labels:
         """Notes that were written on both sides are both kept. Of two groups or projects, the later counts."""
-        groups = self._values("group")
-        projects = self._values("project")
         return Labels(
             tags=self._values("tags"),
             notes="\n\n".join(self._values("notes")) or None,
-            group=groups[-1] if groups else None,
-            project=projects[-1] if projects else None,
+            group=self._last("group"),
+            project=self._last("project"),
         )
 
     def edited(self, wanted: Wanted) -> "LabelLog":
@@ -117,6 +115,10 @@ class LabelLog:
         marks = {**self.marks, **other.marks}
         marks.update((key, None) for key, mark in self.marks.items() if mark is None)
         return LabelLog(marks)
+
+    def _last(self, kind: str) -> str | None:
+        values = self._values(kind)
+        return values[-1] if values else None
 
     def _values(self, kind: str) -> tuple[str, ...]:
         found = {key: mark[1] for key, mark in self.marks.items() if mark is not None and mark[0] == kind}

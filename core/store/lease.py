@@ -43,7 +43,8 @@ class OwnLease:
     def __init__(self, folder: Path, subject: str, *, has_flock: bool = False) -> None:
         self._pid = os.getpid()
         holder = f"{_viewpoint(folder)}-{self._pid}-{_start_of(psutil.Process())}"
-        self.path = folder / f".{subject}.{holder}-{'flock' if has_flock else 'bare'}-{secrets.token_hex(6)}.lease"
+        kind = "flock" if has_flock else "bare"
+        self.path = folder / f".{subject}.{holder}-{kind}-{secrets.token_hex(6)}.lease"
         self._released = threading.Event()
         _own_names.add(self.path.name)  # First, or another thread might take the new file for a dead one's.
         self.path.touch(exist_ok=False)
@@ -107,7 +108,9 @@ class Lease:
 
     def _is_busy_elsewhere(self) -> bool:
         """Some file systems grant each machine a `flock` of its own, and no option of the mount tells."""
-        renewed = None if self.viewpoint.startswith(_machine()) else self._renewed()
+        if self.viewpoint.startswith(_machine()):
+            return False
+        renewed = self._renewed()
         return renewed is not None and abs(time.time() - renewed) < BUSY_SECONDS
 
     def _is_renewed_within(self, seconds: float, renewed: float | None) -> bool:

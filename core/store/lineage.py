@@ -29,8 +29,13 @@ class Segment(NamedTuple):
         return attempt == self.attempt and self.first <= step <= self.last
 
 
+def first_step(base: Position | None) -> int:
+    """Where the share of an attempt with this base begins."""
+    return 0 if base is None else base.step
+
+
 def segment_of(attempt: AttemptRecord, last: int) -> Segment:
-    return Segment(attempt.number, attempt.base.step if attempt.base else 0, last)
+    return Segment(attempt.number, first_step(attempt.base), last)
 
 
 def branch(attempts: Sequence[AttemptRecord], end: Position | None = None) -> list[Segment]:

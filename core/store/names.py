@@ -40,7 +40,9 @@ def is_glob(text: str) -> bool:
 
 def natural_order(name: str) -> list[str | int]:
     """A key that sorts `layer2` before `layer10`."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))]
+    parts: list[str | int] = re.split(r"([0-9]+)", name)
+    parts[1::2] = map(int, parts[1::2])
+    return parts
 
 
 def spaced(name: str) -> str:
@@ -62,7 +64,7 @@ def check_metric_name(name: str) -> str:
 
 
 def check_metric_names(names: Collection[str], checked: set[str]) -> None:
-    """Those that have not been `checked` yet, which they then join."""
+    """Check those that are not in `checked` yet, and add them to it."""
     if not checked.issuperset(names):
         checked.update(check_metric_name(name) for name in names if name not in checked)
 

@@ -48,9 +48,13 @@ def indented(data: Any, indent: int, **options: Any) -> str:
 
 def decode_record(text: bytes | str, where: object, *, bulk: bool = True) -> dict[str, Any]:
     """A record without its format and checksum, once both have passed. With `bulk` false, it may lack `BULK`."""
-    confirmed = without_bulk(text) if isinstance(text, bytes) else None  # Much the quicker way to check it.
+    confirmed = None
+    if isinstance(text, bytes):
+        confirmed = without_bulk(text)  # Much the quicker way to check it.
+    if confirmed is not None and not bulk:
+        text = confirmed
     try:
-        record = json.loads(text if bulk or confirmed is None else confirmed)
+        record = json.loads(text)
         if not isinstance(record, dict):
             raise ValueError(f"a record is {record!r:.60}")
         version = record.pop("format", 1)  # Format 1 did not say so in an index of artifacts, or in MongoDB.
@@ -96,12 +100,11 @@ def small_file(path: str) -> bytes:
 def without_bulk(content: bytes) -> bytes | None:
     """A record's JSON without `BULK`, if its checksum can be confirmed from its text and without parsing its values.
 
-    That is so for a file as `write_record` left it, unless it holds NaN. None says nothing against a record.
+    That is so for a file as `write_record` left it, unless it holds NaN. So None does not mean damage.
     """
     start = content.rfind(b"\n", 0, -len(_END)) - 1  # Looking for one byte is the quickest way to the last line.
-    if not content.startswith(_BULK_LINE_BYTES, start):
-        start = -1
-    front = content if start < 0 else content[:start] + b"}"
+    has_bulk = start >= 0 and content.startswith(_BULK_LINE_BYTES, start)
+    front = content[:start] + b"}" if has_bulk else content
     try:
         compact = msgspec.json.format(front, indent=-1)
     except (msgspec.DecodeError, RecursionError):
@@ -110,7 +113,7 @@ def without_bulk(content: bytes) -> bytes | None:
     if stamp is None:
         return None
     checksum = xxh3_64(b"{" + compact[stamp.end() : -1])
-    if start >= 0:
+    if has_bulk:
         checksum.update(_BULK_KEY)
         checksum.update(memoryview(content)[start + len(_BULK_LINE) : -len(_END)])
     checksum.update(b"}")

@@ -11,9 +11,20 @@ from milepost.core.store.names import check_stored_name
 from milepost.core.store.record_files import BULK
 from milepost.core.store.validation import Count, Seconds, parse_record
 
-RUNNING, COMPLETED, INTERRUPTED, FAILED, DEAD = "RUNNING", "COMPLETED", "INTERRUPTED", "FAILED", "DEAD"
-VERIFIED, CLOSE, DIVERGED, UNCHECKED = "verified", "close", "diverged", "unchecked"
-IMAGE, HISTOGRAM, TEXT = "image", "histogram", "text"
+RUNNING = "RUNNING"
+COMPLETED = "COMPLETED"
+INTERRUPTED = "INTERRUPTED"
+FAILED = "FAILED"
+DEAD = "DEAD"
+
+VERIFIED = "verified"
+CLOSE = "close"
+DIVERGED = "diverged"
+UNCHECKED = "unchecked"
+
+IMAGE = "image"
+HISTOGRAM = "histogram"
+TEXT = "text"
 # The kinds of artifact that are media, each with the ending and the content type of its files.
 MEDIA_FILES = {IMAGE: (".png", "image/png"), HISTOGRAM: (".json", "application/json"), TEXT: (".txt", "text/plain")}
 DEAD_AFTER_SECONDS = 120  # Without a heartbeat, where there is no lock to look at. This is Omniboard's rule.
@@ -307,16 +318,22 @@ class Artifact:
     @property
     def number(self) -> int:
         """How many media of its name came before it in its step. 0 for any other artifact."""
-        return self.metadata["number"] if self.metadata and self.kind in MEDIA_FILES else 0
+        if self.metadata and self.kind in MEDIA_FILES:
+            return self.metadata["number"]
+        return 0
 
     @property
     def drawn_at(self) -> int:
         """Its step, unless it is a medium that was logged with another, as a point may be."""
-        return self.metadata.get("at", self.step) if self.metadata and self.kind in MEDIA_FILES else self.step
+        if self.metadata and self.kind in MEDIA_FILES:
+            return self.metadata.get("at", self.step)
+        return self.step
 
     @property
     def caption(self) -> str | None:
-        return self.metadata.get("caption") if self.metadata and self.kind in MEDIA_FILES else None
+        if self.metadata and self.kind in MEDIA_FILES:
+            return self.metadata.get("caption")
+        return None
 
     @property
     def logged_at(self) -> float:

@@ -16,7 +16,8 @@ from milepost.core.store.records import Checkpoint, JournalId, Position, Retenti
 from milepost.core.store.retention import ranked, scores_of
 from milepost.core.store.source import RunSource
 
-LATEST, BEST = "latest", "best"
+LATEST = "latest"
+BEST = "best"
 
 
 class Reference(NamedTuple):
@@ -86,7 +87,8 @@ def select_checkpoint(run: RunSource, selector: str) -> Checkpoint:
         policy = Retention(**run.attempts()[-1].retention)
         if policy.best_metric is None:
             raise UsageError(f"run {run.name!r} does not say what is best: launch it with `best_metric` set")
-        if best := ranked(checkpoints, scores_of(run, policy.best_metric, checkpoints), policy.best_mode):
+        best = ranked(checkpoints, scores_of(run, policy.best_metric, checkpoints), policy.best_mode)
+        if best:
             return best[0]
         raise NotFoundError(f"no checkpoint of run {run.name!r} has a finite {policy.best_metric!r} at its step")
     step = int(selector)
@@ -112,7 +114,9 @@ def home_of(path: Path) -> tuple[RunFolder, Position] | None:
     """The run folder that a checkpoint lies in, and its position there."""
     for spelling in (Path(os.path.abspath(path)), path.resolve()):  # It may be a link to a checkpoint.
         folder = RunFolder(spelling.parent.parent)
-        for checkpoint in folder.all_checkpoints() if folder.exists() else ():
+        if not folder.exists():
+            continue
+        for checkpoint in folder.all_checkpoints():
             if checkpoint.path == spelling:
                 return folder, checkpoint.position
     return None
@@ -120,7 +124,8 @@ def home_of(path: Path) -> tuple[RunFolder, Position] | None:
 
 def history_of(path: Path) -> tuple[RunFolder | PackedRun, Position] | None:
     """The run that led to a checkpoint: the folder that it lies in, or else the run that it carries."""
-    if (home := home_of(path)) is not None or not is_packed(path):
+    home = home_of(path)
+    if home is not None or not is_packed(path):
         return home
     packed = PackedRun(path)
     return packed, packed.position
@@ -138,7 +143,8 @@ def find_position(root: Path, text: str) -> tuple[RunFolder, Position]:
     """The run and the step that a reference names. A step that the run has executed needs no checkpoint."""
     path = Path(os.path.abspath(local_path(text, "a checkpoint")))
     if is_checkpoint_path(path):
-        if (home := home_of(path)) is None:
+        home = home_of(path)
+        if home is None:
             raise UsageError(
                 f"{text} lies in no run folder. To start from its weights, use trainer.warm_start. "
                 "A file that `milepost export RUN x.h5` wrote can be forked"

@@ -24,7 +24,9 @@ Saved = TypeVar("Saved", Checkpoint, Position)
 def ranked(checkpoints: Sequence[Saved], scores: Mapping[int, float], mode: str) -> list[Saved]:
     """The checkpoints that have a finite score, best first. Of equals the earlier wins."""
     values = np.array([scores.get(checkpoint.step, math.nan) for checkpoint in checkpoints])
-    order = np.argsort(values if mode == "min" else -values, kind="stable")
+    if mode != "min":
+        values = -values
+    order = np.argsort(values, kind="stable")
     return [checkpoints[index] for index in order[np.isfinite(values[order])].tolist()]
 
 
@@ -64,20 +66,6 @@ def unprotected(
     return sorted(spare)
 
 
-def expendable(
-    checkpoints: Sequence[Checkpoint],
-    policy: Retention,
-    scores: Mapping[int, float],
-    pinned: Collection[Position],
-    is_finite: Callable[[Checkpoint], bool],
-    automatic: Collection[Position],
-) -> list[Checkpoint]:
-    """As `unprotected`, for their files."""
-    files = {checkpoint.position: checkpoint for checkpoint in checkpoints}
-    spare = unprotected(list(files), policy, scores, pinned, lambda one: is_finite(files[one]), automatic)
-    return [files[position] for position in spare]
-
-
 def autosaves_of(attempts: Iterable[AttemptRecord]) -> set[Position]:
     return {Position(attempt.number, step) for attempt in attempts for step in attempt.autosaves}
 
@@ -88,7 +76,7 @@ def late_saves_of(attempts: Iterable[AttemptRecord]) -> set[Position]:
 
 
 def needed_by_guard(attempt: AttemptRecord, checkpoints: Sequence[Saved]) -> set[Position]:
-    """Of a branch's checkpoints, the newest that is beyond doubt. And the next, or none would ever take its place."""
+    """The newest checkpoint that the guard trusts, and the next one, which it may come to trust in its place."""
     if attempt.sound_step is None or attempt.status == COMPLETED:
         return set()
     sound = bisect_right(checkpoints, attempt.sound_step, key=lambda one: one.step)
@@ -119,19 +107,33 @@ def scores_of(run: RunSource, metric: str | None, checkpoints: Sequence[Checkpoi
 
 def expendable_in(folder: RunFolder, policy: Retention) -> list[Checkpoint]:
     attempts = folder.attempts()
+    spared = folder.pinned()
+    if policy.keep_every:
+        spared |= late_saves_of(attempts)
+    return expendable(folder, attempts, policy, folder.all_checkpoints(), spared, is_finite)
+
+
+def expendable(
+    folder: RunFolder,
+    attempts: Sequence[AttemptRecord],
+    policy: Retention,
+    stored: Iterable[Checkpoint],
+    spared: set[Position],
+    is_finite: Callable[[Checkpoint], bool],
+) -> list[Checkpoint]:
+    """As `unprotected`, with all scores read anew. The `stored` checkpoints need not be on this machine."""
     automatic = autosaves_of(attempts)
     if policy.keep_last is None and not automatic:
         return []
-    checkpoints = lineage.branch_checkpoints(lineage.branch(attempts), folder.all_checkpoints())
+    checkpoints = lineage.branch_checkpoints(lineage.branch(attempts), stored)
     scores = scores_of(folder, policy.best_metric, checkpoints)
-    spared = folder.pinned() | unjudged(folder, policy, checkpoints, scores)
-    spared |= needed_by_guard(attempts[-1], checkpoints)
-    if policy.keep_every:
-        spared |= late_saves_of(attempts)
-    return expendable(checkpoints, policy, scores, spared, is_finite, automatic)
+    spared = spared | _unjudged(folder, policy, checkpoints, scores) | needed_by_guard(attempts[-1], checkpoints)
+    files = {checkpoint.position: checkpoint for checkpoint in checkpoints}
+    spare = unprotected(list(files), policy, scores, spared, lambda one: is_finite(files[one]), automatic)
+    return [files[position] for position in spare]
 
 
-def unjudged(
+def _unjudged(
     folder: RunFolder, policy: Retention, checkpoints: Sequence[Checkpoint], scores: Mapping[int, float]
 ) -> set[Position]:
     """The checkpoints whose score a damaged journal may have lost. Any of them could be the best.
@@ -148,7 +150,7 @@ def unjudged(
 def without_score(
     checkpoints: Sequence[Saved], scores: Mapping[int, float], segments: Iterable[lineage.Segment]
 ) -> set[Position]:
-    """Those within the steps of these segments."""
+    """The checkpoints that lie within the steps of these segments and have no score."""
     return {
         Position(one.attempt, one.step)
         for segment in segments

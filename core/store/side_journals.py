@@ -67,11 +67,15 @@ def is_replays(journal: JournalId) -> bool:
 
 def attach_new(folder: RunFolder, position: Position, scores: Mapping[str, float]) -> None:
     """Attach the scores that have no point at this step yet. Those that have one may decide which step is best."""
-    new, withheld = {}, []
-    end = None if lineage.on_branch(folder.branch(), *position) else position  # An abandoned tail has its own points.
+    new = {}
+    withheld = []
+    end = None
+    if not lineage.on_branch(folder.branch(), *position):  # An abandoned tail has its own points.
+        end = position
     for name, score in scores.items():
         curve = folder.curve(name, end)
-        if not (there := curve.values[curve.steps == position.step].tolist()):
+        there = curve.values[curve.steps == position.step].tolist()
+        if not there:
             new[name] = score
         elif repr(there[-1]) != repr(score) and not is_volatile(name):
             withheld.append(name)

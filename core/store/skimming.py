@@ -15,10 +15,10 @@ from typing import Any, NamedTuple, TypedDict
 import msgspec
 
 from milepost.core.store.callback_names import migrate_names
-from milepost.core.store.files import names_in
-from milepost.core.store.folder import ATTEMPT_NAME, LABELS_NAME, MANIFEST_NAME, RunFolder, positions_named
+from milepost.core.store.folder import ATTEMPT_NAME, LABELS_NAME, MANIFEST_NAME, RunFolder, saved_steps
 from milepost.core.store.journal.journal_reader import glance_at_last_step
 from milepost.core.store.labels import LabelLog, Labels, Marks, given_in
+from milepost.core.store.lineage import first_step
 from milepost.core.store.record_files import FORMAT, small_file, without_bulk
 from milepost.core.store.records import DEAD, RUNNING, Alert, AttemptRecord, Incident, Manifest
 from milepost.core.store.validation import is_too_deep, parse_record
@@ -214,7 +214,4 @@ def _step_of(path: str, attempt: AttemptBrief) -> int:
     logged = glance_at_last_step(f"{path}/attempts/{attempt.number:04d}")
     if not logged:
         raise ValueError("it takes a reader to tell how far the journal goes")
-    saved = [
-        one.step for one in positions_named(names_in(f"{path}/checkpoints"), ".h5") if one.attempt == attempt.number
-    ]
-    return max(logged, attempt.base.step if attempt.base else 0, *saved)
+    return max([logged, first_step(attempt.base), *saved_steps(path, attempt.number)])

@@ -103,7 +103,8 @@ class Sweep:
             alike: dict[object, list[Score | None]] = defaultdict(list)
             for trial in scored:
                 others = frozenset(item for item in trial.values.items() if item[0] != key)
-                alike[others].append(trial.rungs[0] if trial.rungs else trial.score)
+                first_score = trial.rungs[0] if trial.rungs else trial.score
+                alike[others].append(first_score)
             compared = [scores for scores in alike.values() if len(scores) > 1]
             if compared and all(len(set(scores)) == 1 for scores in compared):
                 idle.append(key)

@@ -64,8 +64,10 @@ def is_exact(attempt: AttemptRecord) -> bool | None:
 
 def grounds(evidence: str, inexact: Sequence[str]) -> str:
     """An attempt's evidence and its reasons in words, each said once. Empty if it has neither."""
+    if not inexact:
+        return evidence
     if not evidence:
-        return f"not exact: {'; '.join(inexact)}" if inexact else ""
+        return f"not exact: {'; '.join(inexact)}"
     # The reason for a difference quotes the evidence, which may in turn name other reasons as likely causes.
     others = [reason for reason in inexact if evidence not in reason and reason not in evidence]
     if not others:

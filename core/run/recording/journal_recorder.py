@@ -1,6 +1,6 @@
 """The recorder that writes to an attempt's own journal."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -31,7 +31,7 @@ class JournalRecorder:
             names, values = self._seam.join(journal, step, names, values)
             if not names:
                 return
-            on_host = all(isinstance(value, float | int) for value in values)
+            on_host = _are_on_host(values)
         if when is not None:
             journal.append_dated(step, when, dict(zip(names, map(float, values), strict=True)))
         elif on_host:
@@ -51,7 +51,11 @@ class JournalRecorder:
             names, values = self._seam.join(self._journal, at, names, values)
             if not names:
                 return
-        fetch = [*values].copy if all(isinstance(value, float | int) for value in values) else Transfer(values).wait
+        fetch: Callable[[], Sequence[Scalar]]
+        if _are_on_host(values):
+            fetch = [*values].copy
+        else:
+            fetch = Transfer(values).wait
         self._journal.append_drawn(step, at, tuple(names), fetch, when)  # type: ignore[arg-type]
         if step == self._files.saved_step:
             self._files.create()
@@ -102,3 +106,7 @@ class JournalRecorder:
     def _folder(self) -> RunFolder:
         """One for all names, or each would parse every record and journal again."""
         return RunFolder(self._files.folder.path)
+
+
+def _are_on_host(values: Sequence[Scalar]) -> bool:
+    return all(isinstance(value, float | int) for value in values)

@@ -67,7 +67,8 @@ class _Pins:
         if stamp != self._stamp:
             # A further change within the same tick of the file system's clock would leave the stamp as it is.
             has_fine_clock = stamp is not None and stamp.modified % 10**9
-            self._settles_at = time.monotonic() + (_FINE_TICK if has_fine_clock else _COARSE_TICK)
+            tick = _FINE_TICK if has_fine_clock else _COARSE_TICK
+            self._settles_at = time.monotonic() + tick
             self._stamp = stamp
             self._is_settled = False
         if not self._is_settled:
@@ -89,7 +90,7 @@ class _Branch:
         self._by_step: dict[int, set[Position]] = {}
 
     def follow(self, changed: set[Position]) -> None:
-        """Each of these has come, or else it has gone."""
+        """Take in the checkpoints that have come or gone. One that is known already has gone."""
         for position in sorted(filter(self._holds, changed)):
             step = position.step
             start = bisect_left(self.checkpoints, step, key=lambda one: one.step)
@@ -170,6 +171,7 @@ class Pruner:
         return list(map(stamp_of, self._records))
 
     def _knows_branch(self, attempt: AttemptRecord) -> bool:
+        """Reads the records again if one has changed. False if one is damaged."""
         stamps = self._stamp_records()
         if stamps == self._stamps and attempt.base == self._branch.base:
             return True
@@ -195,7 +197,7 @@ class Pruner:
         return unprotected(checkpoints, self._policy, scores, spared, self._is_finite, branch.automatic)
 
     def _is_finite(self, position: Position) -> bool:
-        """Only a no is remembered: the newest that is finite must be intact whenever older ones go."""
+        """A finite one is checked anew each time, since older ones may go only while it is intact."""
         if position in self._not_finite:
             return False
         if is_finite(self._checkpoint(position)):

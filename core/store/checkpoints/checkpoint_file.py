@@ -97,7 +97,9 @@ def gaps(index: Iterable[Extent], end: int) -> list[tuple[int, int]]:
 
 def format_of(records: Iterable[Mapping[str, Any]]) -> int:
     """The lowest format that can describe these arrays, so that older readers refuse no more than they must."""
-    return 2 if any("held_by" in record or "once" in record for record in records) else 1
+    if any("held_by" in record or "once" in record for record in records):
+        return 2
+    return 1
 
 
 def trailer(version: int, end: int, manifest: tuple[int, int], index: tuple[int, int], frame_checksum: int) -> bytes:
@@ -204,7 +206,9 @@ class CheckpointFile:
     @cached_property
     def tensor_folder(self) -> Path:
         folder = Path(self.path).resolve().parent  # The checkpoint may have been reached through a link.
-        return (folder.parent if "world_size" in self.meta else folder) / TENSORS
+        if "world_size" in self.meta:  # The ranks' files lie in a folder of their own.
+            folder = folder.parent
+        return folder / TENSORS
 
     def peer(self, rank: int) -> "CheckpointFile":
         """The file that a rank wrote for the same checkpoint."""

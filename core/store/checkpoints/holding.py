@@ -31,7 +31,8 @@ def holding(find: Callable[[], Path]) -> Iterator[Path]:
     with ExitStack() as held:
         path = find()
         while not (_hold(path, held) and path.exists()):
-            gone, path = path, find()
+            gone = path
+            path = find()
             if path == gone:  # It is missing for good, which the caller will find out.
                 break
         run = path.resolve().parent.parent
@@ -106,7 +107,8 @@ def _lock(path: Path, held: ExitStack, *, shared: bool) -> bool | None:
         return None
     with suppress(OSError):
         file = rank_file(path, 0) if path.is_dir() else path
-        descriptor = os.open(file, os.O_RDONLY if shared else os.O_RDWR)  # NFS wants the mode to fit the lock.
+        mode = os.O_RDONLY if shared else os.O_RDWR  # NFS wants the mode to fit the lock.
+        descriptor = os.open(file, mode)
         held.callback(os.close, descriptor)
         return try_lock(file, descriptor, shared=shared)
     return None

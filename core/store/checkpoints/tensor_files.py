@@ -29,10 +29,17 @@ def needed_by(checkpoint: Path) -> set[str]:
     """The names of the files that a checkpoint refers to, or one rank's file of it."""
     with open_checkpoint(checkpoint) as first:
         names = first.tensor_files
-    for rank in range(1, first.meta.get("world_size", 1) if checkpoint.is_dir() else 1):
+    if not checkpoint.is_dir():
+        return names
+    for rank in range(1, first.meta.get("world_size", 1)):
         with open_checkpoint(checkpoint) as first:  # Anew for each, since a process may open only so many files.
             names |= first.peer(rank).tensor_files
     return names
+
+
+def _may_be_checkpoint(name: str) -> bool:
+    """Also one under a temporary name."""
+    return ".h5" in name and not is_remains(name)
 
 
 class TensorFiles:
@@ -87,7 +94,7 @@ class TensorFiles:
         if not spare:
             return []
         checkpoints = self._checkpoints(going)
-        unasked = sorted(name for name in checkpoints.difference(self._needs) if ".h5" in name and not is_remains(name))
+        unasked = sorted(filter(_may_be_checkpoint, checkpoints.difference(self._needs)))
         for name in unasked[-1:] + unasked[:-1]:  # The last and the first usually need them all.
             try:
                 spare -= self._ask(name)
@@ -99,7 +106,7 @@ class TensorFiles:
             if not spare:
                 return []
         # Reading them takes time, in which one may come or get its name.
-        if any(".h5" in name and not is_remains(name) for name in self._checkpoints(going) ^ checkpoints):
+        if any(map(_may_be_checkpoint, self._checkpoints(going) ^ checkpoints)):
             return []
         return [self.path / name for name in sorted(spare)]
 

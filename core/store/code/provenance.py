@@ -121,7 +121,9 @@ def _own_files() -> dict[str, str]:
     package = os.path.join(_PACKAGE, "")
     paths = []  # As text, since making hundreds of `Path`s takes longer than reading the files.
     for folder, folders, names in os.walk(package, followlinks=True):
-        unwanted = ("__pycache__", *_ONLY_READING) if folder == package else ("__pycache__",)
+        unwanted = ["__pycache__"]
+        if folder == package:
+            unwanted += _ONLY_READING
         folders[:] = [name for name in folders if name not in unwanted]
         paths += [os.path.join(folder, name) for name in names if name.endswith(".py") and name not in unwanted]
     return {OWN + path.removeprefix(package).replace(os.sep, "/"): path for path in paths}

@@ -28,7 +28,10 @@ def fork_config(parent: Forkable, position: Position) -> dict[str, Any]:
     if isinstance(parent, PackedRun):
         return parent.fork_config
     attempts = parent.attempts()
-    return next((one for one in attempts if one.inherited_from and one.number == position.attempt), attempts[-1]).config
+    for attempt in attempts:
+        if attempt.inherited_from and attempt.number == position.attempt:
+            return attempt.config
+    return attempts[-1].config
 
 
 def inherit(parent: Forkable, end: Position, fork: RunFolder) -> None:
@@ -54,17 +57,23 @@ def inherit(parent: Forkable, end: Position, fork: RunFolder) -> None:
         attempt = record_for_copy(parent, attempts[segment.attempt], segment, archives, end)
         if "digest" in attempt.code and not fork.sources_path(attempt.code["digest"]).exists():
             fork.write_sources(attempt, archives[attempt.code["digest"]])
+        if attempt.status in (RUNNING, DEAD):
+            attempt = replace(attempt, status=INTERRUPTED)
         fork.write_attempt(
             replace(
                 attempt,
                 inherited_from=attempt.inherited_from or parent.name,
-                status=INTERRUPTED if attempt.status in (RUNNING, DEAD) else attempt.status,
                 step=segment.last,
                 rewind=None,
                 artifact_count=writers[attempt.number].count,
             )
         )
-    for snapshot in parent.ema_snapshots(end) if isinstance(parent, RunFolder) else ():
+    if isinstance(parent, RunFolder):
+        _copy_snapshots(parent, end, fork)
+
+
+def _copy_snapshots(parent: RunFolder, end: Position, fork: RunFolder) -> None:
+    for snapshot in parent.ema_snapshots(end):
         with leaving_out_damage():
             verify_snapshot(snapshot)
             fork.ema_snapshots_path.mkdir(exist_ok=True)
@@ -89,7 +98,9 @@ def _read_media(parent: Forkable, media: Sequence[Artifact]) -> Iterator[Encoded
 
 def without_warnings(run: Forkable) -> Forkable:
     """A copy names only the damage that it suffers from, and by notices, which no filter hides."""
-    return RunFolder(run.path, warn=False) if isinstance(run, RunFolder) else run
+    if isinstance(run, RunFolder):
+        return RunFolder(run.path, warn=False)
+    return run
 
 
 @contextmanager

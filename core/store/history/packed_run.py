@@ -93,7 +93,9 @@ class PackedRun(RunSource):
         self.fork_config: dict[str, Any] = migrate_names(record["fork_config"])
         self._name = record["name"]
         self._manifest = Manifest.from_record(record["manifest"], self.path)
-        self._labels = LabelLog.from_record(record["labels"], self.path) if "labels" in record else None
+        self._labels: LabelLog | None = None
+        if "labels" in record:
+            self._labels = LabelLog.from_record(record["labels"], self.path)
         self._attempts = [AttemptRecord.from_record(one, self.path) for one in record["attempts"]]
         self._journals = {JournalId(one["attempt"], one["side"]): one["metrics"] for one in record["journals"]}
         self._artifacts = [Artifact.from_record(one, self.path) for one in record["artifacts"]]

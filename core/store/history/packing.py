@@ -48,7 +48,9 @@ class _Arrays:
         self._known: dict[tuple[str, int], int] = {}
 
     def add(self, value: np.ndarray | bytes, *place: str) -> int:
-        array = np.frombuffer(value, np.uint8) if isinstance(value, bytes) else np.ascontiguousarray(value)
+        if isinstance(value, bytes):
+            value = np.frombuffer(value, np.uint8)
+        array = np.ascontiguousarray(value)
         index = self._known.setdefault((array.dtype.str, xxhash.xxh3_128_intdigest(array.data)), len(self.kept))
         if index == len(self.kept):
             self.kept.append(PackedArray(array, []))
@@ -56,12 +58,11 @@ class _Arrays:
         return self._first + index
 
     def add_columns(self, points: Points, *place: str) -> Columns:
-        return Columns(
-            self.add(points.steps, *place, "steps"),
-            self.add(points.values, *place, "values"),
-            self.add(points.times, *place, "times"),
-            None if points.at is None else self.add(points.at, *place, "at"),
-        )
+        steps = self.add(points.steps, *place, "steps")
+        values = self.add(points.values, *place, "values")
+        times = self.add(points.times, *place, "times")
+        at = None if points.at is None else self.add(points.at, *place, "at")
+        return Columns(steps, values, times, at)
 
 
 def pack_branch(run: Forkable, end: Position, first: int, spool: IO[bytes]) -> list[PackedArray]:
@@ -70,7 +71,8 @@ def pack_branch(run: Forkable, end: Position, first: int, spool: IO[bytes]) -> l
     The media may not fit in memory, so their array is mapped from `spool`, an empty file.
     """
     run = without_warnings(run)
-    arrays, segments = _Arrays(first), run.branch(end)
+    arrays = _Arrays(first)
+    segments = run.branch(end)
     journals = lineage.branch_journals(segments, run.journals())
     metrics: dict[JournalId, dict[str, Columns]] = {journal: {} for journal, _ in journals}
     reader = CurveReader(run)
@@ -146,7 +148,8 @@ def _affordable(run: Forkable, artifacts: list[Artifact]) -> list[Artifact]:
     for file in sizes:
         with suppress(DamageError, FileNotFoundError):  # It is named when it is read.
             sizes[file] = run.inside(file).stat().st_size
-    total, left_out = 0, {}
+    total = 0
+    left_out = {}
     for artifact in sorted(artifacts, key=lambda artifact: sizes[artifact.file]):
         total += sizes[artifact.file]
         if total > MAX_ARTIFACT_BYTES:

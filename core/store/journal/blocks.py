@@ -53,7 +53,9 @@ def concatenate(parts: Sequence[Points]) -> Points:
         return Points(np.empty(0, np.int64), np.empty(0), np.empty(0))
     if len(parts) == 1:
         return parts[0]
-    at = None if all(part.at is None for part in parts) else np.concatenate([part.drawn_at for part in parts])
+    at = None
+    if any(part.at is not None for part in parts):
+        at = np.concatenate([part.drawn_at for part in parts])
     steps, values, times = (np.concatenate(column) for column in zip(*(part[:3] for part in parts), strict=True))
     return Points(steps, values, times, at)
 
@@ -87,7 +89,8 @@ class Block:
         """This block without the points of later steps."""
         groups = []
         for group in self.groups:
-            if count := int(np.searchsorted(group.steps, step, "right")):
+            count = int(np.searchsorted(group.steps, step, "right"))
+            if count:
                 at = None if group.at is None else group.at[:count]
                 groups.append(
                     Group(group.names, group.steps[:count], group.times[:count], at, group.columns[:, :count])
@@ -160,8 +163,8 @@ class Directory:
         self._checksums = array("Q", data[4 + size + 32 * len(self._groups) :])
         self._offsets = array("q")
         self._first_arrays = array("q", [0])
-        numbers = iter(self._numbers)
         arrays_so_far = 0
+        numbers = iter(self._numbers)  # Four for each group.
         groups = zip(self._groups, numbers, numbers, numbers, numbers, strict=True)
         for (columns, has_at), length, first, last, stride in groups:
             if length < 1 or (stride != EXPLICIT and (stride < 0 or first + stride * (length - 1) != last)):

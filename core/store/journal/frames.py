@@ -108,9 +108,11 @@ class FramedRows(Rows):
     def add_frames(self, data: bytes | bytearray) -> int:
         """Add the intact frames of `data`, and return where the last one ends. A bad one after it is only torn.
 
-        A bytearray is given away: the rows stay in it, since to copy them takes longer than to check them.
+        The caller must not use a bytearray again: the rows stay in it, since copying takes longer than checking.
         """
-        end = 0 if len(self) else self._add_indexed(data)
+        end = 0
+        if not len(self):  # An index covers the frames from the very first on.
+            end = self._add_indexed(data)
         position = end
         parts: list[bytes | bytearray] = []
         last = len(data) - _FRAME_START.size
@@ -124,7 +126,8 @@ class FramedRows(Rows):
                 continue
             has_rows = magic == _FRAME_MAGIC
             declares = has_rows and text_bytes > len(_NO_LAYOUTS)
-            if (declares and not self._declare_all(payload[4 : 4 + text_bytes])) or position != end:
+            has_bad_layouts = declares and not self._declare_all(payload[4 : 4 + text_bytes])
+            if has_bad_layouts or position != end:
                 self._add_parts(parts)
                 self.gaps.append(len(self))
                 parts = []
@@ -190,7 +193,9 @@ def _last_index(data: bytes | bytearray) -> int:
         return -1
     _, size, expected = _FRAME.unpack_from(data, position)
     start = position + _FRAME.size
-    return position if checksum(data[start : start + size]) == expected else -1
+    if checksum(data[start : start + size]) != expected:
+        return -1
+    return position
 
 
 def last_step_in(data: bytes, cut: int = 0) -> int | None:

@@ -46,7 +46,8 @@ class JournalReader:
     """
 
     def __init__(self, folder: Path, *, warn: bool = True, promised: int = 0) -> None:
-        self.sealed_path, self.open_path = folder / SEALED_NAME, folder / OPEN_NAME
+        self.sealed_path = folder / SEALED_NAME
+        self.open_path = folder / OPEN_NAME
         self.damage: list[str] = []
         self.lost_from = math.inf  # The damage that has been found spares all steps before this one.
         self.promised = promised
@@ -74,8 +75,14 @@ class JournalReader:
         elif not self.damage and self.rows < self.promised:
             problem = f"the journal has {self.rows} rows, but a checkpoint covers {self.promised}"
         if problem is not None:
-            intact = self._rows.gaps[0] if self._rows.gaps else len(self._rows)
-            self._report(self.open_path, problem, self._rows.moment_of(intact - 1)[0] if intact else self._sealed_until)
+            self._report(self.open_path, problem, self._last_step_before_gap())
+
+    def _last_step_before_gap(self) -> int:
+        intact = min(self._rows.gaps, default=len(self._rows))
+        if not intact:
+            return self._sealed_until
+        step, _ = self._rows.moment_of(intact - 1)
+        return step
 
     @property
     def names(self) -> list[str]:
@@ -100,7 +107,9 @@ class JournalReader:
     def intact_from(self) -> tuple[int, float] | None:
         """The step and time of the first open row that follows all lost frames, if frames are lost and one does."""
         gaps = self._rows.gaps
-        return self._rows.moment_of(gaps[-1]) if gaps and gaps[-1] < len(self._rows) else None
+        if not gaps or gaps[-1] >= len(self._rows):
+            return None
+        return self._rows.moment_of(gaps[-1])
 
     def names_in_block(self, number: int) -> set[str]:
         """Of a sealed block, with those whose points are damaged."""
@@ -128,7 +137,9 @@ class JournalReader:
         if not entries:
             return recent
         size = sum(entry.length for entry in entries) + len(recent.steps)
-        at = np.empty(size, np.int64) if recent.at is not None or any(entry.has_at for entry in entries) else None
+        at = None
+        if recent.at is not None or any(entry.has_at for entry in entries):
+            at = np.empty(size, np.int64)
         # One allocation, since fresh pages cost more than reading into them, and malloc reuses a single block.
         memory = np.empty((3, size))
         points = Points(memory[0].view(np.int64), memory[1], memory[2], at)
@@ -142,7 +153,9 @@ class JournalReader:
             for column, rest in zip(points, (*recent[:3], recent.drawn_at), strict=True):
                 if column is not None:
                     column[filled:end] = rest
-        return points if end == size else points.take(slice(end))
+        if end < size:  # Damage has cost it points.
+            return points.take(slice(end))
+        return points
 
     def blocks(self, start: int = 0, seen_rows: int = 0) -> Iterator[Block]:
         """The blocks from number `start` on, one in memory at a time. The last is the open one, maybe empty.
@@ -185,13 +198,16 @@ class JournalReader:
                 del data[file.readinto(data) :]
         except FileNotFoundError:
             return "it is missing"
-        end = self._rows.add_frames(data) if data else 0
-        if end:
-            self._open_offset += end
-            self._open_block = None
+        if data:
+            end = self._rows.add_frames(data)
+            if end:
+                self._open_offset += end
+                self._open_block = None
         if size > MAX_OPEN_BYTES:
             return f"it is larger than {MAX_OPEN_BYTES >> 20} MiB"
-        return "a frame fails its checksum" if self._rows.gaps else None
+        if self._rows.gaps:
+            return "a frame fails its checksum"
+        return None
 
     def _scan(self, file: FileIO) -> None:
         size = os.fstat(file.fileno()).st_size
@@ -201,7 +217,8 @@ class JournalReader:
             try:
                 self._scanned = self._index_block(file, self._scanned, end)
             except (ValueError, TypeError, OverflowError, RecursionError, struct.error):
-                start, self._scanned = self._scanned, _find_block(file, self._scanned + 1, end)
+                start = self._scanned
+                self._scanned = _find_block(file, start + 1, end)
                 if self._scanned < end or size >= committed:  # Else it is the block that the cut goes through.
                     self._report(self.sealed_path, f"the block at byte {start} is unreadable", self._sealed_until)
         if size < committed:
@@ -287,13 +304,14 @@ def glance_at_last_step(folder: Path | str) -> int | None:
             size = os.fstat(file.fileno()).st_size
             if size > MAX_OPEN_BYTES:
                 return None
-            step = None
             if size > 2 * _GLANCE_BYTES:  # Its two ends mostly tell. A frame that is cut in two fails its checksum.
                 start = file.read(_GLANCE_BYTES)
                 file.seek(size - _GLANCE_BYTES)
                 step = last_step_in(start + file.readall(), _GLANCE_BYTES)
+                if step is not None:
+                    return step
                 file.seek(0)
-            return last_step_in(file.readall()) if step is None else step
+            return last_step_in(file.readall())
     except FileNotFoundError:
         return None
 

@@ -31,7 +31,7 @@ _KNOWN_NAMES = 2**16
 
 @dataclass(eq=False, slots=True)
 class _Packer:
-    """It travels with each of its rows, and so lives for as long as one of them is not sealed."""
+    """Packs the rows of one layout. Each unsealed row refers to its packer, so the writer may forget it."""
 
     key: int
     layout: Layout
@@ -54,7 +54,7 @@ class JournalWriter:
         self._known_names = 0
         self._checked_names: set[str] = set()
         self._latest: tuple[Sequence[str], _Packer] | None = None
-        # By turns, a packer and its row: bytes, or a function that gives them. One `+=` adds both at once.
+        # Packers and their rows alternate. A row is bytes, or a function that gives them. One `+=` adds both at once.
         self._pending: list[Any] = []
         self._open_rows: list[bytes] = []
         self._open_packers: list[_Packer] = []
@@ -162,6 +162,7 @@ class JournalWriter:
         items = self._pending[:]
         del self._pending[: len(items)]  # Other threads only ever append.
         packers = items[::2]
+        # A comprehension, since this thread takes its time for each row from the training thread.
         rows = [item if type(item) is bytes else item() for item in items[1::2]]
         layouts = _layouts_of(packers)
         if self.watch is not None and rows:
@@ -182,8 +183,9 @@ class JournalWriter:
             with open(self._folder / OPEN_NAME, "rb+") as file:
                 self._guard()  # Once the file is open, no later change of the folder can redirect the write.
                 file.seek(0, os.SEEK_END)
-                file.write(self._frames.encode(declaration, rows) if rows else b"")
-                file.flush()
+                if rows:
+                    file.write(self._frames.encode(declaration, rows))
+                    file.flush()
                 if durable:
                     os.fsync(file.fileno())
         self._written_rows = written_rows
@@ -267,7 +269,8 @@ def _commit_blocks(folder: Path, blocks: Iterable[Block], offset: int) -> int:
 
 def write_journal(folder: Path, blocks: Iterable[Block]) -> None:
     """Create a journal that holds `blocks`, sealed."""
-    count = size = 0
+    count = 0
+    size = 0
     with replacing(folder / SEALED_NAME) as temporary, open(temporary, "wb") as file:
         for block in blocks:
             if block.groups:

@@ -30,13 +30,15 @@ def _mend_block(reader: JournalReader, own: Block | None, copy: Block | None) ->
         return _mend_open_block(reader, own, copy or Block(own.number, 0, (), sealed=False))
     if copy is None or not reader.names_in_block(copy.number) <= dict(copy.points()).keys():
         return None
-    if copy.sealed or copy.number > reader.open_block.number:
+    if copy.sealed or copy.number > reader.open_number:
         return copy
     # The mirror has the block as it was while open. That may have been all of it.
     if own is not None:
-        return copy if copy.rows >= own.rows else None
-    is_last = copy.number + 1 == reader.open_block.number and not reader.open_block.rows
-    return copy if is_last and reader.promised else None
+        is_complete = copy.rows >= own.rows
+    else:
+        is_last = copy.number + 1 == reader.open_number and not reader.open_rows
+        is_complete = is_last and reader.promised > 0  # `mend` then counts the rows.
+    return copy if is_complete else None
 
 
 def _mend_open_block(reader: JournalReader, own: Block, copy: Block) -> Block | None:

@@ -17,7 +17,8 @@ def thin(steps: np.ndarray, values: np.ndarray, max_points: int) -> Indices:
         raise UsageError(f"a curve cannot be thinned to fewer than 5 points, and {max_points} were asked for")
     if len(steps) <= max_points:
         return np.arange(len(steps))
-    count = (max_points - 2) // (2 if np.isfinite(values).all() else 3)
+    per_bucket = 2 if np.isfinite(values).all() else 3
+    count = (max_points - 2) // per_bucket
     offsets = steps.astype(np.float64) - float(steps[0])
     buckets = np.minimum((offsets * (count / (offsets[-1] or 1))).astype(np.int64), count - 1)
     return extremes(buckets, values)
@@ -39,6 +40,8 @@ def extremes(buckets: np.ndarray, values: np.ndarray) -> Indices:
     keep = np.zeros(len(values), bool)
     keep[[0, -1]] = True
     for wanted in (lowest, highest, ~finite):
-        if len(found := np.flatnonzero(wanted)):
-            keep[found[np.r_[True, buckets[found[1:]] != buckets[found[:-1]]]]] = True
+        found = np.flatnonzero(wanted)
+        if len(found):
+            is_first_in_bucket = np.r_[True, buckets[found[1:]] != buckets[found[:-1]]]
+            keep[found[is_first_in_bucket]] = True
     return np.flatnonzero(keep)

@@ -194,7 +194,9 @@ def _opened(item: Any) -> Any:
     if inspect.ismodule(item):
         return item.__name__  # Its text says where it is installed.
     if inspect.isfunction(item) or inspect.isbuiltin(item) or inspect.ismethod(item):
-        return config_objects.dotted_name(item) if hasattr(item, "__qualname__") else item
+        if hasattr(item, "__qualname__"):
+            return config_objects.dotted_name(item)
+        return item
     if hasattr(type(item), "get_secret_value"):  # Pydantic's SecretStr and its kin.
         remember_secrets({"secret": item.get_secret_value()})
         return HIDDEN
@@ -222,7 +224,9 @@ def _array_values(array: Any) -> Any:
         values = array.tolist()
     except (RuntimeError, ValueError):  # A sparse tensor, or one on the meta device.
         return _text(array)
-    return _text(values) if isinstance(values, np.generic) else values  # Python has no number for a longdouble.
+    if isinstance(values, np.generic):  # Python has no number for a longdouble.
+        return _text(values)
+    return values
 
 
 def _length(item: Any) -> int:
@@ -259,7 +263,8 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Difference]:
-    before, after = flatten(old), flatten(new)
+    before = flatten(old)
+    after = flatten(new)
     pairs = (Difference(key, before.get(key, ABSENT), after.get(key, ABSENT)) for key in before | after)
     return [pair for pair in pairs if not _same(pair.old, pair.new)]
 

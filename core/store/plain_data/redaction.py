@@ -140,8 +140,15 @@ def _redact_by_value(text: str) -> str:
 
 def _redact_urls(word: re.Match[str]) -> str:
     # One at a time, or each URL of a long list would search all the others for an @.
-    urls = (f"{HIDDEN}@{url[user.end() :]}" if (user := _USER.match(url)) else url for url in word[0].split("://"))
+    urls = map(_without_user, word[0].split("://"))
     return _OPTION.sub(rf"\g<1>{HIDDEN}", "://".join(urls))
+
+
+def _without_user(url: str) -> str:
+    user = _USER.match(url)
+    if user is None:
+        return url
+    return f"{HIDDEN}@{url[user.end() :]}"
 
 
 def _redact_literals(text: str) -> str:
@@ -202,7 +209,9 @@ def _redact_dict(values: dict[Any, Any], parent: str, hide: Hide, found: list[st
     redacted = {}
     for key, item in values.items():
         if not hide and type(key) is str and len(key) <= _MAX_CACHED and _is_harmless_key(key, _remembered):
-            redacted[key] = item if type(item) in _NOT_TEXT else _redact_value(item, key, hide, found)
+            if type(item) not in _NOT_TEXT:
+                item = _redact_value(item, key, hide, found)
+            redacted[key] = item
             continue
         meaning = str(key)
         if meaning.lower() == "value":  # {"name": "HF_TOKEN", "value": …}

@@ -97,7 +97,8 @@ def _repair_records(folder: RunFolder, spare: Spare) -> Iterator[Path]:
     # An attempt that only the mirror has is no damage: the run went on elsewhere.
     newest = max([*folder.attempt_numbers(), *(one.attempt for one in folder.all_checkpoints())], default=0)
     attempts = [attempt for attempt in spare.attempts() if attempt.number <= newest]
-    manifest, artifacts = spare.manifest(), spare.all_artifacts()
+    manifest = spare.manifest()
+    artifacts = spare.all_artifacts()
 
     def restore_manifest() -> Path:
         write_record(folder.path / MANIFEST_NAME, manifest.to_record())
@@ -126,8 +127,10 @@ def _repair_records(folder: RunFolder, spare: Spare) -> Iterator[Path]:
 
 
 def _repair_labels(folder: RunFolder, spare: Spare) -> Iterator[Path]:
+    if not damage_in(folder.stored_labels):
+        return
     with suppress(DamageError):
-        labels = spare.stored_labels() if damage_in(folder.stored_labels) else None
+        labels = spare.stored_labels()
         if labels is not None:
             _keep_aside(folder.path / LABELS_NAME)
             folder.write_labels(labels)

@@ -161,10 +161,11 @@ def refuse_altered(altered: Sequence[Path], mirror: object) -> None:
 
 def refusal(damage: Sequence[str], run: str) -> str:
     """What a mirror says about the damage that it has met."""
-    more = f"; and {len(damage) - _MAX_NAMED} more" if len(damage) > _MAX_NAMED else ""
+    named = "; ".join(damage[:_MAX_NAMED])
+    if len(damage) > _MAX_NAMED:
+        named += f"; and {len(damage) - _MAX_NAMED} more"
     return (
-        f"{'; '.join(damage[:_MAX_NAMED])}{more}. The mirror keeps what it had of that. "
-        f"To bring it back: milepost verify {shlex.quote(run)} --repair"
+        f"{named}. The mirror keeps what it had of that. To bring it back: milepost verify {shlex.quote(run)} --repair"
     )
 
 

@@ -12,7 +12,7 @@ from milepost.core.store import lineage
 from milepost.core.store.folder import RunFolder, checkpoints_named, own_run_names
 from milepost.core.store.journal.journal_reader import OPEN_NAME
 from milepost.core.store.records import AttemptRecord, Checkpoint, Position, Retention
-from milepost.core.store.retention import autosaves_of, expendable, late_saves_of, needed_by_guard, scores_of, unjudged
+from milepost.core.store.retention import expendable, late_saves_of
 from milepost.core.store.upkeep.garbage import UNNEEDED, Garbage, retention_for
 from milepost.core.store.upkeep.known_mirrors import known_mirrors, noted_removals
 from milepost.observers.outlets.bucket.client import Bucket
@@ -44,14 +44,8 @@ def not_retained(
     pinned: set[Position],
 ) -> list[Checkpoint]:
     """Retention for checkpoints that need not be on this machine. `held` has them all."""
-    automatic = autosaves_of(attempts)
-    if policy.keep_last is None and not automatic:
-        return []
-    checkpoints = lineage.branch_checkpoints(lineage.branch(attempts), held)
-    scores = scores_of(folder, policy.best_metric, checkpoints)
-    spared = pinned | unjudged(folder, policy, checkpoints, scores) | late_saves_of(attempts)
-    spared |= needed_by_guard(attempts[-1], checkpoints)
-    return expendable(checkpoints, policy, scores, spared, lambda one: held[one].finite, automatic)
+    spared = pinned | late_saves_of(attempts)
+    return expendable(folder, attempts, policy, held, spared, lambda one: held[one].finite)
 
 
 def pinned_in(folder: RunFolder, index: Index) -> set[Position]:
