@@ -18,10 +18,11 @@ from milepost.analysis.reading.lookup import expand, texts_meeting
 from milepost.core.errors import DamageError, MilepostError, NotFoundError, UsageError, suggest
 from milepost.core.store.checkpoints.holding import excluding_readers
 from milepost.core.store.files import local_path, remains_in, remains_of, remove_path, sweep, sync_folder, writing
-from milepost.core.store.folder import MANIFEST_NAME, RunFolder, is_stock_folder, own_run_names, resolve_root
+from milepost.core.store.folder import MANIFEST_NAME, RunFolder, is_stock_folder
 from milepost.core.store.labels import LabelLog, Labels
 from milepost.core.store.names import check_run_name, is_glob
 from milepost.core.store.records import DEAD_AFTER_SECONDS, AttemptRecord
+from milepost.core.store.root import own_run_names, resolve_root
 from milepost.core.store.upkeep.known_mirrors import is_same_place, known_mirrors, note_moved, tell_board_of_removal
 from milepost.observers.outlets.bucket.client import Bucket
 from milepost.observers.outlets.copies import Copy, Keeper

@@ -13,12 +13,13 @@ from milepost.core.notices import logger
 from milepost.core.store import lineage
 from milepost.core.store.additions import Attached, attach_additions
 from milepost.core.store.checkpoints.holding import holding, holding_run
-from milepost.core.store.folder import RunFolder, find_run, resolve_root
+from milepost.core.store.folder import RunFolder
 from milepost.core.store.names import check_run_name
 from milepost.core.store.orders import Reached, ReplayOrder
 from milepost.core.store.records import AttemptRecord, Checkpoint
 from milepost.core.store.references import LATEST, no_checkpoint_before, split_range, steps_of_range
 from milepost.core.store.retention import is_finite
+from milepost.core.store.root import find_run, resolve_root
 from milepost.core.store.scratch import Scratch
 from milepost.core.store.upkeep.known_mirrors import known_mirrors, original_of
 from milepost.observers.outlets.bucket.client import Bucket, BucketError

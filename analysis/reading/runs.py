@@ -15,10 +15,11 @@ from milepost.analysis.reading.summary import CONFIG_PREFIX, FIELDS, summarize, 
 from milepost.analysis.reading.tables import curves_of, differing_keys, rows_of, tidy_frame
 from milepost.core.errors import NotFoundError, UsageError, suggest
 from milepost.core.store.files import StrPath
-from milepost.core.store.folder import RunFolder, is_stock_folder, resolve_root, run_names
+from milepost.core.store.folder import RunFolder, is_stock_folder
 from milepost.core.store.history.packed_run import PackedRun
 from milepost.core.store.plain_data.plain import flatten
 from milepost.core.store.plain_data.redaction import redact
+from milepost.core.store.root import resolve_root, run_names
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -18,9 +18,9 @@ from milepost.analysis.sweeping.searching import Values, grid, propose, wave_of
 from milepost.analysis.sweeping.settings import MAX_TRIALS, Range, Setting, command_of, continuing
 from milepost.core.errors import UsageError, suggest
 from milepost.core.notices import logger
-from milepost.core.store.folder import resolve_root
 from milepost.core.store.names import check_run_name
 from milepost.core.store.orders import SweepOrder
+from milepost.core.store.root import resolve_root
 from milepost.core.store.source import RunSource
 from milepost.core.store.sweeps import Sweep, SweepFolder, Trial
 

@@ -139,6 +139,11 @@ def names_in(folder: StrPath) -> list[str]:
         return []
 
 
+def visible_names(folder: StrPath) -> list[str]:
+    """Sorted, and without the hidden ones."""
+    return sorted(name for name in names_in(folder) if not name.startswith("."))
+
+
 def size_of(path: Path) -> int:
     """The bytes of a file, or of a folder of files."""
     size = 0

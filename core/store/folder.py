@@ -16,9 +16,7 @@ from milepost.core.errors import (
     DamageWarning,
     MilepostError,
     NotFoundError,
-    UsageError,
     WriteError,
-    suggest,
 )
 from milepost.core.store import lineage
 from milepost.core.store.artifacts import INDEX_NAME, ArtifactIndex, IndexReader
@@ -29,10 +27,10 @@ from milepost.core.store.files import (
     Stamp,
     StrPath,
     is_remains,
-    local_path,
     md5_of,
     names_in,
     stamp_of,
+    visible_names,
     write_file,
     writing,
 )
@@ -55,7 +53,6 @@ from milepost.core.store.records import (
     Position,
 )
 from milepost.core.store.source import RunSource
-from milepost.core.store.typed_folder import typed_folder
 
 MANIFEST_NAME = "run.json"
 ATTEMPT_NAME = "attempt.json"
@@ -68,50 +65,12 @@ _POSITION_NAME = re.compile(r"step-(\d+)-attempt-(\d+)")
 _CHECKPOINT_NAME = re.compile(rf"{_POSITION_NAME.pattern}\.h5")
 
 
-def resolve_root(root: StrPath | None = None) -> Path:
-    advice = ". To mirror a folder of runs, set MILEPOST_BUCKET_URL or MILEPOST_MONGO_URL, or use `milepost sync`"
-    path = local_path(root or os.environ.get("MILEPOST_ROOT") or "runs", "the root", advice)
-    if path.is_absolute() or typed_folder() == Path.cwd():
-        return path
-    if path.is_file() or RunFolder(path).exists() or own_run_names(path):
-        return path  # Milepost 0.1.0 kept runs in the job's folder, and resumed them there if `hydra.run.dir` is fixed.
-    return Path(os.path.abspath(typed_folder() / path))
-
-
-def run_names(root: Path) -> list[str]:
-    return [name for name in _entries(root) if os.path.isfile(f"{root}/{name}/{MANIFEST_NAME}")]
-
-
 def is_stock_folder(path: Path) -> bool:
     """Whether Sacred's `FileStorageObserver` wrote this folder. Its runs have a run.json too."""
     if not os.access(f"{path}/config.json", os.F_OK):  # The cheapest test, since a list asks this of every run.
         return False
     folder = RunFolder(path)
     return os.path.isfile(path / "config.json") and folder.exists() and not folder.attempt_numbers()
-
-
-def own_run_names(root: Path) -> list[str]:
-    return [name for name in run_names(root) if not is_stock_folder(root / name)]
-
-
-def headless_run_names(root: Path) -> list[str]:
-    """The runs that have lost their run.json, and which therefore no list shows."""
-    folders = (RunFolder(root / name) for name in _entries(root))
-    return [
-        folder.name
-        for folder in folders
-        if os.path.isdir(folder.attempt_path(1)) and not (folder.path / CREATING_NAME).exists() and not folder.exists()
-    ]
-
-
-def find_run(root: Path, name: str) -> "RunFolder":
-    """The run with this name under `root`, or else at this path."""
-    for path in (root / name, local_path(name, "a run")):
-        if name and os.path.isfile(path / MANIFEST_NAME):
-            if is_stock_folder(path):
-                raise UsageError(f"{path} was written by Sacred's FileStorageObserver, and can only be read")
-            return RunFolder(path)
-    raise NotFoundError(f"there is no run {name!r} in {root}.{suggest(name, run_names(root))}")
 
 
 def _uid_of(path: Path) -> str | None:
@@ -124,15 +83,11 @@ def _uid_of(path: Path) -> str | None:
 @lru_cache(maxsize=4)
 def _names_by_uid(root: Path, stamp: Stamp | None) -> dict[str | None, str]:
     """Kept until the root changes, or each fork of a run that is gone would read every manifest."""
-    return {_uid_of(root / name): name for name in reversed(_entries(root))}
-
-
-def _entries(folder: Path) -> list[str]:
-    return sorted(name for name in names_in(folder) if not name.startswith("."))
+    return {_uid_of(root / name): name for name in reversed(visible_names(root))}
 
 
 def _checkpoints_in(folder: Path) -> list[Checkpoint]:
-    return checkpoints_named(folder, _entries(folder))
+    return checkpoints_named(folder, visible_names(folder))
 
 
 def checkpoints_named(folder: Path, names: Iterable[str]) -> list[Checkpoint]:
@@ -335,7 +290,7 @@ class RunFolder(RunSource):
 
     def attempt_numbers(self) -> list[int]:
         """Including any whose launch was killed before it wrote its record."""
-        return sorted(int(name) for name in _entries(self.path / "attempts") if name.isascii() and name.isdigit())
+        return sorted(int(name) for name in visible_names(self.path / "attempts") if name.isascii() and name.isdigit())
 
     def attempts(self) -> list[AttemptRecord]:
         attempts = self._attempts_by(self.read_attempt)
@@ -461,7 +416,7 @@ class RunFolder(RunSource):
         return [journal for number in numbers for journal in self.journals_of(number)]
 
     def journals_of(self, number: int) -> list[JournalId]:
-        return [JournalId(number, side) for side in ["", *_entries(self.sides_path(number))]]
+        return [JournalId(number, side) for side in ["", *visible_names(self.sides_path(number))]]
 
     def reader(self, journal: JournalId) -> JournalReader:
         """The journal, up to date. Readers are kept, so one `RunFolder` serves one thread."""

@@ -10,10 +10,11 @@ from milepost.core.errors import NotFoundError, UsageError
 from milepost.core.store import lineage
 from milepost.core.store.checkpoints.checkpoint_file import is_checkpoint_path
 from milepost.core.store.files import local_path
-from milepost.core.store.folder import RunFolder, find_run
+from milepost.core.store.folder import RunFolder
 from milepost.core.store.history.packed_run import PackedRun, is_packed
 from milepost.core.store.records import Checkpoint, JournalId, Position, Retention
 from milepost.core.store.retention import ranked, scores_of
+from milepost.core.store.root import find_run
 from milepost.core.store.source import RunSource
 
 LATEST = "latest"

@@ -19,7 +19,7 @@ from milepost.core.run.launch import Launch
 from milepost.core.run.opening.claim import Claim
 from milepost.core.run.stepping.loop_exit import LoopExit
 from milepost.core.store.files import StrPath
-from milepost.core.store.folder import resolve_root
+from milepost.core.store.root import resolve_root
 from milepost.core.training.config import Config
 from milepost.core.training.config_checks import validated
 from milepost.core.training.devices import choose_device

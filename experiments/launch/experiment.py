@@ -28,10 +28,11 @@ from milepost.core.run.opening.replayed import Replayed
 from milepost.core.run.opening.swept import trial_for
 from milepost.core.run.signals import Stopped
 from milepost.core.store.code.provenance import describe_repository
-from milepost.core.store.folder import RunFolder, resolve_root
+from milepost.core.store.folder import RunFolder
 from milepost.core.store.plain_data.plain import Difference, differences, flatten, to_plain
 from milepost.core.store.records import COMPLETED, Position
 from milepost.core.store.references import find_checkpoint
+from milepost.core.store.root import resolve_root
 from milepost.core.training.config import Config
 from milepost.core.training.devices import choose_device
 from milepost.core.training.hooks.callback_dict import CallbackDict

@@ -9,9 +9,10 @@ from typing import Any
 
 from milepost.core.errors import listed
 from milepost.core.run.opening.replayed import Replayed
-from milepost.core.store.folder import RunFolder, resolve_root
+from milepost.core.store.folder import RunFolder
 from milepost.core.store.plain_data.plain import ABSENT, Difference
 from milepost.core.store.plain_data.redaction import redact
+from milepost.core.store.root import resolve_root
 from milepost.experiments.launch.config_files import parse_value
 from milepost.observers.outlets.mirrors import ChosenMirrors
 

@@ -8,7 +8,7 @@ from milepost.core.errors import UsageError, concerning
 from milepost.core.run.launch import Replay
 from milepost.core.store import lineage
 from milepost.core.store.checkpoints.checkpoint_file import is_checkpoint_path
-from milepost.core.store.folder import RunFolder, find_run
+from milepost.core.store.folder import RunFolder
 from milepost.core.store.history.inheritance import Forkable, fork_config
 from milepost.core.store.names import check_run_name
 from milepost.core.store.orders import ReplayOrder, current_order
@@ -23,6 +23,7 @@ from milepost.core.store.references import (
     split_range,
     steps_of_range,
 )
+from milepost.core.store.root import find_run
 from milepost.experiments.launch.config_files import REQUESTS
 from milepost.experiments.launch.config_layers import merge
 from milepost.observers.outlets.bucket.restore import Restorer

@@ -15,11 +15,11 @@ from milepost.core.run.guard import Guard
 from milepost.core.run.launch import Launch
 from milepost.core.run.mirroring import Outlet
 from milepost.core.run.opening.claim import Claim, claim
-from milepost.core.store.folder import resolve_root
 from milepost.core.store.labels import wanted_labels
 from milepost.core.store.plain_data.plain import config_to_plain
 from milepost.core.store.records import Retention
 from milepost.core.store.references import parse_reference
+from milepost.core.store.root import resolve_root
 from milepost.core.training.config import Count, PositiveFloat, PositiveInt, Section
 from milepost.core.training.config_checks import validated
 from milepost.observers.gauges import Gauges

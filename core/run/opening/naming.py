@@ -19,8 +19,9 @@ import xxhash
 from milepost.core.ranks import agent
 from milepost.core.ranks.group import Ranks, current_ranks
 from milepost.core.run.launch import Launch
-from milepost.core.store.folder import RunFolder, resolve_root
+from milepost.core.store.folder import RunFolder
 from milepost.core.store.plain_data.redaction import redact_command
+from milepost.core.store.root import resolve_root
 from milepost.core.store.typed_folder import typed_folder
 
 _NAME_VARIABLE = "MILEPOST_RUN"

@@ -9,11 +9,12 @@ from typing import Any
 from milepost.core.errors import DamageError, UsageError
 from milepost.core.run.launch import Launch
 from milepost.core.store import lineage
-from milepost.core.store.folder import RunFolder, find_run
+from milepost.core.store.folder import RunFolder
 from milepost.core.store.plain_data.plain import ABSENT, Difference, differences, to_format_1
 from milepost.core.store.plain_data.redaction import HIDDEN, redact_data
 from milepost.core.store.records import COMPLETED, AttemptRecord, Checkpoint, Parent
 from milepost.core.store.references import parse_reference
+from milepost.core.store.root import find_run
 
 _NAME_KEYS = ("name", "run_name", "exp_name")  # Where scripts keep the name that they give to `start`.
 

@@ -5,7 +5,8 @@ from pathlib import Path
 from milepost.core.errors import MilepostError
 from milepost.core.notices import logger
 from milepost.core.store.checkpoints.holding import LeavingError, holding_run
-from milepost.core.store.folder import RunFolder, own_run_names
+from milepost.core.store.folder import RunFolder
+from milepost.core.store.root import own_run_names
 from milepost.core.store.upkeep.known_mirrors import note_mirror, removed_runs
 from milepost.observers.outlets.board.columns import Ranking, seed_metrics
 from milepost.observers.outlets.mongo.address import Address

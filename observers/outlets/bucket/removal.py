@@ -9,10 +9,11 @@ from pathlib import Path
 from milepost.core.errors import MilepostError
 from milepost.core.notices import logger
 from milepost.core.store import lineage
-from milepost.core.store.folder import RunFolder, checkpoints_named, own_run_names
+from milepost.core.store.folder import RunFolder, checkpoints_named
 from milepost.core.store.journal.journal_reader import OPEN_NAME
 from milepost.core.store.records import AttemptRecord, Checkpoint, Position, Retention
 from milepost.core.store.retention import expendable, late_saves_of
+from milepost.core.store.root import own_run_names
 from milepost.core.store.upkeep.garbage import UNNEEDED, Garbage, retention_for
 from milepost.core.store.upkeep.known_mirrors import known_mirrors, noted_removals
 from milepost.observers.outlets.bucket.client import Bucket

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from milepost.core.errors import DamageError, MilepostError, NotFoundError
 from milepost.core.store.checkpoints.holding import holding_run
-from milepost.core.store.folder import own_run_names
 from milepost.core.store.names import check_run_name
+from milepost.core.store.root import own_run_names
 from milepost.core.store.upkeep.verification import refusal
 from milepost.observers.outlets.bucket.client import Bucket, BucketError
 from milepost.observers.outlets.bucket.download import EVERYTHING, download

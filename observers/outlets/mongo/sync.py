@@ -14,9 +14,10 @@ from pymongo.errors import DuplicateKeyError
 
 from milepost.core.errors import DamageError, MilepostError
 from milepost.core.store.checkpoints.holding import holding_run
-from milepost.core.store.folder import LABELS_NAME, RunFolder, own_run_names
+from milepost.core.store.folder import LABELS_NAME, RunFolder
 from milepost.core.store.record_files import decode_record
 from milepost.core.store.records import RUNNING, AttemptRecord, Checkpoint, JournalId, Manifest
+from milepost.core.store.root import own_run_names
 from milepost.core.store.upkeep.known_mirrors import note_mirror
 from milepost.core.store.upkeep.verification import altered_records, records_without_checksum, refusal, refuse_altered
 from milepost.observers.outlets.mongo import display, labels, schema

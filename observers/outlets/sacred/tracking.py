@@ -21,7 +21,7 @@ from milepost.core.run.opening.claim import claim
 from milepost.core.run.opening.naming import new_name
 from milepost.core.run.recording.values import MAX_STEP, scalar
 from milepost.core.store.files import StrPath
-from milepost.core.store.folder import resolve_root
+from milepost.core.store.root import resolve_root
 from milepost.observers.outlets.mirrors import ChosenMirrors, choose_mirrors
 from milepost.observers.outlets.sacred.bridge import SacredBridge
 from milepost.observers.outlets.sacred.omissions import Omissions

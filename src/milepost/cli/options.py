@@ -59,7 +59,7 @@ def over_many_runs(context: typer.Context) -> None:
 
 def folder_root(context: typer.Context, root: str | None, *, must_exist: bool = False) -> Path:
     """The root, for a command that needs the run folders themselves."""
-    from milepost.core.store.folder import resolve_root
+    from milepost.core.store.root import resolve_root
     from milepost.observers.outlets.mongo.address import is_mongo_url
 
     given = root_of(context, root)

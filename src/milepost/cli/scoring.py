@@ -123,8 +123,9 @@ def ema(
     from milepost.analysis.figures.plots import figure_format, save_figure
     from milepost.analysis.reading.lookup import expand_to_one
     from milepost.analysis.reading.runs import FolderRuns
-    from milepost.core.store.folder import RunFolder, find_run
+    from milepost.core.store.folder import RunFolder
     from milepost.core.store.references import LATEST, parse_reference, select_checkpoint
+    from milepost.core.store.root import find_run
 
     lengths = _lengths([*sigma_rel, *(more or ())])
     if out is not None and out.suffix.lower() != ".h5":

@@ -11,8 +11,9 @@ from milepost.cli.output import print_json, print_table, say, warn
 from milepost.core.errors import MilepostError, NotFoundError, UsageError
 from milepost.core.store.checkpoints.checkpoint_file import is_checkpoint_path
 from milepost.core.store.files import write_file
-from milepost.core.store.folder import MANIFEST_NAME, RunFolder, find_run, headless_run_names, own_run_names
+from milepost.core.store.folder import MANIFEST_NAME, RunFolder
 from milepost.core.store.references import find_checkpoint, find_position, home_of, parse_reference
+from milepost.core.store.root import find_run, headless_run_names, own_run_names
 from milepost.core.store.upkeep.garbage import Garbage
 from milepost.core.store.upkeep.verification import find_checkpoint_damage, find_damage
 

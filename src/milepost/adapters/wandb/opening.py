@@ -17,9 +17,10 @@ from milepost.core.run.launch import Launch
 from milepost.core.run.opening.held_run import RunIsLiveError
 from milepost.core.run.opening.naming import new_name
 from milepost.core.run.opening.resuming import NameTakenError
-from milepost.core.store.folder import RunFolder, own_run_names, resolve_root
+from milepost.core.store.folder import RunFolder
 from milepost.core.store.names import is_plain
 from milepost.core.store.records import COMPLETED, RUNNING, AttemptRecord
+from milepost.core.store.root import own_run_names, resolve_root
 from milepost.observers.outlets.mirrors import choose_mirrors
 
 METHOD = "wandb"
