@@ -23,6 +23,8 @@ from milepost.core.store.checkpoints.checkpoint_file import is_checkpoint_path, 
 from milepost.core.store.files import StrPath
 
 TORCH_SUFFIXES = (".pth", ".pt")
+# Where a checkpoint of Lightning's has the model's weights as a callback has averaged them. Otherwise it is empty.
+WITH_AVERAGE = "with_average"
 
 # From a tensor's name and values to the part of it that this rank holds on to.
 Keep = Callable[[str, torch.Tensor], torch.Tensor]
@@ -145,6 +147,8 @@ def _choose(names: Sequence[Any], module: str | None, path: Path) -> Any:
     for name in ("ema", "net") if module is None else (module,):
         if name in names:
             return name
+    if WITH_AVERAGE in names and module in (None, "net"):
+        return WITH_AVERAGE
     if len(names) == 1 and module in (None, "net"):
         return names[0]
     if not names:

@@ -1,6 +1,7 @@
 """`attach` on a real `lightning.Trainer`. What it must equal is the same script without Milepost."""
 
 import collections
+import hashlib
 import os
 import re
 import shutil
@@ -13,6 +14,7 @@ import safetensors.torch
 
 import milepost
 from milepost.analysis.diffs.checkpoint_diff import diff_checkpoints
+from milepost.core.checkpoint.export import export_checkpoint
 from tests.support.attached import printed, soak, verdicts
 from tests.support.compare import curves, differing
 from tests.support.mongod import free_port
@@ -131,6 +133,14 @@ def files_in(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+def exported_digest(run, folder):
+    """As the script makes one of its weights."""
+    export_checkpoint(run.checkpoints[-1].path, folder / "a.safetensors")
+    weights = safetensors.torch.load_file(folder / "a.safetensors")
+    names = milepost.load_checkpoint(run.checkpoints[-1].path)["model"]
+    return hashlib.sha256(repr([weights[name].tolist() for name in names]).encode()).hexdigest()[:12]
+
+
 def refusal(process):
     return process.expect(1).output.splitlines()[-1]
 
@@ -168,6 +178,7 @@ def test_the_config_has_the_hyperparameters_and_the_settings(unbroken):
 )
 def test_a_finished_run_stays_as_it_is_until_it_is_made_longer(train, runs, tmp_path, words, short, long):
     first = printed(train("a", f"{words} {short}"))
+    assert exported_digest(runs()["a"], tmp_path) == first["weights"]  # With `ema`, that is the average.
     before = files_in(tmp_path / "runs")
     assert printed(train("a", f"{words} {short}")) == first
     assert files_in(tmp_path / "runs") == before
@@ -176,9 +187,12 @@ def test_a_finished_run_stays_as_it_is_until_it_is_made_longer(train, runs, tmp_
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("words", ["swa", "stopping max_epochs=9", "stopping val_check_interval=3", "saving scored"])
-def test_relaunching_a_finished_run_gives_its_final_weights(train, tmp_path, words):
+@pytest.mark.parametrize(
+    "words", ["swa", "swa layer_norm", "stopping max_epochs=9", "stopping val_check_interval=3", "saving scored"]
+)
+def test_relaunching_a_finished_run_gives_its_final_weights(train, runs, tmp_path, words):
     first = printed(train("a", words))
+    assert exported_digest(runs()["a"], tmp_path) == first["weights"]
     before = files_in(tmp_path / "runs") | files_in(tmp_path / "listing")
     assert printed(train("a", words)) == first == printed(train("plain", f"{words} default_root_dir='plain'"))
     assert files_in(tmp_path / "runs") | files_in(tmp_path / "listing") == before
@@ -264,6 +278,7 @@ def test_a_validation_by_the_clock_is_named_and_its_wait_carries_over(train, run
     notes = [milepost.load_checkpoint(one.path)["_milepost"]["place"]["notes"] for one in runs()["a"].checkpoints]
     waits = [one["callbacks"]["since validation"] for one in notes]
     assert waits == sorted(waits)
+    assert "val_check_interval is a time" in runs()["a"].attempts[-1].inexact[0]
 
 
 @pytest.mark.soak
@@ -360,9 +375,10 @@ def test_spawned_workers_may_be_given_a_method_of_the_data_module(tmp_path):
 
 @pytest.mark.soak
 def test_check_passes_and_export_gives_the_weights(unbroken, tmp_path):
-    checked = command("-m", "milepost", "check", "--", sys.executable, PROJECT / SCRIPT, "a", "saving", cwd=tmp_path)
+    words = ["saving", "csv", "pickled", "ema"]
+    checked = command("-m", "milepost", "check", "--", sys.executable, PROJECT / SCRIPT, "a", *words, cwd=tmp_path)
     assert checked.returncode == 0, checked.stdout + checked.stderr
-    assert not list(tmp_path.rglob("*.ckpt"))
+    assert not list(tmp_path.rglob("*.ckpt")) and not (tmp_path / "lightning_logs").exists()
     exported = command("-m", "milepost", "export", unbroken[0].checkpoints[-1].path, "a.safetensors", cwd=tmp_path)
     assert exported.returncode == 0, exported.stderr
     assert "head.weight" in safetensors.torch.load_file(tmp_path / "a.safetensors")

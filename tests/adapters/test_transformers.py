@@ -181,9 +181,11 @@ def test_two_ranks_end_as_those_of_the_plain_script(launch_ranks, runs, monkeypa
 
 
 @pytest.mark.soak
-def test_check_passes_an_exact_script(launch):
-    command = ["check", "--", sys.executable, PROJECT / SCRIPT, "a"]
-    assert "exact" in launch("src/milepost/__main__.py", *command).expect().output
+def test_check_passes_an_exact_script_and_keeps_its_loggers_out(launch, tmp_path):
+    command = ["check", "--", sys.executable, PROJECT / SCRIPT, "a", "report_to=['tensorboard','wandb']"]
+    env = {"TENSORBOARD_LOGGING_DIR": tmp_path / "events", "WANDB_MODE": "offline"}
+    assert "exact" in launch("src/milepost/__main__.py", *command, env=env).expect().output
+    assert not list(tmp_path.rglob("*tfevents*")) and not list(tmp_path.rglob("*.wandb"))
 
 
 def test_what_cannot_be_exact_is_refused_at_attach(train, tmp_path):

@@ -176,7 +176,8 @@ class Net(pl.LightningModule):
     def __init__(self, lr, activation):
         super().__init__()
         self.save_hyperparameters(ignore=["activation"] if WORDS & {"tuned", "saving"} else [])  # They unpickle it.
-        self.backbone = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), activation, nn.Dropout(0.2))
+        norm = nn.LayerNorm if "layer_norm" in WORDS else nn.BatchNorm1d
+        self.backbone = nn.Sequential(nn.Linear(4, 8), norm(8), activation, nn.Dropout(0.2))
         self.head = nn.Linear(8, 2)
         self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=2)
         self.scores = torchmetrics.MetricCollection(
@@ -413,7 +414,7 @@ if __name__ == "__main__":
     except ZeroDivisionError:
         trainer.fit(net, data)
     summary = {"weights": digest([one.tolist() for one in net.state_dict().values()]), "step": trainer.global_step}
-    summary["momentum"] = net.backbone[1].momentum
+    summary["momentum"] = getattr(net.backbone[1], "momentum", None)
     if "scored" in WORDS:
         [summary["test"]] = trainer.test(net, data, ckpt_path="best" if "saving" in WORDS else None, verbose=False)
     if trainer.is_global_zero:

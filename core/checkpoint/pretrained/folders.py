@@ -1,7 +1,7 @@
 """Exports a checkpoint's model as a folder that a library's `from_pretrained` loads."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from milepost.core.checkpoint.pretrained.building import (
 from milepost.core.checkpoint.pretrained.description import ENTRY, Description
 from milepost.core.checkpoint.pretrained.processor import write_processor
 from milepost.core.checkpoint.state import RESERVED
-from milepost.core.checkpoint.weights import is_ours
+from milepost.core.checkpoint.weights import WITH_AVERAGE, is_ours
 from milepost.core.errors import (
     DamageError,
     MilepostError,
@@ -44,6 +44,10 @@ class StoredModel:
         self.description = description
         self.configs = description.read_configs()
         self._state = state
+        self._place: Sequence[Any] = description.place
+        has_average = WITH_AVERAGE in state.keys() and state.keys([WITH_AVERAGE])  # noqa: SIM118  # It is no dict.
+        if has_average and list(description.place) == ["model"]:
+            self._place = [WITH_AVERAGE]
         wrapper = IN_PEFT_MODEL if self.configs.adapters and not description.is_peft_model else ""
         own = [key for key in state.keys(description.place) if key.startswith(description.prefix)]
         self.keys = {wrapper + key.removeprefix(description.prefix): key for key in own}
@@ -51,7 +55,7 @@ class StoredModel:
 
     def read(self, key: str) -> torch.Tensor:
         """A tensor of its own, also if it was tied to another."""
-        return self._state.load((*self.description.place, self.keys[key]))
+        return self._state.load((*self._place, self.keys[key]))
 
 
 def export_folder(src: Path, folder: Path, library: str, module: str | None = None) -> None:

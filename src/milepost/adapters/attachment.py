@@ -99,7 +99,16 @@ class Attachment:
             )
 
     def doubt(self, cause: str) -> None:
-        logger.warning(f"a resume of this run may not be exact: {cause}")
+        """Before `begin`. A first launch warns of it, and a resume is recorded as not exact."""
+
+        def tell(attempt: Attempt) -> None:
+            assert self.driven is not None
+            if attempt.loop.step == 0:
+                logger.warning(f"a resume of this run may not be exact: {cause}")
+            elif not self.driven.is_over:
+                attempt.mark_inexact(cause)
+
+        self._early.append(tell)
 
     def begin(
         self, state: Mapping[str, Any], length: Any, last_step: int, *, unchecked: Sequence[str] = ()
@@ -203,6 +212,14 @@ class Attachment:
     def close(self, error: BaseException | None) -> None:
         if self.claimed is not None:
             self.claimed.close(error)
+
+
+def disable_wandb() -> None:
+    """A script may count on its framework's logger to call `wandb.init`. When that is muted, this stands in."""
+    import wandb
+
+    if wandb.run is None:
+        wandb.init(mode="disabled")
 
 
 def _mark_lost(attempt: Attempt) -> None:

@@ -12,8 +12,10 @@ from typing import Any
 import torch
 
 from milepost.adapters.attachment import Attachment
+from milepost.adapters.lightning.muting import mute
 from milepost.adapters.lightning.pickling import Wraps
 from milepost.core.media.medium import gather_into, media_in, split_media
+from milepost.core.store.orders import scratch_folder
 
 
 class Curves:
@@ -35,6 +37,8 @@ class Curves:
         for logger in self._trainer.loggers:
             if not any(logger is one for one in self._loggers):
                 self._loggers.append(logger)
+                if scratch_folder() is not None:
+                    mute(logger, self._wraps)
                 self._wraps.wrap(logger, "log_metrics", partial(self._hear_logger, logger))
                 # With those, TensorBoard's logger logs placeholders, such as an `hp_metric` of -1.
                 self._wraps.wrap(logger, "log_hyperparams", self._pass_over)

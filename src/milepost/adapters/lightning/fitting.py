@@ -12,11 +12,12 @@ from typing import Any
 from milepost.adapters.attachment import Attachment
 from milepost.adapters.lightning import settings
 from milepost.adapters.lightning.feeding import Feeding
-from milepost.adapters.lightning.hooked import Callbacks, Hooked, PathsAndClocks
+from milepost.adapters.lightning.hooked import AveragedWeights, Callbacks, Hooked, PathsAndClocks
 from milepost.adapters.lightning.logged import Logged
 from milepost.adapters.lightning.packages import callbacks_of_kind, part_of
 from milepost.adapters.lightning.pickling import Wraps, reduced_to
 from milepost.adapters.lightning.progress import Progress, as_in_epoch, dials_of
+from milepost.core.checkpoint.weights import WITH_AVERAGE
 from milepost.core.run.guard import GoingBack, cannot_go_back
 from milepost.core.run.opening.swept import trials_folder
 from milepost.core.run.signals import STOP_SIGNALS
@@ -120,6 +121,7 @@ class _Training:
             "logged": Logged(trainer),
             "adjusted": dials_of(trainer),
             "callbacks": Callbacks(trainer, elsewhere),
+            WITH_AVERAGE: AveragedWeights(trainer),
             **owners,
         }
         self._owners = list(owners.values())

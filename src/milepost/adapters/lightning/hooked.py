@@ -153,6 +153,33 @@ class Averaging(Hooked):
                 swa.on_train_epoch_start(self._trainer, module)
 
 
+class AveragedWeights:
+    """The module's `state_dict` as a callback averages it, for `milepost export`. A resume has no use for it.
+
+    The module itself gets the average only in `on_train_end`, which comes after the last checkpoint.
+    """
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+
+    def state_dict(self) -> dict[str, Any]:
+        trainer = self._trainer
+        for callback in callbacks_of_kind(trainer, "WeightAveraging"):  # Validation scores this average too.
+            return callback._average_model.module.state_dict()
+        for swa in callbacks_of_kind(trainer, "StochasticWeightAveraging"):
+            # As its `on_train_end` decides. With batch norms, one more epoch follows, which has the average already.
+            is_due = trainer.current_epoch - 1 == swa.swa_end or swa._max_epochs == -1
+            if is_due and swa._latest_update_epoch >= 0:
+                weights = trainer.lightning_module.state_dict()
+                for name, parameter in swa._average_model.named_parameters(remove_duplicate=False):
+                    weights[name] = parameter.detach()
+                return weights
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The callback restores its average from its own state."""
+
+
 class Throughput:
     """ThroughputMonitor logs how many batches and samples it has seen, and keeps those by members of an enum."""
 

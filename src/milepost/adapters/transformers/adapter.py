@@ -11,7 +11,7 @@ from typing import Any
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
-from milepost.adapters.attachment import Attachment
+from milepost.adapters.attachment import Attachment, disable_wandb
 from milepost.adapters.transformers.loaders import FedLoader, make_eval_loaders, make_late_generators
 from milepost.adapters.transformers.settings import (
     FREE_KEYS,
@@ -40,6 +40,19 @@ def attach_to(trainer: Trainer, attachment: Attachment) -> None:
     if isinstance(earlier, Adapter):
         earlier.wraps.close()
     trainer.add_callback(Adapter(trainer, attachment))
+    _drop_loggers_for_repeats(trainer)  # Already, since an `evaluate` may come before training.
+
+
+def _drop_loggers_for_repeats(trainer: Trainer) -> None:
+    """`milepost check` and `replay` only repeat steps, which W&B, TensorBoard and the like must not get again."""
+    if scratch_folder() is None:
+        return
+    for callback in list(trainer.callback_handler.callbacks):
+        kinds = [kind for kind in type(callback).__mro__ if kind.__module__.startswith("transformers.integrations")]
+        if kinds:
+            trainer.remove_callback(callback)
+        if any(kind.__name__ == "WandbCallback" for kind in kinds):
+            disable_wandb()
 
 
 class Adapter(TrainerCallback):
@@ -58,6 +71,7 @@ class Adapter(TrainerCallback):
         if options.get("trial", arguments[0] if arguments else None) is not None:
             raise UsageError("hyperparameter_search() trains many times, and attach() makes one run. Leave it out")
         refuse_inexact(trainer)
+        _drop_loggers_for_repeats(trainer)
         claimed = self._attachment.claim(
             describe_arguments(trainer) | self._model_config,
             FREE_KEYS,
