@@ -13,6 +13,8 @@ from milepost.core.store.orders import ReplayOrder
 from milepost.core.store.plain_data.plain import Difference
 from milepost.core.store.records import Position, Retention
 
+MEASURES = "measures"  # In `meta`: settings outside the config, which a resume may add or drop but not change.
+
 
 class Replay(NamedTuple):
     """Re-execute a run's branch up to `end`, and attach the points and media that it lacks from step `first` on.

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from milepost.core.run.launch import Launch
+from milepost.core.run.launch import MEASURES, Launch
 from milepost.core.store.labels import wanted_labels
 from milepost.core.store.plain_data.plain import Difference, flatten, to_plain
 from milepost.core.store.records import Retention
@@ -53,6 +53,7 @@ def trainer_launch(config: Config, root: Path, name: str, method: type[Method], 
         free_keys=(*FREE_KEYS, *labels, *(f"trainer.callbacks.{watcher}" for watcher in callbacks.watchers)),
         default_keys=_default_keys(config),
         invariants=partial(_invariants, measures=_measures(config, callbacks)),
+        meta=_measures_of_objects(config, callbacks),
         name_key="name",
         length_key="trainer.max_iter",
         save_every=config.trainer.save_ckpt_iter,
@@ -76,6 +77,16 @@ def _measures(config: Config, callbacks: CallbackDict) -> dict[str, Any]:
         for argument in callbacks[name]._measured_by
         if argument in entry
     }
+
+
+def _measures_of_objects(config: Config, callbacks: CallbackDict) -> dict[str, Any]:
+    """The same for watchers that were given as objects, which no config describes. They go into the attempt's meta."""
+    scorers = [one for name, one in callbacks.items() if one._measured_by and name not in config.trainer.callbacks]
+    measures = {}
+    for index, scorer in enumerate(scorers):  # Not by their names, which change as other callbacks come and go.
+        for argument in scorer._measured_by:
+            measures[f"{type(scorer).__name__}[{index}].{argument}"] = getattr(scorer, argument)
+    return {MEASURES: measures} if measures else {}
 
 
 def _invariants(config: Mapping[str, Any], measures: Mapping[str, Any]) -> dict[str, Any]:

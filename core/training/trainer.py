@@ -270,7 +270,13 @@ class BaseTrainer(ViewedTrainer):
         )
 
         call("on_optimizer_init_start", model)
-        self._updater = Updater(model, config.trainer.last_step, self._metric_log, self._parallel)
+        self._updater = Updater(
+            model,
+            config.trainer.last_step,
+            self._metric_log,
+            self._parallel,
+            shares_skips=self.callbacks.has_own_steering,
+        )
         call("on_optimizer_init_end", model)
 
         call("on_load_checkpoint_start", model)

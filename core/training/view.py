@@ -86,7 +86,7 @@ class ViewedTrainer:
             self._claim.when_begun(lambda attempt: attempt.alert(text, title, level))
 
     def skip_update(self, flag: Tensor) -> None:
-        """If the 0-d tensor `flag` is true, no optimizer moves a weight in this step. Give each rank the same flag."""
+        """If the 0-d tensor `flag` is true on any rank, no optimizer moves a weight in this step."""
         self._updater.skip(flag)
 
     def _record(self, values: Mapping[str, Scalar]) -> None:

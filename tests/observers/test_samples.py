@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader
 
+from milepost import Callback, Trainer
 from milepost.core.data.digits import Digits
 from milepost.core.errors import UsageError
 from milepost.core.methods.consistency import Consistency
@@ -112,3 +113,14 @@ def test_a_resume_may_add_the_scorer_but_not_change_what_it_measures(tmp_path):
         train_to(2, num_samples=8)
     train_to(2, num_samples=4, batch_size=2)
     train_to(3)
+
+
+def test_a_scorer_that_is_given_as_an_object_cannot_change_its_measure_either(tmp_path):
+    def train_to(step, *callbacks):
+        trainer = Trainer({"name": "a", "trainer": {"max_iter": step}}, callbacks=callbacks, root=tmp_path)
+        trainer.run(small_method(Consistency), Digits())
+
+    train_to(0, SampleQualityCallback(num_samples=4))
+    with pytest.raises(UsageError, match=r"started with SampleQualityCallback.*num_samples=4, not 8"):
+        train_to(0, Callback(), SampleQualityCallback(num_samples=8))
+    train_to(0, SampleQualityCallback(num_samples=4, batch_size=2))

@@ -51,10 +51,20 @@ class Toy(milepost.Method):
         return (self.net(x) - y).float().square().mean()
 
 
+class Skipper(milepost.Callback):
+    """Only the last rank asks to skip."""
+
+    def on_optimizer_step_begin(self, model, iteration=0):
+        if iteration == 2 and int(os.environ.get("WORLD_SIZE", 1)) - 1 == RANK:
+            self.trainer.skip_update(torch.tensor(True))
+
+
 own = {key: options.pop(key) for key in ("precision", "recompute") if key in options}
 optimizer = {"type": options.pop("optimizer", "sgd"), "lr": 0.1}
 callbacks = [milepost.EMACallback(beta=0.5), milepost.GradClipCallback(0.005), milepost.GPUStatsCallback(4)]
 callbacks.append(milepost.LayerNormsProbe())
+if options.pop("skipping", False):
+    callbacks.append(Skipper())
 callbacks.append(Signal(options.pop("kill", []), options.pop("signal", "SIGKILL"), rank=1))
 settings = {key: value for key, value in options.items() if key not in ("poison", "full_disk")}
 trainer = {"max_iter": 8, "save_ckpt_iter": 3, "validation_iter": 4, "batch_size_global": 12, **settings}

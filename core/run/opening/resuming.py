@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from milepost.core.errors import DamageError, UsageError
-from milepost.core.run.launch import Launch
+from milepost.core.run.launch import MEASURES, Launch
 from milepost.core.store import lineage
 from milepost.core.store.folder import RunFolder, find_run
 from milepost.core.store.plain_data.plain import ABSENT, Difference, differences, to_format_1
@@ -39,6 +39,8 @@ def steering_changes(before: AttemptRecord, launch: Launch) -> list[Difference]:
         return not was_free and not is_under(change.key, launch.free_keys)
 
     changes = min((list(filter(steers, changes)) for changes in _changes_by_form(before, launch)), key=len)
+    measures = differences(before.meta.get(MEASURES, {}), launch.meta.get(MEASURES, {}))
+    changes += [change for change in measures if change.old is not ABSENT and change.new is not ABSENT]
     return changes + differences(launch.invariants(before.config), launch.invariants(launch.config))
 
 

@@ -54,6 +54,11 @@ class CallbackDict(Mapping[str, Callback]):
         return [name for name, callback in self.items() if not callback.steers]
 
     @property
+    def has_own_steering(self) -> bool:
+        """Whether one that steers is not built in. Only such a one may decide differently on each rank."""
+        return any(one.steers and not type(one).__module__.startswith("milepost.") for one in self.values())
+
+    @property
     def failures(self) -> Mapping[str, str]:
         """The watchers that training has gone on without, and why."""
         return self._failed

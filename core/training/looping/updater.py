@@ -25,7 +25,8 @@ from milepost.core.training.strategies.precision import MasterWeights, Unscaling
 class Updater:
     """Owns the optimizers, and takes those of one step through it together."""
 
-    def __init__(self, model: Method, max_iter: int, log: MetricLog, parallel: Parallel) -> None:
+    def __init__(self, model: Method, max_iter: int, log: MetricLog, parallel: Parallel, *, shares_skips: bool) -> None:
+        self._shares_skips = shares_skips and parallel.kind is not None
         self._parallel = parallel
         self.modules: Sequence[str] = ()
         self.masters = {name: MasterWeights(model, name) for name in model.master_weights}
@@ -116,6 +117,8 @@ class Updater:
         self._skip = flag if self._skip is None else self._skip | flag
 
     def step(self) -> None:
+        if self._shares_skips:  # If only some ranks skipped, their weights would drift apart.
+            self._skip = self._parallel.on_any_rank(self._skip)
         for name in self.modules:
             optimizer = self._model.optimizer_dict[name]
             self._log.log_plain(f"lr/{name}", optimizer.param_groups[0]["lr"])

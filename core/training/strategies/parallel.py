@@ -93,6 +93,14 @@ class Parallel:
         if averaging.tensors:
             self._timings[tuple(modules)] = averaging.finish()
 
+    def on_any_rank(self, flag: Tensor | None) -> Tensor:
+        """Every rank calls this, also one that has no flag."""
+        count = torch.zeros((), device=self._device)
+        if flag is not None:
+            count += flag.to(self._device)
+        dist.all_reduce(count)
+        return count > 0
+
     def share_buffers(self, modules: Iterable[nn.Module]) -> None:
         """As in torch's DDP, the first rank's running statistics count."""
         buffers = [buffer for module in modules for buffer in module.buffers()]

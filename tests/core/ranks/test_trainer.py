@@ -40,8 +40,8 @@ def assert_close_run(run, other):
 
 @pytest.mark.parametrize(("kind", "optimizer"), [("ddp", "sgd"), ("fsdp", "sgd"), ("fsdp", "lars")])
 def test_three_ranks_train_as_one_process_does(launch, launch_ranks, tmp_path, kind, optimizer):
-    launch(*words("one", optimizer=optimizer)).expect()
-    launch_ranks(3, *words("three", kind, optimizer=optimizer)).expect()
+    launch(*words("one", optimizer=optimizer, skipping=True)).expect()
+    launch_ranks(3, *words("three", kind, optimizer=optimizer, skipping=True)).expect()
     runs = milepost.open(tmp_path / "runs")
     run = runs["three"]
     assert sorted(runs) == ["one", "three"]
