@@ -76,3 +76,11 @@ def test_the_other_ways_in_resume(launch, tmp_path, way):
     launch(script, "hydra.run.dir=second", env={"WAY": way}).expect()
     attempt = milepost.open(tmp_path / "runs")["a"].attempts[-1]
     assert (attempt.base.step, attempt.verdict) == (4, "verified")
+
+
+def test_track_and_wandb_keep_their_runs_where_the_command_was_typed(launch, tmp_path):
+    ways = ["from tests.support import ways_in", "ways_in.through_track('a')", "ways_in.through_wandb('b')"]
+    launch(write_script(tmp_path, *ways, "milepost.wandb.finish()"), "hydra.run.dir=job").expect()
+    runs = milepost.open(tmp_path / "runs")
+    assert [(run.name, run.status, run.step) for run in runs.values()] == [("a", "COMPLETED", 8), ("b", "COMPLETED", 8)]
+    assert not (tmp_path / "job/runs").exists()

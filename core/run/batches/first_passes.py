@@ -9,23 +9,26 @@ import gc
 import multiprocessing
 import sys
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
+from milepost.core.checkpoint.digest import state_digest
 from milepost.core.checkpoint.generators import generator_state, generators_within, set_generator_state
 from milepost.core.checkpoint.reach import within
 from milepost.core.checkpoint.state import objects_in
-from milepost.core.rng import private_rng
+from milepost.core.rng import capture_rng, private_rng
+from milepost.core.run.batches.fetching import Fetcher
 from milepost.core.run.batches.own_draws import Reporter
 
 
 class FirstPasses:
     """A script never shows us such a loader, so it is found among the process's objects, and known by its looks."""
 
-    def __init__(self, objects: Mapping[Any, Any]) -> None:
+    def __init__(self, objects: Mapping[Any, Any], mark_inexact: Callable[[str], None]) -> None:
+        self._mark_inexact = mark_inexact
         self._objects = objects
         self._loaders: list[weakref.ref[DataLoader[Any]]] = []
         self._signs: set[object] = set()
@@ -50,8 +53,14 @@ class FirstPasses:
             states = [(one, generator_state(one)) for one in generators_within(loader).values()]
             with private_rng():
                 iter(loader)
+                has_lost_draws = loader.persistent_workers and _draws_random_numbers(loader)
             for generator, state in states:
                 set_generator_state(generator, state)
+            if has_lost_draws:
+                self._mark_inexact(
+                    f"a loader over {type(loader.dataset).__name__} draws random numbers in persistent workers, which "
+                    "have started afresh. Turn persistent workers off for loaders other than the training's"
+                )
 
     def take_back(self) -> None:
         """For a guard that goes back: as in a relaunch, they all have their first pass to come."""
@@ -81,6 +90,25 @@ def _all_loaders() -> list[DataLoader[Any]]:
         if has_iterator and (one.persistent_workers or "_initial_iter_for_state_dict" in vars(one)):
             found.append(one)
     return found
+
+
+def _draws_random_numbers(loader: DataLoader[Any]) -> bool:
+    """Loads one sample to find out. Its workers must exist already, or they would inherit the files that this opens."""
+    dataset = loader.dataset
+    own = generators_within((dataset, loader.collate_fn)).values()
+
+    def randomness() -> Any:
+        return state_digest([capture_rng(), [generator_state(one) for one in own]])
+
+    before = randomness()
+    with suppress(Exception):  # A data set may work only in a worker. What it has drawn until then still tells.
+        if isinstance(dataset, IterableDataset):
+            loader.collate_fn([next(iter(dataset))])
+        elif loader.batch_sampler is None:
+            loader.collate_fn(dataset[0])
+        else:
+            Fetcher(dataset, loader.collate_fn).fetch([0])
+    return randomness() != before
 
 
 def _awaits_first_pass(loader: DataLoader[Any]) -> bool:

@@ -11,6 +11,7 @@ from milepost.core.errors import UsageError
 from milepost.core.notices import logger
 from milepost.core.run.attempt import Attempt
 from milepost.core.run.counting.history import History, copy_attempt
+from milepost.core.run.exits import HiddenExit
 from milepost.core.run.launch import Launch
 from milepost.core.run.recording.values import checked_step, kept_values, uncompiled
 from milepost.core.run.signals import Stopped
@@ -276,4 +277,9 @@ class StepCounter:
             return sys.last_value or SystemExit()
         if self.attempt.stop_signal is not None:
             return Stopped(self.attempt.stop_signal)
+        if isinstance(known, HiddenExit):
+            logger.warning(
+                f"Python hides this script's exit code from run {self.attempt.name!r}, which takes it for 0. "
+                "Open the run in a `with` block, so that any other code marks it as failed"
+            )
         return known or SystemExit()

@@ -277,7 +277,10 @@ class RecordedRun:
             holdings.output.send_to(files.append_output)
             if files.record.base is not None:
                 logger.info(f"run {holdings.name!r} continues from step {files.record.base.step}")
-            if inexact:
+            if inexact and set_up.restored is not None and set_up.restored.is_fork:
+                # A fork is meant to differ, often by an edit of the script, so there is nothing to warn of.
+                logger.info(f"since its parent, {'; '.join(inexact)}")
+            elif inexact:
                 warn_inexact("; ".join(inexact))
             _remove_doubtful(self.folder, held.attempts, record)
             for outlet in holdings.mirrors.outlets() if is_first else ():

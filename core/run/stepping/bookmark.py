@@ -48,7 +48,15 @@ class Bookmark:
     there the state and the random generators become the checkpoint's.
     """
 
-    def __init__(self, restored: Restored | None, state: RunState, *, is_guarded: bool, is_changed: bool) -> None:
+    def __init__(
+        self,
+        restored: Restored | None,
+        state: RunState,
+        mark_inexact: Callable[[str], None],
+        *,
+        is_guarded: bool,
+        is_changed: bool,
+    ) -> None:
         place = {} if restored is None else restored.place or {}
         self.address = Address()
         self.in_epochs = False
@@ -59,7 +67,7 @@ class Bookmark:
         # What else an adapter needs to get back to the place. Unlike the state, it may hold paths and clock readings.
         self.take_notes: Callable[[], Any] | None = None
         self.saved_notes: Any = place.get("notes")
-        self._first_passes = FirstPasses(state.objects)
+        self._first_passes = FirstPasses(state.objects, mark_inexact)
         self._accumulation = Accumulation(state.objects)
         self._saved_accumulation: int = place.get("accumulated", 0)
         self._settle = state.settle

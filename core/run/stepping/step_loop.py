@@ -69,7 +69,9 @@ class StepLoop:
         self.in_step = False
         self.left_by: LoopExit | None = None  # How the script left its loop, if it did so within a step.
         self.refusal: str | None = None  # Why nothing more may be done.
-        self.bookmark = Bookmark(restored, checkpoints.state, is_guarded=sentry is not None, is_changed=is_changed)
+        self.bookmark = Bookmark(
+            restored, checkpoints.state, mark_inexact, is_guarded=sentry is not None, is_changed=is_changed
+        )
         self.may_look_ahead = True  # Whether the next step would be just as the first one of a resume from here.
         # The step that a stop signal has saved. Later ones run only to give the resume something to compare with.
         self.stopped_at: int | None = None

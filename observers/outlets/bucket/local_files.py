@@ -3,11 +3,12 @@
 import os
 import re
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import chain
 from pathlib import Path
 
 from milepost.core.errors import DamageError, NotFoundError
+from milepost.core.notices import logger
 from milepost.core.store.artifacts import INDEX_NAME
 from milepost.core.store.checkpoints.checkpoint_file import read_meta, verify_checkpoint
 from milepost.core.store.folder import ATTEMPT_NAME, RunFolder
@@ -55,12 +56,21 @@ def _files_under(folder: RunFolder, start: str, left_out: re.Pattern[str]) -> It
         return
     for entry in entries:
         path = start + entry.name
-        if entry.is_symlink() or not is_mirrored(path):
+        if entry.is_symlink():
+            continue
+        if not is_mirrored(path):
+            if path != "lock" and not entry.name.startswith("."):  # Those are our locks and unfinished files.
+                _say_left_out(entry.path)
             continue
         if not entry.is_dir():
             yield path
         elif not left_out.fullmatch(path):
             yield from _files_under(folder, f"{path}/", left_out)
+
+
+@cache
+def _say_left_out(path: str) -> None:
+    logger.warning(f"{path!r} is not sent to the bucket, because of a character such as : or ? in its name")
 
 
 def pins_taken_off(folder: RunFolder) -> dict[str, Path]:

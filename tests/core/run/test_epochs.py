@@ -622,3 +622,13 @@ def test_loops_have_their_lengths_and_refuse_what_is_none():
             run.epochs(-1)
         with pytest.raises(milepost.UsageError, match="iterable, not a int"):
             run.batches(3)
+
+
+@pytest.mark.parametrize("is_random", [True, False])
+def test_a_resume_is_not_exact_if_persistent_workers_of_validation_draw(stored, is_random):
+    for length in (1, 2):
+        validation = DataLoader(Noisy() if is_random else range(4), 4, **PERSISTENT)
+        with milepost.start("a", state={"model": torch.nn.Linear(1, 1)}) as run:
+            for _ in run.steps(length):
+                list(validation)
+    assert ["in persistent workers" in reason for reason in stored().attempts[-1].inexact] == [True] * is_random

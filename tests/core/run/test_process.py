@@ -5,6 +5,7 @@ import os
 import pty
 import shutil
 import signal
+import subprocess
 import sys
 import textwrap
 import threading
@@ -345,3 +346,11 @@ def test_a_finished_run_gets_an_attempt_only_if_a_launch_adds_something(stored, 
         pass
     assert [attempt.status for attempt in stored().attempts] == ["COMPLETED"] * attempts
     assert stored().result == run.result
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(("end", "is_hidden"), [("main()", False), ("sys.exit(main())", True)])
+def test_an_exit_code_that_python_hides_is_named(end, is_hidden):
+    code = f"import sys, milepost\ndef main():\n    milepost.start('a').log({{'x': 1}})\n    return 3\n{end}"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    assert (done.returncode, "hides this script's exit code" in done.stderr) == (3 * is_hidden, is_hidden)
