@@ -68,6 +68,12 @@ class Options(Section):
     def launch(self, name: str | None, config: Any) -> Launch:
         script = Path(sys.argv[0])
         kept = {"keep_last", "keep_every", "keep_best", "keep_first", "best_metric", "best_mode"}
+        experiment = script.stem if script.suffix == ".py" else "run"
+        fork = None if self.fork is None else os.fspath(self.fork)
+        rewind = None
+        if self.rewind is not None:
+            rewind = parse_reference(f"{name or 'RUN'}@{self.rewind}").selector
+        gauges = Gauges if self.system else None
         return Launch(
             name=name,
             root=resolve_root(self.root),
@@ -77,15 +83,15 @@ class Options(Section):
             has_own_loop=True,
             volatile=self.volatile,
             guard=self.guard,
-            experiment=script.stem if script.suffix == ".py" else "run",
+            experiment=experiment,
             free_keys=self.may_change,
-            fork=None if self.fork is None else os.fspath(self.fork),
-            rewind=None if self.rewind is None else parse_reference(f"{name or 'RUN'}@{self.rewind}").selector,
+            fork=fork,
+            rewind=rewind,
             save_every=self.save_every,
             save_minutes=self.save_minutes,
             retention=Retention(**self.model_dump(include=kept)),
             store_once=self.store_once,
-            open_gauges=Gauges if self.system else None,
+            open_gauges=gauges,
         )
 
     def forwarding(self) -> list[Outlet]:

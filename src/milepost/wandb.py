@@ -115,8 +115,10 @@ def init(
             raise UsageError(f"resume_from takes 'ID?_step=N', not {resume_from!r:.80}")
         after = int(step)
         resume = "must"
-    if not isinstance(settings, Mapping):
-        settings = {} if settings is None else vars(settings)
+    if settings is None:
+        settings = {}
+    elif not isinstance(settings, Mapping):
+        settings = vars(settings)
     remember_secrets({"api_key": settings.get("api_key")})
     request = Request.gather(locals(), settings)
     for key, value in others.items():
@@ -126,11 +128,11 @@ def init(
     previous = _make_room(request)
     if previous is not None:
         return previous
-    wanted = {
-        key: value
-        for key, value in settings_in({} if isinstance(config, _BeforeInit) else config).items()
-        if key in (config_include_keys or [key]) and key not in (config_exclude_keys or ())
-    }
+    if isinstance(config, _BeforeInit):
+        config = {}
+    wanted = {key: value for key, value in settings_in(config).items() if key not in (config_exclude_keys or ())}
+    if config_include_keys:
+        wanted = {key: value for key, value in wanted.items() if key in config_include_keys}
     started = Run(request, find_earlier(request), wanted, after, bool(allow_val_change))
     _runs.append(started)
     if sync_tensorboard or tensorboard or settings.get("sync_tensorboard"):
@@ -205,7 +207,9 @@ class _BeforeInit:
 def _of_current(name: str) -> Any:
     if _current is None or _current.is_finished:
         return None
-    return _current if name == "run" else getattr(_current, name)
+    if name == "run":
+        return _current
+    return getattr(_current, name)
 
 
 def _forwarded(name: str) -> Any:

@@ -66,7 +66,8 @@ class AttachedRun:
     def replaying(self) -> bool:
         """Whether this step is only for comparing: under `check` or `replay`, or after a stop signal's save."""
         attempt = self._attachment.attempt
-        return scratch_folder() is not None or (attempt is not None and attempt.loop.stopped_at is not None)
+        is_past_stop = attempt is not None and attempt.loop.stopped_at is not None
+        return is_past_stop or scratch_folder() is not None
 
     @property
     def result(self) -> Any:

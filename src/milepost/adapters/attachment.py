@@ -119,7 +119,7 @@ class Attachment:
             raise UsageError(f"attach() saves the trainer's {name!r} by itself. Leave it out of `state`, or rename it")
         with self.options.ranks():
             attempt = self.claimed.begin({**state, **self.state}, unchecked=unchecked)
-        self.driven = DrivenLoop(attempt.loop, attempt.epochs, length, last_step, partial(_mark_lost, attempt))
+        self.driven = _drive(attempt, length, last_step)
         if self.driven.is_over:
             logger.info(f"training has ended at step {attempt.loop.step}. To train on, fork or change its length")
         while self._early:
@@ -137,11 +137,11 @@ class Attachment:
         bookmark = attempt.loop.bookmark
         bookmark.return_to(bookmark.stand())
         self._best = math.inf
-        self.driven = DrivenLoop(attempt.loop, attempt.epochs, length, last_step, partial(_mark_lost, attempt))
+        self.driven = _drive(attempt, length, last_step)
         return self.driven
 
     def watch(self, value: Any) -> None:
-        """A step's own value of the guarded curve, whose points may be means of many steps, or far apart."""
+        """Give the guard this step's own value. The curve would not do: its points may be means, or far apart."""
         attempt = self.attempt
         if attempt is not None and attempt.loop.sentry is not None:
             attempt.watched = None
@@ -168,14 +168,17 @@ class Attachment:
             values = kept_values(values)
             if self.driven.is_over:  # The time that this launch has taken says nothing of the run.
                 values = {name: one for name, one in values.items() if not is_volatile(name, self.options.volatile)}
-            attempt.attach_scores(values, self.scored_step if step is None else step)
+            if step is None:
+                step = self.scored_step
+            attempt.attach_scores(values, step)
         else:
             attempt.log(values, step)
 
     def log_numbers(self, values: Mapping[str, Any]) -> None:
         """Of what the framework logs, all that a curve can hold, and media."""
         attempt = self.attempt
-        if attempt is not None and not attempt.is_open and not (self.driven and self.driven.is_finished):
+        is_trained = self.driven is not None and self.driven.is_finished
+        if attempt is not None and not attempt.is_open and not is_trained:
             return  # Training has failed, so the weights are those of no checkpoint.
         if are_known_floats(values, self._names):
             return self.log(values)
@@ -195,12 +198,14 @@ class Attachment:
             logger.warning(f"{error}, so it gets no curve")
 
     def save_if_best(self, scores: Mapping[str, Any]) -> None:
-        """After a validation, so that `a@best` is the best of all. Like an autosave, it goes once it is of no use."""
+        """After a validation: save a new best step, so that `a@best` finds it. It is pruned once it is beaten."""
         if self.claimed is None or self.attempt is None or self.driven is None or self.driven.is_finished:
             return
         retention = self.claimed.launch.retention
         if retention.keep_best and retention.best_metric is not None and retention.best_metric in scores:
-            score = float(scores[retention.best_metric]) * (1 if retention.best_mode == "min" else -1)
+            score = float(scores[retention.best_metric])
+            if retention.best_mode == "max":
+                score = -score
             if score < self._best:
                 self._best = score
                 self.attempt.loop.save_soon(is_spare=True)
@@ -220,6 +225,10 @@ def disable_wandb() -> None:
 
     if wandb.run is None:
         wandb.init(mode="disabled")
+
+
+def _drive(attempt: Attempt, length: Any, last_step: int) -> DrivenLoop:
+    return DrivenLoop(attempt.loop, attempt.epochs, length, last_step, partial(_mark_lost, attempt))
 
 
 def _mark_lost(attempt: Attempt) -> None:

@@ -12,9 +12,8 @@ import torch
 from torch import nn
 from torch.utils._pytree import keystr, tree_map_with_path
 
-from milepost.adapters.plain_values import Start, closed, is_data, opened, tensors_in
-from milepost.core.checkpoint.generators import is_generator
-from milepost.core.checkpoint.reach import has_state, within
+from milepost.adapters.plain_values import Start, can_load, closed, is_data, opened, tensors_in
+from milepost.core.checkpoint.reach import within
 from milepost.core.checkpoint.state import load_object
 from milepost.core.checkpoint.values import refill
 from milepost.core.notices import logger
@@ -46,7 +45,7 @@ def expect_earlier_state() -> None:
 
 
 def as_first_seen(target: Any, aspect: str, look: Callable[[], Any]) -> Any:
-    """A notebook may train again after an interruption, when its objects are no longer as it constructed them."""
+    """What `look` gave the first time. A notebook may train again with objects that training has changed."""
     key = id(target), aspect
     if key not in _first_seen:
         _first_seen[key] = look()
@@ -68,7 +67,9 @@ class Attributes:
         self._target = target
         self._saves_itself = saves_itself
         self._saved = {id(one) for one in saved if one is not None}
-        self._ignored = {*ignored, *(_OF_EVERY_MODULE if isinstance(target, nn.Module) else ())}
+        self._ignored = set(ignored)
+        if isinstance(target, nn.Module):
+            self._ignored |= _OF_EVERY_MODULE
         self._starts: dict[str, Start] = as_first_seen(target, "attributes", self._look)
         self._named: set[str] = set()
         self.is_ahead = False  # Whether the target has been trained beyond the state that it loads next.
@@ -85,11 +86,13 @@ class Attributes:
             start = self._starts.get(name)
             if is_clock_reading(value) or (start is not None and start.still_holds(value)):
                 continue
-            if self._saves_itself and _can_load(value) and (start is None or not start.can_load):
+            is_made_late = can_load(value) and (start is None or not start.can_load)
+            if self._saves_itself and is_made_late:
                 has_opened_something = True
                 continue
-            if (start is None or start.was_none) and not isinstance(value, Collection) and is_data(value):
-                continue  # It has been given something that leads to half the program, such as a trainer.
+            was_unset = start is None or start.was_none
+            if was_unset and not isinstance(value, Collection) and is_data(value):
+                continue  # It now refers to a huge object, such as the trainer, which is no state of its own.
             try:
                 state[name] = opened(value)
             except TypeError:
@@ -97,15 +100,15 @@ class Attributes:
                 if isinstance(value, Sized) and any(type(part) in _ARRAYS for _, part in within(value)):
                     self._name_once(name, "no checkpoint can hold it. Give its holder a state_dict")
                 continue
-            if _can_load(value):
+            if can_load(value):
                 how[_LOADED].append(name)
-                if start is None or not start.can_load:
+                if is_made_late:
                     self._name_once(name, "it was made during training. Make it before, or as training begins")
             elif start is not None:
                 # A tensor that it has had all along may be another's too, as those of `model.state_dict()` are.
                 tensors = tensors_in(state[name]).items()
                 how[_IN_PLACE] += [name + path for path, one in tensors if start.tensor_at(path) is one]
-        if has_opened_something:  # Such as a file, which a relaunch must not take for open.
+        if has_opened_something:  # A relaunch must open that file again, so a flag such as `is_open` is left out.
             state = {name: one for name, one in state.items() if not (one is True and _SAYS_IT_IS_OPEN.search(name))}
         return state | {key: names for key, names in how.items() if names}
 
@@ -125,7 +128,7 @@ class Attributes:
                 continue
             if name in state_dict.get(_LOADED, ()):
                 _lost.add(self._describe(name))
-                if _can_load(held):  # It may be so only at the second load, after the hooks for the epoch's start.
+                if can_load(held):  # It may be so only at the second load, after the hooks for the epoch's start.
                     load_object(held, value)
                     _lost.remove(self._describe(name))
                 continue
@@ -144,7 +147,9 @@ class Attributes:
         completed = dict(earlier)
         for name, value in self._attributes().items():
             start = self._starts.get(name)
-            if name in earlier or not (name in now or (_can_load(value) and (start is None or start.was_none))):
+            was_unset = start is None or start.was_none
+            has_changed = name in now or (was_unset and can_load(value))
+            if name in earlier or not has_changed:
                 continue
             if start is None:
                 del vars(self._target)[name]
@@ -175,24 +180,26 @@ class Attributes:
         return f"{type(self._target).__name__}.{name}"
 
 
-def _can_load(value: Any) -> bool:
-    return has_state(value) or is_generator(value)
-
-
 def _into_kept_tensors(name: str, value: Any, in_place: Collection[str], start: Start) -> Any:
     def place(path: Any, leaf: Any) -> Any:
-        kept = start.tensor_at(keystr(path)) if name + keystr(path) in in_place else None
-        return kept if kept is not None and refill(kept, leaf) else leaf
+        if name + keystr(path) not in in_place:
+            return leaf
+        kept = start.tensor_at(keystr(path))
+        if kept is not None and refill(kept, leaf):
+            return kept
+        return leaf
 
     return tree_map_with_path(place, value)
 
 
 def by_class_name(callbacks: Iterable[Any]) -> dict[str, Any]:
-    """So a resume may add some, drop some, or change their order."""
+    """Named by class and not by position, so that a resume may add some, drop some, or change their order."""
     seen: Counter[str] = Counter()
     named = {}
     for callback in callbacks:
         name = type(callback).__name__
         seen[name] += 1
-        named[name if seen[name] == 1 else f"{name} {seen[name]}"] = callback
+        if seen[name] > 1:
+            name = f"{name} {seen[name]}"
+        named[name] = callback
     return named

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 import sys
 import weakref
 from collections import UserDict, deque
@@ -31,10 +32,18 @@ _SAMPLES = 256
 _CLASS = "_is a"  # No attribute has this name.
 
 
+def can_load(value: Any) -> bool:
+    """Whether it is restored in place: a generator, or an object with a `state_dict`."""
+    return has_state(value) or is_generator(value)
+
+
 def opened(value: Any) -> Any:
-    """With a dict for each simple object in it, or else its own state. A TypeError if no checkpoint can hold that."""
+    """`value` as data: its state, or itself with a dict for each simple object. A TypeError if that cannot be saved."""
     try:
-        plain = capture_object(value) if has_state(value) or is_generator(value) else _open(value, MAX_DEPTH)
+        if can_load(value):
+            plain = capture_object(value)
+        else:
+            plain = _open(value, MAX_DEPTH)
         check_storable({"": plain})
     except (StateError, RecursionError) as error:
         raise TypeError(str(error)) from error
@@ -46,7 +55,7 @@ def opened(value: Any) -> Any:
 def closed(plain: Any, held: Any = None) -> Any:
     """The inverse of `opened`. An object goes into `held`, if that is of its class."""
     if not _is_object(plain):
-        return tree_map(lambda node: closed(node) if _is_object(node) else node, plain, is_leaf=_is_object)
+        return tree_map_only(_is_object, closed, plain, is_leaf=_is_object)
     is_held = _name_of(type(held)) == plain[_CLASS]
     kind: Any = type(held) if is_held else _find_class(plain[_CLASS])
     parts = {name: closed(one, getattr(held, name, None)) for name, one in plain.items() if name != _CLASS}
@@ -73,7 +82,7 @@ class Start:
     """
 
     def __init__(self, value: Any) -> None:
-        self.can_load = has_state(value) or is_generator(value)
+        self.can_load = can_load(value)
         self.was_none = value is None
         self.plain: list[Any] = []  # A copy of it, if it has no tensors.
         self.small: list[Any] = []  # A copy of any other, unless it is large. Only a guard needs it.
@@ -89,7 +98,10 @@ class Start:
             plain = opened(value)
         except TypeError:
             return
-        tensors = tensors_in(value.state_dict(keep_vars=True) if isinstance(value, nn.Module) else plain)
+        if isinstance(value, nn.Module):
+            tensors = tensors_in(value.state_dict(keep_vars=True))
+        else:
+            tensors = tensors_in(plain)
         self._tensors = {path: weakref.ref(tensor) for path, tensor in tensors.items()}
         self._is_large = len(tensors) > _SAMPLED_TENSORS or sum(one.nbytes for one in tensors.values()) > _LARGE_BYTES
         self._mark = self._glance(value) if self._is_large else state_digest(plain)
@@ -99,7 +111,9 @@ class Start:
             self.small = [copy.deepcopy(tree_map_only(Tensor, Tensor.detach, plain))]
 
     def tensor_at(self, path: str) -> Tensor | None:
-        return self._tensors[path]() if path in self._tensors else None
+        if path not in self._tensors:
+            return None
+        return self._tensors[path]()
 
     def still_holds(self, value: Any) -> bool:
         if self._data is not None:
@@ -117,22 +131,29 @@ class Start:
             return False
 
     def _glance(self, value: Any) -> object:
-        tensors = [one for reference in self._tensors.values() if (one := reference()) is not None]
+        referred = [reference() for reference in self._tensors.values()]
+        tensors = [one for one in referred if one is not None]
         if len(tensors) < len(self._tensors):
             return object()
-        versions = [0 if one.is_inference() else one._version for one in tensors]
-        chosen = [local(one).detach() for one in tensors[:: -(-len(tensors) // _SAMPLED_TENSORS)]]
+        versions = [one._version for one in tensors if not one.is_inference()]  # The others have no counter.
+        stride = math.ceil(len(tensors) / _SAMPLED_TENSORS)
+        chosen = [local(one).detach() for one in tensors[::stride]]
         flat = [one.reshape(-1) for one in chosen if one.layout is torch.strided and not one.is_quantized]
         samples = [one[:: len(one) // _SAMPLES | 1] for one in flat]
         # A small part of it may have changed by itself, such as a count beside an average.
         parts = getattr(value, "__dict__", value)
-        scalars = [one for one in parts.values() if type(one) in (int, float, bool)] if isinstance(parts, dict) else []
-        return versions, state_digest([samples, scalars]), len(parts) if isinstance(parts, list | dict) else 0
+        scalars = []
+        if isinstance(parts, dict):
+            scalars = [one for one in parts.values() if type(one) in (int, float, bool)]
+        length = len(parts) if isinstance(parts, list | dict) else 0
+        return versions, state_digest([samples, scalars]), length
 
 
 def is_data(value: Any) -> bool:
+    """Whether it has more than `MAX_ITEMS` items."""
     try:
-        return next(islice(_items(value, MAX_DEPTH), MAX_ITEMS, None), _CLASS) is not _CLASS
+        beyond_limit = islice(_items(value, MAX_DEPTH), MAX_ITEMS, None)
+        return any(True for _ in beyond_limit)
     except RecursionError:
         return True
 
@@ -175,7 +196,7 @@ def _name_of(kind: type) -> str:
 
 
 def _find_class(stored: str) -> Any:
-    """Nothing is imported for it, and it is no class of another sort."""
+    """The name comes from a checkpoint, so nothing is imported for it, and only a simple class is accepted."""
     module, _, name = stored.partition(":")
     kind = reduce(lambda outer, part: getattr(outer, part, None), name.split("."), sys.modules.get(module))
     if not (isinstance(kind, type) and _is_simple_class(kind)):

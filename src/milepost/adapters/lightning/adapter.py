@@ -54,7 +54,10 @@ class Adapter:
             try:
                 output = plain(*arguments, **options)
             except BaseException as error:
-                self._attachment.end(fitting.failure if isinstance(fitting.failure, KeyboardInterrupt) else error)
+                if isinstance(fitting.failure, KeyboardInterrupt):
+                    self._attachment.end(fitting.failure)
+                else:
+                    self._attachment.end(error)
                 raise
             self._attachment.end(None)
         return output

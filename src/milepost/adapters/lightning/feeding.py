@@ -64,15 +64,21 @@ class Source:
     def _owner(self) -> Hooked | None:
         return next((one for one in self.owners if one.target is self._loop._data_source.instance), None)
 
+    def _copy_owners_state(self) -> Any:
+        owner = self._owner
+        if owner is None:
+            return None
+        return copy_of(owner.state_dict())
+
     def _note_call(self, plain: Callable[[], Any]) -> Any:
         if self.owners:
-            state = None if self._owner is None else copy_of(self._owner.state_dict())
+            state = self._copy_owners_state()
             self._last_call = {"epoch": self._trainer.current_epoch, "rng": capture_rng(), "owner": state}
         return plain()
 
     def _repeat(self, call: Mapping[str, Any]) -> None:
         owner = self._owner
-        now = None if owner is None else copy_of(owner.state_dict())
+        now = self._copy_owners_state()
         with private_rng(), as_in_epoch(self._trainer, call["epoch"]):
             if owner is not None:
                 owner.load_state_dict(copy_of(call["owner"] or {}))
@@ -158,7 +164,8 @@ class Feeding:
         fetcher.fetched = self._saved["fetched"]
         if fetcher.length is not None:
             done = self.training.loaders.batches_done
-            fetcher.fetched = fetcher.fetched if done is None else done
+            if done is not None:
+                fetcher.fetched = done
             fetcher.done = fetcher.fetched >= fetcher.length
         cycled = getattr(fetcher.combined_loader._iterator, "_consumed", [])
         if len(cycled) == len(self._saved["cycled"]):

@@ -74,12 +74,12 @@ class Fitting:
         self._attachment.set_aside(self._find_checkpoint(), "ckpt_path", "load_from_checkpoint")
         for doubt in settings.doubts(trainer):
             self._attachment.doubt(doubt)
-        for saver in callbacks_of_kind(trainer, "ModelCheckpoint") if "sweep" in claimed.launch.meta else ():
-            saver.dirpath = trials_folder(saver.dirpath or f"{trainer.default_root_dir}/checkpoints", claimed.name)
         aside = scratch_folder()
-        if aside is not None:  # Its files would take the names of the real run's, or be found by `ckpt_path="last"`.
-            for saver in callbacks_of_kind(trainer, "ModelCheckpoint"):
+        for saver in callbacks_of_kind(trainer, "ModelCheckpoint"):
+            if aside is not None:  # Its files would take the real run's names, or be found by `ckpt_path="last"`.
                 saver.dirpath = str(aside / "lightning")
+            elif "sweep" in claimed.launch.meta:
+                saver.dirpath = trials_folder(saver.dirpath or f"{trainer.default_root_dir}/checkpoints", claimed.name)
 
     def _begin(self, plain: Callable[[], None]) -> None:
         """Only after `on_train_start`, so that all set-up code does the same in every launch."""

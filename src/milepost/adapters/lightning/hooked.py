@@ -3,6 +3,7 @@
 import copy
 import time
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -32,7 +33,7 @@ class Hooked:
         self.target = target
         self._trainer = trainer
         self._is_module = target is trainer.lightning_module
-        # Their passes save these. One that is loaded between two passes may begin the next where the last one ended.
+        # Loaders and streams are saved by their passes. Loading them here too could shift the start of the next pass.
         streams = [name for name, one in vars(target).items() if isinstance(one, _STREAMS)]
         pl = part_of(trainer)
         has_own_state = type(target).state_dict not in (pl.Callback.state_dict, pl.LightningDataModule.state_dict)
@@ -44,12 +45,13 @@ class Hooked:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        state = {
+        state: dict[str, Any] = {
             "attributes": self._attributes.state_dict(),
             "metrics": {name: accumulated(metric) for name, metric in self._metrics().items()},
-            "own": None if self._is_module else self.target.state_dict(),
-            "checkpoint": {key: value for key, value in self._added_to_checkpoint().items() if is_storable(value)},
         }
+        if not self._is_module:
+            state["own"] = self.target.state_dict()
+        state["checkpoint"] = {key: value for key, value in self._added_to_checkpoint().items() if is_storable(value)}
         return {kind: values for kind, values in state.items() if values}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -61,7 +63,7 @@ class Hooked:
         self._load_added(state.get("checkpoint", {}))
         if "own" in state:
             self.target.load_state_dict(state["own"])
-        # What those two have set besides is kept for later, and is no state.
+        # Any further attribute that the two loads have set only holds their input for later, and is no state.
         self._attributes.ignore(self._attributes.state_dict().keys() - attributes.keys())
 
     def _metrics(self) -> dict[str, Any]:
@@ -79,9 +81,12 @@ class Hooked:
         if not isinstance(self.target, pl.LightningModule | pl.Callback):
             return None
         hook = getattr(self.target, name)
-        if getattr(hook, "__func__", None) is getattr(pl.LightningModule if self._is_module else pl.Callback, name):
+        base = pl.LightningModule if self._is_module else pl.Callback
+        if getattr(hook, "__func__", None) is getattr(base, name):
             return None
-        return hook if self._is_module else lambda checkpoint: hook(trainer, trainer.lightning_module, checkpoint)
+        if self._is_module:
+            return hook
+        return partial(hook, trainer, trainer.lightning_module)
 
     def _added_to_checkpoint(self) -> dict[tuple[str, ...], Any]:
         """The entries that `on_save_checkpoint` adds or replaces, also within one such as `state_dict`."""
@@ -107,7 +112,10 @@ class Hooked:
         checkpoint = _outline_of_checkpoint(self._trainer)
         # What cannot be stored is as it would be saved now.
         for (*outer, key), value in {**self._added_to_checkpoint(), **saved}.items():
-            (checkpoint[outer[0]] if outer else checkpoint)[key] = value
+            if outer:
+                checkpoint[outer[0]][key] = value
+            else:
+                checkpoint[key] = value
         hook(checkpoint)
 
 

@@ -63,17 +63,19 @@ class Feed:
             return {"passes": passes, "workers": None, "left": {}}
         # What has `moved` would be given to the next pass's loader, which may be a new one. It belongs to this one.
         changing = passes["changing"].get(0, ())
-        noted = note_attributes(loader) if changing else {}
-        return {
-            "passes": {**passes, "moved": {0: {}}},
-            "workers": self.saved_workers if self._kept_workers is None else self._kept_workers.state_dict(),
-            "left": {key: one.value for key, one in noted.items() if key in changing},
-        }
+        left = {}
+        if changing:
+            left = {key: one.value for key, one in note_attributes(loader).items() if key in changing}
+        workers = self.saved_workers
+        if self._kept_workers is not None:
+            workers = self._kept_workers.state_dict()
+        return {"passes": {**passes, "moved": {0: {}}}, "workers": workers, "left": left}
 
     @property
     def _kept_workers(self) -> ReportingWorkers | None:
-        workers = None if self.current is None else self.current.kept_workers
-        return workers if isinstance(workers, ReportingWorkers) else None
+        if self.current is not None and isinstance(self.current.kept_workers, ReportingWorkers):
+            return self.current.kept_workers
+        return None
 
 
 class Loaders:
@@ -102,8 +104,9 @@ class Loaders:
     @property
     def batches_done(self) -> int | None:
         """In this epoch, if one loader tells that."""
-        current = self._feeds[0].current if len(self._feeds) == 1 else None
-        return None if current is None else current.count
+        if len(self._feeds) != 1 or self._feeds[0].current is None:
+            return None
+        return self._feeds[0].current.count
 
     def take_over(self, combined: Any) -> None:
         if combined is None or combined is self._combined:
@@ -126,7 +129,7 @@ class Loaders:
                 raise UsageError(
                     "attach() cannot make this trainer exact, since in_order=False leaves batches to chance"
                 )
-            # A pass reads in its stead, and knows the place. Asked for its state, it would begin one and draw for that.
+            # Our pass knows the position. Asking the loader for its state would begin a pass, which draws a seed.
             if is_torchdata_loader(loader) and not isinstance(loader.dataset, IterableDataset):
                 self._wraps.replace(loader, "state_dict", dict)
 

@@ -69,14 +69,16 @@ class Logged:
                 return reduced_to(Yielding.__bases__[0], self)
 
         is_builtin, reduction = saved["options"]["reduce_fx"]
-        reduce = getattr(builtins if is_builtin else torch, reduction)
-        meta = Yielding(**{**saved["options"], "reduce_fx": reduce})
+        home = builtins if is_builtin else torch
+        meta = Yielding(**{**saved["options"], "reduce_fx": getattr(home, reduction)})
         should, rank_zero_only, group = saved["sync"]
+        if group is not None:
+            group = distributed_c10d._resolve_process_group(group)
         meta.sync = self._classes._Sync(
             fn=self._trainer.strategy.reduce,
             _should=should,
             rank_zero_only=rank_zero_only,
-            _group=None if group is None else distributed_c10d._resolve_process_group(group),
+            _group=group,
         )
         result = self._classes._ResultMetric(meta, saved["is tensor"])
         vars(result).update({key: self._loaded(value) for key, value in saved["sums"].items()})
@@ -87,7 +89,9 @@ class Logged:
     def _loaded(self, stored: tuple[dict[str, Any], torch.dtype | None]) -> Any:
         named, dtype = stored
         [value] = named.values()
-        return value if dtype is None else torch.tensor(value, dtype=dtype, device=self._trainer.strategy.root_device)
+        if dtype is None:
+            return value
+        return torch.tensor(value, dtype=dtype, device=self._trainer.strategy.root_device)
 
 
 def _stored(name: str, value: Any) -> tuple[dict[str, Any], torch.dtype | None]:

@@ -13,7 +13,9 @@ from milepost.adapters import wraps
 
 class Wraps(wraps.Wraps):
     def replace(self, target: Any, name: str, value: Any) -> None:
-        super().replace(target, name, _Method(target, name, value) if callable(value) else value)
+        if callable(value):
+            value = _Method(target, name, value)
+        super().replace(target, name, value)
 
     def __reduce__(self) -> Any:
         return Wraps, ()

@@ -43,8 +43,9 @@ def config_of(trainer: Any) -> tuple[dict[str, Any], list[str]]:
     free = [key for key in flatten(config) if _FREE_HYPERPARAMETER.fullmatch(key.rpartition(".")[2])]
     settings = {name: getattr(trainer, name, None) for name in (*_LENGTHS, *_HOW_OFTEN, *_STEERING)}
     seconds = validation_seconds(trainer)
+    if seconds is not None:
+        settings["val_check_interval"] = f"{seconds:g} seconds"
     settings |= {
-        "val_check_interval": trainer.val_check_interval if seconds is None else f"{seconds:g} seconds",
         "gradient_clip_algorithm": getattr(trainer.gradient_clip_algorithm, "value", None),
         "max_time": _time_limit(trainer),
         "accelerator": trainer.strategy.root_device.type,
@@ -141,8 +142,10 @@ def _hyperparameters(owner: Any) -> dict[str, Any]:
     plain: dict[str, Any] = {}
     for key, value in owner.hparams.items():
         stand_in = f"<{type(value).__name__}>"
+        if _is_data(value):
+            value = stand_in
         try:
-            plain |= to_plain({key: stand_in if _is_data(value) else value}, "a hyperparameter")
+            plain |= to_plain({key: value}, "a hyperparameter")
         except UsageError:
             plain[str(key)] = stand_in
     return plain

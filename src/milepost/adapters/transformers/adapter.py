@@ -4,6 +4,7 @@ A callback hears of steps, epochs and logs. Two methods are wrapped on the insta
 of a failure, and `_run_epoch`, since the only other way into the middle of an epoch is a checkpoint of the Trainer's.
 """
 
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -68,7 +69,8 @@ class Adapter(TrainerCallback):
         self, plain: Callable[..., Any], resume_from_checkpoint: Any = None, *arguments: Any, **options: Any
     ) -> Any:
         trainer = self._trainer
-        if options.get("trial", arguments[0] if arguments else None) is not None:
+        trial = arguments[0] if arguments else options.get("trial")
+        if trial is not None:
             raise UsageError("hyperparameter_search() trains many times, and attach() makes one run. Leave it out")
         refuse_inexact(trainer)
         _drop_loggers_for_repeats(trainer)
@@ -137,9 +139,10 @@ class Adapter(TrainerCallback):
         if media:
             self._attachment.log_numbers(media)
         if self._trainer.is_world_process_zero():  # Every rank has the same numbers.
-            # The best weights are those of an earlier epoch.
-            left_out = () if self._attachment.scored_step is None else ("epoch",)
-            self._attachment.log_numbers({name: one for name, one in others["logs"].items() if name not in left_out})
+            numbers = dict(others["logs"])
+            if self._attachment.scored_step is not None:  # The best weights are those of an earlier epoch.
+                numbers.pop("epoch", None)
+            self._attachment.log_numbers(numbers)
 
     def on_evaluate(self, *unused: Any, **others: Any) -> None:
         self._attachment.save_if_best(others["metrics"])
@@ -223,7 +226,7 @@ class _Training:
             done = self.driven.batches_done(loader)
             if done and length_of(loader) is not None:  # To the Trainer, this epoch is as short as what is left of it.
                 left = self._batches_in_epoch - done
-                updates = -(-left // trainer.args.gradient_accumulation_steps)
+                updates = math.ceil(left / trainer.args.gradient_accumulation_steps)
                 arguments |= {"steps_in_epoch": left, "num_update_steps_per_epoch": updates}
             plain_run_epoch(**arguments)
             assert self._batches is not None
@@ -338,4 +341,6 @@ def _set_numbers(holders: Mapping[str, Any], numbers: Mapping[str, Mapping[str, 
 def _find_checkpoint(given: Any, folder: str | None) -> Any:
     if given is not True:
         return given
-    return get_last_checkpoint(folder) if folder and os.path.isdir(folder) else None
+    if folder and os.path.isdir(folder):
+        return get_last_checkpoint(folder)
+    return None

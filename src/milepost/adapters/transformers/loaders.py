@@ -32,7 +32,8 @@ def make_eval_loaders(trainer: Trainer) -> None:
     """One with persistent workers draws a seed only in its first pass, so a resume must find it, to get past that."""
     data = trainer.eval_dataset
     if data is not None and trainer.args.dataloader_persistent_workers:
-        for name in data if isinstance(data, dict) else [None]:
+        names = list(data) if isinstance(data, dict) else [None]
+        for name in names:
             trainer.get_eval_dataloader(name)
 
 

@@ -56,7 +56,8 @@ def best_metric(trainer: Trainer) -> tuple[str, str] | None:
     name = trainer.args.metric_for_best_model
     if name is None:
         return None
-    return f"eval_{name.removeprefix('eval_')}", "max" if trainer.args.greater_is_better else "min"
+    mode = "max" if trainer.args.greater_is_better else "min"
+    return f"eval_{name.removeprefix('eval_')}", mode
 
 
 def refuse_inexact(trainer: Trainer) -> None:

@@ -197,4 +197,6 @@ class BestWeights:
         self._weights = dict(state_dict["weights"])
         step = self._step or self._trainer.state.best_global_step
         folder = os.path.join(self._trainer.args.output_dir or "", f"{PREFIX_CHECKPOINT_DIR}-{step}")
-        self._trainer.state.best_model_checkpoint = folder if step and os.path.isdir(folder) else None
+        self._trainer.state.best_model_checkpoint = None
+        if step and os.path.isdir(folder):
+            self._trainer.state.best_model_checkpoint = folder

@@ -60,9 +60,12 @@ class Config(Mapping[str, Any]):
 
     def update(self, d: Any, allow_val_change: bool | None = None) -> None:
         new = settings_in(d)
-        if not (self._may_change if allow_val_change is None else allow_val_change):
+        if allow_val_change is None:
+            allow_val_change = self._may_change
+        if not allow_val_change:
             shared = new.keys() & self._items.keys()
-            old, now = (stored_config({key: side[key] for key in shared}) for side in (self._items, new))
+            old = stored_config({key: self._items[key] for key in shared})
+            now = stored_config({key: new[key] for key in shared})
             for change in differences(old, now):
                 raise ConfigError(
                     f"wandb.config has {change.key}={change.old!r}, not {change.new!r}. "
@@ -92,8 +95,11 @@ def settings_in(given: Any) -> dict[str, Any]:
     if isinstance(given, str | os.PathLike):
         with open(given, encoding="utf-8") as file:
             loaded = yaml.safe_load(file) or {}
-        # W&B's own files have a description and a value for each key.
-        given = {key: one["value"] if isinstance(one, dict) and "value" in one else one for key, one in loaded.items()}
+        given = {}
+        for key, entry in loaded.items():
+            if isinstance(entry, dict) and "value" in entry:  # W&B's own files have a description beside each value.
+                entry = entry["value"]
+            given[key] = entry
     elif dataclasses.is_dataclass(given) and not isinstance(given, type):
         given = dataclasses.asdict(given)
     elif not isinstance(given, Mapping):

@@ -33,18 +33,21 @@ class SavedFiles:
         path = Path(os.path.abspath(pattern))
         if base is None and path.is_relative_to(self._own_folder):
             base = self._own_folder
+        elif base is None and os.path.isabs(pattern):
+            base = path.parent.parent
         elif base is None:
-            base = path.parent.parent if os.path.isabs(pattern) else "."
+            base = "."
         base = os.path.abspath(base)
         if not path.is_relative_to(base):
             raise UsageError(f"cannot save {pattern}, which lies outside base_path={base}")
         relative = str(path.relative_to(base))
+        if not is_glob:
+            relative = glob.escape(relative)
         found = []
         for folder in dict.fromkeys([base, str(self._own_folder)]):
-            wanted = relative if is_glob else glob.escape(relative), folder
             if policy != "now":
-                self._followed[wanted] = None
-            found += self._store(*wanted, is_due=policy != "end")
+                self._followed[relative, folder] = None
+            found += self._store(relative, folder, is_due=policy != "end")
         return found
 
     def store_changed(self) -> None:
@@ -54,13 +57,18 @@ class SavedFiles:
     def _store(self, pattern: str, folder: str, *, is_due: bool) -> list[str]:
         paths = {name: Path(folder, name) for name in sorted(glob.glob(pattern, root_dir=folder, recursive=True))}
         files = {Path(name).as_posix(): path for name, path in paths.items() if path.is_file()}
-        for name, path in files.items() if is_due else ():
-            with omissions.storing(f"the file {name!r}"):
-                status = path.stat()
-                if self._stamps.get(name) != (status.st_mtime_ns, status.st_size):
-                    self._add(name, path)
-                    self._stamps[name] = status.st_mtime_ns, status.st_size
+        if is_due:
+            for name, path in files.items():
+                self._store_if_changed(name, path)
         return list(map(str, files.values()))
+
+    def _store_if_changed(self, name: str, path: Path) -> None:
+        with omissions.storing(f"the file {name!r}"):
+            status = path.stat()
+            stamp = status.st_mtime_ns, status.st_size
+            if self._stamps.get(name) != stamp:
+                self._add(name, path)
+                self._stamps[name] = stamp
 
 
 class Artifact:

@@ -104,8 +104,9 @@ def find_earlier(request: Request) -> RunFolder | None:
     elif request.resume in ("auto", "must"):
         found = _newest_unfinished(request)
     if found is None and request.resume == "must":
-        wanted = "no id is given" if request.id is None else f"no run in {resolve_root()} has the id {request.id!r}"
-        raise NotFoundError(f"resume='must', but {wanted}")
+        if request.id is None:
+            raise NotFoundError("resume='must', but no id is given")
+        raise NotFoundError(f"resume='must', but no run in {resolve_root()} has the id {request.id!r}")
     return found
 
 
@@ -195,7 +196,7 @@ def rename(folder: RunFolder, request: Request, run_id: str) -> RunFolder:
 
 
 def _folder_names(request: Request, run_id: str, experiment: str) -> list[str]:
-    """The best first. No run has the last."""
+    """The names to try, in order. The last is random, so that no run has it."""
     label = os.environ.get("MILEPOST_RUN") if request.name is None else _as_folder_name(request.name)
     if label:
         names = [label, f"{label}-{_as_folder_name(run_id)}"]
@@ -207,7 +208,7 @@ def _folder_names(request: Request, run_id: str, experiment: str) -> list[str]:
 
 
 def _as_folder_name(label: str) -> str:
-    name = "".join(one if is_plain(one) else " " for one in label)
+    name = label.translate({ord(one): " " for one in label if not is_plain(one)})
     name = re.sub(r"[/\\@]", "-", name).encode()[:_MAX_NAME_BYTES].decode(errors="ignore")
     return re.sub(r"^[-.\s]+", "", name).rstrip() or "run"
 

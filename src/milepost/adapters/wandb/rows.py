@@ -35,7 +35,7 @@ class Rows:
             if step is not None and step > self.step:
                 self._move_to(step)
             if not commit:  # Another thread may write them, which must not read a GPU.
-                values = {name: one.item() if isinstance(one, Tensor) else one for name, one in values.items()}
+                values = values | {name: one.item() for name, one in values.items() if isinstance(one, Tensor)}
             self._summaries.note(values)
             self._open.update(values)
             self.last_step = self.step
@@ -49,7 +49,9 @@ class Rows:
             if axis in names and (self._summaries.last.get(axis) != place or not names.isdisjoint(values)):
                 self._move_to(self.step + 1)
                 names = set()
-            self.add(values if axis in names else {**values, axis: float(place)}, None, commit=False)
+            if axis not in names:
+                values = {**values, axis: float(place)}
+            self.add(values, None, commit=False)
 
     def _add_earlier(self, values: dict[str, Any], step: int, commit: bool) -> None:
         """W&B would drop these."""
@@ -59,7 +61,8 @@ class Rows:
         counter.log(values, step)
         if counter.has_gone_back and not had_gone_back:
             self._summaries.note(values)
-            self.step = self.last_step = step
+            self.step = step
+            self.last_step = step
             self._written = set(values)
             if commit:
                 self._move_to(step + 1)

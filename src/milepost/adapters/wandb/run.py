@@ -70,21 +70,24 @@ class Run:
     def __init__(
         self, request: Request, earlier: RunFolder | None, config: dict[str, Any], after: int | None, may_change: bool
     ) -> None:
-        before = None if earlier is None else earlier.newest_attempt()[0]
-        if before is not None:
+        summary = {}
+        if earlier is not None:
+            before, _ = earlier.newest_attempt()
             config = before.config | config
+            summary = dict(before.result or {})
         attempt = open_attempt(request, earlier, stored_config(config), after)
         self._request = request
         self._counter = StepCounter(attempt, self._open_again, may_start_over=True)
         attempt.counted.mark(loopless=True)
-        if attempt.files is not None:  # Also for a finished run, to which a script may add no more than a setting.
-            attempt.files.create()
-        self._folder = None if attempt.files is None else RunFolder(attempt.files.folder.path, warn=False)
+        self._folder: RunFolder | None = None
+        if attempt.files is not None:
+            attempt.files.create()  # Also for a finished run, to which a script may add no more than a setting.
+            self._folder = RunFolder(attempt.files.folder.path, warn=False)
         self._noted = dict(attempt.launch.meta[METHOD])
         self._sweep = {key: value for key, value in attempt.launch.meta.items() if key == "sweep"}
         self._axes: dict[str, str] = dict(attempt.launch.meta.get("axes", {}))
         self._unstored_labels = LabelLog().edited(attempt.launch.labels)
-        self._summaries = Summaries({} if before is None else dict(before.result or {}), self._read)
+        self._summaries = Summaries(summary, self._read)
         self._rows = Rows(self._counter, self._take_up_history(), self._summaries, self._axes)
         self._dir = files_folder(request, attempt)
         if self._folder is None:
@@ -105,8 +108,10 @@ class Run:
         self.starting_step = self._rows.step
         self.start_time = time.time()
         self.sweep_id = None
-        self.url = self.project_url = None if self._folder is None else self._folder.path.absolute().as_uri()
-        self.settings = self._settings = Module(**vars(request), run_id=self.id, run_name=self.name)
+        self.url = None if self._folder is None else self._folder.path.absolute().as_uri()
+        self.project_url = self.url
+        self.settings = Module(**vars(request), run_id=self.id, run_name=self.name)
+        self._settings = self.settings  # Private in W&B too, and used all the same.
         self.config = Config(config, self._store_description, may_change=may_change or in_notebook())
         self.summary = Summary(self._summaries, self._progress)
         self._write_behind()  # A kill must not lose the summary that it has taken over.
@@ -121,7 +126,8 @@ class Run:
         for name in self._folder.metric_names():
             for value in self._folder.curve(name).values[-1:].tolist():
                 self._summaries.last[name] = value
-        return end.step + bool(end.step or self._summaries.last or self._folder.media())
+        has_rows = end.step or self._summaries.last or self._folder.media()
+        return end.step + 1 if has_rows else 0
 
     def _open_again(self, launch: Launch) -> Attempt:
         self._summaries.is_stored = False
@@ -252,10 +258,12 @@ class Run:
             return uncompiled(self.log, data, step, commit)
         if not isinstance(data, Mapping) or not all(isinstance(key, str) for key in data):
             raise TypeError("wandb.log takes a dict whose keys are text")
-        if self._may_record("log"):
-            self._rows.add(
-                row_of(data, self._summaries.last.keys()), None if step is None else checked_step(step), commit
-            )
+        if not self._may_record("log"):
+            return
+        row = row_of(data, self._summaries.last.keys())
+        if step is not None:
+            step = checked_step(step)
+        self._rows.add(row, step, commit)
 
     def sync_tensorboard(self) -> None:
         """From now on, log all that a `SummaryWriter` is given, with its step as the curve `global_step`."""
@@ -309,7 +317,10 @@ class Run:
 
         Another with the same title is dropped for `wait_duration`, by default a minute.
         """
-        seconds = wait_duration.total_seconds() if isinstance(wait_duration, timedelta) else wait_duration or 60
+        if isinstance(wait_duration, timedelta):
+            seconds = wait_duration.total_seconds()
+        else:
+            seconds = wait_duration or 60
         now = time.monotonic()
         if not self.disabled and now >= self._alerted_at.get(title, now - seconds) + seconds:
             self._alerted_at[title] = now
@@ -329,7 +340,9 @@ class Run:
         `log` is "gradients", "parameters" or "all", and `idx` numbers the model in their names. `criterion` and
         `log_graph` have no effect.
         """
-        self._watcher.watch(models, None if self.disabled else log, log_freq, idx)
+        if self.disabled:
+            log = None
+        self._watcher.watch(models, log, log_freq, idx)
 
     def unwatch(self, models: Any = None) -> None:
         """Stop watching these `models`, or all."""
@@ -339,8 +352,8 @@ class Run:
         """Store the files that match `glob_str` as artifacts, named by their paths from `base_path`.
 
         By default a file is stored at the call, and at the end if it has changed. A `policy` of "now" or "end" chooses
-        one of the two. With `glob`
-        False, the path is no pattern. Older scripts call it with nothing, to send a new name.
+        one of the two. With `glob` False, the path is no pattern. Older scripts call it with
+        nothing, to send a new name.
         """
         if glob_str is None or not self._may_record("save"):
             return []
@@ -404,7 +417,8 @@ class Run:
 
     def finish(self, exit_code: int | None = None, quiet: bool | None = None) -> None:
         """End the run. An `exit_code` other than 0 marks it as failed. `quiet` has no effect."""
-        self._finish(SystemExit(exit_code) if exit_code else None)
+        error = SystemExit(exit_code) if exit_code else None
+        self._finish(error)
 
     def _finish_at_exit(self, ending: BaseException | None) -> None:
         self._finish(self._counter.ending_at_exit(ending))
@@ -443,7 +457,8 @@ def restore_from(run_path: str | None, name: str, root: Any, replace: bool, own:
     folder = own
     if run_path is not None:
         *owners, run_id = run_path.split("/")
-        folder = find_by_id(run_id, owners[-1] if owners else None)
+        project = owners[-1] if owners else None
+        folder = find_by_id(run_id, project)
     if folder is None:
         raise NotFoundError(f"cannot restore {name!r}: there is no run with the path {run_path!r}")
     return restore_file(folder, name, Path(root), replace=replace)

@@ -25,7 +25,9 @@ def matching(name: str, rules: Mapping[str, Any]) -> Any:
     if name in rules:
         return rules[name]
     patterns = [pattern for pattern in rules if pattern.endswith("*") and name.startswith(pattern[:-1])]
-    return rules[max(patterns, key=len)] if patterns else None
+    if not patterns:
+        return None
+    return rules[max(patterns, key=len)]
 
 
 class Summaries:
@@ -63,7 +65,9 @@ class Summaries:
         if isinstance(last, list):
             return last[0] if len(last) == 1 else last
         kinds = matching(name, self._aggregates)
-        folder = self._read() if kinds else None
+        if not kinds:
+            return float(last)
+        folder = self._read()
         values: Any = [] if folder is None else folder.curve(name).values
         if not len(values):
             return float(last)

@@ -87,11 +87,15 @@ class Table:
     def as_text(self) -> Text:
         if any(isinstance(cell, Medium) for row in self.data for cell in row):
             say_unsupported("a medium in a wandb.Table")
-        # A tensor's own text is rounded, and leaves most of its values out.
-        rows = ([cell.tolist() if hasattr(cell, "tolist") else cell for cell in row] for row in self.data)
+        rows = [map(_in_full, row) for row in self.data]
         text = io.StringIO()
         csv.writer(text, lineterminator="\n").writerows([self.columns, *rows])
         return Text(text.getvalue())
+
+
+def _in_full(cell: Any) -> Any:
+    """A tensor's own text is rounded, and leaves most of its values out."""
+    return cell.tolist() if hasattr(cell, "tolist") else cell
 
 
 def row_of(data: Mapping[str, Any], checked: Set[str]) -> dict[str, Any]:

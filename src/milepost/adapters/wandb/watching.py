@@ -42,7 +42,9 @@ class Watcher:
     def watch(self, models: Any, kind: str | None, every: int, index: int | None) -> None:
         if kind not in ("gradients", "parameters", "all", None):
             raise UsageError(f"watch takes log='gradients', 'parameters', 'all' or None, not {kind!r}")
-        for number, model in enumerate(_listed(models), len(self._hooks) if index is None else index):
+        if index is None:
+            index = len(self._hooks)
+        for number, model in enumerate(_listed(models), index):
             if not isinstance(model, nn.Module):
                 raise UsageError(f"watch takes a torch.nn.Module, not a {type(model).__name__}")
             self.unwatch(model)
@@ -57,7 +59,9 @@ class Watcher:
                         hooks.append(parameter.register_hook(unserializable_hook(hook)))
 
     def unwatch(self, models: Any = None) -> None:
-        for model in list(self._hooks) if models is None else _listed(models):
+        if models is None:
+            models = list(self._hooks)
+        for model in _listed(models):
             for hook in self._hooks.pop(model, ()):
                 hook.remove()
 
