@@ -375,7 +375,7 @@ def test_spawned_workers_may_be_given_a_method_of_the_data_module(tmp_path):
 
 @pytest.mark.soak
 def test_check_passes_and_export_gives_the_weights(unbroken, tmp_path):
-    words = ["saving", "csv", "pickled", "ema"]
+    words = ["saving", "csv", "pickled"]
     checked = command("-m", "milepost", "check", "--", sys.executable, PROJECT / SCRIPT, "a", *words, cwd=tmp_path)
     assert checked.returncode == 0, checked.stdout + checked.stderr
     assert not list(tmp_path.rglob("*.ckpt")) and not (tmp_path / "lightning_logs").exists()

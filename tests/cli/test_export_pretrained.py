@@ -7,6 +7,7 @@ import os
 import sys
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -19,6 +20,8 @@ from torch import nn
 import milepost
 from milepost.core.checkpoint.pretrained import description
 from milepost.core.checkpoint.pretrained.processor import store_processor
+from milepost.core.checkpoint.weights import WITH_AVERAGE
+from milepost.core.checkpoint.pretrained.folders import export_folder
 from tests.support.manual import blocks, commands
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's advice on these odd models.
@@ -354,3 +357,14 @@ def test_a_model_that_ranks_share_is_exported_whole(export, launch_ranks):
     export("transformers")
     torch.testing.assert_close(outputs(load(transformers.AutoModelForCausalLM)), wanted)
     assert "lm_head.weight" not in safetensors.torch.load_file("out/model.safetensors")
+
+
+def test_the_average_that_a_checkpoint_of_lightnings_has_is_exported(tmp_path):
+    model = gpt()
+    average = gpt()
+    entry = SimpleNamespace(state_dict=average.state_dict, load_state_dict=lambda state: None)
+    with milepost.start("a", state={"model": model, WITH_AVERAGE: entry}, root=tmp_path) as run:
+        list(run.steps(1))
+    export_folder(milepost.open(tmp_path)["a"].checkpoints[-1].path, tmp_path / "out", "transformers")
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(loaded.state_dict(), average.state_dict(), rtol=0, atol=0)

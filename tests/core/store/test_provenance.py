@@ -101,6 +101,10 @@ def test_a_resume_stays_exact_when_a_file_moves_but_not_when_it_is_edited_on_the
     attempts = milepost.open(tmp_path / "runs")["a"].attempts
     assert [attempt.inexact for attempt in attempts] == [[], [], ["the code changed in third/rates.py"]]
 
+    (tmp_path / "train.py").write_text(SCRIPT.replace('"a",', '"b", fork="a@3",'))
+    output = launch(tmp_path / "train.py", "third", 4).expect().output
+    assert "since its parent, the code changed in train.py" in output and "not exact" not in output
+
 
 def test_a_resume_mends_a_spoilt_archive_and_keeps_one_that_is_only_packed_differently(tmp_path):
     def train(last):
