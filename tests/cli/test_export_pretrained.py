@@ -19,9 +19,9 @@ from torch import nn
 
 import milepost
 from milepost.core.checkpoint.pretrained import description
+from milepost.core.checkpoint.pretrained.folders import export_folder
 from milepost.core.checkpoint.pretrained.processor import store_processor
 from milepost.core.checkpoint.weights import WITH_AVERAGE
-from milepost.core.checkpoint.pretrained.folders import export_folder
 from tests.support.manual import blocks, commands
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's advice on these odd models.
