@@ -197,7 +197,7 @@ class Pruner:
         return unprotected(checkpoints, self._policy, scores, spared, self._is_finite, branch.automatic)
 
     def _is_finite(self, position: Position) -> bool:
-        """A finite one is checked anew each time, since older ones may go only while it is intact."""
+        """Only False is cached. The newest finite checkpoint is read again before older ones are removed."""
         if position in self._not_finite:
             return False
         if is_finite(self._checkpoint(position)):
