@@ -16,9 +16,7 @@ from milepost.core.errors import (
     DamageWarning,
     MilepostError,
     NotFoundError,
-    UsageError,
     WriteError,
-    suggest,
 )
 from milepost.core.store import lineage
 from milepost.core.store.artifacts import INDEX_NAME, ArtifactIndex, IndexReader
@@ -29,10 +27,10 @@ from milepost.core.store.files import (
     Stamp,
     StrPath,
     is_remains,
-    local_path,
     md5_of,
     names_in,
     stamp_of,
+    visible_names,
     write_file,
     writing,
 )
@@ -55,7 +53,6 @@ from milepost.core.store.records import (
     Position,
 )
 from milepost.core.store.source import RunSource
-from milepost.core.store.typed_folder import typed_folder
 
 MANIFEST_NAME = "run.json"
 ATTEMPT_NAME = "attempt.json"
@@ -68,50 +65,12 @@ _POSITION_NAME = re.compile(r"step-(\d+)-attempt-(\d+)")
 _CHECKPOINT_NAME = re.compile(rf"{_POSITION_NAME.pattern}\.h5")
 
 
-def resolve_root(root: StrPath | None = None) -> Path:
-    advice = ". To mirror a folder of runs, set MILEPOST_BUCKET_URL or MILEPOST_MONGO_URL, or use `milepost sync`"
-    path = local_path(root or os.environ.get("MILEPOST_ROOT") or "runs", "the root", advice)
-    if path.is_absolute() or typed_folder() == Path.cwd():
-        return path
-    if path.is_file() or RunFolder(path).exists() or own_run_names(path):
-        return path  # Milepost 0.1.0 kept runs in the job's folder, and resumed them there if `hydra.run.dir` is fixed.
-    return Path(os.path.abspath(typed_folder() / path))
-
-
-def run_names(root: Path) -> list[str]:
-    return [name for name in _entries(root) if os.path.isfile(f"{root}/{name}/{MANIFEST_NAME}")]
-
-
 def is_stock_folder(path: Path) -> bool:
     """Whether Sacred's `FileStorageObserver` wrote this folder. Its runs have a run.json too."""
     if not os.access(f"{path}/config.json", os.F_OK):  # The cheapest test, since a list asks this of every run.
         return False
     folder = RunFolder(path)
     return os.path.isfile(path / "config.json") and folder.exists() and not folder.attempt_numbers()
-
-
-def own_run_names(root: Path) -> list[str]:
-    return [name for name in run_names(root) if not is_stock_folder(root / name)]
-
-
-def headless_run_names(root: Path) -> list[str]:
-    """The runs that have lost their run.json, and which therefore no list shows."""
-    folders = (RunFolder(root / name) for name in _entries(root))
-    return [
-        folder.name
-        for folder in folders
-        if os.path.isdir(folder.attempt_path(1)) and not (folder.path / CREATING_NAME).exists() and not folder.exists()
-    ]
-
-
-def find_run(root: Path, name: str) -> "RunFolder":
-    """The run with this name under `root`, or else at this path."""
-    for path in (root / name, local_path(name, "a run")):
-        if name and os.path.isfile(path / MANIFEST_NAME):
-            if is_stock_folder(path):
-                raise UsageError(f"{path} was written by Sacred's FileStorageObserver, and can only be read")
-            return RunFolder(path)
-    raise NotFoundError(f"there is no run {name!r} in {root}.{suggest(name, run_names(root))}")
 
 
 def _uid_of(path: Path) -> str | None:
@@ -124,15 +83,11 @@ def _uid_of(path: Path) -> str | None:
 @lru_cache(maxsize=4)
 def _names_by_uid(root: Path, stamp: Stamp | None) -> dict[str | None, str]:
     """Kept until the root changes, or each fork of a run that is gone would read every manifest."""
-    return {_uid_of(root / name): name for name in reversed(_entries(root))}
-
-
-def _entries(folder: Path) -> list[str]:
-    return sorted(name for name in names_in(folder) if not name.startswith("."))
+    return {_uid_of(root / name): name for name in reversed(visible_names(root))}
 
 
 def _checkpoints_in(folder: Path) -> list[Checkpoint]:
-    return checkpoints_named(folder, _entries(folder))
+    return checkpoints_named(folder, visible_names(folder))
 
 
 def checkpoints_named(folder: Path, names: Iterable[str]) -> list[Checkpoint]:
@@ -146,8 +101,17 @@ def positions_named(names: Iterable[str], ending: str) -> set[Position]:
     return {Position(int(match[2]), int(match[1])) for match in matches if match.string == match[0] + ending}
 
 
+def saved_steps(run: StrPath, attempt: int) -> list[int]:
+    """The steps of one attempt's checkpoints. The others' names are not even parsed."""
+    ending = f"-attempt-{attempt:04d}.h5"
+    names = [name for name in names_in(f"{run}/checkpoints") if name.endswith(ending)]
+    return [position.step for position in positions_named(names, ".h5")]
+
+
 def _as_ended(attempt: AttemptRecord) -> AttemptRecord:
-    return replace(attempt, status=DEAD) if attempt.status == RUNNING else attempt
+    if attempt.status == RUNNING:
+        return replace(attempt, status=DEAD)
+    return attempt
 
 
 def _outline(attempt: AttemptRecord) -> AttemptRecord:
@@ -172,13 +136,15 @@ class RunFolder(RunSource):
 
     def __init__(self, path: Path, *, warn: bool = True) -> None:
         absolute = os.path.abspath(path)  # The training script may change directory.
-        self.path = path if isinstance(path, Path) and str(path) == absolute else Path(absolute)  # Parsing is slow.
+        if not isinstance(path, Path) or str(path) != absolute:  # Making a `Path` is slow.
+            path = Path(absolute)
+        self.path = path
         self._warn = warn
         self._readers: dict[JournalId, JournalReader] = {}
         self._indexes: dict[int, IndexReader] = {}
         self._last_read: dict[int, AttemptRecord] = {}
-        self._saved: dict[int, list[Checkpoint]] = {}
-        self._outlined: tuple[object, list[AttemptRecord]] | None = None
+        self._saved: dict[int, list[Checkpoint]] = {}  # By attempt, for `promised_rows`.
+        self._outlined: tuple[object, list[AttemptRecord]] | None = None  # With the stamps of their files.
 
     @property
     def name(self) -> str:
@@ -255,7 +221,7 @@ class RunFolder(RunSource):
 
     def unpinned_path(self, checkpoint: Checkpoint) -> Path:
         """Where a pin that was taken off lies, until a bucket has lost it too."""
-        return self.path / "pins" / f".{checkpoint.path.stem}.off"
+        return self.pins_path / f".{checkpoint.path.stem}.off"
 
     def inside(self, relative: str) -> Path:
         """The path of a file that a record names. A record from elsewhere must not lead out of the folder."""
@@ -324,7 +290,7 @@ class RunFolder(RunSource):
 
     def attempt_numbers(self) -> list[int]:
         """Including any whose launch was killed before it wrote its record."""
-        return sorted(int(name) for name in _entries(self.path / "attempts") if name.isascii() and name.isdigit())
+        return sorted(int(name) for name in visible_names(self.path / "attempts") if name.isascii() and name.isdigit())
 
     def attempts(self) -> list[AttemptRecord]:
         attempts = self._attempts_by(self.read_attempt)
@@ -347,7 +313,8 @@ class RunFolder(RunSource):
 
     def newest_attempt(self) -> tuple[AttemptRecord, int]:
         numbers = self.attempt_numbers()
-        if not numbers or not (newest := self.read_attempt(numbers[-1])):
+        newest = self.read_attempt(numbers[-1]) if numbers else None
+        if newest is None:
             return super().newest_attempt()
         return self._as_it_is_now(newest), 1 + sum(map(self._has_record, numbers[:-1]))
 
@@ -368,7 +335,7 @@ class RunFolder(RunSource):
         try:
             attempt = AttemptRecord.from_record(read_record(path, bulk=bulk), path)
         except FileNotFoundError:
-            if self._saved_by(number):
+            if saved_steps(self.path, number):
                 raise DamageError(f"{path} is missing") from None
             return None
         if attempt.number != number:
@@ -401,8 +368,9 @@ class RunFolder(RunSource):
 
     def artifacts_of(self, attempt: AttemptRecord) -> list[Artifact]:
         index = self.artifact_index(attempt)
-        for message in index.damage if self._warn else ():
-            warnings.warn(f"{message}. The artifacts there are left out.", DamageWarning, stacklevel=2)
+        if self._warn:
+            for message in index.damage:
+                warnings.warn(f"{message}. The artifacts there are left out.", DamageWarning, stacklevel=2)
         return index.artifacts
 
     def all_artifacts(self) -> list[Artifact]:
@@ -416,8 +384,9 @@ class RunFolder(RunSource):
             if artifact.is_medium:  # None is ever replaced.
                 raise
             attempt = self.read_attempt(artifact.attempt)
-            listed = self.artifact_index(attempt).artifacts if attempt else []
-            versions = [one for one in listed if one.slot == artifact.slot]
+            if attempt is None:
+                raise
+            versions = [one for one in self.artifact_index(attempt).artifacts if one.slot == artifact.slot]
             if not versions or (versions[-1].file, versions[-1].digest) == (artifact.file, artifact.digest):
                 raise
         return self.open_artifact(versions[-1])
@@ -447,7 +416,7 @@ class RunFolder(RunSource):
         return [journal for number in numbers for journal in self.journals_of(number)]
 
     def journals_of(self, number: int) -> list[JournalId]:
-        return [JournalId(number, side) for side in ["", *_entries(self.sides_path(number))]]
+        return [JournalId(number, side) for side in ["", *visible_names(self.sides_path(number))]]
 
     def reader(self, journal: JournalId) -> JournalReader:
         """The journal, up to date. Readers are kept, so one `RunFolder` serves one thread."""
@@ -459,7 +428,8 @@ class RunFolder(RunSource):
             reader = JournalReader(self.journal_path(journal), warn=self._warn, promised=promised)
             self._readers[journal] = reader
         else:
-            reader.promised = max(reader.promised, attempt.journal_rows if attempt else 0)
+            if attempt is not None:
+                reader.promised = max(reader.promised, attempt.journal_rows)
             reader.refresh()
         return reader
 
@@ -476,12 +446,6 @@ class RunFolder(RunSource):
             with suppress(DamageError, NotFoundError, OSError):
                 return int(read_meta(checkpoint.path).get("journal_rows", 0))
         return 0
-
-    def _saved_by(self, number: int) -> list[Checkpoint]:
-        """An attempt's checkpoints, oldest first. The others' names are not even parsed."""
-        ending = f"-attempt-{number:04d}.h5"
-        names = [name for name in names_in(self.checkpoints_path) if name.endswith(ending)]
-        return sorted(checkpoints_named(self.checkpoints_path, names), key=lambda checkpoint: checkpoint.step)
 
     def blocks(self, journal: JournalId) -> Iterator[Block]:
         return self.reader(journal).blocks()
@@ -508,7 +472,9 @@ class RunFolder(RunSource):
         """
         if attempt.step is not None:
             return attempt.step
-        saved = [checkpoint.step for checkpoint in self._saved_by(attempt.number)]
-        logged = quick and glance_at_last_step(self.attempt_path(attempt.number))
-        logged = logged or self.reader(JournalId(attempt.number)).last_step or 0
-        return max(logged, attempt.base.step if attempt.base else 0, *saved)
+        logged = None
+        if quick:
+            logged = glance_at_last_step(self.attempt_path(attempt.number))
+        if not logged:
+            logged = self.reader(JournalId(attempt.number)).last_step or 0
+        return max([logged, lineage.first_step(attempt.base), *saved_steps(self.path, attempt.number)])

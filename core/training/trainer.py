@@ -19,7 +19,7 @@ from milepost.core.run.launch import Launch
 from milepost.core.run.opening.claim import Claim
 from milepost.core.run.stepping.loop_exit import LoopExit
 from milepost.core.store.files import StrPath
-from milepost.core.store.folder import resolve_root
+from milepost.core.store.root import resolve_root
 from milepost.core.training.config import Config
 from milepost.core.training.config_checks import validated
 from milepost.core.training.devices import choose_device
@@ -270,7 +270,13 @@ class BaseTrainer(ViewedTrainer):
         )
 
         call("on_optimizer_init_start", model)
-        self._updater = Updater(model, config.trainer.last_step, self._metric_log, self._parallel)
+        self._updater = Updater(
+            model,
+            config.trainer.last_step,
+            self._metric_log,
+            self._parallel,
+            shares_skips=self.callbacks.has_own_steering,
+        )
         call("on_optimizer_init_end", model)
 
         call("on_load_checkpoint_start", model)

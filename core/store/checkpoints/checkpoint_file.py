@@ -8,7 +8,6 @@ import os
 import re
 import stat
 import struct
-import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
@@ -20,7 +19,7 @@ import xxhash
 
 from milepost.core.errors import DamageError, NewerFormatError, NotFoundError, UsageError
 from milepost.core.store.callback_names import migrate_names
-from milepost.core.store.files import StrPath
+from milepost.core.store.files import StrPath, read_at
 from milepost.core.store.validation import Count, parse_record
 
 FORMAT = 2
@@ -39,7 +38,6 @@ _MAGIC = b"MILEPOST"
 _TRAILER = struct.Struct("<8sQQQQQQQ")
 _TRAILER_BYTES = _TRAILER.size + 8
 _CHUNK = 1 << 20  # Small enough to be hashed while it is still in the processor's cache.
-_seeking = threading.Lock()
 
 
 class Extent(NamedTuple):
@@ -99,21 +97,15 @@ def gaps(index: Iterable[Extent], end: int) -> list[tuple[int, int]]:
 
 def format_of(records: Iterable[Mapping[str, Any]]) -> int:
     """The lowest format that can describe these arrays, so that older readers refuse no more than they must."""
-    return 2 if any("held_by" in record or "once" in record for record in records) else 1
+    if any("held_by" in record or "once" in record for record in records):
+        return 2
+    return 1
 
 
 def trailer(version: int, end: int, manifest: tuple[int, int], index: tuple[int, int], frame_checksum: int) -> bytes:
     """What follows `end` bytes of HDF5, given the manifest's (offset, size) and the index's (offset, rows)."""
     fields = _TRAILER.pack(_MAGIC, version, end + _TRAILER_BYTES, *manifest, *index, frame_checksum)
     return fields + checksum([fields]).to_bytes(8, "little")
-
-
-def _read_at(descriptor: int, into: memoryview, position: int) -> int:
-    if hasattr(os, "preadv"):
-        return os.preadv(descriptor, [into], position)
-    with _seeking, open(descriptor, "rb", buffering=0, closefd=False) as file:  # Threads share the file's position.
-        file.seek(position)
-        return file.readinto(into)
 
 
 class CheckpointFile:
@@ -214,7 +206,9 @@ class CheckpointFile:
     @cached_property
     def tensor_folder(self) -> Path:
         folder = Path(self.path).resolve().parent  # The checkpoint may have been reached through a link.
-        return (folder.parent if "world_size" in self.meta else folder) / TENSORS
+        if "world_size" in self.meta:  # The ranks' files lie in a folder of their own.
+            folder = folder.parent
+        return folder / TENSORS
 
     def peer(self, rank: int) -> "CheckpointFile":
         """The file that a rank wrote for the same checkpoint."""
@@ -266,7 +260,7 @@ class CheckpointFile:
         while position < stop:
             skip = 0 if into is None else position - start
             chunk = scratch[skip : skip + min(_CHUNK, stop - position)]
-            count = _read_at(descriptor, chunk, position)
+            count = read_at(descriptor, chunk, position)
             if not count:
                 raise self.damage("it was cut short")
             position += count

@@ -12,11 +12,12 @@ from typing import Any
 from milepost.adapters.attachment import Attachment
 from milepost.adapters.lightning import settings
 from milepost.adapters.lightning.feeding import Feeding
-from milepost.adapters.lightning.hooked import Callbacks, Hooked, PathsAndClocks
+from milepost.adapters.lightning.hooked import AveragedWeights, Callbacks, Hooked, PathsAndClocks
 from milepost.adapters.lightning.logged import Logged
 from milepost.adapters.lightning.packages import callbacks_of_kind, part_of
 from milepost.adapters.lightning.pickling import Wraps, reduced_to
 from milepost.adapters.lightning.progress import Progress, as_in_epoch, dials_of
+from milepost.core.checkpoint.weights import WITH_AVERAGE
 from milepost.core.run.guard import GoingBack, cannot_go_back
 from milepost.core.run.opening.swept import trials_folder
 from milepost.core.run.signals import STOP_SIGNALS
@@ -73,12 +74,12 @@ class Fitting:
         self._attachment.set_aside(self._find_checkpoint(), "ckpt_path", "load_from_checkpoint")
         for doubt in settings.doubts(trainer):
             self._attachment.doubt(doubt)
-        for saver in callbacks_of_kind(trainer, "ModelCheckpoint") if "sweep" in claimed.launch.meta else ():
-            saver.dirpath = trials_folder(saver.dirpath or f"{trainer.default_root_dir}/checkpoints", claimed.name)
         aside = scratch_folder()
-        if aside is not None:  # Its files would take the names of the real run's, or be found by `ckpt_path="last"`.
-            for saver in callbacks_of_kind(trainer, "ModelCheckpoint"):
+        for saver in callbacks_of_kind(trainer, "ModelCheckpoint"):
+            if aside is not None:  # Its files would take the real run's names, or be found by `ckpt_path="last"`.
                 saver.dirpath = str(aside / "lightning")
+            elif "sweep" in claimed.launch.meta:
+                saver.dirpath = trials_folder(saver.dirpath or f"{trainer.default_root_dir}/checkpoints", claimed.name)
 
     def _begin(self, plain: Callable[[], None]) -> None:
         """Only after `on_train_start`, so that all set-up code does the same in every launch."""
@@ -120,6 +121,7 @@ class _Training:
             "logged": Logged(trainer),
             "adjusted": dials_of(trainer),
             "callbacks": Callbacks(trainer, elsewhere),
+            WITH_AVERAGE: AveragedWeights(trainer),
             **owners,
         }
         self._owners = list(owners.values())
