@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from milepost.core.errors import DamageError, UsageError
-from milepost.core.run.launch import Launch
+from milepost.core.run.launch import MEASURES, Launch
 from milepost.core.store import lineage
-from milepost.core.store.folder import RunFolder, find_run
+from milepost.core.store.folder import RunFolder
 from milepost.core.store.plain_data.plain import ABSENT, Difference, differences, to_format_1
 from milepost.core.store.plain_data.redaction import HIDDEN, redact_data
 from milepost.core.store.records import COMPLETED, AttemptRecord, Checkpoint, Parent
 from milepost.core.store.references import parse_reference
+from milepost.core.store.root import find_run
 
 _NAME_KEYS = ("name", "run_name", "exp_name")  # Where scripts keep the name that they give to `start`.
 
@@ -39,6 +40,8 @@ def steering_changes(before: AttemptRecord, launch: Launch) -> list[Difference]:
         return not was_free and not is_under(change.key, launch.free_keys)
 
     changes = min((list(filter(steers, changes)) for changes in _changes_by_form(before, launch)), key=len)
+    measures = differences(before.meta.get(MEASURES, {}), launch.meta.get(MEASURES, {}))
+    changes += [change for change in measures if change.old is not ABSENT and change.new is not ABSENT]
     return changes + differences(launch.invariants(before.config), launch.invariants(launch.config))
 
 

@@ -12,6 +12,7 @@ import gridfs
 import numpy as np
 import pytest
 
+import milepost
 from milepost.analysis.reading.mongo import MongoRun, MongoRuns
 from milepost.core.errors import MilepostError, NewerFormatError
 from milepost.core.store.artifacts import ArtifactWriter
@@ -191,18 +192,18 @@ def test_slow_run_does_not_pile_up_chunks(tmp_path, address, db, follow):
 
 
 def test_long_curves_of_a_live_run_are_redrawn_after_a_rest_and_at_its_end(tmp_path, address, db, follow):
-    launch, writer = Launch(tmp_path / "a", block_rows=1000).log(range(2500)), follow(tmp_path / "a")
+    launch, writer = Launch(tmp_path / "a", block_rows=1000).log(range(1500)), follow(tmp_path / "a")
     writer.sync()
     last_drawn = []
-    for step in range(2500, 2503):
+    for step in range(1500, 1503):
         launch.log([step])
         writer.sync()
         assert_equal(launch.folder, address)
         last_drawn.append(drawn(db)["loss"][-1][0])
-    assert last_drawn == [2499, 2501, 2501]
+    assert last_drawn == [1499, 1501, 1501]
     launch.end()
     writer.sync()
-    assert [step for step, _ in drawn(db)["loss"]] == list(range(2503))
+    assert [step for step, _ in drawn(db)["loss"]] == list(range(1503))
 
 
 def test_side_journal_overrules_the_drawn_curve(tmp_path, address, db, follow):
@@ -249,6 +250,18 @@ def test_syncing_again_or_from_several_threads_changes_nothing(tmp_path, address
     before = dump(db)
     sync_root(tmp_path, address)
     assert dump(db) == before
+
+
+def test_syncing_or_listing_a_run_makes_the_server_look_at_no_other(tmp_path, address, db):
+    for name in "abcde":
+        Launch(tmp_path / name).log([1]).end()
+    sync_root(tmp_path, address)
+    db.command("profile", 2)
+    sync_root(tmp_path, address)
+    milepost.open(address.url).table()
+    db.command("profile", 0)
+    queries = [one for one in db.system.profile.find() if one["command"].get("filter")]
+    assert max(max(one["keysExamined"], one["docsExamined"]) for one in queries) <= 3
 
 
 def test_same_name_from_two_roots_gets_ids_after_a_stock_run(tmp_path, address, db):
