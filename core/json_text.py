@@ -25,7 +25,8 @@ def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _slip(error: json.JSONDecodeError) -> str:
-    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    before = error.doc[: error.pos].rstrip()
+    after = error.doc[error.pos :]
     if not after:
         return "it ends too early"
     if after.startswith("\xa0"):

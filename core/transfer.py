@@ -32,10 +32,16 @@ class Transfer:
     """Starts one copy for all the tensors among `values`, which have no dimension."""
 
     def __init__(self, values: Sequence[float | torch.Tensor]) -> None:
-        self._known = [None if isinstance(value, torch.Tensor) else value for value in values]
+        self._known: list[float | None] = []  # None stands for a tensor.
+        tensors = []
+        for value in values:
+            if isinstance(value, torch.Tensor):
+                tensors.append(value)
+                self._known.append(None)
+            else:
+                self._known.append(value)
         self._bits = np.empty(0, np.int64)
         self._give_back: Callable[[], None] | None = None
-        tensors = [value for value in values if isinstance(value, torch.Tensor)]
         if not tensors:
             return
         self._device = tensors[0].device

@@ -10,8 +10,11 @@ from torch.utils.data import TensorDataset
 
 import milepost
 
-CLASSES, COLUMNS = 10, 8
-TRAINING_DIGITS, VALIDATION_DIGITS, TEST_DIGITS = 1280, 217, 300
+CLASSES = 10
+COLUMNS = 8
+TRAINING_DIGITS = 1280
+VALIDATION_DIGITS = 217
+TEST_DIGITS = 300
 EPOCH = TRAINING_DIGITS // 64  # In steps, at the default batch size.
 MONITOR = "val/total_loss/dataloader_idx_1"  # The loss on the noisy validation digits.
 
@@ -78,7 +81,9 @@ class Classifier(milepost.Method):
         return [{"rows": rows, "labels": labels, "carried": carried, "last": rows is parts[-1]} for rows in parts]
 
     def training_step(self, data_batch: dict[str, Any], iteration: int) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        rows, labels, carried = data_batch["rows"], data_batch["labels"], data_batch["carried"]
+        rows = data_batch["rows"]
+        labels = data_batch["labels"]
+        carried = data_batch["carried"]
         noisy = rows + self.config.input_noise * torch.randn_like(rows)
         logits, carried["memory"] = self.net(noisy, carried.get("memory"))
         if data_batch["last"]:
@@ -100,7 +105,8 @@ def accuracy(logits: Tensor, labels: Tensor) -> Tensor:
 def digit_sets() -> tuple[TensorDataset, list[TensorDataset], TensorDataset]:
     """The training set, the validation sets (clean and noisy) and the test set. They do not depend on `seed`."""
     pixels, targets = load_digits(return_X_y=True)
-    images, labels = torch.tensor(pixels).float().view(-1, 8, COLUMNS) / 8 - 1, torch.tensor(targets)
+    images = torch.tensor(pixels).float().view(-1, 8, COLUMNS) / 8 - 1
+    labels = torch.tensor(targets)
     generator = torch.Generator().manual_seed(0)
     parts = torch.randperm(len(labels), generator=generator).split([TRAINING_DIGITS, VALIDATION_DIGITS, TEST_DIGITS])
     training, clean, test = (TensorDataset(images[part], labels[part]) for part in parts)
@@ -137,5 +143,6 @@ def main(dataloader_train: dict[str, Any]) -> float:
     training, validation, test = digit_sets()
     trainer = ex.train(training, validation)
     has_best = trainer.config.trainer.best_metric in trainer.callback_metrics
-    [metrics] = trainer.test(trainer.model, test, checkpoint="best" if has_best else None)
+    checkpoint = "best" if has_best else None
+    [metrics] = trainer.test(trainer.model, test, checkpoint=checkpoint)
     return metrics["test/accuracy"]

@@ -26,7 +26,7 @@ from milepost.core.training.epochs import epochs_of, with_last_step
 from milepost.core.training.hooks.callback_dict import CallbackDict
 from milepost.core.training.method import Method
 from milepost.core.training.targets import TARGET
-from milepost.experiments.launch.config_layers import merge, parse_arguments, stack
+from milepost.experiments.launch.config_layers import merge, parse_arguments, user_values
 from milepost.experiments.launch.generative import teachers
 from milepost.experiments.launch.generative.image_data import fingerprint_at, fitted_dataset
 from milepost.experiments.launch.generative.image_experiment import ImageExperiment
@@ -80,7 +80,7 @@ class GenerativeExperiment(ImageExperiment):
             return plan  # It has the stored values already, and a fork may say that the class has moved.
         if "dropout" in model["net"]:
             net = {**net, "dropout": model["net"]["dropout"]}
-        asked = flatten(stack([layer for layer in plan.layers if not layer.is_preset]))
+        asked = flatten(user_values(plan.layers))
         theirs = to_plain({"model": {"net": net}}, "the config")
         ours = to_plain({"model": {"net": model["net"]}}, "the config")
         for change in differences(theirs, ours):
@@ -106,16 +106,19 @@ class GenerativeExperiment(ImageExperiment):
             ):
                 logger.warning(_UNRELIABLE_GUIDANCE)
             return {}
-        is_sharded = plan.config.trainer.fsdp and current_ranks().size > 1
+        rehearsed: type[Method] | None = self._method
+        keep = None
+        if plan.config.trainer.fsdp and current_ranks().size > 1:
+            rehearsed = None  # A sharded student may not fit into one process.
+            keep = _keep_share
         with ExitStack() as scratch:
             if model["teacher"] is not None:
                 place = teachers.find_teacher(plan.request.root, model["teacher"])
             else:
                 with alone():
-                    # A sharded student may not fit into one process, so it is not rehearsed in one.
-                    place = _own_teacher(plan, None if is_sharded else self._method, scratch, record=record)
+                    place = _own_teacher(plan, rehearsed, scratch, record=record)
                 current_ranks().highest(0)  # One may still be uploading it, for longer than torch would wait.
-            self._teacher = teachers.load_teacher(place, _keep_share if is_sharded else None)
+            self._teacher = teachers.load_teacher(place, keep)
         if self._teacher.data and plan.config.dataloader_train.path is None and not lacks_data(plan.config):
             raise UsageError(
                 f"the teacher was trained on {self._teacher.data}, and the student would get the digits. "

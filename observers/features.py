@@ -29,7 +29,11 @@ def features_label(name: str) -> str:
 def to_picture(image: Tensor) -> Image.Image:
     """A CHW image in −1…1 as 8-bit RGB. Unless it has three channels, the first is shown as grey."""
     pixels = ((image.float().nan_to_num(0).clamp(-1, 1) + 1) * 127.5).round().byte().cpu()
-    return Image.fromarray((pixels.permute(1, 2, 0) if len(pixels) == 3 else pixels[0]).numpy()).convert("RGB")
+    if len(pixels) == 3:
+        pixels = pixels.permute(1, 2, 0)
+    else:
+        pixels = pixels[0]
+    return Image.fromarray(pixels.numpy()).convert("RGB")
 
 
 class FeatureModel:
@@ -65,7 +69,9 @@ class FeatureModel:
         pixels = self._processor([to_picture(image) for image in images], return_tensors="pt")["pixel_values"]
         output = self._model(pixel_values=pixels.to(device))
         pooled = getattr(output, "pooler_output", None)
-        return (output.last_hidden_state[:, 0] if pooled is None else pooled).flatten(1).float().cpu()
+        if pooled is None:
+            pooled = output.last_hidden_state[:, 0]
+        return pooled.flatten(1).float().cpu()
 
 
 @functools.lru_cache(maxsize=1)

@@ -69,8 +69,10 @@ class FidScorer:
         self._extractor = extractor
         self._device = device
         self._real: FeatureFile | None = None  # On the first rank, from the first score on.
-        # Taken now, since an archive that is held in memory may be replaced before the first score.
-        self._stamp = dataset.stamp() if isinstance(dataset, Images) and len(dataset) > _MOST_HASHED_WHOLE else None
+        self._stamp = None
+        if isinstance(dataset, Images) and len(dataset) > _MOST_HASHED_WHOLE:
+            # Taken now, since an archive that is held in memory may be replaced before the first score.
+            self._stamp = dataset.stamp()
         quantised(self._read([0]))  # Images that it cannot take are refused before any training.
 
     def __call__(self, source: Source, count: int, batch_size: int, team: Team) -> dict[str, float]:
@@ -99,7 +101,12 @@ class FidScorer:
             return
         logger.info(f"FID needs the features of all {count:,} real images once. They are kept in {cache_path(key)}")
         real = self._features(self._read, count, _AT_ONCE, team)
-        team.lead(lambda: None if real is None else real.keep(key, team.check))
+
+        def keep() -> None:
+            assert real is not None
+            real.keep(key, team.check)
+
+        team.lead(keep)
         self._real = real
 
     def _key(self, team: Team) -> str:
@@ -140,5 +147,10 @@ class FidScorer:
                     for start, rows in team.share((part.start + offset, own)):
                         if file is not None and rows is not None:
                             file.write(start, rows)
-        team.lead(lambda: None if file is None else file.write_moments(team.check))
+
+        def write_moments() -> None:
+            assert file is not None
+            file.write_moments(team.check)
+
+        team.lead(write_moments)
         return file

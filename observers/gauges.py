@@ -23,7 +23,8 @@ class Gauges:
         """All of them. Of several GPUs that this process uses, the later ones have their index in their names."""
         readings = self.of_process() | self.of_machine()
         for place, index in enumerate(_gpus_in_use()):
-            readings |= self.of_gpu(torch.device("cuda", index), f"gpu{index}" if place else "gpu")
+            label = f"gpu{index}" if place else "gpu"
+            readings |= self.of_gpu(torch.device("cuda", index), label)
         return readings
 
     def of_process(self) -> dict[str, float]:

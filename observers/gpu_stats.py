@@ -37,5 +37,7 @@ class GPUStatsCallback(PeriodicCallback):
         if device is not None and device.type == "cuda":
             self.latest |= self._gauges.of_gpu(device)
         self.log_dict(self.latest)
-        for extreme in ("min", "max") if place()[1] > 1 else ():
-            self.log_dict({f"{name}_{extreme}": value for name, value in self.latest.items()}, reduce_fx=extreme)
+        _, ranks = place()
+        if ranks > 1:
+            for extreme in ("min", "max"):
+                self.log_dict({f"{name}_{extreme}": value for name, value in self.latest.items()}, reduce_fx=extreme)

@@ -103,7 +103,8 @@ def torch_fidelity() -> Any:
 @contextmanager
 def _empty_torchvision() -> Iterator[None]:
     empty: Any = SimpleNamespace(CIFAR10=object, CIFAR100=object, STL10=object)  # torch-fidelity subclasses these.
-    empty.transforms = empty.functional = empty
+    empty.transforms = empty
+    empty.functional = empty
     sys.modules.update(dict.fromkeys(_TORCHVISION, empty))
     try:
         yield

@@ -44,9 +44,11 @@ class TrainProfilerCallback(PeriodicCallback):
 
     def on_training_step_begin(self, model: Any, iteration: int = 0) -> None:
         stall = 0.0 if self.trainer is None else self.trainer.checkpoint_stall
-        waited, self._stall = stall - self._stall, stall
+        waited = stall - self._stall
+        self._stall = stall
         self._seconds["checkpoint_stall"] += waited
-        self._mark("other" if self._between_steps else None, less=waited)
+        phase = "other" if self._between_steps else None
+        self._mark(phase, less=waited)
 
     def on_training_accum_step_begin(
         self, model: Any, data_batch: Any = None, iteration: int = 0, accum_iter: int = 0
@@ -84,7 +86,8 @@ class TrainProfilerCallback(PeriodicCallback):
             means = {phase: seconds / self._steps for phase, seconds in self._seconds.items()}
             self.latest = {f"profiler/{name}": mean for name, mean in {"step": sum(means.values()), **means}.items()}
             self.log_dict(self.latest)
-            self._seconds, self._steps = dict.fromkeys(_PHASES, 0.0), 0
+            self._seconds = dict.fromkeys(_PHASES, 0.0)
+            self._steps = 0
 
     def on_validation_begin(self, model: Any, iteration: int = 0, idx: int = 0) -> None:
         # The whole gap is dropped, because other callbacks evaluate before and after our own hooks.
@@ -96,12 +99,14 @@ class TrainProfilerCallback(PeriodicCallback):
         self._seconds = dict.fromkeys(_PHASES, 0.0)
         self._steps = 0
         self._stall = 0.0
-        self._in_backward = self._between_steps = False
+        self._in_backward = False
+        self._between_steps = False
 
     def _mark(self, phase: str | None, less: float = 0.0) -> None:
         """Give the time since the last mark, but for `less` seconds, to `phase`."""
         if self._in_backward:  # Without a trainer, only the next hook tells that the backward pass is over.
-            phase, self._in_backward = "backward", False
+            phase = "backward"
+            self._in_backward = False
         if self._gpu is None:
             self._marks.append((self._clock(), phase, less))
         else:
@@ -118,7 +123,11 @@ class TrainProfilerCallback(PeriodicCallback):
             return
         self._steps += len(ends)
         for (start, _, _), (end, phase, less) in pairwise(self._marks[: ends[-1] + 1]):
-            if phase is not None:
-                seconds = end - start if self._gpu is None else start.elapsed_time(end) / 1000
-                self._seconds[phase] += max(seconds - less, 0.0)
+            if phase is None:
+                continue
+            if self._gpu is None:
+                seconds = end - start
+            else:
+                seconds = start.elapsed_time(end) / 1000
+            self._seconds[phase] += max(seconds - less, 0.0)
         del self._marks[: ends[-1]]

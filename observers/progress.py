@@ -165,7 +165,11 @@ class ProgressCallback(PeriodicCallback):
             done = min(width * self._step // total, width)
             full, empty = "#-" if console.options.ascii_only else "━─"
             line.append(full * done, "green").append(empty * (width - done) + " ", "dim")
-        line.append(words).truncate(columns - 1, overflow="crop" if console.options.ascii_only else "ellipsis")
+        line.append(words)
+        if console.options.ascii_only:
+            line.truncate(columns - 1, overflow="crop")
+        else:
+            line.truncate(columns - 1, overflow="ellipsis")
         return line
 
     def _close(self) -> None:

@@ -30,7 +30,8 @@ _SVM_CLASSES = 100  # It fits one classifier for each pair of classes.
 
 def frechet_distance(a: Any, b: Any) -> float:
     """‖μa − μb‖² + tr(Σa + Σb − 2·(Σa·Σb)^½) between two sets of images or vectors; NaN if any is not finite."""
-    a, b = _rows(a), _rows(b)
+    a = _rows(a)
+    b = _rows(b)
     if min(len(a), len(b)) < 2:
         raise UsageError(f"FD needs at least 2 samples on each side, not {len(a)} and {len(b)}")
     if a.shape[1] != b.shape[1]:
@@ -39,14 +40,17 @@ def frechet_distance(a: Any, b: Any) -> float:
         return math.nan
     # With Σ = RᵀR, the trace of the root is the sum of the singular values of Ra·Rbᵀ. Unlike a matrix square root,
     # this is exact for singular covariances, and some pixels of the digits never change.
-    root_a, root_b = _covariance_root(a), _covariance_root(b)
+    root_a = _covariance_root(a)
+    root_b = _covariance_root(b)
     spread = np.square(root_a).sum() + np.square(root_b).sum() - 2 * np.linalg.norm(root_a @ root_b.T, "nuc")
     return max(float(np.square(a.mean(axis=0) - b.mean(axis=0)).sum() + spread), 0.0)
 
 
 def fd_name(features: str | None) -> str:
     """The metric that holds the Fréchet distance in these features, or in pixels."""
-    return "eval/fd" if features is None else f"eval/fd_{features_label(features)}"
+    if features is None:
+        return "eval/fd"
+    return f"eval/fd_{features_label(features)}"
 
 
 def rebatched(batches: Iterable[Tensor], size: int) -> Iterator[Tensor]:
@@ -110,7 +114,9 @@ class QualityScorer:
             samples = _rows(points[fd_name(None)])
             finite = np.isfinite(samples).all(axis=1)  # The other samples count as wrong.
             wanted = torch.as_tensor(labels).cpu().numpy()[finite]
-            right = (self._classifier.predict(samples[finite]) == wanted).sum() if finite.any() else 0
+            right = 0
+            if finite.any():
+                right = (self._classifier.predict(samples[finite]) == wanted).sum()
             scores["eval/class_accuracy"] = float(right / len(samples))
         return scores
 
@@ -131,8 +137,11 @@ class QualityScorer:
             for start in range(0, len(chosen), _READ_AT_ONCE):
                 part = Subset(self._dataset, chosen[start : start + _READ_AT_ONCE])
                 images, labels = reference_images(part, len(part))
-                labels = torch.full((len(images),), NO_LABEL) if labels is None else labels
-                classes.append(labels if labels.ndim == 1 else labels.argmax(dim=1))
+                if labels is None:
+                    labels = torch.full((len(images),), NO_LABEL)
+                elif labels.ndim != 1:
+                    labels = labels.argmax(dim=1)
+                classes.append(labels)
                 yield images
 
         with private_rng(0):  # A data set may augment.

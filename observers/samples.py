@@ -110,9 +110,10 @@ def score_samples(sampler: Sampler, scorer: QualityScorer, n: int, fid_samples: 
             shown.append(images[wanted])
             yield images
 
+    classes = labels if sampler.method.num_classes else None
     with team:
         with sampler.stream(n) as batches:
-            scores = scorer.score_batches(noting(batches), labels if sampler.method.num_classes else None, team)
+            scores = scorer.score_batches(noting(batches), classes, team)
         fid_scores = {}
         if scorer.fid is not None:
             fid_scores = scorer.fid(sampler.batch, fid_samples, sampler.batch_size, team)
@@ -255,7 +256,9 @@ class SampleQualityCallback(Callback):
         attempt = self.trainer.attempt
         if attempt is None or not attempt.is_open:  # `Trainer.validate`, which has nothing to save.
             return Team(ranks)
-        return Team(ranks, lambda: attempt.loop.has_signal if is_shared else attempt.loop.stop_requested)
+        if is_shared:
+            return Team(ranks, lambda: attempt.loop.has_signal)
+        return Team(ranks, lambda: attempt.loop.stop_requested)
 
 
 def _require_argument(name: str, value: int, least: int) -> None:

@@ -50,7 +50,7 @@ class Team:
         return self._exchange(_Report(value, self._stop_requested()))
 
     def check(self) -> None:
-        """A place to leave at."""
+        """Raise on all ranks if one has failed or has had a stop signal."""
         self.share(None)
 
     def lead(self, work: Callable[[], _Value]) -> _Value:

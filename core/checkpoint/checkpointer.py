@@ -39,7 +39,10 @@ class Checkpointer:
 
     def __init__(self, config: Any) -> None:
         self.config = config
-        save_dir = config.get("save_dir") if isinstance(config, Mapping) else getattr(config, "save_dir", None)
+        if isinstance(config, Mapping):
+            save_dir = config.get("save_dir")
+        else:
+            save_dir = getattr(config, "save_dir", None)
         if not save_dir:
             raise UsageError("a Checkpointer's config needs save_dir, the folder for its checkpoints")
         self._save_dir = local_path(save_dir, "save_dir")
@@ -68,7 +71,10 @@ class Checkpointer:
         iteration = operator.index(iteration)
         if iteration < 0:
             raise UsageError(f"iteration must be 0 or more, not {iteration}")
-        target = local_path(path, "path") if path is not None else self._save_dir / f"{iteration:07d}.h5"
+        if path is None:
+            target = self._save_dir / f"{iteration:07d}.h5"
+        else:
+            target = local_path(path, "path")
         state = capture(_groups(model_dict, optimizer_dict, scheduler_dict, grad_scaler, callbacks))
         if target.suffix.lower() in TORCH_SUFFIXES:
             check_storable(state)
@@ -102,15 +108,17 @@ class Checkpointer:
             strict: With False, it loads the modules and weights that both sides have.
         """
         objects = _groups(model_dict, optimizer_dict, scheduler_dict, grad_scaler, callbacks)
-        source = local_path(path, "path") if path is not None else self._newest()
+        source = self._newest() if path is None else local_path(path, "path")
         if source is None:
             return 0
         devices: dict[KeyPath, str] = {}
         saved: dict[str, Any]
         if source.suffix.lower() in TORCH_SUFFIXES:
             content = read_pth(source)
-            # FastGen stores None for a group that it was not given.
-            saved = {name: {} if content[name] is None else content[name] for name in objects if name in content}
+            saved = {name: content[name] for name in objects if name in content}
+            for name, group in saved.items():
+                if group is None:  # FastGen stores None for a group that it was not given.
+                    saved[name] = {}
             if isinstance(saved.get("model"), dict):
                 saved["model"] = {name: _plain_weights(one) for name, one in saved["model"].items()}
             iteration = content.get("iteration", 0)
@@ -133,12 +141,13 @@ class Checkpointer:
     def _newest(self) -> Path | None:
         if not self._save_dir.exists():
             return None
-        numbered = [
-            (int(match[1]), path.stat().st_mtime_ns, path)
-            for path in self._save_dir.iterdir()
-            if (match := _NUMBERED.fullmatch(path.name))
-        ]
-        if numbered and (interrupted := self._save_dir / _AUTORESUME).is_file():
+        numbered = []
+        for path in self._save_dir.iterdir():
+            match = _NUMBERED.fullmatch(path.name)
+            if match:
+                numbered.append((int(match[1]), path.stat().st_mtime_ns, path))
+        interrupted = self._save_dir / _AUTORESUME
+        if numbered and interrupted.is_file():
             iteration = read_pth(interrupted, mapped=True).get("iteration", 0)
             numbered.append((iteration, interrupted.stat().st_mtime_ns, interrupted))
         if numbered:
@@ -165,7 +174,9 @@ def _groups(model_dict: Named, *others: Any) -> dict[str, Any]:
 
 
 def _plain_weights(weights: Any) -> Any:
-    return without_wrapper_names(weights) if isinstance(weights, Mapping) else weights
+    if isinstance(weights, Mapping):
+        return without_wrapper_names(weights)
+    return weights
 
 
 def _narrow_to_shared(objects: dict[str, Any], saved: dict[str, Any], source: Path) -> None:

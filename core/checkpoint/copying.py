@@ -14,7 +14,7 @@ _MAX_THREADS = 16
 
 
 def lies_flat(tensor: torch.Tensor) -> bool:
-    """Whether its bytes are in host memory and in logical order. That they are all there, `encode` has checked."""
+    """Whether its bytes are in host memory and in logical order. `encode` has checked that the storage is whole."""
     return tensor.is_cpu and tensor.is_contiguous() and bool(tensor.data_ptr())
 
 
@@ -25,7 +25,7 @@ def copy_flat(pairs: Sequence[tuple[np.ndarray, torch.Tensor]]) -> None:
     since `Tensor.numpy` would forbid resizing the tensor ever after.
     """
     size = sum(len(target) for target, _ in pairs)
-    # As long as will still keep all threads busy: `memmove` writes past the cache, and is faster, only on long ones.
+    # Pieces are as long as still keeps all threads busy, since `memmove` bypasses the cache only on long ones.
     length = min(max(size // (4 * _threads_for(size)), _THREAD_BYTES), _MAX_PIECE_BYTES)
     pieces = [
         (target.ctypes.data + start, source.data_ptr() + start, min(length, len(target) - start))

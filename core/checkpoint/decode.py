@@ -73,9 +73,12 @@ class StoredState:
     """A rank's state, or the first rank's if it wrote none. The file stays open until `closing` ends."""
 
     def __init__(self, path: StrPath, closing: ExitStack, rank: int = 0) -> None:
-        self._path, first = path, open_until(closing, path)
+        self._path = path
+        first = open_until(closing, path)
         with trusting_manifest(path):
-            self._file = first.peer(rank if rank < first.meta.get("world_size", 1) else 0)
+            if rank >= first.meta.get("world_size", 1):
+                rank = 0
+            self._file = first.peer(rank)
         if first.tensor_folder.is_dir():  # Pruning cannot take an open file away, but it can take those.
             closing.enter_context(holding(lambda: Path(path)))
         self._children: dict[KeyPath, dict[Any, Any]] = {}
@@ -96,13 +99,17 @@ class StoredState:
     ) -> Any:
         """As `load_share`. The tensors at the paths `deferred` are verified too, but may come as `Deferred`."""
         with trusting_manifest(self._path):
-            decoder, node = _Decoder(self._file), self._find(_key_path(only))
-            uses, cuts = Counter(_references(node)), {}
-            for path, number in decoder.tensors(node, _key_path(only)) if places or deferred else ():
-                like = places.get(path, places.get(path[:-1])) if places else None
-                if like is not None and like.shape == whole_shape(self._file.arrays[number]):
-                    cuts[number] = like
-                uses[number] -= path in deferred
+            decoder = _Decoder(self._file)
+            node = self._find(_key_path(only))
+            uses = Counter(_references(node))  # An array is deferred only if all of its uses are.
+            cuts = {}
+            if places or deferred:
+                for path, number in decoder.tensors(node, _key_path(only)):
+                    like = places.get(path, places.get(path[:-1])) if places else None
+                    if like is not None and like.shape == whole_shape(self._file.arrays[number]):
+                        cuts[number] = like
+                    if path in deferred:
+                        uses[number] -= 1
             decoder.read(sorted(uses), cuts, {number for number, others in uses.items() if not others})
             try:
                 return decoder.value(node)
@@ -128,7 +135,8 @@ class StoredState:
     def _find(self, path: KeyPath) -> Any:
         if not path:
             return self._file.trees["state"]
-        if path[-1] not in (children := self._children_of(path[:-1])):
+        children = self._children_of(path[:-1])
+        if path[-1] not in children:
             hint = suggest(str(path[-1]), map(str, children))
             raise NotFoundError(f"checkpoint {self._file.path} has no {describe(path)}.{hint}")
         return children[path[-1]]
@@ -176,8 +184,9 @@ class _Decoder:
         self._built: dict[object, Any] = {}
 
     def children(self, node: Any) -> dict[Any, Any]:
-        is_mapping = isinstance(node, list) and node[0] in MAPPING_TAGS
-        return {self.value(key): item for _, key, item in node[1]} if is_mapping else {}
+        if not (isinstance(node, list) and node[0] in MAPPING_TAGS):
+            return {}
+        return {self.value(key): item for _, key, item in node[1]}
 
     def tensors(self, node: Any, path: KeyPath, *, only_dense: bool = True) -> Iterator[tuple[KeyPath, int]]:
         """The tensors under `node`, each with the number of its array, or of the first of its arrays."""
@@ -186,8 +195,10 @@ class _Decoder:
         if node[0] in ("Tensor", "Parameter") and (isinstance(node[2], dict) or not only_dense):
             yield path, next(_references(node))
         items: Iterable[tuple[Any, Any]] = self.children(node).items()
-        if node[0] in ("list", "tuple", "deque"):
-            items = enumerate(node[2:] if node[0] == "deque" else node[1:])
+        if node[0] in ("list", "tuple"):
+            items = enumerate(node[1:])
+        elif node[0] == "deque":  # Its `maxlen` comes first.
+            items = enumerate(node[2:])
         for key, item in items:
             yield from self.tensors(item, (*path, key), only_dense=only_dense)
 
@@ -228,7 +239,11 @@ class _Decoder:
         if tag in _COLLECTIONS:
             return _COLLECTIONS[tag]([self.value(part) for part in parts])
         if tag in ("bytes", "bytearray"):
-            data = bytes.fromhex(parts[0]) if isinstance(parts[0], str) else self._bytes[parts[0]["array"]].numpy().data
+            data: bytes | memoryview
+            if isinstance(parts[0], str):
+                data = bytes.fromhex(parts[0])
+            else:
+                data = self._bytes[parts[0]["array"]].numpy().data
             return bytes(data) if tag == "bytes" else bytearray(data)
         if tag == "ndarray":
             return self._ndarray(_numpy_dtype(self.value(parts[0])), parts[1]["array"])
@@ -250,7 +265,8 @@ class _Decoder:
         return mapping
 
     def _tensor(self, tag: str, requires_grad: bool, body: Any) -> torch.Tensor:
-        identity = (tag, requires_grad, body["array"] if isinstance(body, dict) else id(body))
+        source = body["array"] if isinstance(body, dict) else id(body)
+        identity = (tag, requires_grad, source)
         if identity not in self._built:
             if isinstance(body, dict):
                 tensor = self._dense(body["array"])
@@ -269,7 +285,8 @@ class _Decoder:
 
     def _layout(self, number: int, itemsize: int) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
         record = self._file.arrays[number]
-        shape, strides = tuple(record["shape"]), None if record["strides"] is None else tuple(record["strides"])
+        shape = tuple(record["shape"])
+        strides = None if record["strides"] is None else tuple(record["strides"])
         fits = min(shape, default=0) >= 0 and math.prod(shape) * itemsize == self._file.size_of(number)
         if not fits or (strides is not None and not dense_strides(shape, strides)):
             raise self._file.damage(f"the shape or strides of {record['name']} do not fit its bytes")
@@ -287,7 +304,8 @@ class _Decoder:
             storage = self._bytes.pop(number).untyped_storage()
             tensor = torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(shape).detach()
             if strides is not None and strides != tensor.stride():
-                logical, tensor = tensor, torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+                logical = tensor
+                tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
                 as_bits(tensor).copy_(as_bits(logical))
             self._built[number] = tensor
         return self._built[number]
@@ -299,7 +317,8 @@ class _Decoder:
             array = np.zeros(shape, dtype)
             if strides is not None:
                 wanted = tuple(stride * dtype.itemsize for stride in strides)
-                array = array if wanted == array.strides else np.ndarray(shape, dtype, array, strides=wanted)
+                if wanted != array.strides:
+                    array = np.ndarray(shape, dtype, array, strides=wanted)
             array[...] = logical
             self._built[number] = array
         return self._built[number]

@@ -68,7 +68,9 @@ def encode(state: Mapping[Any, Any]) -> tuple[Any, list[Leaf]]:
     if not isinstance(state, Mapping):
         raise StateError(f"the state must be a mapping of names to values, not a {type(state).__name__}")
     encoder = _Encoder()
-    tree = encoder.node(state if isinstance(state, dict) else dict(state), ())
+    if not isinstance(state, dict):
+        state = dict(state)
+    tree = encoder.node(state, ())
     if len(encoder.leaves) > MAX_ARRAYS:
         raise StateError(f"the state has {len(encoder.leaves)} arrays; a checkpoint holds at most {MAX_ARRAYS}")
     return tree, encoder.leaves
@@ -136,17 +138,22 @@ class _Encoder:
         if value is None or kind is bool:
             return value
         if kind is int:
-            return value if -(1 << 63) <= value < 1 << 64 else ["int", hex(value)]
+            if -(1 << 63) <= value < 1 << 64:
+                return value
+            return ["int", hex(value)]
         if kind is float:
-            return value if math.isfinite(value) else ["float", struct.pack(">d", value).hex()]
+            if math.isfinite(value):
+                return value
+            return ["float", struct.pack(">d", value).hex()]
         if kind is str:
             # JSON would join two lone surrogates into one character.
-            plain = value.isascii() or not any("\ud800" <= character <= "\udfff" for character in value)
-            return value if plain else ["str", value.encode("utf-8", "surrogatepass").hex()]
+            if value.isascii() or not any("\ud800" <= character <= "\udfff" for character in value):
+                return value
+            return ["str", value.encode("utf-8", "surrogatepass").hex()]
         if kind in (torch.Tensor, torch.nn.Parameter):
             if in_key:
                 raise _refusal(path, "a container with a tensor as a key or set member")
-            return ["Parameter" if kind is torch.nn.Parameter else "Tensor", *self._tensor(value, path)]
+            return [kind.__name__, *self._tensor(value, path)]
         if is_sharded(value) and not in_key:
             return ["Tensor", False, self._shard(value, path)]
         if kind in (dict, OrderedDict, Counter, defaultdict, list, tuple, set, frozenset, deque):
@@ -155,12 +162,16 @@ class _Encoder:
             if len(self._open) >= MAX_DEPTH:
                 raise _refusal(path, f"a {kind.__name__} nested more than {MAX_DEPTH} deep")
             self._open.add(id(value))
-            parts = self._mapping(value, path) if isinstance(value, dict) else self._collection(value, path, in_key)
+            if isinstance(value, dict):
+                parts = self._mapping(value, path)
+            else:
+                parts = self._collection(value, path, in_key)
             self._open.remove(id(value))
             return [kind.__name__, *parts]
         if kind in (bytes, bytearray):
-            inline = in_key or len(value) <= _INLINE_BYTES
-            return [kind.__name__, value.hex() if inline else self._ndarray(np.frombuffer(value, np.uint8), path)]
+            if in_key or len(value) <= _INLINE_BYTES:
+                return [kind.__name__, value.hex()]
+            return [kind.__name__, self._ndarray(np.frombuffer(value, np.uint8), path)]
         if kind is np.ndarray:
             return ["ndarray", self._numpy_dtype(value, path), self._ndarray(value, path)]
         if kind in (np.str_, np.bytes_):
@@ -195,15 +206,22 @@ class _Encoder:
         if isinstance(value, set | frozenset):  # Sorted, since their own order differs from process to process.
             return sorted((self.node(item, path, in_key=True) for item in value), key=json.dumps)
         items = [self.node(item, (*path, position), in_key) for position, item in enumerate(value)]
-        return [value.maxlen, *items] if isinstance(value, deque) else items
+        if isinstance(value, deque):
+            return [value.maxlen, *items]
+        return items
 
     def _tensor(self, value: torch.Tensor, path: KeyPath) -> list[Any]:
         if value.layout is torch.strided and not (value.is_meta or value.is_nested or value.is_quantized):
-            return [value.requires_grad, self._dense(value.detach() if value.requires_grad else value, path)]
-        if value.is_meta or value.is_nested or not (value.is_quantized or value.layout in SPARSE_PARTS):
-            what = "meta" if value.is_meta else "nested" if value.is_nested else short_name(value.layout)
-            raise _refusal(path, f"a {what} tensor")
-        tensor, shape = value.detach(), list(value.shape)
+            tensor = value.detach() if value.requires_grad else value
+            return [value.requires_grad, self._dense(tensor, path)]
+        if value.is_meta:
+            raise _refusal(path, "a meta tensor")
+        if value.is_nested:
+            raise _refusal(path, "a nested tensor")
+        if not (value.is_quantized or value.layout in SPARSE_PARTS):
+            raise _refusal(path, f"a {short_name(value.layout)} tensor")
+        tensor = value.detach()
+        shape = list(value.shape)
         body: Any
         scheme: list[Any]
         if tensor.layout in SPARSE_PARTS:
@@ -214,7 +232,8 @@ class _Encoder:
             if tensor.qscheme() == torch.per_tensor_affine:
                 scheme = [tensor.q_scale(), tensor.q_zero_point(), None]
             else:
-                scales, zeros = tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()
+                scales = tensor.q_per_channel_scales()
+                zeros = tensor.q_per_channel_zero_points()
                 scheme = [scales, zeros, tensor.q_per_channel_axis()]
             named = zip(("int_repr", "scale", "zero_point", "axis"), (tensor.int_repr(), *scheme), strict=True)
             body = ["quantized", short_name(tensor.dtype), shape, *(self.node(v, (*path, k)) for k, v in named)]
@@ -228,12 +247,14 @@ class _Encoder:
         return reference
 
     def _dense(self, tensor: torch.Tensor, path: KeyPath) -> dict[str, int]:
-        shape, strides = tuple(tensor.shape), tensor.stride()
+        shape = tuple(tensor.shape)
+        strides = tensor.stride()
         last = tensor.storage_offset() + sum(map(mul, shape, strides)) - sum(strides)
         if tensor.numel() and (last + 1) * tensor.itemsize > tensor.untyped_storage().nbytes():
             raise _refusal(path, "a tensor whose storage has been freed or cut short")  # A copy could crash.
         view = (tensor.device, tensor.data_ptr(), tensor.dtype, shape, strides, tensor.is_conj(), tensor.is_neg())
-        return self._leaf(tensor, view if tensor.numel() else id(tensor), short_name(tensor.dtype), strides, path)
+        identity = view if tensor.numel() else id(tensor)  # Empty tensors have no address to be told apart by.
+        return self._leaf(tensor, identity, short_name(tensor.dtype), strides, path)
 
     def _ndarray(self, array: np.ndarray, path: KeyPath) -> dict[str, int]:
         strides = tuple(stride // max(array.itemsize, 1) for stride in array.strides)
@@ -244,7 +265,9 @@ class _Encoder:
         if dtype.hasobject or dtype.isbuiltin == 2:
             raise _refusal(path, f"a {_type_name(value)} of dtype {dtype}")
         try:
-            return self.node(dtype.descr if dtype.names is not None else dtype.str, path)
+            if dtype.names is None:
+                return self.node(dtype.str, path)
+            return self.node(dtype.descr, path)
         except ValueError as error:
             raise _refusal(path, f"a {_type_name(value)} of dtype {dtype} ({error})") from error
 
@@ -254,8 +277,9 @@ class _Encoder:
         number = self._numbers.setdefault(identity, len(self.leaves))
         if number == len(self.leaves):
             shape = tuple(value.shape)
-            kept = strides if dense_strides(shape, strides) and min(strides, default=0) >= 0 else None
-            record = {"name": describe(path), "dtype": dtype, "shape": shape, "strides": kept}
+            record: dict[str, Any] = {"name": describe(path), "dtype": dtype, "shape": shape, "strides": None}
+            if dense_strides(shape, strides) and min(strides, default=0) >= 0:
+                record["strides"] = strides
             if isinstance(value, torch.Tensor) and not value.is_cpu:
                 record["device"] = str(value.device)
             self.leaves.append(Leaf(value, record, []))

@@ -97,10 +97,12 @@ def _fastgen_groups(src: StrPath, module: str | None) -> dict[str, Any]:
         return groups
     for name, value in state.items():
         group = "model" if name in places else _group_of(value)
-        if group == "grad_scaler" and not groups[group]:
+        if group != "grad_scaler":
+            groups[group][name] = value
+        elif not groups[group]:
             groups[group] = value
-        else:
-            groups["callbacks" if group == "grad_scaler" else group][name] = value
+        else:  # The layout has a place for only one scaler.
+            groups["callbacks"][name] = value
     return groups
 
 
@@ -116,18 +118,23 @@ def _portable(value: Any) -> Any:
         try:
             return torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))
         except TypeError:
-            return _portable(value[()] if value.ndim == 0 else list(value))
+            if value.ndim == 0:
+                return _portable(value[()])
+            return _portable(list(value))
     if isinstance(value, np.generic):
         if isinstance(value, np.datetime64 | np.timedelta64):
             return str(value)
         if isinstance(value, np.void) and value.dtype.names:
             return tuple(_portable(value[name]) for name in value.dtype.names)
-        if isinstance(value, np.inexact):  # item() leaves a long double as it is.
-            return complex(value) if isinstance(value, np.complexfloating) else float(value)
+        if isinstance(value, np.complexfloating):  # item() leaves a long double as it is, here and below.
+            return complex(value)
+        if isinstance(value, np.inexact):
+            return float(value)
         return _portable(value.item())
     if isinstance(value, dict):
-        items = {_portable(key): _portable(item) for key, item in value.items()}
-        mapping: Any = type(value)(items) if type(value) in (OrderedDict, Counter) else items
+        mapping: Any = {_portable(key): _portable(item) for key, item in value.items()}
+        if type(value) in (OrderedDict, Counter):
+            mapping = type(value)(mapping)
         if isinstance(mapping, OrderedDict) and hasattr(value, "_metadata"):
             vars(mapping)["_metadata"] = _portable(value._metadata)
         return mapping
@@ -141,17 +148,22 @@ def _portable(value: Any) -> Any:
         return ""
     if type(value) is int and value.bit_length() >= 2040:  # Pickled with an opcode that is not allowed.
         return hex(value)
-    return str(value) if isinstance(value, PurePath) else value
+    if isinstance(value, PurePath):
+        return str(value)
+    return value
 
 
 def _write_safetensors(path: Path, weights: Mapping[str, Any]) -> None:
-    tensors, seen = {}, set()
+    tensors = {}
+    seen = set()
     for key, value in weights.items():
         if not isinstance(value, torch.Tensor) or value.is_quantized:
             raise StateError(f"safetensors holds only ordinary tensors, and {key!r} is not one. Export to .pth.")
         tensor = value.detach().to_dense().contiguous()
         storage = tensor.untyped_storage().data_ptr()
-        tensors[key] = tensor.clone() if storage in seen else tensor  # safetensors refuses shared memory.
+        if storage in seen:  # safetensors refuses shared memory.
+            tensor = tensor.clone()
+        tensors[key] = tensor
         seen.add(storage)
     try:
         data = safetensors.torch.save(tensors, metadata={"format": "pt"})

@@ -204,7 +204,9 @@ def _resize_buffers(module: nn.Module, keys: list[str], saved: Mapping[str, Any]
             continue
         old = layer._buffers.get(name)
         if old is None or (not nn.parameter.is_lazy(old) and old.shape != saved[key].shape):
-            neighbour = next(module.parameters(), torch.empty(0)) if old is None else old
+            neighbour = old
+            if neighbour is None:
+                neighbour = next(module.parameters(), torch.empty(0))
             layer._buffers[name] = torch.empty(saved[key].shape, dtype=saved[key].dtype, device=neighbour.device)
 
 
@@ -241,5 +243,7 @@ def restore_accumulated(metric: Any, saved: Mapping[str, Any]) -> None:
     metric._computed = None
     metric._forward_cache = None
     for key, value in saved["state"].items():
-        device = "cpu" if metric.compute_on_cpu and isinstance(value, list) else metric.device
+        device = metric.device
+        if metric.compute_on_cpu and isinstance(value, list):
+            device = "cpu"
         setattr(metric, key, tree_map_only(Tensor, methodcaller("to", device, copy=True), value))

@@ -34,7 +34,8 @@ def misfits(target: Any, saved: Any) -> Iterator[str]:
             public = [key for key in target.state_dict() if not key.startswith("_")]
             yield from key_misfits(public, [key for key in public if key in saved])
     elif isinstance(target, torch.amp.GradScaler):
-        yield from key_misfits(target.state_dict(), saved if isinstance(saved, Mapping) else ())
+        keys = saved if isinstance(saved, Mapping) else ()
+        yield from key_misfits(target.state_dict(), keys)
 
 
 def key_misfits(wanted: Collection[Any], saved: Collection[Any]) -> Iterator[str]:

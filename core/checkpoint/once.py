@@ -59,7 +59,8 @@ class StoreOnce:
         checked: dict[int, torch.Tensor] = {}
         for number, leaf in enumerate(leaves):
             value = leaf.value
-            if value.nbytes < MIN_BYTES or leaf.paths[0][0] == RESERVED:  # Of the latter, no script has a spare.
+            # A tensor file is mended from the script's own tensors, and the reserved part is not among those.
+            if value.nbytes < MIN_BYTES or leaf.paths[0][0] == RESERVED:
                 continue
             look = _Look(_version_of(value), leaf.paths[0] in frozen)
             self._looks[number] = look
@@ -86,8 +87,12 @@ class StoreOnce:
         files = {}
         for number in self._looks:
             record = copies[number].record
-            if "held_by" not in record:  # Else another rank has taken it over since.
-                files[number] = record["once"][0] if "once" in record else tensor_name(copies[number].data.data)
+            if "held_by" in record:  # Another rank has taken it over since.
+                continue
+            if "once" in record:
+                files[number] = record["once"][0]
+            else:
+                files[number] = tensor_name(copies[number].data.data)
         wanted = self._files.names() | self._choose(copies, files, step)
 
         trusted = {}
@@ -129,7 +134,7 @@ class StoreOnce:
         return chosen
 
     def _provide(self, file: str, copy: Copy) -> object:
-        """See to it that the file is there and intact, which also mends the checkpoints that need it. Its stamp."""
+        """Write the file unless it is intact, which also mends the checkpoints that need it. Returns its stamp."""
         if not (self._is_trusted(file) or self._files.is_intact(file)):
             self._files.write(file, copy.data.data)
         return self._stamp(file)
@@ -153,7 +158,7 @@ def _version_of(value: object) -> int | None:
 
 
 def _is_newly_frozen(look: _Look, before: _Saved | None) -> bool:
-    """Being frozen says no more than this, since an EMA is too."""
+    """Only the change suggests that a tensor will stay as it is. An EMA is frozen too, and moves all the time."""
     return look.is_frozen and (before is None or not before.look.is_frozen)
 
 
@@ -176,8 +181,11 @@ def mend_from(state: Mapping[Any, Any], checkpoint: Path) -> bool:
     """Write anew the lost files of a checkpoint whose bytes `state` has, as a script has those of its frozen model."""
     files = TensorFiles(checkpoint.resolve().parent)
     lost = {name for name in needed_by(checkpoint) if not files.is_intact(name)}
+    if not lost:
+        return False
     is_mended = False
-    for leaf in encode(state)[1] if lost else ():
+    _, leaves = encode(state)
+    for leaf in leaves:
         if leaf.value.nbytes >= MIN_BYTES:
             data = host_bytes(leaf.value)
             name = tensor_name(data)

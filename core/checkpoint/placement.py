@@ -16,7 +16,7 @@ from milepost.core.checkpoint.deferred import Deferred
 from milepost.core.checkpoint.encode import KeyPath, describe
 from milepost.core.checkpoint.reach import has_state
 from milepost.core.checkpoint.shards import is_sharded
-from milepost.core.checkpoint.state import RESERVED, objects_in
+from milepost.core.checkpoint.state import RESERVED, entries_of, objects_in
 from milepost.core.checkpoint.wrappers import plain_key
 
 _CPU = torch.device("cpu")
@@ -84,7 +84,11 @@ class Placement:
                 if was_on_gpu or home is None:
                     return _CPU
                 # The object is new to the GPU. Its counters and the states of its generators stay behind.
-                return self._live.get(path, home if tensor.is_floating_point() and tensor.ndim else _CPU)
+                if path in self._live:
+                    return self._live[path]
+                if tensor.is_floating_point() and tensor.ndim:
+                    return home
+                return _CPU
 
             def move(path: KeyPath, tensor: Tensor) -> Tensor:
                 device = device_for(path, tensor)
@@ -149,14 +153,16 @@ def _tensors(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Tensor]]:
     if isinstance(value, Tensor):
         yield path, value
     elif isinstance(value, dict | list | tuple | deque):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        for key, item in entries_of(value):
             yield from _tensors(item, (*path, key))
 
 
 def _replace_at(saved: Any, owner: KeyPath, convert: Callable[[KeyPath, Tensor], Tensor]) -> None:
     """Nothing happens if `saved` lacks that place, which `restore` will report."""
     for key in owner[:-1]:
-        saved = saved.get(key) if isinstance(saved, dict) else None
+        if not isinstance(saved, dict):
+            return
+        saved = saved.get(key)
     if isinstance(saved, dict) and owner[-1] in saved:
         saved[owner[-1]] = _replaced(saved[owner[-1]], owner, convert)
 
@@ -168,6 +174,6 @@ def _replaced(value: Any, path: KeyPath, convert: Callable[[KeyPath, Tensor], Te
     if type(value) is tuple:
         return tuple(_replaced(list(value), path, convert))
     if isinstance(value, dict | list | deque):
-        for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+        for key, item in list(entries_of(value)):
             value[key] = _replaced(item, (*path, key), convert)
     return value

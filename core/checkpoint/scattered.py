@@ -185,13 +185,17 @@ class Scattered(Tensor):
         for one in given:
             if one.memory not in data:
                 is_overwritten = function.overloadpacket in _OVERWRITES and one is args[0] and len(given) == 1
-                data[one.memory] = one.memory.blank() if is_overwritten and one.fills_memory() else one.memory.read()
+                if is_overwritten and one.fills_memory():
+                    data[one.memory] = one.memory.blank()
+                else:
+                    data[one.memory] = one.memory.read()
         whole_args, whole_kwargs = tree_map_only(cls, lambda one: one.within(data[one.memory]), (args, kwargs))
         result = function(*whole_args, **whole_kwargs)
         for memory in dict.fromkeys(one.memory for one in _written(function, args, kwargs) if isinstance(one, cls)):
             memory.write(data[memory])
-        # For an operation in place, torch returns the argument itself, whatever it gets from here.
-        return scatter(result, given[0].memory.ranks) if function in _COPIES else result
+        if function in _COPIES:
+            return scatter(result, given[0].memory.ranks)
+        return result  # For an operation in place, torch returns the argument itself, whatever it gets from here.
 
 
 def _agree(ranks: Ranks, action: int = 0, size: int = 0) -> None:

@@ -18,12 +18,16 @@ def is_sharded(value: Any) -> bool:
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's part, which shares its memory; all of an ordinary tensor."""
-    return tensor.detach().to_local() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+    if is_sharded(tensor):
+        return tensor.detach().to_local()  # type: ignore[attr-defined]
+    return tensor
 
 
 def whole(tensor: Tensor) -> Tensor:
     """All of it, on every rank. For a DTensor this is collective."""
-    return tensor.full_tensor() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+    if is_sharded(tensor):
+        return tensor.full_tensor()  # type: ignore[attr-defined]
+    return tensor
 
 
 def spread_like(like: Any, value: Any) -> Any:
@@ -48,14 +52,24 @@ def read_part(file: CheckpointFile, number: int, like: Any, read: Callable[[Chec
     """A stored tensor, cut as the DTensor `like` is, or whole if that is None. `read` gives one file's array."""
     record = file.arrays[number]
     shape = whole_shape(record)
-    wanted = ((0,) * len(shape), shape) if like is None else chunk_of(like)
-    part = read(file, number) if wanted == _stored_chunk(record) else _assemble(file, number, wanted, read)
-    return part if like is None else _as_part_of(like, part)
+    if like is None:
+        wanted = ((0,) * len(shape), shape)
+    else:
+        wanted = chunk_of(like)
+    if wanted == _stored_chunk(record):
+        part = read(file, number)
+    else:
+        part = _assemble(file, number, wanted, read)
+    if like is None:
+        return part
+    return _as_part_of(like, part)
 
 
 def _stored_chunk(record: Mapping[str, Any]) -> tuple[tuple[int, ...], tuple[int, ...]]:
     shape = tuple(record["shape"])
-    return tuple(record["shard"]["offset"]) if "shard" in record else (0,) * len(shape), shape
+    if "shard" in record:
+        return tuple(record["shard"]["offset"]), shape
+    return (0,) * len(shape), shape
 
 
 def _assemble(
@@ -75,7 +89,8 @@ def _assemble(
         alike = (other["dtype"], whole_shape(other)) == (record["dtype"], whole_shape(record))
         if not alike or math.prod(other["shape"]) > one.size_of(index):
             raise one.damage(f"its part of {record['name']} does not fit its bytes or the other ranks' parts")
-    chunks, sources = [ChunkStorageMetadata(*map(torch.Size, chunk)) for chunk in by_chunk], list(by_chunk.values())
+    chunks = [ChunkStorageMetadata(*map(torch.Size, chunk)) for chunk in by_chunk]
+    sources = list(by_chunk.values())
     if not math.prod(wanted[1]):
         return read(file, number).new_empty(wanted[1])
     stored = TensorStorageMetadata(TensorProperties(), torch.Size(whole_shape(record)), chunks)
@@ -85,7 +100,8 @@ def _assemble(
     part = None
     for item in items:
         source = read(*sources[item.storage_index.index or 0])
-        part = source.new_empty(wanted[1]) if part is None else part
+        if part is None:
+            part = source.new_empty(wanted[1])
         _window(part, item.dest_offsets, item.lengths).copy_(_window(source, item.storage_offsets, item.lengths))
     assert part is not None
     return part

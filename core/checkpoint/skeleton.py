@@ -37,7 +37,8 @@ class SparseImage(io.RawIOBase):
 
     def copy(self) -> "SparseImage":
         image = SparseImage()
-        image.size, image._pages = self.size, {number: page.copy() for number, page in self._pages.items()}
+        image.size = self.size
+        image._pages = {number: page.copy() for number, page in self._pages.items()}
         return image
 
     def between(self, start: int, stop: int) -> bytes:
@@ -56,7 +57,8 @@ class SparseImage(io.RawIOBase):
         return len(view)
 
     def write(self, data: Any) -> int:
-        rest = view = memoryview(data).cast("B")
+        view = memoryview(data).cast("B")
+        rest = view
         while rest:
             page, start = divmod(self._position, _PAGE)
             count = min(len(rest), _PAGE - start)
@@ -99,7 +101,8 @@ class _Array(NamedTuple):
         paths = tuple(copy.paths)
         if "held_by" in record or "once" in record:
             shape = (copy.data.size // copy.dtype.itemsize,)
-            paths = paths if copy.data.size else ()
+            if not copy.data.size:
+                paths = ()
         return cls(copy.dtype, shape, copy.data.size, paths, copy.in_state, record["name"])
 
 
@@ -123,9 +126,11 @@ def build_skeleton(copies: Sequence[Copy], manifest: bytes, meta: Mapping[str, A
 # Python thread, since h5py gives up the GIL several times for each array.
 @lru_cache(maxsize=2)
 def _lay_out(arrays: tuple[_Array, ...]) -> tuple[SparseImage, list[Extent]]:
-    image, index = SparseImage(), []
+    image = SparseImage()
+    index = []
     with h5py.File(image, "w", libver=_LAYOUT) as file:
-        state, root = _Groups(file.create_group("state").id), _Groups(file.id)
+        state = _Groups(file.create_group("state").id)
+        root = _Groups(file.id)
         for array in arrays:
             if not array.paths:
                 index.append(Extent(0, 0, 0))
@@ -135,7 +140,8 @@ def _lay_out(arrays: tuple[_Array, ...]) -> tuple[SparseImage, list[Extent]]:
             for path in array.paths[1:]:
                 group, link = groups.place(path)
                 h5py.h5o.link(dataset, group, link)
-            index.append(Extent(dataset.get_offset() if array.size else 0, array.size, 0))
+            offset = dataset.get_offset() if array.size else 0
+            index.append(Extent(offset, array.size, 0))
     return image, index
 
 
@@ -189,7 +195,8 @@ def _hdf5_type(dtype: torch.dtype | np.dtype) -> Any:
         except TypeError:
             dtype = np.dtype(f"<u{dtype.itemsize}")
     try:
-        native = h5py.h5t.py_create(h5py.opaque_dtype(dtype) if dtype.kind in "mM" else dtype, logical=True)
+        described = h5py.opaque_dtype(dtype) if dtype.kind in "mM" else dtype  # HDF5 has no dates or durations.
+        native = h5py.h5t.py_create(described, logical=True)
         if native.get_size() == dtype.itemsize:
             return native
     except (TypeError, ValueError):

@@ -97,7 +97,8 @@ def _finite(values: torch.Tensor) -> bool:
 def _bins(leaves: Sequence[Leaf]) -> list[_Bin]:
     bins: dict[object, list[_Bin]] = defaultdict(list)
     for number, leaf in enumerate(leaves):
-        value, size = leaf.value, leaf.value.nbytes
+        value = leaf.value
+        size = value.nbytes
         # torch never gives pinned memory back to the system.
         pinned = isinstance(value, torch.Tensor) and value.is_cuda and not leaf.is_passing
         alike = bins[pinned, leaf.record["dtype"], leaf.is_passing]
@@ -127,7 +128,9 @@ class Snapshotter:
             leaves = own_share(leaves, ranks, may_cut=sift is None)
         if sift is not None:
             leaves = sift(leaves)
-        copies, transfers, flat = {}, [], []
+        copies = {}
+        transfers = []
+        flat = []
         with torch.inference_mode(False):  # Buffers made in inference mode could not be reused outside it.
             bins = _bins(leaves)
             self._hold([one for one in bins if not one.is_passing])
@@ -135,7 +138,8 @@ class Snapshotter:
             for one, buffer in buffers:
                 memory = buffer.numpy()
                 for number, (start, stop) in one.ranges.items():
-                    leaf, data = leaves[number], memory[start:stop]
+                    leaf = leaves[number]
+                    data = memory[start:stop]
                     value = leaf.value
                     copies[number] = Copy(data, value.dtype, leaf.record, leaf.paths)
                     if start == stop:
@@ -168,7 +172,8 @@ class Snapshotter:
         self._held = []
         for one in bins:
             fitting = spare[one.pinned, one.size]
-            self._held.append((one, fitting.pop() if fitting else _new_buffer(one)))
+            buffer = fitting.pop() if fitting else _new_buffer(one)
+            self._held.append((one, buffer))
 
 
 def _new_buffer(one: _Bin) -> torch.Tensor:

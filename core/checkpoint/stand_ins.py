@@ -36,7 +36,11 @@ class _Array:
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         _, shape, kind, is_fortran, data = state
-        stored = np.frombuffer(data, kind.dtype).reshape(shape, order="F" if is_fortran else "C")
+        stored = np.frombuffer(data, kind.dtype)
+        if is_fortran:
+            stored = stored.reshape(shape, order="F")
+        else:
+            stored = stored.reshape(shape)
         self.value = stored.astype(kind.dtype.newbyteorder("="))
 
 

@@ -1,7 +1,7 @@
 """Moves state between live objects and nested dicts."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import reduce
 from operator import getitem
 from typing import Any
@@ -36,10 +36,10 @@ def restore(objects: Mapping[Any, Any], saved: Mapping[Any, Any], source: str) -
         saved = {name: value for name, value in saved.items() if name != RESERVED}
     problems = list(_problems(objects, saved, ()))
     if problems:
-        more = [f"and {len(problems) - _MAX_LISTED} more"] if len(problems) > _MAX_LISTED else []
-        raise StateError(
-            "\n  ".join([f"{source} does not fit, so nothing was loaded:", *problems[:_MAX_LISTED], *more])
-        )
+        lines = [f"{source} does not fit, so nothing was loaded:", *problems[:_MAX_LISTED]]
+        if len(problems) > _MAX_LISTED:
+            lines.append(f"and {len(problems) - _MAX_LISTED} more")
+        raise StateError("\n  ".join(lines))
     for path, target in targets:
         try:
             load_object(target, reduce(getitem, path, saved))
@@ -128,11 +128,18 @@ def copied_paths(objects: Mapping[Any, Any]) -> set[KeyPath]:
     return paths
 
 
+def entries_of(container: Any) -> Iterable[tuple[Any, Any]]:
+    """The items of a mapping with their keys, or those of a sequence with their positions."""
+    if isinstance(container, Mapping):
+        return container.items()
+    return enumerate(container)
+
+
 def _sharded_in(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, torch.Tensor]]:
     if is_sharded(value):
         yield path, value
     elif isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+        for key, item in entries_of(value):
             yield from _sharded_in(item, (*path, key))
 
 

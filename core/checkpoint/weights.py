@@ -48,8 +48,10 @@ def read_weights(path: StrPath, module: str | None = "net", keep: Keep | None = 
     if suffix in TORCH_SUFFIXES:
         content = read_pth(path, mapped=keep is not None)
         if not _is_weights(content):
+            holder: Mapping[Any, Any] = content
             nested = content.get("model")
-            holder = nested if isinstance(nested, Mapping) and not _is_weights(nested) else content
+            if isinstance(nested, Mapping) and not _is_weights(nested):  # FastGen's layout.
+                holder = nested
             modules = {name: value for name, value in holder.items() if _is_weights(value)}
             content = modules[_choose(list(modules), module, path)]
         return kept(without_wrapper_names(content), keep)
@@ -60,10 +62,16 @@ def read_weights(path: StrPath, module: str | None = "net", keep: Keep | None = 
     place = places[_choose(list(places), module, path)]
     if keep is None:
         return load_checkpoint(path, only=place)
+
+    def read_and_keep(key: str, tensor: torch.Tensor) -> torch.Tensor:
+        if isinstance(tensor, Deferred):
+            tensor = tensor.clone()
+        return keep(key, tensor)
+
     with ExitStack() as closing:
         stored = StoredState(path, closing)
         unread = stored.load(place, deferred={(*place, key) for key in stored.keys(place)})
-        return kept(unread, lambda key, tensor: keep(key, tensor.clone() if isinstance(tensor, Deferred) else tensor))
+        return kept(unread, read_and_keep)
 
 
 def kept(weights: dict[str, Any], keep: Keep | None) -> dict[str, Any]:
@@ -84,7 +92,8 @@ def read_pth(path: Path, *, mapped: bool = False) -> dict[Any, Any]:
     with open(path, "rb") as file:
         mapped = mapped and zipfile.is_zipfile(path)
         try:
-            content = load_as_data(path if mapped else file, mapped=mapped)
+            source = path if mapped else file
+            content = load_as_data(source, mapped=mapped)
         except pickle.UnpicklingError as error:
             raise DamageError(
                 f"{path} is damaged, or holds objects that only unrestricted unpickling could load"
@@ -122,8 +131,10 @@ def module_paths(path: StrPath) -> dict[Any, tuple[Any, ...]]:
     for name, is_module in modules.items():
         if is_module and name != RESERVED:
             places[name] = (name,)
-        elif name == "model" and (inner := checkpoint_keys(path, (name,))):
-            return {key: (name, key) for key in inner}
+        elif name == "model":
+            inner = checkpoint_keys(path, (name,))
+            if inner:
+                return {key: (name, key) for key in inner}
     return places
 
 
@@ -142,7 +153,8 @@ def _is_weights(value: Any) -> bool:
 
 
 def _choose(names: Sequence[Any], module: str | None, path: Path) -> Any:
-    for name in ("ema", "net") if module is None else (module,):
+    wanted = ("ema", "net") if module is None else (module,)
+    for name in wanted:
         if name in names:
             return name
     if len(names) == 1 and module in (None, "net"):

@@ -45,7 +45,8 @@ def without_wrapper_names(weights: Any) -> Any:
 
 def resolve(module: nn.Module, key: str) -> tuple[str, nn.Module]:
     """`key` without the wrappers' names, and the innermost module that it leads to."""
-    parts, kept = key.split("."), []
+    parts = key.split(".")
+    kept = []
     while parts:
         wrapped = _wrapped_name(module)
         child = module._modules.get(wrapped or parts[0])
@@ -61,7 +62,9 @@ def resolve(module: nn.Module, key: str) -> tuple[str, nn.Module]:
 
 def plain_key(module: nn.Module, key: str) -> str:
     """`key` without the wrappers' names. Most keys can have none, which spares every save a walk for each."""
-    return resolve(module, key)[0] if "module" in key or "_orig_mod" in key else key
+    if "module" in key or "_orig_mod" in key:
+        return resolve(module, key)[0]
+    return key
 
 
 def plain_state(module: nn.Module) -> dict[str, Any]:
@@ -87,7 +90,10 @@ def load_plain_state(module: nn.Module, saved: Mapping[str, Any]) -> None:
             if not torch.equal(old, value.to(old.device)):
                 raise StateError(f"{key} differs from the checkpoint's, so this is another model or quantization")
             continue
-        state[key] = old if value is None and nn.parameter.is_lazy(old) else spread_like(old, value)
+        if value is None and nn.parameter.is_lazy(old):
+            state[key] = old
+        else:
+            state[key] = spread_like(old, value)
     if hasattr(saved, "_metadata"):
         names = {name: plain_key(module, name) for name, _ in module.named_modules(remove_duplicate=False)}
         state._metadata = {name: saved._metadata[plain] for name, plain in names.items() if plain in saved._metadata}

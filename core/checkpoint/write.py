@@ -52,12 +52,14 @@ def _pieces(skeleton: Skeleton, snapshot: Snapshot) -> list[bytes | memoryview]:
 
 def _seal(descriptor: int, skeleton: Skeleton, manifest_size: int, checksums: Sequence[int]) -> None:
     """Put the checksums into the index that was written without them, and add the trailer."""
-    image, index = skeleton.image, skeleton.index
+    image = skeleton.image
+    index = skeleton.index
     rows = b"".join(INDEX_ROW.pack(one.offset, one.size, its) for one, its in zip(index, checksums, strict=True))
     image.seek(skeleton.index_offset)
     image.write(rows)
-    where = (skeleton.manifest_offset, manifest_size), (skeleton.index_offset, len(index))
-    ending = trailer(skeleton.format, image.size, *where, checksum(_frame(skeleton)))
+    manifest_place = (skeleton.manifest_offset, manifest_size)
+    index_place = (skeleton.index_offset, len(index))
+    ending = trailer(skeleton.format, image.size, manifest_place, index_place, checksum(_frame(skeleton)))
     for offset, piece in ((skeleton.index_offset, rows), (image.size, ending)):
         os.lseek(descriptor, offset, os.SEEK_SET)
         _write_all(descriptor, [piece])
@@ -67,11 +69,15 @@ def _write_all(descriptor: int, pieces: Iterable[bytes | memoryview]) -> None:
     """Write in few calls, since each one has to win the GIL back from the training thread."""
     pending = deque(memoryview(piece) for piece in pieces if len(piece))
     while pending:
-        batch, room = [], _MAX_WRITE
+        batch = []
+        room = _MAX_WRITE
         for piece in islice(pending, _MAX_PIECES):
             batch.append(piece[:room])
             room -= len(batch[-1])
-        written = os.writev(descriptor, batch) if hasattr(os, "writev") else os.write(descriptor, batch[0])
+        if hasattr(os, "writev"):
+            written = os.writev(descriptor, batch)
+        else:
+            written = os.write(descriptor, batch[0])
         _start_writeback(descriptor, written)
         while pending and written >= len(pending[0]):
             written -= len(pending.popleft())

@@ -25,7 +25,9 @@ def write_together(
     """
 
     def write_file(target: Path) -> None:
-        rest = snapshot if once is None else once.store(snapshot, meta["step"], is_finite=meta["finite"])
+        rest = snapshot
+        if once is not None:
+            rest = once.store(snapshot, meta["step"], is_finite=meta["finite"])
         write_checkpoint(target, rest, meta)
 
     if ranks.size == 1:

@@ -31,10 +31,13 @@ class ArrayStore(ImageStore):
     """An array of N×H×W, N×H×W×C or N×C×H×W."""
 
     def __init__(self, path: Path, array: Handle[Any], labels: Any) -> None:
-        self.path, self._array = path, array
-        shape, dtype = array.get().shape, array.get().dtype
+        self.path = path
+        self._array = array
+        shape = array.get().shape
+        dtype = array.get().dtype
         self._channels_first = len(shape) == 4 and shape[1] <= 4 and shape[3] not in (1, 3) and shape[1] <= shape[3]
-        if len(shape) not in (3, 4) or (len(shape) == 4 and min(shape[1], shape[3]) > 4) or 0 in shape:
+        too_many_channels = len(shape) == 4 and min(shape[1], shape[3]) > 4
+        if len(shape) not in (3, 4) or too_many_channels or 0 in shape:
             raise UsageError(
                 f"{path} has an array of the shape {shape}. Images are N×H×W, or N×H×W×C or N×C×H×W with C up to 4"
             )
@@ -42,8 +45,11 @@ class ArrayStore(ImageStore):
             raise UsageError(f"{path} has images of the type {dtype}, which are not plain numbers")
         if math.prod(shape[1:]) > MAX_PIXELS:
             raise UsageError(f"{path} has images of the shape {shape[1:]}, with more than {MAX_PIXELS:,} values each")
-        self._length, self._row_bytes = shape[0], math.prod(shape[1:]) * dtype.itemsize
-        self.labels = None if labels is None else class_numbers(labels, shape[0], f"the array of labels of {path}")
+        self._length = shape[0]
+        self._row_bytes = math.prod(shape[1:]) * dtype.itemsize
+        self.labels = None
+        if labels is not None:
+            self.labels = class_numbers(labels, shape[0], f"the array of labels of {path}")
         self._range = None if dtype == np.uint8 else self._value_range(dtype)
 
     def __len__(self) -> int:
@@ -64,7 +70,9 @@ class ArrayStore(ImageStore):
 
     def shape_of(self, index: int) -> Shape:
         shape = self._array.get().shape[1:]
-        return shape if self._channels_first else (math.prod(shape[2:]), shape[0], shape[1])
+        if self._channels_first:
+            return shape
+        return math.prod(shape[2:]), shape[0], shape[1]
 
     def hash_into(self, digest: xxhash.xxh3_64) -> None:
         digest.update(repr((len(self), self.shape_of(0))).encode())
@@ -74,7 +82,9 @@ class ArrayStore(ImageStore):
     def _row(self, index: int) -> NDArray[Any]:
         with reading(f"image {index} of {self.path}"):
             row = np.asarray(self._array.get()[index])
-        return row.transpose(1, 2, 0) if self._channels_first else np.atleast_3d(row)
+        if self._channels_first:
+            return row.transpose(1, 2, 0)
+        return np.atleast_3d(row)
 
     def _value_range(self, dtype: np.dtype[Any]) -> tuple[int, int]:
         """The values of black and of white."""
@@ -83,7 +93,8 @@ class ArrayStore(ImageStore):
         rows = (self._row(index).astype(np.float64) for index in spread(len(self), _RANGE_SAMPLE))
         ends = np.array([(row.min(), row.max()) for row in rows])
         ends = ends[np.isfinite(ends)]  # Such an image is named when it is read.
-        least, most = ends.min(initial=0), ends.max(initial=0)
+        least = ends.min(initial=0)
+        most = ends.max(initial=0)
         for low, high in _FLOAT_RANGES:
             if low - _SLACK * (high - low) <= least and most <= high + _SLACK * (high - low):
                 return low, high
@@ -114,14 +125,16 @@ def unpacked(
     stream: IO[bytes] | BufferedIOBase, dtype: np.dtype[Any], shape: tuple[int, ...], order: Literal["C", "F"] = "C"
 ) -> NDArray[Any]:
     """The array in a compressed stream, by way of a temporary file that has no name and so outlives no process."""
-    left, folder = math.prod(shape) * dtype.itemsize, tempfile.gettempdir()
+    left = math.prod(shape) * dtype.itemsize
+    folder = tempfile.gettempdir()
     if left > shutil.disk_usage(folder).free // 2:
         raise ValueError(
             f"it unpacks to {left:,} bytes, over half the free space in {folder}. Store it uncompressed, or set TMPDIR"
         )
     with tempfile.TemporaryFile() as file:
         while left:
-            if not (chunk := stream.read(min(left, _CHUNK))):
+            chunk = stream.read(min(left, _CHUNK))
+            if not chunk:
                 raise EOFError(f"it ends {left:,} bytes early")
             left -= file.write(chunk)
         if stream.read(1):  # Reaching the end also checks the stream's CRC.

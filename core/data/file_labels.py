@@ -20,7 +20,8 @@ _FORM = '{"labels": [["00000/img00000000.png", 6], …]} or {"labels": null}'
 
 def file_labels(tree: FileTree, images: list[str]) -> NDArray[np.int64] | None:
     top = posixpath.commonprefix(images).rpartition("/")[0]
-    top += "/" if top else ""
+    if top:
+        top += "/"
     for name in tree.names:
         folder, _, base = name.rpartition("/")
         if base.lower() == "dataset.json" and (not folder or top.startswith(f"{folder}/")):
@@ -60,31 +61,44 @@ def _listed(tree: FileTree, name: str, images: list[str]) -> NDArray[np.int64] |
     where = tree.path / name
     with reading(where), tree.open(name) as file:
         content = load_json(file.read())
-    pairs = content.get("labels", False) if isinstance(content, dict) else False
+    pairs: Any = False  # Not None, which says that there are no labels.
+    if isinstance(content, dict):
+        pairs = content.get("labels", False)
     if pairs is None or pairs == []:
         return None
-    pairs = [list(pair) for pair in pairs.items()] if isinstance(pairs, dict) else pairs
+    if isinstance(pairs, dict):
+        pairs = [list(pair) for pair in pairs.items()]
     if not isinstance(pairs, list):
         raise UsageError(f"{where} must have the form {_FORM}")
     labels: dict[str, Any] = {}
     for pair in pairs:
         if not (isinstance(pair, list) and len(pair) == 2 and isinstance(pair[0], str)):
             raise UsageError(f"{where} must have the form {_FORM}, but has the entry {str(pair)[:80]}")
-        image, label = plain_name(pair[0]), _number(pair[1])
+        image = plain_name(pair[0])
+        label = _number(pair[1])
         if labels.setdefault(image, label) is not label and labels[image] != label:
             raise UsageError(f"{where} gives {image!r} two labels")
-    if missing := [image for image in images if labels.get(image) in (None, "")]:
+    missing = [image for image in images if labels.get(image) in (None, "")]
+    if missing:
         raise UsageError(f"{where} has no label for {len(missing)} of the images, such as {missing[0]!r}")
     values = [labels[image] for image in images]
-    if len(kinds := {type(value) if isinstance(value, str | list | dict) else int for value in values}) > 1:
+    kinds = {_kind_of(value) for value in values}
+    if len(kinds) > 1:
         raise UsageError(f"{where} mixes labels of the kinds {' and '.join(sorted(kind.__name__ for kind in kinds))}")
     with reading(where):
         return class_numbers(values, len(images), where)
 
 
+def _kind_of(label: Any) -> type:
+    """All numbers are of one kind."""
+    return type(label) if isinstance(label, str | list | dict) else int
+
+
 def _number(label: Any) -> Any:
-    """As a name, "10" would come before "2"."""
+    """Text that spells a number counts as that number. As a name, "10" would come before "2"."""
+    if not isinstance(label, str):
+        return label
     try:
-        return float(label) if isinstance(label, str) else label
+        return float(label)
     except ValueError:
         return label.strip()

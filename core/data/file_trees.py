@@ -17,7 +17,8 @@ from milepost.core.data.handles import Handle
 from milepost.core.data.images import spread
 
 _MAX_MEMBER_BYTES = 1 << 29
-_HASHED_FILES, _HASHED_BYTES = 1024, 1 << 16
+_HASHED_FILES = 1024
+_HASHED_BYTES = 1 << 16
 _UTF8_NAME = 0x800
 
 
@@ -57,7 +58,8 @@ class FolderTree(FileTree):
 
     def open(self, name: str) -> IO[bytes]:
         path = self.path / self._files[name]
-        if (size := path.stat().st_size) > _MAX_MEMBER_BYTES:
+        size = path.stat().st_size
+        if size > _MAX_MEMBER_BYTES:
             raise ValueError(f"it has {size:,} bytes, and the limit is {_MAX_MEMBER_BYTES:,}")
         return path.open("rb")
 
@@ -95,7 +97,8 @@ class ZipTree(FileTree):
 
 def _walk(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[str]:
     """Links are followed, except in a circle. A broken one is listed, so that it is named and not just missing."""
-    if (real := folder.resolve()) in above:
+    real = folder.resolve()
+    if real in above:
         return
     for entry in list(os.scandir(folder)):
         if is_hidden(entry.name):

@@ -14,7 +14,8 @@ class Handle(Generic[T]):
     """
 
     def __init__(self, opener: Callable[[], T], *, inherit: bool = False) -> None:
-        self._opener, self._inherit = opener, inherit
+        self._opener = opener
+        self._inherit = inherit
         self._opened: tuple[int, T] | None = None
 
     def get(self) -> T:

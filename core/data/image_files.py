@@ -31,8 +31,10 @@ def open_image_files(tree: FileTree, trained_on: str | None = None) -> "ImageFil
     """Every image in `tree`; but only those with a usual suffix, if they alone have the fingerprint `trained_on`."""
     images, unread = _find_images(tree)
     if not images:
-        other = f" It has other files, such as {(unread or tree.names)[0]!r}." if tree.names else ""
-        raise UsageError(f"{tree.path} holds no images that Pillow reads.{other}")
+        problem = f"{tree.path} holds no images that Pillow reads."
+        if tree.names:
+            problem += f" It has other files, such as {(unread or tree.names)[0]!r}."
+        raise UsageError(problem)
     usual = [name for name in images if name.lower().endswith(_USUAL)]
     if trained_on is not None and 0 < len(usual) < len(images):
         with suppress(UsageError):
@@ -60,7 +62,8 @@ class ImageFiles(ImageStore):
 
     def shape_of(self, index: int) -> Shape:
         with self._opened(index) as image:
-            return 1 if _is_grey(image) else 3, image.height, image.width
+            channels = 1 if _is_grey(image) else 3
+            return channels, image.height, image.width
 
     def hash_into(self, digest: xxhash.xxh3_64) -> None:
         self._tree.hash_into(digest, self._names)
@@ -75,7 +78,9 @@ class ImageFiles(ImageStore):
             with self._tree.open(name) as file, _decodable(file) as image:
                 yield image
         except Exception as error:  # Decoders raise errors of every type on damaged files.
-            reason = "it is in no known image format" if isinstance(error, UnidentifiedImageError) else error
+            reason = str(error)
+            if isinstance(error, UnidentifiedImageError):
+                reason = "it is in no known image format"
             raise UsageError(f"cannot read the image {self.path / name}: {reason}") from error
 
 
@@ -127,10 +132,13 @@ def _is_grey(image: Image.Image) -> bool:
 
 def _decoded(image: Image.Image) -> NDArray[Any]:
     if image.mode[0] in "IF":  # Pillow's own conversion would clip these at 255.
-        unit = np.asarray(image).astype(np.float32) / (1 if image.mode == "F" else 65535)
+        white = 1 if image.mode == "F" else 65535
+        unit = np.asarray(image).astype(np.float32) / white
         if not ((unit >= 0) & (unit <= 1)).all():
             raise ValueError("its values are neither 16-bit nor in 0…1")
         return unit
     if image.has_transparency_data:
         return np.asarray(image.convert("RGBA"))
-    return np.asarray(image.convert("L" if _is_grey(image) else "RGB"))
+    if _is_grey(image):
+        return np.asarray(image.convert("L"))
+    return np.asarray(image.convert("RGB"))

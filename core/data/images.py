@@ -19,7 +19,8 @@ from milepost.core.errors import UsageError, listed
 from milepost.core.networks.denoiser import NO_LABEL
 
 _SHAPE_SAMPLE = 256
-_LARGEST_KEPT, _REDUCED = 256, 64  # At their own size, photos would exhaust the memory in the first step.
+_LARGEST_KEPT = 256  # At their own size, photos would exhaust the memory in the first step.
+_REDUCED = 64
 _MAX_CLASSES = 100_000
 _DARK = -0.8  # A tenth of the range. 12-bit values stored as 16-bit reach a sixteenth.
 
@@ -52,7 +53,9 @@ class ImageStore(ABC):
         return [self.path]
 
     def fingerprint(self) -> str:
-        digest = xxhash.xxh3_64(b"" if self.labels is None else self.labels.astype("<i8").tobytes())
+        digest = xxhash.xxh3_64()
+        if self.labels is not None:
+            digest.update(self.labels.astype("<i8").tobytes())
         self.hash_into(digest)
         return digest.hexdigest()
 
@@ -104,10 +107,12 @@ class Images(Dataset[dict[str, Tensor]]):
         return len(self._store)
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
-        index, labels = range(len(self))[index], self._store.labels
+        index = range(len(self))[index]  # Resolves a negative index, and refuses one out of range.
+        labels = self._store.labels
+        label = NO_LABEL if labels is None else int(labels[index])
         return {
             "real": torch.from_numpy(fit(self._store.pixels(index), self.image_shape)),
-            "condition": torch.tensor(NO_LABEL if labels is None else int(labels[index])),
+            "condition": torch.tensor(label),
             "neg_condition": torch.tensor(NO_LABEL),
         }
 
@@ -135,7 +140,9 @@ def class_numbers(values: Any, count: int, where: object) -> NDArray[np.int64] |
     wrong = labels[(labels < NO_LABEL) | (labels >= _MAX_CLASSES) | (labels != np.floor(labels))]
     if len(wrong):
         raise UsageError(f"{where} has the label {wrong[0]:g}. Classes are whole numbers from 0 to {_MAX_CLASSES - 1}")
-    return labels.astype(np.int64) if (labels != NO_LABEL).any() else None
+    if (labels == NO_LABEL).all():
+        return None
+    return labels.astype(np.int64)
 
 
 def _usual_shape(store: ImageStore) -> Shape:
@@ -144,4 +151,6 @@ def _usual_shape(store: ImageStore) -> Shape:
     side = statistics.median_low(sides)
     if side > _LARGEST_KEPT or len(set(sides)) > 1:
         side = min(side, _REDUCED)
-    return 3 if any(channels >= 3 for channels, _, _ in shapes) else 1, side, side
+    if any(channels >= 3 for channels, _, _ in shapes):
+        return 3, side, side
+    return 1, side, side

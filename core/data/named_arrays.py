@@ -29,13 +29,19 @@ _ZIP_HEADER = struct.Struct("<26xHH")  # Ends in the lengths of the two fields b
 
 def open_hdf5(path: Path) -> ArrayStore:
     arrays: dict[str, h5py.Dataset] = {}
+
+    def note(name: str, item: Any) -> None:
+        if isinstance(item, h5py.Dataset):
+            arrays[name] = item
+
+    values = None
     with reading(path), h5py.File(path, "r", locking=False) as file:
-        file.visititems(lambda name, item: arrays.update({name: item}) if isinstance(item, h5py.Dataset) else None)
+        file.visititems(note)
         images, labels = _choose(path, {name: array.shape or () for name, array in arrays.items()})
         _limit(f"a chunk of {images!r}", math.prod(arrays[images].chunks or ()) * arrays[images].dtype.itemsize)
         if labels is not None:
             _limit(repr(labels), arrays[labels].nbytes)
-        values = None if labels is None else arrays[labels][()]
+            values = arrays[labels][()]
     return ArrayStore(path, Handle(partial(_hdf5_array, path, images)), values)
 
 
@@ -64,9 +70,11 @@ def _choose(path: Path, shapes: Mapping[str, tuple[int, ...]]) -> tuple[str, str
     labels = [name for name, shape in shapes.items() if len(shape) in (1, 2) and _LABELS.search(name)]
     labels = [name for name in labels if _OTHER_SPLITS.search(images) or not _OTHER_SPLITS.search(name)]
     labels = [name for name in labels if shapes[name][0] == shapes[images][0]] or labels
-    if len(labels) > 1 and "labels" not in labels:
+    if "labels" in labels:
+        return images, "labels"
+    if len(labels) > 1:
         raise UsageError(f"{path} has several arrays of labels: {', '.join(labels)}. Call the one to use `labels`")
-    return images, "labels" if "labels" in labels else next(iter(labels), None)
+    return images, next(iter(labels), None)
 
 
 def _limit(what: str, size: int) -> None:
@@ -81,17 +89,22 @@ def _hdf5_array(path: Path, name: str) -> h5py.Dataset:
 
 def _npy_header(stream: IO[bytes]) -> tuple[np.dtype[Any], tuple[int, ...], Literal["C", "F"]]:
     npy = np.lib.format
-    read = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+    read = npy.read_array_header_2_0
+    if npy.read_magic(stream) == (1, 0):
+        read = npy.read_array_header_1_0
     try:
         shape, fortran, dtype = read(stream)
     except (SyntaxError, TokenError, TypeError) as error:  # NumPy parses it as Python.
         raise ValueError(f"the header of an array is damaged: {error}") from None
-    return dtype, shape, "F" if fortran else "C"
+    if fortran:
+        return dtype, shape, "F"
+    return dtype, shape, "C"
 
 
 def _npz_array(path: Path, name: str) -> NDArray[Any]:
     with reading(f"{name!r} in {path}"), zipfile.ZipFile(path) as archive, archive.open(f"{name}.npy") as stream:
-        member, (dtype, shape, order) = archive.getinfo(f"{name}.npy"), _npy_header(stream)
+        member = archive.getinfo(f"{name}.npy")
+        dtype, shape, order = _npy_header(stream)
         if dtype.hasobject:
             raise ValueError("it holds pickled objects, which could run code. Save an array of numbers")
         if stream.tell() + math.prod(shape) * dtype.itemsize != member.file_size:

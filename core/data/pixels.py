@@ -34,13 +34,16 @@ def fit(pixels: NDArray[Any], shape: Shape) -> NDArray[np.float32]:
 
 
 def _unit(pixels: NDArray[Any]) -> NDArray[Any]:
-    return pixels.astype(np.float32) / 255 if pixels.dtype == np.uint8 else pixels
+    if pixels.dtype == np.uint8:
+        return pixels.astype(np.float32) / 255
+    return pixels
 
 
 def _on_white(pixels: NDArray[Any]) -> NDArray[Any]:
     """The colour of a transparent pixel is arbitrary, so the last channel cannot just be dropped."""
     pixels = _unit(pixels)
-    colour, alpha = pixels[..., :-1], pixels[..., -1:]
+    colour = pixels[..., :-1]
+    alpha = pixels[..., -1:]
     return colour * alpha + (1 - alpha)
 
 
@@ -48,6 +51,7 @@ def _resized(plane: NDArray[Any], height: int, width: int) -> NDArray[Any]:
     rows, columns = plane.shape
     kept_rows = max(1, min(rows, columns * height // width))
     kept_columns = max(1, min(columns, rows * width // height))
-    top, left = (rows - kept_rows) // 2, (columns - kept_columns) // 2
+    top = (rows - kept_rows) // 2
+    left = (columns - kept_columns) // 2
     centre = Image.fromarray(np.ascontiguousarray(plane[top : top + kept_rows, left : left + kept_columns]))
     return np.asarray(centre.resize((width, height), Image.Resampling.LANCZOS))

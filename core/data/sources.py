@@ -40,7 +40,9 @@ def reference_images(dataset: Any, n: int) -> tuple[Tensor, Tensor | None]:
     if "condition" not in items[0]:
         return images, None
     labels = torch.stack([torch.as_tensor(item["condition"]) for item in items])
-    return images, labels if (labels >= 0).any() else None
+    if (labels >= 0).any():
+        return images, labels
+    return images, None
 
 
 def _open(path: Path, trained_on: str | None) -> ImageStore:

@@ -87,8 +87,15 @@ def _parts_of(values: Any) -> list[_Values]:
     if isinstance(values, Iterator | ValuesView):
         values = list(values)
     is_several = isinstance(values, list | tuple) and values and all(isinstance(one, _Values) for one in values)
-    parts = [real_numbers(one, "milepost.Histogram") for one in (values if is_several else [values])]
-    return [one.cpu() if isinstance(one, torch.Tensor) and one.is_mps else one for one in parts]  # MPS has no float64.
+    if not is_several:
+        values = [values]
+    parts = []
+    for one in values:
+        part = real_numbers(one, "milepost.Histogram")
+        if isinstance(part, torch.Tensor) and part.is_mps:  # MPS has no float64.
+            part = part.cpu()
+        parts.append(part)
+    return parts
 
 
 def _count_on_host(parts: Sequence[_Values], bins: int) -> tuple[np.ndarray, np.ndarray]:
@@ -160,8 +167,11 @@ def _pieces(parts: Sequence[_Values], most: int) -> Iterator[_Values]:
         size = _size_of(values)
         if size > most:
             rows = max(most * len(values) // size, 1)
-            starts = range(0, len(values), rows)
-            yield from _pieces([values[at] if rows == 1 else values[at : at + rows] for at in starts], most)
+            if rows == 1:  # A row may still be too large, and is then cut along its own first dimension.
+                views = [values[at] for at in range(len(values))]
+            else:
+                views = [values[at : at + rows] for at in range(0, len(values), rows)]
+            yield from _pieces(views, most)
         elif size:
             yield values
 

@@ -81,9 +81,11 @@ class Image(Medium):
             top, left = grid.corner(number)
             height, width, own_channels = tile.shape
             canvas[top : top + height, left : left + width, : max(own_channels, 3)] = tile
+        if channels == 1:
+            canvas = canvas[..., 0]
         file = io.BytesIO()
         # The default level takes three times as long, for files that are a few percent smaller.
-        PIL.Image.fromarray(canvas[..., 0] if channels == 1 else canvas).save(file, "PNG", compress_level=3)
+        PIL.Image.fromarray(canvas).save(file, "PNG", compress_level=3)
         return file.getvalue()
 
 
@@ -112,9 +114,9 @@ class _Grid(NamedTuple):
 
 def is_picture(value: Any) -> bool:
     """Whether it is a PIL image, or a figure of matplotlib or of a library that is built on it."""
-    return isinstance(value, PIL.Image.Image) or any(
-        hasattr(one, "savefig") for one in (value, getattr(value, "figure", None))
-    )
+    if isinstance(value, PIL.Image.Image):
+        return True
+    return hasattr(value, "savefig") or hasattr(getattr(value, "figure", None), "savefig")
 
 
 def _batches_in(data: Any, value_range: Range | None) -> Iterator[_Batch]:
@@ -128,7 +130,8 @@ def _batches_in(data: Any, value_range: Range | None) -> Iterator[_Batch]:
     elif isinstance(data, PIL.Image.Image):
         yield _batch_of(_array_of(data), value_range)
     elif is_picture(data):
-        yield _batch_of(_draw(data if hasattr(data, "savefig") else data.figure), None)
+        figure = data if hasattr(data, "savefig") else data.figure
+        yield _batch_of(_draw(figure), None)
     else:
         yield _batch_of(real_numbers(data, "milepost.Image"), value_range)
 
@@ -174,7 +177,7 @@ def _checked_range(value_range: Any) -> Range | None:
     try:
         black, white = map(float, value_range)
     except (TypeError, ValueError):
-        black = white = math.nan
+        black, white = math.nan, math.nan
     if not -math.inf < black < white < math.inf:
         raise UsageError(f"value_range is the values of black and of white, such as (-1, 1), not {value_range!r:.80}")
     return black, white
@@ -207,7 +210,9 @@ def _array_of(picture: PIL.Image.Image) -> np.ndarray:
         return np.asarray(picture)
     if picture.has_transparency_data:
         return np.asarray(picture.convert("RGBA"))
-    return np.asarray(picture.convert("L" if picture.mode in ("1", "L") else "RGB"))
+    if picture.mode in ("1", "L"):
+        return np.asarray(picture.convert("L"))
+    return np.asarray(picture.convert("RGB"))
 
 
 def _as_bytes(values: np.ndarray, value_range: Range | None) -> np.ndarray:

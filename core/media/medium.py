@@ -88,12 +88,22 @@ def media_in(value: Any) -> list[Medium]:
 
 def split_media(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, list[Medium]]]:
     """The values that are no media, and those that are."""
-    media = {name: found for name, value in values.items() if (found := media_in(value))}
-    return {name: value for name, value in values.items() if name not in media}, media
+    others = {}
+    media = {}
+    for name, value in values.items():
+        found = media_in(value)
+        if found:
+            media[name] = found
+        else:
+            others[name] = value
+    return others, media
 
 
 def gather_into(gathered: dict[str, Any], values: Mapping[str, Any]) -> None:
     """As `update`, but the media of one name add up to a list."""
     for name, value in values.items():
         media = media_in(value)
-        gathered[name] = media_in(gathered.get(name)) + media if media else value
+        if media:
+            gathered[name] = media_in(gathered.get(name)) + media
+        else:
+            gathered[name] = value

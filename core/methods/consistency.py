@@ -39,12 +39,14 @@ class Consistency(TrajectoryMethod):
         self.ratio = 0.5
 
     def training_step(self, data_batch: Any, iteration: int) -> StepResult:
-        real, labels = data_batch["real"].float(), data_batch.get("condition")
+        real = data_batch["real"].float()
+        labels = data_batch.get("condition")
         t = self.draw_sigma(real)
         r = lower_sigma(t, self.ratio)
         x_t = real + t * torch.randn_like(real)
+        gpus = [real.device] if real.is_cuda else []
         # The generator is put back, so that the target is computed under the same dropout mask.
-        with torch.random.fork_rng(devices=[real.device] if real.is_cuda else []):
+        with torch.random.fork_rng(devices=gpus):
             denoised = self.net(x_t, t, labels)
         with torch.no_grad():
             # Towards the image itself this keeps ε; towards the teacher's estimate it is an Euler step of its ODE.
@@ -72,4 +74,6 @@ class Consistency(TrajectoryMethod):
     def _distance(self, difference: Tensor) -> Tensor:
         c = self.config.huber_constant
         norm = torch.linalg.vector_norm(difference, dim=(1, 2, 3))  # Unlike √Σ, its gradient at 0 is finite.
-        return (norm.square() + c**2).sqrt() - c if c else norm
+        if c == 0:
+            return norm
+        return (norm.square() + c**2).sqrt() - c

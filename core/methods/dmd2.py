@@ -62,7 +62,9 @@ class DMD2(StudentMethod):
     def updated_modules(self, iteration: int) -> Sequence[str]:
         if self._is_student_step(iteration):
             return ("net",)
-        return ("fake_score",) if self.discriminator is None else ("fake_score", "discriminator")
+        if self.discriminator is None:
+            return ("fake_score",)
+        return ("fake_score", "discriminator")
 
     def training_step(self, data_batch: Any, iteration: int) -> StepResult:
         if self._is_student_step(iteration):
@@ -76,7 +78,8 @@ class DMD2(StudentMethod):
     def validation_step(self, data_batch: Any, iteration: int) -> StepResult:
         """The losses of both phases, so that a curve does not depend on where validation falls."""
         x = self._generate(data_batch)
-        student, critic = self._student_losses(x, data_batch), self._critic_losses(x, data_batch)
+        student = self._student_losses(x, data_batch)
+        critic = self._critic_losses(x, data_batch)
         total = student["total_loss"] + critic["total_loss"]
         return {**student, **critic, "total_loss": total}, {"generated": x.detach()}
 
@@ -88,7 +91,8 @@ class DMD2(StudentMethod):
         return (iteration + self.resume_iter) % self.config.student_update_freq == 0
 
     def _generate(self, data_batch: Any) -> Tensor:
-        real, labels = data_batch["real"].float(), data_batch.get("condition")
+        real = data_batch["real"].float()
+        labels = data_batch.get("condition")
         noise = torch.randn_like(real)
         levels = self.sample_sigmas()
         if len(levels) == 1:
@@ -121,7 +125,8 @@ class DMD2(StudentMethod):
         return {"total_loss": total, "vsd_loss": vsd_loss, "gan_loss_gen": gan_loss}
 
     def _critic_losses(self, x: Tensor, data_batch: Any) -> dict[str, Tensor]:
-        real, labels = data_batch["real"].float(), data_batch.get("condition")
+        real = data_batch["real"].float()
+        labels = data_batch.get("condition")
         sigma = self.draw_sigma(x)
         noise = sigma * torch.randn_like(x)
         score_loss = self.denoising_loss(self.fake_score(x + noise, sigma, labels), x, sigma)

@@ -51,14 +51,17 @@ class EDM(GenerativeMethod):
         def guided(x: Tensor, sigma: float, labels: Tensor | None) -> Tensor:
             return guide(net(x, sigma, labels), net(x, sigma, None), scale)
 
-        return self.solver(net if scale == 1 else guided, noise, labels, self.sample_sigmas(steps))
+        denoise = net if scale == 1 else guided
+        return self.solver(denoise, noise, labels, self.sample_sigmas(steps))
 
     def sample_sigmas(self, steps: int | None = None) -> list[float]:
         """The sampler's noise levels: the chosen ones, unless `steps` asks for another number."""
         chosen = self.config.sample_sigmas
         if chosen and steps in (None, len(chosen)):
             return list(chosen)
-        return self.ladder(self.config.sample_steps if steps is None else steps)
+        if steps is None:
+            steps = self.config.sample_steps
+        return self.ladder(steps)
 
     def ladder(self, steps: int) -> list[float]:
         return sigma_ladder(steps, self.sigma_range)

@@ -76,7 +76,9 @@ class SCM(TrajectoryMethod):
     def tangent_warmup(self, iteration: int) -> float:
         """k, which brings in the unstable part of the direction slowly. At 0 this trains a diffusion model."""
         steps = self.config.tangent_warmup_iter
-        return min(1.0, (iteration + self.resume_iter) / steps) if steps else 1.0
+        if steps == 0:
+            return 1.0
+        return min(1.0, (iteration + self.resume_iter) / steps)
 
     def output_and_direction(
         self, noised: Tensor, sigma: Tensor, data_batch: Any, warmup: float

@@ -92,7 +92,8 @@ def missing_options(meta: Mapping[str, Any], own: OwnClasses) -> list[str]:
     classes = meta.get("classes", {})
     words = []
     if own.method is None and built_in_method(meta) is None:
-        words += ["--method", typed_name(classes["method"]) if "method" in classes else "MODULE:CLASS"]
+        name = typed_name(classes["method"]) if "method" in classes else "MODULE:CLASS"
+        words += ["--method", name]
     target = _net_group(meta).get(TARGET)
     if own.net is None and target is not None:
         words += ["--net", typed_name(classes.get("net", {"name": str(target)}))]
@@ -103,7 +104,9 @@ def require_named(meta: Mapping[str, Any], own: OwnClasses, source: object) -> N
     """Refuse a checkpoint that has no sampler, or whose classes the user has not named."""
     stored = meta.get("classes", {}).get("method")
     if meta.get("method") is None or not _may_draw(meta):
-        origin = "in a loop of your own" if meta.get("method") is None else f"by the method {meta['method']!r:.200}"
+        origin = "in a loop of your own"
+        if meta.get("method") is not None:
+            origin = f"by the method {meta['method']!r:.200}"
         raise UsageError(
             f"cannot sample from {source}: it was trained {origin}, which is no milepost.GenerativeMethod. "
             "Read its weights with milepost.load_checkpoint, or export them"
@@ -113,7 +116,8 @@ def require_named(meta: Mapping[str, Any], own: OwnClasses, source: object) -> N
         return
     parts = []
     if "--method" in words:
-        parts.append(f"by the method {class_name(stored['name']) if stored else meta['method']!r:.200}")
+        method = class_name(stored["name"]) if stored else meta["method"]
+        parts.append(f"by the method {method!r:.200}")
     if "--net" in words:
         parts.append(f"with the network {class_name(_net_group(meta)[TARGET])!r:.200}")
     raise UnnamedClassError(

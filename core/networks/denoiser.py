@@ -134,7 +134,8 @@ class DiffusersDenoiser(Denoiser):
         return signal, -sigma * signal.sqrt()
 
     def _timesteps(self, sigma: Tensor) -> Tensor:
-        table = self._log_sigmas = self._log_sigmas.to(sigma.device)
+        self._log_sigmas = self._log_sigmas.to(sigma.device)
+        table = self._log_sigmas
         log_sigma = sigma.log()
         above = torch.searchsorted(table, log_sigma).clamp(1, len(table) - 1)
         return above - ((table[above] - log_sigma) / (table[above] - table[above - 1])).clamp(0, 1)

@@ -55,19 +55,27 @@ def described_by(config: NetConfig) -> DiffusersConfig:
     widths = [config.model_channels * mult for mult in config.channel_mult]
     attends = [resolution in config.attn_resolutions for resolution in config.resolutions]
     most_groups = min(32, max(1, config.model_channels // 8))
+    down_blocks: list[Any] = []
+    up_blocks: list[Any] = []
+    for has_attention in attends:
+        prefix = "Attn" if has_attention else ""
+        down_blocks.append(f"{prefix}DownBlock2D")
+        up_blocks.append(f"{prefix}UpBlock2D")
+    head_channels = None if config.model_channels % _HEAD_CHANNELS else _HEAD_CHANNELS
+    class_embeddings = config.num_classes + 1 if config.num_classes else None
     unet = Architecture(
         sample_size=config.img_resolution,
         in_channels=config.img_channels,
         out_channels=config.img_channels,
         block_out_channels=tuple(widths),
-        down_block_types=tuple("AttnDownBlock2D" if one else "DownBlock2D" for one in attends),
-        up_block_types=tuple("AttnUpBlock2D" if one else "UpBlock2D" for one in reversed(attends)),
+        down_block_types=tuple(down_blocks),
+        up_block_types=tuple(reversed(up_blocks)),
         add_attention=attends[-1],
-        attention_head_dim=None if config.model_channels % _HEAD_CHANNELS else _HEAD_CHANNELS,
+        attention_head_dim=head_channels,
         layers_per_block=config.num_blocks,
         norm_num_groups=max(count for count in range(1, most_groups + 1) if config.model_channels % count == 0),
         resnet_time_scale_shift="scale_shift",
-        num_class_embeds=config.num_classes + 1 if config.num_classes else None,
+        num_class_embeds=class_embeddings,
     )
     low, high = SIGMA_RANGE
     sigmas = torch.linspace(math.log(low), math.log(high), _OWN_TIMESTEPS, dtype=torch.float64, device="cpu").exp()
@@ -99,28 +107,35 @@ class DiffusersUNet(nn.Module):
         self, x: Tensor, timesteps: Tensor, labels: Tensor | None, decode: bool = True, span: Tensor | None = None
     ) -> tuple[Tensor | None, Tensor]:
         """The output without any learned variance, or None without `decode`, and the inner features."""
-        unet, dtype = self.unet, self.unet.conv_in.bias.dtype
+        unet = self.unet
+        dtype = unet.conv_in.bias.dtype
         embedding = unet.time_embedding(unet.time_proj(timesteps).to(dtype))
         if unet.class_embedding is not None:
             embedding = embedding + self._class_rows(labels, x).to(dtype) @ unet.class_embedding.weight
         if span is not None:
             embedding = embedding + self.embed_span(span)
-        x = unet.conv_in((2 * x - 1 if self.architecture.center_input_sample else x).to(dtype).contiguous())
+        if self.architecture.center_input_sample:
+            x = 2 * x - 1
+        x = unet.conv_in(x.to(dtype).contiguous())
         skips = (x,)
         for block in unet.down_blocks:
             x, more = block(x, embedding)
             skips += more
-        features = x = x if unet.mid_block is None else unet.mid_block(x, embedding)
+        if unet.mid_block is not None:
+            x = unet.mid_block(x, embedding)
+        features = x
         if not decode:
             return None, features
         for block in unet.up_blocks:
             count = len(block.resnets)
-            x, skips = block(x, skips[-count:], embedding), skips[:-count]
+            x = block(x, skips[-count:], embedding)
+            skips = skips[:-count]
         return unet.conv_out(unet.conv_act(unet.conv_norm_out(x)))[:, : self.architecture.in_channels], features
 
     def _class_rows(self, labels: Tensor | None, x: Tensor) -> Tensor:
         """One-hot rows over all class embeddings. The classes are counted without the null class."""
-        if (null := self.null_class) is None:
+        null = self.null_class
+        if null is None:
             if labels is None:
                 raise UsageError("this network needs a label for every image, since it has no null class")
             return labels

@@ -61,8 +61,9 @@ class DiT(nn.Module):
         self.patches_per_side = config.img_resolution // self.patch_size
         patch_values = config.img_channels * self.patch_size**2
         self.embed_noise = nn.Linear(2 * _FREQUENCIES, width)
-        self.embed_label = nn.Linear(config.num_classes, width, bias=False) if config.num_classes else None
-        if self.embed_label is not None:
+        self.embed_label = None
+        if config.num_classes:
+            self.embed_label = nn.Linear(config.num_classes, width, bias=False)
             nn.init.normal_(self.embed_label.weight)
         self.embed = nn.Sequential(nn.SiLU(), nn.Linear(width, width), nn.SiLU())
         self.stem = nn.Linear(patch_values, width)

@@ -45,7 +45,8 @@ class MPLayer(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, kernel: int | None = None) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.randn(outputs, inputs, *((kernel, kernel) if kernel else ())))
+        window = (kernel, kernel) if kernel else ()
+        self.weight = nn.Parameter(torch.randn(outputs, inputs, *window))
 
     def forward(self, x: Tensor) -> Tensor:
         dtype = self.weight.dtype
@@ -83,10 +84,12 @@ class Block(nn.Module):
 
     def __init__(self, inputs: int, level: int, config: NetConfig, *, encodes: bool) -> None:
         super().__init__()
-        self.channels = channels = config.model_channels * config.channel_mult[level]
+        channels = config.model_channels * config.channel_mult[level]
+        self.channels = channels
         self.encodes = encodes
         self.project = MPLayer(inputs, channels, 1) if inputs != channels else nn.Identity()
-        self.conv1 = MPLayer(channels if encodes else inputs, channels, 3)
+        branch_inputs = channels if encodes else inputs
+        self.conv1 = MPLayer(branch_inputs, channels, 3)
         self.modulation = MPLayer(_embedding_channels(config), channels)
         self.modulation_gain = _gain()
         self.dropout = nn.Dropout(config.dropout)
@@ -97,7 +100,8 @@ class Block(nn.Module):
     def forward(self, x: Tensor, embedding: Tensor) -> Tensor:
         main = self.project(x)
         if self.encodes:
-            x = main = unit_rms(main, (1,)).to(main.dtype)
+            main = unit_rms(main, (1,)).to(main.dtype)
+            x = main
         scale = 1 + self.modulation_gain * self.modulation(embedding)[:, :, None, None]
         branch = self.conv2(self.dropout(mp_silu(self.conv1(mp_silu(x)) * scale)))
         return self.attention(mp_sum(main, branch, _BRANCH_SHARE)).clamp(-_LARGEST_ACTIVATION, _LARGEST_ACTIVATION)
@@ -125,7 +129,9 @@ class EDM2UNet(nn.Module):
         from_above = [widths[0], *widths[:-1]]
         from_below = [*(skip + lower for skip, lower in pairwise(widths)), widths[-1]]
         self.embed_noise = MPLayer(2 * _FREQUENCIES, _embedding_channels(config))
-        self.embed_label = MPLayer(config.num_classes, _embedding_channels(config)) if config.num_classes else None
+        self.embed_label = None
+        if config.num_classes:
+            self.embed_label = MPLayer(config.num_classes, _embedding_channels(config))
         self.stem = MPLayer(config.img_channels + 1, widths[0], 3)
         self.encoder = nn.ModuleList(level(index, inputs, True) for index, inputs in enumerate(from_above))
         self.decoder = nn.ModuleList(level(index, inputs, False) for index, inputs in enumerate(from_below))
@@ -172,8 +178,8 @@ class EDM2UNet(nn.Module):
         angles = c_noise[:, None] * frequencies
         embedding = self.embed_noise(math.sqrt(2) * torch.cat([angles.cos(), angles.sin()], dim=1))
         if self.embed_label is not None:
-            # Guidance asks without labels, and must get what training's dropped labels got.
-            labels = c_noise.new_zeros(len(c_noise), self.num_classes) if labels is None else labels
+            if labels is None:  # Guidance asks without labels, and must get what training's dropped labels got.
+                labels = c_noise.new_zeros(len(c_noise), self.num_classes)
             embedding = mp_sum(embedding, self.embed_label(labels * math.sqrt(self.num_classes)), 0.5)
         if span is not None:
             embedding = embedding + self.embed_span(span)

@@ -26,7 +26,8 @@ def draw_sigmas(
     elif distribution == "loguniform":
         sigma = bottom * (top / bottom) ** torch.rand(shape, device=x.device)
     elif distribution == "uniform_time":
-        first, last = flow_time(bottom), flow_time(top)
+        first = flow_time(bottom)
+        last = flow_time(top)
         sigma = flow_sigma(first + (last - first) * torch.rand(shape, device=x.device))
     else:
         sigma = bottom + (top - bottom) * torch.rand(shape, device=x.device)

@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Annotated, Any, ClassVar
 
 import torch
@@ -22,7 +22,7 @@ from torch.nn import functional as F
 from milepost.core.errors import UsageError
 from milepost.core.networks.config import ImageConfig, NetConfig
 from milepost.core.training.dry_passes import lazy_layers, make_lazy_layers
-from milepost.core.training.targets import TARGET, checked_arguments, failure, import_class, is_plain, spelling
+from milepost.core.training.targets import TARGET, checked_arguments, failure, is_plain, resolve_class, spelling
 
 TARGET_KEY = f"model.net.{TARGET}"
 _FROM_THE_DATA = ("img_resolution", "img_channels", "num_classes")
@@ -30,7 +30,7 @@ _PATCH = 4
 
 
 def network_class(target: Any, key: str = TARGET_KEY) -> type[nn.Module]:
-    cls = import_class(target, key) if isinstance(target, str) else target
+    cls = resolve_class(target, key)
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
         raise UsageError(f"{key}={target!r:.200} is not a subclass of torch.nn.Module", keys=[key])
     if cls.__module__.startswith("diffusers."):
@@ -204,10 +204,14 @@ class OwnBackbone(nn.Module):
         if self._has_features:
             keywords["return_features"] = True
         dtype = next((one.dtype for one in self.network.parameters() if one.is_floating_point()), x.dtype)
-        is_halved = dtype in (torch.bfloat16, torch.float16)
-        # Halved weights meet a noise level that stays in float32, since half a number cannot tell near levels apart.
-        with torch.autocast(x.device.type, dtype, cache_enabled=False) if is_halved else nullcontext():
-            result = self.network(x.to(dtype), c_noise, None if labels is None else labels.to(dtype), **keywords)
+        if labels is not None:
+            labels = labels.to(dtype)
+        casting: AbstractContextManager[Any] = nullcontext()
+        # The noise level stays in float32 beside half weights, since half precision cannot tell near levels apart.
+        if dtype in (torch.bfloat16, torch.float16):
+            casting = torch.autocast(x.device.type, dtype, cache_enabled=False)
+        with casting:
+            result = self.network(x.to(dtype), c_noise, labels, **keywords)
         if self._has_features:
             return self._checked_pair(result, x)
         output = self._checked(result, x)
@@ -224,7 +228,9 @@ class OwnBackbone(nn.Module):
         return output
 
     def _checked_pair(self, result: Any, x: Tensor) -> tuple[Tensor, Tensor]:
-        features = result[1] if isinstance(result, tuple) and len(result) == 2 else None
+        features = None
+        if isinstance(result, tuple) and len(result) == 2:
+            features = result[1]
         if not isinstance(features, Tensor) or features.ndim != 4 or features.shape[1] != self.feature_channels:
             raise UsageError(
                 f"with return_features=True, {self._name}.forward must return its output and a tensor of shape "
@@ -238,7 +244,9 @@ def described(value: Any) -> str:
     """What a user's function returned, for a message."""
     if isinstance(value, Tensor):
         return f"one of shape {tuple(value.shape)}"
-    return "None" if value is None else f"a {type(value).__name__}"
+    if value is None:
+        return "None"
+    return f"a {type(value).__name__}"
 
 
 def _patches(x: Tensor, output: Tensor) -> Tensor:

@@ -23,10 +23,12 @@ def tangent_of(
     serve both, since backward through the forward derivative of a recomputed block raises.
     """
     device = at[0].device
+    gpus = [device] if device.type == "cuda" else []
+    autocast_device = "cpu" if device.type == "meta" else device.type
     with (
         torch.no_grad(),
-        torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
-        torch.autocast("cpu" if device.type == "meta" else device.type, enabled=False),
+        torch.random.fork_rng(devices=gpus),
+        torch.autocast(autocast_device, enabled=False),
         sdpa_kernel(SDPBackend.MATH),  # No other attention kernel has a forward derivative.
         _ContiguousGroupNorm(),
         # Unlike `torch.func.jvp`, dual tensors let FSDP gather its weights and batch norm keep its statistics.

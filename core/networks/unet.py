@@ -107,8 +107,9 @@ class UNet(nn.Module):
 
         levels = range(len(widths))
         self.embed_noise = nn.Linear(2 * _FREQUENCIES, embedding)
-        self.embed_label = nn.Linear(config.num_classes, embedding, bias=False) if config.num_classes else None
-        if self.embed_label is not None:
+        self.embed_label = None
+        if config.num_classes:
+            self.embed_label = nn.Linear(config.num_classes, embedding, bias=False)
             nn.init.normal_(self.embed_label.weight)  # A one-hot input has one active unit, whatever its length.
         self.embed = nn.Sequential(nn.SiLU(), nn.Linear(embedding, embedding), nn.SiLU())
         self.stem = nn.Conv2d(config.img_channels, widths[0], 3, padding=1)
@@ -130,9 +131,8 @@ class UNet(nn.Module):
         dtype = self.stem.weight.dtype
         embedding = self._embedding(c_noise, labels, span, dtype)
         # A CPU convolves channels-last maps without reordering them before and after.
-        x = self.stem(x.to(dtype)).contiguous(
-            memory_format=torch.channels_last if x.is_cpu else torch.contiguous_format
-        )
+        layout = torch.channels_last if x.is_cpu else torch.contiguous_format
+        x = self.stem(x.to(dtype)).contiguous(memory_format=layout)
         skips = []
         for index, blocks in enumerate(self.encoder):
             for block in blocks.children():

@@ -173,16 +173,15 @@ class GuardConfig(Section):
 
     @model_validator(mode="after")
     def _has_metric(self) -> Self:
-        if self.metric is None and (self.on_nan, self.on_spike, self.tries) != (
-            Guard.on_nan,
-            Guard.on_spike,
-            Guard.tries,
-        ):
+        is_default = (self.on_nan, self.on_spike, self.tries) == (Guard.on_nan, Guard.on_spike, Guard.tries)
+        if self.metric is None and not is_default:
             raise ValueError("it has settings but no `metric`, such as loss/total_loss, and so would guard nothing")
         return self
 
     def build(self) -> Guard | None:
-        return None if self.metric is None else Guard(**self.model_dump())
+        if self.metric is None:
+            return None
+        return Guard(**self.model_dump())
 
 
 class TrainerConfig(Section):

@@ -26,8 +26,9 @@ def choose_device(name: str) -> torch.device:
     is_auto = name.lower() == "auto"
     if is_auto and not torch.cuda.is_available():
         return _CPU
+    spec = "cuda" if is_auto else name.lower()
     try:
-        device = torch.device("cuda" if is_auto else name.lower())
+        device = torch.device(spec)
     except RuntimeError:
         device = None
     if device is None or device.type not in ("cpu", "cuda"):
@@ -62,7 +63,9 @@ def _script_has_chosen_gpu() -> bool:
     ranks = current_ranks()
     if any(ranks.gather(has_chosen)):
         return True
-    return torch.cuda.is_initialized() and (ranks.size == 1 or _ranks_that_share_gpus() > torch.cuda.device_count())
+    if not torch.cuda.is_initialized():
+        return False
+    return ranks.size == 1 or _ranks_that_share_gpus() > torch.cuda.device_count()
 
 
 def _ranks_that_share_gpus() -> int:
@@ -90,7 +93,9 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
     def move(leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
-            return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
+            if callable(getattr(leaf, "to", None)):
+                return leaf.to(device)
+            return leaf
         if is_cuda and leaf.is_cpu and leaf.layout is torch.strided:
             if 0 in leaf.stride():  # An expanded tensor cannot be pinned as it is.
                 leaf = leaf.contiguous()

@@ -76,8 +76,12 @@ def traceless(model: nn.Module, callbacks: Mapping[str, Any]) -> Iterator[Callab
 
     def keep_buffers(layer: nn.Module) -> None:
         for name, buffer in layer._buffers.items():
-            if (layer, name) not in kept and (buffer is None or not is_lazy(buffer)):
-                kept[layer, name] = buffer, None if buffer is None else buffer.detach().clone()
+            if (layer, name) in kept:
+                continue
+            if buffer is None:
+                kept[layer, name] = (None, None)
+            elif not is_lazy(buffer):
+                kept[layer, name] = (buffer, buffer.detach().clone())
 
     for layer in model.modules():
         keep_buffers(layer)

@@ -14,7 +14,7 @@ class Epochs:
 
     samples: int  # Of one epoch.
     global_batch: int
-    offset: int = 0  # Samples that the steps before a fork count for, beyond what as many of its own would.
+    offset: int = 0  # Added to the samples seen, so that a fork with another batch size stays in its parent's epoch.
 
     def samples_by(self, step: int) -> int:
         return step * self.global_batch + self.offset
@@ -27,7 +27,10 @@ class Epochs:
         return max(self.samples_by(max(step - 1, 0)), 0) // self.samples
 
     def steps_for(self, count: int) -> int:
-        return max(-((self.offset - count * self.samples) // self.global_batch), 0)
+        """The step in which `count` epochs end."""
+        samples = count * self.samples - self.offset
+        rounded_up = -(-samples // self.global_batch)
+        return max(rounded_up, 0)
 
 
 def epochs_of(config: Config, length: int, offset: int = 0) -> Epochs:

@@ -44,12 +44,9 @@ def as_loaders(data: Any, batch_size: int, *, split: bool = False) -> list[Itera
     if data is None:
         return []
     several = isinstance(data, list | tuple) and any(isinstance(one, DataLoader) or _is_dataset(one) for one in data)
-    loaders = [
-        DataLoader(_Share(one) if split and not isinstance(one, IterableDataset) else one, batch_size)
-        if _is_dataset(one)
-        else one
-        for one in (data if several else [data])
-    ]
+    if not several:
+        data = [data]
+    loaders = [_as_loader(one, batch_size, split) for one in data]
     for loader in loaders:
         if isinstance(loader, Batches | Iterator | Mapping | str | torch.Tensor) or not isinstance(loader, Iterable):
             raise UsageError(
@@ -57,6 +54,14 @@ def as_loaders(data: Any, batch_size: int, *, split: bool = False) -> list[Itera
                 f"or a list of those, not a {type(loader).__name__}"
             )
     return loaders
+
+
+def _as_loader(data: Any, batch_size: int, split: bool) -> Any:
+    if not _is_dataset(data):
+        return data
+    if split and not isinstance(data, IterableDataset):
+        data = _Share(data)
+    return DataLoader(data, batch_size)
 
 
 class _FirstBatches:
@@ -93,13 +98,13 @@ def _is_dataset(data: Any) -> bool:
 def _is_split(loader: Any) -> bool:
     if isinstance(loader, _FirstBatches):
         return _is_split(loader.loader)
-    return isinstance(getattr(loader, "dataset", None), _Share) or isinstance(
-        getattr(loader, "sampler", None), DistributedSampler
-    )
+    if isinstance(getattr(loader, "dataset", None), _Share):
+        return True
+    return isinstance(getattr(loader, "sampler", None), DistributedSampler)
 
 
 def _renaming(stage: Stage, model: Method) -> Callable[[str], str] | None:
-    """A step that stands in for one the method lacks must not write to the curves of its own stage."""
+    """If the method has no step for `stage`, another runs in its place. What that logs gets names of this stage."""
 
     def defines(step: str) -> bool:
         return getattr(getattr(model, step), "__func__", None) is not getattr(Method, step)
@@ -157,9 +162,14 @@ class Evaluator:
         results = []
         for idx, loader in enumerate(loaders or [()]):
             # The same random numbers every time, so that two steps' scores differ by their weights alone.
-            seed = derive_seed(self._seed, idx, _EVALUATION_STREAM, *([place()[0]] if _is_split(loader) else []))
+            is_split = _is_split(loader)
+            if is_split:
+                rank, _ = place()
+                seed = derive_seed(self._seed, idx, _EVALUATION_STREAM, rank)
+            else:
+                seed = derive_seed(self._seed, idx, _EVALUATION_STREAM)
             suffix = f"/dataloader_idx_{idx}" if len(loaders) > 1 else ""
-            with private_rng(seed), eval_mode(model), self._log.evaluation(suffix, repeated=not _is_split(loader)):
+            with private_rng(seed), eval_mode(model), self._log.evaluation(suffix, repeated=not is_split):
                 self._call(f"on_{stage}_begin", model, iteration=step, idx=idx)
                 for index, batch in enumerate(loader):
                     if give_up():
@@ -174,7 +184,8 @@ class Evaluator:
         return results
 
     def _batch(self, stage: Stage, model: Method, batch: Any, where: dict[str, int]) -> None:
-        log, batch = self._log, self._precision.cast(model, to_device(batch, self._device))
+        log = self._log
+        batch = self._precision.cast(model, to_device(batch, self._device))
         log.batch_size = size_of(batch)
         self._call(f"on_{stage}_step_begin", model, batch, **where)
         with log.within(f"{stage}_step", EVALUATION), self._precision.forward_pass():

@@ -40,15 +40,15 @@ class Method(Logs, nn.Module):
 
     Config: ClassVar[type[MethodConfig]] = MethodConfig
     net: nn.Module
-    # With pure half precision the trainer casts floating batches and buffers, unless the modules see to that.
     casts_inputs: ClassVar[bool] = False
-    unsharded: ClassVar[tuple[str, ...]] = ()  # The modules that FSDP leaves whole on every rank.
+    unsharded: ClassVar[tuple[str, ...]] = ()
     _pretrained: ClassVar[tuple[str, ...]] = ()  # The modules that only a new run loads, so no fork can add them.
 
     def __init__(self, config: Any = None) -> None:
         super().__init__()
-        is_typed = isinstance(config, self.Config)
-        self.config: Any = config if is_typed else validated(self.Config, config or {}, prefix="model.")
+        if not isinstance(config, self.Config):
+            config = validated(self.Config, config or {}, prefix="model.")
+        self.config: Any = config
         self.resume_iter = 0
         self.grad_scaler: torch.amp.GradScaler | None = None
         self.master_weights: dict[str, dict[str, torch.Tensor]] = {}
@@ -103,7 +103,11 @@ class Method(Logs, nn.Module):
 
 def step_result(result: Any, *, training: bool) -> StepResult:
     """What a step returned, as `(loss_dict, output_batch)`. A bare loss or a bare `loss_dict` will do."""
-    losses, output = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+    if isinstance(result, tuple) and len(result) == 2:
+        losses, output = result
+    else:
+        losses = result
+        output = {}
     if isinstance(losses, torch.Tensor):
         return {"total_loss": losses}, output
     if losses is None and not training:

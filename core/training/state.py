@@ -55,7 +55,8 @@ class MethodState:
         return {key: value for key, value in self._model.state_dict().items() if "." not in key}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        if (own := sorted(self.state_dict())) != sorted(state_dict):
+        own = sorted(self.state_dict())
+        if own != sorted(state_dict):
             raise StateError(
                 f"{type(self._model).__name__} holds {own} itself, but the checkpoint {sorted(state_dict)}"
             )
@@ -73,16 +74,49 @@ def _carries_over(saved: Mapping[str, Any], name: str, schedule: Schedule) -> bo
         return False
     if isinstance(schedule.optimizer, torch.optim.SGD):  # It makes a missing buffer at any step.
         return True
+    if schedule.config.target is None:
+        return True
     before = saved["optimizer"][name]["param_groups"][0]
     now = schedule.optimizer.param_groups[0]
-    return schedule.config.target is None or not any(now.get(key) and not before.get(key) for key in _ADD_BUFFERS)
+    needs_new_buffer = any(now.get(key) and not before.get(key) for key in _ADD_BUFFERS)
+    return not needs_new_buffer
+
+
+def _adapt_to_world_size(metrics: dict[str, Any], size_before: int) -> None:
+    """With another number of ranks, the first takes over the half-finished epoch of all."""
+    rank, size = place()
+    if size == size_before:
+        return
+    if rank == 0:
+        metrics["epoch"] = metrics.get("epoch_of_all", metrics["epoch"])
+    else:
+        metrics["epoch"] = {}
+    if rank >= size_before:
+        metrics["objects"] = {}
+
+
+def _match_members(group: str, saved: dict[str, Any], own: Mapping[str, Any]) -> None:
+    """What only the fork has starts afresh, and what only its parent had is left out."""
+    for name in {**saved, **own}:
+        if name not in saved:
+            saved[name] = capture({name: own[name]})[name]
+            outcome = "starts afresh"
+        elif name not in own:
+            del saved[name]
+            outcome = "is left out"
+        else:
+            continue
+        if group not in ("scheduler", "master_weights"):
+            logger.info(f"{group}.{name} {outcome}")
 
 
 class TrainerState:
     def __init__(
         self, config: Config, model: Method, callbacks: CallbackDict, log: MetricLog, masters: Mapping[str, Any]
     ) -> None:
-        self._config, self._model, self._callbacks = config, model, callbacks
+        self._config = config
+        self._model = model
+        self._callbacks = callbacks
         steering = [name for name, callback in callbacks.items() if callback.steers]
         self.loop = LoopState(config.trainer.resume_iter, steering=steering)
         self.data = DataPosition()
@@ -96,21 +130,24 @@ class TrainerState:
             "metrics": log,
             "trainer": self.loop,
         }
-        self.objects |= {"grad_scaler": model.grad_scaler} if model.grad_scaler else {}
-        self.objects |= {"master_weights": masters} if masters else {}
+        if model.grad_scaler:
+            self.objects["grad_scaler"] = model.grad_scaler
+        if masters:
+            self.objects["master_weights"] = masters
 
     def adapt(self, origin: Origin, forking: bool) -> None:
-        saved, before = origin.state, origin.meta["config"]
+        saved = origin.state
+        before = origin.meta["config"]
         for name, entry in before["trainer"]["callbacks"].items():
-            if to_plain(self._config.trainer.callbacks.get(name, entry).get("_target_"), name) != entry.get("_target_"):
+            target = self._config.trainer.callbacks.get(name, entry).get("_target_")
+            if to_plain(target, name) != entry.get("_target_"):
                 saved["callbacks"].pop(name, None)  # One class's state means nothing to another.
-        if (was := origin.meta.get("world_size", 1)) != place()[1]:
-            metrics, rank = saved["metrics"], place()[0]
-            metrics["epoch"] = {} if rank else metrics.get("epoch_of_all", metrics["epoch"])
-            metrics["objects"] = metrics["objects"] if rank < was else {}
+        _adapt_to_world_size(saved["metrics"], origin.meta.get("world_size", 1))
         if forking:
             self._adapt_to_fork(saved, before, origin.position.step)
-        elif changed := set(saved["trainer"]["steering"]) ^ set(self.loop.steering):
+            return
+        changed = set(saved["trainer"]["steering"]) ^ set(self.loop.steering)
+        if changed:
             raise StateError(
                 f"the callback {', '.join(map(repr, sorted(changed)))} steers training, so it cannot be added or "
                 "removed on resume. Fork the run, or give it `steers = False` if it only watches."
@@ -135,15 +172,9 @@ class TrainerState:
                 del saved["optimizer"][name], saved["scheduler"][name]
                 saved[RESERVED]["constructed"]["objects"].pop(describe(("optimizer", name)))
         for group in ("model", "optimizer", "scheduler", "callbacks", "master_weights"):
-            if (own := self.objects.get(group)) is None:
-                continue
-            for name in [name for name in {**saved[group], **own} if (name in own) != (name in saved[group])]:
-                if name in own:
-                    saved[group][name] = capture({name: own[name]})[name]
-                else:
-                    del saved[group][name]
-                if group not in ("scheduler", "master_weights"):
-                    logger.info(f"{group}.{name} {'starts afresh' if name in own else 'is left out'}")
+            own = self.objects.get(group)
+            if own is not None:
+                _match_members(group, saved[group], own)
         saved["trainer"].update(steering=self.loop.steering, should_stop=False)
         if config.trainer.resume_iter != before["trainer"]["resume_iter"]:
             saved["trainer"]["resume_iter"] = config.trainer.resume_iter

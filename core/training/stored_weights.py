@@ -40,7 +40,9 @@ def _weights_for(net: nn.Module, path: Path) -> dict[str, Tensor]:
         like: Any = own.get(key)
         if is_sharded(like) and like.shape == tensor.shape:
             return spread_like(like, tensor)
-        return scatter(tensor, like.memory.ranks) if isinstance(like, Scattered) else tensor
+        if isinstance(like, Scattered):
+            return scatter(tensor, like.memory.ranks)
+        return tensor
 
     return read_weights(path, keep=share)
 

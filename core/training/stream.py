@@ -40,12 +40,15 @@ class DataPosition:
 
     def attach(self, loader: Any) -> None:
         self._loader = loader
-        if self._saved:
-            # Only the position is left of a fork that has another seed or other data.
-            loader.load_state_dict({**loader.state_dict(), **self._saved} if len(self._saved) == 1 else self._saved)
+        if len(self._saved) == 1:  # Only the position is left of a fork that has another seed or other data.
+            loader.load_state_dict({**loader.state_dict(), **self._saved})
+        elif self._saved:
+            loader.load_state_dict(self._saved)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._saved if self._loader is None else self._loader.state_dict()
+        if self._loader is None:
+            return self._saved
+        return self._loader.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._saved = state_dict

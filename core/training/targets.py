@@ -49,7 +49,9 @@ def _split(target: str) -> _Parts:
 
 def class_name(target: Any) -> str:
     """The name without the module, which stays the same when a class is moved."""
-    return target.__name__ if isinstance(target, type) else _split(str(target)).name
+    if isinstance(target, type):
+        return target.__name__
+    return _split(str(target)).name
 
 
 def spelling(target: Any) -> str:
@@ -61,7 +63,9 @@ def spelling(target: Any) -> str:
         return f"{os.path.abspath(os.path.expanduser(place))}:{name}"
     if place == "__main__":
         place = _script_module()
-    return stored_name(f"{place}.{name}" if place else name)
+    if place:
+        name = f"{place}.{name}"
+    return stored_name(name)
 
 
 def _script_module() -> str:
@@ -71,6 +75,13 @@ def _script_module() -> str:
         return str(spec.name)
     stem = Path(getattr(main, "__file__", None) or "__main__").stem
     return "__main__" if "." in stem else stem
+
+
+def resolve_class(target: Any, key: str) -> Any:
+    """A config in Python may give the class itself, in place of its name."""
+    if isinstance(target, str):
+        return import_class(target, key)
+    return target
 
 
 def import_class(target: str, key: str) -> Any:
@@ -85,7 +96,10 @@ def import_class(target: str, key: str) -> Any:
         sys.path.append(os.getcwd())  # A script has only its own folder there, and a probe often lies elsewhere.
     outer = _importing.set(place)
     try:
-        module = _import_file(Path(place).expanduser().resolve()) if is_file else _import_module(place)
+        if is_file:
+            module = _import_file(Path(place).expanduser().resolve())
+        else:
+            module = _import_module(place)
     except ImportError as error:
         moved = migrate_names(target)
         if moved != target:
@@ -94,9 +108,10 @@ def import_class(target: str, key: str) -> Any:
     finally:
         _importing.reset(outer)
     if not hasattr(module, name):
-        # Another module of that name may come first on the path, so say which it is.
-        file = f" That module is {module.__file__}" if not is_file and getattr(module, "__file__", None) else ""
-        raise UsageError(f"{key}: {place} has no {name!r}.{suggest(name, dir(module))}{file}", keys=[key])
+        problem = f"{key}: {place} has no {name!r}.{suggest(name, dir(module))}"
+        if not is_file and getattr(module, "__file__", None):
+            problem += f" That module is {module.__file__}"  # Another of that name may come first on the path.
+        raise UsageError(problem, keys=[key])
     return getattr(module, name)
 
 
@@ -141,7 +156,9 @@ def _import_file(file: Path) -> ModuleType:
 
 def _file_of(module: ModuleType | None) -> Path | None:
     file = getattr(module, "__file__", None)
-    return Path(file).resolve() if file and os.path.isfile(file) else None
+    if file and os.path.isfile(file):
+        return Path(file).resolve()
+    return None
 
 
 def own_file(item: Any) -> Path | None:
@@ -168,8 +185,11 @@ def leads_to(target: str, cls: type) -> bool:
 
 def class_record(cls: type) -> dict[str, Any]:
     """What a checkpoint says of a class, so that a command can tell the user how to name it."""
+    record: dict[str, Any] = {"name": spelling(cls), "file": None}
     file = own_file(cls)
-    return {"name": spelling(cls), "file": None if file is None else str(file)}
+    if file is not None:
+        record["file"] = str(file)
+    return record
 
 
 def _is_installed(file: Path) -> bool:
@@ -218,20 +238,15 @@ def _signature_model(cls: type, supplied: int) -> type[BaseModel]:
     with suppress(NameError, TypeError):
         hints = typing.get_type_hints(cls.__init__, include_extras=True)  # type: ignore[misc]
     named = [one for one in parameters if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)][supplied:]
-    # Aliases, because an argument may be called anything that pydantic reserves.
-    fields: dict[str, Any] = {
-        f"argument_{index}": (
-            Annotated[
-                hints.get(one.name, Any), BeforeValidator(partial(checked_number, annotation=hints.get(one.name)))
-            ],
-            Field(... if one.default is one.empty else one.default, alias=one.name),
-        )
-        for index, one in enumerate(named)
-    }
-    open_ended = any(one.kind == one.VAR_KEYWORD for one in parameters)
-    settings = ConfigDict(
-        extra="allow" if open_ended else "forbid", arbitrary_types_allowed=True, coerce_numbers_to_str=True
-    )
+    fields: dict[str, Any] = {}
+    for index, one in enumerate(named):
+        spelled = BeforeValidator(partial(checked_number, annotation=hints.get(one.name)))
+        default = ... if one.default is one.empty else one.default
+        # An alias, because an argument may be called anything that pydantic reserves.
+        fields[f"argument_{index}"] = (Annotated[hints.get(one.name, Any), spelled], Field(default, alias=one.name))
+    settings = ConfigDict(extra="forbid", arbitrary_types_allowed=True, coerce_numbers_to_str=True)
+    if any(one.kind == one.VAR_KEYWORD for one in parameters):
+        settings["extra"] = "allow"
     return create_model(cls.__name__, __config__=settings, **fields)
 
 

@@ -215,7 +215,8 @@ class BaseTrainer(ViewedTrainer):
             used = isinstance(model, Method) and model._metric_log is not None
             self._adopt(model, self._config_with(model))
             # Setting it up once more would reset the EMAs that another trainer made, and repeat the warm start.
-            with weights_kept(model) if used else nullcontext():
+            keeping = weights_kept(model) if used else nullcontext()
+            with keeping:
                 batches = chain.from_iterable(loaders)
                 self._init_model(lambda: next(batches, None), lambda batch: getattr(model, f"{stage}_step")(batch, 0))
             self._metric_log.drop_step()
@@ -246,10 +247,14 @@ class BaseTrainer(ViewedTrainer):
         config = self._config_with(model)
         if config.trainer.limit_val_batches == 0:
             config = config.model_copy(update={"trainer": config.trainer.model_copy(update={"validation_iter": None})})
-        return config if epochs is None else with_last_step(config, epochs)
+        if epochs is None:
+            return config
+        return with_last_step(config, epochs)
 
     def _kernels(self) -> AbstractContextManager[None]:
-        return deterministic_where_possible() if self.config.trainer.deterministic else nullcontext()
+        if self.config.trainer.deterministic:
+            return deterministic_where_possible()
+        return nullcontext()
 
     def _adopt(self, model: Method, config: Config) -> None:
         self.config = config
@@ -287,8 +292,8 @@ class BaseTrainer(ViewedTrainer):
         state.data.attach(self._batches)
         loaders = self._loaders(validation)
         self._validation = self._limited("validation", loaders)
-        given = loaders[0] if len(loaders) == 1 else loaders
-        call("on_dataloader_init_end", model, self._batches, given if loaders else None, iteration=self.step)
+        given = loaders[0] if len(loaders) == 1 else (loaders or None)
+        call("on_dataloader_init_end", model, self._batches, given, iteration=self.step)
 
         for name in model.optimizer_dict:
             enter_training_mode(model.model_dict[name])

@@ -46,13 +46,17 @@ def _load_toml(data: bytes) -> Any:
     except tomllib.TOMLDecodeError as error:
         # It says where a key is set again, but not which.
         place = re.match(r"Cannot overwrite a value \(at (?:line (\d+)|end)", str(error))
-        line = text.split("\n")[int(place[1] or 0) - 1] if place else ""
-        if key := re.match(r"""\s*([\w."' -]{1,100})=""", line):
-            raise ValueError(f"{error}: the key {key[1].strip()!r} is set twice") from None
+        if place:
+            line = text.split("\n")[int(place[1] or 0) - 1]
+            key = re.match(r"""\s*([\w."' -]{1,100})=""", line)
+            if key:
+                raise ValueError(f"{error}: the key {key[1].strip()!r} is set twice") from None
         place = re.search(r"line (\d+), column (\d+)", str(error))
-        character = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
-        if character in _TOML_SLIPS:
-            raise ValueError(f"{error}: {_TOML_SLIPS[character]}") from None
+        if place:
+            line = text.split("\n")[int(place[1]) - 1]
+            character = line[int(place[2]) - 1 :][:1]
+            if character in _TOML_SLIPS:
+                raise ValueError(f"{error}: {_TOML_SLIPS[character]}") from None
         raise
 
 
@@ -97,11 +101,14 @@ def parse_value(text: str, key: str = "") -> Any:
     """A command-line value: a Python literal as in Sacred, or `false`, `null` and `[a,b]` as in YAML, or else text."""
     if key and not _TEXT_KEY.fullmatch(key) and _HUGE_INTEGER.search(text):
         raise UsageError(f"{key!r:.100} has an integer that is too large for a config")
-    value = _WORDS[text.lower()] if text.lower() in _WORDS else _literal(text)
+    if text.lower() in _WORDS:
+        value: Any = _WORDS[text.lower()]
+    else:
+        value = _literal(text)
     if isinstance(value, str) or not _TEXT_KEY.fullmatch(key):
         return value
-    if value is None:
-        return text if key in _RUN_KEYS and text != "None" else None
+    if value is None and (key not in _RUN_KEYS or text == "None"):  # A run may be called `none` or `null`.
+        return None
     if key != "tags" or not isinstance(value, list | tuple):
         return text
     if any(isinstance(tag, int | float) for tag in value):
@@ -123,7 +130,7 @@ def _literal(text: str) -> Any:
 
 
 def _is_data(node: ast.AST) -> bool:
-    """Whether a config can hold this part of a literal as it is written, which a dict with a key twice it cannot."""
+    """Whether a config can hold this part of a literal as it is written. A dict with a key twice would lose one."""
     if isinstance(node, ast.Dict):
         return len({key and ast.literal_eval(key) for key in node.keys}) == len(node.keys)
     if isinstance(node, ast.Constant):
@@ -133,23 +140,27 @@ def _is_data(node: ast.AST) -> bool:
 
 def nested(values: dict[Any, Any], source: str, groups: Collection[str] = ()) -> dict[str, Any]:
     """`values` with dotted keys opened into groups, within the limits of size and depth."""
-    count = size = 0
+    count = 0
+    size = 0
 
     def visit(value: Any, path: tuple[str, ...]) -> Any:
         nonlocal count, size
         if isinstance(value, Spelt):
             value = _meaning(value, ".".join(path), source, groups)
         count += 1
-        size += sum(map(len, path)) + (len(value) if isinstance(value, str) else 0)
+        size += sum(map(len, path))
+        if isinstance(value, str):
+            size += len(value)
         if size > MAX_BYTES or (isinstance(value, int) and value.bit_length() > 1000):
             raise UsageError(f"{source} is too large for a config at the key {'.'.join(path)!r:.100}")
         if count > MAX_VALUES or len(path) > MAX_DEPTH:
             raise UsageError(f"{source} has more than {MAX_VALUES} values or is nested deeper than {MAX_DEPTH} levels")
         if isinstance(value, list | tuple):
             return [visit(item, (*path, str(index))) for index, item in enumerate(value)]
+        if isinstance(value, type):  # A class is stored by its name, and a resume compares it with what was stored.
+            return to_plain(value, source)
         if not isinstance(value, dict):
-            # A class is stored by its name, and a resume compares it with what was stored.
-            return to_plain(value, source) if isinstance(value, type) else value
+            return value
         group: dict[str, Any] = {}
         for key, item in value.items():
             parts = [part.strip() for part in str(key).split(".")]
@@ -175,7 +186,9 @@ def nested(values: dict[Any, Any], source: str, groups: Collection[str] = ()) ->
 
 def _meaning(spelt: Spelt, key: str, source: str, groups: Collection[str]) -> Any:
     if spelt.text:
-        return spelt.text if spelt.value is not None and _TEXT_KEY.fullmatch(key) else spelt.value
+        if spelt.value is not None and _TEXT_KEY.fullmatch(key):
+            return spelt.text
+        return spelt.value
     if key.rpartition(".")[0] == "trainer.callbacks":
         raise UsageError(f"{key} (in {source}) has nothing under it. Delete the line, or write null to remove it.")
     return {} if key in groups else None

@@ -69,6 +69,20 @@ def stack(layers: Sequence[Layer]) -> dict[str, Any]:
     return values
 
 
+def user_values(layers: Sequence[Layer]) -> dict[str, Any]:
+    """What the user wrote in files and on the command line, without the named configs."""
+    return stack([layer for layer in layers if not layer.is_preset])
+
+
+def group_at(values: Any, *path: str) -> dict[str, Any]:
+    """The group under these keys in values that are not checked yet. It is empty if there is none."""
+    for key in path:
+        if not isinstance(values, Mapping):
+            return {}
+        values = values.get(key)
+    return values if isinstance(values, dict) else {}
+
+
 def check_removals(layers: Sequence[Layer], defaults: Mapping[str, Any], stored: Mapping[str, Any] | None) -> None:
     """A misspelt name in `trainer.callbacks.NAME=None` would leave the callback in place."""
     known = {*_callbacks(defaults), *_callbacks(stored or {})}
@@ -101,9 +115,7 @@ def check_own_groups(given: Mapping[str, Any], declared: Mapping[str, Any], sour
 
 
 def _callbacks(values: Mapping[str, Any]) -> Mapping[str, Any]:
-    trainer = values.get("trainer")
-    callbacks = trainer.get("callbacks") if isinstance(trainer, dict) else None
-    return callbacks if isinstance(callbacks, dict) else {}
+    return group_at(values, "trainer", "callbacks")
 
 
 def config_class(model: type[MethodConfig], defaults: Mapping[str, Any]) -> type[Config]:

@@ -41,7 +41,8 @@ class _Loader(yaml.SafeLoader):
 
     def __init__(self, content: str | bytes) -> None:
         super().__init__(content)
-        self._depth = self._count = 0
+        self._depth = 0
+        self._count = 0
         self._sizes: dict[yaml.Node, int] = {}
 
     def peek(self, index: int = 0) -> str:
@@ -70,7 +71,8 @@ class _Loader(yaml.SafeLoader):
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
         """Count the values as if aliases were copies, which `<<` makes them."""
-        is_alias, before = self.check_event(yaml.AliasEvent), self._count
+        is_alias = self.check_event(yaml.AliasEvent)
+        before = self._count
         self._depth += 1
         if self._depth > MAX_DEPTH + 1:
             raise RecursionError
@@ -99,14 +101,18 @@ def _check_keys(node: yaml.MappingNode) -> None:
 
 
 def _scalar(loader: _Loader, node: Any) -> Spelt:
-    kind, text = node.tag.removeprefix(_TAG), loader.construct_scalar(node)
+    kind = node.tag.removeprefix(_TAG)
+    text = loader.construct_scalar(node)
     if not re.fullmatch(_SCALARS[kind], text, re.IGNORECASE):
         raise ValueError(f"the value in line {node.start_mark.line + 1} is no {kind}")
     if kind == "int":
-        return Spelt(int(text, 0 if re.search("[xo]", text.lower()) else 10), text)
+        base = 0 if re.search("[xo]", text.lower()) else 10  # With 0, Python reads the prefix, but refuses `010`.
+        return Spelt(int(text, base), text)
     if kind == "float":
         return Spelt(loader.construct_yaml_float(node), text)
-    return Spelt(None if kind == "null" else text.lower() == "true", text)
+    if kind == "null":
+        return Spelt(None, text)
+    return Spelt(text.lower() == "true", text)
 
 
 for _kind, _pattern in _SCALARS.items():
@@ -121,8 +127,11 @@ def load_yaml(content: str | bytes) -> Any:
         documents = list(yaml.load_all(content, _Loader))
     except yaml.MarkedYAMLError as error:
         # PyYAML would quote the line, and with it any secret there.
-        place = f" (line {mark.line + 1}, column {mark.column + 1})" if (mark := error.problem_mark) else ""
-        raise ValueError(f"{error.problem!s:.200}{place}") from None
+        problem = f"{error.problem!s:.200}"
+        mark = error.problem_mark
+        if mark:
+            problem += f" (line {mark.line + 1}, column {mark.column + 1})"
+        raise ValueError(problem) from None
     except (yaml.YAMLError, OverflowError) as error:
         if isinstance(error.__context__, UnicodeError):
             raise error.__context__ from None

@@ -168,7 +168,9 @@ class Experiment(sacred.Experiment):
         bucket = options.pop("--bucket", None)
         mirrors = NO_MIRRORS if options.get("--unobserved") else choose_mirrors(mongo, bucket)
         updates = dict(config_updates or {})
-        filename = updates.pop("config_filename", None) if command_name == "save_config" else None
+        filename = None
+        if command_name == "save_config":
+            filename = updates.pop("config_filename", None)
         trial = trial_for(updates.get("name"))
         if trial is not None:  # A fork's config starts from its parent's, so the plan must know already.
             updates |= {"name": trial.trial, "fork": trial.fork or updates.get("fork")}
@@ -268,9 +270,9 @@ class Experiment(sacred.Experiment):
             claimed.ranks.once(partial(catch_up, plan.mirrors, folder))
         elif claimed.attempt is None:  # This line is outgrown, or its main function does not train.
             return None
-        if not claimed.ranks.first:
-            return None
-        return folder if folder.attempts()[-1].status == COMPLETED else None
+        if claimed.ranks.first and folder.attempts()[-1].status == COMPLETED:
+            return folder
+        return None
 
     def _launch(self, plan: Plan, run: Run) -> Launch:
         request = plan.request

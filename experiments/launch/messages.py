@@ -72,11 +72,10 @@ def outgrown(name: str, length: dict[str, int], command: str | None) -> str:
 
 
 def replayed(replay: Replayed) -> str:
-    which = f": {listed(replay.attached, 6)}" if replay.attached else ""
-    return (
-        f"The replay matches the record in all {replay.matched} points. "
-        f"It attached {len(replay.attached)} metrics{which}"
-    )
+    words = f"The replay matches the record in all {replay.matched} points. It attached {len(replay.attached)} metrics"
+    if replay.attached:
+        words += f": {listed(replay.attached, 6)}"
+    return words
 
 
 def closing_words(folder: RunFolder, *, mirrored: bool, sampling: Sequence[str] | None) -> str:

@@ -27,7 +27,7 @@ from milepost.observers.samples import SampleQualityCallback
 
 
 def doubtful_monitors(plan: Plan) -> list[str]:
-    """The early stops of a new run whose metric the user has named, and one validation is sure to log if any does."""
+    """The early stops of a new run whose `monitor` the user has set, and which one rehearsed validation can check."""
     if plan.request.stored is not None or place()[1] > 1:
         return []
     given = {key for layer in plan.layers if not layer.is_preset for key in flatten(layer.values)}
@@ -103,7 +103,9 @@ def _rehearsed_config(config: Config, monitors: list[str], method: type[Method])
 
 
 def _without_fid(entry: dict[str, Any]) -> dict[str, Any]:
-    return {**entry, "features": None} if is_inception(entry.get("features")) else entry
+    if is_inception(entry.get("features")):
+        return {**entry, "features": None}
+    return entry
 
 
 def _is_built_in(entry: Mapping[str, Any]) -> bool:

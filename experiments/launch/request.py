@@ -104,7 +104,8 @@ def _resume(root: Path, text: str, name: str | None) -> Request:
             keys=["resume", "name"],
         )
     config = {**folder.newest_attempt()[0].config, "name": folder.name}
-    return Request(folder.path.parent, config, folder, rewind=None if selector == LATEST else selector)
+    rewind = None if selector == LATEST else selector
+    return Request(folder.path.parent, config, folder, rewind=rewind)
 
 
 def _replay(root: Path, text: str) -> Request:

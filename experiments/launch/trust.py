@@ -62,5 +62,7 @@ def _targets(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     if last == TARGET or (last == "log_dir" and isinstance(value, str) and url_scheme(value) is not None):
         yield repr(key)[1:-1], value  # A stranger's key must not reach the terminal raw.
     elif isinstance(value, Mapping | list | tuple):
-        for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _targets(item, f"{key}.{name}" if key else str(name))
+        entries = value.items() if isinstance(value, Mapping) else enumerate(value)
+        prefix = f"{key}." if key else ""
+        for name, item in entries:
+            yield from _targets(item, f"{prefix}{name}")

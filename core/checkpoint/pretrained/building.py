@@ -56,7 +56,9 @@ def stand_in(description: Description, configs: Configs, keys: Collection[str]) 
     from transformers.pytorch_utils import Conv1D
 
     kinds = {kind.__name__: kind for kind in (*_LAYERS, Conv1D)}
-    base = nn.Module() if description.library_class is None else library_model(description, configs, keys)
+    base = nn.Module()
+    if description.library_class is not None:
+        base = library_model(description, configs, keys)
     with torch.device("meta"):
         for name, (kind, arguments) in description.layers.items():
             if _WRAPPED.isdisjoint(name.split(".")):  # PEFT makes the others itself.

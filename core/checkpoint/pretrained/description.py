@@ -104,7 +104,9 @@ def _models_in(module: nn.Module, prefix: str, covered: set[int]) -> Iterator[tu
 
 
 def _base_of(model: Any) -> Any:
-    return unwrap(model.get_base_model()) if _is(model, "peft", "PeftModel") else model
+    if _is(model, "peft", "PeftModel"):
+        return unwrap(model.get_base_model())
+    return model
 
 
 def _adapters_of(model: Any) -> dict[str, Any]:
@@ -123,12 +125,17 @@ def _describe(model: Any, place: KeyPath, prefix: str) -> Description:
     # FSDP gives a module a class of its own making.
     own = next((kind for kind in type(base).__mro__ if not kind.__module__.startswith("torch.distributed")), nn.Module)
     package = "transformers" if own.__module__.startswith("transformers.") else own.__module__
+    library_class = None
+    config_class = None
+    if _is_pretrained(base):
+        library_class = _library_class(base)
+        config_class = _library_class(base.config)
     description = Description(
         place,
         prefix,
         own_class=f"{package}.{own.__name__}",
-        library_class=_library_class(base) if _is_pretrained(base) else None,
-        config_class=_library_class(base.config) if _is_pretrained(base) else None,
+        library_class=library_class,
+        config_class=config_class,
         configs=_configs_text(model),
     )
     if not _adapters_of(model):
@@ -139,10 +146,11 @@ def _describe(model: Any, place: KeyPath, prefix: str) -> Description:
         layers = {plain_key(base, name): _outline(layer) for name, layer in tuned.items()}
     is_peft_model = _is(model, "peft", "PeftModel")
     is_resized = _is_pretrained(base) and _is_resized(base)
+    knows_active = model if is_peft_model else next(iter(tuned.values()))
     return msgspec.structs.replace(
         description,
         is_peft_model=is_peft_model,
-        active=list((model if is_peft_model else next(iter(tuned.values()))).active_adapters),
+        active=list(knows_active.active_adapters),
         is_merged=any(layer.merged for layer in tuned.values()),
         is_resized=is_resized,
         changed=_changed_keys(model, base, is_resized=is_resized),
@@ -158,19 +166,23 @@ def _library_class(value: Any) -> str | None:
 
 def _configs_text(model: nn.Module) -> str:
     base = _base_of(model)
-    config = base.config if _is_pretrained(base) else None
-    generation = vars(base).get("generation_config") if _is_pretrained(base) else None
+    config = None
+    generation = None
+    if _is_pretrained(base):
+        config = base.config
+        generation = vars(base).get("generation_config")
     adapters = _adapters_of(model)
     pickled = b""
     with suppress(Exception):  # A config may hold anything.
         pickled = pickle.dumps((config, generation, adapters))
     if pickled and model in _known_configs and _known_configs[model][0] == pickled:
         return _known_configs[model][1]
-    configs = {
-        "model": None if config is None else plain_settings(config.to_dict()),
-        "generation": None if generation is None else plain_settings(json.loads(generation.to_json_string())),
-        "adapters": {name: plain_settings(one.to_dict()) for name, one in adapters.items()},
-    }
+    configs: dict[str, Any] = {"model": None, "generation": None}
+    if config is not None:
+        configs["model"] = plain_settings(config.to_dict())
+    if generation is not None:
+        configs["generation"] = plain_settings(json.loads(generation.to_json_string()))
+    configs["adapters"] = {name: plain_settings(one.to_dict()) for name, one in adapters.items()}
     _known_configs[model] = (pickled, json.dumps(configs))
     return _known_configs[model][1]
 

@@ -162,7 +162,10 @@ def _merged(base: Any, stored: StoredModel) -> Any:
     is_tied = getattr(base.config, "tie_word_embeddings", False)
     if is_tied:
         base.config.tie_word_embeddings = False
-    merged = model.unload() if stored.description.is_merged else model.merge_and_unload()
+    if stored.description.is_merged:
+        merged = model.unload()
+    else:
+        merged = model.merge_and_unload()
     if is_tied:
         merged.config.tie_word_embeddings = True
     return merged
@@ -180,12 +183,12 @@ def _load_whole(model: torch.nn.Module, stored: StoredModel) -> None:
     shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
     problems = [f"it has no {key}" for key in stored.keys if key not in shapes]
     problems += [f"{key} is not stored" for key in shapes if key not in stored.keys]
-    weights = {} if problems else {key: stored.read(key) for key in shapes}
-    problems += [
-        f"its {key} is {list(shapes[key])}, not {list(tensor.shape)}"
-        for key, tensor in weights.items()
-        if tensor.shape != shapes[key]
-    ]
+    weights = {}
+    if not problems:
+        weights = {key: stored.read(key) for key in shapes}
+    for key, tensor in weights.items():
+        if tensor.shape != shapes[key]:
+            problems.append(f"its {key} is {list(shapes[key])}, not {list(tensor.shape)}")
     if problems:
         description = stored.description
         raise StateError(

@@ -64,7 +64,8 @@ class EarlyStopping(ConfiguredCallback):
             return
         metrics = self.trainer.callback_metrics
         if self.monitor not in metrics:
-            alike = [name for name in metrics if name[:3] == self.monitor[:3]]  # Or `val_loss` gets a training loss.
+            # Names that start alike come first, or the suggestion for `val_loss` would be a training loss.
+            alike = [name for name in metrics if name[:3] == self.monitor[:3]]
             raise NotFoundError(
                 f"EarlyStopping: no metric {self.monitor!r} was logged by step {iteration}."
                 f"{suggest(self.monitor, alike or metrics)} If a callback logs it, list that one first.",
@@ -99,7 +100,8 @@ class EarlyStopping(ConfiguredCallback):
     def _count(self, value: float) -> str | None:
         """Take in one validation's value, and return the reason to stop if there is one."""
         sign = 1 if self.mode == "max" else -1
-        if math.isfinite(value) and (self.best is None or sign * (value - self.best) > self.min_delta):
+        has_improved = self.best is None or sign * (value - self.best) > self.min_delta
+        if math.isfinite(value) and has_improved:
             self.best = value
             self.waited = 0
             return None

@@ -16,4 +16,6 @@ def release(callback: Callback) -> None:
 
 
 def _holders(callback: Callback) -> dict[str, Callback]:
-    return {} if callback.trainer is None else vars(callback.trainer).setdefault("_callback_roles", {})
+    if callback.trainer is None:
+        return {}
+    return vars(callback.trainer).setdefault("_callback_roles", {})

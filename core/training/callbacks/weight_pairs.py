@@ -40,19 +40,23 @@ class WeightPairs:
 
     def __init__(self, name: str, ema: nn.Module, net: nn.Module, masters: Mapping[str, Tensor] | None) -> None:
         self._origin = (ema, net, masters)
-        ema, net = unwrap(ema), unwrap(net)
+        ema = unwrap(ema)
+        net = unwrap(net)
         targets: dict[str, Tensor] = _by_plain_name(ema.named_parameters())
         sources: dict[str, Tensor] = _by_plain_name(net.named_parameters())
-        target_slots, source_slots = _buffer_slots(ema), _buffer_slots(net)
-        odd = (targets.keys() ^ sources.keys()) | (target_slots.keys() ^ source_slots.keys())
+        target_slots = _buffer_slots(ema)
+        source_slots = _buffer_slots(net)
+        differing = (targets.keys() ^ sources.keys()) | (target_slots.keys() ^ source_slots.keys())
         self._unmade = [one for one in sources.values() if is_lazy(one)]
-        for key in targets.keys() - odd:
+        for key in targets.keys() - differing:
             _make_like(targets[key], sources[key])
             if is_lazy(sources[key]):
                 del targets[key]
-        odd = odd or {key for key in targets if targets[key].shape != sources[key].shape}
-        if odd:
-            raise UsageError(f"model.{name} cannot average model.net: they differ in {', '.join(sorted(odd)[:8])}")
+        if not differing:
+            differing = {key for key in targets if targets[key].shape != sources[key].shape}
+        if differing:
+            names = ", ".join(sorted(differing)[:8])
+            raise UsageError(f"model.{name} cannot average model.net: they differ in {names}")
         sources |= _by_plain_name((masters or {}).items())
 
         averaged = [key for key, target in targets.items() if target.is_floating_point() or target.is_complex()]
@@ -82,7 +86,8 @@ class WeightPairs:
         for target, source in self._integers:
             local(target).copy_(_lined_up(target, source))
         for follower, name, leader in self._buffers:
-            old, new = follower._buffers[name], leader._buffers[name]
+            old = follower._buffers[name]
+            new = leader._buffers[name]
             if new is None:
                 follower._buffers[name] = None
             elif type(old) is nn.UninitializedBuffer:
@@ -90,7 +95,8 @@ class WeightPairs:
             elif old is not None and old.shape == new.shape:
                 old.copy_(new)
             else:
-                follower._buffers[name] = new.to(torch.float32 if new.is_floating_point() else new.dtype, copy=True)
+                dtype = torch.float32 if new.is_floating_point() else new.dtype
+                follower._buffers[name] = new.to(dtype, copy=True)
 
     def _move(self, targets: list[Tensor], sources: list[Tensor], beta: float) -> None:
         if beta == 0:
@@ -103,5 +109,6 @@ class WeightPairs:
 
 def _lined_up(target: Any, source: Any) -> Tensor:
     """What `source` has for this rank's part of `target`. Tensors that are sharded alike need no communication."""
-    alike = is_sharded(target) and is_sharded(source) and target.placements == source.placements
-    return local(source if alike else spread_like(target, whole(source)))
+    if is_sharded(target) and is_sharded(source) and target.placements == source.placements:
+        return local(source)
+    return local(spread_like(target, whole(source)))

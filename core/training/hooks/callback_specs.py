@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from milepost.core.errors import UsageError, suggest
 from milepost.core.training.config_checks import Origins
 from milepost.core.training.hooks.callback import HOOK_LEVELS, Callback
-from milepost.core.training.targets import TARGET, checked_arguments, import_class, is_plain
+from milepost.core.training.targets import TARGET, checked_arguments, is_plain, resolve_class
 
 _LIGHTNINGS_NAMES = ("on_after_backward", "on_before_zero_grad", "on_exception")
 
@@ -21,11 +21,13 @@ def parse_spec(name: str, entry: Any, origin: Origins = lambda key: "") -> Callb
     key = f"trainer.callbacks.{name}"
     if not isinstance(entry, Mapping) and not hasattr(entry, TARGET):
         raise UsageError(f"{key}{origin(key)} must be a group with {TARGET} and the arguments, not {entry!r}")
-    given = dict(entry if isinstance(entry, Mapping) else vars(entry))
+    if not isinstance(entry, Mapping):
+        entry = vars(entry)
+    given = dict(entry)
     target = given.pop(TARGET, None)
     if target is None:
         raise UsageError(f"{key}{origin(key)} has no {TARGET}, the dotted name of its class")
-    cls = import_class(target, f"{key}.{TARGET}") if isinstance(target, str) else target
+    cls = resolve_class(target, f"{key}.{TARGET}")
     if not (isinstance(cls, type) and issubclass(cls, Callback)):
         raise UsageError(f"{key}.{TARGET}={target!r} is not a subclass of milepost.Callback", keys=[f"{key}.{TARGET}"])
     check_hooks(cls)
@@ -34,8 +36,7 @@ def parse_spec(name: str, entry: Any, origin: Origins = lambda key: "") -> Callb
 
 def arguments_at_default(name: str, entry: Mapping[str, Any]) -> list[str]:
     """The arguments of a checked entry that say what the class would take anyway."""
-    target = entry[TARGET]
-    cls = import_class(target, f"trainer.callbacks.{name}.{TARGET}") if isinstance(target, str) else target
+    cls = resolve_class(entry[TARGET], f"trainer.callbacks.{name}.{TARGET}")
     defaults = {key: one.default for key, one in inspect.signature(cls).parameters.items() if is_plain(one.default)}
     return [key for key, value in entry.items() if key in defaults and is_plain(value) and value == defaults[key]]
 

@@ -50,11 +50,13 @@ def read_settings(config: Any) -> Settings:
     if not global_batch and micro_batch:
         rounds = getattr(trainer, "grad_accum_rounds", None) or 1
         global_batch = micro_batch * rounds
+    if global_batch:
+        global_batch = int(global_batch)
     return Settings(
         max_iter=getattr(trainer, "max_iter", None),
         logging_iter=getattr(trainer, "logging_iter", None),
         validation_iter=getattr(trainer, "validation_iter", None),
-        global_batch=int(global_batch) if global_batch else None,
+        global_batch=global_batch or None,
     )
 
 

@@ -46,7 +46,10 @@ class TrainingLoop:
         may_look_ahead = not training_step.callbacks.listeners("on_exception")
 
         self._pick_up()
-        last = loop.begin_loop(loop.step if progress.should_stop else last_step)
+        if progress.should_stop:  # The run has stopped early, and a relaunch trains no further.
+            last = loop.begin_loop(loop.step)
+        else:
+            last = loop.begin_loop(last_step)
         while loop.step < last:
             step = loop.begin_step()
             while step in loop.decisions.steps and loop.decisions.passes_over(step):
@@ -65,9 +68,8 @@ class TrainingLoop:
                 self._validate()
             if self.ranks.size > 1:  # One rank's wish stops all.
                 progress.should_stop = bool(self.ranks.highest(progress.should_stop)[0])
-            loop.may_look_ahead = may_look_ahead and not (
-                progress.validation_due or progress.should_stop or settings.validates_at(step + 1)
-            )
+            needs_this_state = progress.validation_due or progress.should_stop or settings.validates_at(step + 1)
+            loop.may_look_ahead = may_look_ahead and not needs_this_state
             if progress.should_stop:
                 loop.end_with_step()
             loop.end_step()  # Saves and stop signals take effect here.
@@ -118,7 +120,8 @@ class TrainingLoop:
         names = self.training_step.log.names()
         if metric is None or metric in names:
             return
-        alike = [name for name in names if name[:3] == metric[:3]]  # Or `val_loss` gets a training loss.
+        # Names that start alike come first, or the suggestion for `val_loss` would be a training loss.
+        alike = [name for name in names if name[:3] == metric[:3]]
         logger.warning(
             f"trainer.best_metric={metric!r} has not been logged by step {self.attempt.loop.step}. Unless it comes "
             f"later, or from `milepost eval`, no checkpoint is the best.{suggest(metric, alike or names)}"

@@ -29,13 +29,16 @@ class Updater:
         self._parallel = parallel
         self.modules: Sequence[str] = ()
         self.masters = {name: MasterWeights(model, name) for name in model.master_weights}
-        self._model, self._log, self._scaler = model, log, model.grad_scaler
+        self._model = model
+        self._log = log
+        self._scaler = model.grad_scaler
         self._norms: dict[str, Tensor] | None = None
         self._skip: Tensor | None = None
         self._averaging: Averaging | None = None
         self._accumulating = False
         self._untrained: set[str] = set()
-        model.optimizer_dict, model.scheduler_dict = {}, {}
+        model.optimizer_dict = {}
+        model.scheduler_dict = {}
         for name, config in model.optimizer_configs().items():
             if name not in model.model_dict:
                 hint = suggest(name, model.model_dict)
@@ -50,7 +53,8 @@ class Updater:
 
     def begin(self, step: int) -> None:
         self.modules = self._model.updated_modules(step)
-        self._norms = self._skip = None
+        self._norms = None
+        self._skip = None
         self._accumulating = True
         for schedule in self._model.scheduler_dict.values():
             schedule.advance_to(step)
@@ -61,7 +65,8 @@ class Updater:
     def backward(self, loss: Tensor, parts: int, last: bool, may_send_early: bool) -> None:
         """Add the gradients of one of the step's `parts`."""
         self._parallel.before_backward(self.modules, last=last)
-        loss = loss if parts == 1 else loss / parts
+        if parts > 1:
+            loss = loss / parts
         if self._scaler is not None:
             loss = self._scaler.scale(loss.float())
         if last and self._parallel.kind:
@@ -72,7 +77,10 @@ class Updater:
         else:
             loss.backward()
         for name, masters in self.masters.items():
-            masters.take_gradients() if name in self.modules else masters.drop_gradients()
+            if name in self.modules:
+                masters.take_gradients()
+            else:
+                masters.drop_gradients()
 
     def finish_gradients(self) -> None:
         """Average, unscale and check them. The scale then moves, once for all of the step's optimizers."""
@@ -86,16 +94,21 @@ class Updater:
                 keep_rows(tensor, used)
         for name in self.modules:
             densify_gradients(self._model.optimizer_dict[name])
-        if self._scaler is not None and (grads := [grad for name in self.modules for grad in self._grads(name)]):
-            self._log.log(
-                "amp/loss_scale", self._scaler.scale(torch.ones((), dtype=grads[0].dtype, device=grads[0].device))
-            )
-            gradients = Unscaling(grads)
-            self._scaler.unscale_(cast(Any, gradients))
-            self._scaler.step(cast(Any, gradients))
-            self._scaler.update()
-            self._log.log("amp/skipped", gradients.overflowed)
-            self.skip(gradients.overflowed)
+        if self._scaler is not None:
+            self._unscale(self._scaler)
+
+    def _unscale(self, scaler: torch.amp.GradScaler) -> None:
+        grads = [grad for name in self.modules for grad in self._grads(name)]
+        if not grads:
+            return
+        one = torch.ones((), dtype=grads[0].dtype, device=grads[0].device)
+        self._log.log("amp/loss_scale", scaler.scale(one))
+        gradients = Unscaling(grads)
+        scaler.unscale_(cast(Any, gradients))
+        scaler.step(cast(Any, gradients))
+        scaler.update()
+        self._log.log("amp/skipped", gradients.overflowed)
+        self.skip(gradients.overflowed)
 
     def grad_norms(self) -> dict[str, Tensor]:
         if self._norms is None:
@@ -107,7 +120,10 @@ class Updater:
             self._norms = {}
             for name in self.modules:
                 grads = self._grads(name)
-                norm = total_norm(grads) if grads else local(self._tensors(name)[0]).new_zeros(())
+                if grads:
+                    norm = total_norm(grads)
+                else:
+                    norm = local(self._tensors(name)[0]).new_zeros(())
                 self._norms[name] = norm
                 self._log.log_plain(f"grad_norm/{name}", norm)
         return self._norms
@@ -176,7 +192,9 @@ class Updater:
     def _tensors(self, name: str) -> list[Tensor]:
         """Asked of the optimizer each time, since a callback may add a parameter group to it."""
         groups = self._model.optimizer_dict[name].param_groups
-        return groups[0]["params"] if len(groups) == 1 else [tensor for group in groups for tensor in group["params"]]
+        if len(groups) == 1:
+            return groups[0]["params"]
+        return [tensor for group in groups for tensor in group["params"]]
 
     def _grads(self, name: str) -> list[Tensor]:
         return [tensor.grad for tensor in self._tensors(name) if tensor.grad is not None]
@@ -184,7 +202,9 @@ class Updater:
 
 def _key_of(config: OptimizerConfig, model: Method, module: str) -> str:
     keys = [f"model.{key}" for key, value in model.config if value is config]
-    return keys[0] if keys else f"the optimizer of {module}"
+    if keys:
+        return keys[0]
+    return f"the optimizer of {module}"
 
 
 def _is_fused(optimizer: torch.optim.Optimizer) -> bool:

@@ -11,10 +11,13 @@ class Level(NamedTuple):
     step_by_default: bool
 
     def describe(self) -> str:
-        allowed = [name for name, allows in (("on_step", self.step), ("on_epoch", self.epoch)) if allows]
-        return (
-            f"allows {' and '.join(allowed)}{' only' if len(allowed) == 1 else ''}" if allowed else "allows no logging"
-        )
+        if self.step and self.epoch:
+            return "allows on_step and on_epoch"
+        if self.step:
+            return "allows on_step only"
+        if self.epoch:
+            return "allows on_epoch only"
+        return "allows no logging"
 
 
 SETUP = Level(step=True, epoch=False, step_by_default=True)

@@ -18,10 +18,7 @@ from milepost.core.run.recording.reduction import REDUCTIONS, Reduction, reducti
 from milepost.core.run.recording.values import Scalar, is_only_captured, scalar
 from milepost.core.store.names import MACHINE_METRICS, check_metric_name
 from milepost.core.training.metrics.levels import NOTHING, TRAINING, Level
-from milepost.core.training.metrics.metric_objects import (
-    batch_value,
-    with_parts,
-)
+from milepost.core.training.metrics.metric_objects import batch_value, with_parts
 
 Record = Callable[[dict[str, Any]], None]  # It takes points, and lists of media.
 
@@ -95,7 +92,8 @@ class MetricLog:
     def diverted(self) -> Iterator[dict[str, Any]]:
         """Meanwhile points and lists of media go into the dict that this yields, and not to `record`."""
         points: dict[str, Any] = {}
-        record, self._record = self._record, partial(gather_into, points)
+        record = self._record
+        self._record = partial(gather_into, points)
         try:
             yield points
         finally:
@@ -122,7 +120,10 @@ class MetricLog:
             and name not in step.pending
             and (not prog_bar or name in self._on_bar)
         ):
-            number = value.item() if type(value) is Tensor and value.is_cpu and not value.ndim else value
+            if type(value) is Tensor and value.is_cpu and not value.ndim:
+                number = value.item()
+            else:
+                number = value
             if type(number) is float:
                 step.single[name] = number
                 return
@@ -156,25 +157,29 @@ class MetricLog:
             name = self.rename(name)
         kind = reduce_fx if reduce_fx in REDUCTIONS else reduction_name(name, reduce_fx)
         weight = self.batch_size if batch_size is None else _weight(name, batch_size)
-        long, metric = self._evaluation or self._epoch, None
+        long_span = self._evaluation or self._epoch
+        metric = None
         if type(value) is not float:
             if not isinstance(value, Tensor) and is_torchmetrics(value):
-                metric = self._use(long, name, value)
+                metric = self._use(long_span, name, value)
                 value = scalar(name, batch_value(name, metric)) if on_step else None
             else:
                 value = scalar(name, value)
         if (isinstance(value, Tensor) or isinstance(weight, Tensor)) and is_only_captured():
             return
         if on_step:
-            step, curve = self._step, self._curve(f"{name}_step" if on_epoch else name, prog_bar)
+            step = self._step
+            curve = f"{name}_step" if on_epoch else name
+            curve = self._curve(curve, prog_bar)
             if curve in step.single:
                 step.pending[curve] = Reduction("mean", step.single.pop(curve), self.batch_size)
             _add(step, curve, kind, value, weight)
         if on_epoch:
-            curve = self._curve(f"{name}_epoch" if on_step else name, prog_bar)
+            curve = f"{name}_epoch" if on_step else name
+            curve = self._curve(curve, prog_bar)
             if metric is None:
-                _add(long, curve, kind, value, weight)
-            elif long.objects.setdefault(curve, metric) is not metric:
+                _add(long_span, curve, kind, value, weight)
+            elif long_span.objects.setdefault(curve, metric) is not metric:
                 raise UsageError(f"{curve!r} is logged with two metric objects. Keep one, and update it on each batch.")
 
     def _log_media(self, name: str, media: list[Medium]) -> None:
@@ -189,8 +194,11 @@ class MetricLog:
     def latest(self) -> dict[str, Scalar]:
         """The last point of every metric, and the points that the current hook is about to get."""
         values = {**self._latest, **self._batch_points}
-        for span in (self._epoch if self._epoch_visible else None, self._evaluation, self._step):
-            values.update(span.values() if span else {})
+        if self._epoch_visible:
+            values.update(self._epoch.values())
+        if self._evaluation is not None:
+            values.update(self._evaluation.values())
+        values.update(self._step.values())
         return values
 
     def names(self) -> set[str]:
@@ -229,15 +237,22 @@ class MetricLog:
         held = [(metric, accumulated(metric)) for metric in with_parts(self._epoch.used.values())]
         for metric, _ in held:
             metric.reset()
-        outer = self._step, self.batch_size
-        span = self._evaluation = Span("evaluation", repeated=repeated)
-        self._step, self.batch_size, self._suffix = Span("step"), 1, suffix
+        outer_step = self._step
+        outer_batch_size = self.batch_size
+        span = Span("evaluation", repeated=repeated)
+        self._evaluation = span
+        self._step = Span("step")
+        self.batch_size = 1
+        self._suffix = suffix
         try:
             yield
         finally:
             span.clear()
-            self._step, self.batch_size = outer
-            self._evaluation, self._suffix, self._batch_points = None, "", {}
+            self._step = outer_step
+            self.batch_size = outer_batch_size
+            self._evaluation = None
+            self._suffix = ""
+            self._batch_points = {}
             for metric, saved in held:
                 restore_accumulated(metric, saved)
 
@@ -256,7 +271,8 @@ class MetricLog:
         def kept(values: Mapping[str, Any]) -> list[tuple[str, Any]]:
             return sorted((name, value) for name, value in values.items() if not name.startswith(MACHINE_METRICS))
 
-        epoch, paths = self._epoch, {id(metric): path for path, metric in self.objects.items()}
+        epoch = self._epoch
+        paths = {id(metric): path for path, metric in self.objects.items()}
         return {
             "objects": {path: accumulated(metric) for path, metric in self.objects.items()},
             "used": sorted(paths[key] for key in epoch.used),
@@ -266,7 +282,8 @@ class MetricLog:
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        epoch, objects = self._epoch, self.objects  # A watching callback may have been removed with its objects.
+        epoch = self._epoch
+        objects = self.objects  # A watching callback may have been removed with its objects.
         epoch.pending = {name: Reduction(*fields) for name, fields in state_dict["epoch"].items()}
         epoch.used = {id(objects[path]): objects[path] for path in state_dict["used"] if path in objects}
         epoch.objects = {name: objects[path] for name, path in state_dict["logged"].items() if path in objects}
@@ -292,9 +309,11 @@ class MetricLog:
 
     def _publish(self, span: Span) -> dict[str, Scalar]:
         span.compute()
-        if values := span.values():
+        values = span.values()
+        if values:
             for name in span.pending:
-                if (kind := self._kinds.setdefault(name, span.kind)) not in (span.kind, None):
+                kind = self._kinds.setdefault(name, span.kind)
+                if kind not in (span.kind, None):
                     self._kinds[name] = None
                     logger.warning(f"{name!r} is logged per {kind} and per {span.kind}, in one curve. Use two names.")
             if span.kind == "step" and self._short_cuts:
@@ -311,7 +330,9 @@ class _Within:
     """A class, since every step enters one, and a `contextmanager` costs several times as much."""
 
     def __init__(self, log: MetricLog, place: str, level: Level) -> None:
-        self._log, self._inner, self._outer = log, (place, level), (log.place, log.level)
+        self._log = log
+        self._inner = (place, level)
+        self._outer = (log.place, log.level)
 
     def __enter__(self) -> None:
         self._log.place, self._log.level = self._inner

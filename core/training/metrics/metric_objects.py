@@ -34,6 +34,8 @@ def with_parts(metrics: Iterable[Any]) -> list[Any]:
 
 def find_metric_objects(model: nn.Module, callbacks: Mapping[str, Any]) -> dict[str, Any]:
     """Those that the method or a callback holds, by their path."""
+    if "torchmetrics" not in sys.modules:
+        return {}
 
     def candidates() -> Iterator[tuple[str, Any]]:
         yield from model.named_modules(prefix="model")
@@ -42,4 +44,4 @@ def find_metric_objects(model: nn.Module, callbacks: Mapping[str, Any]) -> dict[
                 if isinstance(value, nn.Module) and value is not model:
                     yield from value.named_modules(prefix=f"callbacks.{name}.{attribute}")
 
-    return {path: one for path, one in candidates() if is_torchmetrics(one)} if "torchmetrics" in sys.modules else {}
+    return {path: one for path, one in candidates() if is_torchmetrics(one)}

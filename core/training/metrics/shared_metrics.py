@@ -19,7 +19,8 @@ class SharedMetricLog(MetricLog):
 
     def __init__(self, record: Record, share: Callable[[Mapping[str, Reduction]], None], ranks: Ranks) -> None:
         super().__init__(record)
-        self._share, self._ranks = share, ranks
+        self._share = share
+        self._ranks = ranks
         self._joined: set[str] = set()  # What the span that is ending holds for all ranks already.
 
     def show_epoch(self) -> None:
@@ -47,7 +48,10 @@ class SharedMetricLog(MetricLog):
         return super()._publish(span)
 
     def _send(self, span: Span, values: dict[str, Scalar]) -> None:
-        self._share(dict(span.pending)) if span.kind == "step" else super()._send(span, values)
+        if span.kind == "step":
+            self._share(dict(span.pending))
+        else:
+            super()._send(span, values)
 
     def _join(self, span: Span) -> None:
         own = {

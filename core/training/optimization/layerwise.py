@@ -66,7 +66,8 @@ class LARS(_Layerwise):
     def _update(self, group: dict[str, Any], weights: list[Tensor], grads: list[Tensor], adapt: bool) -> None:
         updates = grads
         if adapt:
-            decay, sizes = group["weight_decay"], _norms(weights)
+            decay = group["weight_decay"]
+            sizes = _norms(weights)
             updates = list(torch._foreach_add(grads, weights, alpha=decay))
             _scale(updates, group["trust_coefficient"] * sizes, _norms(grads) + decay * sizes)
         velocities = self._buffers("momentum_buffer", weights)
@@ -92,7 +93,8 @@ class LAMB(_Layerwise):
 
     def _update(self, group: dict[str, Any], weights: list[Tensor], grads: list[Tensor], adapt: bool) -> None:
         beta1, beta2 = group["betas"]
-        means, squares = self._buffers("exp_avg", weights), self._buffers("exp_avg_sq", weights)
+        means = self._buffers("exp_avg", weights)
+        squares = self._buffers("exp_avg_sq", weights)
         for weight in weights:
             self.state[weight]["step"] = self.state[weight].get("step", 0) + 1
         steps = [self.state[weight]["step"] for weight in weights]

@@ -13,7 +13,7 @@ from milepost.core.notices import logger
 from milepost.core.training.config import OPTIMIZER_SETTINGS, OptimizerConfig
 from milepost.core.training.config_checks import Origins
 from milepost.core.training.optimization.layerwise import LAMB, LARS
-from milepost.core.training.targets import TARGET, checked_arguments, import_class
+from milepost.core.training.targets import TARGET, checked_arguments, resolve_class
 
 
 class OptimizerSpec(NamedTuple):
@@ -25,7 +25,7 @@ class OptimizerSpec(NamedTuple):
 def parse_optimizer(config: OptimizerConfig, key: str, origin: Origins = lambda key: "") -> OptimizerSpec:
     """Import the `_target_` of the group `key`, and check its arguments."""
     target_key = f"{key}.{TARGET}"
-    cls = import_class(config.target, target_key) if isinstance(config.target, str) else config.target
+    cls = resolve_class(config.target, target_key)
     if not (isinstance(cls, type) and issubclass(cls, torch.optim.Optimizer)):
         raise UsageError(
             f"{target_key}={config.target!r} is not a subclass of torch.optim.Optimizer", keys=[target_key]

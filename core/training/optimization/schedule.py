@@ -18,7 +18,10 @@ def lr_factor(config: OptimizerConfig, step: int, end: int) -> float:
     if config.decay == "constant":
         return 1.0
     progress = min((step - config.warmup_iter) / max(end - config.warmup_iter, 1), 1.0)
-    remaining = 1 - progress if config.decay == "linear" else (1 + math.cos(math.pi * progress)) / 2
+    if config.decay == "linear":
+        remaining = 1 - progress
+    else:
+        remaining = (1 + math.cos(math.pi * progress)) / 2
     return config.final_lr_ratio + (1 - config.final_lr_ratio) * remaining
 
 
@@ -54,14 +57,18 @@ class Schedule:
         if lr != self._applied:  # A rate that a callback has set stands for as long as the schedule is flat.
             self._applied = lr
             for index, group in enumerate(self.optimizer.param_groups):
-                group["lr"] = self._rates[index] * factor if index < len(self._rates) else lr
+                if index < len(self._rates):
+                    group["lr"] = self._rates[index] * factor
+                else:  # A callback has added this group.
+                    group["lr"] = lr
 
     def state_dict(self) -> dict[str, Any]:
         end = None if self.config.decay == "constant" else self.end
         return {"last_epoch": self.last_epoch, "lr": self._applied, "decay_iter": end, "optimizer": self.kind}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        self.last_epoch, self._applied = state_dict["last_epoch"], state_dict["lr"]
+        self.last_epoch = state_dict["last_epoch"]
+        self._applied = state_dict["lr"]
         self._saved_end = state_dict["decay_iter"]
 
 

@@ -18,8 +18,13 @@ def total_norm(grads: list[Tensor]) -> Tensor:
     kinds = {(type(grad), grad.dtype, grad.device, grad.is_sparse) for grad in grads}
     if len(kinds) == 1 and kinds == {(Tensor, grads[0].dtype, grads[0].device, False)}:
         return cast(Tensor, torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads))))
-    # A row that was looked up twice is there twice, and must be summed before it is squared.
-    return whole(get_total_norm([grad.coalesce().values() if grad.is_sparse else grad for grad in grads]))
+    return whole(get_total_norm([_stored_values(grad) for grad in grads]))
+
+
+def _stored_values(grad: Tensor) -> Tensor:
+    if grad.is_sparse:  # A row that was looked up twice is there twice, and must be summed before it is squared.
+        return grad.coalesce().values()
+    return grad
 
 
 def _takes_sparse(optimizer: Optimizer, group: Mapping[str, Any], has_sparse_momentum: bool) -> bool:
@@ -32,14 +37,16 @@ def _takes_sparse(optimizer: Optimizer, group: Mapping[str, Any], has_sparse_mom
 
 
 def densify_gradients(optimizer: Optimizer) -> None:
-    """Those that it cannot take as they are. It then does what it would without `sparse=True`."""
+    """Make dense the gradients that the optimizer cannot take sparse. It then steps as without `sparse=True`."""
     is_sgd = isinstance(optimizer, SGD)
     for group in optimizer.param_groups:
         for tensor in group["params"]:
             grad = tensor.grad
             if grad is None or not (grad.is_sparse or is_sgd):
                 continue
-            momentum = optimizer.state.get(tensor, {}).get("momentum_buffer") if is_sgd else None
+            momentum = None
+            if is_sgd:
+                momentum = optimizer.state.get(tensor, {}).get("momentum_buffer")
             has_sparse_momentum = momentum is not None and momentum.is_sparse
             if grad.is_sparse:
                 if _takes_sparse(optimizer, group, has_sparse_momentum):

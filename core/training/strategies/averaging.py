@@ -40,11 +40,16 @@ def in_buckets(tensors: Iterable[Tensor], limit: int) -> list[list[Tensor]]:
 
 
 class Timing(NamedTuple):
-    """What the earlier steps that updated the same modules have shown, and left."""
+    """What the earlier steps that updated the same modules have shown, and the memory that they left for reuse."""
 
     arrivals: list[int]  # The most that each tensor's gradient was added to in one pass: 0 if it is never used.
     order: list[int]  # The buckets, as they were last completed. It is the same on every rank.
     memories: list[torch.UntypedStorage | None]  # Those of the buckets on the host.
+
+
+def _version_of(grad: Tensor | None) -> int:
+    """It rises with each change in place."""
+    return 0 if grad is None else grad._version
 
 
 class _Bucket:
@@ -62,7 +67,7 @@ class _Bucket:
     def send(self, group: Any, device: torch.device) -> None:
         """The gradients themselves stay as they are, so the bucket can be sent again."""
         grads = [tensor.grad for tensor in self.tensors]
-        self._sent = [(grad, 0 if grad is None else grad._version) for grad in grads]
+        self._sent = [(grad, _version_of(grad)) for grad in grads]
         flat = self._blank()
         share = 1 / dist.get_world_size(group)
         for grad, part in zip(grads, flat.split(self._sizes), strict=True):
@@ -87,7 +92,7 @@ class _Bucket:
 
     def is_outdated(self) -> bool:
         return any(
-            tensor.grad is not grad or (grad is not None and grad._version != version)
+            tensor.grad is not grad or _version_of(grad) != version
             for tensor, (grad, version) in zip(self.tensors, self._sent, strict=True)
         )
 

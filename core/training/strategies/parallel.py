@@ -26,7 +26,9 @@ def parallelism(config: TrainerConfig, world_size: int) -> str | None:
             f"{world_size} ranks were launched. Add trainer.ddp=True or trainer.fsdp=True.",
             keys=["trainer.ddp", "trainer.fsdp"],
         )
-    return None if world_size == 1 else "fsdp" if config.fsdp else "ddp"
+    if world_size == 1:
+        return None
+    return "fsdp" if config.fsdp else "ddp"
 
 
 class Parallel:
@@ -34,7 +36,8 @@ class Parallel:
 
     def __init__(self, config: TrainerConfig, ranks: Ranks, device: torch.device) -> None:
         self.kind = parallelism(config, ranks.size)
-        self._ranks, self._device = ranks, device
+        self._ranks = ranks
+        self._device = device
         self._sharded: dict[str, Any] = {}
         self._group: Any = None
         self._timings: dict[tuple[str, ...], Timing] = {}

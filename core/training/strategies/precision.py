@@ -43,16 +43,20 @@ class Precision:
                 for layer in module.modules():
                     if isinstance(layer, _BatchNorm):  # Its kernel takes weights and statistics of one type only.
                         layer.to(self.dtype)
+            elif self.dtype is torch.float16:  # Unlike `to`, these two leave the sums of torchmetrics in float32.
+                module.half()
             else:
-                # Unlike `to`, these leave the sums of torchmetrics objects in float32.
-                module.half() if self.dtype is torch.float16 else module.bfloat16()
+                module.bfloat16()
 
     def cast(self, model: Method, batch: Any) -> Any:
         if not self.pure or model.casts_inputs:
             return batch
-        return map_leaves(
-            lambda one: one.to(self.dtype) if isinstance(one, Tensor) and one.is_floating_point() else one, batch
-        )
+        return map_leaves(self._halved, batch)
+
+    def _halved(self, leaf: Any) -> Any:
+        if isinstance(leaf, Tensor) and leaf.is_floating_point():
+            return leaf.to(self.dtype)
+        return leaf
 
     def forward_pass(self) -> AbstractContextManager[Any]:
         if self.dtype is None or self.pure:
@@ -68,8 +72,14 @@ class Unscaling:
     found_inf: Tensor
 
     def __init__(self, grads: list[Tensor]) -> None:
-        checked = [grad._values() if grad.is_sparse else local(grad) for grad in grads]
-        if sharded := [grad for grad in grads if is_sharded(grad)]:
+        checked = []
+        for grad in grads:
+            if grad.is_sparse:
+                checked.append(grad._values())
+            else:
+                checked.append(local(grad))
+        sharded = [grad for grad in grads if is_sharded(grad)]
+        if sharded:
             checked.append(whole(get_total_norm(sharded)))  # Not finite on every rank, if any rank's shard is not.
         holders = [grad.detach() for grad in checked]
         for holder, grad in zip(holders, checked, strict=True):

@@ -80,7 +80,8 @@ def _round_rows(x: Tensor, row_dims: int, symmetric: bool) -> Tensor:
     if tangent is not None:  # So do the forward derivatives of MeanFlow and sCM, which torch's rounding lacks.
         return make_dual(_round_rows(primal, row_dims, symmetric), tangent)
     rows = x.float().reshape(-1, x.shape[-row_dims:].numel())
-    low, high = rows.detach().amin(1).clamp(max=0), rows.detach().amax(1).clamp(min=0)
+    low = rows.detach().amin(1).clamp(max=0)
+    high = rows.detach().amax(1).clamp(min=0)
     if symmetric:
         scale = (torch.maximum(-low, high) / 127).clamp(min=_SMALLEST_SCALE)
         zero = torch.zeros_like(scale)

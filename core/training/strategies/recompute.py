@@ -24,10 +24,12 @@ def matching_blocks(module: nn.Module, blocks: bool | Sequence[str]) -> dict[str
     `blocks` is a list of fnmatch patterns over names and class names, or True for the patterns that the module and its
     submodules declare as `recompute_blocks`, each relative to itself.
     """
-    if blocks is True:
-        chosen = _declared(module) if _declares(module) else _guessed(module)
-    else:
+    if blocks is not True:
         chosen = _matches(module, blocks or ())
+    elif _declares(module):
+        chosen = _declared(module)
+    else:
+        chosen = _guessed(module)
     found: dict[str, nn.Module] = {}
     covered: set[nn.Module] = set()
     for name, one in module.named_modules():
@@ -55,7 +57,8 @@ def apply_recompute(module: nn.Module, blocks: bool | Sequence[str]) -> None:
 
 
 def _matches(module: nn.Module, patterns: Sequence[str]) -> set[nn.Module]:
-    patterns = [patterns] if isinstance(patterns, str) else patterns
+    if isinstance(patterns, str):
+        patterns = [patterns]
     return {
         one
         for name, one in module.named_modules(remove_duplicate=False)
@@ -131,11 +134,10 @@ class _Conditions:
             if tensor is not None and type(tensor) in (torch.Tensor, nn.Parameter)
         ]
         self._buffers = [
-            (one, name, tensor.clone() if copy_buffers else tensor)
-            for one in modules
-            for name, tensor in one._buffers.items()
-            if tensor is not None
+            (one, name, tensor) for one in modules for name, tensor in one._buffers.items() if tensor is not None
         ]
+        if copy_buffers:
+            self._buffers = [(one, name, tensor.clone()) for one, name, tensor in self._buffers]
 
     @contextmanager
     def restored(self) -> Iterator[None]:

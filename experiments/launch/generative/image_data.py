@@ -18,21 +18,21 @@ from milepost.core.store.folder import RunFolder
 from milepost.core.training.config import Config
 from milepost.core.training.config_checks import validated
 from milepost.core.training.targets import TARGET
-from milepost.experiments.launch.config_layers import merge
+from milepost.experiments.launch.config_layers import group_at, merge
 from milepost.experiments.launch.planning import Plan
 from milepost.experiments.launch.request import Request
 
 
 def with_data(values: dict[str, Any], request: Request) -> dict[str, Any]:
     """Values that are not checked yet, with an absolute path, and what they leave open of the images' shape."""
-    path = _group(values, "dataloader_train").get("path")
+    path = group_at(values, "dataloader_train").get("path")
     if not isinstance(path, str | int | os.PathLike) or path == "":
         return values
     with concerning("dataloader_train.path"):
         refuse_url(str(path), "dataloader_train.path")
     path = os.path.abspath(os.path.expanduser(str(path)))  # A resume or `milepost eval` may start in another folder.
     values = merge(values, {"dataloader_train": {"path": path}})
-    net = _group(_group(values, "model"), "net")
+    net = group_at(values, "model", "net")
     if request.stored is not None or {"img_resolution", "img_channels", "num_classes"} <= net.keys():
         return values
     dataset = load_dataset(path)
@@ -45,7 +45,7 @@ def with_fitting_side(
     values: dict[str, Any], given: Mapping[str, Any], method: type[GenerativeMethod]
 ) -> dict[str, Any]:
     """Round the images' side down to one that the built-in network takes, unless it was `given` or none is used."""
-    net = _group(_group(values, "model"), "net")
+    net = group_at(values, "model", "net")
     side = net.get("img_resolution")
     unit = _side_unit(net)
     if not isinstance(side, int) or side % unit == 0:
@@ -53,7 +53,7 @@ def with_fitting_side(
     without_network = merge(values, {"model": {"net": {"type": "method"}}})
     if "type" not in net and _builds_its_own_net(method, without_network["model"]):
         return without_network
-    if "img_resolution" in _group(_group(given, "model"), "net"):
+    if "img_resolution" in group_at(given, "model", "net"):
         return values  # To be refused, with the reason.
     return merge(values, {"model": {"net": {"img_resolution": max(side - side % unit, unit)}}})
 
@@ -63,7 +63,7 @@ def _side_unit(net: Mapping[str, Any]) -> int:
     if net.get(TARGET) is not None or net.get("type") == "method":
         return 1
     if net.get("type") == "dit":
-        patch = _group(net, "dit").get("patch_size", DiTConfig().patch_size)
+        patch = group_at(net, "dit").get("patch_size", DiTConfig().patch_size)
         return patch if isinstance(patch, int) and patch > 0 else 1
     levels = net.get("channel_mult")
     if not isinstance(levels, list | tuple):
@@ -82,7 +82,8 @@ def _builds_its_own_net(method: type[GenerativeMethod], model: Mapping[str, Any]
 
 def fitted_dataset(config: Config, trained_on: str | None = None) -> Digits | Images:
     """The config's data set, as its network takes it."""
-    net, path = config.model_dump()["model"]["net"], config.dataloader_train.path
+    net = config.model_dump()["model"]["net"]
+    path = config.dataloader_train.path
     dataset = load_dataset(path, (net["img_channels"], net["img_resolution"], net["img_resolution"]), trained_on)
     if net["num_classes"] and not 0 < dataset.num_classes <= net["num_classes"]:
         raise UsageError(
@@ -95,12 +96,16 @@ def fitted_dataset(config: Config, trained_on: str | None = None) -> Digits | Im
 
 
 def fingerprint_at(path: str | None, trained_on: str | None = None) -> str | None:
-    return None if path is None else getattr(load_dataset(path, trained_on=trained_on), "fingerprint", None)
+    if path is None:
+        return None
+    return getattr(load_dataset(path, trained_on=trained_on), "fingerprint", None)
 
 
 def has_moved(plan: Plan) -> bool:
     """Whether the run's data is now under another path, and is the same."""
-    stored, folder, path = plan.request.stored, plan.request.source, plan.config.dataloader_train.path
+    stored = plan.request.stored
+    folder = plan.request.source
+    path = plan.config.dataloader_train.path
     if stored is None or not isinstance(folder, RunFolder) or path in (None, stored["dataloader_train"]["path"]):
         return False
     trained_on = stored_fingerprint(plan)
@@ -117,8 +122,3 @@ def stored_fingerprint(plan: Plan) -> str | None:
             fingerprint: str | None = load_checkpoint(checkpoint.path, only=("data",)).get("fingerprint")
             return fingerprint
     return None
-
-
-def _group(values: Mapping[str, Any], key: str) -> dict[str, Any]:
-    group = values.get(key)
-    return group if isinstance(group, dict) else {}

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -109,7 +108,9 @@ class ImageExperiment(Experiment):
         return missing_options(meta, NONE_NAMED)
 
     def _build_model(self, config: Config) -> Method:
-        with sharded_init() if config.trainer.fsdp else nullcontext():
+        if not config.trainer.fsdp:
+            return super()._build_model(config)
+        with sharded_init():
             return super()._build_model(config)
 
     def _launch(self, plan: Plan, run: Run) -> Launch:

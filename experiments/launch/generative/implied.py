@@ -9,7 +9,7 @@ from milepost.core.store.references import find_checkpoint
 from milepost.core.training.callbacks.forced_weight_norm import ForcedWeightNormCallback
 from milepost.core.training.hooks.callback_specs import parse_spec
 from milepost.core.training.targets import TARGET
-from milepost.experiments.launch.config_layers import stack
+from milepost.experiments.launch.config_layers import stack, user_values
 from milepost.experiments.launch.planning import Plan
 from milepost.observers.samples import configured_lead, was_lead
 
@@ -27,13 +27,15 @@ def with_best_metric(plan: Plan) -> Plan:
 def with_warm_start_scale(plan: Plan) -> Plan:
     """Under a named config's `noise_level_scale`, the weights of a warm start would misread every noise level."""
     reference = plan.config.trainer.warm_start
-    asked = flatten(stack([layer for layer in plan.layers if not layer.is_preset]))
+    asked = flatten(user_values(plan.layers))
     if reference is None or "model.net.noise_level_scale" in asked:
         return plan
     config = plan.request.stored
     if config is None:
         path = find_checkpoint(plan.request.root, reference)
-        config = read_meta(path).get("config", {}) if is_ours(path) else {}
+        if not is_ours(path):
+            return plan
+        config = read_meta(path).get("config", {})
     trained = flatten(config)
     if "model.net.sigma_data" not in trained:  # The file does not describe a denoiser.
         return plan

@@ -18,13 +18,11 @@ from milepost.core.networks.own import TARGET_KEY, network_class
 from milepost.core.store.checkpoints.ema_snapshots import StoredClass
 from milepost.core.store.validation import parse_record
 from milepost.core.training.targets import TARGET, class_name, is_plain, leads_to, own_file
-from milepost.experiments.launch.config_layers import Layer, stack
+from milepost.experiments.launch.config_layers import Layer, group_at, user_values
 
 
 def _net(values: Mapping[str, Any]) -> dict[str, Any]:
-    model = values.get("model")
-    net = model.get("net") if isinstance(model, dict) else None
-    return net if isinstance(net, dict) else {}
+    return group_at(values, "model", "net")
 
 
 def without_unused_presets(values: dict[str, Any], layers: Sequence[Layer]) -> dict[str, Any]:
@@ -33,7 +31,7 @@ def without_unused_presets(values: dict[str, Any], layers: Sequence[Layer]) -> d
     if net.get(TARGET) is None:
         return values
     taken = {*ImageConfig.model_fields, *inspect.signature(network_class(net[TARGET])).parameters}
-    written = _net(stack([layer for layer in layers if not layer.is_preset]))
+    written = _net(user_values(layers))
     unused = NetConfig.model_fields.keys() - taken - written.keys()
     kept = {key: value for key, value in net.items() if key not in unused}
     return {**values, "model": {**values["model"], "net": kept}}
@@ -100,7 +98,8 @@ def code_digest(network: type) -> str:
             value = scope[name]
             if is_plain(value) or (isinstance(value, list | tuple) and all(map(is_plain, value))):
                 texts.append(f"{name}={value!r}")
-            for one in value.values() if isinstance(value, dict) else [value]:  # A table of blocks is common.
+            members = value.values() if isinstance(value, dict) else [value]  # A table of blocks is common.
+            for one in members:
                 if (inspect.isclass(one) or inspect.isfunction(one) or inspect.ismodule(one)) and own_file(one):
                     pending.append(one)
     return xxhash.xxh3_64_hexdigest("\n".join(texts).encode())

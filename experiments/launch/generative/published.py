@@ -34,7 +34,8 @@ class Published:
 
     def network(self, null_class: int | None) -> dict[str, Any]:
         """The `model.net` that describes it."""
-        unet, scheduler = self._json(*_CONFIGS), self._json(*_SCHEDULERS)
+        unet = self._json(*_CONFIGS)
+        scheduler = self._json(*_SCHEDULERS)
         try:
             if self._find("model_index.json") and {"vae", "vqvae"} & self._json("model_index.json").keys():
                 raise UsageError("it draws the latents of an autoencoder, not images")
@@ -52,7 +53,8 @@ class Published:
 
     def weights(self, keep: Keep | None = None) -> tuple[dict[str, Tensor], str]:
         """The weights under the names that our denoiser gives them, and the digest of their file."""
-        place = "unet/" if self._require(*_CONFIGS)[0] != _CONFIGS[0] else ""
+        config_name, _ = self._require(*_CONFIGS)
+        place = config_name.removesuffix("config.json")  # The weights lie beside it.
         _, path = self._require(*(place + name for name in _WEIGHTS))
         if path.suffix == ".bin":
             weights = kept(read_pth(path, mapped=keep is not None), keep)
@@ -77,7 +79,8 @@ class Published:
         return content
 
     def _require(self, *names: str) -> tuple[str, Path]:
-        if found := self._find(*names):
+        found = self._find(*names)
+        if found:
             return found
         if self.folder is not None:
             raise NotFoundError(f"the teacher's folder {self.name} has no {' or '.join(names)}")
@@ -118,11 +121,13 @@ def find_published(root: Path, text: str) -> Published | None:
 
 
 def _architecture(config: Mapping[str, Any]) -> dict[str, Any]:
-    if (kind := config.get("_class_name")) != "UNet2DModel":
+    kind = config.get("_class_name")
+    if kind != "UNet2DModel":
         raise UsageError(f"its network is a {kind!r:.80}, and only a UNet2DModel is understood")
     unused = ("dropout", "num_train_timesteps")  # The first is `model.net.dropout`; the second sizes a refused table.
     values = {key: value for key, value in config.items() if not key.startswith("_") and key not in unused}
-    if isinstance(size := values.get("sample_size"), list) and len(size) == 2 and size[0] == size[1]:
+    size = values.get("sample_size")
+    if isinstance(size, list) and len(size) == 2 and size[0] == size[1]:
         values["sample_size"] = size[0]
     return values
 
