@@ -7,6 +7,7 @@ run afresh, from the page cache, and a command runs in this process. Each is the
 import gc
 import io
 import logging
+import os
 import random
 import shutil
 import tempfile
@@ -68,7 +69,7 @@ def _reading(read: Callable[[Any], object]) -> Work:
 
 def _each_linear(what: str, works: Mapping[str, Work], roots: Mapping[str, Path], turns: int = 3) -> Iterator[Row]:
     for name, work in works.items():
-        work(next(iter(roots.values())))  # For its imports.
+        gc.freeze()
         costs = side_by_side({size: partial(_cpu, work, root) for size, root in roots.items()}, turns)
         yield linear(f"{name} {what}", costs)
 
@@ -95,7 +96,8 @@ def _log_nested(logged: Logged, root: Path) -> None:
 
 
 def _log_as_wandb(logged: Logged, root: Path) -> None:
-    with milepost.wandb.init(name="run", root=root) as run:
+    os.environ["MILEPOST_ROOT"] = str(root)
+    with milepost.wandb.init(name="run") as run:
         for values in logged:
             run.log(values)
 
@@ -110,8 +112,12 @@ def _log_in_method(logged: Logged, root: Path) -> None:
             self.log_dict(logged[iteration - 1])
             return self.net(data_batch[0]).mean()
 
-    trainer = milepost.Trainer({"max_iter": len(logged)}, name="run", root=root)
-    trainer.fit(Logging(), milepost.Batches(TensorDataset(torch.zeros(8, 1)), 1))
+        def configure_optimizers(self) -> torch.optim.Optimizer:
+            return torch.optim.SGD(self.net.parameters(), lr=0.1)
+
+    settings = {"max_iter": len(logged), "save_ckpt_iter": None, "validation_iter": None, "device": "cpu"}
+    trainer = milepost.Trainer({"name": "run", "trainer": settings, "dataloader_train": {"batch_size": 1}}, root=root)
+    trainer.run(Logging(), milepost.Batches(TensorDataset(torch.zeros(8, 1)), 1))
 
 
 def _log_twice(logged: Logged, root: Path) -> None:
@@ -188,6 +194,9 @@ def _attach_curves(root: Path) -> None:
 
 
 def _many_names(folder: Path) -> Iterator[Row]:
+    _log_one_by_one(1, folder / "warm-up", folder / "live")
+    for command in _COMMANDS.values():  # For their imports.
+        command(folder / "warm-up")
     finished = {}
     live = {}
     for names in (500, 5000):
@@ -214,9 +223,9 @@ def _many_attempts(folder: Path) -> Iterator[Row]:
     few = folder / "attempts-30"
     many = folder / "attempts-300"
     with first_release.worker() as release:
-        release.submit(relaunch, many, 30).result()
+        release.submit(relaunch, many, folder / "scratch", 30).result()
         shutil.copytree(many, few)
-        release.submit(relaunch, many, 270).result()
+        release.submit(relaunch, many, folder / "scratch", 270).result()
         costs = {"Milepost": frame_seconds(many), "0.1.0": release.submit(frame_seconds, many).result()}
     ratio = costs["0.1.0"] / costs["Milepost"]
     work = "`frame()` of 50 curves after 300 resumes, the first call"
@@ -252,7 +261,7 @@ def _add_artifacts(count: int, root: Path) -> None:
 
 def _many_files(folder: Path) -> Iterator[Row]:
     kinds = {
-        "images": (_log_images, lambda run: [item.content for item in run.media("samples")]),
+        "images": (_log_images, lambda run: [item.read() for item in run.media("samples")]),
         "artifacts": (_add_artifacts, lambda run: dict(run.artifacts)),
     }
     for kind, (log, read) in kinds.items():
@@ -282,6 +291,7 @@ def _write_events(folder: Path, tags: int, launches: int) -> Path:
 
 def _importing(folder: Path) -> Iterator[Row]:
     works = {"`milepost import`": _command("import", "{root}", "--name", "run", "--root", "{out}")}
+    works["`milepost import`"](_write_events(folder / "warm-up", 1, 1))
     by_tags = {f"{tags:,} tags": _write_events(folder / f"tags-{tags}", tags, 2) for tags in (100, 1000)}
     yield from _each_linear("of 100 and 1,000 tags", works, by_tags, turns=1)
     by_launches = {f"{count} restarts": _write_events(folder / f"restarts-{count}", 10, count) for count in (30, 300)}

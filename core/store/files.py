@@ -6,6 +6,7 @@ import os
 import re
 import secrets
 import shutil
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
@@ -22,6 +23,8 @@ _REMAINS = re.compile(r"\..*\.[0-9a-f]{12}\.gone|\.nfs[0-9a-f]+")
 _IN_USE = (errno.EBUSY, errno.ENOTEMPTY, errno.EEXIST, errno.ENOENT, errno.ESTALE)
 # With one slash too, since `Path` drops the other. A single letter is a drive.
 _URL = re.compile(r"\s*([A-Za-z][\w+.:-]+):[/\\]")
+
+_seeking = threading.Lock()
 
 StrPath = str | os.PathLike[str]
 
@@ -109,6 +112,15 @@ def write_output(path: Path, data: bytes) -> None:
     write_file(path, data)
 
 
+def read_at(descriptor: int, into: memoryview, position: int) -> int:
+    """Returns how many bytes it has read."""
+    if hasattr(os, "preadv"):
+        return os.preadv(descriptor, [into], position)
+    with _seeking, open(descriptor, "rb", buffering=0, closefd=False) as file:  # Threads share the file's position.
+        file.seek(position)
+        return file.readinto(into)
+
+
 def md5_of(content: bytes | BinaryIO) -> str:
     """The digest that Sacred's tools show for sources, artifacts and resources."""
     digest = hashlib.md5(usedforsecurity=False)
@@ -127,10 +139,16 @@ def names_in(folder: StrPath) -> list[str]:
         return []
 
 
+def visible_names(folder: StrPath) -> list[str]:
+    """Sorted, and without the hidden ones."""
+    return sorted(name for name in names_in(folder) if not name.startswith("."))
+
+
 def size_of(path: Path) -> int:
     """The bytes of a file, or of a folder of files."""
     size = 0
-    for file in path.glob("*") if path.is_dir() else [path]:
+    files = path.glob("*") if path.is_dir() else [path]
+    for file in files:
         with suppress(FileNotFoundError):
             size += file.stat().st_size
     return size

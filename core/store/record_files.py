@@ -46,8 +46,13 @@ def indented(data: Any, indent: int, **options: Any) -> str:
         return json.dumps(data, indent=indent, **options)
 
 
-def decode_record(text: bytes | str, where: object) -> dict[str, Any]:
-    """A record without its format and checksum, once both have passed."""
+def decode_record(text: bytes | str, where: object, *, bulk: bool = True) -> dict[str, Any]:
+    """A record without its format and checksum, once both have passed. With `bulk` false, it may lack `BULK`."""
+    confirmed = None
+    if isinstance(text, bytes):
+        confirmed = without_bulk(text)  # Much the quicker way to check it.
+    if confirmed is not None and not bulk:
+        text = confirmed
     try:
         record = json.loads(text)
         if not isinstance(record, dict):
@@ -59,8 +64,7 @@ def decode_record(text: bytes | str, where: object) -> dict[str, Any]:
             raise NewerFormatError(where, version, FORMAT)
         if version > 1 or "checksum" in record:
             expected = record.pop("checksum", None)
-            is_as_written = isinstance(text, bytes) and without_bulk(text) is not None  # Much the quicker way to tell.
-            if not is_as_written and _checksum(record) != expected:
+            if confirmed is None and _checksum(record) != expected:
                 raise ValueError("it fails its checksum")
     except (ValueError, RecursionError) as error:
         raise DamageError(f"{where} is damaged: {error}") from None
@@ -71,11 +75,11 @@ def write_record(path: Path, record: Mapping[str, Any]) -> None:
     write_file(path, encode_record(record, indent=1).encode())
 
 
-def read_record(path: Path) -> dict[str, Any]:
+def read_record(path: Path, *, bulk: bool = True) -> dict[str, Any]:
     with open(path, "rb") as file:
         if os.fstat(file.fileno()).st_size > MAX_RECORD_BYTES:
             raise DamageError(f"{path} is damaged: it is larger than {MAX_RECORD_BYTES >> 20} MiB")
-        return decode_record(file.read(), path)
+        return decode_record(file.read(), path, bulk=bulk)
 
 
 def small_file(path: str) -> bytes:
@@ -96,12 +100,11 @@ def small_file(path: str) -> bytes:
 def without_bulk(content: bytes) -> bytes | None:
     """A record's JSON without `BULK`, if its checksum can be confirmed from its text and without parsing its values.
 
-    That is so for a file as `write_record` left it, unless it holds NaN. None says nothing against a record.
+    That is so for a file as `write_record` left it, unless it holds NaN. So None does not mean damage.
     """
     start = content.rfind(b"\n", 0, -len(_END)) - 1  # Looking for one byte is the quickest way to the last line.
-    if not content.startswith(_BULK_LINE_BYTES, start):
-        start = -1
-    front = content if start < 0 else content[:start] + b"}"
+    has_bulk = start >= 0 and content.startswith(_BULK_LINE_BYTES, start)
+    front = content[:start] + b"}" if has_bulk else content
     try:
         compact = msgspec.json.format(front, indent=-1)
     except (msgspec.DecodeError, RecursionError):
@@ -110,7 +113,7 @@ def without_bulk(content: bytes) -> bytes | None:
     if stamp is None:
         return None
     checksum = xxh3_64(b"{" + compact[stamp.end() : -1])
-    if start >= 0:
+    if has_bulk:
         checksum.update(_BULK_KEY)
         checksum.update(memoryview(content)[start + len(_BULK_LINE) : -len(_END)])
     checksum.update(b"}")

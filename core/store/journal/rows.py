@@ -28,6 +28,7 @@ class Rows:
         self.layouts: dict[int, Layout] = {}
         self._widths: dict[int, int] = {}
         self._words: Integers = np.empty(0, np.int64)
+        self._used = 0  # The words after these are room for later rows.
         self._starts: Integers = np.empty(0, np.int64)
         self._columns: _Columns | None = None
         for key, layout in layouts.items():
@@ -44,28 +45,34 @@ class Rows:
 
     def add(self, data: bytes) -> None:
         """Rows that follow each other. Raises KeyError or ValueError unless they fit their layouts."""
-        words = np.frombuffer(data, np.int64)
-        self._extend(words, _row_starts(words, self._widths))
-
-    def add_scattered(self, words: Integers, starts: Integers) -> None:
-        """As `add`, for rows with other words between them."""
-        if starts.min() < 0 or starts.max() >= len(words):
-            raise ValueError("a row lies outside")
-        keys, which = np.unique(words[starts], return_inverse=True)
-        widths = np.array([self._widths[key] for key in keys.tolist()])
-        if (widths[which] > np.diff(starts, append=len(words))).any():
-            raise ValueError("rows overlap")
-        self._extend(words, starts)
-
-    def _extend(self, words: Integers, starts: Integers) -> None:
-        if not len(starts):
+        if not data:
             return
-        if len(self):
-            starts = np.concatenate([self._starts, starts + len(self._words)])
-            words = np.concatenate([self._words, words])
-        self._words = words
-        self._starts = starts
+        words = np.frombuffer(data, np.int64)
+        starts = _row_starts(words, self._widths)
+        end = self._used + len(words)
+        if not self._used:
+            self._words = words
+        else:
+            if end > len(self._words) or not self._words.flags.writeable:
+                room = np.empty(2 * end, np.int64)
+                room[: self._used] = self._words[: self._used]
+                self._words = room
+            self._words[self._used : end] = words
+        self._starts = np.concatenate([self._starts, starts + self._used])
+        self._used = end
         self._columns = None
+
+    def adopt(self, words: Integers, used: int, starts: Integers) -> None:
+        """Begin with the rows at `starts`, where they lie. Later rows may overwrite the words from `used` on."""
+        if starts.min() < 0 or starts.max() >= used:
+            raise ValueError("a row lies outside")
+        keys, which = _distinct(words.take(starts))
+        widths = np.array([self._widths[key] for key in keys])
+        if (starts + widths[which] > np.append(starts[1:], used)).any():
+            raise ValueError("rows overlap")
+        self._words = words
+        self._used = used
+        self._starts = starts
 
     @property
     def last_step(self) -> int | None:
@@ -94,10 +101,11 @@ class Rows:
         return Block(number, len(self), tuple(self._by_column().groups()), sealed)
 
     def since(self, row: int) -> "Rows":
-        """The rows from this one on, as they are now. Nothing is copied."""
+        """The rows from this one on, as they are now, only to be read. Nothing is copied."""
         rest = Rows({})
         rest.layouts = self.layouts
-        rest._extend(self._words, self._starts[row:])
+        rest._words = self._words
+        rest._starts = self._starts[row:]
         return rest
 
     def _by_column(self) -> "_Columns":
@@ -115,21 +123,23 @@ class _Columns:
     def __init__(self, layouts: Mapping[int, Layout], words: Integers, starts: Integers) -> None:
         self._words = words
         self._starts = starts
-        keys, self._layout_of_row = np.unique(words[starts], return_inverse=True)
-        used = [layouts[key] for key in keys.tolist()]
+        keys, self._layout_of_row = _distinct(words.take(starts))
+        used = [layouts[key] for key in keys]
         self._has_at = np.array([layout.has_at for layout in used])
+        self._has_any_at = any(layout.has_at for layout in used)
         sizes = np.array([len(layout.names) for layout in used])
 
         numbers: dict[str, int] = defaultdict(count().__next__)
         names = chain.from_iterable(layout.names for layout in used)
-        name_of_slot = np.fromiter(map(numbers.__getitem__, names), np.int64, sizes.sum())
+        name_of_slot = np.fromiter(map(numbers.__getitem__, names), np.int32, sizes.sum())
         self.numbers = dict(numbers)
 
         # From here on the slots are in the order of their names, and each name's in that of their layouts.
         order = _stable_order(name_of_slot)
-        self._layout_of_slot = np.repeat(np.arange(len(used)), sizes)[order]
-        self._word_of_slot = _ranges(3 + self._has_at, sizes)[order]
         self._bounds: list[int] = [0, *np.bincount(name_of_slot).cumsum().tolist()]
+        self._layout_of_slot = np.repeat(_narrow(np.arange(len(used))), sizes).take(order).astype(np.int64)
+        order -= (sizes.cumsum() - sizes - 3 - self._has_at).take(self._layout_of_slot)
+        self._word_of_slot = order
 
     def points(self, name: str) -> Points:
         number = self.numbers[name]
@@ -140,7 +150,8 @@ class _Columns:
         rows = np.flatnonzero(word_in_row)
         starts = self._starts[rows]
         floats = self._words.view(np.float64)
-        return Points(self._words[starts + 1], floats[starts + word_in_row[rows]], floats[starts + 2], self._at(rows))
+        values = floats.take(starts + word_in_row[rows])
+        return Points(self._words[1:].take(starts), values, floats[2:].take(starts), self._at(rows))
 
     def groups(self) -> Iterator[Group]:
         """Names that occur in exactly the same layouts form a group, whose first name finds the rows for all."""
@@ -152,11 +163,11 @@ class _Columns:
         rows, slots, ends = self._occurrences(bounds[leaders], np.diff(bounds)[leaders])
 
         floats = self._words.view(np.float64)
-        starts = self._starts[rows]
-        steps = self._words[self._starts + 1][rows]
-        times = floats[self._starts + 2][rows]
-        values = floats[starts + self._word_of_slot[slots]]
-        has_any_at = self._has_at.any()
+        steps = self._words[self._starts + 1].take(rows)
+        times = floats[self._starts + 2].take(rows)
+        places = self._starts.take(rows)
+        places += self._word_of_slot.take(slots)
+        values = floats.take(places)
         for names, (first, end) in zip(members.values(), pairwise([0, *ends.tolist()]), strict=True):
             columns = values[None, first:end]
             if len(names) > 1:
@@ -164,14 +175,16 @@ class _Columns:
                 if (own == own[0]).all():
                     own = own[:1]
                 first_slots = bounds[[self.numbers[name] for name in names], None]
-                columns = floats.take(starts[first:end] + self._word_of_slot[first_slots - first_slots[0] + own])
-            at = self._at(rows[first:end]) if has_any_at else None
-            yield Group(tuple(names), steps[first:end], times[first:end], at, columns)
+                words = self._word_of_slot[first_slots - first_slots[0] + own]
+                columns = floats.take(words + self._starts[rows[first:end]])
+            yield Group(tuple(names), steps[first:end], times[first:end], self._at(rows[first:end]), columns)
 
     def _occurrences(self, first_slots: Integers, slot_counts: Integers) -> tuple[Integers, Integers, Integers]:
         """The row and the slot of each point of some names, name after name, and where each name's points end."""
         slots = _ranges(first_slots, slot_counts)
-        layouts = self._layout_of_slot[slots]
+        layouts = self._layout_of_slot.take(slots)
+        if (np.diff(self._layout_of_row) == 1).all():  # Each row has a new layout, as when names vary by step.
+            return layouts, slots, slot_counts.cumsum()
         row_counts = np.bincount(self._layout_of_row)
         counts = row_counts[layouts]
         ends = counts.cumsum()[slot_counts.cumsum() - 1]
@@ -182,15 +195,28 @@ class _Columns:
         return rows[order], np.repeat(slots, counts)[order], ends
 
     def _at(self, rows: Integers) -> Integers | None:
+        if not self._has_any_at:
+            return None
         has_at = self._has_at[self._layout_of_row[rows]]
         if not has_at.any():
             return None
         return self._words[self._starts[rows] + np.where(has_at, 3, 1)]
 
 
-def _stable_order(numbers: Integers) -> Integers:
+def _distinct(keys: Integers) -> tuple[list[int], Integers]:
+    """The keys in ascending order, and which of them each is. Most rows have the key of the row before."""
+    distinct = sorted({keys.item(0), *keys[1:][keys[1:] != keys[:-1]].tolist()})
+    return distinct, np.searchsorted(distinct, keys)
+
+
+def _stable_order(numbers: np.ndarray) -> Integers:
     """NumPy sorts numbers of up to 16 bits in linear time."""
-    return np.argsort(numbers.astype(np.min_scalar_type(numbers.max(initial=0))), kind="stable")
+    return np.argsort(_narrow(numbers), kind="stable")
+
+
+def _narrow(numbers: np.ndarray) -> np.ndarray:
+    """In as few bytes as they need. None is negative."""
+    return numbers.astype(np.min_scalar_type(numbers.max(initial=0)))
 
 
 def _ranges(firsts: Integers, sizes: Integers) -> Integers:
@@ -201,10 +227,9 @@ def _ranges(firsts: Integers, sizes: Integers) -> Integers:
 
 
 def _row_starts(words: Integers, widths: Mapping[int, int]) -> Integers:
-    if len(words):
-        width = widths[int(words[0])]
-        if not len(words) % width and (words[::width] == words[0]).all():
-            return np.arange(0, len(words), width)
+    width = widths[words.item(0)]
+    if not len(words) % width and (words[::width] == words[0]).all():
+        return np.arange(0, len(words), width)
     keys = words.data
     starts = []
     position = 0
