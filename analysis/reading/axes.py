@@ -101,7 +101,8 @@ class Axis:
         if end is None:
             return self._main_curve
         axis = _finite(self._reader.along(self._segments_for(steps, end), self._logged_in))
-        if len(axis.steps) and (steps >= axis.drawn_at[0]).all():
+        # Points that were logged with steps of their own may lie among those of earlier attempts.
+        if len(axis.steps) and axis.at is None and (steps >= axis.drawn_at[0]).all():
             return axis
         return self._required(self._reader.along(self._reader.branch(end), self._logged_in))
 

@@ -10,8 +10,9 @@ import pytest
 import milepost
 from milepost.analysis.reading.axes import axis_choices
 from milepost.core.errors import NotFoundError, UsageError
+from milepost.core.store.folder import RunFolder
 from milepost.core.store.records import Position
-from milepost.core.store.side_journals import attach_new
+from milepost.core.store.side_journals import SideJournals, attach_new
 
 
 class Crash(Exception):
@@ -169,3 +170,15 @@ def test_a_run_without_the_axis_is_left_out_of_many_and_named(logged, tmp_path, 
     assert "lack of the axis 'tokens': 'c'" in caplog.text
     with pytest.raises(NotFoundError, match="Did you mean 'tokens'"):
         runs.frame("m", "token")
+
+
+def test_a_tail_is_placed_by_earlier_attempts_too_where_the_axis_has_steps_of_its_own(tmp_path):
+    train(tmp_path, "a", 12, crash_at=5)
+    train(tmp_path, "a", 12, crash_at=7)
+    train(tmp_path, "a", 12)
+    side = SideJournals(RunFolder(tmp_path / "a"), "eval")
+    side.append(Position(1, 4), {"tokens": 40.0})
+    side.append(Position(2, 5), {"tokens": 0.0}, at=1)
+    side.append(Position(2, 7), {"tokens": 70.0})
+    side.commit()
+    assert milepost.open(tmp_path)["a"].tails("m", "tokens")[1].x.tolist() == [50, 60, 70]
