@@ -57,6 +57,7 @@ class RunUpload:
         self._newest_attempt = 0  # When those were judged.
         self._damaged: list[str] = []
         self._verified: dict[Checkpoint, bool] = {}  # Those that wait to be sent, and whether each is finite.
+        self._kept_waiting: set[Checkpoint] = set()  # Those of them that an earlier update verified.
         self._judged: dict[Checkpoint, Entry] = {}  # What the bucket held when removals were last followed.
         self._intact: set[str] = set()  # The tensor files that were examined. That may outlast their checkpoint.
         self._sound: dict[str, Entry] = {}  # By name, the tensor files that were sent from here, or read back.
@@ -127,7 +128,10 @@ class RunUpload:
         changes: Changes = {}
         end = time.monotonic() + seconds
         while True:
-            changes.update(self._send_whole(unsent.popleft().path, changes))
+            checkpoint = unsent.popleft()
+            # A backlog or an outage may last for hours, and damage may come in that time.
+            if checkpoint not in self._kept_waiting or self._examine(checkpoint) is not None:
+                changes.update(self._send_whole(checkpoint.path, changes))
             if not unsent or time.monotonic() >= end or give_way():
                 return changes
 
@@ -182,6 +186,7 @@ class RunUpload:
                 finite = self._examine(checkpoint)
                 if finite is not None:
                     unsent[checkpoint] = finite
+        self._kept_waiting = set(self._verified)
         self._verified = unsent
         if not unsent:
             return []

@@ -10,6 +10,7 @@ from pymongo import MongoClient, monitoring
 
 import milepost
 from milepost.core.store.artifacts import ArtifactWriter, EncodedMedium
+from milepost.core.store.folder import RunFolder
 from milepost.core.store.records import TEXT, Position
 from milepost.core.store.side_journals import attach_new
 from milepost.observers.outlets.bucket import small_files
@@ -18,6 +19,7 @@ from milepost.observers.outlets.bucket.index import read_index
 from milepost.observers.outlets.bucket.upload import RunUpload
 from milepost.observers.outlets.mongo import chunks
 from milepost.observers.outlets.mongo.sync import RunSync
+from tests.support.damage import flip
 from tests.support.growing import GrowingRun
 from tests.support.own_loop import train
 
@@ -143,3 +145,19 @@ def test_an_update_opens_and_sends_no_more_when_launches_checkpoints_and_artifac
     assert many[0] <= few[0]
     assert many[1] <= few[1]
     assert many[2] < few[2] + 100
+
+
+def test_a_checkpoint_that_is_damaged_while_it_waits_its_turn_is_not_sent(url):
+    train(last=6, save_every=2)
+    folder = RunFolder(Path("runs/a"))
+    upload = RunUpload(folder.path, Bucket(url))
+    upload.update(give_way=lambda: True)
+    *older, waiting, newest = folder.checkpoints()
+    sent = milepost.open(url)["a"]
+    assert [one.step for one in sent.checkpoints] == [newest.step]
+
+    flip(waiting.path)
+    upload.update()
+    assert [one.step for one in sent.checkpoints] == [one.step for one in (*older, newest)]
+    (damage,) = upload.damage
+    assert waiting.path.name in damage
