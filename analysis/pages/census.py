@@ -7,9 +7,10 @@ from milepost.analysis.reading.run import Run
 from milepost.analysis.reading.runs import run_in
 from milepost.analysis.reading.summary import UNREADABLE, summarize
 from milepost.core.store.folder import RunFolder
-from milepost.core.store.records import DEAD, DIVERGED, FAILED
+from milepost.core.store.records import CLOSE, DEAD, DIVERGED, FAILED
 
 MAX_REVIEWED = 200
+_INEXACT = "inexact resume"
 
 
 class Line(NamedTuple):
@@ -36,10 +37,19 @@ def divide(runs: Mapping[str, Run]) -> tuple[dict[str, Run], list[Line]]:
 def _chosen(newest_first: Sequence[Line]) -> set[str]:
     """Half are the newest. Then come those in trouble, the gravest first, and any room that is left goes by age."""
     half = MAX_REVIEWED // 2
-    older = sorted(
-        newest_first[half:], key=lambda line: (not line.error, DIVERGED not in line.trouble, not line.trouble)
-    )
+    older = sorted(newest_first[half:], key=_urgency)
     return {line.name for line in [*newest_first[:half], *older[: MAX_REVIEWED - half]]}
+
+
+def _urgency(line: Line) -> int:
+    """The lower, the sooner a run is looked into."""
+    if line.error:
+        return 0
+    if DIVERGED in line.trouble:
+        return 1
+    if line.trouble == _INEXACT:
+        return 3
+    return 2 if line.trouble else 4
 
 
 def _line_of(name: str, run: Run) -> Line:
@@ -51,6 +61,8 @@ def _line_of(name: str, run: Run) -> Line:
         trouble.append(summary.status.lower())
     if summary.verdict == DIVERGED:
         trouble.append(DIVERGED)
+    elif summary.verdict == CLOSE:
+        trouble.append(_INEXACT)
     if summary.incidents:
         trouble.append("incidents")
     elif summary.newest is not None and summary.newest.alerts:

@@ -16,7 +16,7 @@ from milepost.analysis.reading.summary import FIELDS, summarize
 from milepost.core.store.folder import RunFolder
 from milepost.core.store.journal.journal_reader import OPEN_NAME, glance_at_last_step
 from milepost.core.store.record_files import read_record, write_record
-from milepost.core.store.records import DIVERGED, FAILED, RUNNING, Position
+from milepost.core.store.records import CLOSE, DIVERGED, FAILED, RUNNING, Position
 from milepost.core.store.skimming import skim
 
 RELEASED = Path(__file__).parents[1] / "release/format-1/runs"
@@ -105,9 +105,10 @@ def test_a_report_of_many_runs_looks_into_the_newest_and_the_troubled_and_names_
     for name in ("r1", "r2", "r3"):
         folder = RunFolder(Path("runs", name))
         folder.write_attempt(replace(folder.attempts()[0], status=FAILED))
-    oldest = RunFolder(Path("runs/r0"))
-    oldest.attempt_path(2).mkdir()
-    oldest.write_attempt(replace(oldest.attempts()[0], number=2, base=Position(1, 2), verdict=DIVERGED))
+    for name, verdict in (("r0", DIVERGED), ("r4", CLOSE)):
+        folder = RunFolder(Path("runs", name))
+        folder.attempt_path(2).mkdir()
+        folder.write_attempt(replace(folder.attempts()[0], number=2, base=Position(1, 2), verdict=verdict))
     Path("runs/r5/run.json").write_text("{")
 
     outcome = cli("report")
@@ -115,7 +116,7 @@ def test_a_report_of_many_runs_looks_into_the_newest_and_the_troubled_and_names_
     assert "cannot read run 'r5'" in outcome.err
     detailed, others = Path("report.html").read_text().split('<section id="others">')
     assert "This report looks into 6 of these runs" in detailed
-    assert "The records of 2 of them show trouble too" in detailed
+    assert "The records of 3 of them show trouble too" in detailed
     assert {number for number in range(12) if f"</i>r{number}<" in detailed} == {11, 10, 9, 5, 0, 3}
     assert {number for number in range(12) if f"<td>r{number}<" in others} == {1, 2, 4, 6, 7, 8}
 
