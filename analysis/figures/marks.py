@@ -107,7 +107,8 @@ def line_count(lanes: Sequence[Lane]) -> int:
 
 def draw_lanes(axes: Axes, lanes: Sequence[Lane]) -> None:
     """A line per run with its events, or one for all. A run's events of one kind that would overlap are drawn once."""
-    first, last = min(lane.first for lane in lanes), max(lane.last for lane in lanes)
+    first = min(lane.first for lane in lanes)
+    last = max(lane.last for lane in lanes)
     lines = line_count(lanes)
     if lines < len(lanes):
         axes.plot([first, last], [0, 0], color="0.7", linewidth=0.8)
@@ -132,7 +133,8 @@ def guided(lanes: Sequence[Lane]) -> list[str]:
 def draw_guides(axes: Axes, kinds: Sequence[str], lanes: Sequence[Lane]) -> None:
     style: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "linewidth": 0.7, "zorder": 1.8}
     for kind in kinds:
-        if places := _places(lanes, kind):
+        places = _places(lanes, kind)
+        if places:
             colour = GUIDE_COLOURS.get(kind, "0.65")
             axes.vlines(places, 0, 1, colors=colour, linestyles=GUIDES[kind], label=kind, **style)
 

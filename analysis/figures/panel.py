@@ -31,18 +31,17 @@ def draw_panel(
     if log:
         axes.set_yscale("log", nonpositive="mask")
         if positive.max() < 300 * positive.min():
-            axes.yaxis.set_major_locator(LogLocator(subs=(1, 3) if positive.max() > 20 * positive.min() else (1, 2, 5)))
+            ticks_per_decade = (1, 3) if positive.max() > 20 * positive.min() else (1, 2, 5)
+            axes.yaxis.set_major_locator(LogLocator(subs=ticks_per_decade))
         axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
         axes.yaxis.set_minor_formatter(NullFormatter())
     else:
         axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=name in COUNTS))
         axes.ticklabel_format(axis="y", useOffset=False)
-    # Earlier runs are drawn wider, so that a schedule which two runs share still shows both colours.
-    shared = len(traces) > 1 and name.startswith(SCHEDULES)
-    widths = np.linspace(2.8, 1.1, len(traces)) if shared else [1.3 if len(traces) <= FEW_RUNS else 0.7] * len(traces)
+    lowest = 1 / LARGEST if log else -np.inf
     crosses = [
-        _draw_trace(axes, name, one, colours[label], width, lowest=1 / LARGEST if log else -np.inf)
-        for (label, one), width in zip(traces.items(), widths, strict=True)
+        _draw_trace(axes, name, one, colours[label], width, lowest)
+        for (label, one), width in zip(traces.items(), _widths(name, len(traces)), strict=True)
     ]
     if name in COUNTS and not values.any():
         axes.set_ylim(-0.05, 1.05)
@@ -53,17 +52,32 @@ def draw_panel(
     return any(crosses)
 
 
+def _widths(name: str, count: int) -> list[float]:
+    if count > 1 and name.startswith(SCHEDULES):
+        # Earlier runs are drawn wider, so that a schedule which two runs share still shows both colours.
+        return list(np.linspace(2.8, 1.1, count))
+    if count <= FEW_RUNS:
+        return [1.3] * count
+    return [0.7] * count
+
+
 def _draw_trace(axes: Axes, name: str, trace: Trace, colour: str, width: float, lowest: float) -> bool:
     def on_scale(values: Floats) -> Floats:
         return np.where(values >= lowest, values, np.nan)
 
-    x, y = trace.points.x, on_scale(trace.points.y)
-    style: dict[str, Any] = {"color": colour, "drawstyle": "steps-post" if name.startswith("ct_schedule/") else None}
+    x = trace.points.x
+    y = on_scale(trace.points.y)
+    style: dict[str, Any] = {"color": colour}
+    if name.startswith("ct_schedule/"):
+        style["drawstyle"] = "steps-post"
     has_dot = dotted(y)
-    dots: dict[str, Any] = {"marker": "o", "markersize": 3.2, "markevery": has_dot} if has_dot.any() else {}
-    faint = trace.trend is not None
-    axes.plot(x, y, linewidth=0.7 if faint else width, alpha=min(0.27 * width, 0.35) if faint else 1, **style, **dots)
-    if trace.trend is not None:
+    dots: dict[str, Any] = {}
+    if has_dot.any():
+        dots = {"marker": "o", "markersize": 3.2, "markevery": has_dot}
+    if trace.trend is None:
+        axes.plot(x, y, linewidth=width, alpha=1, **style, **dots)
+    else:
+        axes.plot(x, y, linewidth=0.7, alpha=min(0.27 * width, 0.35), **style, **dots)
         axes.plot(trace.trend.x, on_scale(trace.trend.y), color=colour, linewidth=width + 0.2, zorder=3)
     if trace.envelope is not None:
         places, low, high = trace.envelope
@@ -73,9 +87,11 @@ def _draw_trace(axes: Axes, name: str, trace: Trace, colour: str, width: float, 
     style["color"] = tuple(0.35 * part for part in to_rgb(colour))
     for tail in trace.tails:
         values = on_scale(tail.y)
-        axes.plot(tail.x, values, marker="o" if len(values) == 1 else "", markerfacecolor="white", **style, **TAIL)
+        marker = "o" if len(values) == 1 else ""
+        axes.plot(tail.x, values, marker=marker, markerfacecolor="white", **style, **TAIL)
         off.append(tail.x[np.isnan(values)])
-    if len(bad := np.concatenate(off)):  # Along the top edge, since they have no height.
+    bad = np.concatenate(off)
+    if len(bad):  # Along the top edge, since they have no height.
         top = axes.get_xaxis_transform()
         axes.plot(bad, np.ones(len(bad)), color=colour, transform=top, clip_on=False, **OFF_SCALE)
     return len(bad) > 0

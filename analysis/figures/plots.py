@@ -31,7 +31,7 @@ from milepost.analysis.figures.marks import (
     to_be_drawn,
 )
 from milepost.analysis.figures.panel import FEW_RUNS, LITERAL, OFF_SCALE, TAIL, draw_panel
-from milepost.analysis.figures.traces import EMPTY, Trace, band_trace, reduced, tails_of, trace
+from milepost.analysis.figures.traces import Trace, reduced, tails_of, trace_of_all
 from milepost.analysis.reading.axes import AXES, LOGGED
 from milepost.analysis.reading.curves import Curve, check_weight
 from milepost.analysis.reading.metrics import by_interest, in_brief, interesting, matching
@@ -111,12 +111,14 @@ def plot(
             having = {label: named[label] for label in labels if name in known[label]}
             curves, abandoned = _read_curves(having, named, name, x, tails)
             if curves or abandoned:
-                one = band_trace(curves, smooth) if curves[1:] else trace(curves[0], smooth, since) if curves else EMPTY
+                one = trace_of_all(curves, smooth, since)
                 panels[name][title] = replace(one, tails=[reduced(tail.x, tail.values) for tail in abandoned])
-        for label in labels if marks else ():
-            with _reading(label, named):
-                lanes += filter(None, [read_lane(named[label], x, since, colours[title])])
-    if not (panels := {name: traces for name, traces in panels.items() if traces}):
+        if marks:
+            for label in labels:
+                with _reading(label, named):
+                    lanes += filter(None, [read_lane(named[label], x, since, colours[title])])
+    panels = {name: traces for name, traces in panels.items() if traces}
+    if not panels:
         raise NotFoundError(f"there are no points to draw in {', '.join(map(repr, named)) or 'these runs'} yet")
     return _draw(panels, to_be_drawn(lanes), colours, x, log, smooth, left_out)
 
@@ -149,7 +151,13 @@ def save_figure(figure: Figure, path: StrPath) -> None:
 
 
 def _labelled(runs: Run | Iterable[Run] | Mapping[str, Run]) -> dict[str, Run]:
-    given = [runs] if isinstance(runs, Run | str) else list(runs.values() if isinstance(runs, Mapping) else runs)
+    given: list[object]
+    if isinstance(runs, Run | str):
+        given = [runs]
+    elif isinstance(runs, Mapping):
+        given = list(runs.values())
+    else:
+        given = list(runs)
     if not given or not all(isinstance(run, Run) for run in given):
         raise UsageError("plot needs at least one run, and runs rather than names: milepost.open(ROOT)[NAME]")
     if isinstance(runs, Mapping):
@@ -169,14 +177,17 @@ def _choose(known: list[str], patterns: Sequence[str], x: str) -> tuple[list[str
     """The metrics to draw, and those that there is no room for. One that is asked for by its name always has room."""
     if patterns:
         wanted = matching(known, patterns)
+        best_first = by_interest(wanted)
+        known = wanted
     else:
         if x not in AXES:  # It would be drawn against itself.
             known = [name for name in known if name != x.removeprefix(LOGGED)] or known
         wanted = interesting(known)
+        best_first = wanted
     kept = {name for name in wanted if name in patterns}
-    others = [name for name in (by_interest(wanted) if patterns else wanted) if name not in kept]
+    others = [name for name in best_first if name not in kept]
     kept.update(others[: max(MAX_PANELS - len(kept), 0)])
-    unseen = [name for name in (wanted if patterns else known) if name not in kept]
+    unseen = [name for name in known if name not in kept]
     if unseen:
         logger.info(f"not drawn: {in_brief(unseen)}. Name metrics to see them")
     return [name for name in wanted if name in kept], [name for name in wanted if name not in kept]
@@ -185,11 +196,13 @@ def _choose(known: list[str], patterns: Sequence[str], x: str) -> tuple[list[str
 def _read_curves(
     runs: Mapping[str, Run], among: Mapping[str, Run], name: str, x: str, tails: bool
 ) -> tuple[list[Curve], list[Curve]]:
-    curves, abandoned = [], []
+    curves = []
+    abandoned = []
     for label, run in runs.items():
         with _reading(label, among):
             curves.append(run.curve(name, x).placed())
-            abandoned += tails_of(run, curves[-1]) if tails else []
+            if tails:
+                abandoned += tails_of(run, curves[-1])
     return [curve for curve in curves if len(curve)], [tail for tail in abandoned if len(tail)]
 
 
@@ -208,15 +221,18 @@ def _seed_groups(runs: Mapping[str, Run]) -> dict[str, list[str]]:
     configs = {label: run.config for label, run in runs.items()}
     groups = seed_groups(configs)
     if len(groups) == len(runs):
-        apart = f", and these differ in {listed(differences_among(configs).settings)}" if len(runs) > 1 else ""
-        raise UsageError(f"a band needs at least two runs that differ only in their seed{apart}")
+        problem = "a band needs at least two runs that differ only in their seed"
+        if len(runs) > 1:
+            problem += f", and these differ in {listed(differences_among(configs).settings)}"
+        raise UsageError(problem)
     titled: dict[str, list[str]] = {}
     for labels in groups:
         title = labels[0]
         if len(labels) > 1:
             stem = os.path.commonprefix(labels)  # noqa: RUF071 These are names, not paths.
             is_telling = stem and sum(label.startswith(stem) for label in runs) == len(labels)
-            title = f"{stem}* ({len(labels)} runs)" if is_telling else f"{title}, … ({len(labels)} runs)"
+            shared = f"{stem}*" if is_telling else f"{title}, …"
+            title = f"{shared} ({len(labels)} runs)"
         titled[title] = labels
     return titled
 
@@ -230,23 +246,27 @@ def _draw(
     smooth: float | None,
     left_out: Sequence[str],
 ) -> Figure:
-    columns = len(panels) if len(panels) <= 3 else 2 if len(panels) == 4 else 3
+    columns = 2 if len(panels) == 4 else min(len(panels), 3)
     rows = math.ceil(len(panels) / columns)
-    width, height = (side * (1.6 if len(panels) == 1 else 1) for side in _PANEL_INCHES)
+    scale = 1.6 if len(panels) == 1 else 1
+    width, height = (side * scale for side in _PANEL_INCHES)
     # Axes take about three quarters of a panel's height, and the ratios are those of the axes.
     above = [_LANE_INCHES * line_count(lanes) + 0.04] if lanes else []
     figure = _ShownFigure(figsize=(width * columns, height * rows + sum(above)), layout="constrained")
     grid = figure.add_gridspec(rows + len(above), columns, height_ratios=[*above, *[0.75 * height] * rows])
-    crosses, guides = False, guided(lanes)
+    crosses = False
+    guides = guided(lanes)
     for index, (name, traces) in enumerate(panels.items()):
-        axes = figure.add_subplot(grid[index + columns * len(above)], sharex=figure.axes[0] if index else None)
+        first = next(iter(figure.axes), None)
+        axes = figure.add_subplot(grid[index + columns * len(above)], sharex=first)
         crosses |= draw_panel(axes, name, traces, colours, log)
         drawn = {colours[title] for title in traces}
         draw_guides(axes, guides, [lane for lane in lanes if lane.colour in drawn])
         if index + columns >= len(panels):
             axes.set_xlabel(_X_LABELS.get(x, x.removeprefix(LOGGED)), **LITERAL)
-    for column in range(columns if lanes else 0):
-        draw_lanes(figure.add_subplot(grid[column], sharex=figure.axes[0]), lanes)
+    if lanes:
+        for column in range(columns):
+            draw_lanes(figure.add_subplot(grid[column], sharex=figure.axes[0]), lanes)
     axis = figure.axes[0].xaxis
     axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=x in ("step", "images"), min_n_ticks=1))
     if axis.get_view_interval()[1] >= 1000:
@@ -257,7 +277,8 @@ def _draw(
     if len(entries) > _MAX_NAMED:  # Their colours run through a scale, so evenly spaced ones still tell the order.
         every = math.ceil(len(entries) / (_MAX_NAMED - 1))
         entries = [*entries[::every], (f"1 in {every} of {len(entries)} named", Line2D([], [], lw=0))]
-    _add_legend(figure, entries, "outside upper center", 10 if len(entries) <= FEW_RUNS else 7.5)
+    font_size = 10 if len(entries) <= FEW_RUNS else 7.5
+    _add_legend(figure, entries, "outside upper center", font_size)
     key = _key(panels, lanes, smooth, crosses)
     if left_out:
         key.append((textwrap.shorten(f"no room for {in_brief(left_out)}", 60, placeholder=" …"), Line2D([], [], lw=0)))
@@ -273,7 +294,9 @@ def _key(panels: Panels, lanes: Sequence[Lane], smooth: float | None, crosses: b
     if any(one.trend for one in traces):
         entries.append((f"faint: points; bold: {trend}", Line2D([], [], color="0.3", alpha=0.35, lw=0.9)))
     if any(one.envelope for one in traces):
-        label = f"mean and range, {trend}" if smooth else "mean and range"
+        label = "mean and range"
+        if smooth:
+            label += f", {trend}"
         entries.append((label, Patch(color="0.3", alpha=0.2, lw=0)))
     if any(one.tails for one in traces):
         entries.append(("abandoned tail", Line2D([], [], color="0.3", **TAIL)))
@@ -287,7 +310,9 @@ def _add_legend(figure: Figure, entries: Sequence[tuple[str, Artist]], place: An
         return
     width, height = figure.get_size_inches()
     inches = [(0.062 + 0.0075 * min(len(label), 60)) * points for label, _ in entries]
-    columns = len(entries) if sum(inches) <= width else max(1, int(width / max(inches)))
+    columns = len(entries)
+    if sum(inches) > width:
+        columns = max(1, int(width / max(inches)))
     figure.set_size_inches(width, height + 0.1 + 0.022 * points * math.ceil(len(entries) / columns))
     # The labels are set afterwards, because a legend leaves out any that starts with an underscore.
     handles = [handle for _, handle in entries]

@@ -67,10 +67,20 @@ class Window(NamedTuple):
 WHOLE = Window()
 
 
+def trace_of_all(curves: Sequence[Curve], smooth: float | None, since: int = 0, window: Window = WHOLE) -> Trace:
+    """A band for several curves, and a line for one."""
+    if len(curves) > 1:
+        return band_trace(curves, smooth, window)
+    if curves:
+        return trace(curves[0], smooth, since, window)
+    return EMPTY
+
+
 def trace(curve: Curve, smooth: float | None, since: int = 0, window: Window = WHOLE) -> Trace:
     """The curve from step `since` on. Without a weight to `smooth` by, a noisy one gets its local means."""
     start = int(np.searchsorted(curve.steps, since)) if since else 0
-    x, values = curve.x[start:], curve.values[start:]
+    x = curve.x[start:]
+    values = curve.values[start:]
     trend = None
     if smooth and _smoothable(curve):
         trend = reduced(x, curve.smooth(smooth).values[start:], window)
@@ -84,17 +94,19 @@ def trace(curve: Curve, smooth: float | None, since: int = 0, window: Window = W
 
 def band_trace(curves: Sequence[Curve], smooth: float | None, window: Window = WHOLE) -> Trace:
     """The curves' mean inside their range. A value that is not finite in any of them leaves a gap."""
-    smoothed = [one.smooth(smooth) if smooth and _smoothable(one) else one for one in curves]
+    smoothed = [_smoothed(one, smooth) for one in curves]
     spread = band(smoothed)
     bad = np.concatenate([one.x[~np.isfinite(one.values)] for one in curves])
-    x, mean = np.r_[spread.x, bad], np.r_[spread.mean, np.full(len(bad), np.nan)]
+    x = np.r_[spread.x, bad]
+    mean = np.r_[spread.mean, np.full(len(bad), np.nan)]
     order = np.argsort(x, kind="stable")
     shown = window.around(spread.x)
     places = spread.x[shown]
     if not len(places):
         return EMPTY
     starts = np.unique(np.linspace(0, len(places) - 1, _BAND_STRETCHES).astype(int))
-    low, high = np.fmin.reduceat(spread.low[shown], starts), np.fmax.reduceat(spread.high[shown], starts)
+    low = np.fmin.reduceat(spread.low[shown], starts)
+    high = np.fmax.reduceat(spread.high[shown], starts)
     borders = places[starts]
     for one in smoothed:
         if not np.array_equal(one.x, spread.x):  # The band is taken at the sparsest curve's points, and misses spikes.
@@ -117,7 +129,9 @@ def tails_of(run: Run, curve: Curve) -> list[Curve]:
         return tails
     # There is room for a trend to go on, on a linear scale and on a logarithmic one.
     room = np.ptp(usual) / 2
-    low = max(usual.min() - room, usual.min() / 2 if usual.min() > 0 else -math.inf)
+    low = usual.min() - room
+    if usual.min() > 0:
+        low = max(low, usual.min() / 2)
     high = usual.max() + room
     return [
         replace(tail, values=np.where(sound | ((tail.values >= low) & (tail.values <= high)), tail.values, np.nan))
@@ -127,13 +141,15 @@ def tails_of(run: Run, curve: Curve) -> list[Curve]:
 
 def reduced(x: np.ndarray, values: Floats, window: Window = WHOLE) -> Line:
     inside = window.around(x)
-    x, values = x[inside], values[inside]
+    x = x[inside]
+    values = values[inside]
     along = x if (x[1:] >= x[:-1]).all() else np.arange(len(x))  # A curve as the axis may turn back.
     drawable = _drawable(values)
     if drawable.all():
         shown = thin(along, values, window.points)
         return Line(x[shown], values[shown])
-    good, bad = np.flatnonzero(drawable), np.flatnonzero(~drawable)
+    good = np.flatnonzero(drawable)
+    bad = np.flatnonzero(~drawable)
     shown = np.union1d(good[thin(along[good], values[good], window.points)], bad[sparse(x[bad], _MAX_CROSSES)])
     return Line(x[shown], np.where(drawable[shown], values[shown], np.nan))
 
@@ -160,7 +176,7 @@ def is_logarithmic(name: str, lines: Sequence[Floats], asked: bool | None) -> bo
 
 def sparse(x: np.ndarray, count: int, width: float | None = None) -> np.ndarray:
     """The indices of the first place in each of `count` stretches of `width`, so that a lone place is always kept."""
-    if len(x) <= (1 if width else count):
+    if len(x) <= 1 or (not width and len(x) <= count):
         return np.arange(len(x))
     stretches = np.floor((x - x.min()) * (count / (width or np.ptp(x) or 1)))
     return np.sort(np.unique(stretches, return_index=True)[1])
@@ -169,6 +185,12 @@ def sparse(x: np.ndarray, count: int, width: float | None = None) -> np.ndarray:
 def _smoothable(curve: Curve) -> bool:
     """A schedule has no noise, and the mean of a few scores would lag far behind them."""
     return len(curve) > FEW_POINTS and not curve.name.startswith(SCHEDULES)
+
+
+def _smoothed(curve: Curve, weight: float | None) -> Curve:
+    if weight and _smoothable(curve):
+        return curve.smooth(weight)
+    return curve
 
 
 def _drawable(values: Floats) -> np.ndarray:

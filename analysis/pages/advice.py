@@ -40,7 +40,9 @@ def resume_advice(run: Run) -> Advice | None:
     if _is_experiment(attempt):
         return _experiment_advice(run, attempt, [f"resume={_folder_of(run, run.checkpoints[-1])}"])
     if not attempt.code.get("mainfile") or not attempt.command:
-        wanted = f"the id {noted['id']!r}" if noted else f"the name {run.name!r}"
+        wanted = f"the name {run.name!r}"
+        if noted:
+            wanted = f"the id {noted['id']!r}"
         return Advice(note=f"No script launched this run. Run the same code again, with {wanted}.")
     variables = _root_variable(run, attempt) | _bucket_variable(run)
     arguments = attempt.command[1:]
@@ -242,4 +244,6 @@ def _program(method: str | None, attempt: AttemptRecord) -> list[str]:
                 return [before, word]
             if PurePath(word).suffix == ".py":
                 return [word]
-    return ["-m", f"milepost.experiments.{method}"] if method in _BUILT_IN else []
+    if method in _BUILT_IN:
+        return ["-m", f"milepost.experiments.{method}"]
+    return []

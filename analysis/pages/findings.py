@@ -7,12 +7,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from milepost.analysis.pages.rendering import counted
 from milepost.analysis.reading.curves import Curve
+from milepost.analysis.reading.summary import first_step
 from milepost.core.store.records import DEAD, DIVERGED, FAILED, INTERRUPTED, AttemptRecord, Incident
 from milepost.core.store.verdicts import grounds
 
 MAX_OF_A_KIND = 3
-_WINDOW, _SHORTEST_WINDOW = 50, 8  # The points before a step that say what is usual there.
+_WINDOW = 50  # The points before a step that say what is usual there.
+_SHORTEST_WINDOW = 8
 _LEAST_SPIKE = 4
 _DEVIATIONS = 6
 _MAD_TO_DEVIATION = 1.4826
@@ -32,7 +35,8 @@ def non_finite(curves: Iterable[Curve]) -> list[Finding]:
     """One finding for the metrics that first fail in the same step, since one NaN spreads to many. Earliest first."""
     by_step: dict[int, list[str]] = {}
     for curve in curves:
-        if len(bad := np.flatnonzero(~np.isfinite(curve.values))):
+        bad = np.flatnonzero(~np.isfinite(curve.values))
+        if len(bad):
             described = f"{curve.name} is {curve.values[bad[0]]} ({len(bad):,} of {len(curve):,} points not finite)"
             by_step.setdefault(int(curve.steps[bad[0]]), []).append(described)
     found = [Finding("not finite", f"{_some(by_step[step])}.", step, grave=True) for step in sorted(by_step)]
@@ -44,7 +48,8 @@ def spikes(curve: Curve) -> list[Finding]:
     import pandas as pd
 
     usable = np.isfinite(curve.values) & (curve.values > 0)
-    steps, values = curve.steps[usable], curve.values[usable]
+    steps = curve.steps[usable]
+    values = curve.values[usable]
     if len(values) <= _SHORTEST_WINDOW:
         return []
     logs = np.log(values)
@@ -52,7 +57,9 @@ def spikes(curve: Curve) -> list[Finding]:
     rise = logs - usual
     noise = _MAD_TO_DEVIATION * np.nanmedian(np.abs(rise - np.nanmedian(rise)))
     high = np.flatnonzero(rise > max(math.log(_LEAST_SPIKE), _DEVIATIONS * noise))
-    bursts = np.split(high, np.flatnonzero(np.diff(high) > _SHORTEST_WINDOW) + 1) if len(high) else []
+    if not len(high):
+        return []
+    bursts = np.split(high, np.flatnonzero(np.diff(high) > _SHORTEST_WINDOW) + 1)
     peaks = sorted((burst[np.argmax(rise[burst])] for burst in bursts), key=lambda peak: -rise[peak])
     found = [
         Finding("spike", f"{curve.name} is {values[at]:.3g}, after about {np.exp(usual[at]):.3g}.", int(steps[at]))
@@ -63,13 +70,16 @@ def spikes(curve: Curve) -> list[Finding]:
 
 def skipped_steps(curves: Mapping[str, Curve]) -> list[Finding]:
     """Updates that gradient clipping left out, which it counts, or that loss scaling left out, which it flags."""
-    overflowed = dropped = np.empty(0, np.int64)
-    if (flags := curves.get("amp/skipped")) is not None:
+    overflowed = np.empty(0, np.int64)
+    dropped = np.empty(0, np.int64)
+    if "amp/skipped" in curves:
+        flags = curves["amp/skipped"]
         overflowed = flags.steps[flags.values > 0]
-    if (count := curves.get("grad_clip/skipped_steps")) is not None:
+    if "grad_clip/skipped_steps" in curves:
+        count = curves["grad_clip/skipped_steps"]
         dropped = np.setdiff1d(count.steps[np.diff(count.values, prepend=0) > 0], overflowed)
     return [
-        Finding("skipped", f"{_count(len(steps), 'update')} skipped {why}: at {_some(steps.tolist())}.", int(steps[0]))
+        Finding("skipped", f"{counted(len(steps), 'update')} skipped {why}: at {_some(steps.tolist())}.", int(steps[0]))
         for steps, why in ((dropped, "for non-finite gradients"), (overflowed, "by loss scaling"))
         if len(steps)
     ]
@@ -90,19 +100,21 @@ def lost_work(attempts: Sequence[AttemptRecord], reached: Mapping[int, int]) -> 
 
     A rewind is meant, and so is the guard's going back, so they are no loss.
     """
-    losses, rewinds = [], set[str | None]([None])
+    losses = []
+    rewinds: set[str | None] = {None}
     for before, after in itertools.pairwise(attempts):
         rewinds.add(before.rewind)
-        start = after.base.step if after.base else 0
+        start = first_step(after)
         if after.rewind in rewinds and before.goes_back_to is None and reached[before.number] > start:
             losses.append((reached[before.number] - start, start, before.number))
     if not losses:
         return []
     most, start, number = max(losses)
-    total = _count(sum(steps for steps, _, _ in losses), "step")
+    total = counted(sum(steps for steps, _, _ in losses), "step")
+    which = "The worst: attempt" if len(losses) > 1 else "Attempt"
     text = (
-        f"{_count(len(losses), 'restart')} cost at least {total}. {'The worst: attempt' if losses[1:] else 'Attempt'} "
-        f"{number} had reached step {start + most:,}, and the next began from checkpoint {start:,}."
+        f"{counted(len(losses), 'restart')} cost at least {total}. {which} {number} had reached step {start + most:,}, "
+        f"and the next began from checkpoint {start:,}."
     )
     return [Finding("lost work", text, start + 1)]
 
@@ -155,9 +167,8 @@ def _capped(found: list[Finding], rest: str) -> list[Finding]:
     return [*head, Finding(last.kind, f"{last.text} {more}", last.step, last.grave)]
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def _some(items: Sequence[object]) -> str:
-    return ", ".join(map(str, items[:4])) + (f" and {len(items) - 4:,} more" if len(items) > 4 else "")
+    text = ", ".join(map(str, items[:4]))
+    if len(items) > 4:
+        text += f" and {len(items) - 4:,} more"
+    return text

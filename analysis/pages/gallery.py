@@ -59,7 +59,8 @@ def picture_of(item: MediaItem, max_pixels: int | None = None) -> Picture:
     if factor > 1:  # A browser would blur it.
         loaded = loaded.resize((loaded.width * factor, loaded.height * factor), Resampling.NEAREST)
     content = io.BytesIO()
-    loaded.convert("RGBA" if loaded.has_transparency_data else "RGB").save(content, "PNG", compress_level=1)
+    mode = "RGBA" if loaded.has_transparency_data else "RGB"
+    loaded.convert(mode).save(content, "PNG", compress_level=1)
     return Picture(content.getvalue(), "image/png")
 
 
@@ -69,7 +70,10 @@ def _histogram_svg(bins: Bins) -> str:
     if len(bins.counts) and bins.counts.max() > 0:
         # Halved, since the edges of finite values can be further apart than a float holds.
         edges = bins.edges / 2 - bins.edges[0] / 2
-        edges = edges / edges[-1] if edges[-1] > 0 else np.linspace(0, 1, len(edges))
+        if edges[-1] > 0:
+            edges = edges / edges[-1]
+        else:
+            edges = np.linspace(0, 1, len(edges))
         widths = np.maximum(np.diff(edges), _NARROWEST_BAR)
         heights = np.maximum(bins.counts / bins.counts.max(), 0.015)  # A lone outlier must show.
         bars = np.c_[edges[:-1], widths, heights][bins.counts > 0].round(4).tolist()

@@ -9,7 +9,7 @@ import numpy as np
 
 from milepost.analysis.figures.traces import sparse
 from milepost.analysis.reading.run import Run
-from milepost.analysis.reading.summary import last_step, maker_of
+from milepost.analysis.reading.summary import first_step, last_step, maker_of
 from milepost.core.store.records import AttemptRecord, Checkpoint, Incident, Parent
 from milepost.core.store.verdicts import grounds, resume_verdicts
 
@@ -71,7 +71,7 @@ def read_history(name: str, run: Run) -> History:
     ends = {segment.attempt: segment.last for segment in run._source.branch()}
     spans = []
     for attempt, last in zip(attempts, reached, strict=True):
-        first = attempt.base.step if attempt.base else 0
+        first = first_step(attempt)
         kept = min(ends.get(attempt.number, first), last)
         words = grounds(attempt.evidence, attempt.inexact)
         shown = replace(attempt, inherited_from=maker_of(run, attempt))
@@ -88,7 +88,10 @@ def family(histories: Sequence[History]) -> list[tuple[int, History]]:
     known = {one.uid for one in histories}
     forks: dict[str | None, list[History]] = defaultdict(list)
     for one in histories:
-        forks[one.parent.uid if one.parent and one.parent.uid in known else None].append(one)
+        if one.parent and one.parent.uid in known:
+            forks[one.parent.uid].append(one)
+        else:
+            forks[None].append(one)
     ordered = []
     waiting = [(0, one) for one in reversed(forks.pop(None, []))]
     while waiting:

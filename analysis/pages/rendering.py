@@ -26,7 +26,9 @@ def shown(value: Any) -> str:
     """A config's value, or any other text of the user's."""
     if value is ABSENT:
         return "—"
-    text = redact(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+    if not isinstance(value, str):
+        value = json.dumps(value, ensure_ascii=False)
+    text = redact(value)
     return text if len(text) <= _MAX_TEXT else f"{text[:_MAX_TEXT]}…"
 
 
@@ -47,12 +49,15 @@ def _date(seconds: float | None) -> str:
         return str(seconds)
 
 
-def _count(value: Any, noun: str = "") -> str:
+def counted(value: Any, noun: str = "") -> str:
+    """As in `1,200 steps`."""
     if not isinstance(value, int):
         return ""
-    if noun:
-        return f"{value:,} {noun}{'' if value == 1 else 's'}"
-    return f"{value:,}"
+    if not noun:
+        return f"{value:,}"
+    if value == 1:
+        return f"1 {noun}"
+    return f"{value:,} {noun}s"
 
 
 @cache
@@ -65,6 +70,6 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    environment.filters.update(shown=shown, brief=_brief, date=_date, count=_count)
+    environment.filters.update(shown=shown, brief=_brief, date=_date, count=counted)
     environment.globals.update(ABSENT=ABSENT)
     return environment

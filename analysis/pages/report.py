@@ -27,7 +27,8 @@ from milepost.core.store.files import write_output
 MAX_DRAWN = 100
 MAX_COMPARED = 20  # In media and in config, where each run takes a row or a column.
 _MAX_COLUMNS = 8
-_MAX_SERIES, _MAX_ITEMS = 6, 5
+_MAX_SERIES = 6
+_MAX_ITEMS = 5
 _MAX_PLAIN_LINES = 10
 _PICTURE_PIXELS = 720
 
@@ -49,11 +50,17 @@ def write_report(runs: Mapping[str, Run], path: Path, metrics: Sequence[str] = (
     drawn = {one.name: one.run for one in _newest(readable, MAX_DRAWN)}
     curves = None
     panels = []
+    columns = None
     if any(len(one.run.curve(name)) for one in readable if one.name in drawn for name in one.metrics):
         figure = plot(drawn, metrics)
         curves = _as_address(Picture(figure_bytes(figure, "png"), "image/png"))
         panels = list(filter(None, (axes.get_title("left") for axes in figure.axes)))
-    columns = matching(metric_names(readable), metrics)[:_MAX_COLUMNS] if metrics and curves else None
+        if metrics:
+            columns = matching(metric_names(readable), metrics)[:_MAX_COLUMNS]
+    if len(compared) == 1:
+        settings = list(compared[0].leaves)
+    else:
+        settings = differing_settings(compared)
     page = render(
         "report.html",
         reviews=reviews,
@@ -62,7 +69,7 @@ def write_report(runs: Mapping[str, Run], path: Path, metrics: Sequence[str] = (
         table=table_of(summaries, columns, differing_settings(readable)),
         readable=readable,
         compared=compared,
-        settings=list(compared[0].leaves) if len(compared) == 1 else differing_settings(compared),
+        settings=settings,
         colours=run_colours(drawn),
         curves=curves,
         panels=panels,
@@ -100,9 +107,9 @@ def _without_repeats(reviews: list[Review]) -> list[Review]:
     told = {one.history.uid: {(found.kind, found.step) for found, _ in one.findings} for one in reviews if one.history}
 
     def own(one: Review) -> Review:
-        parent = one.history.parent if one.history else None
-        if parent is None:
+        if one.history is None or one.history.parent is None:
             return one
+        parent = one.history.parent
         shared = {(kind, step) for kind, step in told.get(parent.uid, ()) if step and step <= parent.step}
         return replace(one, findings=[pair for pair in one.findings if (pair[0].kind, pair[0].step) not in shared])
 

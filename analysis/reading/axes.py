@@ -41,7 +41,13 @@ def axis_column(x: str) -> str | None:
 
 def axis_choices(metrics: Iterable[str]) -> list[str]:
     """Each value of `x` for runs with these metrics."""
-    return [*AXES, *(LOGGED + name if name in AXES or name.startswith(LOGGED) else name for name in metrics)]
+    choices = list(AXES)
+    for name in metrics:
+        if name in AXES or name.startswith(LOGGED):
+            choices.append(LOGGED + name)
+        else:
+            choices.append(name)
+    return choices
 
 
 class Axis:
@@ -241,9 +247,13 @@ class _Clock(NamedTuple):
 
 def _clock_of(reader: CurveReader, attempt: AttemptRecord, segment: lineage.Segment) -> _Clock:
     journal = JournalId(attempt.number)
-    names = reader.source.names_in(journal) if journal in reader.journals_of(attempt.number) else []
+    names = []
+    if journal in reader.journals_of(attempt.number):
+        names = reader.source.names_in(journal)
+    if _EVERY_STEP in names:
+        names = [_EVERY_STEP]
     parts = [(np.array([segment.first]), np.zeros(1))]
-    for name in [_EVERY_STEP] if _EVERY_STEP in names else names:
+    for name in names:
         points = reader.points_in(journal, name)
         logged = points.steps if points.steps.any() else points.drawn_at  # Stock Sacred has no steps of its own.
         later = logged > segment.first
@@ -252,10 +262,12 @@ def _clock_of(reader: CurveReader, attempt: AttemptRecord, segment: lineage.Segm
             parts = [_latest(parts)]
     steps, seconds = _latest(parts)
     if attempt.stopped and attempt.step and attempt.step > steps[-1] and not attempt.inherited_from:
-        steps, seconds = np.r_[steps, attempt.step], np.r_[seconds, attempt.stopped - attempt.started]
+        steps = np.r_[steps, attempt.step]
+        seconds = np.r_[seconds, attempt.stopped - attempt.started]
     elif steps[0] < steps[-1] < segment.last < lineage.OPEN_END:  # Nothing was logged since, so the pace is carried on.
         whole = seconds[-1] * (segment.last - steps[0]) / (steps[-1] - steps[0])
-        steps, seconds = np.r_[steps, segment.last], np.r_[seconds, whole]
+        steps = np.r_[steps, segment.last]
+        seconds = np.r_[seconds, whole]
     seconds = np.maximum.accumulate(seconds)  # The machine's clock can be set back.
     return _Clock(steps, seconds, float(np.interp(segment.last, steps, seconds)))
 

@@ -42,7 +42,8 @@ def band(curves: Iterable[Curve]) -> Band:
     filled = [curve for curve in map(Curve.placed, curves) if len(curve)]
     if not filled:
         raise UsageError("a band needs at least one curve with points")
-    if len(axes := {curve.axis for curve in filled}) > 1:
+    axes = {curve.axis for curve in filled}
+    if len(axes) > 1:
         raise UsageError(f"the curves of a band must share their axis, but these have {' and '.join(sorted(axes))}")
     lines = [_line(curve) for curve in filled]
     x = _grid([places for places, _ in lines])
@@ -57,13 +58,20 @@ def band(curves: Iterable[Curve]) -> Band:
 def _line(curve: Curve) -> tuple[np.ndarray, Floats]:
     """Ascending places, each with its last value."""
     order = np.argsort(curve.x, kind="stable")
-    x, values = curve.x[order], curve.values[order]
+    x = curve.x[order]
+    values = curve.values[order]
     last = np.r_[x[1:] != x[:-1], True]
     return x[last], np.where(np.isfinite(values), values, np.nan)[last]
 
 
+def _sparsest_first(x: np.ndarray) -> tuple[float, float, float]:
+    if len(x) == 1:
+        return -np.inf, x[0], x[-1]
+    return -np.median(np.diff(x)), x[0], x[-1]
+
+
 def _grid(places: list[np.ndarray]) -> np.ndarray:
-    sparsest_first = sorted(places, key=lambda x: (-np.median(np.diff(x)) if len(x) > 1 else -np.inf, x[0], x[-1]))
+    sparsest_first = sorted(places, key=_sparsest_first)
     parts = []
     for index, x in enumerate(sparsest_first):
         for sparser in sparsest_first[:index]:

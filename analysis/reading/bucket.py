@@ -197,7 +197,9 @@ class BucketRun(RunSource):
                     return read(self._current())
                 except (DamageError, FileNotFoundError) as error:
                     if self._bucket.tag_of(index_key(self._name)) == self._tag:
-                        raise DamageError(self._copy.explain(str(error)) if self._copy else str(error)) from None
+                        if self._copy is None:
+                            raise DamageError(str(error)) from None
+                        raise DamageError(self._copy.explain(str(error))) from None
                 self._looked = _NEVER  # The run is live, and has replaced a piece since the last look.
 
     def _current(self) -> BucketCopy:
@@ -208,7 +210,8 @@ class BucketRun(RunSource):
             swaps = Bucket.swaps
             self._tag = self._bucket.tag_of(index_key(self._name))
             if self._tag != self._followed:
-                self._follow(read_index(self._bucket, self._name, self._copy.index if self._copy else None))
+                known = self._copy.index if self._copy else None
+                self._follow(read_index(self._bucket, self._name, known))
                 self._followed = self._tag
             self._looked = (time.monotonic(), swaps)
         if self._copy is None:

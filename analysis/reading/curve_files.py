@@ -38,15 +38,22 @@ def write_curves(path: Path, curves: Named, x: str, *, tails: bool) -> None:
         if suffix in _HDF5:
             return _write_hdf5(temporary, curves)
         with open(temporary, "w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            write_json(file, curves) if suffix == ".json" else write_csv(file, curves, x, tails=tails)
+            if suffix == ".json":
+                write_json(file, curves)
+            else:
+                write_csv(file, curves, x, tails=tails)
 
 
 def write_csv(file: TextIO, curves: Named, x: str, *, tails: bool) -> None:
     """A row per point, with the columns of `Runs.frame`."""
     writer = csv.writer(file, lineterminator="\n")
     axis = axis_column(x)
-    extra = ([_inert(axis)] if axis else []) + (["tail"] if tails else [])
-    writer.writerow(["run", "metric", "step", "value", "time", *extra])
+    header = ["run", "metric", "step", "value", "time"]
+    if axis:
+        header.append(_inert(axis))
+    if tails:
+        header.append("tail")
+    writer.writerow(header)
     for run, curve in curves:
         names = repeat(_inert(run)), repeat(_inert(curve.name))
         tail = [repeat(curve.attempt or 0)] if tails else []
@@ -61,10 +68,13 @@ def write_json(file: TextIO, curves: Named) -> None:
     for index, (run, curve) in enumerate(curves):
         record: dict[str, object] = {"run": run, "metric": curve.name, "tail": curve.attempt or 0}
         for key, column in _columns(curve).items():
-            numbers = record[key] = column.tolist()
+            numbers = column.tolist()
+            record[key] = numbers
             for odd in np.flatnonzero(~np.isfinite(column)):
                 numbers[odd] = json.dumps(numbers[odd])
-        file.write(("," if index else "") + "\n" + json.dumps(record, allow_nan=False))
+        if index:
+            file.write(",")
+        file.write("\n" + json.dumps(record, allow_nan=False))
     file.write("\n]}\n")
 
 
@@ -90,10 +100,18 @@ def _columns(curve: Curve) -> dict[str, np.ndarray]:
 
 def _inert(name: str) -> str:
     """A name that a spreadsheet will not evaluate and a terminal will not obey."""
-    name = "".join(one if one.isprintable() else one.encode("unicode_escape").decode() for one in name)
+    name = "".join(map(_printable, name))
     return f"'{name}" if name.lstrip().startswith(_FORMULA_STARTS) else name
+
+
+def _printable(character: str) -> str:
+    if character.isprintable():
+        return character
+    return character.encode("unicode_escape").decode()
 
 
 def _link_name(name: str) -> str:
     """`urllib.parse.unquote` undoes it. To HDF5, a slash or a lone dot would be a path."""
-    return "%2E" if name == "." else quote(name, safe=" @#=+,", errors="surrogatepass") or "%"
+    if name == ".":
+        return "%2E"
+    return quote(name, safe=" @#=+,", errors="surrogatepass") or "%"

@@ -20,9 +20,7 @@ def family_tree(run: Run, others: Mapping[str, Run]) -> list[dict[str, Any]]:
     known: dict[str, tuple[str, Manifest]] = {}
     for name, other in others.items():
         with passing_over_damage(name):
-            source = other._source
-            skimmed = skim_manifest(source) if isinstance(source, RunFolder) else None
-            manifest = skimmed or source.manifest()
+            manifest = _manifest_of(other)
             known[manifest.uid] = name, manifest
     known.pop(own.uid, None)
 
@@ -48,5 +46,12 @@ def family_tree(run: Run, others: Mapping[str, Run]) -> list[dict[str, Any]]:
     return tree
 
 
+def _manifest_of(run: Run) -> Manifest:
+    if isinstance(run._source, RunFolder):
+        return skim_manifest(run._source) or run._source.manifest()
+    return run._source.manifest()
+
+
 def _node(name: str, manifest: Manifest, relation: str) -> dict[str, Any]:
-    return {"name": name, "step": manifest.parent.step if manifest.parent else None, "relation": relation}
+    step = manifest.parent.step if manifest.parent else None
+    return {"name": name, "step": step, "relation": relation}

@@ -31,10 +31,16 @@ def runs_named(root: StrPath | None, texts: Iterable[str]) -> dict[str, Run]:
     found: dict[str, tuple[str, Run]] = {}
     for text in expand(texts, runs, runs.location):
         run = _run_at(root, runs, text)
-        place = os.path.realpath(run._source.path) if isinstance(run._source, RunFolder) else text
+        place = text
+        if isinstance(run._source, RunFolder):
+            place = os.path.realpath(run._source.path)
         found.setdefault(place, (text, run))
     uses = Counter(run.name for _, run in found.values())
-    return {run.name if uses[run.name] == 1 else text: run for text, run in found.values()}
+    named = {}
+    for text, run in found.values():
+        label = run.name if uses[run.name] == 1 else text
+        named[label] = run
+    return named
 
 
 def runs_chosen(root: StrPath | None, texts: Words, tags: Words, where: Words) -> dict[str, Run]:
@@ -42,7 +48,10 @@ def runs_chosen(root: StrPath | None, texts: Words, tags: Words, where: Words) -
     selection = Selection(tags=words(tags), conditions=parse_conditions(words(where)))
     if not texts and not selection.reads_records:
         raise UsageError("name at least one run or glob, or choose runs with --tag or --where")
-    runs = runs_named(root, words(texts)) if texts else dict(open_runs(root).items())
+    if texts:
+        runs = runs_named(root, words(texts))
+    else:
+        runs = dict(open_runs(root).items())
     if not selection.reads_records:
         return runs
     return _taken(runs, selection, [*words(tags), *words(where)])

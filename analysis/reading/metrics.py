@@ -87,8 +87,17 @@ def in_brief(names: Iterable[str]) -> str:
     groups = defaultdict(list)
     for name in sorted(names, key=natural_order):
         group, slash, _ = name.partition("/")
-        groups[re.sub(r"[0-9]+", "*", group) + ("/*" if slash else "")].append(name)
-    return listed([f"{glob} ({len(own)})" if own[1:] else own[0] for glob, own in groups.items()], most=12)
+        glob = re.sub(r"[0-9]+", "*", group)
+        if slash:
+            glob += "/*"
+        groups[glob].append(name)
+    patterns = []
+    for glob, own in groups.items():
+        if len(own) > 1:
+            patterns.append(f"{glob} ({len(own)})")
+        else:
+            patterns.append(own[0])
+    return listed(patterns, most=12)
 
 
 def _rank(name: str) -> tuple[bool, int, int, list[str | int]]:

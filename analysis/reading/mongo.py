@@ -68,7 +68,9 @@ class MongoRuns:
     def candidates(self, key: str) -> "list[MongoRun | StockMongoRun]":
         """Those that have this name, or the id that it ends in. Both are indexed."""
         last = text(key.rpartition("#")[2])
-        ids = [last, int(last)] if re.fullmatch(r"[0-9]{1,18}", last) else [last]
+        ids: list[str | int] = [last]
+        if re.fullmatch(r"[0-9]{1,18}", last):
+            ids.append(int(last))
         return self._matching({"$or": [{"milepost.name": text(key)}, {"_id": {"$in": ids}}]})
 
     def _matching(self, query: Document) -> "list[MongoRun | StockMongoRun]":
@@ -104,7 +106,9 @@ class _Fetched(NamedTuple):
         start = self.block, self.filled
         earlier = schema.assemble([chunk for chunk in chunks if chunk["block"] < last], start)
         latest = schema.assemble([chunk for chunk in chunks if chunk["block"] == last], start)
-        filled = len(latest.steps) + (self.filled if last == self.block else 0)
+        filled = len(latest.steps)
+        if last == self.block:
+            filled += self.filled
         return _Fetched(concatenate([self.points, earlier, latest]), last, filled)
 
 
@@ -117,7 +121,9 @@ class MongoRun(RunSource):
         self._connection = connection
         self._database = connection.database
         self._where = f"run {self.id} in {connection.address}"
-        self._stored = document["milepost"] if isinstance(document["milepost"], dict) else {}
+        self._stored: Document = {}
+        if isinstance(document["milepost"], dict):
+            self._stored = document["milepost"]
         self._outlined: tuple[list[Document], list[AttemptRecord]] | None = None
         self._parsed: dict[str, Artifact] = {}  # By their text. A live page asks for thousands again and again.
         self._fetched: dict[tuple[JournalId, str], _Fetched] = {}  # So that a poll fetches only what is new.
@@ -252,7 +258,9 @@ class MongoRun(RunSource):
 
     def names_in(self, journal: JournalId) -> list[str]:
         found = self._find(schema.JOURNALS, schema.journal_key(self._uid, journal))
-        return list(dict.fromkeys(found[0]["names"])) if found else []
+        if not found:
+            return []
+        return list(dict.fromkeys(found[0]["names"]))  # Two writers may have added the same name.
 
     def metric_names(self) -> list[str]:
         attempts = [segment.attempt for segment in self.branch()]
@@ -280,7 +288,9 @@ class MongoRun(RunSource):
             if names[place : place + 1] != [name]:
                 return concatenate([])
             if name not in ready:
-                count = max(_BLOCKS_AT_ONCE // (state["block"] + 1), 1) if ready else 1
+                count = 1
+                if ready:
+                    count = max(_BLOCKS_AT_ONCE // (state["block"] + 1), 1)
                 wanted = [one for one in names[place : place + count] if one not in ready]
                 state, chunks = self._new_chunks(journal, wanted, state)
                 for one in wanted:

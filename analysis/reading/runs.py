@@ -125,7 +125,8 @@ class Runs(Mapping[str, Run]):
         Each run is smoothed first, with the weight `smooth`.
         """
         curves = [curve for _, curve in curves_of(self._current(), [metric], x=x, smooth=smooth)]
-        if len(names := sorted({curve.name for curve in curves})) > 1:
+        names = sorted({curve.name for curve in curves})
+        if len(names) > 1:
             raise UsageError(f"a band is of one metric, but {metric!r} matches {', '.join(names)}")
         return band(curves)
 
@@ -135,7 +136,8 @@ class Runs(Mapping[str, Run]):
 
 class _SelectedRuns(Runs):
     def __init__(self, runs: Runs, selection: Selection) -> None:
-        self._runs, self._selection = runs, selection
+        self._runs = runs
+        self._selection = selection
         self.location = f"a selection from {runs.location}"
 
     def _current(self) -> dict[str, Run]:
@@ -143,7 +145,9 @@ class _SelectedRuns(Runs):
 
     def __getitem__(self, key: str | int) -> Run:
         run = self._runs[key]
-        return run if self._takes(str(key), run) or self._takes(run.name, run) else self._unknown(key)
+        if not (self._takes(str(key), run) or self._takes(run.name, run)):
+            self._unknown(key)
+        return run
 
     def _takes(self, name: str, run: Run) -> bool:
         if not self._selection.takes_name(name):
@@ -167,10 +171,13 @@ class FolderRuns(Runs):
         self.location = str(path)
 
     def __iter__(self) -> Iterator[str]:
-        return iter([self.path.name] if RunFolder(self.path).exists() else run_names(self.path))
+        if RunFolder(self.path).exists():
+            return iter([self.path.name])
+        return iter(run_names(self.path))
 
     def _current(self) -> dict[str, Run]:
-        if (folder := RunFolder(self.path)).exists():
+        folder = RunFolder(self.path)
+        if folder.exists():
             return {folder.name: run_in(self.path)}
         return {name: run_in(self.path / name) for name in run_names(self.path)}
 
@@ -210,7 +217,11 @@ class MirroredRuns(Runs):
     def _current(self) -> dict[str, Run]:
         sources = self._database.sources()
         uses = Counter(source.name for source in sources)
-        return {one.name if uses[one.name] == 1 else f"{one.name}#{one.id}": Run(one) for one in sources}
+        runs = {}
+        for source in sources:
+            label = source.name if uses[source.name] == 1 else f"{source.name}#{source.id}"
+            runs[label] = Run(source)
+        return runs
 
     def __getitem__(self, key: str | int) -> Run:
         sources = self._database.candidates(str(key)) or self._database.sources()
@@ -219,7 +230,9 @@ class MirroredRuns(Runs):
         if len(found) > 1:
             choices = ", ".join(repr(f"{source.name}#{source.id}") for source in found)
             raise NotFoundError(f"{len(found)} runs in {self.location} are named {key!r}. Choose one of {choices}")
-        return Run(found[0]) if found else self._unknown(key)
+        if not found:
+            self._unknown(key)
+        return Run(found[0])
 
 
 class RunsInBucket(Runs):
@@ -238,7 +251,9 @@ class RunsInBucket(Runs):
 
     def __getitem__(self, key: str | int) -> Run:
         source = self._bucket.source(str(key))
-        return self._unknown(key) if source is None else Run(source)
+        if source is None:
+            self._unknown(key)
+        return Run(source)
 
 
 class ExportedRun(Run, Runs):  # type: ignore[misc]  # `frame` is the single run's.
@@ -252,12 +267,16 @@ class ExportedRun(Run, Runs):  # type: ignore[misc]  # `frame` is the single run
         return {self.name: Run(self._source)}
 
     def __getitem__(self, key: str | int) -> Run:
-        return Run(self._source) if str(key) == self.name else self._unknown(key)
+        if str(key) != self.name:
+            self._unknown(key)
+        return Run(self._source)
 
 
 def run_in(path: Path) -> Run:
     """The run in this folder, whether Milepost or Sacred's `FileStorageObserver` wrote it."""
-    return Run(StockFolderRun(path) if is_stock_folder(path) else RunFolder(path))
+    if is_stock_folder(path):
+        return Run(StockFolderRun(path))
+    return Run(RunFolder(path))
 
 
 def runs_at(root: StrPath | None = None) -> Runs:
@@ -273,7 +292,9 @@ def runs_at(root: StrPath | None = None) -> Runs:
         if "://" in text:
             raise UsageError(f"cannot read runs from {redact(text)}: give a folder, or a mongodb:// or s3:// URL")
     path = resolve_root(root)
-    return ExportedRun(path) if path.suffix.lower() == ".h5" and path.is_file() else FolderRuns(path)
+    if path.suffix.lower() == ".h5" and path.is_file():
+        return ExportedRun(path)
+    return FolderRuns(path)
 
 
 def open(root: StrPath | None = None) -> Runs:

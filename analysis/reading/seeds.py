@@ -69,13 +69,16 @@ def _differing(configs: Configs) -> tuple[dict[str, dict[str, str]], list[str]]:
     own_names = {name: {name} for name in configs}
     own_seeds: dict[str, set[str]] = {name: set() for name in configs}
     for key, column in columns.items():
-        for name, value in column.items() if kinds[key] != "setting" else ():
+        if kinds[key] == "setting":
+            continue
+        for name, value in column.items():
             if kinds[key] == "seed":
                 own_seeds[name].add(str(value).lstrip("0"))
             elif key.lower().endswith(("name", "id")) and isinstance(value, str) and value:
                 own_names[name].add(value)
 
-    settings, seeds = {}, []
+    settings = {}
+    seeds = []
     for key, column in columns.items():
         if kinds[key] == "label" or not _differs(column, len(configs)):
             continue
@@ -122,7 +125,9 @@ def _without_names(paths: Mapping[str, str], own_names: Mapping[str, set[str]]) 
     uses = Counter(paths.values())
     masked = dict(paths)
     for run, path in paths.items():
-        for name in sorted(own_names[run], key=len, reverse=True) if uses[path] == 1 else ():
+        if uses[path] > 1:
+            continue
+        for name in sorted(own_names[run], key=len, reverse=True):
             if name in masked[run]:
                 masked[run] = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", "\0", masked[run])
     return masked

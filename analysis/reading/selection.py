@@ -56,7 +56,9 @@ class Condition:
         if self.key.removeprefix(_FIELD_PREFIX) == "status" and self.key not in run.leaves:
             wanted = str(wanted).upper()
         is_equal = any(_equal(stored, wanted) for stored in found)
-        return is_equal if self.relation == "=" else not is_equal and not run.error
+        if self.relation == "=":
+            return is_equal
+        return not is_equal and not run.error
 
     @cached_property
     def _bound(self) -> float | None:
@@ -114,7 +116,10 @@ class Selection:
     def _choices(self) -> list[list[Condition]]:
         choices: dict[object, list[Condition]] = defaultdict(list)
         for number, condition in enumerate(self.conditions):
-            choices[condition.key if condition.relation == "=" else number].append(condition)
+            if condition.relation == "=":
+                choices[condition.key].append(condition)
+            else:
+                choices[number].append(condition)
         return list(choices.values())
 
     def check_names(self, known: Collection[str], location: str) -> None:
@@ -125,9 +130,11 @@ class Selection:
     def check_keys(self, runs: Iterable[Summary]) -> None:
         """A key that no run has is a slip of the pen, which would otherwise look like an empty result."""
         unknown = [one.key for one in self.conditions if one.key.removeprefix(_FIELD_PREFIX) not in FIELDS]
+        if not unknown:
+            return
         known: set[str] = set()
         readable = []
-        for run in runs if unknown else ():
+        for run in runs:
             known.update(run.leaves)
             unknown = [key for key in unknown if key not in known and key.removeprefix(CONFIG_PREFIX) not in known]
             if not unknown:
@@ -158,7 +165,9 @@ def _values_of(run: Summary, key: str) -> list[Any]:
             return [run.leaves[leaf]]
     if key.removeprefix(_FIELD_PREFIX) in FIELDS:
         return _field_values(run, key.removeprefix(_FIELD_PREFIX))
-    value = None if key.startswith(CONFIG_PREFIX) else run.statistic(key)
+    if key.startswith(CONFIG_PREFIX):
+        return []
+    value = run.statistic(key)
     return [] if value is None else [value]
 
 
@@ -172,11 +181,17 @@ def suggest_key(key: str, known: Iterable[str]) -> str:
     """As `suggest`, but `lr` leads to `model.net_optimizer.lr`, which spelling alone would not find."""
     names = sorted(known)
     longer = [name for name in names if name.endswith((f".{key}", f"/{key}"))]
-    return f" Did you mean {' or '.join(map(repr, longer[:3]))}?" if longer else suggest(key, names)
+    if not longer:
+        return suggest(key, names)
+    return f" Did you mean {' or '.join(map(repr, longer[:3]))}?"
 
 
 def words(given: Words) -> tuple[str, ...]:
-    return () if given is None else (given,) if isinstance(given, str) else tuple(given)
+    if given is None:
+        return ()
+    if isinstance(given, str):
+        return (given,)
+    return tuple(given)
 
 
 def parse_conditions(texts: Iterable[str]) -> tuple[Condition, ...]:

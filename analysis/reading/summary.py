@@ -84,9 +84,9 @@ class Summary:
     @cached_property
     def parent(self) -> str | None:
         """As `NAME@STEP`. It takes the parent's manifest, or all of them, to tell what that is called by now."""
-        parent = self.manifest.parent if self.manifest else None
-        if parent is None:
+        if self.manifest is None or self.manifest.parent is None:
             return None
+        parent = self.manifest.parent
         name = None
         with suppress(*DAMAGE):
             name = self.run._source.name_now(parent)
@@ -109,7 +109,9 @@ class Summary:
     def settings(self) -> dict[str, Any]:
         """The `leaves` without those that only name or label the run, and that `mv`, `tag` and `note` leave behind."""
         labelling = {"name", "tags"}
-        free = set(self.newest.free_keys if self.newest else ())
+        if self.newest is None:
+            return {}
+        free = set(self.newest.free_keys)
         if labelling <= free:  # As in a trainer's config, where these are free unless they are the script's own.
             labelling |= free.intersection(TEXT_LABELS)
         return {key: value for key, value in self.leaves.items() if key not in labelling}
@@ -117,8 +119,8 @@ class Summary:
     def field_value(self, name: str) -> Any:
         """One of `FIELDS`."""
         value = getattr(self, name)
-        if value is None and name in TEXT_LABELS:
-            return None if self.labelling.get(name) is None else self.settings.get(name)
+        if value is None and name in TEXT_LABELS and self.labelling.get(name) is not None:
+            return self.settings.get(name)
         return value
 
     def statistic(self, column: str) -> float | None:
@@ -148,9 +150,10 @@ def split_statistic(column: str) -> tuple[str, str]:
 def summarize(name: str, run: Run) -> Summary:
     """Never fails on account of the run's files, so that one damaged run does not hide the others."""
     try:
-        skimmed = skim(run._source) if isinstance(run._source, RunFolder) else None
-        if skimmed is not None:
-            return _summary(name, run, *skimmed)
+        if isinstance(run._source, RunFolder):
+            skimmed = skim(run._source)
+            if skimmed is not None:
+                return _summary(name, run, *skimmed)
         return _read_in_full(name, run)
     except DAMAGE as error:
         return Summary(name, run, UNREADABLE, error=damage_reason(error))
@@ -172,9 +175,12 @@ def _read_in_full(name: str, run: Run) -> Summary:
     manifest = source.manifest()
     newest, attempts = source.newest_attempt()
     labels = source.label_log(newest).labels
-    step = newest.step
-    if step is None:
-        step = source.step_of(newest, quick=True) if isinstance(source, RunFolder) else run.step
+    if newest.step is not None:
+        step = newest.step
+    elif isinstance(source, RunFolder):
+        step = source.step_of(newest, quick=True)
+    else:
+        step = run.step
     # The list of source files is most of a record, and thousands of summaries would hold on to it.
     return _summary(name, run, manifest, dataclasses.replace(newest, code={}), step, labels, newest.config, attempts)
 
@@ -230,13 +236,18 @@ def warn_unreadable(name: str, reason: str) -> None:
 
 
 def damage_reason(error: Exception) -> str:
-    return str(error) if isinstance(error, MilepostError | OSError) else f"its records are damaged: {error!r}"
+    if isinstance(error, MilepostError | OSError):
+        return str(error)
+    return f"its records are damaged: {error!r}"
 
 
 def describe(run: Run) -> dict[str, Any]:
     """Everything but the curves themselves, as plain data."""
-    manifest, attempts = run._source.manifest(), run.attempts
-    newest, step = attempts[-1], run.step
+    manifest = run._source.manifest()
+    attempts = run.attempts
+    newest = attempts[-1]
+    step = run.step
+    reached = [*(last_step(run, one) for one in attempts[:-1]), step]
     verdicts = resume_verdicts(attempts)
     labels = run._source.label_log(newest).labels
     parent = run.parent
@@ -252,11 +263,11 @@ def describe(run: Run) -> dict[str, Any]:
         "notes": labels.notes,
         "group": labels.group,
         "project": labels.project,
-        "parent": dataclasses.asdict(parent) if parent else None,
+        "parent": parent and dataclasses.asdict(parent),
         "inputs": manifest.inputs,
         "attempts": [
-            _describe_attempt(run, one, step if one is newest else last_step(run, one), verdicts.get(one.number))
-            for one in attempts
+            _describe_attempt(run, one, last, verdicts.get(one.number))
+            for one, last in zip(attempts, reached, strict=True)
         ],
         "checkpoints": _describe_checkpoints(run, Retention(**newest.retention)),
         "best_metric": newest.retention.get("best_metric"),
@@ -278,27 +289,35 @@ def describe(run: Run) -> dict[str, Any]:
 
 def maker_of(run: Run, attempt: AttemptRecord) -> str | None:
     """The run that a fork has inherited this attempt from. Only of its own parent can it tell the present name."""
-    recorded = run._source.manifest().parent if attempt.inherited_from else None
+    if not attempt.inherited_from:
+        return attempt.inherited_from
+    recorded = run._source.manifest().parent
     if recorded is None or recorded.name != attempt.inherited_from:
         return attempt.inherited_from
     return run._source.name_now(recorded) or recorded.name
+
+
+def first_step(attempt: AttemptRecord) -> int:
+    return attempt.base.step if attempt.base else 0
 
 
 def last_step(run: Run, attempt: AttemptRecord) -> int:
     """An attempt that was killed never said where it stopped, so its points and checkpoints tell."""
     if attempt.step is not None:
         return attempt.step
-    source, journal = run._source, JournalId(attempt.number)
+    source = run._source
+    journal = JournalId(attempt.number)
     if isinstance(source, RunFolder):
         return source.step_of(attempt)
     names = source.names_in(journal) if journal in source.journals() else []
     logged = [int(source.points_in(journal, name).steps.max(initial=0)) for name in names]
     saved = [checkpoint.step for checkpoint in source.all_checkpoints() if checkpoint.attempt == attempt.number]
-    return max([attempt.base.step if attempt.base else 0, *logged, *saved])
+    return max([first_step(attempt), *logged, *saved])
 
 
 def _describe_checkpoints(run: Run, policy: Retention) -> list[dict[str, Any]]:
-    checkpoints, pinned = run.checkpoints, run._source.pinned()
+    checkpoints = run.checkpoints
+    pinned = run._source.pinned()
     scores = scores_of(run._source, policy.best_metric, checkpoints)
     best = ranked(checkpoints, scores, policy.best_mode)[:1]
     return [
@@ -318,7 +337,7 @@ def _describe_attempt(run: Run, attempt: AttemptRecord, step: int, verdict: str 
     return {
         "number": attempt.number,
         "status": attempt.status,
-        "from_step": attempt.base.step if attempt.base else 0,
+        "from_step": first_step(attempt),
         "to_step": step,
         "went_back": attempt.went_back,
         "started": attempt.started,

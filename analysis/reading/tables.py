@@ -53,7 +53,11 @@ def differing_keys(runs: Sequence[Summary]) -> list[str]:
     configs = [run.settings for run in runs if not run.error]
     keys = sorted({key for config in configs for key in config})
     differing = [key for key in keys if len({repr(config.get(key)) for config in configs}) > 1]
-    return [CONFIG_PREFIX + key if key in FIELDS else key for key in differing]
+    return list(map(_column_of_key, differing))
+
+
+def _column_of_key(key: str) -> str:
+    return CONFIG_PREFIX + key if key in FIELDS else key
 
 
 def _column(runs: Sequence[Summary], column: str) -> list[Any]:
@@ -64,7 +68,8 @@ def _column(runs: Sequence[Summary], column: str) -> list[Any]:
             return [run.leaves.get(key) for run in runs]
     metric, _ = split_statistic(column)
     cells = [run.statistic(column) for run in runs]
-    if all(cell is None for cell in cells) and (readable := [run for run in runs if not run.error]):
+    readable = [run for run in runs if not run.error]
+    if readable and all(cell is None for cell in cells):
         known = {*FIELDS, *(key for run in readable for key in run.leaves)}
         known.update(*_metric_names({run.name: run.run for run in readable}).values())
         if metric not in known:
@@ -80,7 +85,9 @@ def _sorted(order: list[int], cells: list[Any], *, descending: bool) -> list[int
 
     def rank(index: int) -> tuple[bool, Any]:
         cell = cells[index]
-        return (False, cell) if isinstance(cell, int | float) else (True, str(cell))
+        if isinstance(cell, int | float):
+            return False, cell
+        return True, str(cell)
 
     blank = [cell is None or (isinstance(cell, float) and math.isnan(cell)) for cell in cells]
     filled = sorted((index for index in order if not blank[index]), key=rank, reverse=descending)
@@ -98,8 +105,10 @@ def _metric_names(runs: Mapping[str, Run], guard: _Guard = passing_over_damage) 
 def having_axis(runs: Mapping[str, Run], x: str) -> dict[str, Run]:
     """A run that lacks the axis is left out with a warning. If all lack it, that is an error."""
     check_axis(x)
+    if x in ("step", "time"):
+        return dict(runs)
     lacking: dict[str, MissingAxisError] = {}
-    for name, run in runs.items() if x not in ("step", "time") else ():
+    for name, run in runs.items():
         try:
             run.to_x([], x)
         except MissingAxisError as error:
@@ -131,7 +140,9 @@ def curves_of(
     guard: _Guard = nullcontext if strict else passing_over_damage
     names = _metric_names(having_axis(runs, x), guard)
     known = sorted(set().union(*names.values()))
-    metrics = matching(known, patterns) if patterns and names else known
+    metrics = known
+    if patterns and names:
+        metrics = matching(known, patterns)
     found = []
     for name, own in names.items():
         with guard(name):
@@ -158,7 +169,8 @@ def tidy_frame(curves: Sequence[tuple[str, Curve]], x: str, *, tails: bool) -> "
     columns |= {"step": joined("steps", np.int64), "value": joined("values", float), "time": joined("times", float)}
     axis = axis_column(x)
     if axis is not None:
-        columns[axis] = joined("x", np.int64 if x == "images" else float)
+        dtype = np.int64 if x == "images" else float
+        columns[axis] = joined("x", dtype)
     if tails:
         columns["tail"] = np.repeat(np.array([curve.attempt or 0 for _, curve in curves], np.int64), lengths)
     return pd.DataFrame(columns)

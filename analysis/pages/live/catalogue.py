@@ -67,7 +67,9 @@ class Catalogue:
     def review_of(self, entry: Entry) -> Review:
         """It reads every curve, so that of a live run is renewed only now and then."""
         run = entry.summary
-        age = int(time.monotonic() / _REVIEW_SECONDS) if run.status == RUNNING else entry.revision
+        age = entry.revision
+        if run.status == RUNNING:
+            age = int(time.monotonic() / _REVIEW_SECONDS)
         key = (run.name, run.status, run.attempts, run.newest and run.newest.incidents, age)
         if self._reviewed is None or self._reviewed[0] != key:
             self._reviewed = key, review(run)
@@ -120,10 +122,13 @@ class Catalogue:
             if sweep is not self.sweeps.get(name) and repr(sweep) != repr(self.sweeps.get(name)):  # A score may be NaN.
                 self.revision += 1
         self.revision += len(self.sweeps.keys() - sweeps.keys())
-        self.sweeps, self._settled_sweeps = sweeps, settled
+        self.sweeps = sweeps
+        self._settled_sweeps = settled
 
     def _last_touched(self, name: str) -> int:
-        stamp = stamp_of(self.runs.path / name) if isinstance(self.runs, FolderRuns) else None
+        if not isinstance(self.runs, FolderRuns):
+            return 0
+        stamp = stamp_of(self.runs.path / name)
         return stamp.modified if stamp else 0
 
     def _read_for(self, seconds: float, names: list[str]) -> int:
@@ -159,7 +164,8 @@ class Catalogue:
 
 def _signature(summary: Summary) -> object:
     marks: list[object] = [getattr(summary, name) for name in _OWN_FIELDS]
-    source, newest = summary.run._source, summary.newest
+    source = summary.run._source
+    newest = summary.newest
     if newest is None:
         return marks
     marks += [newest.stopped, newest.verdict, len(newest.alerts), newest.incidents]

@@ -10,17 +10,15 @@ import msgspec
 import numpy as np
 
 from milepost.analysis.figures.traces import (
-    EMPTY,
     LARGEST,
     Line,
     Trace,
     Window,
-    band_trace,
     dotted,
     is_logarithmic,
     reduced,
     tails_of,
-    trace,
+    trace_of_all,
 )
 from milepost.analysis.pages.live.catalogue import Entry
 from milepost.analysis.pages.live.screen import Screen
@@ -55,7 +53,9 @@ def chart_of(screen: Screen, metric: str) -> dict[str, Any]:
     having = [one for one in screen.series if any(metric in entry.summary.metrics for entry in one.entries)]
     # A power of two, so that one run more or less leaves the lines that have been read as they are.
     points = int(np.clip(_POINTS_IN_CHART >> len(having).bit_length(), *_POINTS_IN_LINE))
-    window = Window(view.start, view.stop, points) if axis == view.zoomed else Window(points=points)
+    window = Window(points=points)
+    if axis == view.zoomed:
+        window = Window(view.start, view.stop, points)
     readings = [_read(one.entries, metric, axis, view.smooth, window, view.tails) for one in having]
     traces = [reading.trace for reading in readings]
     lines = [line for one in traces for line in _lines_of(one)]
@@ -82,31 +82,31 @@ def _read(
 ) -> _Reading:
     curves: list[Curve] = []
     tails: list[Curve] = []
-    unplaced, failures = [], []
+    unplaced = []
+    failures = []
     with collecting_damage() as damage:
         for summary in (entry.summary for entry in entries if metric in entry.summary.metrics):
             try:
                 curves.append(summary.run.curve(metric, axis).placed())
-                tails += tails_of(summary.run, curves[-1]) if with_tails else []
+                if with_tails:
+                    tails += tails_of(summary.run, curves[-1])
             except MissingAxisError:
                 unplaced.append(summary.name)
             except UnreachableError:
                 raise  # It will pass, so it must not be kept; and every further run would wait for it in turn.
             except DAMAGE as error:
                 failures.append(f"Cannot read {summary.name}: {damage_reason(error)}")
-    curves = [curve for curve in curves if len(curve)]
-    found = EMPTY
-    if len(curves) > 1:
-        found = band_trace(curves, smooth, window)
-    elif curves:
-        found = trace(curves[0], smooth, window=window)
+    found = trace_of_all([curve for curve in curves if len(curve)], smooth, window=window)
     found = replace(found, tails=[reduced(tail.x, tail.values, window) for tail in tails])
     return _Reading(found, unplaced, [*failures, *damage])
 
 
 def _lines_of(one: Trace) -> list[Line]:
-    edges = [Line(one.envelope.x, edge) for edge in one.envelope[1:]] if one.envelope else []
-    return [line for line in (one.points, *one.tails, *edges) if len(line.x)]
+    lines = [one.points, *one.tails]
+    if one.envelope:
+        x, low, high = one.envelope
+        lines += [Line(x, low), Line(x, high)]
+    return [line for line in lines if len(line.x)]
 
 
 def _drawn(series: Series, one: Trace, lowest: float) -> dict[str, Any]:
@@ -138,19 +138,27 @@ def _x_range(places: list[np.ndarray], window: Window) -> tuple[float, float]:
     start = float(min((x.min() for x in places), default=0))
     stop = float(max((x.max() for x in places), default=1))
     margin = (stop - start) * 0.01 or max(abs(start) * 0.01, 1)
-    start = window.start if math.isfinite(window.start) else start - margin
-    stop = window.stop if math.isfinite(window.stop) else stop + margin
+    start -= margin
+    stop += margin
+    if math.isfinite(window.start):
+        start = window.start
+    if math.isfinite(window.stop):
+        stop = window.stop
     return start, max(stop, math.nextafter(start, math.inf))
 
 
 def padded_range(values: Floats, log: bool, margin: float = _MARGIN) -> tuple[float, float]:
     if not len(values):
         return 0, 1
-    low, high = float(values.min()), float(values.max())
+    low = float(values.min())
+    high = float(values.max())
     if log:
         factor = (high / low) ** margin if high > low else 2
         return low / factor, high * factor
-    room = max((high - low) * margin, abs(high) * 1e-9) if high > low else abs(high) * 0.1 or 1
+    if high > low:
+        room = max((high - low) * margin, abs(high) * 1e-9)
+    else:
+        room = abs(high) * 0.1 or 1
     return low - room, high + room
 
 
@@ -171,7 +179,9 @@ def _incidents(having: list[Series], axis: str) -> list[dict[str, Any]]:
 
 @lru_cache(maxsize=200)
 def _incidents_of(entry: Entry, axis: str) -> list[dict[str, Any]]:
-    incidents = entry.history.own_incidents if entry.history else []
+    if entry.history is None:
+        return []
+    incidents = entry.history.own_incidents
     marks = []
     with suppress(*DAMAGE):  # The reading of the curve tells of it.
         places = entry.summary.run.to_x([one.step for one in incidents], axis)
@@ -187,8 +197,10 @@ def _problems(readings: list[_Reading], lines: list[Line], window: Window) -> li
     if unplaced:
         problems.append(f"Left out, for lack of this x axis: {listed(unplaced)}.")
     if not lines and not problems:
-        is_zoomed = math.isfinite(window.start) or math.isfinite(window.stop)
-        problems.append("No points here. Double-click to zoom out." if is_zoomed else "No points on the branch yet.")
+        if math.isfinite(window.start) or math.isfinite(window.stop):
+            problems.append("No points here. Double-click to zoom out.")
+        else:
+            problems.append("No points on the branch yet.")
     if lines and all(np.isnan(line.y).all() for line in lines):
         problems.append(f"Every value here is NaN, infinite, or beyond ±{LARGEST:g}.")
     return [encodable(text) for text in problems]

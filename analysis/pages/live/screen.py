@@ -55,7 +55,9 @@ class Screen:
         if view.tab == "sweeps":  # It has no table of runs, whose choices would act unseen.
             self.sweep_name = view.sweep or next(iter(self.sweep_names), "")
             view = msgspec.structs.replace(view, select="all", flip=self.off_scale, group="")
-        self.runs = self._trials() if self.sweep_name or view.tab == "sweeps" else everything
+        self.runs = everything
+        if self.sweep_name or view.tab == "sweeps":
+            self.runs = self._trials()
         if view.tab != "sweeps":
             self._filter_and_sort()
         self.pages = max(1, -(-len(self.runs) // PAGE_ROWS))
@@ -88,18 +90,23 @@ class Screen:
     @cached_property
     def sweep_names(self) -> dict[str, str]:
         """Each value of `View.sweep`, the newest first."""
-        created = {name: one.created if isinstance(one, Sweep) else 0 for name, one in self.catalogue.sweeps.items()}
+        created = dict.fromkeys(self.catalogue.sweeps, 0.0)
+        created.update({name: one.created for name, one in self.catalogue.sweeps.items() if isinstance(one, Sweep)})
         return {name: name for name in sorted(created, key=created.__getitem__, reverse=True)}
 
     @cached_property
     def tree(self) -> SweepTree | None:
         sweep = self.catalogue.sweeps.get(self.sweep_name)
-        return SweepTree(sweep, self.catalogue.entries) if isinstance(sweep, Sweep) else None
+        if not isinstance(sweep, Sweep):
+            return None
+        return SweepTree(sweep, self.catalogue.entries)
 
     @cached_property
     def off_scale(self) -> tuple[str, ...]:
         """The trials that the sweep's curves leave out."""
-        return tuple(self.tree.off_scale(self.view.log)) if self.tree and self.view.log is None else ()
+        if self.tree is None or self.view.log is not None:
+            return ()
+        return tuple(self.tree.off_scale())
 
     @property
     def sweep_problem(self) -> str:
@@ -122,8 +129,9 @@ class Screen:
 
     def _trials(self) -> list[Summary]:
         """The best first."""
-        branches = self.tree.branches if self.tree else []
-        entries = (self.catalogue.entries.get(branch.trial.name) for branch in branches)
+        if self.tree is None:
+            return []
+        entries = (self.catalogue.entries.get(branch.trial.name) for branch in self.tree.branches)
         return [entry.summary for entry in entries if entry is not None]
 
     # The table.
@@ -171,7 +179,9 @@ class Screen:
         sections = defaultdict(list)
         for name in self.charted[:MAX_CHARTS]:
             prefix, slash, _ = name.partition("/")
-            sections[prefix if slash else ""].append(name)
+            if not slash:
+                prefix = ""
+            sections[prefix].append(name)
         return sections
 
     @property
@@ -202,7 +212,9 @@ class Screen:
         """As from `define_metric`."""
         asked: dict[str, str] = {}
         for entry in self.drawn:
-            axes = entry.summary.newest.meta.get("axes") if entry.summary.newest else None
+            if entry.summary.newest is None:
+                continue
+            axes = entry.summary.newest.meta.get("axes")
             if isinstance(axes, dict):
                 asked = {pattern: curve for pattern, curve in axes.items() if curve in self.metrics} | asked
         return asked
@@ -264,8 +276,10 @@ class Screen:
 
     @cached_property
     def checkpoint(self) -> Checkpoint | None:
-        history = self.opened.history if self.opened else None
-        for one in [*history.checkpoints, *history.abandoned] if history else ():
+        if self.opened is None or self.opened.history is None:
+            return None
+        history = self.opened.history
+        for one in [*history.checkpoints, *history.abandoned]:
             if _key(one) == self.view.checkpoint:
                 return one
         return None
@@ -300,7 +314,9 @@ def _filtered(runs: list[Summary], text: str) -> list[Summary]:
     selection.check_keys(runs)
     for word in set(words) - set(conditions):
         runs = [run for run in runs if word in run.tags or _matches(run.name, word)]
-    return list(filter(selection.takes, runs)) if conditions else runs
+    if not conditions:
+        return runs
+    return list(filter(selection.takes, runs))
 
 
 def _matches(name: str, typed: str) -> bool:
@@ -315,7 +331,9 @@ def _key(checkpoint: Checkpoint) -> str:
 
 def _items_at(items: list[MediaItem], step: int | None) -> list[MediaItem]:
     """Those of the last step that has any, up to this one."""
-    end = len(items) if step is None else bisect_right(items, step, key=lambda item: item.step)
+    end = len(items)
+    if step is not None:
+        end = bisect_right(items, step, key=lambda item: item.step)
     if not end:
         return []
     return items[bisect_left(items, items[end - 1].step, key=lambda item: item.step) : end]

@@ -34,7 +34,10 @@ def series_of(entries: Sequence[Entry], view: View, ages: Mapping[str, int]) -> 
         oldest_first = sorted(entries, key=lambda entry: ages[entry.summary.name])
         colours = _colours([ages[entry.summary.name] for entry in oldest_first])
         return [Series(one.summary.name, colour, (one,)) for one, colour in zip(oldest_first, colours, strict=True)]
-    groups = _by_seed(entries) if view.group == SEEDS else _by_key(entries, view.group)
+    if view.group == SEEDS:
+        groups = _by_seed(entries)
+    else:
+        groups = _by_key(entries, view.group)
     series = []
     for (title, members), colour in zip(groups.items(), _colours(range(len(groups))), strict=True):
         if view.bands:
@@ -63,7 +66,9 @@ def _by_key(entries: Sequence[Entry], key: str) -> dict[str, list[Entry]]:
     name = key.removeprefix(CONFIG_PREFIX)
 
     def value_of(entry: Entry) -> object:
-        return entry.summary.field_value(key) if key in FIELDS else entry.summary.leaves.get(name, ABSENT)
+        if key in FIELDS:
+            return entry.summary.field_value(key)
+        return entry.summary.leaves.get(name, ABSENT)
 
     groups = defaultdict(list)
     for entry in sorted(entries, key=lambda entry: _rank(value_of(entry))):
@@ -83,6 +88,8 @@ def _by_seed(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
     for names in sorted(seed_groups(configs), key=ranks):
         title = " ".join(f"{key}={shown(configs[names[0]].get(key, ABSENT))}" for key in settings)
         if not 0 < len(settings) <= 3 or title in groups:
-            title = f"{names[0]}, …" if names[1:] else names[0]
+            title = names[0]
+            if len(names) > 1:
+                title += ", …"
         groups[title] = [by_name[name] for name in names]
     return groups

@@ -94,9 +94,10 @@ class Site:
     def picture(self, query: Query) -> Answer:
         self._require_place()
         entry = self._catalogue.entries.get(_value(query, "run"))
-        for item in entry.media.get(_value(query, "name"), ()) if entry else ():
-            if _identity(item) == _value(query, "item"):
-                return picture_of(item)
+        if entry is not None:
+            for item in entry.media.get(_value(query, "name"), ()):
+                if _identity(item) == _value(query, "item"):
+                    return picture_of(item)
         raise NotFoundError("the run no longer has this picture")
 
     def script(self, query: Query) -> Answer:
@@ -151,9 +152,11 @@ class _Handler(web.RequestHandler):
         try:
             self._answer(200, *getattr(self._site, path or "page")(query))
         except (MilepostError, OSError) as error:
-            status, text = 400, str(error)
+            status = 400
+            text = str(error)
             if not isinstance(error, UsageError):
-                status, text = 503, f"{text.rstrip('.')}. The page keeps trying."
+                status = 503
+                text = f"{text.rstrip('.')}. The page keeps trying."
             self._answer(status, text.encode(errors="backslashreplace"), "text/plain")
 
     def _answer(self, status: int, content: str | bytes, content_type: str) -> None:
@@ -188,8 +191,9 @@ def serve(runs: Runs, port: int | None, announce: Callable[[str], None]) -> None
 
 
 def _listen(port: int | None) -> list[socket.socket]:
+    wanted = DEFAULT_PORT if port is None else port
     try:
-        return netutil.bind_sockets(DEFAULT_PORT if port is None else port, _HOST)
+        return netutil.bind_sockets(wanted, _HOST)
     except OSError as error:
         if port is None and error.errno == errno.EADDRINUSE:
             return netutil.bind_sockets(0, _HOST)

@@ -60,6 +60,12 @@ def scores_of(screen: Screen, setting: str) -> dict[str, Any]:
         if score is not None and not math.isnan(y) and len(sweep.settings) > 1:
             others = tuple(value for name, value in sorted(trial.values.items()) if name != setting)
             lines[score.step, others].append((x, y))
+    labels = None
+    if axis.labelled:
+        labels = [(x, encodable(shown(value))) for value, x in axis.places.items()]
+    problems = []
+    if not points:
+        problems.append("No trial has a score yet.")
     return {
         "log": log,
         "x_log": axis.log,
@@ -67,19 +73,21 @@ def scores_of(screen: Screen, setting: str) -> dict[str, Any]:
         "y_range": padded_range(heights[~np.isnan(heights)], log, margin=0.1),
         "is_blank": bool(np.isnan(heights).all()),
         "lower_is_better": sweep.mode == "min",
-        "labels": [(x, encodable(shown(value))) for value, x in axis.places.items()] if axis.labelled else None,
+        "labels": labels,
         "points": points[::-1],  # The better ones are drawn over the worse.
         "lines": [sorted(line) for line in lines.values() if line[1:]],
-        "problems": [] if points else ["No trial has a score yet."],
+        "problems": problems,
     }
 
 
 def _axis(setting: Setting, tried: Sequence[str]) -> _Axis:
     """A later command may have changed the setting, so it need not hold all that was `tried`."""
     if isinstance(setting, Range):
-        values, ends = list(tried), [setting.low, setting.high]
+        values = list(tried)
+        ends = [setting.low, setting.high]
     else:
-        values, ends = [*setting, *tried], []
+        values = [*setting, *tried]
+        ends = []
     numbers = {value: _number(value) for value in values}
     places = np.array([*numbers.values(), *ends])
     if np.isnan(places).any():
@@ -103,7 +111,9 @@ def _number(text: str) -> float:
         number = float(text)
     except ValueError:
         return math.nan
-    return number if number == 0 or 1 / LARGEST <= abs(number) <= LARGEST else math.nan
+    if number == 0 or 1 / LARGEST <= abs(number) <= LARGEST:
+        return number
+    return math.nan
 
 
 def _told(branch: Branch, score: Score | None, sweep: Sweep) -> list[tuple[str, str]]:

@@ -31,7 +31,9 @@ class Branch(NamedTuple):
     def score_at(self, rung: int | None) -> Score | None:
         """By default its last, unless it has failed."""
         if rung is not None:
-            return self.trial.rungs[rung - 1] if rung <= len(self.trial.rungs) else None
+            if rung > len(self.trial.rungs):
+                return None
+            return self.trial.rungs[rung - 1]
         return None if self.trial.state == "failed" else self.score
 
 
@@ -61,36 +63,44 @@ class SweepTree:
     def place(self, step: int) -> float:
         """Of the fork or a later step, in percent of the width."""
         least, most = _TRUNK_SHARE
-        trunk = min(max(self.fork / self.reach, least), most) if self.fork else 0
+        trunk = 0.0
+        if self.fork:
+            trunk = min(max(self.fork / self.reach, least), most)
         share = (min(step, self.reach) - self.fork) / (self.reach - self.fork or 1)
         return round(100 * (trunk + (1 - trunk) * max(share, 0)), 3)
 
     def on_scale(self, scores: Sequence[Score | None], asked_log: bool | None) -> tuple[Floats, bool]:
         """Their heights, and whether the scale is logarithmic. One that has no place on it is NaN.
 
-        Unless a scale is asked for, nor has a trial that blew up, beside which all others would look alike.
+        Unless a scale is asked for, so is a trial that blew up, beside which all others would look alike.
         """
-        values = np.array([math.nan if score is None else score.value for score in scores])
+        values = np.full(len(scores), math.nan)
+        for index, score in enumerate(scores):
+            if score is not None:
+                values[index] = score.value
         values[np.abs(values) > LARGEST] = math.nan
         log = is_logarithmic(self.sweep.metric, [values], asked_log)
         if log:
             values[values < 1 / LARGEST] = math.nan
         if asked_log is not None or np.isnan(values).all():
             return values, log
-        losses = (np.log(values) if log else values) * (1 if self.sweep.mode == "min" else -1)
+        losses = np.log(values) if log else values
+        if self.sweep.mode != "min":
+            losses = -losses
         behind = losses - np.nanmin(losses)
         usual = np.nanpercentile(behind, 75, method="lower")
         values[behind > (_FAR * usual or math.inf)] = math.nan
         return values, is_logarithmic(self.sweep.metric, [values], None)
 
-    def off_scale(self, asked_log: bool | None) -> list[str]:
-        """The trials whose last scores are."""
+    def off_scale(self) -> list[str]:
+        """The trials whose last scores have no place on the default scale."""
         scored = [branch for branch in self.branches if branch.score is not None]
-        heights, _ = self.on_scale([branch.score for branch in scored], asked_log)
+        heights, _ = self.on_scale([branch.score for branch in scored], None)
         return [branch.trial.name for branch, height in zip(scored, heights, strict=True) if math.isnan(height)]
 
     def _branch(self, trial: Trial, entry: Entry | None) -> Branch:
-        step, score = trial.step or 0, trial.score
+        step = trial.step or 0
+        score = trial.score
         if entry is None or entry.summary.error:
             return Branch(trial, max(step, self.fork), score, False, [])
         if trial.state in ("running", "stopped"):  # The record is written only when a launch ends.
@@ -98,7 +108,9 @@ class SweepTree:
             newest = _last_point(entry, self.sweep.metric)
             if newest is not None and (newest.step > self.fork or self.sweep.origin is None):
                 score = newest
-        incidents = entry.history.own_incidents if entry.summary.incidents and entry.history else []
+        incidents = []
+        if entry.summary.incidents and entry.history:
+            incidents = entry.history.own_incidents
         return Branch(trial, max(step, self.fork), score, True, incidents)
 
 

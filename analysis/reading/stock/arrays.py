@@ -86,7 +86,10 @@ def torch_array(storage: bytes, dtype: Any, offset: int, shape: Sequence[int], s
     # `genops` only lists a pickle's instructions, and stops at its end.
     names = [argument for _ in range(5) for code, argument, _ in pickletools.genops(stream) if code.name == "GLOBAL"]
     data = stream.read()[8:]
-    element = np.dtype(_NEWER_TYPES[dtype] if isinstance(dtype, str) else _STORAGES[str(names[0])])
+    if isinstance(dtype, str):
+        element = np.dtype(_NEWER_TYPES[dtype])
+    else:
+        element = np.dtype(_STORAGES[str(names[0])])
     array = _view(data, element, offset * element.itemsize, shape, [one * element.itemsize for one in strides])
     if names[0] == "torch BFloat16Storage":
         return np.asarray(array.astype(np.uint32) << 16).view(np.float32)

@@ -55,6 +55,9 @@ class StockRun(RunSource):
         with well_formed(self.where):
             entry = self._entry()
             shown = {key: redact_data(entry.get(key) or {}) for key in ("config", "host", "info", "meta")}
+            stopped = None
+            if entry.get("stop_time"):
+                stopped = _seconds(entry["stop_time"])
             attempt = AttemptRecord(
                 number=1,
                 started=_started(entry),
@@ -65,7 +68,7 @@ class StockRun(RunSource):
                 meta={**shown["meta"], "status": entry["status"]},
                 inexact=["stock Sacred recorded it"],
                 status=_status(entry),
-                stopped=_seconds(entry["stop_time"]) if entry.get("stop_time") else None,
+                stopped=stopped,
                 result=redact_data(entry.get("result")),
                 fail_trace=redact_data(list(entry.get("fail_trace") or ())),
             )
@@ -109,8 +112,10 @@ def whole_steps(steps: Iterable[Any]) -> list[int]:
         number = _scalar(step)
         if abs(number) <= _MAX_STEP:
             whole.append(round(number))
+        elif whole:
+            whole.append(min(whole[-1] + 1, _MAX_STEP))
         else:
-            whole.append(min(whole[-1] + 1, _MAX_STEP) if whole else 0)
+            whole.append(0)
     return whole
 
 
@@ -126,8 +131,9 @@ def _scalar(value: Any) -> float:
 
 
 def _seconds(moment: str | datetime) -> float:
-    parsed = datetime.fromisoformat(moment) if isinstance(moment, str) else moment
-    return parsed.replace(tzinfo=parsed.tzinfo or UTC).timestamp()
+    if isinstance(moment, str):
+        moment = datetime.fromisoformat(moment)
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
 def _started(entry: Mapping[str, Any]) -> float:
@@ -140,4 +146,6 @@ def _status(entry: Mapping[str, Any]) -> str:
         alive = _seconds(entry["heartbeat"]) if entry.get("heartbeat") else _started(entry)
         return RUNNING if time.time() - alive <= DEAD_AFTER_SECONDS else DEAD
     # Any other status, such as TIMEOUT, was given by a subclass of Sacred's interrupt.
-    return str(entry["status"]) if entry["status"] in (COMPLETED, FAILED, QUEUED) else INTERRUPTED
+    if entry["status"] not in (COMPLETED, FAILED, QUEUED):
+        return INTERRUPTED
+    return str(entry["status"])

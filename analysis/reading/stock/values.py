@@ -55,7 +55,8 @@ class Decoder:
     def plain(self, node: Any) -> Any:
         """What is not understood stays the dict that describes it."""
         if self._following:
-            self._spend(len(node) // 8 + 1 if isinstance(node, str) else 1)
+            cost = len(node) // 8 + 1 if isinstance(node, str) else 1
+            self._spend(cost)
         if node is None or isinstance(node, str | int | float):
             return node
         if isinstance(node, list):
@@ -99,7 +100,9 @@ class Decoder:
         except ValueError:
             return key
         value = self.plain(written)
-        return str(tuple(value) if isinstance(value, list) else value)
+        if isinstance(value, list):
+            value = tuple(value)
+        return str(value)
 
     def _referenced(self, number: int) -> Any:
         if number in self._following or number not in self._targets:
@@ -177,7 +180,10 @@ class Decoder:
             return _FROM_ARGUMENTS[name](*values)
         if state is None:
             return f"{name}({', '.join(map(repr, values))})"  # Such as a member of an enum.
-        return {"py/object": name, **({"py/newargs": values} if values else {}), **_as_members(self.plain(state))}
+        described: dict[str, Any] = {"py/object": name}
+        if values:
+            described["py/newargs"] = values
+        return described | _as_members(self.plain(state))
 
     def _tensor(self, storage: Any, offset: int, shape: Any, strides: Any, *rest: Any) -> Any:
         [(tag, text)] = self._resolved(storage)["py/reduce"][1]["py/tuple"][0].items()
