@@ -48,7 +48,8 @@ def _wanted_columns(ranked: Sequence[str]) -> dict[str, tuple[str, str]]:
 
 def _seed_columns(database: Store, wanted: dict[str, tuple[str, str]]) -> None:
     """Add each column only once: what users edit or delete stays so."""
-    columns, offered = database["omniboard.metric.columns"], database[schema.OFFERED_COLUMNS]
+    columns = database["omniboard.metric.columns"]
+    offered = database[schema.OFFERED_COLUMNS]
     done = set(offered.distinct("_id"))
     for name, (metric, extrema) in wanted.items():
         if name in done or (name not in _COLUMNS and len(done) >= _MAX_OFFERED):

@@ -26,7 +26,14 @@ def find_program(name: str) -> Path | None:
 
 def require_programs(*names: str) -> dict[str, Path]:
     """Names all that are missing at once."""
-    found = {name: path for name in names if (path := find_program(name))}
-    if missing := [f"{name} is not on PATH: get it with {_HOW_TO_GET[name]}." for name in names if name not in found]:
+    found = {}
+    missing = []
+    for name in names:
+        path = find_program(name)
+        if path is None:
+            missing.append(f"{name} is not on PATH: get it with {_HOW_TO_GET[name]}.")
+        else:
+            found[name] = path
+    if missing:
         raise MilepostError(" ".join(missing))
     return found

@@ -69,7 +69,7 @@ class Server:
 
     def start(self) -> None:
         command = [sys.executable, "-I", "-S", _HERE / "tether.py", os.getpid(), *self._command]
-        self._process = process = subprocess.Popen(
+        process = subprocess.Popen(
             [str(word) for word in command],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -78,6 +78,7 @@ class Server:
             pass_fds=self._descriptors,
             start_new_session=True,  # Ctrl-C reaches only us, and we stop the servers in order.
         )
+        self._process = process
         ready = threading.Event()
         tail: deque[str] = deque(maxlen=200)
         reader = threading.Thread(target=self._read, args=(process, ready, tail), daemon=True)
@@ -109,7 +110,8 @@ class Server:
         assert process.stdout is not None
         with process.stdout as output:
             for line in output:
-                tail.append(text := line.decode(errors="replace").strip())
+                text = line.decode(errors="replace").strip()
+                tail.append(text)
                 if self._ready in text:
                     ready.set()
 
@@ -164,8 +166,9 @@ def url_with_database(address: Address) -> str:
 
 def open_entrance(wanted: int | None) -> Entrance:
     """On the wanted port or not at all; 0 is any free one. Without a wish, on 9000 or a free one with a notice."""
+    port = DEFAULT_PORT if wanted is None else wanted
     try:
-        return Entrance(socket.create_server((HOST, DEFAULT_PORT if wanted is None else wanted)))
+        return Entrance(socket.create_server((HOST, port)))
     except OSError as error:
         if wanted is not None:
             raise UsageError(f"port {wanted} cannot be used: {error.strerror}. Choose another with --port") from None

@@ -38,7 +38,8 @@ class Bucket:
     swaps = 0  # In this whole process, so that a reader here sees at once what has been written here.
 
     def __init__(self, url: str) -> None:
-        if not isinstance(url, str) or not (match := _URL.fullmatch(url)):
+        match = _URL.fullmatch(url) if isinstance(url, str) else None
+        if match is None:
             raise UsageError(  # The text is not repeated, since it may hold a key.
                 "a bucket is given as s3://BUCKET or s3://BUCKET/PREFIX, without credentials or options. "
                 "Those come from AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL, or from ~/.aws"
@@ -80,12 +81,17 @@ class Bucket:
         while batch := {self._path(key): data for key, data in islice(rest, self._batch)}:
             started = time.monotonic()
             self._ask(lambda: self._files.pipe(batch, timeout=_REQUEST_SECONDS))
-            quick = time.monotonic() - started < 4
-            self._batch = min(2 * len(batch), _MAX_BATCH) if quick else max(len(batch) // 2, 1)
+            if time.monotonic() - started < 4:
+                self._batch = min(2 * len(batch), _MAX_BATCH)
+            else:
+                self._batch = max(len(batch) // 2, 1)
 
     def swap(self, key: str, old: bytes | None, new: bytes) -> None:
         """Replace an object, provided that it still is `old`."""
-        condition = {"IfNoneMatch": "*"} if old is None else {"IfMatch": self._call("head_object", key)["ETag"]}
+        if old is None:
+            condition = {"IfNoneMatch": "*"}
+        else:
+            condition = {"IfMatch": self._call("head_object", key)["ETag"]}
         try:
             if self.read(key) == old:
                 self._call("put_object", key, Body=new, **condition)
@@ -181,7 +187,8 @@ class Bucket:
                 except Exception as error:
                     code, refused = _diagnose(error)
                 if refused or not pauses:
-                    hint = _HINTS.get(code, "Check the keys" if refused else "Check the network and AWS_ENDPOINT_URL")
+                    usual = "Check the keys" if refused else "Check the network and AWS_ENDPOINT_URL"
+                    hint = _HINTS.get(code, usual)
                     raise BucketError(f"cannot use {self} ({code}). {hint}", code)
                 time.sleep(pauses.pop(0))
         finally:
@@ -191,7 +198,8 @@ class Bucket:
 def _diagnose(error: BaseException) -> tuple[str, bool]:
     """A failure's name, and whether asking again is in vain. Its text may quote a key, so that is never used."""
     for one in (error, error.__cause__):
-        if isinstance(response := getattr(one, "response", None), dict) and "Error" in response:
+        response = getattr(one, "response", None)
+        if isinstance(response, dict) and "Error" in response:
             status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
             return str(response["Error"].get("Code")), status < 500 and status not in (408, 429)
     return type(error).__name__, False

@@ -63,9 +63,10 @@ def download(bucket: Bucket, index: Index, root: Path, selector: str = LATEST, *
     if fetch.count:
         there = {*checkpoints_in(folder, fetch.files), *checkpoints_in(folder, fetch.files, SNAPSHOTS)}
         command = shlex.join(["milepost", "sync", str(bucket), "--root", str(root), "--fetch", index.name])
-        partial = selector != EVERYTHING and any(not one.path.exists() for one in there)
-        rest = f". For its other checkpoints and snapshots: {command}" if partial else ""
-        logger.info(f"fetched run {index.name!r} from {bucket}{rest}")
+        notice = f"fetched run {index.name!r} from {bucket}"
+        if selector != EVERYTHING and any(not one.path.exists() for one in there):
+            notice += f". For its other checkpoints and snapshots: {command}"
+        logger.info(notice)
 
 
 @contextmanager
@@ -96,11 +97,15 @@ def _target(folder: RunFolder) -> Iterator[RunFolder]:
 
 class _Fetch:
     def __init__(self, bucket: Bucket, index: Index, folder: RunFolder) -> None:
-        self.count, self.files = 0, index.files()
-        self._bucket, self._index, self._folder = bucket, index, folder
+        self.count = 0
+        self.files = index.files()
+        self._bucket = bucket
+        self._index = index
+        self._folder = folder
         self._held = ExitStack()
         self._intact: set[str] = set()  # The tensor files that have been verified here.
-        self._locked = self._new = not folder.exists()
+        self._new = not folder.exists()
+        self._locked = self._new
 
     def run(self, selector: str, snapshots: bool) -> None:
         folder = self._folder
@@ -229,7 +234,8 @@ class _Fetch:
             self._get_newest_good([one for one in branch if one.step <= last.goes_back_to])
         policy = Retention(**last.retention)
         best = ranked(branch, scores_of(folder, policy.best_metric, branch), policy.best_mode)[:1]
-        for checkpoint in remote if selector == EVERYTHING else best:  # Without the best, RUN@best would be wrong.
+        wanted = remote if selector == EVERYTHING else best  # Without the best, RUN@best would be wrong.
+        for checkpoint in wanted:
             if not checkpoint.path.exists():
                 self._get_whole(checkpoint)
 

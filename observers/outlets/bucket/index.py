@@ -107,7 +107,8 @@ class Index:
 
     def key(self, path: str | None, piece: Piece) -> str:
         """Where a piece of a file lies, or without a path a page."""
-        return f"{self.name}/data/{'.pages' if path is None else path}/{piece.offset:012d}-{piece.token}"
+        place = ".pages" if path is None else path
+        return f"{self.name}/data/{place}/{piece.offset:012d}-{piece.token}"
 
     def keys(self) -> set[str]:
         keys = {self.key(path, piece) for path, entry in self.files().items() for piece in entry.pieces}
@@ -243,8 +244,9 @@ def read_index(bucket: Bucket, name: str, known: Index | None = None) -> Index |
         return None
     if known is not None and known.stored == stored:
         return known
+    known_pages = dict(known.pages) if known else {}
     try:
-        return _decode(bucket, name, stored, dict(known.pages if known else ()))
+        return _decode(bucket, name, stored, known_pages)
     except _MALFORMED as error:
         if bucket.read(index_key(name)) != stored:
             return read_index(bucket, name)  # A page was merged away while it was read.
@@ -257,7 +259,11 @@ def read_index(bucket: Bucket, name: str, known: Index | None = None) -> Index |
 
 def _rows(changes: Changes) -> dict[str, Any]:
     """Format 1 has no `needs`."""
-    return {path: entry if entry is None or entry.needs else entry[:3] for path, entry in changes.items()}
+    rows: dict[str, Any] = dict(changes)
+    for path, entry in changes.items():
+        if entry is not None and not entry.needs:
+            rows[path] = entry[:3]
+    return rows
 
 
 def _encode(value: Any) -> bytes:

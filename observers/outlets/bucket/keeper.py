@@ -68,7 +68,9 @@ class BucketKeeper:
         if index is not None:
             return [_CopyInBucket(self._bucket, name, index.uid, index)]
         leaving = _read_leaving(self._bucket, name)
-        return [] if leaving is None else [_CopyInBucket(self._bucket, name, leaving["uid"], None)]
+        if leaving is None:
+            return []
+        return [_CopyInBucket(self._bucket, name, leaving["uid"], None)]
 
     def copies_of(self, folder: RunFolder) -> list[Copy]:
         name = folder.name
@@ -91,10 +93,12 @@ class BucketKeeper:
         if index is None:
             leaving = _read_leaving(self._bucket, name)
             if leaving is not None:
-                return [_CopyInBucket(self._bucket, name, uid, None)] if leaving["uid"] == uid else []
-            # Its first upload was cut short.
-            has_pieces = str(self) in known_mirrors(folder.path) and self._bucket.keys_under(f"{name}/data")
-            return [_CopyInBucket(self._bucket, name, uid, None)] if has_pieces else []
+                has_remains = leaving["uid"] == uid
+            else:  # Its first upload may have been cut short.
+                has_remains = str(self) in known_mirrors(folder.path) and bool(self._bucket.keys_under(f"{name}/data"))
+            if not has_remains:
+                return []
+            return [_CopyInBucket(self._bucket, name, uid, None)]
         if not self._is_of(index, folder):
             self._say_once(f"run {name!r} in {self} is left alone, since it is another run or has gone its own way")
             return []
@@ -179,13 +183,16 @@ class _CopyInBucket:
             earlier = read_index(bucket, new)  # From a first try, after which the run has changed.
             if earlier is not None and earlier.uid != self.uid:
                 raise UsageError(f"there is a run {new!r} in {bucket} already")
-            bucket.swap(index_key(new), None if earlier is None else earlier.stored, index.stored)
+            replaced = None if earlier is None else earlier.stored
+            bucket.swap(index_key(new), replaced, index.stored)
             bucket.remove(copied - sources.keys())
         self._leave(new)
 
     def remove(self) -> None:
         leaving = _read_leaving(self._bucket, self.name)
-        new = None if leaving is None or leaving["uid"] != self.uid else leaving["to"]
+        new = None
+        if leaving is not None and leaving["uid"] == self.uid:
+            new = leaving["to"]
         if new is not None and self._bucket.tag_of(index_key(new)) is None:  # A `mv` was cut short while it copied.
             _each(lambda key: self._bucket.remove([key]), self._bucket.keys_under(f"{new}/data"))
         self._leave(None)

@@ -26,7 +26,9 @@ from milepost.core.store.records import (
 )
 from milepost.observers.outlets.bucket.index import is_mirrored, relative
 
-CHECKPOINTS, SNAPSHOTS, PINS = "checkpoints", "ema-snapshots", "pins"
+CHECKPOINTS = "checkpoints"
+SNAPSHOTS = "ema-snapshots"
+PINS = "pins"
 MEDIA_FOLDERS = tuple(f"{kind}s" for kind in MEDIA_FILES)
 LISTED_FOLDERS = ("artifacts", "resources", *MEDIA_FOLDERS)  # An attempt's index names the files in these.
 _BULKY = re.compile(f"{CHECKPOINTS}|{SNAPSHOTS}|attempts/[^/]+/({'|'.join(MEDIA_FOLDERS)})")
@@ -76,7 +78,9 @@ def progress_of(path: Path) -> int:
         attempt = AttemptRecord.from_record(read_record(path), path)
         # An unchecked attempt has the 0 to 3 that buckets hold for the records of format 1.
         return 4 * _VERDICTS_IN_TIME.index(attempt.verdict) + 2 * (attempt.status != RUNNING) + attempt.saved
-    return path.stat().st_size if path.name in (*LOG_NAMES, INDEX_NAME) else 0
+    if path.name in (*LOG_NAMES, INDEX_NAME):
+        return path.stat().st_size
+    return 0
 
 
 def save_number(path: Path) -> int:
@@ -96,7 +100,9 @@ def _save_number(path: Path, *version: int) -> int:
 def journal_at(path: str) -> JournalId | None:
     """The journal that a path in the run folder belongs to, if any."""
     match = _JOURNAL_FILE.fullmatch(path)
-    return None if match is None else JournalId(int(match[1]), match[2] or "")
+    if match is None:
+        return None
+    return JournalId(int(match[1]), match[2] or "")
 
 
 def is_intact(checkpoint: Checkpoint) -> bool:

@@ -40,7 +40,9 @@ class BucketMirror(BackgroundMirror):
             return f"run {path.name!r} is in {self._bucket}{self._but_for_damage}"
         lacking = f"{self._bucket} does not have all of run {path.name!r}. The run folder has it"
         command = shlex.join(["milepost", "sync", str(self._bucket), "--root", str(path.parent)])
-        return lacking if self._refused else f"{lacking}. To send the rest: {command}"
+        if self._refused:
+            return lacking
+        return f"{lacking}. To send the rest: {command}"
 
     def _follow(self, path: Path) -> None:
         upload = RunUpload(path, self._bucket)
@@ -50,10 +52,14 @@ class BucketMirror(BackgroundMirror):
             last = self._closing.is_set()
             try:
                 saved = checkpoints.read()
-                upload.update(give_way=partial(_is_outdated, checkpoints, None if last else saved))
+                if last:  # It must send all.
+                    upload.update()
+                else:
+                    upload.update(give_way=partial(_is_outdated, checkpoints, saved))
             except Exception as error:
                 self._refused = isinstance(error, ConflictError)
-                self._report(error, "has stopped" if self._refused else "keeps trying")
+                outlook = "has stopped" if self._refused else "keeps trying"
+                self._report(error, outlook)
                 self._closing.wait(_RETRY_SECONDS)
                 continue
             self._complete = last
@@ -65,6 +71,6 @@ class BucketMirror(BackgroundMirror):
                         break
 
 
-def _is_outdated(checkpoints: CheckpointList, saved: list[Checkpoint] | None) -> bool:
+def _is_outdated(checkpoints: CheckpointList, saved: list[Checkpoint]) -> bool:
     """A new checkpoint waits neither for the next update nor for a backlog: the machine may be about to go."""
-    return saved is not None and checkpoints.read() is not saved
+    return checkpoints.read() is not saved

@@ -150,7 +150,8 @@ def fetch_checkpoint(bucket: Bucket, index: Index, checkpoint: Checkpoint, intac
     if not paths:
         return False
     hidden = checkpoint.path.with_name(f".{checkpoint.path.name}.{secrets.token_hex(6)}.tmp")
-    (hidden.parent if paths == [unit] else hidden).mkdir(parents=True, exist_ok=True)
+    place = hidden.parent if paths == [unit] else hidden
+    place.mkdir(parents=True, exist_ok=True)
     try:
         for path in paths:
             _fetch_file(bucket, index, path, hidden / Path(path).relative_to(unit))
@@ -211,12 +212,15 @@ def _write_pieces(bucket: Bucket, index: Index, path: str, pieces: Sequence[Piec
     name = Path(path).name
     for key, piece, data in zip(keys, pieces, bucket.read_many(keys), strict=True):
         if data is None or not piece.matches(data):
-            problem = f"{bucket}/{key} {'is missing' if data is None else 'fails its checksum'}"
+            fault = "is missing" if data is None else "fails its checksum"
+            problem = f"{bucket}/{key} {fault}"
             is_replaced = read_index(bucket, index.name, index) != index  # The run is live elsewhere.
             if is_replaced or name not in (INDEX_NAME, OPEN_NAME, SEALED_NAME):
                 raise DamageError(problem)
-            logger.warning(f"{problem}")
-            data = _spoilt(piece.size, None if name == INDEX_NAME else data)
+            logger.warning(problem)
+            if name == INDEX_NAME:
+                data = None
+            data = _spoilt(piece.size, data)
         file.write(data)
 
 

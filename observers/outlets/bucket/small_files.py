@@ -97,10 +97,12 @@ class SmallFiles:
         newest = folder.attempts()[-1].number
         changes: Changes = {}
         self._listings[newest].added = []
-        for number in [newest] if has_only_trained else folder.attempt_numbers():
+        numbers = [newest] if has_only_trained else folder.attempt_numbers()
+        for number in numbers:
             changes.update(self._send_file(index, relative(folder, folder.record_path(number)), Vetting(folder)))
             changes.update(self._send_index(index, number))
-        for journal in [JournalId(newest)] if has_only_trained else folder.journals():
+        journals = [JournalId(newest)] if has_only_trained else folder.journals()
+        for journal in journals:
             changes.update(self._send_journal(index, journal))
         if has_only_trained:
             artifacts = self._listings[newest].added
@@ -128,8 +130,13 @@ class SmallFiles:
         theirs = fetch_labels(self._bucket, index)
         if theirs is None and not (self._folder.path / LABELS_NAME).exists():
             return {}
-        both = self._folder.label_log() if theirs is None else self._folder.join_labels(theirs)
-        return {} if both == theirs else send_labels(self._bucket, index, both)
+        if theirs is None:
+            both = self._folder.label_log()
+        else:
+            both = self._folder.join_labels(theirs)
+        if both == theirs:
+            return {}
+        return send_labels(self._bucket, index, both)
 
     def _send_file(self, index: Index, path: str, vetting: Vetting) -> Changes:
         stored = index.entry(path)
@@ -143,7 +150,9 @@ class SmallFiles:
             with open(self._folder.path / path, "rb") as file:
                 size = os.fstat(file.fileno()).st_size
                 # A log has no checksum, but it only grows. So where the two differ, the bucket's is right.
-                kept = stored.pieces if Path(path).name in LOG_NAMES else _still_valid(file, stored.pieces)
+                kept = stored.pieces
+                if Path(path).name not in LOG_NAMES:
+                    kept = _still_valid(file, kept)
                 is_there = bool(kept) and kept == stored.pieces and _size(kept) == size
                 damage = [] if is_there else vetting.damage(path)
                 if damage is None:
@@ -180,7 +189,9 @@ class SmallFiles:
         folder = self._folder
         path = relative(folder, folder.index_path(number))
         stamp = self._stamp(path)
-        attempt = None if stamp == self._stamps.get(path) else folder.read_attempt(number)
+        if stamp == self._stamps.get(path):
+            return {}
+        attempt = folder.read_attempt(number)
         if attempt is None:
             return {}
         self._stamps[path] = stamp
@@ -212,13 +223,16 @@ class SmallFiles:
 
     def _send_journal(self, index: Index, journal: JournalId) -> Changes:
         place = relative(self._folder, self._folder.journal_path(journal))
-        open_path, sealed_path = f"{place}/{OPEN_NAME}", f"{place}/{SEALED_NAME}"
-        stamp, before = self._stamp(open_path), self._stamps.get(open_path)
+        open_path = f"{place}/{OPEN_NAME}"
+        sealed_path = f"{place}/{SEALED_NAME}"
+        stamp = self._stamp(open_path)
+        before = self._stamps.get(open_path)
         if stamp == before:
             return {}
         self._folder.read_attempt(journal.attempt)  # It says how many rows there must be.
         reader = self._folder.reader(journal)
-        damage = self.damage[open_path] = journal_damage(reader, self._unchecked_block.get(journal, 0))
+        damage = journal_damage(reader, self._unchecked_block.get(journal, 0))
+        self.damage[open_path] = damage
         stored = index.entry(open_path)
         # Where the bucket has no point of it, a damaged journal is better than none. Its checksums go with it.
         if reader.rows < stored.progress or (damage and stored.progress):
@@ -230,7 +244,9 @@ class SmallFiles:
                 self.damage[open_path] = [f"{reader.open_path} is damaged: it has lost rows that it had before"]
                 return {}
             # What lies beyond the head's count is not committed, and may be written over.
-            size = min(os.fstat(sealed.fileno()).st_size, head.sealed_bytes if head else 2**63)
+            size = os.fstat(sealed.fileno()).st_size
+            if head is not None:
+                size = min(size, head.sealed_bytes)
             # Blocks that were checked and sent are not read again, so damage that comes to them later stays here.
             kept = index.entry(sealed_path).pieces
             if before is None:

@@ -47,6 +47,7 @@ def send_root(root: Path, bucket: Bucket, names: Sequence[str] | None = None) ->
 
 
 def fetch_run(root: Path, bucket: Bucket, name: str) -> None:
-    if (index := read_index(bucket, check_run_name(name))) is None:
+    index = read_index(bucket, check_run_name(name))
+    if index is None:
         raise NotFoundError(f"there is no run {name!r} in {bucket}")
     download(bucket, index, root, EVERYTHING)

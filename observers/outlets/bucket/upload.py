@@ -89,7 +89,8 @@ class RunUpload:
         self._tidy = False
 
     def _update(self, give_way: Callable[[], bool]) -> None:
-        folder, bucket = self._folder, self._bucket
+        folder = self._folder
+        bucket = self._bucket
         index = read_index(bucket, folder.name, self._index) or Index(folder.name, folder.manifest().uid)
         attempts = folder.attempts()
         self._status = attempts[-1].status
@@ -257,7 +258,9 @@ class RunUpload:
         if not changes:
             return
         # Listed before the commit: whoever is still uploading one of these will fail to commit, and start over.
-        present = set() if self._tidy else self._bucket.keys_under(f"{folder.name}/data")
+        present: set[str] = set()
+        if not self._tidy:
+            present = self._bucket.keys_under(f"{folder.name}/data")
         latest = replace(self._index, heartbeat=self._heartbeat())
         self._index = latest.commit(self._bucket, changes, history_of(attempts))
         replaced = {path: index.entry(path) for path in changes}

@@ -36,7 +36,9 @@ class _Forwarding(Callback):
             if self._own_sink is None:
                 self._own_sink = SINKS[self._forwarding.sink](Source(Path.cwd()), self._forwarding.options)
                 self._own_sink.caught_up(keep_earlier=True)
-            losses = {f"loss/{key}": loss.item() if hasattr(loss, "item") else loss for key, loss in loss_dict.items()}
+            losses = {}
+            for key, loss in loss_dict.items():
+                losses[f"loss/{key}"] = loss.item() if hasattr(loss, "item") else loss
             self._own_sink.write(Row(iteration, iteration, time.time(), losses))
             self._own_sink.flush()
 

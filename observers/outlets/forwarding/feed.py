@@ -113,8 +113,10 @@ class Feed:
         if stamp != self._index_stamp:
             self._index_stamp = stamp
             listed = self._artifacts(self._past.attempt)
-            has_grown = listed[: len(self._listed)] == self._listed
-            self._waiting += listed[len(self._listed) :] if has_grown else listed
+            if listed[: len(self._listed)] == self._listed:
+                self._waiting += listed[len(self._listed) :]
+            else:
+                self._waiting += listed
             self._listed = listed
         due = [one for one in self._waiting if one.step <= last]
         self._waiting = [one for one in self._waiting if one.step > last]

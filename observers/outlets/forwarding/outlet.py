@@ -61,7 +61,8 @@ class Forwarding:
             return
         forwarder, folder, number = self._started
         self._started = None
-        outcome = f"{process.DONE if completed else 'stopped'}\n".encode()
+        word = process.DONE if completed else "stopped"
+        outcome = f"{word}\n".encode()
         deadline = time.monotonic() + EXIT_SECONDS
         try:
             forwarder.communicate(outcome, timeout=EXIT_SECONDS)

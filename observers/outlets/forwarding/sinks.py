@@ -174,7 +174,8 @@ def _held_by(row: Mapping[str, Any]) -> Held:
 def _tagged(name: str, items: Sequence[_Item]) -> Iterator[tuple[str, _Item]]:
     """An outlet shows one item for a name and a step, so the others get `name/1`, `name/2` and so on."""
     for number, item in enumerate(items):
-        yield f"{name}/{number}" if number else name, item
+        tag = f"{name}/{number}" if number else name
+        yield tag, item
 
 
 class TensorBoardSink:

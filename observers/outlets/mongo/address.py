@@ -55,7 +55,8 @@ def parse_address(text: str) -> Address:
     text = text.strip()
     if "://" in text:
         return _parse_url(text)
-    if not (match := _SACRED.fullmatch(text)):
+    match = _SACRED.fullmatch(text)
+    if not match:
         raise _malformed("it has none of the known forms")
     if match["rest"]:
         raise _malformed(
@@ -72,7 +73,8 @@ def _parse_url(text: str) -> Address:
     if not match or (match["user"] is not None and not _USER.fullmatch(match["user"])):
         raise _malformed("in a user name, password or option, write @ : / ? % as %40 %3A %2F %3F %25")
     for host in match["hosts"].split(","):
-        if not (found := _HOST.fullmatch(host)) or not 0 < int(found["port"] or 1) < 65536:
+        found = _HOST.fullmatch(host)
+        if not found or not 0 < int(found["port"] or 1) < 65536:
             raise _malformed("a host is a name or an IP address, with an optional port from 1 to 65535")
     if match["scheme"] == "mongodb+srv" and re.search("[:,]", match["hosts"]):
         raise _malformed("mongodb+srv:// takes one host name and no port")

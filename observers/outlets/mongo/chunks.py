@@ -27,11 +27,17 @@ class ChunkWriter:
     """Continues one journal from where `stored`, its document in the database, says that it has got."""
 
     def __init__(self, database: Store, key: Document, stored: Document | None) -> None:
-        self._chunks, self._journals, self._key = database[CHUNKS], database[JOURNALS], key
-        # What was damaged may have been restored since.
-        self._block = stored["block"] if stored and not stored["damaged"] else 0
-        self.names: set[str] = set(stored["names"] if stored else ())
-        self._announced = (stored["block"], stored["damaged"]) if stored else None
+        self._chunks = database[CHUNKS]
+        self._journals = database[JOURNALS]
+        self._key = key
+        self._block = 0
+        self.names: set[str] = set()
+        self._announced: tuple[int, bool] | None = None
+        if stored:
+            self.names = set(stored["names"])
+            self._announced = stored["block"], stored["damaged"]
+            if not stored["damaged"]:  # Else all is looked at again, since it may have been restored.
+                self._block = stored["block"]
         self._rows = 0  # Of that block, while it is open, those that have been sent.
         self._sent: Counter[str] = Counter()  # Their points, by name.
         self._in_pieces: set[str] = set()  # The names whose points there are in several chunks.
@@ -89,8 +95,12 @@ class ChunkWriter:
         if chunks:
             self._remove_covered(block, chunks)
         self._block = block.number + block.sealed
-        self._rows = 0 if block.sealed else block.rows
-        self._sent = Counter() if block.sealed else sizes
+        if block.sealed:
+            self._rows = 0
+            self._sent = Counter()
+        else:
+            self._rows = block.rows
+            self._sent = sizes
         self._in_pieces = set()
         self._pieces = 0
 

@@ -19,7 +19,8 @@ Document = dict[str, Any]
 Store = Database[Document]
 
 _DEFAULTS = {"serverSelectionTimeoutMS": 2000, "connectTimeoutMS": 5000, "socketTimeoutMS": 20_000}
-_UNAUTHORIZED, _AUTHENTICATION_FAILED = 13, 18
+_UNAUTHORIZED = 13
+_AUTHENTICATION_FAILED = 18
 
 
 class DatabaseError(UnreachableError):

@@ -29,12 +29,14 @@ def describe_attempts(manifest: Manifest, attempts: Sequence[AttemptRecord]) -> 
     """The fields that follow from the records, under the dotted names that an update takes."""
     newest = attempts[-1]
     experiment = {key: newest.code.get(key, []) for key in ("dependencies", "repositories")}
+    # Sacred has no DEAD. Its tools take RUNNING with an old heartbeat to mean the same.
+    status = RUNNING if newest.status == DEAD else newest.status
+    stop_time = date(newest.stopped) if newest.stopped else None
     return {
         "format": "MongoObserver-0.7.0",
-        # Sacred has no such status. Its tools take RUNNING with an old heartbeat to mean the same.
-        "status": RUNNING if newest.status == DEAD else newest.status,
+        "status": status,
         "start_time": date(manifest.created),
-        "stop_time": date(newest.stopped) if newest.stopped else None,
+        "stop_time": stop_time,
         "command": text(str(newest.meta.get("command", "main"))),
         "experiment.name": text(manifest.experiment),
         "experiment.base_dir": "",
@@ -71,7 +73,9 @@ class AttemptSummaries:
 def describe_info(newest: AttemptRecord) -> Document:
     """The script's `info`, after the guard's incidents if there are any. Omniboard shows it as a tree."""
     incidents = [{"text": str(one), **vars(one)} for one in newest.incidents[-MAX_LISTED:]]
-    info: Document = {"incidents": displayable(incidents)} if incidents else {}
+    info: Document = {}
+    if incidents:
+        info["incidents"] = displayable(incidents)
     return {**info, **displayable(newest.info)}
 
 
@@ -134,8 +138,12 @@ def displayable(value: Any) -> Any:
         return shown
     if not isinstance(shown, dict):
         return _TOO_LARGE
-    shown = {key: item if _size(item) <= MAX_VALUE_BYTES // 64 else _TOO_LARGE for key, item in shown.items()}
-    return shown if _size(shown) <= MAX_VALUE_BYTES else {"note": _TOO_LARGE}
+    for key, item in shown.items():
+        if _size(item) > MAX_VALUE_BYTES // 64:
+            shown[key] = _TOO_LARGE
+    if _size(shown) > MAX_VALUE_BYTES:
+        return {"note": _TOO_LARGE}
+    return shown
 
 
 def text(value: str) -> str:
@@ -148,11 +156,12 @@ def date(seconds: float) -> datetime:
 
 
 def _summary(attempt: AttemptRecord, verdict: str | None) -> Document:
+    base = attempt.base._asdict() if attempt.base else None
     return {
         "number": attempt.number,
         "status": attempt.status,
         "start_time": date(attempt.started),
-        "base": attempt.base._asdict() if attempt.base else None,
+        "base": base,
         "step": attempt.step,
         "went_back": attempt.went_back,
         "verdict": verdict,

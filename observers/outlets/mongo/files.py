@@ -34,8 +34,10 @@ class FileWriter:
     """
 
     def __init__(self, database: Store, folder: RunFolder, uid: str) -> None:
-        self._files, self._chunks = database["fs.files"], database["fs.chunks"]
-        self._folder, self._uid = folder, uid
+        self._files = database["fs.files"]
+        self._chunks = database["fs.chunks"]
+        self._folder = folder
+        self._uid = uid
         self._stored: set[ObjectId] = set()
         self._artifact_ids: dict[tuple[str, str], ObjectId] = {}  # Of those that are stored, by file and digest.
         self._sources: dict[str, list[list[object]]] = {}

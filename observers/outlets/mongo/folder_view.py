@@ -121,4 +121,5 @@ class FolderView(FollowedFolder):
     def last_sign_of_life(self) -> float:
         newest = self._attempts[-1]
         stamp = stamp_of(self.attempt_path(newest.number) / OPEN_NAME)
-        return newest.stopped or max(newest.started, stamp.modified / 1e9 if stamp else 0)
+        written = stamp.modified / 1e9 if stamp else 0
+        return newest.stopped or max(newest.started, written)

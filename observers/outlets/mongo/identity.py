@@ -25,7 +25,8 @@ def of_any_copy(uid: str) -> Document:
 
 def find_document(database: Store, folder: RunFolder) -> tuple[str, Document | None]:
     """The uid under which the folder is stored, and its document if it has one yet."""
-    uid, name = folder.manifest().uid, text(folder.name)
+    uid = folder.manifest().uid
+    name = text(folder.name)
     documents = list(
         database.runs.find(of_any_copy(uid), [*(f"milepost.{field}" for field in _FIELDS), *labels.FIELDS])
     )

@@ -99,7 +99,9 @@ class DatabaseKeeper:
         if document is not None and "milepost" not in document:
             raise UsageError(f"run {number} in {self} was written by Sacred's MongoObserver, and can only be read")
         # An id alone will not do, since a slip of the pen would name some other run.
-        return [document] if document is not None and document["milepost"]["name"] == text(before) else []
+        if document is None or document["milepost"]["name"] != text(before):
+            return []
+        return [document]
 
     def copies_of(self, folder: RunFolder) -> list[Copy]:
         with explained(self._address):
@@ -169,7 +171,10 @@ class _DatabaseCopy:
         self.name = name
         self.uid = key.partition("-")[0]
         self.is_whole = document is not None
-        self.place = f"its remains in {address}" if document is None else f"{name}#{document['_id']} in {address}"
+        if document is None:
+            self.place = f"its remains in {address}"
+        else:
+            self.place = f"{name}#{document['_id']} in {address}"
         self.follows = None
         if document is not None and folder is None and holds_run(Path(document["milepost"]["folder"]), self.uid):
             self.follows = Path(document["milepost"]["folder"])
@@ -187,7 +192,9 @@ class _DatabaseCopy:
             return None
         with explained(self._address):
             newest = self._database[RECORDS].find_one({"run": self._key, "kind": "attempt"}, sort=[("attempt", -1)])
-        return None if newest is None else AttemptRecord.from_record(record_in(newest, self.place), self.place)
+        if newest is None:
+            return None
+        return AttemptRecord.from_record(record_in(newest, self.place), self.place)
 
     def change_labels(self, change: Callable[[LabelLog], LabelLog]) -> LabelLog:
         with explained(self._address):
@@ -197,7 +204,8 @@ class _DatabaseCopy:
         document = self._document
         if document is None:
             return
-        place = text(str((self._folder.path if self._folder else Path(document["milepost"]["folder"])).with_name(new)))
+        path = self._folder.path if self._folder else Path(document["milepost"]["folder"])
+        place = text(str(path.with_name(new)))
         fields = {"milepost.name": text(new), "milepost.folder": place}
         if document.get("info", {}).get("run_name") == self.name:  # Else it is the script's own.
             fields["info.run_name"] = text(new)

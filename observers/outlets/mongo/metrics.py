@@ -19,7 +19,8 @@ class MetricWriter:
     """Sends only the end of a curve that changed. A digest in each document tells if someone else has written."""
 
     def __init__(self, database: Store, uid: str) -> None:
-        self._collection, self._uid = database.metrics, uid
+        self._collection = database.metrics
+        self._uid = uid
         self._sent: dict[str, tuple[Points, str]] = {}
         self._entries: dict[str, Document] = {}
         self._others: set[str] = set()  # Stored, but no longer among the curves.

@@ -87,16 +87,20 @@ class Overview:
         """Where a journal is damaged, the points that it had `sent` before are drawn."""
         journals = lineage.branch_journals(segments, readers)
         if segments != self._segments:
-            self._metrics, self._cursors = {}, {}
+            self._metrics = {}
+            self._cursors = {}
         self._segments = ()  # If this is cut short, the next update starts afresh.
         newest = segments[-1]
         sides = [min(readers[journal].last_step or 0, segment.last) for journal, segment in journals if journal.side]
-        contested = max([newest.first if len(segments) > 1 else -1, *sides])
+        shared_step = newest.first if len(segments) > 1 else -1
+        contested = max([shared_step, *sides])  # Up to this step, a new point may overrule an old one.
         reread: set[str] = set()
         for journal, _ in journals:
             reader = readers[journal]
             if journal not in self._cursors:
-                reread.update(reader.names, sent[journal].names if reader.damage else ())
+                reread.update(reader.names)
+                if reader.damage:
+                    reread.update(sent[journal].names)
                 self._cursors[journal] = JournalCursor(reader, reader.open_number)
                 list(self._cursors[journal].advance())  # They are read below.
                 continue

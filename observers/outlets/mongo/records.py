@@ -22,7 +22,8 @@ class RecordWriter:
     """Make it before the folder is read, so that a folder which is behind what it finds is truly behind."""
 
     def __init__(self, database: Store, uid: str) -> None:
-        self._collection, self._uid = database[RECORDS], uid
+        self._collection = database[RECORDS]
+        self._uid = uid
         stored = sorted(self._collection.find({"run": uid}), key=lambda one: (one["attempt"], one["index"]))
         self._digests = {}
         self._sent_attempts: dict[int, AttemptRecord] = {}
@@ -80,14 +81,18 @@ class RecordWriter:
         self._send(records)
 
     def _send(self, records: Mapping[tuple[str, int, int], tuple[dict[str, Any], Document]]) -> None:
-        writes, digests = [], {}
+        writes = []
+        digests = {}
         for key, (record, fields) in records.items():
             text = encode_record(record)
             digests[key] = _digest(text, fields)
             if digests[key] != self._digests.get(key):
                 where = {"run": self._uid, "kind": key[0], "attempt": key[1], "index": key[2]}
-                content = {"json": text} if len(text) <= _MAX_TEXT else {"zlib": zlib.compress(text.encode())}
-                document = {"format": FORMAT, **where, **fields, "digest": digests[key], **content}
+                document = {"format": FORMAT, **where, **fields, "digest": digests[key]}
+                if len(text) <= _MAX_TEXT:
+                    document["json"] = text
+                else:
+                    document["zlib"] = zlib.compress(text.encode())
                 writes.append(ReplaceOne(where, document, upsert=True))
         if writes:
             self._collection.bulk_write(writes)

@@ -18,7 +18,9 @@ from milepost.core.store.records import Artifact, JournalId
 from milepost.observers.outlets.mongo.connection import Document, Store
 
 FORMAT = 2
-RECORDS, JOURNALS, CHUNKS = "milepost.records", "milepost.journals", "milepost.chunks"
+RECORDS = "milepost.records"
+JOURNALS = "milepost.journals"
+CHUNKS = "milepost.chunks"
 NAMES = "milepost.names"  # By these, what is left of a run is found once its `runs` document is gone.
 OFFERED_COLUMNS = "milepost.columns"  # Omniboard's columns that have been added once, and never are again.
 
@@ -97,14 +99,16 @@ def assemble(chunks: Iterable[Document], start: tuple[int, int] = (-1, 0)) -> Po
     intact = filter(is_intact, chunks)
     for chunk in sorted(intact, key=lambda one: (one["block"], not one["sealed"], one["start"], -one["stop"])):
         if chunk["block"] != block:
-            block, filled = chunk["block"], 0
+            block = chunk["block"]
+            filled = 0
         if chunk["start"] <= filled < chunk["stop"]:
             steps, values, times, *at = (np.frombuffer(chunk[key], _COLUMNS[key]) for key in _COLUMNS if key in chunk)
             parts.append(Points(steps, values, times, *at).take(slice(filled - chunk["start"], None)))
             filled = -1 if chunk["sealed"] else chunk["stop"]
     points = concatenate(parts)
-    # A lone chunk is a read-only view of its document, and a folder's arrays can be written to.
-    return points.take(np.arange(len(points.steps))) if len(parts) == 1 else points
+    if len(parts) == 1:  # A lone chunk is a read-only view of its document, and a folder's arrays can be written to.
+        return points.take(np.arange(len(points.steps)))
+    return points
 
 
 def assemble_blocks(chunks: Iterable[Document]) -> list[Block]:

@@ -62,7 +62,8 @@ def sync_root(root: Path, address: Address, names: Sequence[str] | None = None) 
                 with holding_run(root / name, may_lease=False):
                     run_id = run.sync()
                 note_mirror(root / name, str(address))
-                results.append(Synced(name, run_id, refusal(run.damage, name) if run.damage else None))
+                problem = refusal(run.damage, name) if run.damage else None
+                results.append(Synced(name, run_id, problem))
             except DamageError as error:
                 results.append(Synced(name, run.id, refusal([str(error)], name)))
             except (MilepostError, OSError) as error:
@@ -158,7 +159,9 @@ class RunSync:
         fields["info"]["metrics"] = writer.listed
         journals = [message for reader in folder.readers.values() for message in reader.damage]
         self.damage = [*journals, *(folder.index_damage or writer.artifacts.lost), *writer.files.damage]
-        writer.update_run(run_id, {**fields, "milepost.fingerprint": None if self.damage else fingerprint})
+        if self.damage:  # The next sync must look again.
+            fingerprint = None
+        writer.update_run(run_id, {**fields, "milepost.fingerprint": fingerprint})
         if writer.metrics.remove_others(run_id) and folder.is_still_training():
             # One of them may have been new, from a writer with a later view, which has to look again.
             self._database.runs.update_one({"_id": run_id}, {"$unset": {"milepost.writer": True}})
@@ -180,8 +183,12 @@ class RunSync:
         log = RunFolder(self._folder.path).label_log()
         for path, value in {**fields, **labels.label_fields(log, fields)}.items():
             parent, _, key = path.rpartition(".")
-            if value is not None:
-                (document[parent] if parent else document)[key] = value
+            if value is None:
+                continue
+            if parent:
+                document[parent][key] = value
+            else:
+                document[key] = value
         while not (found := runs.find_one({"milepost.uid": uid}, {"_id": True})):
             # As stock Sacred does, so that both can share a database; but an id that is text does not stop us.
             last = runs.find_one({"_id": {"$type": "number"}}, {"_id": True}, sort=[("_id", -1)])
@@ -223,7 +230,9 @@ class RunSync:
         both = labels.change_labels(self._database, document, lambda log: log.joined(ours))
         folder.join_labels(both)
         # Only a state that needed no change is passed over: one that was changed may come back, and need it again.
-        self._labels_seen = seen if both == ours and labels.shows(document, both) else None
+        self._labels_seen = None
+        if both == ours and labels.shows(document, both):
+            self._labels_seen = seen
 
 
 class _Writer:
@@ -250,7 +259,8 @@ class _Writer:
 
     def check_may_replace(self, stored: Document) -> None:
         """Refuse a folder that would put something older, or altered, in the place of what is `stored`."""
-        folder, records = self._folder, self._records
+        folder = self._folder
+        records = self._records
         records.check_same_history(folder.attempts())
         if not stored:
             return
@@ -273,9 +283,10 @@ class _Writer:
             self._described["milepost.checkpoints"] = saved
         name = display.text(folder.name)
         step = folder.step()
+        alive_at = time.time() if attempts[-1].status == RUNNING else folder.last_sign_of_life()
         return {
             **self._described,
-            "heartbeat": display.date(time.time() if attempts[-1].status == RUNNING else folder.last_sign_of_life()),
+            "heartbeat": display.date(alive_at),
             "captured_out": self._output.of(folder.logs),
             "info": {"run_name": name, "step": step, **self._info, "metrics": []},
             "milepost.format": schema.FORMAT,

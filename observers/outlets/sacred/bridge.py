@@ -50,7 +50,8 @@ class SacredBridge(RunObserver):
         run.observers = [*self._others, self]  # Scripts reach for their own as `_run.observers[0]`.
         run._metrics = _Metrics(self, log or self._log_whole_step, forward=bool(self._others))
         # Sacred's own capture serves the other observers. Its default, by file descriptor, can fail a finished run.
-        run.capture_mode = run.capture_mode or ("sys" if self._others else "no")
+        if not run.capture_mode:
+            run.capture_mode = "sys" if self._others else "no"
         run.captured_out_filter = run.captured_out_filter or clean
 
     def call(self) -> None:
@@ -110,7 +111,9 @@ class SacredBridge(RunObserver):
             return
         with self._omissions.storing("the run's info"):
             info = dict(self._run.info)
-            unread = [] if may_read_devices else [key for key, value in info.items() if has_device_tensor(value)]
+            unread = []
+            if not may_read_devices:
+                unread = [key for key, value in info.items() if has_device_tensor(value)]
             self._is_info_behind = bool(unread)
             info.update({key: self._stored_info.get(key) for key in unread})
             self._stored_info = self._omissions.entries(info, "the run's info")

@@ -74,7 +74,10 @@ def has_device_tensor(value: Any) -> bool:
             return True
         if isinstance(item, dict | list | tuple | deque) and id(item) not in seen:
             seen[id(item)] = item
-            waiting += list(item.values() if isinstance(item, dict) else item)
+            if isinstance(item, dict):
+                waiting += list(item.values())
+            else:
+                waiting += list(item)
     return False
 
 

@@ -57,10 +57,12 @@ class _LenientLog:
     def _store(self, name: str, value: Any, step: Any) -> None:
         at = self._place(name, step)
         self._places[name] = at  # A value that is left out takes up its step all the same, as it does in Sacred.
-        number = float(value if isinstance(value, Decimal) else scalar(name, value))
-        self._attempt.log_at(name, number, at)
+        if not isinstance(value, Decimal):
+            value = scalar(name, value)
+        self._attempt.log_at(name, float(value), at)
         loop = self._attempt.loop
-        loop.step = loop.point_step = max(loop.step, at)
+        loop.step = max(loop.step, at)
+        loop.point_step = loop.step
 
     def _place(self, name: str, step: Any) -> int:
         following = min(self._places.get(name, -1) + 1, MAX_STEP)
@@ -122,8 +124,9 @@ def track(experiment: Experiment, mongo: str | None = None, *, root: StrPath | N
 def _record(run: Run, root: StrPath | None, mirrors: ChosenMirrors) -> None:
     omissions = Omissions()
     title = str(run.experiment_info["name"]) or "run"
+    name = new_name(title) if place()[1] > 1 else None  # The environment would give all ranks the same.
     launch = Launch(
-        name=new_name(title) if place()[1] > 1 else None,  # The environment would give all ranks the same.
+        name=name,
         root=resolve_root(root),
         config=omissions.entries(run.config, "the config"),
         experiment=title,
