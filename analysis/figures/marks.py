@@ -98,7 +98,9 @@ def to_be_drawn(lanes: Sequence[Lane]) -> list[Lane]:
     if len(lanes) > _MAX_LANES:
         rare = [{kind: places for kind, places in lane.events.items() if kind not in _ROUTINE} for lane in lanes]
         lanes = [replace(lane, events=events) for lane, events in zip(lanes, rare, strict=True)]
-    return list(lanes) if any(lane.events for lane in lanes) else []
+    if not any(lane.events for lane in lanes):
+        return []
+    return list(lanes)
 
 
 def line_count(lanes: Sequence[Lane]) -> int:

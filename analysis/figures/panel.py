@@ -31,7 +31,9 @@ def draw_panel(
     if log:
         axes.set_yscale("log", nonpositive="mask")
         if positive.max() < 300 * positive.min():
-            ticks_per_decade = (1, 3) if positive.max() > 20 * positive.min() else (1, 2, 5)
+            ticks_per_decade: tuple[int, ...] = (1, 2, 5)
+            if positive.max() > 20 * positive.min():
+                ticks_per_decade = (1, 3)
             axes.yaxis.set_major_locator(LogLocator(subs=ticks_per_decade))
         axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
         axes.yaxis.set_minor_formatter(NullFormatter())

@@ -101,12 +101,17 @@ def plot(
             by_uid[manifest.uid].append(run)
     named = {label: named[label] for label in known}
     names, left_out = _choose(sorted(set[str]().union(*known.values())), words(metrics), x)
-    groups = _seed_groups(named) if band else {label: [label] for label in named}
+    if band:
+        groups = _seed_groups(named)
+    else:
+        groups = {label: [label] for label in named}
     colours = run_colours(groups)
     panels: Panels = {name: {} for name in names}
     lanes: list[Lane] = []
     for title, labels in groups.items():
-        since = 0 if band else _own_steps_since(named[title], parents[title], by_uid)
+        since = 0
+        if not band:
+            since = _own_steps_since(named[title], parents[title], by_uid)
         for name in names:
             having = {label: named[label] for label in labels if name in known[label]}
             curves, abandoned = _read_curves(having, named, name, x, tails)
@@ -170,7 +175,9 @@ def _labelled(runs: Run | Iterable[Run] | Mapping[str, Run]) -> dict[str, Run]:
 
 def _reading(label: str, runs: Mapping[str, Run]) -> AbstractContextManager[None]:
     """One damaged run does not hide the others, but alone it is an error."""
-    return passing_over_damage(label) if len(runs) > 1 else nullcontext()
+    if len(runs) > 1:
+        return passing_over_damage(label)
+    return nullcontext()
 
 
 def _choose(known: list[str], patterns: Sequence[str], x: str) -> tuple[list[str], list[str]]:
@@ -251,7 +258,9 @@ def _draw(
     scale = 1.6 if len(panels) == 1 else 1
     width, height = (side * scale for side in _PANEL_INCHES)
     # Axes take about three quarters of a panel's height, and the ratios are those of the axes.
-    above = [_LANE_INCHES * line_count(lanes) + 0.04] if lanes else []
+    above = []
+    if lanes:
+        above.append(_LANE_INCHES * line_count(lanes) + 0.04)
     figure = _ShownFigure(figsize=(width * columns, height * rows + sum(above)), layout="constrained")
     grid = figure.add_gridspec(rows + len(above), columns, height_ratios=[*above, *[0.75 * height] * rows])
     crosses = False

@@ -143,7 +143,9 @@ def reduced(x: np.ndarray, values: Floats, window: Window = WHOLE) -> Line:
     inside = window.around(x)
     x = x[inside]
     values = values[inside]
-    along = x if (x[1:] >= x[:-1]).all() else np.arange(len(x))  # A curve as the axis may turn back.
+    along = x
+    if not (x[1:] >= x[:-1]).all():  # A curve as the axis may turn back.
+        along = np.arange(len(x))
     drawable = _drawable(values)
     if drawable.all():
         shown = thin(along, values, window.points)
@@ -199,7 +201,9 @@ def _drawable(values: Floats) -> np.ndarray:
 
 def _only_drawable(x: np.ndarray, values: Floats) -> Line:
     good = _drawable(values)
-    return Line(x, values) if good.all() else Line(x[good], values[good])
+    if good.all():
+        return Line(x, values)
+    return Line(x[good], values[good])
 
 
 def _is_noisy(values: Floats) -> bool:

@@ -175,7 +175,9 @@ def _launch(
     if isinstance(threads, int):
         variables = {**variables, "OMP_NUM_THREADS": str(threads)}
     if "local_ranks" in invocation:
-        script = arguments[1:] if arguments[:1] == ["-u"] else arguments  # torchrun adds that itself.
+        script = arguments
+        if arguments[:1] == ["-u"]:  # torchrun adds that itself.
+            script = arguments[1:]
         arguments = ["-m", "torch.distributed.run", f"--nproc-per-node={invocation['local_ranks']}", *script]
         if invocation.get("ranks") != invocation["local_ranks"]:
             notes = [*notes, "It ran on several machines: add the options by which they meet, or submit the job again."]

@@ -29,7 +29,9 @@ def shown(value: Any) -> str:
     if not isinstance(value, str):
         value = json.dumps(value, ensure_ascii=False)
     text = redact(value)
-    return text if len(text) <= _MAX_TEXT else f"{text[:_MAX_TEXT]}…"
+    if len(text) > _MAX_TEXT:
+        return f"{text[:_MAX_TEXT]}…"
+    return text
 
 
 def _brief(value: Any) -> str:

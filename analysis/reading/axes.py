@@ -255,7 +255,9 @@ def _clock_of(reader: CurveReader, attempt: AttemptRecord, segment: lineage.Segm
     parts = [(np.array([segment.first]), np.zeros(1))]
     for name in names:
         points = reader.points_in(journal, name)
-        logged = points.steps if points.steps.any() else points.drawn_at  # Stock Sacred has no steps of its own.
+        logged = points.steps
+        if not logged.any():  # Stock Sacred has no steps of its own.
+            logged = points.drawn_at
         later = logged > segment.first
         parts.append((logged[later], points.times[later] - attempt.started))
         if len(parts) > _CLOCK_PARTS:

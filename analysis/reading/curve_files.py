@@ -101,7 +101,9 @@ def _columns(curve: Curve) -> dict[str, np.ndarray]:
 def _inert(name: str) -> str:
     """A name that a spreadsheet will not evaluate and a terminal will not obey."""
     name = "".join(map(_printable, name))
-    return f"'{name}" if name.lstrip().startswith(_FORMULA_STARTS) else name
+    if name.lstrip().startswith(_FORMULA_STARTS):
+        return f"'{name}"
+    return name
 
 
 def _printable(character: str) -> str:

@@ -40,7 +40,9 @@ class MediaItem:
 
     @property
     def caption(self) -> str | None:
-        return self._artifact.caption if self._artifact.is_medium else self._artifact.name
+        if self._artifact.is_medium:
+            return self._artifact.caption
+        return self._artifact.name
 
     @property
     def time(self) -> float | None:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from gridfs import GridFSBucket
@@ -140,7 +140,9 @@ class MongoRun(RunSource):
     def name_now(self, other: Parent) -> str | None:
         with explained(self._connection.address):
             found = self._database.runs.find_one({"milepost.uid": other.uid}, ["milepost.name"])
-        return None if found is None else found["milepost"].get("name")
+        if found is None:
+            return None
+        return cast(str | None, found["milepost"].get("name"))
 
     @property
     def _uid(self) -> str:

@@ -309,8 +309,9 @@ def last_step(run: Run, attempt: AttemptRecord) -> int:
     journal = JournalId(attempt.number)
     if isinstance(source, RunFolder):
         return source.step_of(attempt)
-    names = source.names_in(journal) if journal in source.journals() else []
-    logged = [int(source.points_in(journal, name).steps.max(initial=0)) for name in names]
+    logged = []
+    if journal in source.journals():
+        logged = [int(source.points_in(journal, name).steps.max(initial=0)) for name in source.names_in(journal)]
     saved = [checkpoint.step for checkpoint in source.all_checkpoints() if checkpoint.attempt == attempt.number]
     return max([first_step(attempt), *logged, *saved])
 

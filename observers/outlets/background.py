@@ -64,7 +64,10 @@ class BackgroundMirror(ABC):
             if error is None:
                 logger.info(f"the mirror has caught up with {self._place}")
             else:
-                cause = str(error) if isinstance(error, MilepostError) else self._describe(error)
+                if isinstance(error, MilepostError):
+                    cause = str(error)
+                else:
+                    cause = self._describe(error)
                 logger.warning(f"{cause.rstrip('.')}. Training is not affected, and the mirror {outlook}.")
         self._problem = problem
 

@@ -36,7 +36,10 @@ def numpy_array(node: Mapping[str, Any]) -> np.ndarray:
     dtype = _dtype(node)
     if isinstance(node["values"], list):
         return np.array(node["values"], dtype, order=node.get("order", "C"))
-    size = _MAX_BYTES if dtype.hasobject else math.prod(node["shape"]) * dtype.itemsize
+    if dtype.hasobject:
+        size = _MAX_BYTES
+    else:
+        size = math.prod(node["shape"]) * dtype.itemsize
     if not 0 < size <= _MAX_BYTES:
         raise ValueError("it is too large")
     try:

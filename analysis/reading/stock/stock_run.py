@@ -143,8 +143,10 @@ def _started(entry: Mapping[str, Any]) -> float:
 
 def _status(entry: Mapping[str, Any]) -> str:
     if entry["status"] == RUNNING:
-        alive = _seconds(entry["heartbeat"]) if entry.get("heartbeat") else _started(entry)
-        return RUNNING if time.time() - alive <= DEAD_AFTER_SECONDS else DEAD
+        alive_at = _seconds(entry["heartbeat"]) if entry.get("heartbeat") else _started(entry)
+        if time.time() - alive_at > DEAD_AFTER_SECONDS:
+            return DEAD
+        return RUNNING
     # Any other status, such as TIMEOUT, was given by a subclass of Sacred's interrupt.
     if entry["status"] not in (COMPLETED, FAILED, QUEUED):
         return INTERRUPTED

@@ -33,7 +33,9 @@ class AppriseNotifier:
         self._follow(process)
 
     def send(self, run: str, alert: Alert) -> None:
-        title = f"{run}: {alert.title}" if alert.title else f"Milepost run {run}"
+        title = f"Milepost run {run}"
+        if alert.title:
+            title = f"{run}: {alert.title}"
         message = {"title": title, "body": f"{alert.text}\n(run {run}, step {alert.step})", "level": alert.level}
         is_passing = self._running is None  # The run is closed, or this is not its first rank.
         try:

@@ -62,7 +62,9 @@ class BucketCopy(RunFolder):
             return
         target = self.inside(path)
         pieces = self._files[path].pieces
-        had = self._fetched.get(path) if target.exists() else None
+        had = None
+        if target.exists():
+            had = self._fetched.get(path)
         if had == pieces:
             return
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -287,7 +287,9 @@ class RunUpload:
         progress = save_number(path)
         try:
             with ExitStack() as stack:
-                paths = sorted(path.glob("rank-*.h5")) if path.is_dir() else [path]
+                paths = [path]
+                if path.is_dir():
+                    paths = sorted(path.glob("rank-*.h5"))
                 # All are opened first, since pruning cannot take open files; except on NFS, from another machine.
                 files = {relative(self._folder, one): stack.enter_context(open(one, "rb")) for one in paths}
                 finite = bool(read_meta(path).get("finite"))

@@ -244,7 +244,9 @@ def _summary_fields(item: Picture | Bins | str) -> dict[str, Any]:
         tensor = {"dtype": "DT_STRING", "string_val": [item.encode()]}
         return {"tensor": tensor, "metadata": {"plugin_data": {"plugin_name": "text"}}}
     # TensorBoard drops the empty bins at both ends, and takes the outer edges of the rest from `min` and `max`.
-    filled = np.flatnonzero(item.counts) if item.counts.any() else np.arange(len(item.counts))
+    filled = np.flatnonzero(item.counts)
+    if not len(filled):
+        filled = np.arange(len(item.counts))
     histogram = {
         "min": float(item.edges[filled[0]]),
         "max": float(item.edges[filled[-1] + 1]),

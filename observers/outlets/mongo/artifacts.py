@@ -38,7 +38,9 @@ class ArtifactSender:
         branch = self._folder.branch()
         if branch is self._branch and (listed is self._listed or listed == self._listed):
             return self._fields
-        new = self._added_in(listed) if branch is self._branch else None
+        new = None
+        if branch is self._branch:
+            new = self._added_in(listed)
         if new is None:
             lost = absent_from(listed, self._all)
             numbers = {one.attempt for one in lost}

@@ -45,7 +45,9 @@ def connect(address: Address) -> Store:
     except (ValueError, OSError) as error:
         raise UsageError(f"the options of {address} cannot be used: {address.scrub(str(error))}") from None
     # Syncing decides what to write from what it wrote, so it needs answers, and from the primary.
-    concern = None if client.write_concern.acknowledged else WriteConcern(w=1)
+    concern = None
+    if not client.write_concern.acknowledged:
+        concern = WriteConcern(w=1)
     return client.get_database(address.database, read_preference=ReadPreference.PRIMARY, write_concern=concern)
 
 

@@ -104,7 +104,9 @@ class FolderView(FollowedFolder):
         return self._attempts
 
     def branch(self, end: Position | None = None) -> list[lineage.Segment]:
-        return self._branch if end is None else super().branch(end)
+        if end is None:
+            return self._branch
+        return super().branch(end)
 
     def step(self) -> int:
         return self.step_of(self._attempts[-1])

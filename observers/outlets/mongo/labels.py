@@ -31,10 +31,16 @@ def with_typed(log: LabelLog, document: Document) -> LabelLog:
     typed = {}
     if isinstance(tags, list):
         texts = [tag for tag in tags if isinstance(tag, str) and tag]
-        typed["tags"] = tuple(tag if tag in written.tags else storable(tag) for tag in texts)
+        typed["tags"] = tuple(_as_stored(tag, written.tags) for tag in texts)
     if isinstance(notes, str) and notes != (written.notes or ""):
         typed["notes"] = (storable(notes),) if notes.strip() else ()
     return log.edited(typed)
+
+
+def _as_stored(tag: str, written: tuple[str, ...]) -> str:
+    if tag in written:
+        return tag
+    return storable(tag)
 
 
 def label_fields(log: LabelLog, document: Document) -> Document:

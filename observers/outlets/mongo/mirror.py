@@ -30,7 +30,9 @@ class Mirror(BackgroundMirror):
         if self._complete:
             return f"run {path.name!r} is in {self.address} with id {self.id}{self._but_for_damage}"
         command = shlex.join(["milepost", "sync", str(self.address), "--root", str(path.parent)])
-        hidden = ", with the URL's credentials and options put back" if self.address.has_hidden_parts else ""
+        hidden = ""
+        if self.address.has_hidden_parts:
+            hidden = ", with the URL's credentials and options put back"
         return (
             f"MongoDB does not have all of run {path.name!r}, and the mirror waits at most {EXIT_SECONDS:g} s at exit. "
             f"The run folder has it. To send the rest{hidden}: {command}"

@@ -108,7 +108,10 @@ def _is_same(attempt: AttemptRecord, other: AttemptRecord | None) -> bool:
 
 def record_in(document: Document, where: object) -> dict[str, Any]:
     try:
-        text = document["json"] if "json" in document else zlib.decompress(document["zlib"]).decode()
+        if "json" in document:
+            text = document["json"]
+        else:
+            text = zlib.decompress(document["zlib"]).decode()
     except zlib.error as error:
         raise DamageError(f"{where} is damaged: {error}") from None
     # In format 1 the record has no checksum of its own, but the digest serves.

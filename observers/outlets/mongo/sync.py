@@ -192,7 +192,9 @@ class RunSync:
         while not (found := runs.find_one({"milepost.uid": uid}, {"_id": True})):
             # As stock Sacred does, so that both can share a database; but an id that is text does not stop us.
             last = runs.find_one({"_id": {"$type": "number"}}, {"_id": True}, sort=[("_id", -1)])
-            run_id = max(int(last["_id"]), 0) + 1 if last else 1
+            run_id = 1
+            if last:
+                run_id = max(int(last["_id"]), 0) + 1
             try:
                 runs.insert_one({"_id": run_id, **document})
             except DuplicateKeyError as error:

@@ -60,7 +60,9 @@ class News:
         return self._folder
 
     def _follow(self, folder: FollowedFolder, number: int) -> None:
-        before = folder.read_attempt(max(self._followers)) if self._followers else None
+        before = None
+        if self._followers:
+            before = folder.read_attempt(max(self._followers))
         if before is not None and before.goes_back_to is not None:
             self._repeated = {name: min(max(told)[0], before.goes_back_to) for name, told in self._told.items()}
             self._doubted = {(name, *point) for name, told in self._told.items() for point in told}

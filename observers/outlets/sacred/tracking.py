@@ -124,7 +124,9 @@ def track(experiment: Experiment, mongo: str | None = None, *, root: StrPath | N
 def _record(run: Run, root: StrPath | None, mirrors: ChosenMirrors) -> None:
     omissions = Omissions()
     title = str(run.experiment_info["name"]) or "run"
-    name = new_name(title) if place()[1] > 1 else None  # The environment would give all ranks the same.
+    name = None
+    if place()[1] > 1:  # The environment would give all ranks the same.
+        name = new_name(title)
     launch = Launch(
         name=name,
         root=resolve_root(root),
