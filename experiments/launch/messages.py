@@ -9,9 +9,10 @@ from typing import Any
 
 from milepost.core.errors import listed
 from milepost.core.run.opening.replayed import Replayed
-from milepost.core.store.folder import RunFolder, resolve_root
+from milepost.core.store.folder import RunFolder
 from milepost.core.store.plain_data.plain import ABSENT, Difference
 from milepost.core.store.plain_data.redaction import redact
+from milepost.core.store.root import resolve_root
 from milepost.experiments.launch.config_files import parse_value
 from milepost.observers.outlets.mirrors import ChosenMirrors
 
@@ -72,11 +73,10 @@ def outgrown(name: str, length: dict[str, int], command: str | None) -> str:
 
 
 def replayed(replay: Replayed) -> str:
-    which = f": {listed(replay.attached, 6)}" if replay.attached else ""
-    return (
-        f"The replay matches the record in all {replay.matched} points. "
-        f"It attached {len(replay.attached)} metrics{which}"
-    )
+    words = f"The replay matches the record in all {replay.matched} points. It attached {len(replay.attached)} metrics"
+    if replay.attached:
+        words += f": {listed(replay.attached, 6)}"
+    return words
 
 
 def closing_words(folder: RunFolder, *, mirrored: bool, sampling: Sequence[str] | None) -> str:
