@@ -98,7 +98,9 @@ def to_be_drawn(lanes: Sequence[Lane]) -> list[Lane]:
     if len(lanes) > _MAX_LANES:
         rare = [{kind: places for kind, places in lane.events.items() if kind not in _ROUTINE} for lane in lanes]
         lanes = [replace(lane, events=events) for lane, events in zip(lanes, rare, strict=True)]
-    return list(lanes) if any(lane.events for lane in lanes) else []
+    if not any(lane.events for lane in lanes):
+        return []
+    return list(lanes)
 
 
 def line_count(lanes: Sequence[Lane]) -> int:
@@ -107,7 +109,8 @@ def line_count(lanes: Sequence[Lane]) -> int:
 
 def draw_lanes(axes: Axes, lanes: Sequence[Lane]) -> None:
     """A line per run with its events, or one for all. A run's events of one kind that would overlap are drawn once."""
-    first, last = min(lane.first for lane in lanes), max(lane.last for lane in lanes)
+    first = min(lane.first for lane in lanes)
+    last = max(lane.last for lane in lanes)
     lines = line_count(lanes)
     if lines < len(lanes):
         axes.plot([first, last], [0, 0], color="0.7", linewidth=0.8)
@@ -132,7 +135,8 @@ def guided(lanes: Sequence[Lane]) -> list[str]:
 def draw_guides(axes: Axes, kinds: Sequence[str], lanes: Sequence[Lane]) -> None:
     style: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "linewidth": 0.7, "zorder": 1.8}
     for kind in kinds:
-        if places := _places(lanes, kind):
+        places = _places(lanes, kind)
+        if places:
             colour = GUIDE_COLOURS.get(kind, "0.65")
             axes.vlines(places, 0, 1, colors=colour, linestyles=GUIDES[kind], label=kind, **style)
 

@@ -36,7 +36,10 @@ def numpy_array(node: Mapping[str, Any]) -> np.ndarray:
     dtype = _dtype(node)
     if isinstance(node["values"], list):
         return np.array(node["values"], dtype, order=node.get("order", "C"))
-    size = _MAX_BYTES if dtype.hasobject else math.prod(node["shape"]) * dtype.itemsize
+    if dtype.hasobject:
+        size = _MAX_BYTES
+    else:
+        size = math.prod(node["shape"]) * dtype.itemsize
     if not 0 < size <= _MAX_BYTES:
         raise ValueError("it is too large")
     try:
@@ -86,7 +89,10 @@ def torch_array(storage: bytes, dtype: Any, offset: int, shape: Sequence[int], s
     # `genops` only lists a pickle's instructions, and stops at its end.
     names = [argument for _ in range(5) for code, argument, _ in pickletools.genops(stream) if code.name == "GLOBAL"]
     data = stream.read()[8:]
-    element = np.dtype(_NEWER_TYPES[dtype] if isinstance(dtype, str) else _STORAGES[str(names[0])])
+    if isinstance(dtype, str):
+        element = np.dtype(_NEWER_TYPES[dtype])
+    else:
+        element = np.dtype(_STORAGES[str(names[0])])
     array = _view(data, element, offset * element.itemsize, shape, [one * element.itemsize for one in strides])
     if names[0] == "torch BFloat16Storage":
         return np.asarray(array.astype(np.uint32) << 16).view(np.float32)

@@ -57,6 +57,7 @@ class RunUpload:
         self._newest_attempt = 0  # When those were judged.
         self._damaged: list[str] = []
         self._verified: dict[Checkpoint, bool] = {}  # Those that wait to be sent, and whether each is finite.
+        self._kept_waiting: set[Checkpoint] = set()  # Those of them that an earlier update verified.
         self._judged: dict[Checkpoint, Entry] = {}  # What the bucket held when removals were last followed.
         self._intact: set[str] = set()  # The tensor files that were examined. That may outlast their checkpoint.
         self._sound: dict[str, Entry] = {}  # By name, the tensor files that were sent from here, or read back.
@@ -88,7 +89,8 @@ class RunUpload:
         self._tidy = False
 
     def _update(self, give_way: Callable[[], bool]) -> None:
-        folder, bucket = self._folder, self._bucket
+        folder = self._folder
+        bucket = self._bucket
         index = read_index(bucket, folder.name, self._index) or Index(folder.name, folder.manifest().uid)
         attempts = folder.attempts()
         self._status = attempts[-1].status
@@ -127,7 +129,10 @@ class RunUpload:
         changes: Changes = {}
         end = time.monotonic() + seconds
         while True:
-            changes.update(self._send_whole(unsent.popleft().path, changes))
+            checkpoint = unsent.popleft()
+            # A backlog or an outage may last for hours, and damage may come in that time.
+            if checkpoint not in self._kept_waiting or self._examine(checkpoint) is not None:
+                changes.update(self._send_whole(checkpoint.path, changes))
             if not unsent or time.monotonic() >= end or give_way():
                 return changes
 
@@ -182,6 +187,7 @@ class RunUpload:
                 finite = self._examine(checkpoint)
                 if finite is not None:
                     unsent[checkpoint] = finite
+        self._kept_waiting = set(self._verified)
         self._verified = unsent
         if not unsent:
             return []
@@ -252,7 +258,9 @@ class RunUpload:
         if not changes:
             return
         # Listed before the commit: whoever is still uploading one of these will fail to commit, and start over.
-        present = set() if self._tidy else self._bucket.keys_under(f"{folder.name}/data")
+        present: set[str] = set()
+        if not self._tidy:
+            present = self._bucket.keys_under(f"{folder.name}/data")
         latest = replace(self._index, heartbeat=self._heartbeat())
         self._index = latest.commit(self._bucket, changes, history_of(attempts))
         replaced = {path: index.entry(path) for path in changes}
@@ -279,7 +287,9 @@ class RunUpload:
         progress = save_number(path)
         try:
             with ExitStack() as stack:
-                paths = sorted(path.glob("rank-*.h5")) if path.is_dir() else [path]
+                paths = [path]
+                if path.is_dir():
+                    paths = sorted(path.glob("rank-*.h5"))
                 # All are opened first, since pruning cannot take open files; except on NFS, from another machine.
                 files = {relative(self._folder, one): stack.enter_context(open(one, "rb")) for one in paths}
                 finite = bool(read_meta(path).get("finite"))

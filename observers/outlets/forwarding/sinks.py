@@ -174,7 +174,8 @@ def _held_by(row: Mapping[str, Any]) -> Held:
 def _tagged(name: str, items: Sequence[_Item]) -> Iterator[tuple[str, _Item]]:
     """An outlet shows one item for a name and a step, so the others get `name/1`, `name/2` and so on."""
     for number, item in enumerate(items):
-        yield f"{name}/{number}" if number else name, item
+        tag = f"{name}/{number}" if number else name
+        yield tag, item
 
 
 class TensorBoardSink:
@@ -243,7 +244,9 @@ def _summary_fields(item: Picture | Bins | str) -> dict[str, Any]:
         tensor = {"dtype": "DT_STRING", "string_val": [item.encode()]}
         return {"tensor": tensor, "metadata": {"plugin_data": {"plugin_name": "text"}}}
     # TensorBoard drops the empty bins at both ends, and takes the outer edges of the rest from `min` and `max`.
-    filled = np.flatnonzero(item.counts) if item.counts.any() else np.arange(len(item.counts))
+    filled = np.flatnonzero(item.counts)
+    if not len(filled):
+        filled = np.arange(len(item.counts))
     histogram = {
         "min": float(item.edges[filled[0]]),
         "max": float(item.edges[filled[-1] + 1]),

@@ -104,7 +104,9 @@ class FolderView(FollowedFolder):
         return self._attempts
 
     def branch(self, end: Position | None = None) -> list[lineage.Segment]:
-        return self._branch if end is None else super().branch(end)
+        if end is None:
+            return self._branch
+        return super().branch(end)
 
     def step(self) -> int:
         return self.step_of(self._attempts[-1])
@@ -121,4 +123,5 @@ class FolderView(FollowedFolder):
     def last_sign_of_life(self) -> float:
         newest = self._attempts[-1]
         stamp = stamp_of(self.attempt_path(newest.number) / OPEN_NAME)
-        return newest.stopped or max(newest.started, stamp.modified / 1e9 if stamp else 0)
+        written = stamp.modified / 1e9 if stamp else 0
+        return newest.stopped or max(newest.started, written)
