@@ -56,7 +56,7 @@ def _record(place: Scratch, tracker: Tracker, steps: int, pause: float = 0) -> C
     def loop(numbers: Iterable[int], log: Log) -> None:
         numbers = iter(numbers)
         log(_ROWS[-1], next(numbers))  # Starting the run ends here: Milepost saves its checkpoint 0.
-        time.sleep(0.3 if tracker.url else 0)  # The mirror creates its indexes, once for a database.
+        time.sleep(1 if tracker.url else 0)  # The mirror imports its driver, creates indexes and sends the code.
         marks.extend((place.server_seconds(), time.process_time(), time.perf_counter()))
         for step, values in zip(numbers, cycle(_ROWS)):
             log(values, step)

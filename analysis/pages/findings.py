@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from milepost.analysis.pages.rendering import counted
 from milepost.analysis.reading.curves import Curve
 from milepost.analysis.reading.summary import first_step
+from milepost.core.errors import counted
 from milepost.core.store.records import DEAD, DIVERGED, FAILED, INTERRUPTED, AttemptRecord, Incident
 from milepost.core.store.verdicts import grounds
 

@@ -5,7 +5,6 @@ import shutil
 import socket
 import subprocess
 import time
-from contextlib import ExitStack
 from pathlib import Path
 
 import s3fs
@@ -19,11 +18,19 @@ def find_weed():
     return shutil.which("weed") or shutil.which("weed", path=INSTALLED)
 
 
+def _reserve_port():
+    """The server takes seconds to bind its ports. Meanwhile Linux gives this one only to who asks for its number."""
+    reserved = socket.socket()
+    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reserved.bind(("127.0.0.1", 0))
+    return reserved
+
+
 class Seaweed:
     def __init__(self, folder):
         self.folder = Path(folder)
-        with ExitStack() as stack:
-            self.ports = [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in _PORTS]
+        self._reserved = [_reserve_port() for _ in _PORTS]
+        self.ports = [one.getsockname()[1] for one in self._reserved]
         self.port = self.ports[0]
         self.endpoint = f"http://127.0.0.1:{self.port}"
 
@@ -75,3 +82,5 @@ class Seaweed:
     def __exit__(self, *error):
         self.process.kill()
         self.process.wait()
+        for one in self._reserved:
+            one.close()
