@@ -7,6 +7,7 @@ from typing import Any
 
 import jinja2
 
+from milepost.core.errors import counted
 from milepost.core.store.plain_data.plain import ABSENT
 from milepost.core.store.plain_data.redaction import redact
 
@@ -51,15 +52,12 @@ def _date(seconds: float | None) -> str:
         return str(seconds)
 
 
-def counted(value: Any, noun: str = "") -> str:
-    """As in `1,200 steps`."""
+def _count(value: Any, noun: str = "") -> str:
     if not isinstance(value, int):
         return ""
-    if not noun:
-        return f"{value:,}"
-    if value == 1:
-        return f"1 {noun}"
-    return f"{value:,} {noun}s"
+    if noun:
+        return counted(value, noun)
+    return f"{value:,}"
 
 
 @cache
@@ -72,6 +70,6 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    environment.filters.update(shown=shown, brief=_brief, date=_date, count=counted)
+    environment.filters.update(shown=shown, brief=_brief, date=_date, count=_count)
     environment.globals.update(ABSENT=ABSENT)
     return environment

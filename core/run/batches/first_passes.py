@@ -23,6 +23,14 @@ from milepost.core.rng import capture_rng, private_rng
 from milepost.core.run.batches.fetching import Fetcher
 from milepost.core.run.batches.own_draws import Reporter
 
+_restarted: weakref.WeakSet[DataLoader[Any]] = weakref.WeakSet()
+
+
+def restart_workers(loader: DataLoader[Any]) -> None:
+    """Give its next pass new persistent workers. Each pass that begins so is a first one, in any launch."""
+    loader._iterator = None
+    _restarted.add(loader)
+
 
 class FirstPasses:
     """A script never shows us such a loader, so it is found among the process's objects, and known by its looks."""
@@ -113,6 +121,8 @@ def _draws_random_numbers(loader: DataLoader[Any]) -> bool:
 
 
 def _awaits_first_pass(loader: DataLoader[Any]) -> bool:
+    if loader in _restarted:
+        return True
     return loader._iterator is None or getattr(loader, "_initial_iter_for_state_dict", False)
 
 

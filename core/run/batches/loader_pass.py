@@ -18,6 +18,7 @@ from milepost.core.notices import logger
 from milepost.core.ranks.group import place
 from milepost.core.rng import derive_seed, gpu_generators, private_rng
 from milepost.core.run.batches.fetching import fetcher_of, index_sampler
+from milepost.core.run.batches.first_passes import restart_workers
 from milepost.core.run.batches.loader_state import is_hugging_faces, is_stock
 from milepost.core.run.batches.own_draws import ReportingWorkers
 from milepost.core.run.batches.tape import States, Tape
@@ -223,7 +224,7 @@ class LoaderPass:
         if self._loader is None or not source.num_workers:
             return iter(source)
         if source.persistent_workers:
-            source._iterator = None  # Old workers would go on drawing from where the last epoch left them.
+            restart_workers(source)  # Old workers would go on drawing from where the last epoch left them.
         self._workers = Workers(source)
         return self._workers
 
