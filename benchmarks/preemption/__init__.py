@@ -16,6 +16,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.measure import Row, listed
+from benchmarks.preemption.sizes import SIZES
 
 KILLS = 10
 TRIAL_INTERVAL = 10  # Steps between the saves of an unbroken run, from which the cost of a save is read.
@@ -59,8 +60,9 @@ CONTENDERS: dict[str, tuple[str, Callable[[Path], Points]]] = {
 class Job:
     """One contender's run, over all its launches."""
 
-    def __init__(self, contender: str, home: Path, save_every: int) -> None:
+    def __init__(self, contender: str, size: str, home: Path, save_every: int) -> None:
         self._script, self._read_curve = CONTENDERS[contender]
+        self._size = size
         self._home = Path(tempfile.mkdtemp(dir=home))
         self._folder = self._home / "run"
         self._weights = self._home / "weights.pt"
@@ -72,7 +74,7 @@ class Job:
     def launch(self, kill_after: float = math.inf, delay: float = 0) -> None:
         """Until it ends, or until `delay` seconds after the step `kill_after`."""
         module = f"{__name__}.{self._script}"
-        command = [sys.executable, "-m", module, self._folder, str(self.save_every), self._weights]
+        command = [sys.executable, "-m", module, self._folder, str(self.save_every), self._weights, self._size]
         # One thread computes, as when it drives a GPU. What a killed script leaves in TMPDIR goes with the rest.
         environment = {**os.environ, "OMP_NUM_THREADS": "1", "TMPDIR": str(self._home), "PYTHONDONTWRITEBYTECODE": ""}
         log = self._home / "stderr"
@@ -170,24 +172,24 @@ def _row(work: str, jobs: dict[str, Job], unbroken: dict[str, Job]) -> Row:
     return Row(work, f"{', '.join(times)}; {outcomes[ours]}", "first, and right", is_ahead, ". ".join(figures))
 
 
-def rows() -> Iterator[Row]:
-    with tempfile.TemporaryDirectory() as scratch:
-        home = Path(scratch)
-        unbroken = {name: Job(name, home, TRIAL_INTERVAL) for name in CONTENDERS}
-        for job in unbroken.values():
-            job.launch()
-        steps = len(unbroken["Milepost"].announced)
-        step_seconds, _ = unbroken["Milepost"].costs()
-        draw = random.Random(0)
-        kills = [(step, draw.uniform(0, 2 * step_seconds)) for step in sorted(draw.sample(range(1, steps - 5), KILLS))]
+def _race(size: str, home: Path) -> Row:
+    unbroken = {name: Job(name, size, home, TRIAL_INTERVAL) for name in CONTENDERS}
+    for job in unbroken.values():
+        job.launch()
+    steps = len(unbroken["Milepost"].announced)
+    step_seconds, _ = unbroken["Milepost"].costs()
+    draw = random.Random(0)
+    # The delay lets a kill fall anywhere in a step or a save.
+    kills = [(step, draw.uniform(0, 2 * step_seconds)) for step in sorted(draw.sample(range(1, steps - 5), KILLS))]
 
-        settings = {
-            f"all saving every {TRIAL_INTERVAL} steps": dict.fromkeys(CONTENDERS, TRIAL_INTERVAL),
-            "each saving as often as is best for it": {name: _best_interval(job) for name, job in unbroken.items()},
-        }
-        for setting, intervals in settings.items():
-            jobs = {name: Job(name, home, interval) for name, interval in intervals.items()}
-            for kill_after, delay in [*kills, (math.inf, 0)]:
-                for job in jobs.values():  # In turns, so that drift meets all alike.
-                    job.launch(kill_after, delay)
-            yield _row(f"{steps} steps of a small Transformer, killed {KILLS} times, {setting}", jobs, unbroken)
+    jobs = {name: Job(name, size, home, _best_interval(job)) for name, job in unbroken.items()}
+    for kill_after, delay in [*kills, (math.inf, 0)]:
+        for job in jobs.values():  # In turns, so that drift meets all alike.
+            job.launch(kill_after, delay)
+    return _row(f"{steps} steps of a Transformer with {size} parameters, killed {KILLS} times", jobs, unbroken)
+
+
+def rows() -> Iterator[Row]:
+    for size in SIZES:
+        with tempfile.TemporaryDirectory() as scratch:
+            yield _race(size, Path(scratch))

@@ -1,4 +1,4 @@
-"""What all three scripts train, and their command line: `FOLDER SAVE_EVERY WEIGHTS_FILE`."""
+"""What all three scripts train, and their command line: `FOLDER SAVE_EVERY WEIGHTS_FILE SIZE`."""
 
 import argparse
 import inspect
@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from benchmarks.preemption.sizes import SIZES
+
+WIDTH, BATCH_SIZE, BATCHES = SIZES[sys.argv[4]]
 EPOCHS = 4
-BATCHES = 100
-BATCH_SIZE = 4
 CONTEXT = 32
-WIDTH = 256
 LAYERS = 4
 
 
@@ -39,7 +39,7 @@ class Transformer(nn.Module):
 
 
 def arguments() -> tuple[Path, int, Path]:
-    folder, save_every, weights = sys.argv[1:]
+    folder, save_every, weights = sys.argv[1:4]
     return Path(folder), int(save_every), Path(weights)
 
 

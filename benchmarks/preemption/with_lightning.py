@@ -25,7 +25,7 @@ class Module(lightning.LightningModule):
 
     def optimizer_step(self, *arguments: Any, **keywords: Any) -> None:
         super().optimizer_step(*arguments, **keywords)
-        task.announce(self.global_step)
+        task.announce(self.global_step + 1)  # Lightning has yet to count it.
 
     def configure_optimizers(self) -> Any:
         optimizer, scheduler = task.optimize(self.model)

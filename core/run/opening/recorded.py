@@ -241,7 +241,10 @@ class RecordedRun:
         launch = self._launch
         host = describe_machine(set_up.state.placement.in_use(), set_up.arithmetic)
         if self._code is None:  # The files may be edited while the launch runs.
-            self._code = gather_code()
+            stored = {}
+            if set_up.restored is not None:
+                stored = dict(held.attempt(set_up.restored.position.attempt).code.get("sources", ()))
+            self._code = gather_code(stored)
         code, sources = self._code
         is_first = not self._has_begun
         base = self._step_to_go_on_from(held, set_up.state)

@@ -45,8 +45,13 @@ def _cpu_model() -> str:
     return platform.machine()
 
 
-def gather_code() -> tuple[dict[str, Any], dict[str, bytes]]:
-    """The record of the running code, and its files: Milepost's own, and every module imported from the project."""
+def gather_code(stored: Mapping[str, str] | None = None) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """The record of the running code, and its files: Milepost's own, and every module imported from the project.
+
+    `stored` has the digests of the files that the run holds already. If one of Milepost's own is still the same to the
+    byte, it is not searched for secrets again. That search would be most of the time that it takes to open a run.
+    """
+    stored = stored or {}
     script = _script()
     home = script.parent if script else Path.cwd()
     files = _own_files()
@@ -76,8 +81,12 @@ def gather_code() -> tuple[dict[str, Any], dict[str, bytes]]:
     contents = {}
     for name, path in files.items():
         with open(path, "rb", buffering=0) as source:
-            if os.fstat(source.fileno()).st_size <= MAX_SOURCE_BYTES:
-                contents[name] = redact_source(source.read())
+            if os.fstat(source.fileno()).st_size > MAX_SOURCE_BYTES:
+                continue
+            content = source.read()
+        if not (name.startswith(OWN) and stored.get(name) == _digest(content)):
+            content = redact_source(content)
+        contents[name] = content
     mainfile = names.get(str(script)) if script else None
     # Omniboard shows the first twenty, so the script and the user's files come first.
     order = sorted(contents, key=lambda name: (name != mainfile, name.startswith(OWN), name))

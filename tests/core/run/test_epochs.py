@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import random
 import signal
-from functools import cache
 
 import numpy as np
 import pytest
@@ -138,7 +137,8 @@ def forget_accelerate():
 def read_the_code_once():
     """These tests open hundreds of runs of the same code, and reading it is a good part of each launch."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(recorded, "gather_code", cache(recorded.gather_code))
+        code = recorded.gather_code()
+        patch.setattr(recorded, "gather_code", lambda stored: code)
         yield
 
 

@@ -74,6 +74,12 @@ def test_all_of_milepost_is_recorded_but_for_what_only_reads_runs(tmp_path, monk
         (package / name).write_text("# edited")
     assert changed_sources(before, gather_code()[0]) == ["milepost/adapters/lightning.py"]
 
+    # A relaunch skips the search for secrets only in what the run holds already.
+    (package / "_start.py").write_text('password = "hunter2hunter2"')
+    edited, contents = gather_code(dict(before["sources"]))
+    assert contents["milepost/_start.py"] == b'password = "***"'
+    assert gather_code(dict(edited["sources"])) == (edited, contents)
+
 
 def test_code_that_only_reads_is_left_out_even_when_it_has_been_imported():
     assert Path(milepost.open.__code__.co_filename).match("analysis/*/*.py")
