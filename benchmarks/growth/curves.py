@@ -176,7 +176,7 @@ def _log_one_by_one(names: int, root: Path, live: Path) -> None:
             for number in range(names):
                 run.log({f"layer_{number}/norm": 1 / step})
             if step == 1:
-                run._attempt.view.flush()
+                run.wait()
                 shutil.copytree(root, live)
 
 

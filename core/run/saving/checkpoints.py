@@ -25,6 +25,10 @@ class Checkpoints(Protocol):
     def is_writing(self) -> bool:
         """Whether a save has been released, and nobody has seen it end yet."""
 
+    @property
+    def has_news(self) -> bool:
+        """Whether that save has ended, so that `poll` has something to do."""
+
     def expect(self, first: int, last: int) -> None:
         """The attempt began at step `first`, and a loop is about to run to `last`."""
 
@@ -36,8 +40,11 @@ class Checkpoints(Protocol):
 
     def drop_copy(self) -> None: ...
 
-    def release(self, covers_until: float) -> None:
-        """The points that its step logs after the time `covers_until` are logged again by a resume."""
+    def release(self, covers_until: float, on_news: Callable[[], None]) -> None:
+        """Start the write. When that has ended, `on_news` is called on any thread.
+
+        The points that its step logs after the time `covers_until` are logged again by a resume.
+        """
 
     def poll(self) -> None:
         """If the save in flight has ended, announce it or raise its failure."""
@@ -54,6 +61,7 @@ class UnsavedCheckpoints:
 
     is_holding = False
     is_writing = False
+    has_news = False
 
     def __init__(self, state: RunState) -> None:
         self.state = state
@@ -65,7 +73,7 @@ class UnsavedCheckpoints:
     def expect(self, first: int, last: int) -> None: ...
     def copy(self, step: int, capture: Callable[[], Mapping[Any, Any]], *, autosave: bool, together: bool) -> None: ...
     def drop_copy(self) -> None: ...
-    def release(self, covers_until: float) -> None: ...
+    def release(self, covers_until: float, on_news: Callable[[], None]) -> None: ...
     def poll(self) -> None: ...
     def wait(self) -> None: ...
     def save_snapshot(self, step: int, state: Mapping[str, Any], meta: Mapping[str, Any]) -> None: ...

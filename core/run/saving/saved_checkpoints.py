@@ -88,6 +88,10 @@ class SavedCheckpoints:
     def is_writing(self) -> bool:
         return self._in_flight is not None
 
+    @property
+    def has_news(self) -> bool:
+        return self._in_flight is not None and self._in_flight.done.done()
+
     def expect(self, first: int, last: int) -> None:
         if self._bookkeeper is not None:
             self._bookkeeper.expect(first, last)
@@ -118,7 +122,7 @@ class SavedCheckpoints:
             self._held = None
             self.saved_step = self.durable_step  # A copy is only taken when no write is in flight.
 
-    def release(self, covers_until: float) -> None:
+    def release(self, covers_until: float, on_news: Callable[[], None]) -> None:
         held = self._held
         assert held is not None
         self._held = None
@@ -127,9 +131,10 @@ class SavedCheckpoints:
         self.policy.note_save(self.policy.clock(), held.seconds)
         commit = partial(self._commit, held, meta, self._snapshot_written)
         self._in_flight = _Write(held.position, self._background.submit(commit))
+        self._in_flight.done.add_done_callback(lambda _: on_news())
 
     def poll(self) -> None:
-        if self._in_flight is not None and self._in_flight.done.done():
+        if self.has_news:
             self._collect()
 
     def wait(self) -> None:

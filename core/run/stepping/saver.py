@@ -28,7 +28,7 @@ class Agreed(NamedTuple):
 class Saver:
     """Serves the step loop, which passes the step in. `pool` is the recorder of a run with several ranks.
 
-    `of_guard` gives what a checkpoint's place holds for the guard.
+    `of_guard` gives what a checkpoint's place holds for the guard. `wake` is called when a write has ended.
     """
 
     def __init__(
@@ -41,6 +41,7 @@ class Saver:
         ranks: Ranks,
         pool: PooledRecorder | None,
         of_guard: Callable[[], dict[str, Any]],
+        wake: Callable[[], None],
     ) -> None:
         self.is_owed = checkpoints.saved_step is None  # A save at the next boundary, whatever the policy says.
         self.is_spare = False  # Whether that save counts as an autosave, unless the policy asks for it too.
@@ -55,15 +56,15 @@ class Saver:
         self._ranks = ranks
         self._pool = pool
         self._of_guard = of_guard
+        self._wake = wake
         self._copied_at_break = False  # Such a copy is written only if the run ends with that `break`.
         self._failure_at_break: Exception | None = None
         self._covers_until: float | None = None  # After a `break`, later points are no part of the step.
 
     @property
     def is_idle(self) -> bool:
-        """Whether only a signal, the clock or the policy's next step can give it anything to do."""
-        checkpoints = self._checkpoints
-        is_busy = self.is_owed or self.is_due or checkpoints.is_holding or checkpoints.is_writing
+        """Whether only a signal, the clock, `wake` or the policy's next step can give it anything to do."""
+        is_busy = self.is_owed or self.is_due or self._checkpoints.is_holding
         return self._pool is None and not is_busy
 
     def has(self, step: int) -> bool:
@@ -221,7 +222,7 @@ class Saver:
         """Let the held copy be written, now that its step has no more points to log."""
         if self._checkpoints.is_holding and not self._copied_at_break:
             self.exchange_points(step)
-            self._checkpoints.release(self._covers_until or time.time())
+            self._checkpoints.release(self._covers_until or time.time(), self._wake)
             self._bookmark.saved_address = self._bookmark.address
             self._checker.after_save(step)
             self.is_spare = False

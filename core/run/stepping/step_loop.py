@@ -78,7 +78,7 @@ class StepLoop:
         self.ends_together = False  # Whether the ranks have agreed to end, and need nothing more of each other.
         # The last batch is no place to resume from: the code after its loop may use that loop's variables.
         self.has_next: bool | None = True  # Whether another batch follows this step. None until a stream has told.
-        self.saver = Saver(name, checkpoints, self.bookmark, checker, updates, ranks, pool, self._of_guard)
+        self.saver = Saver(name, checkpoints, self.bookmark, checker, updates, ranks, pool, self._of_guard, self.wake)
         self.checker = checker
         self.decisions = decisions
         self.sentry = sentry
@@ -476,6 +476,8 @@ class StepLoop:
             self._idle_until = min(self._policy.next_step(self.step, self._last), self.checker.next_step)
             if self.sentry is not None:
                 self._idle_until = min(self._idle_until, self.sentry.next_step)
+            if self._checkpoints.has_news:  # Asked last, since the lines above may have undone its call of `wake`.
+                self.wake()
         stop = agreed.stop
         if self.stop_requested and self.has_next:  # It may have come during the copy.
             stop = self._signals.received or 0
