@@ -115,6 +115,7 @@ nav:
       - Limits and safety: reference/limits.md
       - Formats: reference/formats.md
       - Performance: reference/performance.md
+      - Costs at ten times the size: reference/growth.md
   - Notebooks:
       - analysis/notebooks/killed_and_resumed.ipynb.md
       - analysis/notebooks/compare_forks.ipynb.md
