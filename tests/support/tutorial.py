@@ -9,6 +9,8 @@ import subprocess
 import urllib.request
 from http.cookiejar import CookieJar
 
+import psutil
+
 from tests.support.manual import tokens
 
 PAGE = "docs/tutorial.md"
@@ -62,9 +64,11 @@ def run_commands(commands, folder, environment):
             try:
                 printed = visit(process.stdout)
             finally:
-                process.send_signal(signal.SIGINT)
+                # As one Ctrl-C does. `timeout` would pass the signal on twice, to its child and to its group.
+                for child in psutil.Process(process.pid).children(recursive=True):
+                    child.send_signal(signal.SIGINT)
         printed += process.stdout.read()
-    assert process.returncode == 0, printed
+    assert process.returncode == 0, f"exit code {process.returncode}:\n{printed}"
     return printed
 
 
